@@ -80,6 +80,14 @@ class Action(msgspec.Struct):
     text: str
 
 
+class Assumed(msgspec.Struct, frozen=True):
+    """Something that the verdict takes for granted."""
+
+    kind: str  # a stable id, such as `out-of-reach`
+    can_err: bool  # it rests on a search or a measurement, so the hang is only likely
+    text: str
+
+
 class Report(msgspec.Struct):
     schema: int
     verdict: Verdict
@@ -88,7 +96,10 @@ class Report(msgspec.Struct):
     step: int | None = None  # the last that any rank finished
     positions: list[Position] = []  # the culprits first
     stacks: list[MergedStack] = []
-    assumptions: list[str] = []  # what a proof takes for granted
+    assumptions: list[str] = []  # the texts of `assumed`
     unseen: list[str] = []  # what could not be looked at
     actions: list[Action] = []
     faulty_nodes: list[str] = []  # hosts to leave out of the next run
+    likely_hung: bool = False  # of a stall: it would be `hung` but for a search or a measurement that can err
+    way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
+    assumed: list[Assumed] = []  # those that can err first
