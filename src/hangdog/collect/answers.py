@@ -1,16 +1,14 @@
 """Merges what a probe answered into the kernel's view of the same process."""
 
-import pickle
-import zlib
 from itertools import count
 
 import msgspec
 
 from ..model.base import Frame, Stack
-from ..model.collectives import Group, Membership
+from ..model.collectives import Group
 from ..model.processes import Process
 from ..model.threads import AnySubject, Hold, PastThread, Reach, Thread
-from . import flight_recorder
+from .groups import apply_groups
 from .notes import read_error, scrub_names
 from .probes import Message
 from .procfs import KernelView
@@ -43,39 +41,13 @@ def apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) ->
     process.alarm |= survey["alarm"]
     process.frameworks = tuple(survey["modules"])
     process.errors += tuple(map(read_error, survey["handling"]))
-    return _apply_groups(process, survey["distributed"], groups)
+    return apply_groups(process, survey["distributed"], groups)
 
 
 def owner_of_stack(ident: int, view: KernelView, candidates: set[int]) -> int | None:
     """A thread that `threading` does not know: its ident is the address just above its own stack."""
     depths = {ident - pointer: tid for tid, pointer in view.stack_pointers.items() if tid in candidates}
     return depths.get(min((depth for depth in depths if 0 < depth < DEEPEST_STACK_BYTES), default=0))
-
-
-def _apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> dict[str, str]:
-    recorded: dict[str, Membership] = {}
-    working = set()
-    for backend, dump in told.get("recorders", {}).items():
-        try:
-            entries = flight_recorder.load_dump(dump).get("entries", [])
-            recorded |= {membership.group: membership for membership in flight_recorder.memberships(entries)}
-        except (pickle.UnpicklingError, KeyError, TypeError, ValueError):  # a layout that we do not know
-            continue
-        if entries:
-            working.add(backend)
-    keys, memberships = {}, []
-    for group in told.get("groups", ()):
-        # Ranks that make groups in different orders give one name to different groups.
-        key = keys[group["name"]] = f"{group['name']}/{zlib.crc32(msgspec.json.encode(group['ranks'])):08x}"
-        groups.setdefault(key, Group(tuple(group["ranks"]), group["name"], group["backend"], group["timeout_s"]))
-        unused = Membership(key, issued=0) if working else Membership(key, issued=group["count"], recorded=False)
-        membership = recorded.get(group["name"], unused)
-        if membership is unused and working and group["count"]:  # its entries have dropped out of the recorder
-            membership.issued = None
-        membership.group = key
-        memberships.append(membership)
-    process.memberships = tuple(memberships)
-    return keys
 
 
 def apply_inspection(view: KernelView, inspection: Message, group_keys: dict[str, str]) -> None:
