@@ -8,8 +8,15 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.run }} is hung. `hangdog status` names the cause."
+      - alert: TrainingLikelyHung
+        expr: max by (run) (hangdog_likely_hung) == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.run }} is likely hung. `hangdog status` names the cause."
       - alert: TrainingStalled
-        expr: max by (run) (hangdog_state{state="stalled"}) == 1
+        expr: max by (run) (hangdog_state{state="stalled"}) == 1 unless max by (run) (hangdog_likely_hung) == 1
         for: 10m
         labels:
           severity: warning

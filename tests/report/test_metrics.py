@@ -48,8 +48,10 @@ def test_promtool_accepts_the_metrics():
 
 @needs_promtool
 def test_the_alerts_fire_on_our_metrics_and_only_when_they_should(tmp_path):
-    def case(state, written, firing):
-        lines = [line for line in metrics.render(status(state, written), "j").splitlines() if line[0] != "#"]
+    def case(state, written, firing, likely=False):
+        now = status(state, written)
+        now.likely_hung = likely
+        lines = [line for line in metrics.render(now, "j").splitlines() if line[0] != "#"]
         series = [{"series": name, "values": f"{value}+0x20"} for name, value in map(str.split, lines)]
         query = 'count by (alertname) (ALERTS{alertstate="firing"})'
         expected = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
@@ -63,6 +65,7 @@ def test_the_alerts_fire_on_our_metrics_and_only_when_they_should(tmp_path):
         case("running", 899, []),
         case("hung", 899, ["TrainingHung"]),
         case("stalled", 899, ["TrainingStalled"]),
+        case("stalled", 899, ["TrainingLikelyHung"], likely=True),
         case("running", 1, ["HangdogSilent"]),
         case("finished", 1, []),
     ]

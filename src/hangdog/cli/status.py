@@ -118,6 +118,8 @@ def _document(run: _Run) -> object:
         {
             "path": printable(str(path)),
             "verdict": report.verdict,
+            "likely_hung": report.likely_hung,
+            "way_out": report.way_out,
             "causes": [finding.cause for finding in report.findings],
         }
         for path, report in run.incidents

@@ -3,9 +3,10 @@
 import msgspec
 
 from ..model.causes import Cause
+from ..model.grades import Grade
 from ..model.report import Action, Verdict
 
-Told = list[tuple[Verdict, Cause]]  # what has been reported in this stretch of quiet
+Told = list[tuple[Grade, Cause]]  # what has been reported in this stretch of quiet
 Failure = tuple[str, int]  # the cause and line of the last failure, and the step that it came at
 
 

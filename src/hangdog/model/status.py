@@ -32,6 +32,8 @@ class Status(msgspec.Struct):
     launch: str = ""  # the same on all nodes of one srun step, or the like
     nodes: int = 1  # in that launch
     machine: str = ""  # where `pid` means something: a boot and a pid namespace
+    likely_hung: bool = False  # of the state `stalled`, as in a report
+    has_way_out: bool = False  # likewise
 
     @property
     def is_final(self) -> bool:

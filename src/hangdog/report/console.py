@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 LONGEST_TEXT = 1000
 NARROWEST = 40
-STYLES = {"hung": "bold red", "crashed": "bold red", "stalled": "bold yellow", "healthy": "bold green"}
+STYLES = {
+    "hung": "bold red",
+    "likely hung": "bold red",
+    "crashed": "bold red",
+    "stalled": "bold yellow",
+    "healthy": "bold green",
+}
 
 
 def columns(stream: TextIO) -> int | None:

@@ -21,18 +21,20 @@ _NUMBERED = re.compile(r"^(\d+)([.)])")
 def render(report: Report) -> str:
     finding = report.findings[0] if report.findings else Finding("unknown", "")
     cause = f" `{finding.cause}`" if report.findings else ""
-    blocks = [f"### hangdog: {report.verdict}{cause}", _prose(words.summary(report))]
+    blocks = [f"### hangdog: {words.verdict(report)}{cause}", _prose(words.summary(report))]
     if timing := words.timing(report):
         blocks.append(f"Reported {timing}.")
     if finding.fix:
         blocks.append(f"**Fix:** {_prose(finding.fix)}")
+    if report.way_out:
+        blocks.append(f"**Way out:** {_prose(report.way_out)}")
     blocks += _section("Where the job is", report.positions, _position)
     blocks += _section("Who waits for whom", words.waits(finding.chain, MOST_ITEMS), _prose)
     blocks += _section("Evidence", finding.evidence, _prose)
     blocks += _section("Lines to look at", finding.locations, _location)
     blocks += _section("From the logs", finding.quotes, lambda q: f"{_code(f'{q.file}:{q.line}')} {_code(q.text)}")
     blocks += _section("Actions", report.actions, lambda action: _prose(f"{words.outcome(action)}: {action.text}"))
-    blocks += _section("Taken for granted", report.assumptions, _prose)
+    blocks += _section("Taken for granted", words.assumptions(report), _prose)
     blocks += _section("Could not be seen", report.unseen, _prose)
     blocks += _section("Also found", report.findings[1:], lambda other: f"`{other.cause}` {_prose(other.summary)}")
     if report.stacks:

@@ -26,6 +26,8 @@ def render(status: Status, job: str) -> str:
 
     for name, meaning, value in (
         ("quiet_seconds", "Time since the job last made progress.", status.quiet_s),
+        ("likely_hung", "1 while a stalled job is likely hung.", status.likely_hung),
+        ("has_way_out", "1 while a stalled job may end or replace its stuck part by itself.", status.has_way_out),
         ("restarts", "Times that hangdog has restarted the job.", status.attempt),
         ("written_timestamp_seconds", "When these metrics were written.", status.time),
     ):

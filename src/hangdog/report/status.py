@@ -19,12 +19,15 @@ from .console import STYLES, styled
 
 MOST_ROWS = 8
 MOST_NOTES = 3
-SILENT = "not reporting"
+SILENT, LIKELY_HUNG, WAY_OUT = "not reporting", "likely hung", "stalled with a way out"
+_QUIET = ("hung", LIKELY_HUNG, "stalled", WAY_OUT)
 _WORST_FIRST = (
     "hung",
     "crashed",
     "killed",
+    LIKELY_HUNG,
     "stalled",
+    WAY_OUT,
     SILENT,
     "stopped",
     "restarting",
@@ -32,7 +35,14 @@ _WORST_FIRST = (
     "running",
     "finished",
 )
-_STYLES = {**STYLES, "killed": "bold red", SILENT: "bold yellow", "running": "bold green", "finished": "bold green"}
+_STYLES = {
+    **STYLES,
+    "killed": "bold red",
+    SILENT: "bold yellow",
+    WAY_OUT: "bold yellow",
+    "running": "bold green",
+    "finished": "bold green",
+}
 
 
 class _Kind(NamedTuple):
@@ -49,13 +59,17 @@ def render(
     statuses: Sequence[Status], silent: Collection[str], incidents: Sequence[tuple[Path, Report]]
 ) -> RenderableType:
     """`silent` names the nodes that have stopped reporting. `incidents` are folders and their reports, oldest first."""
-    states = [SILENT if status.node in silent else status.state for status in statuses]
+    states = [SILENT if status.node in silent else _state(status) for status in statuses]
     parts: list[RenderableType] = [_headline(statuses, states)]
     if any(status.ranks for status in statuses):
         parts += ["", *_ranks(statuses, states)]
     if notes := [*_warnings(statuses, silent), *_incidents(incidents)]:
         parts += ["", *notes]
     return Group(*parts)
+
+
+def _state(status: Status) -> str:
+    return LIKELY_HUNG if status.likely_hung else WAY_OUT if status.has_way_out else status.state
 
 
 def _headline(statuses: Sequence[Status], states: Sequence[str]) -> Text:
@@ -65,7 +79,7 @@ def _headline(statuses: Sequence[Status], states: Sequence[str]) -> Text:
     worst = [status for status, its in zip(statuses, states, strict=True) if its == state]
     ranks = sum(len(status.ranks) for status in statuses)
     facts = [f"{words.count(ranks, 'rank')}, {words.count(len(statuses), 'node')}"]
-    if state in ("running", "stalled", "hung"):
+    if state in ("running", *_QUIET):
         facts.append(f"last progress {duration(min(status.quiet_s for status in worst))} ago")
     if restarts := max(status.attempt for status in statuses):
         facts.append(words.count(restarts, "restart"))
@@ -81,7 +95,7 @@ def _ranks(statuses: Sequence[Status], states: Sequence[str]) -> Iterator[Render
     for status, state in zip(statuses, states, strict=True):
         for rank in status.ranks:
             slow = rank.rate is not None and rank.rate < usual_rate / 2
-            still = rank.waiting is not None or state in ("hung", "stalled")
+            still = rank.waiting is not None or state in _QUIET
             groups[_Kind(state, rank.phase, rank.waiting, slow, rank.steps if still else None)].append(
                 (status.node, rank)
             )
@@ -140,7 +154,7 @@ def _incidents(incidents: Sequence[tuple[Path, Report]]) -> Iterator[Text]:
     if len(incidents) > MOST_NOTES:
         yield styled(f"{words.count(len(incidents) - MOST_NOTES, 'earlier incident')}, then:", "dim")
     for folder, report in incidents[-MOST_NOTES:]:
-        title = styled(f"incident {folder.name}: {words.title(report)}", STYLES.get(report.verdict, "bold"))
+        title = styled(f"incident {folder.name}: {words.title(report)}", STYLES.get(words.verdict(report), "bold"))
         yield title + styled(f"  {words.summary(report)}", most=120)
     if incidents:
         yield styled("more: ", "bold") + styled(str(incidents[-1][0] / "report.html"))

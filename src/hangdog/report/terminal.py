@@ -78,7 +78,7 @@ class _Screen:
             yield from paragraph(styled(label, "bold"), form(entry) + tail, self.width)
 
     def head(self) -> Iterator[Text]:
-        verdict = styled(f"hangdog: {words.title(self.report)}", STYLES.get(self.report.verdict, "bold"))
+        verdict = styled(f"hangdog: {words.title(self.report)}", STYLES.get(words.verdict(self.report), "bold"))
         yield from paragraph(styled(""), verdict + styled(f"  {words.timing(self.report)}"), self.width)
         yield from paragraph(styled(""), self.text(words.summary(self.report), "bold", scale=4), self.width)
 
@@ -127,9 +127,11 @@ class _Screen:
         report, brief = self.report, min(self.items, 2)
         if self.finding.fix:
             yield from paragraph(styled("fix: ", "bold green"), self.text(self.finding.fix, scale=6), self.width)
+        if report.way_out:
+            yield from self.listed("way out: ", [report.way_out], lambda text: self.text(text, scale=2))
         for action in report.actions[-self.items :]:  # the latest say what has become of the job
             yield from self.listed(f"{words.outcome(action)[:20]}: ", [action.text], self.text)
-        yield from self.listed("assumed: ", report.assumptions, self.text, brief)
+        yield from self.listed("assumed: ", words.doubts(report), self.text, brief)
         yield from self.listed("unseen: ", report.unseen, self.text, brief)
         yield from self.listed("also: ", report.findings[1:], self.aside)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ..model.code import is_users as is_users  # for the page's template
+from ..model.grades import Grade, grade_of
 from ..model.report import Action, Link, Location, Position, Report
 from ..model.units import duration
 
@@ -12,6 +13,7 @@ T = TypeVar("T")
 
 MEANINGS = {
     "hung": "The job cannot go on by itself.",
+    "likely hung": "The job cannot go on by itself, unless something that is taken for granted here is wrong.",
     "stalled": "The job has been quiet for too long, though something could still wake it.",
     "crashed": "The job died.",
     "healthy": "The job is moving.",
@@ -39,13 +41,33 @@ def split_code(text: str) -> list[str]:
     return re.split(r"(?<![`\w])`([^`]+)`(?!`)", text)
 
 
+def verdict(report: Report) -> str:
+    return "likely hung" if grade_of(report) is Grade.LIKELY else report.verdict
+
+
+def meaning(report: Report) -> str:
+    if report.way_out:
+        return "A part of the job is stuck, and the job may get out of that by itself."
+    return MEANINGS[verdict(report)]
+
+
+def assumptions(report: Report) -> list[str]:
+    """All that the verdict takes for granted. A report of an earlier release has only the texts."""
+    return [each.text for each in report.assumed] or report.assumptions
+
+
+def doubts(report: Report) -> list[str]:
+    """The assumptions that can err."""
+    return [each.text for each in report.assumed if each.can_err] if report.assumed else report.assumptions
+
+
 def title(report: Report) -> str:
     """`hung [uneven-data]`"""
-    return f"{report.verdict} [{report.findings[0].cause}]" if report.findings else report.verdict
+    return f"{verdict(report)} [{report.findings[0].cause}]" if report.findings else verdict(report)
 
 
 def summary(report: Report) -> str:
-    return report.findings[0].summary if report.findings else MEANINGS[report.verdict]
+    return report.findings[0].summary if report.findings else meaning(report)
 
 
 def timing(report: Report) -> str:

@@ -20,7 +20,7 @@ from .child import Parent
 from .crew import Crew
 from .delegate import Delegate
 from .ending import end_job
-from .folder import RunFolder, default_folder
+from .folder import open_run_folder
 from .lookout import TICK_S, Lookout
 from .messenger import Messenger
 from .node import Node
@@ -89,8 +89,10 @@ def watch_beside(pid: int, options: Options, interactive: bool, on_ready: Callab
     """Returns once the process has ended. `on_ready` gets the folder from which it can import its probe."""
     signals = Parent()
     seat = find_seat(os.environ, (), socket.gethostname(), options.nodes)
-    path = options.dir or default_folder(seat)
-    folder, messenger = RunFolder(path), Messenger(options.notify, path.resolve().name)
+    folder, moved = open_run_folder(options.dir, seat.job)
+    path, messenger = folder.path, Messenger(options.notify, folder.path.resolve().name)
+    if moved:
+        messenger.say(moved)
     publisher, restarts, rescue_file = Publisher(folder, seat, options.metrics), Restarts(0), folder.rescue_file("")
     with contextlib.closing(messenger), contextlib.closing(GpuWatcher(seat.node)) as gpus, probe_folder() as probes:
         node = _Guest(seat.node, probes, gpus, signals, pid)

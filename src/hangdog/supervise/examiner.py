@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..diagnose import diagnose
 from ..model.evidence import FORMAT, Evidence, joined
+from ..model.grades import Grade, grade_of
 from ..model.report import SCHEMA, Action, Report
 from .crew import Abandoned, Crew, Ending
 from .lookout import living
@@ -62,31 +63,33 @@ class Examiner:
                 return
             report = diagnose(evidence)
             given_up = evidence.overdue and self._lookout.options.gives_up(evidence.quiet_s or 0.0)
-            if report.verdict in ("hung", "stalled") and (given_up or self._is_new(report)):
-                self._tell(report)
+            grade = self._grade(report, evidence)
+            if grade and (given_up or self._is_new(report, grade)):
+                self._tell(report, grade)
                 self._ending = self._responder.respond(report, evidence, self._crew, given_up)
                 if any(action.kind == "heal" and action.done for action in report.actions):
                     self._lookout.start_afresh()
 
-    def _tell(self, report: Report) -> None:
+    def _grade(self, report: Report, evidence: Evidence) -> Grade:
+        return grade_of(report, evidence.overdue and self._lookout.options.acts)
+
+    def _tell(self, report: Report, grade: Grade) -> None:
         self._crew.confirm_turn()
-        self._lookout.tell([*self._lookout.told, (report.verdict, report.findings[0].cause)], report)
+        self._lookout.tell([*self._lookout.told, (grade, report.findings[0].cause)], report)
         self._headline = self._lookout.messenger.note_headline(report)
         self._on_verdict()
 
     def _is_worth_a_second_look(self, glance: Evidence) -> bool:
         report, told = diagnose(glance, two_looks=False), self._lookout.told
         self._lookout.note_waits(report)
-        if report.verdict == "hung":
-            return not any(verdict == "hung" for verdict, _ in told)
-        named = bool(told) and report.verdict == "stalled" and report.findings[0].cause != "unknown"
-        return named and self._is_new(report)
+        grade = self._grade(report, glance)
+        if grade > Grade.STALLED:
+            return grade > self._lookout.grade
+        return bool(told and grade) and report.findings[0].cause != "unknown" and self._is_new(report, grade)
 
-    def _is_new(self, report: Report) -> bool:
+    def _is_new(self, report: Report, grade: Grade) -> bool:
         """A stall after a proof is only a look that failed, so a verdict never goes back."""
-        told = self._lookout.told
-        proved = any(verdict == "hung" for verdict, _ in told)
-        return (report.verdict, report.findings[0].cause) not in told and not (proved and report.verdict == "stalled")
+        return grade >= self._lookout.grade and (grade, report.findings[0].cause) not in self._lookout.told
 
     def look_before_the_end(self) -> None:
         lookout = self._lookout
@@ -102,7 +105,7 @@ class Examiner:
             evidence = replace(first if living(both) < living(first) else both, overdue=True)
             report = diagnose(evidence)
             if report.findings:
-                self._tell(report)
+                self._tell(report, grade_of(report))
                 report.actions.append(Action("kill", True, "the job was asked to end while it was quiet"))
                 self._responder.record(report, evidence)
 

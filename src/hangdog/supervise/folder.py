@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 
 from ..cluster.files import write_atomically
-from ..cluster.seat import Seat
 from ..cluster.stacks import REQUESTS
 from ..collect.deadline import within
 from ..collect.stored import EVIDENCE, incidents_in
@@ -26,18 +25,29 @@ MOST_UNPACKED = 256  # processes: evidence of more is stored with each stack wri
 FIRST_KEPT, MOST_INCIDENTS, MOST_BYTES = 5, 100, 200 << 20
 
 
-def default_folder(seat: Seat) -> Path:
-    """Named after the scheduler's job, so that all its nodes meet in it."""
-    return RUNS / (seat.job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+def open_run_folder(given: Path | None, job: str) -> tuple["RunFolder", str]:
+    """The folder, and a line for the user if it is not where they would look.
+
+    The default is named after the scheduler's job, so that all its nodes meet in it. Where the working directory
+    cannot be written, the home folder comes first, since nodes often share it.
+    """
+    name = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    try:
+        return RunFolder(given or RUNS / name), ""
+    except OSError as error:
+        problem = f"cannot write to {given or RUNS / name}: {error.strerror or error}"
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    for place in () if given else (state / RUNS / name, None, "/dev/shm"):
+        with contextlib.suppress(OSError):
+            path = place if isinstance(place, Path) else Path(tempfile.mkdtemp(prefix=f"hangdog-{name}-", dir=place))
+            return RunFolder(path), f"{problem}; the run folder is {path}"
+    raise UsageError(f"{problem}; name another with --dir")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            within(WRITE_S, self._create)
-        except OSError as error:
-            raise UsageError(f"cannot write to {path}: {error.strerror or error}; name another with --dir") from error
+        within(WRITE_S, self._create)
 
     def _create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)

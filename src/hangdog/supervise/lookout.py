@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from ..cluster.messages import Told
 from ..model.evidence import Evidence
+from ..model.grades import Grade
 from ..model.report import Report
 from ..model.units import duration
 from .messenger import Messenger
@@ -51,6 +52,17 @@ class Lookout:
     @property
     def limit_s(self) -> float:
         return max(self.own_limit_s, self._others_limit_s)
+
+    @property
+    def grade(self) -> Grade:
+        return max((grade for grade, _ in self.told), default=Grade.NONE)
+
+    def must_insist(self) -> bool:
+        overdue_s = self.quiet_s - self.limit_s
+        unconfirmed = self.grade is Grade.LIKELY and awake_time() - self.quiet.last_look > overdue_s
+        return overdue_s > 0 and (
+            not self.told or self.options.gives_up(self.quiet_s) or (unconfirmed and self.options.acts)
+        )
 
     def poll(self) -> bool:
         now = awake_time()

@@ -27,5 +27,9 @@ class Options:
         return self.on_hang != "report" and self.give_up_after_s is not None and quiet_s > self.give_up_after_s
 
     @property
+    def acts(self) -> bool:
+        return self.on_hang != "report" or self.heal or self.rescue
+
+    @property
     def remedies(self) -> list[str]:
         return [name for name, wanted in (("heal", self.heal), ("rescue", self.rescue)) if wanted]

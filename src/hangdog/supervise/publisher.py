@@ -11,6 +11,7 @@ import msgspec
 from ..cluster.files import write_atomically
 from ..cluster.seat import Seat
 from ..cluster.statuses import status_file, this_machine
+from ..model.grades import Grade
 from ..model.report import SCHEMA
 from ..model.status import RankStatus, State, Status
 from .folder import RunFolder
@@ -29,16 +30,21 @@ class Publisher:
         self._metrics = metrics
         self._changed = threading.Event()
         self._closing = False
+        self._grade = Grade.NONE
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
-    def update(self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None) -> None:
+    def update(
+        self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None, grade: Grade = Grade.NONE
+    ) -> None:
         """A new state is written at once, and the rest with the next regular write."""
-        before = self.status.state
+        before, self._grade = (self.status.state, self._grade), grade
+        self.status.likely_hung = grade in (Grade.LIKELY, Grade.LIKELY_OVERDUE)
+        self.status.has_way_out = grade is Grade.WAY_OUT
         self.status.state, self.status.quiet_s = state, quiet_s
         if ranks:
             self.status.ranks = ranks
-        if state != before:
+        if (state, grade) != before:
             self._changed.set()
 
     def warn(self, text: str) -> None:
@@ -47,6 +53,7 @@ class Publisher:
 
     def close(self, state: State, exit_status: int | None) -> None:
         self.status.state, self.status.exit_status, self._closing = state, exit_status, True
+        self.status.likely_hung = self.status.has_way_out = False
         self._changed.set()
         self._thread.join(LAST_WRITE_S)
 

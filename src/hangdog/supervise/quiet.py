@@ -17,6 +17,7 @@ class Quiet:
         self._stall_after_s = stall_after_s
         self._progress = self._life = now
         self._longest_pause = 0.0
+        self.last_look = now  # when it began
         self._pauses: deque[float] = deque([0.0], maxlen=15)
         self._next_look = now + FIRST_LOOK_S
 
@@ -37,6 +38,7 @@ class Quiet:
         self._next_look = now + FIRST_LOOK_S
 
     def looked(self, now: float, took_s: float) -> None:
+        self.last_look = now - took_s
         gap = min(max(FIRST_LOOK_S, (now - self._progress) / 4), LONGEST_GAP_S)
         self._next_look = now + (max(gap, took_s / LOOKING_SHARE) if now - self._progress > 60 else gap)
 

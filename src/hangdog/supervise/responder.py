@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from ..model.evidence import Evidence
+from ..model.grades import Grade, grade_of
 from ..model.ranks import name_ranks
 from ..model.report import Action, Report
+from ..model.units import duration
 from . import scheduler
 from .crew import Crew, Ending
 from .folder import RunFolder
@@ -21,22 +23,28 @@ class Responder:
     def respond(self, report: Report, evidence: Evidence, crew: Crew, given_up: bool) -> Ending | None:
         """`given_up`: the quiet has outlasted --give-up-after, so --on-hang applies even to a stall."""
         incident, crashed = self._store(evidence), report.verdict == "crashed"
-        if self.options.heal and not crashed:
+        grade = grade_of(report, evidence.overdue)
+        stuck = grade >= Grade.LIKELY_OVERDUE
+        if self.options.heal and (stuck or given_up or grade is Grade.STALLED):
             report.actions += crew.heal(evidence)
         healing = any(action.done for action in report.actions if action.kind == "heal")
-        ends = (given_up or report.verdict != "stalled") and not healing and self.options.on_hang != "report"
+        ends = (given_up or stuck or crashed) and not healing and self.options.on_hang != "report"
         # Nodes that cannot agree still give up together, each by its own clock.
         if ends and not (given_up or crashed) and (obstacle := crew.why_not_end()):
             report.actions.append(Action(self.options.on_hang, False, obstacle))
             ends = False
         shown = False
-        if self.options.rescue and not healing and not crashed and (ends or report.verdict == "hung"):
+        if self.options.rescue and not healing and not crashed and (ends or stuck):
             self.messenger.show(report, incident)  # a large state takes a while to write
             shown = True
             report.actions.append(crew.rescue(evidence))
             crew.restarts.rescued |= report.actions[-1].done
         ending = self._decide(report, crew) if ends else None
+        if ending and stuck:
+            ending.verdict = "hung"
         self._announce(report, evidence, incident, shown)
+        if grade is Grade.LIKELY and self.options.acts:
+            self.messenger.say(f"nothing is done about it unless the quiet lasts {duration(crew.lookout.limit_s)}")
         return ending
 
     def respond_to_status(self, status: int, report: Report, crew: Crew) -> Ending | None:

@@ -21,7 +21,7 @@ from .crew import Crew, Ending
 from .delegate import Delegate
 from .ending import end_job
 from .examiner import Examiner
-from .folder import RunFolder, default_folder
+from .folder import open_run_folder
 from .lookout import Lookout
 from .messenger import Messenger
 from .node import Node
@@ -45,9 +45,11 @@ class Supervisor:
         self._parent = Parent()
         seat = find_seat(os.environ, command, socket.gethostname(), options.nodes)
         self._name = seat.node
-        path = options.dir or default_folder(seat)
+        folder, moved = open_run_folder(options.dir, seat.job)
+        path = folder.path
         self._messenger = Messenger(options.notify, path.resolve().name)
-        folder = RunFolder(path)
+        if moved:
+            self._messenger.say(moved)
         self._responder = Responder(options, folder, self._messenger)
         self._publisher = Publisher(folder, seat, options.metrics)
         self._stacks = StackRequests(path, seat)

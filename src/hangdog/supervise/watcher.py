@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..cluster.stacks import StackRequests
 from ..collect.notes import read_progress
 from ..diagnose import diagnose
+from ..model.grades import Grade
 from ..model.status import RankStatus, State
 from ..probe import wire
 from .crew import Crew
@@ -95,7 +96,7 @@ class Watcher:
 
     def _examine_if_due(self) -> None:
         lookout, node = self._lookout, self._node
-        if lookout.quiet_s > lookout.limit_s and (not lookout.told or lookout.options.gives_up(lookout.quiet_s)):
+        if lookout.must_insist():
             self._examiner.examine(insist=True)
         elif lookout.quiet.look_is_due(awake_time() + TICK_S) and (
             lookout.told or node.activity.someone_sleeps(node.top)
@@ -115,7 +116,7 @@ class Watcher:
             self._responder.record(diagnose(evidence), evidence)
 
     def _publish(self) -> None:
-        node, latest = self._node, self._lookout.told[-1][0] if self._lookout.told else None
+        node, grade = self._node, self._lookout.grade
         moving: State = "running" if node.activity.ever_progressed else "starting"
         ranks = [
             RankStatus(
@@ -129,8 +130,8 @@ class Watcher:
             )
             for page in node.activity.trainers()
         ]
-        state: State = "hung" if latest == "hung" else "stalled" if latest else moving
-        self._publisher.update(state, self._lookout.quiet_s, ranks)
+        state: State = "hung" if grade is Grade.HUNG else "stalled" if grade else moving
+        self._publisher.update(state, self._lookout.quiet_s, ranks, grade)
 
 
 def _where(error: Exception) -> str:
