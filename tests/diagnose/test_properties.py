@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.graph import Wait, never_moving
+from hangdog.diagnose.proof.graph import Wait, never_moving
 from hangdog.model.base import Frame
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
@@ -127,16 +127,20 @@ def test_renumbering_ranks_changes_no_verdict_and_no_cause(job, random):
 )
 def test_the_spread_agrees_with_a_plain_fixed_point(shapes):
     nodes = [
-        Wait("unknown", "", needs_all=needs_all, free="free" if free and not owners else None)
+        Wait("unknown", "", needs_all=needs_all, may_move_because="free" if free and not owners else None)
         for free, needs_all, owners, _ in shapes
     ]
     for node, (_, _, owners, others) in zip(nodes, shapes, strict=True):
-        node.owners, node.others = [nodes[index] for index in owners], [nodes[index] for index in others]
+        node.owners, node.possible_releasers = [nodes[index] for index in owners], [nodes[index] for index in others]
     moving = set()
     for _ in nodes:
         for node in nodes:
             enough = all if node.needs_all else any
-            if node.free or enough(each in moving for each in node.owners) or moving.intersection(node.others):
+            if (
+                node.may_move_because
+                or enough(each in moving for each in node.owners)
+                or moving.intersection(node.possible_releasers)
+            ):
                 moving.add(node)
     assert never_moving({node: node for node in nodes}) == set(nodes) - moving
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.frameworks import call_on
+from hangdog.libraries import call_on
 from hangdog.model.base import Frame
 from tests.support.cases import RECORDED, all_cases, recorded
 

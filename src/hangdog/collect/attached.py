@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import psutil
 
+from ..libraries.cpython import is_multiprocessing
 from ..model.base import UsageError
-from ..model.code import is_multiprocessing
 from ..model.evidence import FORMAT, Evidence, Snapshot
 from ..model.processes import Process
 from ..model.ranks import NUMBERED

@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
+from ..libraries import TELLING_MODULES, role_on
 from ..model.base import Frame, Source, Stack
-from ..model.code import only_keeps_books
 from ..model.collectives import Group
 from ..model.evidence import Snapshot
-from ..model.frameworks import FRAMEWORK_MODULES
 from ..model.processes import Exit, Process
 from ..probe import wire
 from . import answers, notes, procfs, signalled, sockets
@@ -85,7 +84,7 @@ class JobReader:
         return {frame.key: line.source for frame, line in self._source.read(frames).items()}
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
-        base = {"ask": "survey", "modules": FRAMEWORK_MODULES}
+        base = {"ask": "survey", "modules": TELLING_MODULES}
         surveys = _usable(self.probes.ask(dict.fromkeys(pids, base), ANSWER_S))
         ranks = [pid for pid in closely if (survey := surveys.get(pid)) and survey["distributed"]]
         request = {**base, "recorder": True, "frames": thorough}
@@ -174,7 +173,7 @@ def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
 def _is_side_thread(thread: Message, pid: int, survey: Message) -> bool:
     """A trainer's main thread is taken to reach everything, and so is a loader worker's."""
     if thread["tid"] != pid:
-        return not only_keeps_books(msgspec.convert(thread["stack"], Stack))
+        return role_on(msgspec.convert(thread["stack"], Stack)) is None
     is_loader_worker = any(function == "_worker_loop" for _, _, function in thread["stack"])
     trains = survey["steps"] or "rank" in survey["notes"]
     return survey["notes"].get("parent") != os.getpid() and not (is_loader_worker or trains)

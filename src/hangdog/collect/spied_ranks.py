@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import count
 
-from ..model.code import is_users
+from ..libraries import is_users
 from ..model.processes import Process
 from . import procfs, pyspy
 

@@ -7,15 +7,15 @@ from . import causes, motion, overview
 from .causes import crash, gpu_faults
 from .devices import devices
 from .hindsight import diagnose_log
-from .job import Job
-from .waits import build_graph
+from .job import JobIndex
+from .proof.waits import build_graph
 
 
 def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     """With `two_looks` off, it is only a forecast: what the last look would prove if another agreed with it."""
     if evidence.origin == "logs":
         return diagnose_log(evidence)
-    job = Job(evidence)
+    job = JobIndex(evidence)
     steps = [process.progress.steps for process in job.now.processes if process.progress]
     report = Report(SCHEMA, "inconclusive", quiet_s=evidence.quiet_s, step=max(steps, default=0) or None)
     if evidence.healed and (mended := crash.healed(job)):
@@ -50,11 +50,11 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
 
 
 def every_stack(evidence: Evidence) -> list[MergedStack]:
-    job = Job(evidence)
+    job = JobIndex(evidence)
     return overview.merged_stacks(job, build_graph(job), most=None)
 
 
-def _faulty_nodes(job: Job, report: Report) -> list[str]:
+def _faulty_nodes(job: JobIndex, report: Report) -> list[str]:
     if not report.findings:
         return []
     first = report.findings[0]

@@ -7,7 +7,7 @@ from ..model.events import Step
 from ..model.gpus import CONTEXT_BYTES, Gpu, Load, load_of
 from ..model.processes import Process
 from ..model.ranks import rank_list
-from .job import Job
+from .job import JobIndex
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Device:
         return f"{self.name} shows {', '.join(parts)}"
 
 
-def devices(job: Job) -> list[Device]:
+def devices(job: JobIndex) -> list[Device]:
     """On a live node the other GPUs are other jobs'. A log seldom says, so there every GPU in use counts."""
     from_logs = job.evidence.origin == "logs"
     last_step = max((event.time for event in job.evidence.events if isinstance(event, Step)), default=None)

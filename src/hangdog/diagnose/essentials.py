@@ -8,23 +8,22 @@ from msgspec.structs import replace
 
 from ..model.evidence import Evidence
 from ..model.processes import Process
-from .inert import is_inert
-from .job import Actor, Job
-from .waits import build_graph
-from .waits.collectives import WORLD, may_stand_in
-from .waits.releasers import is_parked
+from .job import Actor, JobIndex
+from .proof.releasers import is_parked
+from .proof.waits import build_graph
+from .proof.waits.collectives import WORLD, may_stand_in
 
 
 def essentials(evidence: Evidence) -> Evidence:
     """`evidence` is one look at one node."""
-    job = Job(evidence)
+    job = JobIndex(evidence)
     if not _only_waits_for_others(job):
         return evidence
     processes = tuple(_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
     return replace(evidence, snapshots=(replace(job.now, processes=processes),))
 
 
-def _only_waits_for_others(job: Job) -> bool:
+def _only_waits_for_others(job: JobIndex) -> bool:
     ranks = [root for root in job.roots if root.process.rank is not None]
     stand_ins = [each for root in ranks for each in job.active(root.process)[1:] if may_stand_in(each, WORLD)]
     job.roots = [*ranks, *stand_ins]
@@ -34,20 +33,18 @@ def _only_waits_for_others(job: Job) -> bool:
         bool(ranks)
         and all(graph.waits[root].kind in ("collective", "p2p", "rendezvous") for root in ranks)
         and not any(root.process.handles_children for root in ranks)
-        and all(wait.free for wait in rest)
+        and all(wait.may_move_because for wait in rest)
     )
 
 
-def _is_idle(job: Job, process: Process) -> bool:
+def _is_idle(job: JobIndex, process: Process) -> bool:
     if process.rank is not None or process.exit or process.errors or job.children(process):
         return False
     return all(map(is_parked, job.active(process)))
 
 
-def _bare(job: Job, process: Process) -> Process:
-    busy = [
-        a.thread for a in job.actors(process)[1:] if a.thread.state == "R" or not (is_inert(a.thread) or is_parked(a))
-    ]
+def _bare(job: JobIndex, process: Process) -> Process:
+    busy = [a.thread for a in job.actors(process)[1:] if a.thread.state == "R" or not (a.is_inert or is_parked(a))]
     # Gloo's threads are read only for whether any of them moves bytes.
     gloo = [thread for thread in process.threads if "gloo" in thread.name and thread.tid != process.pid]
     moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in gloo)) for first in gloo[:1]]

@@ -8,11 +8,11 @@ from ..model.units import duration
 from . import causes, motion, overview
 from .causes import crash, departure, gpu, machine, messages, own_words, startup, transport
 from .causes.base import MOST_QUOTES, WHILE_IT_HANGS, blame, quoting
-from .graph import Graph
-from .job import Job
+from .job import JobIndex
 from .names import error_text, place, process_name
+from .proof.graph import Graph
+from .proof.waits import build_graph
 from .rewind import Past, awaits_gpu, rewind
-from .waits import build_graph
 
 _SPINNING_FIX = (
     "a thread that waits for its GPU also uses the CPU: collect `nvidia-smi` twice, or run `hangdog attach PID`."
@@ -21,7 +21,7 @@ _SPINNING_FIX = (
 
 def diagnose_log(evidence: Evidence) -> Report:
     past = rewind(evidence)
-    job = Job(past.evidence)
+    job = JobIndex(past.evidence)
     graph = build_graph(job)
     steps = [step for step in job.steps if step.unit == "step"]
     report = Report(SCHEMA, "healthy", quiet_s=evidence.quiet_s, step=steps[-1].count if steps else None)
@@ -36,7 +36,7 @@ def diagnose_log(evidence: Evidence) -> Report:
     return report
 
 
-def _findings(job: Job, graph: Graph, past: Past) -> list[Finding]:
+def _findings(job: JobIndex, graph: Graph, past: Past) -> list[Finding]:
     """Failures first, then what the waits show, then what might lie behind a wait that shows nothing."""
     of_gpus = gpu.findings(job)
     failure = crash.finding(job)
@@ -60,7 +60,7 @@ def _findings(job: Job, graph: Graph, past: Past) -> list[Finding]:
     return named or list(best.values())
 
 
-def _of_waits(job: Job, graph: Graph, past: Past) -> list[Finding]:
+def _of_waits(job: JobIndex, graph: Graph, past: Past) -> list[Finding]:
     shown = [root for root in job.roots if root.thread.stack or graph.waits[root].operation]
     if not shown or (not past.timed_out and motion.is_moving(job)):
         return []
@@ -89,7 +89,7 @@ def _of_waits(job: Job, graph: Graph, past: Past) -> list[Finding]:
     return found
 
 
-def _grounds(job: Job, graph: Graph) -> list[Quote]:
+def _grounds(job: JobIndex, graph: Graph) -> list[Quote]:
     """A line for each way in which ranks wait, and one for each dump."""
     quotes: dict[object, Quote] = {}
     for root in job.roots:
@@ -99,7 +99,7 @@ def _grounds(job: Job, graph: Graph) -> list[Quote]:
     return list(quotes.values())
 
 
-def _last_resort(job: Job, past: Past) -> list[Finding]:
+def _last_resort(job: JobIndex, past: Past) -> list[Finding]:
     events = job.evidence.events
     last = [event for event in events if isinstance(event, Step | Milestone)][-1:]
     ends = [event for event in events if isinstance(event, Cancelled | TaskExit)]
@@ -126,7 +126,7 @@ def _last_resort(job: Job, past: Past) -> list[Finding]:
     return [quoting(job, "unknown", summary, [*last, *ends], [], WHILE_IT_HANGS)]
 
 
-def _verdict(job: Job, past: Past, first: Finding) -> Verdict:
+def _verdict(job: JobIndex, past: Past, first: Finding) -> Verdict:
     cancelled = any(isinstance(event, Cancelled) for event in job.evidence.events)
     if first.cause == "unknown" and not job.evidence.overdue and not past.victims and not transport.is_stuck(job):
         return "crashed" if past.ended and not cancelled else "inconclusive"

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..libraries import cpython, role_of
+from ..libraries.base import Role
 from ..model.base import Frame, Source
 from ..model.events import Step
 from ..model.evidence import Evidence, Snapshot
 from ..model.processes import Descriptor, Process
 from ..model.threads import Thread
-from .frames import find
-from .inert import is_inert
 
 Key = tuple[str, int | None]
 _NO_SOURCE = Source("")
+_INERT = (Role.HOUSEKEEPING, Role.IDLE, Role.TRACKER, Role.COMMUNICATION)
 
 
 @dataclass(slots=True, eq=False)
@@ -23,13 +24,19 @@ class Actor:
 
     process: Process
     thread: Thread
+    role: Role | None = None
+
+    @property
+    def is_inert(self) -> bool:
+        """Whether its role keeps it from doing anything for another thread of its own accord."""
+        return self.role in _INERT
 
     @property
     def is_main(self) -> bool:
         return self.thread.tid == self.process.pid
 
 
-class Job:
+class JobIndex:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.now = evidence.snapshots[-1] if evidence.snapshots else Snapshot()
@@ -41,7 +48,7 @@ class Job:
         """Its threads, the main one first. One of which nothing is known still has a main thread."""
         if id(process) not in self._actors:
             threads = [process.main or Thread(process.pid), *(t for t in process.threads if t.tid != process.pid)]
-            self._actors[id(process)] = [Actor(process, thread) for thread in threads]
+            self._actors[id(process)] = [Actor(process, thread, role_of(process, thread)) for thread in threads]
         return self._actors[id(process)]
 
     def main(self, process: Process) -> Actor:
@@ -51,7 +58,7 @@ class Job:
         """Its threads that could do something for another."""
         if id(process) not in self._active:
             alive = () if process.exit else self.actors(process)
-            self._active[id(process)] = [actor for actor in alive if not is_inert(actor.thread)]
+            self._active[id(process)] = [actor for actor in alive if not actor.is_inert]
         return self._active[id(process)]
 
     def by_ident(self, process: Process, ident: int | None) -> Actor | None:
@@ -166,11 +173,4 @@ def _lifetime(process: Process) -> float:
 
 def is_forked(process: Process) -> bool:
     main = process.main
-    return process.fork is not None or bool(main and find(main.stack, "multiprocessing/popen_fork.py", "_launch"))
-
-
-def is_loader_worker(process: Process) -> bool:
-    main = process.main
-    if main and (main.name == "pt_data_worker" or any(frame.function == "_worker_loop" for frame in main.stack)):
-        return True
-    return find(process.origin, "torch/utils/data/dataloader.py") is not None
+    return process.fork is not None or bool(main and cpython.FORK.on(main.stack))

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable
 
+from ..libraries import users
+from ..libraries.torch_data import is_loader_worker
 from ..model.base import Stack
 from ..model.report import Finding, Report
-from .frames import users
-from .job import Actor, Job, is_loader_worker
+from .job import Actor, JobIndex
 
 LONG_QUIET_S = 120
 BRIEFLY = "The job was watched for {:.0f} s, and a step that takes longer looks like a stall: raise `--watch` to tell."
@@ -27,19 +28,19 @@ def passes_through_steps(stacks: Iterable[Stack]) -> bool:
     return len({_part(stack) for stack in stacks if stack}) > 1
 
 
-def is_moving(job: Job) -> bool:
+def is_moving(job: JobIndex) -> bool:
     working = [process for process in job.now.processes if not process.exit and not is_loader_worker(process)]
     mains = job.roots if job.ranks else [job.main(process) for process in working]
     return any(_has_counted(job, main) or passes_through_steps(_seen_at(job, main)) for main in mains)
 
 
-def _has_counted(job: Job, main: Actor) -> bool:
+def _has_counted(job: JobIndex, main: Actor) -> bool:
     earlier = job.earlier(main)
     then, now = earlier and earlier.process.progress, main.process.progress
     return bool(then and now and (then.steps, then.batches, then.marks) != (now.steps, now.batches, now.marks))
 
 
-def _seen_at(job: Job, actor: Actor) -> list[Stack]:
+def _seen_at(job: JobIndex, actor: Actor) -> list[Stack]:
     earlier = job.earlier(actor)
     stacks = [earlier.thread.stack if earlier else (), *actor.thread.visited]
     # A sample of a running thread can be torn, and then it does not lead back to the program's start.
@@ -47,7 +48,7 @@ def _seen_at(job: Job, actor: Actor) -> list[Stack]:
     return [actor.thread.stack, *(each for each in stacks if [(f.file, f.function) for f in each[-1:]] == start)]
 
 
-def temper(job: Job, report: Report) -> None:
+def temper(job: JobIndex, report: Report) -> None:
     """A few seconds without a step are a stall only if something is visibly wrong, or a rank has slept for long."""
     if (job.evidence.quiet_s or 0) >= LONG_QUIET_S:
         return
@@ -59,7 +60,7 @@ def temper(job: Job, report: Report) -> None:
     report.unseen.append(BRIEFLY.format(job.now.time - job.evidence.snapshots[0].time))
 
 
-def _gets_on(job: Job, main: Actor, finding: Finding) -> bool:
+def _gets_on(job: JobIndex, main: Actor, finding: Finding) -> bool:
     earlier, thread = job.earlier(main), main.thread
     if earlier is None or (earlier.thread.switches == thread.switches and thread.state != "R"):
         return False

@@ -3,19 +3,20 @@
 import signal
 from collections.abc import Iterable
 
+from ..libraries import is_users, users
+from ..libraries.torch_data import is_loader_worker
 from ..model.base import Frame, Stack
-from ..model.code import is_users
 from ..model.nodes import host_of
 from ..model.processes import Error, Exit, Process
 from ..model.report import Location, ProcessRef
 from ..model.threads import PastThread
-from .frames import short, users
-from .job import Actor, Job, is_loader_worker
+from .frames import short
+from .job import Actor, JobIndex
 
 MOST_LOCATIONS = 6
 
 
-def process_name(job: Job, process: Process) -> str:
+def process_name(job: JobIndex, process: Process) -> str:
     if process.rank is not None:
         return f"rank {process.rank}"
     rank = job.rank_of(process)
@@ -26,7 +27,7 @@ def process_name(job: Job, process: Process) -> str:
     return label if rank is None else f"{label} of rank {rank}"
 
 
-def thread_name(job: Job, actor: Actor) -> str:
+def thread_name(job: JobIndex, actor: Actor) -> str:
     owner = process_name(job, actor.process)
     if actor.is_main:
         return owner
@@ -62,11 +63,11 @@ def at(stack: Stack) -> str:
     return f" at {short(own[0])}" if own else ""
 
 
-def location(job: Job, frame: Frame, note: str = "") -> Location:
+def location(job: JobIndex, frame: Frame, note: str = "") -> Location:
     return Location(frame.file, frame.line, frame.function, job.source(frame).text, note)
 
 
-def place(job: Job, stack: Stack, note: str = "", depth: int = 1) -> list[Location]:
+def place(job: JobIndex, stack: Stack, note: str = "", depth: int = 1) -> list[Location]:
     """The innermost of the user's lines on a stack, and then their callers."""
     return [location(job, frame, note if not index else "") for index, frame in enumerate(users(stack)[:depth])]
 
@@ -79,6 +80,6 @@ def distinct(locations: Iterable[Location]) -> list[Location]:
     return (own or list(kept.values()))[:MOST_LOCATIONS]
 
 
-def reference(job: Job, process: Process) -> ProcessRef:
+def reference(job: JobIndex, process: Process) -> ProcessRef:
     host, pid = host_of(process.node), process.pid if process.pid > 0 else None
     return ProcessRef(host, pid, job.rank_of(process), "" if host == process.node else process.node)

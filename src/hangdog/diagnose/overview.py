@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 
+from .. import libraries
+from ..libraries import users
 from ..model.base import Stack
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Finding, MergedStack, Position
-from . import frameworks
 from .causes.mismatch import call_site
-from .frames import users
-from .graph import Graph, Wait
-from .inert import is_inert
-from .job import Actor, Job
+from .job import Actor, JobIndex
 from .names import ending_text, location, process_name, thread_name
+from .proof.graph import Graph, Wait
 
 MOST_POSITIONS = 12
 MOST_STACKS = 40
@@ -24,7 +23,7 @@ def doing(wait: Wait) -> str:
     return wait.what if plain else f"waits for {wait.what}"
 
 
-def positions(job: Job, graph: Graph, finding: Finding | None) -> list[Position]:
+def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Position]:
     """The ranks, and the threads that the first finding's chain goes through."""
     blamed = set(finding.ranks) if finding else set()
     alike: dict[object, list[Actor]] = defaultdict(list)
@@ -54,31 +53,31 @@ def positions(job: Job, graph: Graph, finding: Finding | None) -> list[Position]
     return found[:MOST_POSITIONS]
 
 
-def _position(job: Job, graph: Graph, actors: list[Actor], culprit: bool) -> Position:
+def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -> Position:
     first = actors[0]
     wait = graph.waits[first]
     stack = call_site(first, wait)
     ranks = sorted(a.process.rank for a in actors if a.is_main and a.process.rank is not None)
-    frame, call = next(iter(users(stack) or stack), None), frameworks.call_on(stack)
+    frame, call = next(iter(users(stack) or stack), None), libraries.call_on(stack)
     return Position(
         who=name_ranks(ranks) if ranks else thread_name(job, first),
         doing=doing(wait),
         ranks=ranks,
         location=location(job, frame) if frame else None,
-        phase=frameworks.phase_of(first.process, stack) if first.is_main else None,
+        phase=libraries.phase_of(first.process, stack) if first.is_main else None,
         call=call.name if call else None,
         culprit=culprit,
     )
 
 
-def merged_stacks(job: Job, graph: Graph, most: int | None = MOST_STACKS) -> list[MergedStack]:
+def merged_stacks(job: JobIndex, graph: Graph, most: int | None = MOST_STACKS) -> list[MergedStack]:
     """Those in the graph come first, rare before common; threads that do nothing come last."""
     alike: dict[Stack, list[Actor]] = defaultdict(list)
     for process in job.now.processes:
         for actor in job.actors(process):
             if actor.thread.stack:
                 alike[actor.thread.stack].append(actor)
-    groups = sorted(alike.values(), key=lambda each: (is_inert(each[0].thread), each[0] not in graph.waits, len(each)))
+    groups = sorted(alike.values(), key=lambda each: (each[0].is_inert, each[0] not in graph.waits, len(each)))
     return [
         MergedStack(
             who=_who(job, actors),
@@ -90,7 +89,7 @@ def merged_stacks(job: Job, graph: Graph, most: int | None = MOST_STACKS) -> lis
     ]
 
 
-def _who(job: Job, actors: list[Actor]) -> str:
+def _who(job: JobIndex, actors: list[Actor]) -> str:
     if all(actor.is_main and actor.process.rank is not None for actor in actors):
         return name_ranks(actor.process.rank for actor in actors if actor.process.rank is not None)
     named = actors[:MOST_PROCESSES_NAMED]
@@ -98,7 +97,7 @@ def _who(job: Job, actors: list[Actor]) -> str:
     return names + (f" and {len(actors) - len(named)} more" if len(actors) > len(named) else "")
 
 
-def unseen(job: Job, graph: Graph) -> list[str]:
+def unseen(job: JobIndex, graph: Graph) -> list[str]:
     notes = list(job.now.gaps)
     if job.now.silent_nodes:
         notes.append(f"No answer from {name_nodes(job.now.silent_nodes)}: a silent node is never part of a proof.")

@@ -34,7 +34,7 @@ from ..model.threads import Thread
 from .causes.crash import is_echo
 from .causes.gpu_faults import STALE_S
 from .frames import C10D, DATALOADER, find
-from .waits.collectives import called
+from .proof.waits.collectives import called
 
 NEVER = float("-inf")
 RECENT_STEPS = 3  # an error that this many step lines follow did not stop the job

@@ -5,6 +5,7 @@ from typing import Literal
 from .base import Frame, Quote, Record, Stack
 
 SyscallKind = Literal["futex", "read", "write", "poll", "wait", "sleep", "lock", "accept", "connect", "open", "other"]
+SignalKind = Literal["queue", "event", "condition", "semaphore", "barrier", "future", "pool result"]
 
 
 class Syscall(Record):
@@ -34,7 +35,7 @@ class Signal(Subject, tag="signal"):
     """Something that any thread of the process could complete."""
 
     id: int
-    kind: str  # queue, event, condition, semaphore, barrier, future or pool result
+    kind: SignalKind
     runner: int | None = None  # `Thread.ident` of the thread that runs a future
 
 

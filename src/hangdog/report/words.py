@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ..model.code import is_users as is_users  # for the page's template
+from ..libraries import is_users as is_users  # for the page's template
 from ..model.grades import Grade, grade_of
 from ..model.report import Action, Link, Location, Position, Report
 from ..model.units import duration

@@ -14,7 +14,7 @@ from ..cluster.stacks import StackRequests
 from ..collect import answers, procfs, syscalls
 from ..collect.nvml import GpuWatcher
 from ..collect.probes import BOOT, Probes, probe_folder
-from ..model.code import is_between_cells
+from ..libraries.cpython import is_between_cells
 from ..model.evidence import Snapshot
 from .child import Parent
 from .crew import Crew

@@ -3,8 +3,9 @@
 import re
 from itertools import takewhile
 
+from ...libraries import is_users
+from ...libraries.cpython import is_multiprocessing
 from ...model.base import Frame, Quote, Stack
-from ...model.code import is_multiprocessing, is_users
 from .lines import Line
 
 _LAUNCHER = re.compile(r"distributed/(?:run\.py|launch\.py|elastic/agent/|launcher/)")

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link
-from ..graph import Graph, Wait
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import distinct, place
+from ..proof.graph import Graph, Wait
 from . import departure, gpu_waits, latecomers, mismatch, network, rendezvous, silence
 from .trail import explain_rank
 
@@ -14,7 +14,7 @@ MOST_FINDINGS = 5
 MOST_RANKS_TRACED = 64
 
 
-def findings(job: Job, graph: Graph, roots: list[Actor]) -> list[Finding]:
+def findings(job: JobIndex, graph: Graph, roots: list[Actor]) -> list[Finding]:
     """Blame goes to the ranks that hold up the others while not waiting for them."""
     reached = graph.beyond(roots)
     awaited = {node.rank for node in reached if isinstance(node, Wait) and node.rank is not None}
@@ -70,7 +70,7 @@ def _merged(scored: list[tuple[int, Finding]]) -> list[Finding]:
     return list(merged.values())
 
 
-def _add_victims(job: Job, graph: Graph, finding: Finding, in_step: list[Actor]) -> None:
+def _add_victims(job: JobIndex, graph: Graph, finding: Finding, in_step: list[Actor]) -> None:
     blamed, by_wait = set(finding.ranks), defaultdict(list)
     for root in in_step:
         if root.process.rank not in blamed:

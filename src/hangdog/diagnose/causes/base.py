@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ...libraries import is_users
 from ...model.causes import Cause
-from ...model.code import is_users
 from ...model.events import Event
 from ...model.processes import Error, Process
 from ...model.report import Finding, Location
-from ..job import Job
+from ..job import JobIndex
 from ..names import distinct, place, reference, sentence
 
 MOST_PROCESSES = 64
@@ -48,7 +48,7 @@ def exhausted(error: Error) -> tuple[str, str] | None:
 
 
 def blame(
-    job: Job,
+    job: JobIndex,
     cause: Cause,
     summary: str,
     culprits: Sequence[Process],
@@ -79,7 +79,7 @@ def blame(
 
 
 def quoting(
-    job: Job, cause: Cause, summary: str, events: Sequence[Event], evidence: Iterable[str | None], fix: str
+    job: JobIndex, cause: Cause, summary: str, events: Sequence[Event], evidence: Iterable[str | None], fix: str
 ) -> Finding:
     """A finding that rests on events rather than on processes."""
     found = blame(job, cause, summary, [], [], evidence, fix)

@@ -3,15 +3,16 @@
 import re
 import signal
 
+from ... import libraries
+from ...libraries import users
+from ...libraries.torch_data import is_loader_worker
 from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.processes import Error, Process
 from ...model.report import Action, Finding
-from .. import frameworks
-from ..frames import users
-from ..job import Job, is_loader_worker
+from ..job import JobIndex
 from ..names import at, ending_text, error_text, place, process_name
-from ..waits.collectives import called
+from ..proof.waits.collectives import called
 from . import departure
 from .base import blame, exhausted
 from .deaths import why_it_died
@@ -47,7 +48,7 @@ def lost_its_peer(error: Error) -> bool:
     return bool(_PEER_GONE.search(error.message))
 
 
-def finding(job: Job) -> Finding | None:
+def finding(job: JobIndex) -> Finding | None:
     """None where the job just returned a status of its own choosing."""
     working = [p for p in job.now.processes if p.rank is not None] or list(job.now.processes)
     if job.evidence.origin == "logs":  # where a traceback need not say which rank it is from
@@ -78,7 +79,7 @@ def finding(job: Job) -> Finding | None:
     return None
 
 
-def healed(job: Job) -> tuple[Finding, Action] | None:
+def healed(job: JobIndex) -> tuple[Finding, Action] | None:
     """The death of a loader worker that the job has already replaced."""
     remedies = [(remedy, process) for process in job.now.processes for remedy in process.remedies]
     if not remedies:
@@ -94,7 +95,7 @@ def healed(job: Job) -> tuple[Finding, Action] | None:
     return found, Action(remedy.kind, remedy.done, remedy.text)
 
 
-def _failed_at(job: Job, process: Process) -> float | None:
+def _failed_at(job: JobIndex, process: Process) -> float | None:
     if error := uncaught(process):
         return None if is_echo(error) else error.time
     ending = process.exit
@@ -106,7 +107,7 @@ def _failed_at(job: Job, process: Process) -> float | None:
     return ending.time if top and ending.code is not None and ending.code < 0 else None
 
 
-def _first_failure(job: Job, process: Process, peers: list[Process]) -> Finding:
+def _first_failure(job: JobIndex, process: Process, peers: list[Process]) -> Finding:
     error, name = uncaught(process), process_name(job, process)
     if error and (worker := _dead_worker(job, process, error)):
         return _worker_crash(job, process, error, worker)
@@ -138,7 +139,7 @@ def _first_failure(job: Job, process: Process, peers: list[Process]) -> Finding:
     return found
 
 
-def _aborted_by_gloo(job: Job, process: Process, stack: Stack) -> Finding:
+def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:
     """The sizes differ either because the tensors do, or because two calls were paired that do not belong together."""
     name, locations = process_name(job, process), place(job, stack, depth=2)
     summary = f"{name} was aborted by a native thread during a collective{at(stack)}"
@@ -151,7 +152,7 @@ def _aborted_by_gloo(job: Job, process: Process, stack: Stack) -> Finding:
         if called(theirs) is not None and _origin(theirs) != _origin(stack):
             summary = f"{name} was aborted in {_call(stack)}, which was paired with {_call(theirs)}"
             summary += f" on {process_name(job, peer)}"
-            fixes = (call.fix for each in (stack, theirs) if (call := frameworks.call_on(each)) and call.fix)
+            fixes = (call.fix for each in (stack, theirs) if (call := libraries.call_on(each)) and call.fix)
             fix = next(fixes, "make every rank issue the same collectives in the same order: one was skipped or added.")
             locations += place(job, theirs, f"{process_name(job, peer)} was here")
             break
@@ -159,15 +160,15 @@ def _aborted_by_gloo(job: Job, process: Process, stack: Stack) -> Finding:
 
 
 def _origin(stack: Stack) -> object:
-    return users(stack)[:1], frameworks.call_on(stack)
+    return users(stack)[:1], libraries.call_on(stack)
 
 
 def _call(stack: Stack) -> str:
-    call = frameworks.call_on(stack)
+    call = libraries.call_on(stack)
     return (called(stack) or "a collective") + (f" (from {call.name})" if call else "") + at(stack)
 
 
-def _dead_worker(job: Job, process: Process, error: Error) -> Process | None:
+def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:
     match = _WORKER_GONE.search(f"{error.type}: {error.message}")
     if not match:
         return None
@@ -176,7 +177,7 @@ def _dead_worker(job: Job, process: Process, error: Error) -> Process | None:
     return named or next(iter(dead), None) or Process(int(match[1] or -1), process.node, process.pid)
 
 
-def _worker_crash(job: Job, process: Process, error: Error, worker: Process) -> Finding:
+def _worker_crash(job: JobIndex, process: Process, error: Error, worker: Process) -> Finding:
     death = why_it_died(job, worker)
     resource = (death.resource, death.fix) if death.resource else exhausted(error)
     name = process_name(job, worker).replace(

@@ -1,9 +1,9 @@
 """Threads and processes that wait for each other."""
 
-from ...model.code import is_users
-from ..graph import Graph, Kind, Node
+from ...libraries import is_users
 from ..job import Actor
 from ..names import at, location, place, thread_name
+from ..proof.graph import Graph, Kind, Node
 from .base import blame
 from .reading import CERTAIN, FAIR, STRONG, WEAK, Reading, Trail
 
@@ -79,7 +79,7 @@ def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
     seen: set[Node] = set()
     for node, path in paths:
         wait = graph.waits[node]
-        for target in (*wait.owners, *wait.others) if guessing else wait.owners:
+        for target in (*wait.owners, *wait.possible_releasers) if guessing else wait.owners:
             if target is start:
                 return (*path, start)
             if target not in seen and len(seen) < LONGEST_CYCLE:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...model.events import OomKill
 from ...model.processes import Process
 from ...model.units import duration, size
-from ..job import Job
+from ..job import JobIndex
 from .base import MEMORY_FIX, SHARED_MEMORY_FIX
 
 
@@ -17,7 +17,7 @@ class Death:
     resource: str | None = None  # that ran out
 
 
-def why_it_died(job: Job, process: Process) -> Death:
+def why_it_died(job: JobIndex, process: Process) -> Death:
     code = process.exit.code if process.exit else None
     if code == -signal.SIGBUS:
         return Death(("a bus error is what writing to full shared memory gives",), SHARED_MEMORY_FIX, "shared memory")
@@ -32,12 +32,12 @@ def why_it_died(job: Job, process: Process) -> Death:
     return Death((f"the kernel recorded a kill for lack of memory{limit}", *growth), MEMORY_FIX, "memory")
 
 
-def oom_kill(job: Job, process: Process) -> OomKill | None:
+def oom_kill(job: JobIndex, process: Process) -> OomKill | None:
     kills = (event for event in job.evidence.events if isinstance(event, OomKill))
     return next((kill for kill in kills if kill.pid in (None, process.pid) and kill.node in ("", process.node)), None)
 
 
-def _growth(job: Job, process: Process) -> tuple[str, ...]:
+def _growth(job: JobIndex, process: Process) -> tuple[str, ...]:
     for series in job.evidence.history:
         if series.metric == "rss" and (series.node, series.pid) == (process.node, process.pid):
             (start, first), (end, last) = series.points[0], max(series.points, key=lambda point: point[1])

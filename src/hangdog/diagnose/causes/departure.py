@@ -3,7 +3,7 @@
 from ...model.processes import Error, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import at, ending_text, error_text, place, process_name
 from . import uneven
 from .base import blame, exhausted
@@ -12,14 +12,14 @@ from .deaths import why_it_died
 SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
 
 
-def findings(job: Job, departed: list[Process], waiting: list[Actor]) -> list[Finding]:
+def findings(job: JobIndex, departed: list[Process], waiting: list[Actor]) -> list[Finding]:
     if not departed:
         return []
     first = min(departed, key=lambda process: process.exit.time if process.exit else 0)
     return [explain(job, first, departed, [root.process for root in waiting])]
 
 
-def explain(job: Job, first: Process, departed: list[Process], others: list[Process]) -> Finding:
+def explain(job: JobIndex, first: Process, departed: list[Process], others: list[Process]) -> Finding:
     assert first.exit
     name = f"rank {first.rank}"
     if raised := next((error for error in first.errors if error.kind == "uncaught"), None):
@@ -50,7 +50,7 @@ def explain(job: Job, first: Process, departed: list[Process], others: list[Proc
     )
 
 
-def finished_early(job: Job, blocked: Finding, waiting: list[Actor]) -> Finding:
+def finished_early(job: JobIndex, blocked: Finding, waiting: list[Actor]) -> Finding:
     """That these ranks cannot exit is why the job hangs instead of crashing, but not what went wrong."""
     early = [job.ranks[rank] for rank in blocked.ranks]
     summary = f"{name_ranks(blocked.ranks)} reached the end of the program, while the other ranks still needed it"
@@ -58,7 +58,7 @@ def finished_early(job: Job, blocked: Finding, waiting: list[Actor]) -> Finding:
     return found or blame(job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], SAME_WAY_OUT)
 
 
-def unseen(job: Job, noticed: list[tuple[Process, Error]], silent: list[int]) -> Finding:
+def unseen(job: JobIndex, noticed: list[tuple[Process, Error]], silent: list[int]) -> Finding:
     """Only its peers tell of it."""
     process, error = noticed[0]
     summary = f"{name_ranks(silent) if silent else 'a rank'} went away, and the log does not say why"

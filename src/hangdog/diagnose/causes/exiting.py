@@ -1,7 +1,8 @@
 """A rank that has left its program, by an exception or by finishing, and cannot exit."""
 
+from ...libraries import users
 from ...model.report import Finding
-from ..frames import C10D, find, users
+from ..frames import C10D, find
 from ..job import Actor
 from ..names import at, error_text, place, process_name
 from .base import blame

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
+from ...libraries import users
+from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.base import Frame
 from ...model.processes import Error, Process
 from ...model.threads import Lock, PastThread
-from ..frames import find, short, users
-from ..inert import awaits_work
-from ..job import is_forked, is_loader_worker
+from ..frames import find, short
+from ..job import is_forked
 from ..names import at, ending_text, error_text, location, past_name, place, process_name
-from ..waits.loaders import is_fetching, owing_workers
-from ..waits.locks import OPENMP, same_name
-from ..waits.releasers import subject
+from ..proof.releasers import subject
+from ..proof.waits.loaders import is_fetching, owing_workers
+from ..proof.waits.locks import OPENMP, same_name
 from . import tasks
 from .base import blame, exhausted
 from .deaths import why_it_died
@@ -156,7 +157,9 @@ def _left_behind(trail: Trail) -> Reading | None:
     if not is_forked(process) or any(owner is not actor for owner in wait.owners) or _failure(process):
         return None
     fork, openmp = process.fork, bool(call and OPENMP.match(call.library or ""))
-    if (wait.free and not openmp and wait.kind != "lock") or not (trail.stuck or openmp or not wait.others):
+    if (wait.may_move_because and not openmp and wait.kind != "lock") or not (
+        trail.stuck or openmp or not wait.possible_releasers
+    ):
         return None
     here = place(job, actor.thread.stack, depth=2)
     forked_at = place(job, process.origin, "forked here")
@@ -268,5 +271,5 @@ def _dead_thread(trail: Trail) -> Reading | None:
         )
         summary = f"{trail.who} waits for {'its tasks' if actor.thread.tasks else wait.what}, but {fate}"
         finding = blame(job, "producer-gone", summary, [actor.process], locations, [fate, nobody], fix)
-    weight = STRONG if error else WEAK if wait.others and not ended else FAIR
+    weight = STRONG if error else WEAK if wait.possible_releasers and not ended else FAIR
     return Reading(weight, finding, f"{name} (gone)" if error or ended else "nobody")

@@ -11,7 +11,7 @@ from ...model.gpu_faults import NO_P2P
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..devices import Device, devices, name_devices, users_of
-from ..job import Job
+from ..job import JobIndex
 from ..names import place
 from . import gpu_faults
 from .base import MOST_QUOTES, blame
@@ -28,7 +28,7 @@ _LINK_FIX = (
 _NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`). To rule out those inside a node, "
 
 
-def findings(job: Job) -> list[Finding]:
+def findings(job: JobIndex) -> list[Finding]:
     """Best first. All but a fault presume that the job is not moving, which is the caller's to judge."""
     found = devices(job)
     if fault := gpu_faults.fault(job, found):
@@ -36,7 +36,7 @@ def findings(job: Job) -> list[Finding]:
     return list(filter(None, (gpu_faults.suspected_fault(job, found), _pattern(job, found))))
 
 
-def _pattern(job: Job, found: list[Device]) -> Finding | None:
+def _pattern(job: JobIndex, found: list[Device]) -> Finding | None:
     spinning, idle, working = ([d for d in found if d.load == load] for load in ("spinning", "idle", "working"))
     hazards = gpu_faults.hazards(job, found)
     # Any one reading also occurs in healthy training.
@@ -55,7 +55,7 @@ def _pattern(job: Job, found: list[Device]) -> Finding | None:
     return _left_waiting(job, idle, spinning) if spinning else None
 
 
-def _all_spin(job: Job, spinning: list[Device], hazards: list[Hazard]) -> Finding:
+def _all_spin(job: JobIndex, spinning: list[Device], hazards: list[Hazard]) -> Finding:
     if len(spinning) == 1:
         return spinning_alone(job, spinning, [])
     summary = f"{name_devices(spinning)} all spin in kernels that do not end"
@@ -69,7 +69,7 @@ def _all_spin(job: Job, spinning: list[Device], hazards: list[Hazard]) -> Findin
     return found
 
 
-def spinning_alone(job: Job, spinning: list[Device], others: list[Device]) -> Finding:
+def spinning_alone(job: JobIndex, spinning: list[Device], others: list[Device]) -> Finding:
     hazards = gpu_faults.hazards(job, [*spinning, *others])
     what = "spins in a kernel that does" if len(spinning) == 1 else "spin in kernels that do"
     summary = f"{_whose(job, spinning)} {what} not end"
@@ -77,7 +77,7 @@ def spinning_alone(job: Job, spinning: list[Device], others: list[Device]) -> Fi
     return _finding(job, "gpu-stuck", summary, spinning, [*spinning[:1], *others[:1]], fix, hazards)
 
 
-def _left_waiting(job: Job, idle: list[Device], spinning: list[Device]) -> Finding:
+def _left_waiting(job: JobIndex, idle: list[Device], spinning: list[Device]) -> Finding:
     verb = "is" if len(idle) == 1 else "are"
     summary = f"{_whose(job, idle)} {verb} idle and keeping {name_devices(spinning)} waiting: the cause is on the CPU"
     user = next(iter(users_of(idle)), None)
@@ -87,19 +87,19 @@ def _left_waiting(job: Job, idle: list[Device], spinning: list[Device]) -> Findi
     return _finding(job, "unknown", summary, idle, [idle[0], spinning[0]], fix)
 
 
-def _computing(job: Job, working: list[Device], spinning: list[Device]) -> Finding:
+def _computing(job: JobIndex, working: list[Device], spinning: list[Device]) -> Finding:
     summary = f"{_whose(job, working)} {'is' if len(working) == 1 else 'are'} still computing, so this may only be slow"
     fix = "if a step can take this long, raise `--stall-after`. If not, `CUDA_LAUNCH_BLOCKING=1` shows the line."
     return _finding(job, "unknown", summary, working, [working[0], *spinning[:1]], fix)
 
 
-def _whose(job: Job, found: list[Device]) -> str:
+def _whose(job: JobIndex, found: list[Device]) -> str:
     ranks = {rank for user in users_of(found) if (rank := job.rank_of(user)) is not None}
     return f"{name_devices(found)} ({name_ranks(ranks)})" if ranks else name_devices(found)
 
 
 def _finding(
-    job: Job,
+    job: JobIndex,
     cause: Cause,
     summary: str,
     culprits: list[Device],

@@ -10,7 +10,7 @@ from ...model.gpu_faults import NO_IOMMU, REBOOT, RESET, XidMeaning, bad_driver,
 from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device
-from ..job import Job
+from ..job import JobIndex
 from ..names import place
 from .base import MOST_QUOTES, blame
 
@@ -29,7 +29,7 @@ class Hazard(NamedTuple):
     observed: bool = False  # it has been seen to strike, and is not only a risk
 
 
-def fault(job: Job, devices: list[Device]) -> Finding | None:
+def fault(job: JobIndex, devices: list[Device]) -> Finding | None:
     """A fault that stops a GPU's work, whatever else the job shows."""
     xids = [xid for xid in job.evidence.events if isinstance(xid, Xid) and _counts(job, xid, devices)]
     if xids:
@@ -47,7 +47,7 @@ def fault(job: Job, devices: list[Device]) -> Finding | None:
     return None
 
 
-def suspected_fault(job: Job, devices: list[Device]) -> Finding | None:
+def suspected_fault(job: JobIndex, devices: list[Device]) -> Finding | None:
     """These can be old or pass by themselves, so they explain only what nothing else does."""
     for device in devices:
         if len(device.looks) > 1 and all(gpu.silent for gpu in device.looks):
@@ -59,7 +59,7 @@ def suspected_fault(job: Job, devices: list[Device]) -> Finding | None:
     return None
 
 
-def _finding(job: Job, device: Device, what: str, evidence: list[str], fix: str, switch: bool = False) -> Finding:
+def _finding(job: JobIndex, device: Device, what: str, evidence: list[str], fix: str, switch: bool = False) -> Finding:
     gpu = device.gpu
     name = f"the NVSwitch at {gpu.uuid}" if switch else device.name
     summary = f"{name}{f' on {gpu.node}' if gpu.node else ''} {what}"
@@ -87,7 +87,7 @@ def _device_of(xid: Xid, devices: list[Device]) -> Device | None:
     return None
 
 
-def _counts(job: Job, xid: Xid, devices: list[Device]) -> bool:
+def _counts(job: JobIndex, xid: Xid, devices: list[Device]) -> bool:
     """Not one on another job's GPU, nor one that the job has worked on since."""
     meaning, device, quiet_s = _meaning(xid), _device_of(xid, devices), job.evidence.quiet_s
     fatal = any(_FATAL.search(quote.text) for quote in xid.quotes)
@@ -101,7 +101,7 @@ def _counts(job: Job, xid: Xid, devices: list[Device]) -> bool:
     return device is not None and job.now.time - xid.time <= window_s
 
 
-def hazards(job: Job, devices: list[Device]) -> list[Hazard]:
+def hazards(job: JobIndex, devices: list[Device]) -> list[Hazard]:
     """The most telling first."""
     by_node = defaultdict(list)
     for device in devices:
@@ -118,7 +118,7 @@ def hazards(job: Job, devices: list[Device]) -> list[Hazard]:
     return list({hazard.text: hazard for hazard in found}.values())
 
 
-def _refused_transfers(job: Job, devices: list[Device]) -> list[Hazard]:
+def _refused_transfers(job: JobIndex, devices: list[Device]) -> list[Hazard]:
     slots = {pci_slot(device.gpu.bus_id) for device in devices if device.gpu.bus_id}
     refusals = [event for event in job.evidence.events if isinstance(event, IommuFault)]
     refusals = [each for each in refusals if each.driver == "nvidia" or each.device in slots]
@@ -129,7 +129,7 @@ def _refused_transfers(job: Job, devices: list[Device]) -> list[Hazard]:
     return [Hazard(text, NO_IOMMU, tuple(quote for each in refusals for quote in each.quotes), observed=True)]
 
 
-def _printed_gpus(job: Job) -> list[Gpu]:
+def _printed_gpus(job: JobIndex) -> list[Gpu]:
     setups = [event for event in job.evidence.events if isinstance(event, GpuSetup)]
     driver = next((each for each in reversed(setups) if each.driver), None)
     if driver is None:

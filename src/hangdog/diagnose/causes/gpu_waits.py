@@ -5,9 +5,9 @@ from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..devices import Device, devices
-from ..graph import Graph
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import at, distinct, place, process_name, sentence
+from ..proof.graph import Graph
 from . import gpu, gpu_faults
 from .base import blame
 
@@ -15,7 +15,7 @@ MOST_OUTLIERS_TOLD = 3
 _OUTLIERS = {"behind": "has launched fewer collectives than the others", "unresponsive": "does not answer"}
 
 
-def weigh(job: Job, graph: Graph, found: list[Finding]) -> list[Finding]:
+def weigh(job: JobIndex, graph: Graph, found: list[Finding]) -> list[Finding]:
     own, told = devices(job), gpu.findings(job)
     on_kernel = [root for root in job.roots if graph.waits[root].kind == "gpu"]
     if not (own or told or on_kernel):
@@ -42,7 +42,7 @@ def weigh(job: Job, graph: Graph, found: list[Finding]) -> list[Finding]:
     return [best]
 
 
-def _processes(job: Job, finding: Finding) -> list[Process]:
+def _processes(job: JobIndex, finding: Finding) -> list[Process]:
     return [process for each in finding.processes if (process := job.processes.get(each.key))]
 
 
@@ -51,7 +51,7 @@ def _used_by(own: list[Device], processes: list[Process]) -> list[Device]:
     return [device for device in own if any(id(user) in wanted for user in device.users)]
 
 
-def _misled(job: Job, finding: Finding, own: list[Device], on_kernel: list[Actor]) -> bool:
+def _misled(job: JobIndex, finding: Finding, own: list[Device], on_kernel: list[Actor]) -> bool:
     """Ranks stop on different lines for one collective, and a thread that waits for a GPU seems to run."""
     if finding.cause in ("busy-loop", "unknown"):
         away = [process for process in _processes(job, finding) if not _runs_python(job.main(process))]
@@ -65,7 +65,7 @@ def _runs_python(main: Actor) -> bool:
     return main.thread.native_call is not None and not main.thread.native_call.seconds
 
 
-def _own_kernel(job: Job, on_kernel: list[Actor], own: list[Device]) -> Finding | None:
+def _own_kernel(job: JobIndex, on_kernel: list[Actor], own: list[Device]) -> Finding | None:
     """All GPUs spin, but the recorder shows that these ranks, unlike the rest, are in no collective."""
     theirs = _used_by(own, [root.process for root in on_kernel if any(m.recorded for m in root.process.memberships)])
     if not theirs or len(on_kernel) == len(job.roots) or any(device.load != "spinning" for device in theirs):
@@ -75,7 +75,7 @@ def _own_kernel(job: Job, on_kernel: list[Actor], own: list[Device]) -> Finding 
     return found
 
 
-def _unseen_kernel(job: Job, on_kernel: list[Actor]) -> Finding | None:
+def _unseen_kernel(job: JobIndex, on_kernel: list[Actor]) -> Finding | None:
     if not on_kernel:
         return None
     first = on_kernel[0]
@@ -84,7 +84,7 @@ def _unseen_kernel(job: Job, on_kernel: list[Actor]) -> Finding | None:
     return blame(job, "unknown", summary, [first.process], place(job, first.thread.stack), evidence, gpu.KERNEL_FIX)
 
 
-def _add_outliers(job: Job, finding: Finding) -> None:
+def _add_outliers(job: JobIndex, finding: Finding) -> None:
     outliers = [event for event in job.evidence.events if isinstance(event, NcclOutlier)]
     finding.evidence += [
         f"NCCL says that process {each.pid} on {each.address} {_OUTLIERS[each.kind]}."

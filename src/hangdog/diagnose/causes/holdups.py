@@ -1,8 +1,9 @@
 """Places where the chain ends in something that could still move: a prompt, a slow peer, a loop, a stopped process."""
 
+from ...libraries import users
 from ...model.report import Location
 from ...model.units import duration
-from ..frames import find, users
+from ..frames import find
 from ..job import Actor
 from ..names import at, location, place, process_name, thread_name
 from .base import blame
@@ -99,10 +100,12 @@ def _file_lock(trail: Trail) -> Reading | None:
 
 def _io(trail: Trail) -> Reading | None:
     job, wait, actor = trail.job, trail.wait, trail.actor
-    peers = [each for each in (*wait.owners, *wait.others) if isinstance(each, Actor)]
+    peers = [each for each in (*wait.owners, *wait.possible_releasers) if isinstance(each, Actor)]
     summary = f"{trail.who} waits for {wait.what}{at(actor.thread.stack)}"
     far_side = peers and (thread_name(job, peers[0]) if len(peers) == 1 else process_name(job, peers[0].process))
-    evidence = [f"at the other end is {far_side}" if peers else wait.free or "nobody is left at the other end"]
+    evidence = [
+        f"at the other end is {far_side}" if peers else wait.may_move_because or "nobody is left at the other end"
+    ]
     fix = {
         "socket": "give the connection a time-out and retry, and check the server at the other end.",
         "file-lock": "find the lock's holder with `lslocks`, and take the lock with a time-out.",

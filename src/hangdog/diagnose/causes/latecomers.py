@@ -8,7 +8,7 @@ from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, ProcessRef
 from ..frames import find
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import place
 from .base import blame
 from .network import port_of, sockets_of
@@ -20,14 +20,14 @@ _ADDRESS_FIX = (
 )
 
 
-def finding(job: Job, joining: list[Actor]) -> Finding | None:
+def finding(job: JobIndex, joining: list[Actor]) -> Finding | None:
     training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
     launchers = [each for each in job.now.processes if each.node not in training and _is_launcher_waiting(each)]
     connecting = [root.process for root in joining if _is_connecting(root.process)]
     return _wrong_address(job, launchers or connecting) or _late(job, launchers)
 
 
-def unreported(job: Job) -> list[str]:
+def unreported(job: JobIndex) -> list[str]:
     """Sentences on the nodes that gave no evidence."""
     silent, absent = job.now.silent_nodes, job.now.absent_nodes
     never = f"{absent} of the job's nodes {'has' if absent == 1 else 'have'} not reported: late, or never started"
@@ -42,13 +42,13 @@ def _is_connecting(process: Process) -> bool:
     return bool(process.main and find(process.main.stack, "torch/distributed/rendezvous.py", "_create_c10d_store"))
 
 
-def _ranks(job: Job, process: Process) -> tuple[int, ...]:
+def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
     if process.rank is not None and not _is_launcher_waiting(process):
         return (process.rank,)
     return job.now.launches[process.node].ranks if process.node in job.now.launches else ()
 
 
-def _wrong_address(job: Job, waiting: list[Process]) -> Finding | None:
+def _wrong_address(job: JobIndex, waiting: list[Process]) -> Finding | None:
     """Where no store is open and its host may be yet to come, nobody could be connected."""
     hosts = [each for process in waiting for each in (process, *job.ancestors(process))]
     stores = {port_of(s.local): each for each in hosts for s in sockets_of(each) if s.state == "listen"}
@@ -80,7 +80,7 @@ def _wrong_address(job: Job, waiting: list[Process]) -> Finding | None:
     return found
 
 
-def _late(job: Job, launchers: list[Process]) -> Finding | None:
+def _late(job: JobIndex, launchers: list[Process]) -> Finding | None:
     """torchrun starts no rank until all nodes are there, so the missing ranks are known only from its options."""
     if not launchers or not job.now.launches:
         return None

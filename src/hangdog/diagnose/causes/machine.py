@@ -5,13 +5,13 @@ import re
 from ...model.events import KernelStall, OomKill, TaskExit
 from ...model.report import Finding
 from ...model.units import size
-from ..job import Job
+from ..job import JobIndex
 from .base import MEMORY_FIX, quoting
 
 _OF_A_JOB = re.compile(r"python|pt_|torch|ray::|^$")
 
 
-def out_of_memory(job: Job, waits: list[Finding]) -> Finding | None:
+def out_of_memory(job: JobIndex, waits: list[Finding]) -> Finding | None:
     """A kill whose victim the log does not follow. If the others wait for a silent rank, that is the one."""
     pids = {process.pid for process in job.now.processes}
     kills = [e for e in job.evidence.events if isinstance(e, OomKill) and (_OF_A_JOB.match(e.name) or e.pid in pids)]
@@ -28,7 +28,7 @@ def out_of_memory(job: Job, waits: list[Finding]) -> Finding | None:
     return found
 
 
-def stall(job: Job) -> Finding | None:
+def stall(job: JobIndex) -> Finding | None:
     stalls = [event for event in job.evidence.events if isinstance(event, KernelStall)]
     down = [each for each in stalls if each.kind == "file-server" and not each.ended]
     mended = max((each.time for each in stalls if each.ended and each.subsystem), default=float("-inf"))

@@ -5,7 +5,7 @@ import re
 from ...model.causes import Cause
 from ...model.processes import Error, Process
 from ...model.report import Finding
-from ..job import Job
+from ..job import JobIndex
 from ..names import error_text, place, process_name
 from .base import blame
 
@@ -37,7 +37,7 @@ _MEANINGS: tuple[tuple[str, Cause, str, str], ...] = (
 )
 
 
-def finding(job: Job, victims: list[tuple[Process, Error]]) -> Finding | None:
+def finding(job: JobIndex, victims: list[tuple[Process, Error]]) -> Finding | None:
     raised = [(process, error) for process in job.now.processes for error in process.errors if error.kind == "uncaught"]
     if not (raised := raised or victims):
         return None

@@ -7,15 +7,16 @@ condition on the rank, one is in the minority, one broke its own habit. Otherwis
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ... import libraries
+from ...libraries import users
 from ...model.base import Frame, Stack
 from ...model.processes import Error, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link
-from .. import frameworks
-from ..frames import find, short, users
-from ..graph import Graph, Wait
-from ..job import Actor, Job
+from ..frames import find, short
+from ..job import Actor, JobIndex
 from ..names import at, distinct, error_text, place, process_name, thread_name
+from ..proof.graph import Graph, Wait
 from . import uneven
 from .base import blame
 
@@ -43,7 +44,7 @@ class Camp:
 
     @property
     def what(self) -> str:
-        call = frameworks.call_on(self.stack)
+        call = libraries.call_on(self.stack)
         return f"{self.name} (from {call.name})" if call else self.name
 
     @property
@@ -68,7 +69,7 @@ def camps_of(graph: Graph, roots: list[Actor]) -> list[Camp]:
     return sorted(camps.values(), key=lambda camp: (len(camp.roots), min(each.rank or 0 for each in camp.processes)))
 
 
-def finding(job: Job, graph: Graph, roots: list[Actor]) -> Finding:
+def finding(job: JobIndex, graph: Graph, roots: list[Actor]) -> Finding:
     camps = camps_of(graph, roots)
     processes = [root.process for root in roots]
     found = _swallowed(job, processes) or uneven.finding(job, processes) or _by_position(job, camps)
@@ -87,7 +88,7 @@ def finding(job: Job, graph: Graph, roots: list[Actor]) -> Finding:
     return found
 
 
-def _swallowed(job: Job, processes: list[Process]) -> Finding | None:
+def _swallowed(job: JobIndex, processes: list[Process]) -> Finding | None:
     raised = [(process, error) for process in processes if (error := _recent_error(job, process))]
     if not raised or len(raised) == len(processes):
         return None
@@ -107,7 +108,7 @@ def _swallowed(job: Job, processes: list[Process]) -> Finding | None:
     )
 
 
-def _recent_error(job: Job, process: Process) -> Error | None:
+def _recent_error(job: JobIndex, process: Process) -> Error | None:
     if not process.errors:
         return None
     progress = process.progress
@@ -123,14 +124,14 @@ def _recent_error(job: Job, process: Process) -> Error | None:
     return None
 
 
-def rank_condition(job: Job, stack: Stack) -> Frame | None:
+def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
     for frame in users(stack):
         if line := job.source(frame).rank_condition:
             return Frame(frame.file, line, frame.function)
     return None
 
 
-def _by_position(job: Job, camps: list[Camp]) -> Finding:
+def _by_position(job: JobIndex, camps: list[Camp]) -> Finding:
     guarded = _separating(camps, [_own_condition(job, camp, camps) is not None for camp in camps])
     if not guarded and (early := _left_early(job, camps)):
         return early
@@ -166,7 +167,7 @@ def _by_position(job: Job, camps: list[Camp]) -> Finding:
     )
 
 
-def _own_condition(job: Job, camp: Camp, camps: list[Camp]) -> Frame | None:
+def _own_condition(job: JobIndex, camp: Camp, camps: list[Camp]) -> Frame | None:
     """Conditions above the place where the stacks part are shared, and say nothing."""
     shared = (
         set.intersection(*(set(users(each.stack)) for each in camps[:MOST_CAMPS_SHOWN])) if len(camps) > 1 else set()
@@ -182,7 +183,7 @@ def _waits(camp: Camp) -> str:
     return "waits" if len(camp.roots) == 1 else "wait"
 
 
-def _left_early(job: Job, camps: list[Camp]) -> Finding | None:
+def _left_early(job: JobIndex, camps: list[Camp]) -> Finding | None:
     looping = next((camp for camp in reversed(camps) if _in_backward(camp)), None)
     if looping is None or any(root.process.progress and root.process.progress.loaders for root in looping.roots):
         return None
@@ -207,7 +208,7 @@ def _sizes(first: Camp, rest: list[Camp]) -> str | None:
 
 
 def _fix(first: Camp, rest: list[Camp], guarded: bool) -> str:
-    call = frameworks.call_on(first.stack)
+    call = libraries.call_on(first.stack)
     if call and call.fix:
         return call.fix
     if find(first.stack[:6], "torch/nn/parallel/distributed.py"):
@@ -249,9 +250,13 @@ def _links(graph: Graph, camps: list[Camp]) -> list[Link]:
     return links
 
 
-def _what_could_wake(job: Job, graph: Graph, roots: list[Actor]) -> list[str]:
+def _what_could_wake(job: JobIndex, graph: Graph, roots: list[Actor]) -> list[str]:
     for node in graph.beyond(roots):
-        if isinstance(node, Actor) and graph.waits[node].free:
-            why = graph.waits[node].free if node.is_main else "it could join the collective in its rank's place"
+        if isinstance(node, Actor) and graph.waits[node].may_move_because:
+            why = (
+                graph.waits[node].may_move_because
+                if node.is_main
+                else "it could join the collective in its rank's place"
+            )
             return [f"Not proved, as {thread_name(job, node)} could still move: {why}."]
     return []

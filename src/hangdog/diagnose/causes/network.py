@@ -10,9 +10,9 @@ from ...model.nodes import host_of, name_nodes
 from ...model.processes import Descriptor, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link, ProcessRef
-from ..graph import Graph
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import at, place
+from ..proof.graph import Graph
 from .base import blame
 from .mismatch import camps_of
 
@@ -46,7 +46,7 @@ def port_of(end: str) -> int:
     return int(end.rpartition(":")[2] or 0)
 
 
-def finding(job: Job, graph: Graph, roots: list[Actor], awaited: set[int]) -> Finding | None:
+def finding(job: JobIndex, graph: Graph, roots: list[Actor], awaited: set[int]) -> Finding | None:
     """`roots` are the ranks that wait for other ranks."""
     dead = _dead_sockets(job, [root.process for root in roots])
     if not dead:
@@ -84,7 +84,7 @@ def finding(job: Job, graph: Graph, roots: list[Actor], awaited: set[int]) -> Fi
     return found
 
 
-def _dead_sockets(job: Job, processes: list[Process]) -> list[_DeadSocket]:
+def _dead_sockets(job: JobIndex, processes: list[Process]) -> list[_DeadSocket]:
     """Only those to the job's own nodes: a tracker that cannot reach its server holds up no collective."""
     unanswered = [
         (process, socket)

@@ -1,15 +1,15 @@
 """What the job printed last, where that explains why it stopped or why one rank fell out of step."""
 
+from ...libraries import is_users
 from ...model.causes import Cause
-from ...model.code import is_users
 from ...model.events import Absent, Milestone, Prompt, Step
 from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..frames import short
-from ..graph import Graph
-from ..job import Job
+from ..job import JobIndex
 from ..names import at, ending_text, error_text, past_name, place, process_name
+from ..proof.graph import Graph
 from . import uneven
 from .base import WHILE_IT_HANGS, blame, exhausted, quoting
 from .deaths import why_it_died
@@ -17,7 +17,7 @@ from .departure import SAME_WAY_OUT
 from .holdups import BREAKPOINT_FIX, PROMPT_FIX
 
 
-def finding(job: Job, graph: Graph, waits: list[Finding]) -> Finding | None:
+def finding(job: JobIndex, graph: Graph, waits: list[Finding]) -> Finding | None:
     if prompts := [event for event in job.evidence.events if isinstance(event, Prompt)]:
         return _prompt(job, prompts[-1])
     if waits and waits[0].cause not in ("unknown", "collective-mismatch"):
@@ -35,7 +35,7 @@ def finding(job: Job, graph: Graph, waits: list[Finding]) -> Finding | None:
     return None if waits and waits[0].cause != "unknown" else found
 
 
-def cannot_exit(job: Job) -> Finding | None:
+def cannot_exit(job: JobIndex) -> Finding | None:
     """Of a job that said it was done. Only an exit handler has no program beneath it."""
     for root in job.roots:
         stack = root.thread.stack
@@ -47,7 +47,7 @@ def cannot_exit(job: Job) -> Finding | None:
     return None
 
 
-def _prompt(job: Job, prompt: Prompt) -> Finding:
+def _prompt(job: JobIndex, prompt: Prompt) -> Finding:
     who = "the job" if prompt.rank is None else f"rank {prompt.rank}"
     summary = (
         f"{who} is {'in a debugger' if prompt.debugger else 'at a prompt'}{at(prompt.stack)}, waiting for an answer"
@@ -58,7 +58,7 @@ def _prompt(job: Job, prompt: Prompt) -> Finding:
     return found
 
 
-def _raised(job: Job, suspects: list[Process]) -> Finding | None:
+def _raised(job: JobIndex, suspects: list[Process]) -> Finding | None:
     raised = [(process, error) for process in suspects for error in process.errors[-1:] if error.kind != "feeder"]
     if not raised or all(process.errors for process in job.ranks.values()):
         return None
@@ -73,7 +73,7 @@ def _raised(job: Job, suspects: list[Process]) -> Finding | None:
     )
 
 
-def _ran_out(job: Job, suspects: list[Process]) -> Finding | None:
+def _ran_out(job: JobIndex, suspects: list[Process]) -> Finding | None:
     ranks = {process.rank for process in suspects}
     said = [event for event in job.evidence.events if isinstance(event, Milestone) and event.rank in ranks]
     last = {step.rank: step for step in job.steps if step.rank is not None and step.unit != "epoch"}
@@ -95,7 +95,7 @@ def _is_shorter(step: Step, everyones: list[Step]) -> bool:
     return step.count == step.total and any((other.total or 0) > step.count for other in everyones)
 
 
-def _lost_helper(job: Job, waiting: bool) -> Finding | None:
+def _lost_helper(job: JobIndex, waiting: bool) -> Finding | None:
     """A worker or a thread failed, and no step came after it."""
     last_step = max((step.time for step in job.steps), default=float("-inf"))
     for process in job.now.processes:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ...model.report import Finding
-from ..graph import Graph, Wait
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import thread_name
+from ..proof.graph import Graph, Wait
 
 # How much each kind of ending explains.
 CERTAIN, STRONG, FAIR, WEAK, NOTHING = 100, 80, 55, 35, 0
@@ -13,7 +13,7 @@ CERTAIN, STRONG, FAIR, WEAK, NOTHING = 100, 80, 55, 35, 0
 
 @dataclass(frozen=True)
 class Trail:
-    job: Job
+    job: JobIndex
     graph: Graph
     actors: tuple[Actor, ...]
     guesses: int  # edges on the way that lead to a possible releaser rather than to an owner

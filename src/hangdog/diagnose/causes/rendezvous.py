@@ -7,16 +7,16 @@ from ...model.ranks import name_ranks
 from ...model.report import Finding, Link
 from ...model.threads import Call
 from ..frames import short
-from ..graph import Graph
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import at, place, reference
-from ..waits.rendezvous import expected_ranks, joining
+from ..proof.graph import Graph
+from ..proof.waits.rendezvous import expected_ranks, joining
 from .base import MOST_PROCESSES, blame
 from .latecomers import LATE_FIX, unreported
 from .mismatch import rank_condition
 
 
-def finding(job: Job, graph: Graph, roots: list[Actor]) -> Finding | None:
+def finding(job: JobIndex, graph: Graph, roots: list[Actor]) -> Finding | None:
     waiting = [root for root in roots if graph.waits[root].kind == "rendezvous"]
     if not waiting:
         return None
@@ -79,7 +79,7 @@ def _in_agreement(waiting: list[Actor]) -> list[Actor]:
     return making[max(making, key=lambda group: (len(making[group]), group))]
 
 
-def _whereabouts(job: Job, process: Process) -> str:
+def _whereabouts(job: JobIndex, process: Process) -> str:
     main = job.main(process)
     if process.exit:
         return "has ended"

@@ -3,15 +3,15 @@
 from ...model.nodes import host_of, name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link, ProcessRef
-from ..graph import Graph
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import at, place, thread_name
-from ..waits.collectives import called
+from ..proof.graph import Graph
+from ..proof.waits.collectives import called
 from .base import MOST_PROCESSES, WHILE_IT_HANGS, blame
 from .mismatch import Camp, camps_of
 
 
-def finding(job: Job, graph: Graph, roots: list[Actor], awaited: set[int]) -> Finding | None:
+def finding(job: JobIndex, graph: Graph, roots: list[Actor], awaited: set[int]) -> Finding | None:
     camps = camps_of(graph, roots)
     if not camps:
         summary = "no process of the job could be looked at"
@@ -57,7 +57,7 @@ def _could_all_be_right(camps: list[Camp]) -> bool:
     return len(camps) == 1 or len(slots) == len(camps)
 
 
-def _really_silent(job: Job, camps: list[Camp], unseen: list[int]) -> list[int]:
+def _really_silent(job: JobIndex, camps: list[Camp], unseen: list[int]) -> list[int]:
     """A log may hold only some ranks' lines, so having none in it counts against a few ranks, but not against most."""
     if answered := [rank for rank in unseen if rank in job.ranks and job.ranks[rank].memberships]:
         return answered
@@ -68,7 +68,7 @@ def _really_silent(job: Job, camps: list[Camp], unseen: list[int]) -> list[int]:
     return unseen if not partial and len(unseen) <= len(waiting) and (by_watchdog or len(job.ranks) > 1) else []
 
 
-def _rival_threads(job: Job, camp: Camp) -> list[Actor]:
+def _rival_threads(job: JobIndex, camp: Camp) -> list[Actor]:
     """Without a recorder, nothing shows that their calls are on different groups."""
     if camp.wait.operation and camp.wait.operation.seq:
         return []

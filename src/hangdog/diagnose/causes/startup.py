@@ -6,7 +6,7 @@ from collections import defaultdict
 from ...model.events import NcclInit, NcclInterface, NcclTrouble, StoreTimeout
 from ...model.ranks import name_ranks
 from ...model.report import Finding
-from ..job import Job
+from ..job import JobIndex
 from ..names import place
 from .base import WHILE_IT_HANGS, quoting
 from .transport import INTERFACE_FIX
@@ -17,11 +17,11 @@ _START_FIX = (
 )
 
 
-def finding(job: Job) -> Finding | None:
+def finding(job: JobIndex) -> Finding | None:
     return _unreachable(job) or _store(job) or _set_up(job) or _roll_call(job)
 
 
-def _store(job: Job) -> Finding | None:
+def _store(job: JobIndex) -> Finding | None:
     waits = [event for event in job.evidence.events if isinstance(event, StoreTimeout) and not _only_began(event)]
     if not waits:
         return None
@@ -52,7 +52,7 @@ def _only_began(wait: StoreTimeout) -> bool:
     return wait.kind == "clients" and wait.joined is None
 
 
-def _roll_call(job: Job) -> Finding | None:
+def _roll_call(job: JobIndex) -> Finding | None:
     """Each rank says that it is joining, and rank 0 would have said that all had."""
     began = [event for event in job.evidence.events if isinstance(event, StoreTimeout) and _only_began(event)]
     present = {each.rank for each in began if each.rank is not None}
@@ -65,7 +65,7 @@ def _roll_call(job: Job) -> Finding | None:
     return found
 
 
-def _unfinished(job: Job) -> list[NcclInit]:
+def _unfinished(job: JobIndex) -> list[NcclInit]:
     """The starts of the first communicator that no member completed."""
     states: dict[tuple[str, int], list[NcclInit]] = defaultdict(list)
     for event in job.evidence.events:
@@ -74,7 +74,7 @@ def _unfinished(job: Job) -> list[NcclInit]:
     return next((each for each in states.values() if all(event.state == "started" for event in each)), [])
 
 
-def _unreachable(job: Job) -> Finding | None:
+def _unreachable(job: JobIndex) -> Finding | None:
     events = job.evidence.events
     retries = [event for event in events if isinstance(event, NcclTrouble) and event.kind == "retry"]
     by_node = {event.node: event for event in events if isinstance(event, NcclInterface)}
@@ -99,7 +99,7 @@ def _is_loopback(address: str) -> bool:
         return False
 
 
-def _set_up(job: Job) -> Finding | None:
+def _set_up(job: JobIndex) -> Finding | None:
     if not (starts := _unfinished(job)):
         return None
     size, members = starts[0].size, {each.member for each in starts}

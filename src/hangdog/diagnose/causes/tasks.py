@@ -1,7 +1,8 @@
 """An asyncio loop that can never wake, because its tasks wait for asyncio's own locks."""
 
+from ...libraries import users
 from ...model.base import Stack
-from ..frames import find, users
+from ..frames import find
 from ..names import at, place
 from .base import blame
 from .reading import STRONG, Reading, Trail

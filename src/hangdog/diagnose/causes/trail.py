@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from ...model.report import Finding, Link
-from ..graph import Graph, Node
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 from ..names import distinct, place, sentence, thread_name
+from ..proof.graph import Graph, Node
 from . import cycles, exiting, gone, holdups, untraced
 from .reading import Reading, Trail
 
@@ -19,7 +19,7 @@ GUESS_PENALTY = 12
 MOST_PLACES = 400
 
 
-def explain_rank(job: Job, graph: Graph, root: Actor) -> tuple[int, Finding]:
+def explain_rank(job: JobIndex, graph: Graph, root: Actor) -> tuple[int, Finding]:
     readings = [
         (reading.weight - trail.guesses * GUESS_PENALTY, trail, reading)
         for trail in _trails(job, graph, root)
@@ -38,7 +38,7 @@ def explain_rank(job: Job, graph: Graph, root: Actor) -> tuple[int, Finding]:
     return weight, finding
 
 
-def _trails(job: Job, graph: Graph, root: Actor) -> Iterator[Trail]:
+def _trails(job: JobIndex, graph: Graph, root: Actor) -> Iterator[Trail]:
     """The path with the fewest guesses to each thread that the root waits for."""
     queue: deque[tuple[Node, tuple[Actor, ...], int]] = deque([(root, (), 0)])
     seen: set[Node] = set()
@@ -52,8 +52,8 @@ def _trails(job: Job, graph: Graph, root: Actor) -> Iterator[Trail]:
             yield Trail(job, graph, path, guesses)
         wait = graph.waits[node]
         queue.extendleft((owner, path, guesses) for owner in reversed(wait.owners))
-        only = not wait.owners and len(wait.others) == 1
-        queue.extend((other, path, guesses + (not only)) for other in wait.others)
+        only = not wait.owners and len(wait.possible_releasers) == 1
+        queue.extend((other, path, guesses + (not only)) for other in wait.possible_releasers)
 
 
 def _links(trail: Trail, reading: Reading) -> list[Link]:
@@ -76,13 +76,13 @@ def _links(trail: Trail, reading: Reading) -> list[Link]:
     return links
 
 
-def _what_could_wake(job: Job, graph: Graph, trail: Trail, cycle: tuple[Actor, ...]) -> list[str]:
+def _what_could_wake(job: JobIndex, graph: Graph, trail: Trail, cycle: tuple[Actor, ...]) -> list[str]:
     path = (*trail.actors, *cycle)
     for actor in path:
         wait = graph.waits[actor]
-        if wait.free and wait.kind not in ("running", "sleep", "unknown"):
-            return [sentence(f"not proved, as {thread_name(job, actor)} could still move: {wait.free}")]
-        releasers = (*wait.others, *wait.owners) if actor in cycle else wait.others
+        if wait.may_move_because and wait.kind not in ("running", "sleep", "unknown"):
+            return [sentence(f"not proved, as {thread_name(job, actor)} could still move: {wait.may_move_because}")]
+        releasers = (*wait.possible_releasers, *wait.owners) if actor in cycle else wait.possible_releasers
         movers = [n for n in releasers if isinstance(n, Actor) and n not in graph.stuck and n not in path]
         if movers:
             return [sentence(f"not proved, as {thread_name(job, movers[0])} is alive and could release it")]

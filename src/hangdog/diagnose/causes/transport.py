@@ -6,7 +6,7 @@ from ...model.causes import Cause
 from ...model.events import NcclCall, NcclInit, NcclTransport, NcclTrouble, NcclTroubleKind
 from ...model.gpu_faults import NO_P2P
 from ...model.report import Finding
-from ..job import Job
+from ..job import JobIndex
 from .base import SHARED_MEMORY_FIX, WHILE_IT_HANGS, quoting
 from .gpu_faults import as_fix
 
@@ -41,11 +41,11 @@ _MEANINGS: dict[NcclTroubleKind, tuple[Cause, str, str]] = {
 }
 
 
-def _troubles(job: Job) -> list[NcclTrouble]:
+def _troubles(job: JobIndex) -> list[NcclTrouble]:
     return [event for event in job.evidence.events if isinstance(event, NcclTrouble)]
 
 
-def failure(job: Job) -> Finding | None:
+def failure(job: JobIndex) -> Finding | None:
     """Only one from before the time-outs: ranks that abort break their connections too."""
     pending = (op for p in job.now.processes for each in p.memberships for op in each.pending)
     first_timeout = min((op.time for op in pending if op.timed_out), default=float("inf"))
@@ -64,7 +64,7 @@ def failure(job: Job) -> Finding | None:
     return found
 
 
-def different_calls(job: Job) -> Finding | None:
+def different_calls(job: JobIndex) -> Finding | None:
     """Only a process's sole communicator of all ranks is known to be the same one as another's."""
     calls = [event for event in job.evidence.events if isinstance(event, NcclCall)]
     world = max([*(each.size for each in calls), *(p.world_size or 0 for p in job.ranks.values())], default=0)
@@ -90,11 +90,11 @@ def different_calls(job: Job) -> Finding | None:
     return None
 
 
-def is_stuck(job: Job) -> bool:
+def is_stuck(job: JobIndex) -> bool:
     return any(each.kind == "watchdog-stuck" for each in _troubles(job))
 
 
-def first_collective(job: Job) -> Finding | None:
+def first_collective(job: JobIndex) -> Finding | None:
     """All ranks agree on their very first collective, and it does not finish: the path between them never worked."""
     pending = [each.pending[0] for process in job.ranks.values() for each in process.memberships if each.pending]
     calls = {(op.seq, op.name, op.sizes, op.timed_out) for op in pending}

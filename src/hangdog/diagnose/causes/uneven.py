@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ... import libraries
+from ...libraries import users
 from ...model.base import Stack
 from ...model.processes import Loader, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
-from .. import frameworks
-from ..frames import users
-from ..job import Job
+from ..job import JobIndex
 from ..names import place
 from .base import blame
 
@@ -36,7 +36,7 @@ def same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Loade
     return sorted(shared, key=lambda pairs: not any(loader.training for _, loader in pairs))
 
 
-def finding(job: Job, processes: Sequence[Process]) -> Finding | None:
+def finding(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
     for pairs in same_loaders(processes):
         if short := _ran_out(pairs):
             return _describe(job, short, pairs)
@@ -74,7 +74,7 @@ def _stack(process: Process) -> Stack:
     return main.stack if main else next((error.stack for error in process.errors if error.kind == "uncaught"), ())
 
 
-def _describe(job: Job, short: list[tuple[Process, Loader]], pairs: list[tuple[Process, Loader]]) -> Finding:
+def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tuple[Process, Loader]]) -> Finding:
     culprits = [process for process, _ in short]
     blamed = set(map(id, culprits))
     rest = [pair for pair in pairs if id(pair[0]) not in blamed]
@@ -98,12 +98,12 @@ def _describe(job: Job, short: list[tuple[Process, Loader]], pairs: list[tuple[P
     ]
     locations = place(job, _stack(process)) + place(job, _stack(other))
     locations += place(job, loader.iterated, "the loop") + place(job, loader.created, "the loader")
-    fix = frameworks.fix_for("uneven-data", process, _stack(other)) if not broke else None
+    fix = libraries.fix_for("uneven-data", process, _stack(other)) if not broke else None
     fix = fix or (_STOP_FIX if broke else FIX if loop == "training" else _EVALUATION_FIX)
     return blame(job, "uneven-data", summary, culprits, locations, evidence, fix)
 
 
-def left_a_loop(job: Job, gone_on: Stack, inside: Stack) -> bool:
+def left_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
     """With no DataLoader to ask: in the function where two stacks part, one is past a loop that the other is in."""
     for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
         if past != within:

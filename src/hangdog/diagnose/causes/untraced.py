@@ -1,9 +1,10 @@
 """Without a probe, whoever ended has left no trace. The wait that it left behind can still show that it is gone."""
 
+from ...libraries import library_top
 from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.processes import Process
-from ..frames import find, library_top
+from ..frames import find
 from ..job import is_forked
 from ..names import at, place
 from .base import blame
@@ -85,7 +86,7 @@ def _forked(trail: Trail) -> Reading | None:
     process, stack = actor.process, actor.thread.stack
     if not _is_whole_dump(trail) or not is_forked(process) or process.errors:
         return None
-    if wait.kind not in ("signal", "native") or wait.owners or wait.others or find(stack[:2], "queues.py"):
+    if wait.kind not in ("signal", "native") or wait.owners or wait.possible_releasers or find(stack[:2], "queues.py"):
         return None
     if find(stack[:2], "synchronize.py") or ((earlier := job.earlier(actor)) and earlier.thread.stack != stack):
         return None
@@ -115,7 +116,7 @@ def _alone(trail: Trail) -> Reading | None:
     job, wait, actor = trail.job, trail.wait, trail.actor
     complete = _is_whole_dump(trail)
     in_process = find(actor.thread.stack[:1], "threading.py") or find(actor.thread.stack[:1], "logging/__init__.py")
-    if not complete or not in_process or wait.kind not in ("signal", "lock") or wait.owners or wait.others:
+    if not complete or not in_process or wait.kind not in ("signal", "lock") or wait.owners or wait.possible_releasers:
         return None
     if wait.what == "an event" or find(actor.thread.stack, "torch/utils/data/dataloader.py", "_get_data"):
         return None  # often just a way to sleep

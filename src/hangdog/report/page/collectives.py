@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from ...libraries import is_users
 from ...model.base import Frame
-from ...model.code import is_users
 from ...model.collectives import Group, Membership, Operation
 from ...model.evidence import Evidence
 from ...model.ranks import name_ranks, rank_list

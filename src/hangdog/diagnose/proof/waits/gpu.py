@@ -7,17 +7,17 @@ kind that only waits; the Flight Recorder, that an operation is unfinished; and 
 
 import re
 
-from ...model.collectives import Operation
-from ...model.gpus import Load
-from ...model.processes import Process
-from ...model.threads import Call, Lock, Signal, Thread
-from ..devices import Device, devices, name_devices
-from ..frames import C10D, find, is_in
+from ....model.collectives import Operation
+from ....model.gpus import Load
+from ....model.processes import Process
+from ....model.threads import Call, Lock, Signal, Thread
+from ...devices import Device, devices, name_devices
+from ...frames import C10D, find, is_in
+from ...job import Actor, JobIndex
 from ..graph import Wait
-from ..job import Actor, Job
+from ..releasers import subject
 from . import collectives
 from .collectives import WORLD, called, deadline_is_near, label
-from .releasers import subject
 
 SYNC_S = 2.0
 COPY_S = 10.0  # these calls also work on the CPU, where a huge tensor takes them a while
@@ -34,14 +34,14 @@ Pending = tuple[str, Operation]  # with the key of its group
 
 
 class Reader(collectives.Reader):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobIndex) -> None:
         super().__init__(job)
         self._devices: dict[str, Device] = {device.gpu.uuid: device for device in devices(job)}
         self._queues: dict[int, list[Pending]] = {}
         self._setups: dict[str, Wait] = {}
         self._unissued: dict[tuple[str, int, str], Wait] = {}
 
-    def read(self, job: Job, actor: Actor) -> Wait | None:
+    def read(self, job: JobIndex, actor: Actor) -> Wait | None:
         thread, process = actor.thread, actor.process
         queue = self._queue(process)
         if not actor.is_main or subject(thread, Lock) or subject(thread, Signal):
@@ -54,7 +54,9 @@ class Reader(collectives.Reader):
             return None
         if not queue:
             own = self._own_devices(process)
-            return Wait("gpu", f"waits for {name_devices(own) if own else 'its GPU'}", free="the kernel could end")
+            return Wait(
+                "gpu", f"waits for {name_devices(own) if own else 'its GPU'}", may_move_because="the kernel could end"
+            )
         key, oldest = queue[0]
         transfer = _TRANSFER.match(oldest.name)
         wait = Wait("collective", label(oldest), operation=oldest, group=key, on_gpu=True, assumption=SAME_STREAM)
@@ -63,10 +65,12 @@ class Reader(collectives.Reader):
         wait.owners = [self._gate(process, key, oldest)]
         # It may be waiting on another stream after all, so whoever could finish an operation there could free it.
         streams = {(group, each.p2p and each.name): (group, each) for group, each in reversed(queue)}
-        wait.others = [self._missing(process, group, each) for group, each in streams.values() if each is not oldest]
-        wait.free = self._doubt(actor, "spinning")
+        wait.possible_releasers = [
+            self._missing(process, group, each) for group, each in streams.values() if each is not oldest
+        ]
+        wait.may_move_because = self._doubt(actor, "spinning")
         if any(deadline_is_near(operation.timeout_s, operation.age_s) for _, operation in queue):
-            wait.free = "its time-out is near, or not known"
+            wait.may_move_because = "its time-out is near, or not known"
         return wait
 
     def _queue(self, process: Process) -> list[Pending]:
@@ -130,7 +134,7 @@ class Reader(collectives.Reader):
             return self._operation(key, operation)
         peer = self._peer(key, operation)
         if peer is None or self.job.ranks_are_ambiguous:
-            return Wait("p2p", operation.name, free="its peer is not known")
+            return Wait("p2p", operation.name, may_move_because="its peer is not known")
         match = self._counterpart(process, key, operation)
         theirs = self._queue(self.job.ranks[peer]) if match else []
         # The transfers of one batch run together.
@@ -150,7 +154,7 @@ class Reader(collectives.Reader):
         identity = (key, operation.seq, operation.name)
         if identity not in self._unissued:
             arrivals = [self._arrival(rank, key) for rank in self._not_issued(process, key, operation)]
-            self._unissued[identity] = Wait("collective", label(operation), others=arrivals)
+            self._unissued[identity] = Wait("collective", label(operation), possible_releasers=arrivals)
         return self._unissued[identity]
 
     def _not_issued(self, process: Process, key: str, operation: Operation) -> list[int]:
@@ -192,11 +196,11 @@ class Reader(collectives.Reader):
         else:
             return None
         wait.group, wait.on_gpu = key, True
-        wait.free = self._doubt(actor, "idle", "spinning")
+        wait.may_move_because = self._doubt(actor, "idle", "spinning")
         if not wait.owners or self.job.ranks_are_ambiguous:
-            wait.free = "its peer may be on the way"
+            wait.may_move_because = "its peer may be on the way"
         elif deadline_is_near(self._timeout(actor), self.job.evidence.quiet_s):
-            wait.free = "its time-out is near, or not known"
+            wait.may_move_because = "its time-out is near, or not known"
         return wait
 
     def _setup(self, key: str) -> Wait:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ...model.processes import Process
 from ...model.threads import Reach, Subject, Thread
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
 
 S = TypeVar("S", bound=Subject)
 
@@ -26,7 +26,7 @@ def is_parked(actor: Actor) -> bool:
     return native and call is not None and call.kind == "futex" and call.timed is False
 
 
-def able(job: Job, process: Process, reaches: Callable[[Reach], bool]) -> tuple[list[Actor], str | None]:
+def able(job: JobIndex, process: Process, reaches: Callable[[Reach], bool]) -> tuple[list[Actor], str | None]:
     """The threads of a process that could get at something, and the assumption made if any was ruled out."""
     candidates = [actor for actor in job.active(process) if not is_parked(actor)]
     found = [actor for actor in candidates if _may_reach(actor, reaches)]

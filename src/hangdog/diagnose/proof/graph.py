@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..model.collectives import Operation
-from .job import Actor
+from ...model.collectives import Operation
+from ...model.threads import SignalKind
+from ..job import Actor
 
 Kind = Literal[
     "running",
@@ -35,6 +36,8 @@ Kind = Literal[
     "gpu",
     "unknown",
 ]
+# Which thing of its kind, where that matters to a cause.
+Resource = SignalKind | Literal["room", "listener"]  # room to write in a pipe or a socket; a socket that accepts
 
 
 @dataclass(slots=True, eq=False)
@@ -44,12 +47,13 @@ class Wait:
     kind: Kind
     what: str
     owners: Sequence["Node"] = ()  # whoever is expected to release it
-    others: Sequence["Node"] = ()  # whoever else could
+    possible_releasers: Sequence["Node"] = ()  # whoever else could
     needs_all: bool = False  # of the owners
-    free: str | None = None  # why it may move without anyone's help
+    may_move_because: str | None = None  # why it may move without anyone's help
     retries: bool = False  # it wakes now and then, only to wait again
     on_gpu: bool = False  # the thread spins rather than sleeps, and its reader has shown that it only waits
     assumption: str | None = None  # what a proof through this wait takes for granted
+    resource: Resource | None = None
     operation: Operation | None = None
     group: str | None = None
     rank: int | None = None  # set on the node for "this rank joins in"
@@ -68,7 +72,7 @@ class Graph:
             node = pending.pop()
             if node not in self.waits:
                 wait = self.waits[node] = node if isinstance(node, Wait) else wait_of(node)
-                pending += (*wait.owners, *wait.others)
+                pending += (*wait.owners, *wait.possible_releasers)
         self.stuck = never_moving(self.waits)
 
     def beyond(self, starts: Iterable[Node]) -> list[Node]:
@@ -77,7 +81,7 @@ class Graph:
         pending = list(found)
         for node in pending:
             wait = self.waits[node]
-            for target in (*wait.owners, *wait.others):
+            for target in (*wait.owners, *wait.possible_releasers):
                 if target not in found:
                     found[target] = None
                     pending.append(target)
@@ -92,9 +96,9 @@ def never_moving(waits: dict[Node, Wait]) -> set[Node]:
         lacking[node] = len(owners) if wait.needs_all else 1
         for owner in owners:
             waiters[owner].append((node, False))
-        for other in wait.others:
+        for other in wait.possible_releasers:
             waiters[other].append((node, True))
-    moving = [node for node, wait in waits.items() if wait.free or not lacking[node]]
+    moving = [node for node, wait in waits.items() if wait.may_move_because or not lacking[node]]
     stuck = waits.keys() - moving
     for mover in moving:
         for waiter, suffices in waiters.get(mover, ()):

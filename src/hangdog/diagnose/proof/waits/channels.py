@@ -2,30 +2,33 @@
 
 import re
 
-from ...model.processes import Descriptor, Process
-from ...model.threads import Polled
-from ..frames import find, library_top
+from ....libraries import library_top
+from ....model.processes import Descriptor, Process
+from ....model.threads import Polled
+from ...frames import find
+from ...job import Actor, JobIndex
 from ..graph import Node, Wait
-from ..job import Actor, Job
-from .releasers import able, subject
+from ..releasers import able, subject
 
 _PROMPTS = ("pdb.py", "bdb.py", "code.py", "getpass.py", "click/termui.py", "wandb/sdk/lib/apikey.py")
 _LOCK_POLLERS = re.compile(r"torch/utils/file_baton\.py$|(^|/)(filelock|fasteners|portalocker)/")
 _SOCKET_CODE = ("socket.py", "ssl.py")
 
 
-def read(job: Job, actor: Actor) -> Wait | None:
+def read(job: JobIndex, actor: Actor) -> Wait | None:
     thread, call = actor.thread, actor.thread.syscall
     inside = library_top(thread.stack)
     if any(_LOCK_POLLERS.search(frame.file) for frame in inside):
         holders = [] if find(inside, "file_baton.py") else _lock_holders(job, actor, None)
-        return Wait("file-lock", "a lock file", holders, free="it keeps trying a file that anyone could free")
+        return Wait(
+            "file-lock", "a lock file", holders, may_move_because="it keeps trying a file that anyone could free"
+        )
     if thread.state == "R":
         return None
     if _is_prompting(job, actor):
-        return Wait("input", "standard input", free="someone could answer")
+        return Wait("input", "standard input", may_move_because="someone could answer")
     if thread.state == "D" or (call and call.kind == "open"):
-        return Wait("file", _file_name(actor), free="the file system or device may yet answer")
+        return Wait("file", _file_name(actor), may_move_because="the file system or device may yet answer")
     if polled := subject(thread, Polled):
         ends = [(fd, True) for fd in polled.reads] + [(fd, False) for fd in polled.writes]
         wait = _any_of([_on(job, actor, fd, reading) for fd, reading in ends]) if call and call.kind == "poll" else None
@@ -36,13 +39,13 @@ def read(job: Job, actor: Actor) -> Wait | None:
         found = _descriptor(actor.process, call.fds[0] if call.fds else None)
         holders = _lock_holders(job, actor, found.channel) if found else []
         outside = None if holders else "its holder is not part of the job"
-        return Wait("file-lock", f"a lock on {_file_name(actor)}", holders, free=outside)
+        return Wait("file-lock", f"a lock on {_file_name(actor)}", holders, may_move_because=outside)
     if call and call.kind in ("read", "write", "accept", "connect"):
         return _on(job, actor, call.fds[0] if call.fds else None, call.kind != "write")
     if any(find(inside[:2], file) for file in _SOCKET_CODE):
-        return Wait("socket", "a socket", free="its peer may yet answer")
+        return Wait("socket", "a socket", may_move_because="its peer may yet answer")
     if not call and find(inside[:1], "multiprocessing/connection.py"):
-        return Wait("pipe", "a pipe", free="its other end is not known")
+        return Wait("pipe", "a pipe", may_move_because="its other end is not known")
     return None
 
 
@@ -56,7 +59,7 @@ def _file_name(actor: Actor) -> str:
     return found.path if found and found.path else "a file"
 
 
-def _is_prompting(job: Job, actor: Actor) -> bool:
+def _is_prompting(job: JobIndex, actor: Actor) -> bool:
     stack, call = actor.thread.stack, actor.thread.syscall
     if call and call.kind not in ("read", "poll"):
         return False
@@ -67,14 +70,17 @@ def _is_prompting(job: Job, actor: Actor) -> bool:
     return asks or any(find(stack[:3], file) for file in _PROMPTS)
 
 
-def _on(job: Job, actor: Actor, fd: int | None, reading: bool) -> Wait:
+def _on(job: JobIndex, actor: Actor, fd: int | None, reading: bool) -> Wait:
     found = _descriptor(actor.process, fd)
     if found is None or found.kind == "other":
-        return Wait("file", "a descriptor", free="its other end is not known")
+        return Wait("file", "a descriptor", may_move_because="its other end is not known")
     if found.kind in ("file", "fifo", "terminal"):
         users = [p for p, _, d in job.holders(actor.process.node, found.channel) if p is not actor.process]
         return Wait(
-            "file", found.path or "the terminal", others=[job.main(p) for p in users], free="it is outside the job"
+            "file",
+            found.path or "the terminal",
+            possible_releasers=[job.main(p) for p in users],
+            may_move_because="it is outside the job",
         )
     if found.kind == "pipe":
         wait = Wait("pipe", "data from a pipe" if reading else "room in a pipe")
@@ -83,10 +89,11 @@ def _on(job: Job, actor: Actor, fd: int | None, reading: bool) -> Wait:
     else:
         wait = Wait("socket", _socket_name(found, reading))
         ends = [(process, number) for process, number, _ in job.holders(actor.process.node, found.peer or "")]
+    wait.resource = "listener" if found.state == "listen" else None if reading else "room"
     if found.outside or not ends or any(p.descriptors is None for p in job.neighbours(actor.process)):
-        wait.free = "its other end is outside the job"
+        wait.may_move_because = "its other end is outside the job"
     elif found.unsent and reading:
-        wait.free = "data is still on its way"
+        wait.may_move_because = "data is still on its way"
     _add_releasers(job, actor, wait, ends)
     return wait
 
@@ -99,7 +106,7 @@ def _socket_name(found: Descriptor, reading: bool) -> str:
     return f"{'data from' if reading else 'room to send to'} {found.remote or 'a socket'}"
 
 
-def _add_releasers(job: Job, actor: Actor, wait: Wait, ends: list[tuple[Process, int]]) -> None:
+def _add_releasers(job: JobIndex, actor: Actor, wait: Wait, ends: list[tuple[Process, int]]) -> None:
     # Closing the last copy of the other end also wakes it, and a process does that just by ending.
     can_close = all(process is not actor.process for process, _ in ends)
     owners: dict[Node, None] = {}
@@ -110,7 +117,7 @@ def _add_releasers(job: Job, actor: Actor, wait: Wait, ends: list[tuple[Process,
         for each in found + [job.main(process)] * can_close:
             if each is not actor:
                 (owners if each.is_main and process is not actor.process else others)[each] = None
-    wait.owners, wait.others = list(owners), list(others)
+    wait.owners, wait.possible_releasers = list(owners), list(others)
 
 
 def _any_of(waits: list[Wait]) -> Wait | None:
@@ -120,13 +127,14 @@ def _any_of(waits: list[Wait]) -> Wait | None:
         waits[-1].kind,
         waits[-1].what,
         [node for wait in waits for node in wait.owners],
-        [node for wait in waits for node in wait.others],
-        free=next((wait.free for wait in waits if wait.free), None),
+        [node for wait in waits for node in wait.possible_releasers],
+        may_move_because=next((wait.may_move_because for wait in waits if wait.may_move_because), None),
+        resource=waits[-1].resource,
         assumption=next((wait.assumption for wait in waits if wait.assumption), None),
     )
 
 
-def _lock_holders(job: Job, actor: Actor, channel: str | None) -> list[Actor]:
+def _lock_holders(job: JobIndex, actor: Actor, channel: str | None) -> list[Actor]:
     holders: dict[Actor, None] = {}
     for process in job.neighbours(actor.process):
         for number, found in (process.descriptors or {}).items():

@@ -1,12 +1,13 @@
 """Waits for other ranks to turn up: init_process_group, new_group and the store."""
 
-from ...model.base import Stack
-from ...model.threads import Call, Handle
-from ..frames import C10D, find, library_top, once_per_stack
+from ....libraries import library_top, once_per_stack
+from ....model.base import Stack
+from ....model.threads import Call, Handle
+from ...frames import C10D, find
+from ...job import Actor, JobIndex
 from ..graph import Wait
-from ..job import Actor, Job
+from ..releasers import subject
 from .collectives import deadline_is_near
-from .releasers import subject
 
 _JOINING = ("init_process_group", "new_group", "_new_group_with_tag")
 
@@ -27,7 +28,7 @@ def _members(actor: Actor) -> tuple[int, ...]:
     return next((each.members for each in actor.thread.subjects if isinstance(each, Call) and each.members), ())
 
 
-def expected_ranks(job: Job, actor: Actor) -> list[int]:
+def expected_ranks(job: JobIndex, actor: Actor) -> list[int]:
     return list(_members(actor) or range(actor.process.world_size or max(job.ranks, default=-1) + 1))
 
 
@@ -37,7 +38,7 @@ class Reader:
     def __init__(self) -> None:
         self._gates: dict[object, Wait] = {}
 
-    def read(self, job: Job, actor: Actor) -> Wait | None:
+    def read(self, job: JobIndex, actor: Actor) -> Wait | None:
         handle, call = subject(actor.thread, Handle), joining(actor)
         if handle and handle.kind == "store" and not call:
             if "store" not in self._gates:
@@ -45,7 +46,10 @@ class Reader:
                     "rendezvous", "any rank", [job.main(p) for p in job.ranks.values() if not p.exit]
                 )
             return Wait(
-                "rendezvous", "a key in the store", [self._gates["store"]], free="any client of the store could set it"
+                "rendezvous",
+                "a key in the store",
+                [self._gates["store"]],
+                may_move_because="any client of the store could set it",
             )
         if not call:
             return None
@@ -53,19 +57,19 @@ class Reader:
         if key not in self._gates:
             self._gates[key] = _latecomers(job, actor, call)
         gate = self._gates[key]
-        wait = Wait("rendezvous", call, [gate] if gate.owners else [], free=gate.free)
+        wait = Wait("rendezvous", call, [gate] if gate.owners else [], may_move_because=gate.may_move_because)
         timeout = next((s.timeout_s for s in actor.thread.subjects if isinstance(s, Call) and s.timeout_s), None)
-        if not wait.free and deadline_is_near(timeout, job.evidence.quiet_s):
-            wait.free = "its time-out is near, or not known"
+        if not wait.may_move_because and deadline_is_near(timeout, job.evidence.quiet_s):
+            wait.may_move_because = "its time-out is near, or not known"
         return wait
 
 
-def _latecomers(job: Job, actor: Actor, call: str) -> Wait:
+def _latecomers(job: JobIndex, actor: Actor, call: str) -> Wait:
     expected = expected_ranks(job, actor)
     present = [job.main(process) for rank in expected if (process := job.ranks.get(rank)) and not process.exit]
     late = [main for main in present if joining(main) != call]
     if call == "init_process_group" or len(present) < len(expected) or not late:
-        return Wait("rendezvous", call, late, free="a rank could still join")
+        return Wait("rendezvous", call, late, may_move_because="a rank could still join")
     side = (each for main in late for each in job.active(main.process)[1:])
     return Wait(
         "rendezvous", call, late, [each for each in side if each.thread.reach and each.thread.reach.communicates]

@@ -1,11 +1,11 @@
 """The test that every thread in a proof must pass: asleep for good, and the same in two looks."""
 
 from ...model.threads import Lock, Signal
-from ..graph import Wait
-from ..job import Actor, Job
+from ..job import Actor, JobIndex
+from .graph import Wait
 
 
-def why_not_still(job: Job, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
+def why_not_still(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
     thread, call = actor.thread, actor.thread.syscall
     if actor.process.alarm:
         return "an alarm or timer is set in its process"

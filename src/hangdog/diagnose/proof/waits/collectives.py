@@ -1,14 +1,15 @@
 """A collective waits for the members that are not in it; a send or a receive, for its peer."""
 
-from ...model.base import Stack
-from ...model.collectives import Group, Membership, Operation
-from ...model.processes import Process
-from ...model.threads import Call, Handle, Lock, Signal
-from ..frames import C10D, is_in, library_top, once_per_stack
+from ....libraries import library_top, once_per_stack
+from ....model.base import Stack
+from ....model.collectives import Group, Membership, Operation
+from ....model.processes import Process
+from ....model.threads import Call, Handle, Lock, Signal
+from ...frames import C10D, is_in
+from ...job import Actor, JobIndex
 from ..graph import Wait
-from ..job import Actor, Job
+from ..releasers import is_parked, subject
 from .locks import OPENMP
-from .releasers import is_parked, subject
 
 DEADLINE_MARGIN_S = 60
 MOST_PEERS = 64  # the ranks of a larger group share one node for "any of us"
@@ -59,7 +60,7 @@ def label(operation: Operation) -> str:
 class Reader:
     """Keeps one node per operation and per absent rank, so that the graph grows in step with the job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobIndex) -> None:
         self.job = job
         self._operations: dict[tuple[str, int, str], Wait] = {}
         self._arrivals: dict[tuple[int, str], Wait] = {}
@@ -67,7 +68,7 @@ class Reader:
         self._anyone: dict[str, Wait] = {}
         self._links_idle: bool | None = None
 
-    def read(self, job: Job, actor: Actor) -> Wait | None:
+    def read(self, job: JobIndex, actor: Actor) -> Wait | None:
         thread, process = actor.thread, actor.process
         if process.rank is None or subject(thread, Lock) or subject(thread, Signal):
             return None
@@ -122,13 +123,13 @@ class Reader:
         gates = [self._operation(key, each) for key, each in pending]
         wait = Wait("collective", label(operation), gates, operation=operation, group=group)
         # In backward it may just as well be waiting for autograd's own thread.
-        wait.others = [
+        wait.possible_releasers = [
             a for a in self.job.actors(actor.process) if a.thread.state == "R" and "autograd" in a.thread.name
         ]
         if any(deadline_is_near(each.timeout_s, each.age_s) for _, each in pending):
-            wait.free = "its time-out is near, or not known"
+            wait.may_move_because = "its time-out is near, or not known"
         elif on_work and actor.thread.syscall and actor.thread.syscall.timed:
-            wait.free = "its wait has a time-out"
+            wait.may_move_because = "its wait has a time-out"
         return wait
 
     def _operation(self, key: str, operation: Operation) -> Wait:
@@ -138,7 +139,7 @@ class Reader:
             arrivals = [self._arrival(rank, key) for rank in absent]
             gate = Wait("collective", label(operation), arrivals, needs_all=True, operation=operation, group=key)
             if self.job.ranks_are_ambiguous:
-                gate.free = "several processes claim one rank"
+                gate.may_move_because = "several processes claim one rank"
             self._operations[identity] = gate
         return self._operations[identity]
 
@@ -163,12 +164,12 @@ class Reader:
             process = self.job.ranks.get(rank)
             arrival = self._arrivals[rank, key] = Wait("collective", f"rank {rank}", rank=rank)
             if process is None:
-                arrival.free = "it was not seen"
+                arrival.may_move_because = "it was not seen"
             elif not process.exit:
                 main, *side = (self.job.main(process), *(a for a in self.job.active(process) if not a.is_main))
                 arrival.owners = [main]
-                arrival.others = [each for each in side if may_stand_in(each, key)]
-                if any(each not in arrival.others and not is_parked(each) for each in side):
+                arrival.possible_releasers = [each for each in side if may_stand_in(each, key)]
+                if any(each not in arrival.possible_releasers and not is_parked(each) for each in side):
                     arrival.assumption = STAND_IN_ASSUMED
         return self._arrivals[rank, key]
 
@@ -186,7 +187,7 @@ class Reader:
         )
         wait.assumption = INFERRED
         if not name or not self._are_links_idle():
-            wait.free = "ranks may still be exchanging data"
+            wait.may_move_because = "ranks may still be exchanging data"
         return wait
 
     def _p2p(self, actor: Actor, name: str | None) -> Wait:
@@ -205,9 +206,9 @@ class Reader:
         if deadline_is_near(self._timeout(actor), self.job.evidence.quiet_s) or (
             not name and self._may_be_timed(actor)
         ):
-            wait.free = "its time-out is near, or not known"
+            wait.may_move_because = "its time-out is near, or not known"
         elif not self._are_links_idle() or self.job.ranks_are_ambiguous:
-            wait.free = "ranks may still be exchanging data"
+            wait.may_move_because = "ranks may still be exchanging data"
         return wait
 
     def _any_peer(self, actor: Actor, key: str) -> list[Wait]:

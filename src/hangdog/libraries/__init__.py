@@ -1,0 +1,173 @@
+"""What is known of other people's code: one module for each library, and here the questions that can be put to all.
+
+A library is known by its package, which is what follows the import root in a file's path.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..model.base import Frame, Stack
+from ..model.causes import Cause
+from ..model.processes import Process
+from ..model.threads import Thread
+from . import (
+    accelerate,
+    c10d,
+    cpython,
+    gloo,
+    launchers,
+    lightning,
+    mmengine,
+    nccl,
+    storage,
+    torch_core,
+    torch_data,
+    trackers,
+    transformers,
+)
+from .base import Call, Library, Role
+from .paths import installed_path, is_standard, module_path, package_of
+
+T = TypeVar("T")
+
+MOST_REMEMBERED = 512
+
+# One that is built on another comes before it.
+_MODULES = (
+    *(lightning, transformers, mmengine, accelerate),
+    *(launchers, c10d, gloo, nccl, torch_data, torch_core, trackers, storage, cpython),
+)
+LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
+TELLING_MODULES = [module for library in LIBRARIES for module in library.modules]
+
+_PACKAGES = {package_of(package) for library in LIBRARIES for package in library.packages}
+_ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
+
+
+def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
+    """Caches by identity: like ranks of a large job share one stack, and even hashing it for each takes too long."""
+    known: dict[int, tuple[Stack, T]] = {}  # holding the stack keeps its id from being used again
+
+    @functools.wraps(function)
+    def remembering(stack: Stack) -> T:
+        if (found := known.get(id(stack))) is None:
+            if len(known) >= MOST_REMEMBERED:
+                known.clear()
+            found = known[id(stack)] = (stack, function(stack))
+        return found[1]
+
+    return remembering
+
+
+@functools.lru_cache(maxsize=4096)
+def library_of(file: str) -> Library | None:
+    return next((library for library in LIBRARIES if library.owns(file)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    """Whether a file is the job's own, and neither Python's nor a library's."""
+    if installed_path(file) or _ENTRY_SCRIPT.search(file) or library_of(file):
+        return False
+    return not (is_standard(path := module_path(file)) or package_of(path) in _PACKAGES)
+
+
+@once_per_stack
+def library_top(stack: Stack) -> Stack:
+    """The frames inside the innermost call that the user's code has made."""
+    return stack[: next((index for index, frame in enumerate(stack) if is_users(frame.file)), len(stack))]
+
+
+def users(stack: Stack) -> list[Frame]:
+    """The user's frames, innermost first. Where the training code is itself installed, those of that package."""
+    own = [frame for frame in stack if is_users(frame.file) and frame.file != "<string>"]
+    return own or [frame for frame in stack if _is_third_party(frame.file)][:2]
+
+
+def _is_third_party(file: str) -> bool:
+    path = installed_path(file)
+    return path is not None and not is_standard(path) and package_of(path) not in ("torch", "numpy")
+
+
+def role_of(process: Process, thread: Thread) -> Role | None:
+    """What a library keeps this thread for. None for the job's own threads, and for any that is not recognised."""
+    if thread.stack:
+        role = role_on(thread.stack)
+        return None if role is Role.IDLE and thread.state not in ("S", "") else role
+    if thread.ident is not None:
+        return None
+    if process.probe == "absent" and (role := _program_role(process.name)):
+        return role
+    if thread.tid == process.pid:
+        return Role.LAUNCHER if thread.name == launchers.AGENT_NAME and process.probe == "absent" else None
+    return _native_role(thread.name)
+
+
+@once_per_stack
+def role_on(stack: Stack) -> Role | None:
+    """The role that a stack shows: by where it waits, or, with none of the user's code on it, by where it began."""
+    for library in LIBRARIES:
+        for waits_there, role in library.waiting_threads.items():
+            if waits_there(stack):
+                return role
+    if any(is_users(frame.file) and frame.file != "<string>" for frame in stack) or cpython.THREAD_POOL.on(stack):
+        return None
+    entry = next((frame for frame in reversed(stack) if not _only_starts(frame)), None)
+    known = (role for library in LIBRARIES for code, role in library.threads.items() if entry and entry in code)
+    return next(known, None)
+
+
+def _only_starts(frame: Frame) -> bool:
+    starters = ("threading.py", "runpy.py", "<string>")
+    return module_path(frame.file) in starters or _ENTRY_SCRIPT.search(frame.file) is not None
+
+
+@functools.lru_cache(maxsize=1024)
+def _native_role(name: str) -> Role | None:
+    return next((role for each in LIBRARIES for key, role in each.native_threads.items() if re.match(key, name)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program_role(name: str) -> Role | None:
+    program = name.partition(" ")[0]
+    return next((library.programs[program] for library in LIBRARIES if program in library.programs), None)
+
+
+@once_per_stack
+def is_in_tracker(stack: Stack) -> bool:
+    """Whether the user's code has called into a library whose threads have the role of a tracker."""
+    codes = [code for library in LIBRARIES for code, role in library.threads.items() if role is Role.TRACKER]
+    return any(code.on(library_top(stack)) for code in codes)
+
+
+@once_per_stack
+def call_on(stack: Stack) -> Call | None:
+    """The library call behind a wait: the first in its table among those that the user's line led into."""
+    frames = {(library_of(frame.file), frame.function) for frame in library_top(stack)}
+    return next((call for each in LIBRARIES for call in each.calls if (each, call.function) in frames), None)
+
+
+def phase_of(process: Process, stack: Stack) -> str | None:
+    progress = process.progress
+    return (progress.phase if progress else None) or _phase_on(stack) or (progress.current_phase if progress else None)
+
+
+@once_per_stack
+def _phase_on(stack: Stack) -> str | None:
+    for frame in stack:
+        if frame in torch_core.SAVE:
+            return "checkpoint"
+        library = library_of(frame.file)
+        for marker, phase in library.phases.items() if library else ():
+            if marker == frame.function or frame.file.endswith("/" + marker):
+                return phase
+    return None
+
+
+def fix_for(cause: Cause, process: Process, stack: Stack) -> str | None:
+    """The fix for a cause in the terms of a library that is on the stack, or else that the process has loaded."""
+    in_use = [each for each in LIBRARIES if any(library_of(frame.file) is each for frame in stack)]
+    in_use += [each for each in LIBRARIES if set(each.modules) & set(process.frameworks)]
+    return next((each.fixes[cause] for each in in_use if cause in each.fixes), None)

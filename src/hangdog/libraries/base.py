@@ -1,0 +1,72 @@
+"""The terms in which a module of this package declares what is known of a library."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ..model.base import Frame, Stack
+from ..model.causes import Cause
+from .paths import module_path
+
+
+class Code:
+    """Some functions of a library's file, or any of them. A path that ends in `/` stands for all files below it."""
+
+    def __init__(self, path: str, *functions: str) -> None:
+        self.path, self.functions = path, functions
+
+    def __contains__(self, frame: Frame) -> bool:
+        if self.functions and frame.function not in self.functions:
+            return False
+        own = module_path(frame.file)
+        return own.startswith(self.path) if self.path.endswith("/") else own == self.path
+
+    def on(self, stack: Stack) -> Frame | None:
+        """The innermost frame of a stack that is in this code."""
+        return next((frame for frame in stack if frame in self), None)
+
+
+class Role(Enum):
+    """What a library's thread is there for. A thread without a role may do anything."""
+
+    HOUSEKEEPING = "runs none of the job's code"
+    IDLE = "does nothing until the code that owns it hands it work"
+    TRACKER = "logs or draws, and releases only those who have called into its library"
+    COMMUNICATION = "carries out collectives, and runs the callbacks of those that finish"
+    LAUNCHER = "waits for its children, for as long as they take"
+    WATCHDOG = "ends whatever outlasts its time limit"
+    UTILITY = "is a program that sends no signals"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A library's function that hides a collective."""
+
+    function: str
+    name: str  # as the user writes it
+    fix: str | None = None  # for when only some ranks call it
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Library:
+    name: str
+    checked: str  # the versions that these facts were seen in
+    packages: tuple[str, ...] = ()  # top-level packages, or paths inside one, such as `transformers/trainer`
+    checkout: tuple[str, ...] = ()  # its folders, for a library that is often run without being installed
+    modules: tuple[str, ...] = ()  # whose presence in a process shows that the job uses it
+
+    native_threads: Mapping[str, Role] = field(default_factory=dict)  # by a pattern for the kernel's name
+    threads: Mapping[Code, Role] = field(default_factory=dict)  # by the code that they were started on
+    waiting_threads: Mapping[Callable[[Stack], object], Role] = field(default_factory=dict)  # by where they are now
+    programs: Mapping[str, Role] = field(default_factory=dict)  # that are not Python, by name
+
+    phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
+    calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
+    fixes: Mapping[Cause, str] = field(default_factory=dict)
+
+    def owns(self, file: str) -> bool:
+        path = module_path(file)
+        if not path:
+            return any(f"/{folder}/" in file for folder in self.checkout)
+        return any(re.match(rf"{package}\b", path) for package in self.packages)

@@ -1,0 +1,32 @@
+"""torchrun, and the programs that commonly stand above or beside a job."""
+
+from ..model.base import Stack
+from .base import Code, Library, Role
+
+AGENT_NAME = "pt_elastic"
+_AGENT = "torch/distributed/elastic/agent/server/api.py"
+AWAITS_NODES = Code(_AGENT, "_rendezvous")
+_MONITOR = Code(_AGENT, "_invoke_run")
+_ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers", "_exit_barrier")
+
+
+def _monitors_workers(stack: Stack) -> bool:
+    return bool(_MONITOR.on(stack)) and not _ACTING.on(stack)
+
+
+LIBRARY = Library(
+    name="torchrun",
+    checked="torch 2.4 and 2.13",
+    packages=("torch/distributed/elastic",),
+    threads={
+        Code("torch/distributed/elastic/timer/"): Role.WATCHDOG,
+        Code("torch/distributed/elastic/rendezvous/"): Role.HOUSEKEEPING,
+        Code("torch/distributed/elastic/multiprocessing/tail_log.py"): Role.HOUSEKEEPING,
+    },
+    waiting_threads={_monitors_workers: Role.LAUNCHER},
+    programs={
+        **dict.fromkeys(("mpirun", "mpiexec", "orted", "prterun", "prted", "uv", "micromamba", "pixi"), Role.LAUNCHER),
+        **dict.fromkeys(("tee", "cat", "grep", "tail", "sleep", "ts"), Role.UTILITY),
+        "timeout": Role.WATCHDOG,
+    },
+)

@@ -1,0 +1,59 @@
+"""Lightning, Fabric and TorchMetrics."""
+
+from .base import Call, Code, Library, Role
+
+_ROOTS = ("lightning/pytorch", "lightning/fabric", "pytorch_lightning", "lightning_fabric")
+
+LIBRARY = Library(
+    name="Lightning",
+    checked="2.6",
+    modules=("lightning", "pytorch_lightning"),
+    packages=("lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"),
+    threads={
+        **{Code(f"{root}/callbacks/progress/rich_progress.py"): Role.TRACKER for root in _ROOTS},
+        # It ends the other ranks, but only once one of them has died.
+        **{Code(f"{root}/strategies/launchers/subprocess_script.py", "run"): Role.HOUSEKEEPING for root in _ROOTS},
+    },
+    phases={
+        "save_checkpoint": "checkpoint",
+        "callbacks/model_checkpoint.py": "checkpoint",
+        "loops/evaluation_loop.py": "validation",
+        "loops/training_epoch_loop.py": "training",
+        "loops/fit_loop.py": "training",
+    },
+    calls=(
+        Call(
+            "save_checkpoint",
+            "trainer.save_checkpoint()",
+            fix="call `trainer.save_checkpoint()` on every rank: it ends in a barrier, and Lightning itself "
+            "writes only on rank 0.",
+        ),
+        *(
+            Call(
+                function,
+                "self.log(sync_dist=True)",
+                fix="call `self.log(..., sync_dist=True)` on every rank with the same keys, or log from one rank with "
+                "`rank_zero_only=True` and without `sync_dist`.",
+            )
+            for function in ("log", "_get_cache")  # the second syncs a logged value at the end of an epoch
+        ),
+        Call(
+            "compute",
+            "Metric.compute()",
+            fix="call the metric's `compute()` on every rank, or create it with `sync_on_compute=False`.",
+        ),
+        Call(
+            "all_gather", "self.all_gather()", fix="call `self.all_gather()` on every rank, then use the result on one."
+        ),
+        Call("_broadcast_sigterm_tensor", "the Trainer's check for SIGTERM before each batch"),
+        Call("file_exists", "ModelCheckpoint"),
+        Call("_save_topk_checkpoint", "ModelCheckpoint"),
+        Call("_run_early_stopping_check", "EarlyStopping"),
+        Call("backward", "the backward pass"),
+        Call("barrier", "strategy.barrier()"),
+    ),
+    fixes={
+        "uneven-data": "give every rank the same number of batches: cut each rank's sampler to the shortest, or set "
+        "`Trainer(limit_train_batches=N)` to that length. Lightning does not support uneven inputs under DDP.",
+    },
+)

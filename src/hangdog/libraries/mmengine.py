@@ -1,0 +1,30 @@
+"""OpenMMLab's runner."""
+
+from .base import Call, Library
+
+LIBRARY = Library(
+    name="mmengine",
+    checked="0.10",
+    modules=("mmengine",),
+    packages=("mmengine",),
+    phases={"hooks/checkpoint_hook.py": "checkpoint", "save_checkpoint": "checkpoint", "val_step": "validation"}
+    | {"evaluator/evaluator.py": "validation", "val": "validation", "train_step": "training", "train": "training"},
+    calls=(
+        Call(
+            "evaluate",
+            "Evaluator.evaluate()",
+            fix="run validation on every rank, without `@master_only`: `collect_results` needs them all.",
+        ),
+        Call(
+            "collect_results",
+            "collect_results()",
+            fix="call `collect_results()` on every rank, without `@master_only`.",
+        ),
+        Call("all_reduce_params", "SyncBuffersHook"),
+        Call("train_step", "model.train_step()"),
+    ),
+    fixes={
+        "uneven-data": "use `DefaultSampler(round_up=True)` or `InfiniteSampler` with `IterBasedTrainLoop`, so that "
+        "every rank runs the same number of iterations.",
+    },
+)

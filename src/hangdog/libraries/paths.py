@@ -1,0 +1,35 @@
+"""Where a source file lies in its installation. Only what follows the import root counts, never the folders above."""
+
+import re
+import sys
+from functools import lru_cache
+
+GENERATED = "torch/_inductor/<generated>.py"
+
+# Greedy, so that the innermost root wins: a virtual environment may lie inside anything.
+_INSTALLED = re.compile(r"(?:.*/)?(?:(?:site|dist)-packages|(?P<standard>lib(?:64)?/python\d[^/]*))/(?P<inside>.+)")
+_FROZEN = re.compile(r"<frozen ([\w.]+)>")
+_COMPILED = re.compile(r"/torchinductor_[^/]*/\w\w/\w+\.py$|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")
+
+
+@lru_cache(maxsize=4096)
+def installed_path(file: str) -> str | None:
+    """The path from the import root, such as `torch/nn/init.py`. None unless the file is Python's or a package's."""
+    if frozen := _FROZEN.fullmatch(file):
+        return frozen[1].replace(".", "/") + ".py"
+    if found := _INSTALLED.fullmatch(file):
+        return None if found["standard"] and not is_standard(found["inside"]) else found["inside"]
+    return GENERATED if _COMPILED.search(file) else None
+
+
+def module_path(file: str) -> str:
+    """As `installed_path`, but a relative path stands as it is, since py-spy cuts off the root. Else it is empty."""
+    return installed_path(file) or ("" if file.startswith("/") else file)
+
+
+def package_of(path: str) -> str:
+    return path.partition("/")[0].removesuffix(".py")
+
+
+def is_standard(path: str) -> bool:
+    return package_of(path) in sys.stdlib_module_names

@@ -1,0 +1,16 @@
+"""torch itself: autograd, the compiler and the store."""
+
+from .base import Code, Library, Role
+
+TORCH = Code("torch/")
+SAVE = Code("torch/", "save")
+BUILD_LOCK = Code("torch/utils/file_baton.py")
+
+LIBRARY = Library(
+    name="torch",
+    checked="2.4 and 2.13",
+    packages=("torch", "torchvision", "triton"),
+    # Autograd's threads work only for a thread that is in `backward`, whose own wait leads to them.
+    native_threads={r"pt_autograd|pt_tcpstore|torch_shm_manag|jemalloc": Role.HOUSEKEEPING},
+    threads={Code("torch/_inductor/compile_worker/"): Role.TRACKER},
+)

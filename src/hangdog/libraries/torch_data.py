@@ -1,0 +1,43 @@
+"""torch's DataLoader, and torchdata's StatefulDataLoader, which is built the same way."""
+
+from ..model.base import Stack
+from ..model.processes import Process
+from . import cpython
+from .base import Code, Library, Role
+
+DATALOADER = Code("torch/utils/data/dataloader.py")
+AWAITS_BATCH = Code(DATALOADER.path, "_get_data", "_try_get_data", "_get_batch")
+NEXT_BATCH = Code(DATALOADER.path, "__next__")
+WORKER_NAME = "pt_data_worker"
+
+_LOOPS = (
+    Code("torch/utils/data/", "_worker_loop", "do_one_step", "_pin_memory_loop"),
+    Code("torchdata/stateful_dataloader/", "_worker_loop"),
+)
+
+
+def awaits_work(stack: Stack) -> bool:
+    """Whether this is a loader's worker or pin-memory thread between batches."""
+    for index, frame in enumerate(stack):
+        if any(frame in loop for loop in _LOOPS):
+            return index > 0 and stack[index - 1] in cpython.PROCESS_QUEUE_GET and cpython.is_polling(stack)
+    return False
+
+
+def runs_worker(stack: Stack) -> bool:
+    """Whether this is the main thread of a loader's worker."""
+    return any(frame.function == "_worker_loop" for frame in stack)
+
+
+def is_loader_worker(process: Process) -> bool:
+    main = process.main
+    return bool(main and (main.name == WORKER_NAME or runs_worker(main.stack))) or bool(DATALOADER.on(process.origin))
+
+
+LIBRARY = Library(
+    name="the DataLoader",
+    checked="torch 2.4 and 2.13, torchdata 0.11",
+    packages=("torch/utils/data", "torchdata"),
+    waiting_threads={awaits_work: Role.IDLE},
+    programs={"torch_shm_manager": Role.UTILITY},
+)

@@ -1,0 +1,17 @@
+"""Experiment trackers and progress bars, whose threads are in most jobs."""
+
+from .base import Code, Library, Role
+
+_PACKAGES = ("tensorboard", "tensorboardX", "wandb", "mlflow", "clearml", "comet_ml", "neptune", "aim", "sentry_sdk")
+
+PROMPTS = (Code("wandb/sdk/lib/apikey.py"), Code("click/termui.py"))
+
+LIBRARY = Library(
+    name="a tracker",
+    checked="tqdm 4, rich 15 and tensorboard 2; the others by their names alone",
+    packages=(*_PACKAGES, "tqdm", "rich"),
+    threads=dict.fromkeys(
+        (*(Code(f"{package}/") for package in _PACKAGES), Code("tqdm/_monitor.py"), Code("rich/live.py")), Role.TRACKER
+    ),
+    programs=dict.fromkeys(("wandb-core", "gpu_stats"), Role.UTILITY),
+)

@@ -1,0 +1,38 @@
+"""The Hugging Face Trainer."""
+
+from .base import Call, Library
+
+LIBRARY = Library(
+    name="the Hugging Face Trainer",
+    checked="5.27",
+    modules=("transformers.trainer",),
+    packages=("transformers/trainer",),
+    phases={
+        "_save_checkpoint": "checkpoint",
+        "save_model": "checkpoint",
+        "evaluate": "validation",
+        "predict": "validation",
+        "train": "training",
+    },
+    calls=(
+        Call(  # before the calls that it makes, which are then not the user's
+            "_maybe_log_save_evaluate",
+            "the Trainer's logging, evaluation and saving",
+            fix="make callbacks set `control.should_log`, `should_evaluate`, `should_save` and `should_training_stop` "
+            "alike on every rank.",
+        ),
+        Call("evaluate", "trainer.evaluate()", fix="call `trainer.evaluate()` on every rank, and print on one."),
+        Call("predict", "trainer.predict()", fix="call `trainer.predict()` on every rank, and use the result on one."),
+        Call(
+            "save_model",
+            "trainer.save_model()",
+            fix="call `trainer.save_model()` on every rank; the Trainer itself writes only on the main process.",
+        ),
+        Call("training_step", "Trainer.training_step()"),
+    ),
+    fixes={
+        "uneven-data": "make every rank take the same number of steps: set `max_steps`, use "
+        "`accelerator_config={'dispatch_batches': True}` for a stream, and set `control.should_training_stop` "
+        "on all ranks.",
+    },
+)
