@@ -1,38 +1,16 @@
 """The probe gets into every Python that it can, stays out of the way, and is inert everywhere else."""
 
-import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from hangdog.collect.probes import injecting, probe_folder
 from tests.support.jobs import HANGDOG, Job, hangdog, write_script
+from tests.support.probed import compare, every_python, run
 from tests.support.pythons import SUPPORTED, python
 
 PROBED = "import os; print(len(os.listdir('/proc/self/task')) == 2)"
-every_python = pytest.mark.parametrize("version", SUPPORTED)
-
-
-@pytest.fixture
-def probes():
-    with probe_folder() as folder:
-        yield folder
-
-
-def run(probes, command, variables=None, **options):
-    environment = injecting(probes, os.environ | (variables or {}))
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, **options)
-
-
-def compare(probes, version, source, tmp_path, *flags):
-    """The same script, bare and probed."""
-    command = [python(version), *flags, write_script(tmp_path, source)]
-    bare = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    probed = run(probes, command, cwd=tmp_path)
-    assert (probed.returncode, probed.stdout, probed.stderr) == (bare.returncode, bare.stdout, bare.stderr)
-    return probed
 
 
 @every_python

@@ -77,6 +77,7 @@ class JobReader:
         gaps = [f"/proc/{pid} did not answer within {PROC_S:g} s." for pid in mains.keys() - read.keys()]
         if any(view.syscalls_denied for view in views.values()):
             gaps.append("Some system calls could not be read from /proc, so waits in those processes prove nothing.")
+        gaps += notes.failures([*self.probes.pages.values(), *self.probes.departed])
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=(*gaps, *self._source.gaps.values()))
 
     def sources(self, snapshots: Iterable[Snapshot]) -> dict[str, Source]:

@@ -1,7 +1,8 @@
 """Turns what a probe wrote on its page into evidence."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from .probes import Message, Page
 from .secrets import scrub
 
 LONGEST_MESSAGE = 300
+MOST_FAILURES = 5
 
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.M)
 _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", wire.LEFT: "left"}
@@ -40,6 +42,25 @@ def apply_notes(process: Process, notes: Message, counters: Sequence[int]) -> No
 def scrub_names(threads: Sequence[PastThread]) -> None:
     for thread in threads:
         thread.name = scrub(thread.name)
+
+
+def failures(pages: Iterable[Page]) -> list[str]:
+    """A sentence for each part of the probe that has failed in any of these processes."""
+    counts: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+    for page in pages:
+        for name, (count, reason) in page.notes.get("failures", {}).items():
+            counts[name, reason][page.pid] = count
+    sentences = [_failure(name, reason, by_pid) for (name, reason), by_pid in sorted(counts.items())]
+    if len(sentences) > MOST_FAILURES:
+        sentences[MOST_FAILURES:] = [f"{len(sentences) - MOST_FAILURES} more parts of the probe failed."]
+    return sentences
+
+
+def _failure(name: str, reason: str, by_pid: dict[int, int]) -> str:
+    total = sum(by_pid.values())
+    where = f"pid {min(by_pid)}" if len(by_pid) == 1 else f"{len(by_pid)} processes"
+    often = "once" if total == 1 else f"{total} times or more"
+    return f"The probe failed at {name} ({reason}) {often} in {where}, so what it learns there may be missing."
 
 
 def departed_process(page: Page, node: str) -> Process:

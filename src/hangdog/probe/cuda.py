@@ -28,7 +28,7 @@ _raised_at = 0.0
 
 
 def gpus(request: dict[str, Any]) -> dict[str, Any]:
-    return {"gpus": hooks.quietly(_with_a_context)}
+    return {"gpus": hooks.attempt(_with_a_context)}
 
 
 def _with_a_context() -> list[bytes]:

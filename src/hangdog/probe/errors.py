@@ -27,7 +27,7 @@ def install() -> None:
     hooks.after_import("threading", _watch_threads)
     hooks.after_import(
         "concurrent.futures._base",
-        lambda module: hooks.observe(module.Future, "set_exception", lambda _, error: record("future", error)),
+        lambda module: hooks.observe(module.Future, "set_exception", lambda _, error=None: record("future", error)),
     )
 
 
@@ -43,7 +43,7 @@ def _message(error: BaseException) -> str:
 
 
 def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any]:
-    message = stacks.text(hooks.quietly(_message, error) or "")
+    message = stacks.text(hooks.attempt(_message, error) or "")
     if len(message) > LONGEST_MESSAGE:
         message = message[: LONGEST_MESSAGE // 4] + "\n" + message[-LONGEST_MESSAGE * 3 // 4 :]
     return {
@@ -95,7 +95,7 @@ def _formatted(_: object, _type: object = None, error: object = None, *_rest: ob
     return None
 
 
-def _logged(_logger: object, _name: object, level: int, *_rest: object) -> None:
+def _logged(_logger: object, _name: object = None, level: int = 0, *_rest: object) -> None:
     if level >= 30:  # a warning written from inside an exception handler
         record("logged", sys.exc_info()[1])
 

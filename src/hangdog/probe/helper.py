@@ -103,17 +103,20 @@ def _serve(owned: page.Owned, busy: Any) -> None:
             request, asker = _with_socket(owned, lambda channel: channel.recvfrom(LONGEST_REQUEST))
             with busy:
                 reply = _answer(request)
-            hooks.quietly(_send, owned, reply, asker)
+            hooks.attempt(_send, owned, reply, asker)  # the asker may have given up
     except BaseException:
         return
 
 
 def _answer(data: bytes) -> bytes:
     _pause_collection()
+    ask = "unreadable"
     try:
         request = marshal.loads(data)
-        return marshal.dumps(handlers[request["ask"]](request), wire.MARSHAL_VERSION)
+        ask = request["ask"]
+        return marshal.dumps(handlers[ask](request), wire.MARSHAL_VERSION)
     except Exception as error:
+        hooks.count_failure(f"the {ask} request", type(error).__name__)
         return marshal.dumps({"failed": type(error).__name__}, wire.MARSHAL_VERSION)
     finally:
         _resume_collection()

@@ -1,28 +1,107 @@
-"""Attaches our code to modules that the job imports, without importing them first."""
+"""Attaches our code to modules that the job imports, and keeps our failures out of the job.
+
+A failure is never silent, or a private name that torch has changed would remove a feature without a word. `quietly`
+counts each one in the page's notes, and reports list them as unseen. `attempt` is for a call that may well fail.
+"""
 
 from __future__ import annotations
 
 import sys
 
+from . import page
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any
+
+FAILURES_KEPT = 32
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def quietly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it, and give None if it fails: a fault of ours must not reach the job."""
+    """The function's result, or None if it fails. The failure is counted, and does not reach the job."""
     try:
         return function(*args)
-    except Exception:
+    except Exception as error:
+        _contain(error, function)
         return None
 
 
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result, or None if it fails. For a failure that is ordinary, and hides nothing from a report."""
+    try:
+        return function(*args)
+    except Exception as error:
+        if _from_signal_handler(error):
+            raise
+        return None
+
+
+def count_failure(name: str, reason: str) -> None:
+    """Note that the part of the probe called `name` did not work. `reason` must hold none of the job's data."""
+    failures = page.notes.setdefault("failures", {})
+    if name in failures or len(failures) < FAILURES_KEPT:
+        count = failures.get(name, (0,))[0] + 1
+        failures[name] = (count, reason)
+        if count.bit_length() > (count - 1).bit_length():  # at 1, 2, 4 and so on: it may fail at every step
+            attempt(page.note)
+
+
+def _contain(error: Exception, culprit: object) -> None:
+    """Count an exception that came out of `culprit`, a function or a name. The job's own is raised again."""
+    if _from_signal_handler(error):
+        raise error
+    try:
+        count_failure(culprit if isinstance(culprit, str) else _name_of(culprit), type(error).__name__)
+    except (RecursionError, MemoryError):
+        pass
+
+
+def _from_signal_handler(error: Exception) -> bool:
+    """Whether a signal handler raised it, as for a time-out. One runs in whichever frame is current, also in ours."""
+    try:
+        entry = error.__traceback__
+        while entry and entry.tb_next:
+            if _is_handed(entry.tb_next.tb_frame, entry.tb_frame):
+                return True
+            entry = entry.tb_next
+    except (RecursionError, MemoryError):
+        pass
+    return False
+
+
+def _is_handed(callee: FrameType, caller: FrameType) -> bool:
+    """Whether a function that is not ours has its caller's frame among its arguments, as only a handler does."""
+    if str(callee.f_globals.get("__package__")).partition(".")[0] == __name__.partition(".")[0]:
+        return False
+    values = list(callee.f_locals.values())
+    values += [value[-1] for value in values if type(value) is tuple and value]
+    return any(value is caller for value in values)
+
+
+def _name_of(thing: Any) -> str:
+    """A module's name, or that of a function or class with the last part of its module's."""
+    name = getattr(thing, "__qualname__", None)
+    if name is None:
+        return str(getattr(thing, "__name__", type(thing).__name__))
+    return f"{str(getattr(thing, '__module__', '')).rpartition('.')[2]}.{name.partition('.<locals>')[0]}"
+
+
+def _run_as(name: str, function: Callable[..., Any], *args: Any) -> None:
+    """Like `quietly`, for a callback whose own name would say nothing."""
+    try:
+        function(*args)
+    except Exception as error:
+        _contain(error, name)
+
+
 def after_import(name: str, callback: Callable[[Any], None]) -> None:
+    """Call `callback(module)` once the job has imported the module, or now if it has already."""
     if name in sys.modules:
-        quietly(callback, sys.modules[name])
+        _run_as(name, callback, sys.modules[name])
         return
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
@@ -33,7 +112,10 @@ def replace(owner: Any, name: str, wrapper: Any) -> None:
     """Put `wrapper` in place of a function, looking like it to `inspect` and `pickle`."""
     original = getattr(owner, name)
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
-        setattr(wrapper, attribute, getattr(original, attribute))
+        if hasattr(original, attribute):
+            setattr(wrapper, attribute, getattr(original, attribute))
+    if type(original) is type(len):
+        wrapper.__module__ = owner.__name__  # `posix` still has the original of what we replace in `os`
     wrapper.__wrapped__ = original
     setattr(owner, name, wrapper)
 
@@ -41,21 +123,22 @@ def replace(owner: Any, name: str, wrapper: Any) -> None:
 def observe(
     owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
 ) -> None:
-    """Call `before(*args)` and `after(result, *args)` around a function, if it exists."""
-    original = getattr(owner, name, None)
+    """Call `before(*args)` and `after(result, *args)` around a function. If there is none, that is a failure."""
+    original, label = getattr(owner, name, None), f"{_name_of(owner)}.{name}"
     if original is None:
+        count_failure(label, "missing")
         return
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         if before:
-            quietly(before, *args)
+            _run_as(label, before, *args)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             hide_frame(error)
             raise
         if after:
-            quietly(after, result, *args)
+            _run_as(label, after, result, *args)
         return result
 
     replace(owner, name, observed)
@@ -68,6 +151,8 @@ def hide_frame(error: BaseException) -> None:
 
 
 class _Finder:
+    """Finds nothing itself: it wraps the loader that another finder gives for a module that we wait for."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         callbacks = _waiting.pop(name, None)  # popped, so that a finder that asks all the others cannot loop
         if callbacks is None:
@@ -85,6 +170,8 @@ class _Finder:
 
 
 class _Loader:
+    """Runs the real loader and then our callbacks, and leaves no trace in the module."""
+
     def __init__(self, real: Any) -> None:
         self._real = real
 
@@ -95,4 +182,4 @@ class _Loader:
         module.__spec__.loader = module.__loader__ = self._real
         self._real.exec_module(module)
         for callback in _waiting.pop(module.__spec__.name, ()):
-            quietly(callback, module)
+            _run_as(module.__spec__.name, callback, module)

@@ -59,7 +59,7 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "children": dict(family.children),
         "alarm": _signal.getitimer(_signal.ITIMER_REAL)[0] > 0,
         "modules": [name for name in request.get("modules", ()) if name in sys.modules],
-        "handling": (hooks.quietly(_handled_by_main) or []) + (hooks.quietly(_failed_tasks) or []),
+        "handling": (hooks.attempt(_handled_by_main) or []) + (hooks.quietly(_failed_tasks) or []),
         "notes": dict(page.notes),
         "steps": page.counters[wire.STEPS],
         "distributed": hooks.quietly(distributed.answer, request) or {},
@@ -74,8 +74,8 @@ def _handled_by_main() -> list[dict[str, Any]]:
 
 def _failed_tasks() -> list[dict[str, Any]]:
     """asyncio tells of a task's exception only once nothing refers to the task."""
-    registry = vars(sys.modules["asyncio.tasks"])
-    tasks = list(registry.get("_scheduled_tasks") or registry["_all_tasks"])
+    registry = getattr(sys.modules.get("asyncio.tasks"), "__dict__", {})
+    tasks = list(registry.get("_scheduled_tasks") or registry.get("_all_tasks") or ())
     failed = [task for task in tasks if task._log_traceback and task._exception][:3]
     return [errors.describe("future", task._exception) for task in failed]
 
@@ -117,7 +117,7 @@ def _own_handlers() -> dict[int, Any]:
 
 def socket_timeouts(request: dict[str, Any]) -> dict[str, Any]:
     """Which of these sockets the kernel times out by itself, which no system call shows."""
-    return {"timed": [fd for fd in request["fds"] if hooks.quietly(_never_times_out, fd) is not True]}
+    return {"timed": [fd for fd in request["fds"] if hooks.attempt(_never_times_out, fd) is not True]}
 
 
 def _never_times_out(fd: int) -> bool:
@@ -133,7 +133,7 @@ def _never_times_out(fd: int) -> bool:
 
 def syscalls(request: dict[str, Any]) -> dict[str, Any]:
     """For a supervisor that Yama keeps from reading these: a process may always read its own."""
-    return {"syscalls": {int(tid): hooks.quietly(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
+    return {"syscalls": {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
 
 
 def _syscall(tid: str) -> bytes:

@@ -182,7 +182,7 @@ def _pass_begun(iterator: Any, loader: Any) -> None:
             page.counters[slot + wire.STATE] = wire.LEFT
 
     tracked.iterator = _weakref.ref(iterator, dropped)
-    length = hooks.quietly(_stock_length, loader._index_sampler)
+    length = hooks.attempt(_stock_length, loader._index_sampler)
     if length is not None:
         _length_asked(length, loader)
 

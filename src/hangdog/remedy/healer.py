@@ -237,4 +237,4 @@ def _raised_by_the_job(error: BaseException) -> bool:
 def _ending(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    return f"was killed by {getattr(hooks.quietly(signal.Signals, -code), 'name', f'signal {-code}')}"
+    return f"was killed by {getattr(hooks.attempt(signal.Signals, -code), 'name', f'signal {-code}')}"

@@ -83,7 +83,7 @@ def kill(workers: list[Any]) -> None:
             helpers = _helpers(worker.pid)
             worker.kill()
             for pid in helpers:
-                hooks.quietly(os.kill, pid, signal.SIGKILL)
+                hooks.attempt(os.kill, pid, signal.SIGKILL)
 
 
 def _helpers(pid: int) -> list[int]:
@@ -112,14 +112,14 @@ def end(iterator: Any) -> None:
     kill(workers)
     if "_pin_memory_thread" in parts:
         iterator._pin_memory_thread_done_event.set()
-        hooks.quietly(_wake_reader, results)
+        hooks.attempt(_wake_reader, results)
         iterator._pin_memory_thread.join(END_S)
     for worker in workers:
         while worker.is_alive() and time.monotonic() < deadline:  # `join` relies on a pipe that its children share
             time.sleep(0.001)
         hooks.quietly(_remove_segments, worker.pid)
     for queue in parts.get("_index_queues", ()):
-        hooks.quietly(_close_index_queue, queue)
+        hooks.attempt(_close_index_queue, queue)
 
 
 def _wake_reader(results: Any) -> None:
