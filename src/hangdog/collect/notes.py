@@ -109,6 +109,8 @@ def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
         ),
         phase=notes.get("phase") and scrub(notes["phase"]),
         patience_s=notes.get("patience_s"),
+        resumed_at=notes.get("resumed_at", 0),
+        checkpoint_step=notes.get("checkpoint_step"),
     )
 
 

@@ -16,8 +16,10 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     if evidence.origin == "logs":
         return diagnose_log(evidence)
     job = JobIndex(evidence)
-    steps = [process.progress.steps for process in job.now.processes if process.progress]
+    counts = [process.progress for process in job.now.processes if process.progress]
+    steps = [each.resumed_at + each.steps for each in counts]
     report = Report(SCHEMA, "inconclusive", quiet_s=evidence.quiet_s, step=max(steps, default=0) or None)
+    report.checkpoint_step = max((each.checkpoint_step or 0 for each in counts), default=0) or None
     if evidence.healed and (mended := crash.healed(job)):
         report.verdict, report.findings, report.actions = "crashed", [mended[0]], [mended[1]]
         return report
@@ -47,6 +49,14 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     if glance:
         motion.temper(job, report)
     return report
+
+
+def stuck_threads(evidence: Evidence) -> set[tuple[str, int]]:
+    """The node and tid of each thread that is hung or likely hung, whether or not the job depends on it."""
+    job = JobIndex(evidence)
+    threads = [actor for process in job.now.processes if not process.exit for actor in job.actors(process)]
+    stuck = build_graph(job, two_looks=len(evidence.snapshots) > 1, also=threads).stuck
+    return {(actor.process.node, actor.thread.tid) for actor in threads if actor in stuck}
 
 
 def every_stack(evidence: Evidence) -> list[MergedStack]:

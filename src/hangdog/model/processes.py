@@ -55,6 +55,8 @@ class Progress(Record):
     loaders: tuple[Loader, ...] = ()  # the one begun last comes last
     phase: str | None = None  # from hangdog.phase()
     patience_s: float | None = None
+    resumed_at: int = 0  # steps that were finished before this process began, where a remedy has worked that out
+    checkpoint_step: int | None = None  # from the start of training: when it last saved its weights itself
 
     @property
     def current_phase(self) -> str | None:

@@ -103,3 +103,4 @@ class Report(msgspec.Struct):
     likely_hung: bool = False  # of a stall: it would be `hung` but for a search or a measurement that can err
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first
+    checkpoint_step: int | None = None  # the last at which this attempt was seen to save its weights itself

@@ -32,4 +32,5 @@ class Options:
 
     @property
     def remedies(self) -> list[str]:
-        return [name for name, wanted in (("heal", self.heal), ("rescue", self.rescue)) if wanted]
+        wanted = {"heal": self.heal, "rescue": self.rescue, "restart": self.on_hang == "restart"}
+        return [name for name in wanted if wanted[name]]

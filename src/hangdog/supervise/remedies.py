@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ..collect.deadline import within
@@ -40,10 +40,10 @@ def heal(probes: Probes, evidence: Evidence) -> list[Action]:
     ]
 
 
-def rescue(probes: Probes, evidence: Evidence, path: Path) -> Action:
+def rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[[], bool] = lambda: False) -> Action:
     """Have one rank on this node write its state to `path`, which is left as it was if none can."""
     try:
-        done, text = _rescue(probes, evidence, path.absolute())
+        done, text = _rescue(probes, evidence, path.absolute(), cancelled)
     except Exception as error:  # nothing here may keep the job from being ended
         done, text = False, f"{type(error).__name__}: {error}"
     return Action("rescue", done, scrub(text if done else f"Nothing was saved: {text}."))
@@ -57,17 +57,17 @@ def best_nodes(evidence: Evidence) -> list[str]:
     return list(dict.fromkeys(trainers[n].node for n in _best_first(steps, trainers)))[:MOST_WRITERS]
 
 
-def _rescue(probes: Probes, evidence: Evidence, path: Path) -> tuple[bool, str]:
+def _rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[[], bool]) -> tuple[bool, str]:
     trainers = {p.pid: p for p in _local(probes, evidence) if p.progress and p.progress.steps}
     if not trainers:
         return False, "no living process on this node has finished an optimizer step"
-    reports = _await(probes, {pid: {"do": "examine"} for pid in trainers}, EXAMINE_S)
+    reports = _await(probes, {pid: {"do": "examine"} for pid in trainers}, EXAMINE_S, cancelled)
     refusals = {pid: report["refused"] for pid, report in reports.items() if "refused" in report}
     sound = {pid: report for pid, report in reports.items() if pid not in refusals}
     if _are_shards(list(sound.values())):
         return False, "the ranks hold different weights, so none has the whole model"
     for pid in _best_first(sound, trainers)[:MOST_WRITERS]:
-        told = _write(probes, pid, sound[pid], path, list(_doubts(pid, sound)))
+        told = _write(probes, pid, sound[pid], path, list(_doubts(pid, sound)), cancelled)
         if "refused" not in told:
             saved = f"Saved step {told['step']} ({', '.join(told['parts'])}) from {_name(trainers[pid])} to {path}."
             return True, f"{saved} Approximate: {'; '.join(told['approximate'])}."
@@ -108,12 +108,14 @@ def _doubts(pid: int, sound: Mapping[int, Message]) -> Iterator[str]:
         yield "no other rank could confirm that this one holds the whole model"
 
 
-def _write(probes: Probes, pid: int, report: Message, path: Path, doubts: list[str]) -> Message:
+def _write(
+    probes: Probes, pid: int, report: Message, path: Path, doubts: list[str], cancelled: Callable[[], bool]
+) -> Message:
     """The renaming is ours, so that a rank which we have given up on cannot replace the file later."""
     partial = path.with_name(f"{path.name}.{pid}.partial")
     request = {"do": "write", "path": str(partial), "doubts": doubts}
     try:
-        told = _await(probes, {pid: request}, WRITE_S + report["bytes"] / SLOWEST_BYTES_PER_S)[pid]
+        told = _await(probes, {pid: request}, WRITE_S + report["bytes"] / SLOWEST_BYTES_PER_S, cancelled)[pid]
         if "refused" not in told:
             within(FILE_S, os.replace, partial, path)
         return told
@@ -122,13 +124,15 @@ def _write(probes: Probes, pid: int, report: Message, path: Path, doubts: list[s
             within(FILE_S, partial.unlink)
 
 
-def _await(probes: Probes, requests: Mapping[int, Message], seconds: float) -> dict[int, Message]:
+def _await(
+    probes: Probes, requests: Mapping[int, Message], seconds: float, cancelled: Callable[[], bool]
+) -> dict[int, Message]:
     """The first request starts the work, and the same one again asks how it is going."""
     ticket, deadline = os.urandom(8), time.monotonic() + seconds
     waiting = {pid: {**request, "ask": "rescue", "ticket": ticket} for pid, request in requests.items()}
     results: dict[int, Message] = {}
     begun = set()
-    while waiting and time.monotonic() < deadline:
+    while waiting and time.monotonic() < deadline and not cancelled():
         answers = probes.ask(waiting, ANSWER_S)
         for pid in list(waiting):
             answer = answers.get(pid)
@@ -138,7 +142,8 @@ def _await(probes: Probes, requests: Mapping[int, Message], seconds: float) -> d
                 results[pid] = _outcome(answer)
                 del waiting[pid]
         time.sleep(POLL_S if waiting else 0)
-    return results | {pid: {"refused": f"it did not finish within {seconds:.0f} s"} for pid in waiting}
+    why = "the rescue was called off" if cancelled() else f"it did not finish within {seconds:.0f} s"
+    return results | {pid: {"refused": why} for pid in waiting}
 
 
 def _outcome(answer: Message | None) -> Message:

@@ -1,6 +1,6 @@
 """Works out what each thread waits for. One module per kind of wait; each gives None for any other kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ....libraries import is_in_tracker
 from ...job import Actor, JobIndex
@@ -9,7 +9,7 @@ from ..stillness import why_not_still
 from . import channels, children, collectives, gpu, loaders, locks, rendezvous
 
 
-def build_graph(job: JobIndex, two_looks: bool = True) -> Graph:
+def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = ()) -> Graph:
     """With `two_looks` off, it shows what would be proved if a second look agreed."""
     readers: tuple[Callable[[JobIndex, Actor], Wait | None], ...] = (
         _stopped,
@@ -31,7 +31,7 @@ def build_graph(job: JobIndex, two_looks: bool = True) -> Graph:
             wait.possible_releasers = [*wait.possible_releasers, *_stopped_children(job, actor)]
         return wait
 
-    return Graph(job.roots, wait_of)
+    return Graph([*job.roots, *also], wait_of)
 
 
 def _stopped(job: JobIndex, actor: Actor) -> Wait | None:
