@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from hangdog.cluster.seat import find_seat
-from hangdog.collect.deadline import MOST_ABANDONED, each_within, within
+from hangdog.cluster.identity import identify
+from hangdog.deadline import MOST_ABANDONED, each_within, within
 from tests.support.jobs import HANGDOG, Job, watched, write_script
 
 IMPATIENT = ("--on-hang", "kill", "--give-up-after", "3s")
@@ -141,9 +141,9 @@ def test_killing_hung_jobs_does_not_requeue_one_that_crashes(tmp_path):
 
 
 def test_two_jobs_of_one_batch_script_are_different_launches(monkeypatch):
-    first = find_seat({"SLURM_JOB_ID": "7"}, ["python"], "host")
+    first = identify({"SLURM_JOB_ID": "7"}, ["python"], "host")
     monkeypatch.setattr(os, "getpid", lambda: 1)
-    assert find_seat({"SLURM_JOB_ID": "7"}, ["python"], "host").launch != first.launch
+    assert identify({"SLURM_JOB_ID": "7"}, ["python"], "host").launch != first.launch
 
 
 def test_calls_that_never_return_do_not_pile_up_or_hold_up_other_calls():

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from hangdog.diagnose.warnings import find_warnings
 from hangdog.model.base import Frame
 from hangdog.model.evidence import Series
 from hangdog.model.health import Health, Trainer
 from hangdog.model.processes import Loader
+from hangdog.warnings import find_warnings
 
 GIB = 2**30
 

@@ -13,8 +13,8 @@ from rich.live import Live
 
 from ..cluster.stacks import ask_for_stacks
 from ..cluster.statuses import Roll, read_rolls
-from ..collect.deadline import within
 from ..collect.stored import incidents_in
+from ..deadline import within
 from ..diagnose import every_stack
 from ..model.base import UsageError
 from ..model.nodes import name_nodes

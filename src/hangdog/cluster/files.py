@@ -3,13 +3,8 @@
 import contextlib
 import os
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from concurrent import futures
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
-
-T = TypeVar("T")
 
 DEADLINE_S = 10.0
 
@@ -48,28 +43,3 @@ def create(path: Path, data: bytes) -> bool:
 def listing(folder: Path) -> list[str]:
     """Opening a folder makes an NFS client check its cache, which looking up a name does not."""
     return [name for name in os.listdir(folder) if not name.startswith(".")]
-
-
-class Guard:
-    """Calls into a file system that may hang. While one call is stuck, the rest fail at once and nothing piles up."""
-
-    def __init__(self) -> None:
-        self._stuck: threading.Thread | None = None
-
-    def __call__(self, function: Callable[..., T], *args: Any) -> T:
-        result: futures.Future[T] = futures.Future()
-
-        def call() -> None:
-            try:
-                result.set_result(function(*args))
-            except Exception as error:
-                result.set_exception(error)
-
-        if not (self._stuck and self._stuck.is_alive()):
-            thread = threading.Thread(target=call, daemon=True)
-            thread.start()
-            thread.join(DEADLINE_S)
-            if result.done():
-                return result.result()
-            self._stuck = thread
-        raise TimeoutError(f"no answer within {DEADLINE_S:g} s")

@@ -64,7 +64,7 @@ class Start(Entry):
 AnyEntry = Look | Heal | Rescue | Hold | Rest | End | Start
 
 
-def frees_chair(entry: AnyEntry) -> bool:
+def frees_lead(entry: AnyEntry) -> bool:
     return isinstance(entry, Rest | Start) or (isinstance(entry, End) and not entry.restart)
 
 

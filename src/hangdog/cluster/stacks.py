@@ -10,12 +10,13 @@ from pathlib import Path
 
 import msgspec
 
+from ..deadline import Guard
 from ..model.evidence import Evidence
 from ..model.packing import Unpacker
-from .files import Guard, listing, write_atomically
-from .meeting import IDLE_POLL_S
+from .files import DEADLINE_S, listing, write_atomically
+from .identity import NodeIdentity
 from .pooling import Pool, share
-from .seat import Seat
+from .shared_log import IDLE_POLL_S
 
 REQUESTS = "stacks"
 ALONE_POLL_S = 2.0
@@ -25,22 +26,22 @@ ANSWER_S = 30.0
 class StackRequests:
     """The supervisor's side. All its file operations are on a thread of its own."""
 
-    def __init__(self, run_folder: Path, seat: Seat) -> None:
+    def __init__(self, run_folder: Path, identity: NodeIdentity) -> None:
         self.wanted = False
         self._folder = run_folder / REQUESTS
-        self._seat = seat
+        self._identity = identity
         self._answer = b""
         self._answered = threading.Event()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def answer(self, evidence: Evidence) -> None:
-        self.wanted, self._answer = False, bytes(share(evidence, self._seat.size, history=False))
+        self.wanted, self._answer = False, bytes(share(evidence, self._identity.size, history=False))
         self._answered.set()
 
     def _serve(self) -> None:
         served: set[str] = set()
         while True:
-            time.sleep(ALONE_POLL_S if self._seat.size == 1 else IDLE_POLL_S)
+            time.sleep(ALONE_POLL_S if self._identity.size == 1 else IDLE_POLL_S)
             try:
                 requests = set(listing(self._folder))
             except OSError:
@@ -53,7 +54,7 @@ class StackRequests:
             for request in new:
                 with contextlib.suppress(OSError):
                     write_atomically(
-                        self._folder / request / file_stem(self._seat.node, self._seat.launch), self._answer
+                        self._folder / request / file_stem(self._identity.node, self._identity.launch), self._answer
                     )
 
 
@@ -63,7 +64,7 @@ def file_stem(node: str, launch: str) -> str:
 
 
 def ask_for_stacks(run_folder: Path, nodes: Collection[str], launch: str) -> Evidence:
-    guard, pool = Guard(), Pool(Unpacker())
+    guard, pool = Guard(DEADLINE_S), Pool(Unpacker())
     request = Path(guard(tempfile.mkdtemp, "", "", run_folder / REQUESTS))
     waiting, deadline = {file_stem(node, launch): node for node in nodes}, time.monotonic() + ANSWER_S
     try:

@@ -12,7 +12,7 @@ import msgspec
 
 from ..model.status import Status
 from .files import listing
-from .seat import Seat
+from .identity import NodeIdentity
 from .stacks import file_stem
 
 MISSED_WRITES = 2.5
@@ -30,8 +30,8 @@ class Roll:
         return [each.node for each in self.statuses if not each.is_final and each.node not in self.silent]
 
 
-def status_file(run_folder: Path, seat: Seat) -> Path:
-    return run_folder / "status" / f"{file_stem(seat.node, seat.launch)}.json"
+def status_file(run_folder: Path, identity: NodeIdentity) -> Path:
+    return run_folder / "status" / f"{file_stem(identity.node, identity.launch)}.json"
 
 
 def this_machine() -> str:

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import psutil
 
+from ..deadline import each_within, within
 from ..libraries.cpython import is_multiprocessing
 from ..model.base import UsageError
 from ..model.evidence import FORMAT, Evidence, Snapshot
@@ -22,7 +23,6 @@ from ..model.ranks import NUMBERED
 from ..model.threads import Thread
 from ..probe import wire
 from . import answers, output, procfs, ptrace, pyspy, spied_ranks, syscalls
-from .deadline import each_within, within
 from .gpu_use import GpuUse
 from .job import JobReader
 from .nvml import GpuWatcher

@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
+from ..deadline import each_within, within
 from ..model.evidence import Snapshot
 from ..model.gpus import CONTEXT_BYTES, Gpu, Load, load_of
 from ..model.threads import NativeCall
 from . import machine, procfs
-from .deadline import each_within, within
 from .probes import Probes
 
 ANSWER_S = 1.0

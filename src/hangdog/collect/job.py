@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
+from ..deadline import each_within
 from ..libraries import TELLING_MODULES, role_on
 from ..model.base import Frame, Source, Stack
 from ..model.collectives import Group
@@ -17,7 +18,6 @@ from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
 from ..probe import wire
 from . import answers, notes, procfs, signalled, sockets
-from .deadline import each_within
 from .probes import Message, Probes
 from .procfs import KernelView
 from .ranks import assign_ranks

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..deadline import each_within
 from ..model.base import Frame, Source
-from .deadline import each_within
 from .secrets import scrub
 
 LARGEST_FILE = 2_000_000

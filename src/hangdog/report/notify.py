@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ..deadline import Call
 from ..model.base import UsageError
 from ..model.ranks import name_ranks
 from ..model.report import Report
@@ -84,19 +85,11 @@ class Notifier:
 
     def _attempt(self, message: _Message) -> _Failure | None:
         """On a thread that can be left behind: a socket's time-out covers neither DNS nor a server that trickles."""
-        outcome: queue.SimpleQueue[_Failure | None] = queue.SimpleQueue()
-
-        def deliver() -> None:
-            try:
-                outcome.put(self._deliver(message))
-            except Exception as error:
-                outcome.put(_Failure(type(error).__name__))
-
-        threading.Thread(target=deliver, name="notify attempt", daemon=True).start()
+        call = Call(self._deliver, message)
         try:
-            return outcome.get(timeout=ATTEMPT_S)
-        except queue.Empty:
-            return _Failure(f"no answer in {ATTEMPT_S:g} s")
+            return call.result(ATTEMPT_S)
+        except Exception as error:
+            return _Failure(type(error).__name__ if call.done else f"no answer in {ATTEMPT_S:g} s")
 
 
 def _text(event: Event, report: Report, job_name: str) -> str:

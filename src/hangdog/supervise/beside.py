@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from ..cluster.meeting import Meeting
-from ..cluster.seat import find_seat
+from ..cluster.identity import identify
+from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
 from ..collect import answers, procfs, syscalls
 from ..collect.nvml import GpuWatcher
@@ -88,7 +88,7 @@ class _PatientLookout(Lookout):
 def watch_beside(pid: int, options: Options, interactive: bool, on_ready: Callable[[Path], None]) -> None:
     """Returns once the process has ended. `on_ready` gets the folder from which it can import its probe."""
     signals = Parent()
-    seat = find_seat(os.environ, (), socket.gethostname(), options.nodes)
+    seat = identify(os.environ, (), socket.gethostname(), options.nodes)
     folder, moved = open_run_folder(options.dir, seat.job)
     path, messenger = folder.path, Messenger(options.notify, folder.path.resolve().name)
     if moved:
@@ -99,7 +99,7 @@ def watch_beside(pid: int, options: Options, interactive: bool, on_ready: Callab
         lookout = (_PatientLookout if interactive else Lookout)(node, options, messenger)
         crew = Crew(lookout, restarts, rescue_file)
         if seat.size > 1:
-            crew = Delegate(lookout, restarts, rescue_file, Meeting(path, seat))
+            crew = Delegate(lookout, restarts, rescue_file, SharedLog(path, seat))
         on_ready(probes.folder / BOOT)
         responder = Responder(options, folder, messenger)
         watcher = Watcher(crew, responder, publisher, StackRequests(path, seat), signals.wake)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..collect.deadline import within
+from ..deadline import within
 from ..model.evidence import Evidence
 from ..model.report import Action, Verdict
 from . import remedies

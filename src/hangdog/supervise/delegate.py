@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..cluster.meeting import IDLE_POLL_S, Deposed, Heard, Meeting
 from ..cluster.messages import Answer, AnyEntry, End, Heal, Hold, Look, Rescue, Rest, Start
 from ..cluster.pooling import FULL_DETAIL_NODES, Pool, share
-from ..collect.deadline import within
+from ..cluster.shared_log import IDLE_POLL_S, Heard, LostLead, SharedLog
+from ..deadline import within
 from ..diagnose import diagnose
 from ..diagnose.essentials import essentials
 from ..model.evidence import Evidence
@@ -35,10 +35,10 @@ WAIT_S = 0.05
 
 
 class Delegate(Crew):
-    def __init__(self, lookout: Lookout, restarts: Restarts, rescue_file: Path, meeting: Meeting) -> None:
+    def __init__(self, lookout: Lookout, restarts: Restarts, rescue_file: Path, meeting: SharedLog) -> None:
         super().__init__(lookout, restarts, rescue_file)
         self._meeting = meeting
-        self._seat = meeting.seat
+        self._seat = meeting.identity
         self._answer_s = ANSWER_S + self._seat.size / NODES_PER_S
         # Node 0 goes first, so that the verdict is in the log that people read, and the rest do not all try at once.
         self._courtesy_s = 0.0 if self._seat.index == 0 else 1 + random.uniform(0, 1 + self._seat.size / NODES_PER_S)
@@ -164,10 +164,10 @@ class Delegate(Crew):
             self._alone = "another job uses the same run folder"
             return True
         try:
-            if not self._meeting.chair_is_free():
+            if not self._meeting.lead_is_free():
                 return False
             self._meeting.post(Hold())
-        except Deposed:
+        except LostLead:
             return False
         except OSError as error:
             self._lose_folder(error)
@@ -183,7 +183,7 @@ class Delegate(Crew):
     def _chairing(self) -> Iterator[None]:
         try:
             yield
-        except Deposed:
+        except LostLead:
             self._in_chair = False
             raise Abandoned from None
         except OSError as error:
@@ -334,7 +334,7 @@ class Delegate(Crew):
 
     def agree_to_restart(self, ready: bool) -> bool:
         seconds = self.lookout.options.grace_s + KILL_WAIT_S + self._answer_s
-        with contextlib.suppress(Deposed, OSError):
+        with contextlib.suppress(LostLead, OSError):
             if not self._end:
                 answers = self._meeting.gather(self._others if ready else (), seconds, self.interrupted)
                 unready = self._others - {node for node, answer in answers if answer.ready}
@@ -353,8 +353,8 @@ class Delegate(Crew):
         while awake_time() < deadline and not self.interrupted():
             for heard in self._meeting.news():
                 return isinstance(heard.entry, Start) and heard.entry.go
-            with contextlib.suppress(Deposed, OSError):
-                if self._meeting.chair_is_free():
+            with contextlib.suppress(LostLead, OSError):
+                if self._meeting.lead_is_free():
                     self._meeting.post(Start(False))
                     self.lookout.messenger.say("no node is restarted: the one that led the restart has fallen silent")
                     break

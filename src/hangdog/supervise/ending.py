@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 import psutil
 
 from ..collect import procfs
-from ..collect.deadline import each_within
+from ..deadline import each_within
 from ..model.threads import Thread
 from .child import Parent
 

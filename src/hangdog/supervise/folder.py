@@ -11,8 +11,8 @@ import msgspec
 
 from ..cluster.files import write_atomically
 from ..cluster.stacks import REQUESTS
-from ..collect.deadline import within
 from ..collect.stored import EVIDENCE, incidents_in
+from ..deadline import within
 from ..model.base import UsageError
 from ..model.evidence import Evidence
 from ..model.packing import pack

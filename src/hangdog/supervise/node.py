@@ -6,16 +6,16 @@ from collections.abc import Collection, Sequence
 
 from ..collect import cgroup, nccl_ras, procfs
 from ..collect.gpu_use import GpuUse
+from ..collect.history import History
 from ..collect.job import JobReader
 from ..collect.nvml import GpuWatcher
 from ..collect.probes import Probes
 from ..model.events import AnyEvent, NcclOutlier, OomKill, Xid
 from ..model.evidence import FORMAT, Evidence, Snapshot
 from ..model.gpus import GpuReading, load_of
+from ..warnings.monitor import HealthMonitor
 from .activity import Activity
 from .child import Parent
-from .health import HealthMonitor
-from .history import History
 
 GPU_ANSWER_S = 2.0
 
@@ -31,7 +31,7 @@ class Node:
         self._gpu_use = GpuUse(probes)
         self.activity = Activity(probes, self._gpu_use)
         self.history = History(name)
-        self.health = HealthMonitor(probes, self.activity, self.history)
+        self.health = HealthMonitor(probes, self.history)
         self._progress_sampled = 0
         self._outliers: list[NcclOutlier] = []
         self._gpus = gpus
@@ -53,7 +53,7 @@ class Node:
         gpus = self._read_gpus(insist=moved and not before).gpus
         if moved or not self.activity.ever_progressed:
             self.history.note_healthy(gpu for gpu in gpus if moved or load_of(gpu) == "working")
-        self.health.sample(gpus, self._gpu_use.in_use(), moved)
+        self.health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
 
     def _read_gpus(self, insist: bool) -> GpuReading:
         reading = self._gpus.sample(GPU_ANSWER_S)

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ..cluster.files import write_atomically
-from ..cluster.seat import Seat
+from ..cluster.identity import NodeIdentity
 from ..cluster.statuses import status_file, this_machine
 from ..model.grades import Grade
 from ..model.report import SCHEMA
@@ -22,7 +22,7 @@ MOST_WARNINGS = 20
 
 
 class Publisher:
-    def __init__(self, folder: RunFolder, seat: Seat, metrics: Path | None) -> None:
+    def __init__(self, folder: RunFolder, seat: NodeIdentity, metrics: Path | None) -> None:
         self.status = Status(SCHEMA, seat.node, os.getpid(), time.time(), INTERVAL_S, "starting")
         self.status.launch, self.status.nodes, self.status.machine = seat.launch, seat.size, this_machine()
         self._file = status_file(folder.path, seat)

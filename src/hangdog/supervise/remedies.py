@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from ..collect.deadline import within
 from ..collect.probes import Message, Probes
 from ..collect.secrets import scrub
+from ..deadline import within
 from ..model.evidence import Evidence
 from ..model.processes import Process
 from ..model.report import Action

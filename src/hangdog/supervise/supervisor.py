@@ -7,13 +7,13 @@ import socket
 import time
 from collections.abc import Sequence
 
-from ..cluster.meeting import Meeting
+from ..cluster.identity import identify
 from ..cluster.messages import Answer
-from ..cluster.seat import find_seat
+from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
-from ..collect.deadline import within
 from ..collect.nvml import GpuWatcher
 from ..collect.probes import Probes, injecting, probe_folder
+from ..deadline import within
 from ..model.status import State
 from . import leaks, scheduler
 from .child import CannotStart, Parent, job_environment
@@ -43,7 +43,7 @@ class Supervisor:
         self._options = options
         self._command = command
         self._parent = Parent()
-        seat = find_seat(os.environ, command, socket.gethostname(), options.nodes)
+        seat = identify(os.environ, command, socket.gethostname(), options.nodes)
         self._name = seat.node
         folder, moved = open_run_folder(options.dir, seat.job)
         path = folder.path
@@ -53,7 +53,7 @@ class Supervisor:
         self._responder = Responder(options, folder, self._messenger)
         self._publisher = Publisher(folder, seat, options.metrics)
         self._stacks = StackRequests(path, seat)
-        self._meeting = Meeting(path, seat) if seat.size > 1 else None
+        self._meeting = SharedLog(path, seat) if seat.size > 1 else None
         self._rescue_file = folder.rescue_file(seat.launch)
         self._restarts = Restarts(options.max_restarts, lambda: self._parent.stop_signal)
         self._gpus = GpuWatcher(self._name)

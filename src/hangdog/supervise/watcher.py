@@ -82,7 +82,7 @@ class Watcher:
             node.sample()
             if not node.activity.ever_progressed and node.activity.works_unseen(node.pids()):
                 lookout.moved(now)
-        for warning in node.health.warnings():
+        for warning in node.health.warnings(node.activity.trainers()) if node.activity.ever_progressed else ():
             lookout.messenger.say_once(f"warning: {warning}")
             self._publisher.warn(warning)
         self._record_heals()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import mean
 
-from ...model.health import Health, Trainer
+from ..model.health import Health, Trainer
 from .words import name
 
 OTHERS_WAIT = 0.5

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..collect import machine, procfs
-from ..collect.probes import Page
 from ..model.evidence import Series
 from ..model.gpus import Gpu
 from ..probe import wire
+from . import machine, procfs
+from .probes import Page
 
 MOST_POINTS = 64
 RECENT_POINTS = 64

@@ -1,6 +1,6 @@
 """Trouble that can be seen while the job still moves. Each warning is one line, under a key that names its subject."""
 
-from ...model.health import Health
+from ..model.health import Health
 from . import growth, loaders, straggler
 
 

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.health import Health, Trainer
-from ...model.processes import Loader
-from ...model.units import duration, size
-from ..names import at
-from .words import name
+from ..model.health import Health, Trainer
+from ..model.processes import Loader
+from ..model.units import duration, size
+from .words import at, name
 
 LEAST_RESTARTS = 2
 LEAST_LOST_S = 5.0

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...model.evidence import Series
-from ...model.health import Health, Trainer
-from ...model.units import duration, size
+from ..model.evidence import Series
+from ..model.health import Health, Trainer
+from ..model.units import duration, size
 from .words import name
 
 PARTS = 4

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hangdog.cluster import files, log, meeting
-from hangdog.cluster.meeting import Deposed, Meeting
+from hangdog.cluster import entries, files, shared_log
+from hangdog.cluster.identity import NodeIdentity
 from hangdog.cluster.messages import Answer, End, Hold, Look, Rest
-from hangdog.cluster.seat import Seat
+from hangdog.cluster.shared_log import LostLead, SharedLog
+from hangdog.deadline import Guard
 from tests.support.jobs import wait_for
 
 
@@ -17,7 +18,7 @@ def join(tmp_path):
     members = []
 
     def joined(node):
-        members.append(member := Meeting(tmp_path, Seat(node, 3, launch="launch")))
+        members.append(member := SharedLog(tmp_path, NodeIdentity(node, 3, launch="launch")))
         member.listen(0)
         wait_for((tmp_path / "cluster/launch/members" / node).exists)
         return member
@@ -34,22 +35,22 @@ def next_entry(member):
 def test_racing_writers_make_one_log_and_lose_nothing_that_they_were_told_is_in_it(tmp_path):
     def write(name):
         won = []
-        while (number := log.last_number(tmp_path) + 1) <= log.KEPT:
-            if log.append(tmp_path, number, Hold(by=name)):
+        while (number := entries.last_number(tmp_path) + 1) <= entries.KEPT:
+            if entries.append(tmp_path, number, Hold(by=name)):
                 won.append((number, name))
         return won
 
     with ThreadPoolExecutor(8) as threads:
         claims = sorted(claim for won in threads.map(write, "abcdefgh") for claim in won)
-    assert claims == [(number, entry.by) for number, entry in log.read_after(tmp_path, 0)]
-    assert len(claims) == len(os.listdir(tmp_path)) == log.KEPT
+    assert claims == [(number, entry.by) for number, entry in entries.read_after(tmp_path, 0)]
+    assert len(claims) == len(os.listdir(tmp_path)) == entries.KEPT
 
 
 def test_the_log_is_bounded_and_a_sleeper_cannot_write_in_the_part_that_was_cleared(tmp_path):
-    for number in range(1, 3 * log.KEPT):
-        assert log.append(tmp_path, number, Hold())
-    assert not log.append(tmp_path, 2, End("hung", "", restart=False))
-    assert [type(entry) for _, entry in log.read_after(tmp_path, 0)] == [Hold] * log.KEPT
+    for number in range(1, 3 * entries.KEPT):
+        assert entries.append(tmp_path, number, Hold())
+    assert not entries.append(tmp_path, 2, End("hung", "", restart=False))
+    assert [type(entry) for _, entry in entries.read_after(tmp_path, 0)] == [Hold] * entries.KEPT
 
 
 def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch):
@@ -65,24 +66,24 @@ def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch)
 def test_a_node_that_has_not_heard_the_last_entry_cannot_write_the_next(join):
     first, second = join("a"), join("b")
     first.post(Hold())
-    with pytest.raises(Deposed):
+    with pytest.raises(LostLead):
         second.post(Hold())
     assert next_entry(second).entry.by == "a"
-    assert not second.chair_is_free()
+    assert not second.lead_is_free()
     first.post(Rest())
     next_entry(second)
-    assert second.chair_is_free()
+    assert second.lead_is_free()
 
 
-def test_a_chair_that_stops_showing_life_is_replaced(join, monkeypatch):
-    monkeypatch.setattr(meeting, "LEASE_S", 0.2)
-    monkeypatch.setattr(meeting, "BEAT_S", 1000)
+def test_a_leader_that_stops_showing_life_is_replaced(join, monkeypatch):
+    monkeypatch.setattr(shared_log, "LEASE_S", 0.2)
+    monkeypatch.setattr(shared_log, "BEAT_S", 1000)
     first, second = join("a"), join("b")
     first.post(Hold())
     next_entry(second)
-    wait_for(second.chair_is_free)
+    wait_for(second.lead_is_free)
     second.post(Hold())
-    with pytest.raises(Deposed):
+    with pytest.raises(LostLead):
         first.post(End("hung", "", restart=False))
 
 
@@ -112,27 +113,26 @@ def test_a_later_launch_hears_neither_the_orders_nor_the_farewells_of_an_earlier
 @pytest.mark.parametrize("skew_s", [-3600, -5, 0, 5, 3600])
 def test_another_clock_is_measured_to_within_the_time_that_an_answer_takes_to_be_seen(skew_s):
     answer = Answer(asked_at=1002 + skew_s, sent_at=1003 + skew_s)
-    measured = meeting._ahead_s(1000, answer, seen_at=1003.05)
+    measured = shared_log._ahead_s(1000, answer, seen_at=1003.05)
     assert measured == pytest.approx(skew_s, abs=0.051 if skew_s else 0)
 
 
-def test_one_call_waits_for_a_hung_file_system_and_the_rest_fail_at_once(monkeypatch):
-    monkeypatch.setattr(files, "DEADLINE_S", 0.1)
-    guard, server, calls = files.Guard(), threading.Event(), []
+def test_one_call_waits_for_a_hung_file_system_and_the_rest_fail_at_once():
+    guard, server, calls = Guard(0.1), threading.Event(), []
     with pytest.raises(TimeoutError):
         guard(server.wait)
     with pytest.raises(TimeoutError):
         guard(calls.append, "while it hangs")
     server.set()
-    monkeypatch.setattr(files, "DEADLINE_S", 100)
+    guard.seconds = 100
     wait_for(lambda: not guard._stuck.is_alive())
     guard(calls.append, "afterwards")
     assert calls == ["afterwards"]
 
 
 def test_a_moving_job_only_lists_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(meeting, "IDLE_POLL_S", 0.01)
-    member = Meeting(tmp_path, Seat("a", 2, launch="launch"))
+    monkeypatch.setattr(shared_log, "IDLE_POLL_S", 0.01)
+    member = SharedLog(tmp_path, NodeIdentity("a", 2, launch="launch"))
     wait_for((tmp_path / "cluster/launch/members/a").exists)
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     time.sleep(0.2)

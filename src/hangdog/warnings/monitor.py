@@ -11,16 +11,15 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from ..collect import cgroup, machine, procfs
-from ..collect.deadline import each_within
+from ..collect.history import History
 from ..collect.notes import read_progress
 from ..collect.probes import Page, Probes
-from ..diagnose.warnings import find_warnings
-from ..diagnose.warnings.loaders import MEMORY_SHORT
+from ..deadline import each_within
 from ..model.gpus import Gpu
 from ..model.health import Health, Trainer
 from ..probe import wire
-from .activity import Activity
-from .history import History
+from . import find_warnings
+from .loaders import MEMORY_SHORT
 
 LEAST_STEPS, STEPS_KEPT = 40, 120  # over which a rank's waiting is judged
 STARTS_KEPT = 5
@@ -29,8 +28,8 @@ PROC_S = 2.0
 
 
 class HealthMonitor:
-    def __init__(self, probes: Probes, activity: Activity, history: History) -> None:
-        self._probes, self._activity, self._history = probes, activity, history
+    def __init__(self, probes: Probes, history: History) -> None:
+        self._probes, self._history = probes, history
         self._health = Health()
         self._given: set[str] = set()
         self._due = False
@@ -43,8 +42,8 @@ class HealthMonitor:
         self._proportional: dict[int, int] = {}
         self._next_costly = 0.0
 
-    def sample(self, gpus: Sequence[Gpu], gpu_users: Mapping[str, int], moved: bool) -> None:
-        health, trainers = self._health, self._activity.trainers()
+    def sample(self, trainers: list[Page], gpus: Sequence[Gpu], gpu_users: Mapping[str, int], moved: bool) -> None:
+        health = self._health
         used, health.memory_limit = _memory()
         self._history.sample(self._probes.pages.values(), trainers, gpus, used)
         if not moved:
@@ -64,11 +63,9 @@ class HealthMonitor:
                 for size in each_within(PROC_S, _proportional_size, pids[:1]).values():
                     self._proportional |= dict.fromkeys(pids, size)
 
-    def warnings(self) -> list[str]:
-        """Those that are new. To be called at every tick: loaders are compared as soon as one is seen to train."""
-        trainers, health = self._activity.trainers(), self._health
-        if not self._activity.ever_progressed:
-            return []
+    def warnings(self, trainers: list[Page]) -> list[str]:
+        """Those that are new. Call it at every tick once the job trains: loaders are compared at once."""
+        health = self._health
         health.now = time.time()
         health.since = health.since or health.now
         self._observe(trainers)

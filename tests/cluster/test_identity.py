@@ -1,6 +1,6 @@
 import pytest
 
-from hangdog.cluster.seat import find_seat
+from hangdog.cluster.identity import identify
 from hangdog.model.nodes import Launch, host_of
 
 STEP = {
@@ -15,8 +15,8 @@ STEP = {
 MPI = {"OMPI_COMM_WORLD_SIZE": "32", "OMPI_COMM_WORLD_RANK": "9", "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}
 
 
-def seat(environment, command="python train.py", nodes=None):
-    return find_seat(environment, command.split(), "host", nodes)
+def identity(environment, command="python train.py", nodes=None):
+    return identify(environment, command.split(), "host", nodes)
 
 
 @pytest.mark.parametrize(
@@ -42,13 +42,13 @@ def seat(environment, command="python train.py", nodes=None):
     ],
 )
 def test_each_launcher_says_how_many_there_are(environment, command, node, size):
-    found = seat(environment, command)
+    found = identity(environment, command)
     assert (found.node, found.size) == (node, size)
 
 
 def test_the_option_overrules_the_launcher():
-    assert seat(STEP, nodes=1).size == 1
-    first, second = seat({}, "bash launch.sh", nodes=3), seat({}, "bash launch.sh", nodes=3)
+    assert identity(STEP, nodes=1).size == 1
+    first, second = identity({}, "bash launch.sh", nodes=3), identity({}, "bash launch.sh", nodes=3)
     assert (first.size, first.launch, first.job) == (3, second.launch, second.job)
     assert host_of(first.node) == "host" != first.node
 
@@ -56,20 +56,20 @@ def test_the_option_overrules_the_launcher():
 @pytest.mark.parametrize("nodes", [None, 1])
 def test_requeues_array_tasks_and_steps_are_different_launches(nodes):
     changes = ({}, {"SLURM_RESTART_COUNT": "1"}, {"SLURM_JOB_ID": "42"}, {"SLURM_STEP_ID": "1"})
-    assert len({seat(STEP | change, nodes=nodes).launch for change in changes}) == len(changes)
+    assert len({identity(STEP | change, nodes=nodes).launch for change in changes}) == len(changes)
 
 
 def test_all_tasks_of_a_step_are_one_launch_in_one_folder():
-    first, second = seat(STEP), seat(STEP | {"SLURM_PROCID": "0", "SLURMD_NODENAME": "gpu1"})
+    first, second = identity(STEP), identity(STEP | {"SLURM_PROCID": "0", "SLURMD_NODENAME": "gpu1"})
     assert (first.launch, first.job) == (second.launch, "slurm-41")
 
 
 def test_the_ranks_and_the_address_are_read_from_inside_a_shell_command():
     line = "cd /src && torchrun --nnodes 4 --nproc_per_node=2 --node-rank 3 --master-addr n0 --master-port 99 t.py"
-    assert find_seat({}, ["bash", "-c", line], "host").plan == Launch((6, 7), "n0:99")
+    assert identify({}, ["bash", "-c", line], "host").plan == Launch((6, 7), "n0:99")
 
 
 def test_no_name_leads_out_of_the_run_folder():
-    found = seat({"PBS_JOBID": "../../etc", "PET_RDZV_ID": "../x", "PET_NNODES": "2"})
+    found = identity({"PBS_JOBID": "../../etc", "PET_RDZV_ID": "../x", "PET_NNODES": "2"})
     assert "/" not in found.job + found.launch
-    assert seat({"PET_RDZV_ID": "..", "PET_NNODES": "2"}).launch.strip(".")
+    assert identity({"PET_RDZV_ID": "..", "PET_NNODES": "2"}).launch.strip(".")

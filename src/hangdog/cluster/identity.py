@@ -12,7 +12,7 @@ _JOB_VARIABLES = (("SLURM_JOB_ID", "slurm"), ("PBS_JOBID", "pbs"), ("LSB_JOBID",
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeIdentity:
     node: str  # unique in the job
     size: int = 1  # supervisors in the job
     index: int | None = None
@@ -67,7 +67,9 @@ class _Torchrun:
         return tuple(range(index * each, (index + 1) * each)) if fixed and each and index is not None else ()
 
 
-def find_seat(environment: Mapping[str, str], command: Sequence[str], host: str, nodes: int | None = None) -> Seat:
+def identify(
+    environment: Mapping[str, str], command: Sequence[str], host: str, nodes: int | None = None
+) -> NodeIdentity:
     """`nodes` overrules the launcher's count."""
     torchrun = _Torchrun(environment, command)
     host = environment.get("SLURMD_NODENAME", host)
@@ -79,9 +81,9 @@ def find_seat(environment: Mapping[str, str], command: Sequence[str], host: str,
         count = _Count(nodes, _number(environment.get("JOB_COMPLETION_INDEX")))
     if count is None:
         task = (environment.get("SLURM_STEP_ID"), str(os.getpid()))  # one batch script may run several jobs at once
-        return Seat(host, job=job, launch=_safe(".".join(filter(None, (scheduled, *task)))) if job else "")
+        return NodeIdentity(host, job=job, launch=_safe(".".join(filter(None, (scheduled, *task)))) if job else "")
     place = None if count.alone_on_host else os.urandom(2).hex() if count.index is None else count.index
-    return Seat(
+    return NodeIdentity(
         node=node_name(host, place),
         size=count.size or 1,
         index=count.index,

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import msgspec
 
-from . import log
-from .files import Guard, listing, write_atomically
-from .messages import Answer, AnyEntry, frees_chair
-from .seat import Seat
+from ..deadline import Guard
+from . import entries
+from .files import DEADLINE_S, listing, write_atomically
+from .identity import NodeIdentity
+from .messages import Answer, AnyEntry, frees_lead
 
 IDLE_POLL_S, QUICK_POLL_S = 10.0, 0.2
 POLLS_PER_S = 2000  # of the whole job, at most
@@ -29,7 +30,7 @@ FILES_PER_CALL = 64
 _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
-class Deposed(Exception):
+class LostLead(Exception):
     """Another node has written the entry that this one meant to write."""
 
 
@@ -40,28 +41,28 @@ class Heard:
     at: float  # by this node's wall clock
 
 
-class Meeting:
+class SharedLog:
     """Its methods are for one thread at a time. Those that touch the folder raise OSError when it fails or hangs."""
 
-    def __init__(self, run_folder: Path, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, run_folder: Path, identity: NodeIdentity) -> None:
+        self.identity = identity
         self.ahead_s: dict[str, float] = {}  # how far each node's clock is ahead of ours
-        self._folder = run_folder / "cluster" / seat.launch
+        self._folder = run_folder / "cluster" / identity.launch
         self._log, self._members, self._answers, self._left = (
             self._folder / name for name in ("log", "members", "answers", "left")
         )
-        self._guard = Guard()
+        self._guard = Guard(DEADLINE_S)
         self._lock = threading.RLock()
-        self._joined = self._closed = self._chairing = False
+        self._joined = self._closed = self._leading = False
         self._number = 0
         self._last: Heard | None = None
-        self._unread: deque[Heard] = deque(maxlen=log.KEPT)
+        self._unread: deque[Heard] = deque(maxlen=entries.KEPT)
         self._outbox: deque[tuple[int, Answer]] = deque(maxlen=1)
         self._answered: Path | None = None
         self._left_before: set[str] = set()
         self._missed: dict[str, int] = {}  # the entry that each silent node did not answer
-        self._beat, self._beat_read, self._chair_lived = b"", 0.0, 0.0
-        self._quick_s = max(QUICK_POLL_S, seat.size / POLLS_PER_S)
+        self._beat, self._beat_read, self._leader_lived = b"", 0.0, 0.0
+        self._quick_s = max(QUICK_POLL_S, identity.size / POLLS_PER_S)
         self._poll_s = IDLE_POLL_S
         self._wake = threading.Event()
         threading.Thread(target=self._follow, daemon=True).start()
@@ -83,11 +84,11 @@ class Meeting:
 
     @property
     def in_session(self) -> bool:
-        return self._last is not None and not frees_chair(self._last.entry)
+        return self._last is not None and not frees_lead(self._last.entry)
 
-    def chair_is_free(self) -> bool:
+    def lead_is_free(self) -> bool:
         """Nobody has it, or its holder has stopped showing signs of life; and this node has heard all the news."""
-        if self._unread or self._chairing or not self.in_session:
+        if self._unread or self._leading or not self.in_session:
             return not self._unread
         now = time.monotonic()
         if now - self._beat_read > LEASE_S / 2:
@@ -95,27 +96,27 @@ class Meeting:
                 self._guard(listing, self._folder)
                 beat = self._guard((self._folder / "beat").read_bytes)
                 if beat != self._beat:
-                    self._beat, self._chair_lived = beat, time.monotonic()
+                    self._beat, self._leader_lived = beat, time.monotonic()
             self._beat_read = now
-        return self._beat_read - self._chair_lived > LEASE_S
+        return self._beat_read - self._leader_lived > LEASE_S
 
     def post(self, entry: AnyEntry) -> None:
         """Takes the chair, keeps it or gives it up, as the entry says."""
-        entry.by = self.seat.node
+        entry.by = self.identity.node
         with self._lock:
-            self._chairing = False
+            self._leading = False
             self._join()
             began = time.time()
-            if self._unread or not self._guard(log.append, self._log, self._number + 1, entry):
+            if self._unread or not self._guard(entries.append, self._log, self._number + 1, entry):
                 self._catch_up()
-                raise Deposed
+                raise LostLead
             self._number += 1
-            self._last, self._chairing = Heard(self._number, entry, began), not frees_chair(entry)
+            self._last, self._leading = Heard(self._number, entry, began), not frees_lead(entry)
         self._wake.set()
 
     def others(self) -> set[str]:
         """The nodes that have joined and not left. One that was killed is still among them."""
-        return set(self._guard(listing, self._members)) - {self.seat.node}
+        return set(self._guard(listing, self._members)) - {self.identity.node}
 
     def gather(
         self, nodes: Collection[str], seconds: float, give_up: Callable[[], bool]
@@ -125,8 +126,8 @@ class Meeting:
         asked, waiting, began = self._last, set(nodes), time.monotonic()
         next_roll = began + SILENT_AGAIN_S
         while waiting and not give_up():
-            if not self._chairing:
-                raise Deposed
+            if not self._leading:
+                raise LostLead
             now = time.monotonic()
             files = [name.rpartition("~") for name in self._guard(listing, self._answers)]
             seen_at = time.time()
@@ -160,9 +161,9 @@ class Meeting:
         self._wake.set()
         with self._lock, contextlib.suppress(OSError):
             self._join()
-            path = self._left / f"{self.seat.node}~{os.urandom(4).hex()}"
+            path = self._left / f"{self.identity.node}~{os.urandom(4).hex()}"
             self._guard(write_atomically, path, msgspec.json.encode(farewell))
-            for each in filter(None, (self._members / self.seat.node, self._answered)):
+            for each in filter(None, (self._members / self.identity.node, self._answered)):
                 self._guard(each.unlink, True)
 
     def _read(self, paths: dict[str, Path]) -> Iterator[tuple[str, Answer]]:
@@ -181,7 +182,7 @@ class Meeting:
                     self._show_life()
             # A chair that has died leaves its session open, and must not keep everyone polling.
             busy = self.in_session and self._last is not None and time.time() - self._last.at < 6 * LEASE_S
-            self._wake.wait(BEAT_S if self._chairing else self._quick_s if busy else self._poll_s)
+            self._wake.wait(BEAT_S if self._leading else self._quick_s if busy else self._poll_s)
 
     def _join(self) -> None:
         if not self._joined:
@@ -191,30 +192,30 @@ class Meeting:
     def _register(self) -> None:
         for folder in (self._folder.parent, self._folder, self._log, self._members, self._answers, self._left):
             folder.mkdir(0o700, exist_ok=True)
-        if not self.seat.launch_is_new:  # whatever is here already may be an earlier launch's
-            self._number, self._left_before = log.last_number(self._log), set(listing(self._left))
+        if not self.identity.launch_is_new:  # whatever is here already may be an earlier launch's
+            self._number, self._left_before = entries.last_number(self._log), set(listing(self._left))
             for name in self._left_before:
-                if name.rpartition("~")[0] == self.seat.node:
+                if name.rpartition("~")[0] == self.identity.node:
                     (self._left / name).unlink(missing_ok=True)
-        (self._members / self.seat.node).touch(0o600)
+        (self._members / self.identity.node).touch(0o600)
 
     def _catch_up(self) -> None:
-        for number, entry in self._guard(log.read_after, self._log, self._number):
-            self._number, self._last, self._chairing = number, Heard(number, entry, time.time()), False
-            self._chair_lived = time.monotonic()
+        for number, entry in self._guard(entries.read_after, self._log, self._number):
+            self._number, self._last, self._leading = number, Heard(number, entry, time.time()), False
+            self._leader_lived = time.monotonic()
             self._unread.append(self._last)
 
     def _send(self) -> None:
         if self._outbox:
             number, answer = self._outbox.pop()
-            before, self._answered = self._answered, self._answers / f"{self.seat.node}~{number}"
+            before, self._answered = self._answered, self._answers / f"{self.identity.node}~{number}"
             answer.sent_at = time.time()
             self._guard(write_atomically, self._answered, msgspec.json.encode(answer))
             if before:
                 self._guard(before.unlink, True)
 
     def _show_life(self) -> None:
-        if self._chairing and self._last and abs(time.time() - self._last.at) > BEAT_S / 2:
+        if self._leading and self._last and abs(time.time() - self._last.at) > BEAT_S / 2:
             self._guard(write_atomically, self._folder / "beat", os.urandom(8))
 
 
