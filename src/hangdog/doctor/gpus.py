@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..collect import machine
 from ..collect.nvml import GpuWatcher
+from ..libraries.nvidia import NO_IOMMU, NO_P2P, REBOOT, RESET, bad_driver, no_acs
 from ..model.checks import Check
-from ..model.gpu_faults import NO_IOMMU, NO_P2P, REBOOT, RESET, bad_driver, no_acs
 from ..model.gpus import Gpu, GpuReading
 from .xids import recent_xids
 

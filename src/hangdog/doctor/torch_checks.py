@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
+from ..libraries.nvidia import NO_P2P
 from ..model.checks import Check
-from ..model.gpu_faults import NO_P2P
 from .limits import ENLARGE_SHM
 from .trials import Step, Trials
 

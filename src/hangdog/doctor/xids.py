@@ -10,9 +10,9 @@ from pathlib import Path
 from ..collect.logs.job import Job
 from ..collect.logs.kernel import Kernel
 from ..collect.logs.lines import Line, Stream
+from ..libraries.nvidia import REBOOT, xid_meaning
 from ..model.checks import Check, Outcome
 from ..model.events import Xid
-from ..model.gpu_faults import REBOOT, xid_meaning
 from ..model.gpus import Gpu, pci_slot
 from ..model.units import duration
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..model.base import Frame, Stack
 from ..model.causes import Cause
-from ..model.processes import Process
+from ..model.processes import Error, Process
 from ..model.threads import Thread
 from . import (
     accelerate,
@@ -21,13 +21,14 @@ from . import (
     lightning,
     mmengine,
     nccl,
+    nvidia,
     storage,
     torch_core,
     torch_data,
     trackers,
     transformers,
 )
-from .base import Call, Library, Role
+from .base import Call, Library, Meaning, Message, Role
 from .paths import installed_path, is_standard, module_path, package_of
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ MOST_REMEMBERED = 512
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate),
-    *(launchers, c10d, gloo, nccl, torch_data, torch_core, trackers, storage, cpython),
+    *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
 TELLING_MODULES = [module for library in LIBRARIES for module in library.modules]
@@ -147,6 +148,24 @@ def call_on(stack: Stack) -> Call | None:
     """The library call behind a wait: the first in its table among those that the user's line led into."""
     frames = {(library_of(frame.file), frame.function) for frame in library_top(stack)}
     return next((call for each in LIBRARIES for call in each.calls if (each, call.function) in frames), None)
+
+
+def lone_call_fix(stack: Stack) -> str | None:
+    """What to do about a library's collective that only some ranks have called."""
+    if (call := call_on(stack)) and call.fix:
+        return call.fix
+    inside = library_top(stack)
+    return next((fix for each in LIBRARIES for code, fix in each.lone_call_fixes.items() if code.on(inside)), None)
+
+
+def message_of(error: Error, *meanings: Meaning) -> Message | None:
+    """The known message that an exception carries, if it has one of these meanings."""
+    return next((each for each in _messages_in(error.text) if each.meaning in meanings), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _messages_in(text: str) -> list[Message]:
+    return [message for library in LIBRARIES for message in library.messages if re.search(message.pattern, text)]
 
 
 def phase_of(process: Process, stack: Stack) -> str | None:

@@ -48,6 +48,29 @@ class Call:
     fix: str | None = None  # for when only some ranks call it
 
 
+class Meaning(Enum):
+    """What an exception says, where that is more than that its own process has failed."""
+
+    RELAYED = "a launcher passes on a child's failure, or a signal"
+    PEER_GONE = "the process at the other end has gone"
+    TIMED_OUT = "another process kept it waiting for too long"
+    GAVE_UP = "a wait has ended without its result, and the fault may lie on either side"
+    WORKER_GONE = "a worker has died; the pattern's first group is its pid, if it has one"
+    EXHAUSTED = "a resource has run out; the text names it"
+    DIAGNOSIS = "the library itself names the cause; the text is the summary"
+
+
+@dataclass(frozen=True)
+class Message:
+    """One of a library's exceptions."""
+
+    pattern: str  # searched for in `Type: message`
+    meaning: Meaning
+    text: str = ""
+    fix: str = ""
+    cause: Cause = "unknown"  # of a diagnosis
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Library:
     name: str
@@ -63,7 +86,9 @@ class Library:
 
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
     calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
+    lone_call_fixes: Mapping[Code, str] = field(default_factory=dict)  # as `Call.fix`, for any call into this code
     fixes: Mapping[Cause, str] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()  # the first that matches counts
 
     def owns(self, file: str) -> bool:
         path = module_path(file)

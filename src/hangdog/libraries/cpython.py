@@ -1,7 +1,9 @@
 """Python's standard library: its threads, its blocking calls and its shells."""
 
+from itertools import pairwise
+
 from ..model.base import Stack
-from .base import Code, Library, Role
+from .base import Code, Library, Meaning, Message, Role
 
 THREADING = Code("threading.py")
 CONDITION_WAIT = Code("threading.py", "wait")
@@ -11,6 +13,10 @@ FUTURE = Code("concurrent/futures/_base.py")
 THREAD_POOL = Code("concurrent/futures/thread.py")
 LOGGING = Code("logging/__init__.py")
 LOGGING_EMIT = Code("logging/__init__.py", "emit")
+SELECTORS = Code("selectors.py")
+SUBPROCESS = Code("subprocess.py")
+ASYNCIO_LOCK = Code("asyncio/locks.py", "acquire")
+EXITING = (Code("threading.py", "_shutdown"), Code("multiprocessing/util.py", "_exit_function"))
 SOCKETS = (Code("socket.py"), Code("ssl.py"))
 DEBUGGERS = (Code("pdb.py"), Code("bdb.py"))
 PROMPTS = (*DEBUGGERS, Code("code.py"), Code("getpass.py"))
@@ -19,11 +25,16 @@ PROCESS_START = Code("multiprocessing/process.py", "_bootstrap")
 FORK = Code("multiprocessing/popen_fork.py", "_launch")
 FORK_SERVER = Code("multiprocessing/forkserver.py", "main")
 PROCESS_POOL = Code("multiprocessing/pool.py")
+POOL_WORKER = Code("multiprocessing/pool.py", "worker")
+PROCESS_JOIN = Code("multiprocessing/process.py", "join")
+MANAGER_LOCK = Code("multiprocessing/managers.py", "acquire", "__enter__")
+QUEUE_FLUSH = Code("multiprocessing/queues.py", "_finalize_join")
 PROCESS_QUEUE = Code("multiprocessing/queues.py")
 PROCESS_QUEUE_GET = Code("multiprocessing/queues.py", "get")
 QUEUE_FEEDER = Code("multiprocessing/queues.py", "_feed")
 PROCESS_LOCKS = Code("multiprocessing/synchronize.py")
 CONNECTION = Code("multiprocessing/connection.py")
+READS_BODY = "self._recv(size)"  # the source of the line that reads a message, once its length has come
 RESOURCE_SHARER = Code("multiprocessing/resource_sharer.py")
 
 _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py"))
@@ -37,6 +48,11 @@ def is_multiprocessing(stack: Stack) -> bool:
 def is_polling(stack: Stack) -> bool:
     """Whether it waits for a queue to have something, as opposed to receiving or unpickling it."""
     return stack[0].function in ("select", "wait", "poll", "_poll", "get", "__enter__")
+
+
+def is_idle_pool_worker(stack: Stack) -> bool:
+    """Whether this is the main thread of a `Pool`'s worker that waits for a task."""
+    return any(inner in PROCESS_QUEUE_GET and outer in POOL_WORKER for inner, outer in pairwise(stack))
 
 
 def is_between_cells(stack: Stack) -> bool:
@@ -54,4 +70,15 @@ LIBRARY = Library(
     checked="3.9 to 3.13",
     threads={RESOURCE_SHARER: Role.HOUSEKEEPING, Code("multiprocessing/resource_tracker.py"): Role.HOUSEKEEPING},
     waiting_threads={_is_idle_feeder: Role.IDLE},
+    messages=(
+        Message(r"^KeyboardInterrupt\b", Meaning.RELAYED),
+        Message(r"^(bdb\.)?BdbQuit", Meaning.GAVE_UP),
+        Message(r"BrokenProcessPool", Meaning.WORKER_GONE),
+        Message(
+            r"No space left on device|Disk quota exceeded",
+            Meaning.EXHAUSTED,
+            "disk space",
+            "free some space, or write somewhere larger.",
+        ),
+    ),
 )

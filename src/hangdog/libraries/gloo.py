@@ -1,9 +1,33 @@
 """The Gloo backend."""
 
-from .base import Library, Role
+from .base import Library, Meaning, Message, Role
+from .c10d import SAME_CALLS_FIX
+
+WHY_IT_ABORTS = (
+    "Gloo aborts like this, printing `op.preamble.length <= op.nbytes`, when ranks pass tensors of different sizes"
+)
 
 LIBRARY = Library(
     name="Gloo",
     checked="torch 2.13; 2.4 does not name its threads",
     native_threads={"pt_gloo": Role.COMMUNICATION, "gloo_": Role.HOUSEKEEPING},
+    messages=(
+        Message(r"Socket closed|Read error|Application timeout caused pair closure", Meaning.PEER_GONE),
+        Message(r"Timed out waiting \d+ms", Meaning.TIMED_OUT),
+        Message(
+            r"op\.preamble\.length <= op\.nbytes",
+            Meaning.DIAGNOSIS,
+            "the ranks did not make the same collective call",
+            SAME_CALLS_FIX,
+            "collective-mismatch",
+        ),
+        Message(
+            r"connectFullMesh failed"
+            r"|gloo/.*(Connection refused|No route to host|Network is unreachable|Connect timeout)",
+            Meaning.DIAGNOSIS,
+            "Gloo could not connect the ranks to each other",
+            "name the interface that the nodes share in `GLOO_SOCKET_IFNAME`, and let the firewall pass all ports.",
+            "network-unreachable",
+        ),
+    ),
 )

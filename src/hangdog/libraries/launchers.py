@@ -1,7 +1,7 @@
 """torchrun, and the programs that commonly stand above or beside a job."""
 
 from ..model.base import Stack
-from .base import Code, Library, Role
+from .base import Code, Library, Meaning, Message, Role
 
 AGENT_NAME = "pt_elastic"
 _AGENT = "torch/distributed/elastic/agent/server/api.py"
@@ -29,4 +29,8 @@ LIBRARY = Library(
         **dict.fromkeys(("tee", "cat", "grep", "tail", "sleep", "ts"), Role.UTILITY),
         "timeout": Role.WATCHDOG,
     },
+    messages=(
+        Message(r"^[\w.]*\b(ChildFailedError|Process(Raised|Exited)Exception|SignalException)\b", Meaning.RELAYED),
+        Message(r"^[\w.]*\bRendezvous\w+Error", Meaning.GAVE_UP),
+    ),
 )

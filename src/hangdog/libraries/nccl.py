@@ -1,10 +1,49 @@
 """The NCCL backend, and the CUDA driver beneath it."""
 
-from .base import Library, Role
+from ..model.causes import Cause
+from ..model.events import NcclTroubleKind
+from .base import Library, Meaning, Message, Role
+from .c10d import SAME_CALLS_FIX
+from .torch_data import SHARED_MEMORY_FIX
+
+INTERFACE_FIX = (
+    "name the interface that the nodes share in `NCCL_SOCKET_IFNAME`, and let the firewall pass all ports between them."
+)
+# Cause, summary and fix of each trouble that explains a hang, the most telling first.
+TROUBLES: dict[NcclTroubleKind, tuple[Cause, str, str]] = {
+    "shared-memory": ("resource-exhausted", "NCCL ran out of shared memory", SHARED_MEMORY_FIX),
+    "locked-memory": (
+        "resource-exhausted",
+        "NCCL could not lock memory for InfiniBand",
+        "raise the limit inside the job: `ulimit -l unlimited`, or `docker run --ulimit memlock=-1`.",
+    ),
+    "gpu-memory": ("resource-exhausted", "NCCL ran out of GPU memory", "leave it some room: use a smaller batch."),
+    "duplicate-gpu": (
+        "rendezvous-incomplete",
+        "two ranks use the same GPU, so NCCL cannot form the group",
+        "call `torch.cuda.set_device(local_rank)` before the first collective, and start one rank for each GPU.",
+    ),
+    "mismatch": (
+        "collective-mismatch",
+        "NCCL received a message of another size than it expected",
+        SAME_CALLS_FIX,
+    ),
+    "no-interface": ("network-unreachable", "NCCL found no network interface to use", INTERFACE_FIX),
+    "link": (
+        "network-unreachable",
+        "the network gave up on a transfer",
+        "check the links at both ends (`ibstat`), and restart without the bad node. `NCCL_IB_DISABLE=1` is a test.",
+    ),
+    "connect": ("network-unreachable", "NCCL could not connect to a peer", INTERFACE_FIX),
+}
 
 LIBRARY = Library(
     name="NCCL",
     checked="torch 2.11 on an H100",
     native_threads={r"pt_nccl|NCCL |cuda[-\d]": Role.HOUSEKEEPING},
     programs={"nvidia-smi": Role.UTILITY},
+    messages=(
+        Message(r"remote process exit|ncclRemoteError", Meaning.PEER_GONE),
+        Message(r"NCCL error|NCCL communicator was aborted|Watchdog caught", Meaning.GAVE_UP),
+    ),
 )

@@ -4,7 +4,14 @@ from .base import Code, Library, Role
 
 TORCH = Code("torch/")
 SAVE = Code("torch/", "save")
+BACKWARD = Code("torch/", "backward")
+SYNCHRONIZE = Code("torch/cuda/", "synchronize")
+COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
 BUILD_LOCK = Code("torch/utils/file_baton.py")
+BUILDER = "ninja"
+BUILD_LOCK_FIX = (
+    "if no other job is building it, delete `lock` in the build folder (by default under ~/.cache/torch_extensions)."
+)
 
 LIBRARY = Library(
     name="torch",

@@ -3,12 +3,23 @@
 from ..model.base import Stack
 from ..model.processes import Process
 from . import cpython
-from .base import Code, Library, Role
+from .base import Code, Library, Meaning, Message, Role
 
 DATALOADER = Code("torch/utils/data/dataloader.py")
 AWAITS_BATCH = Code(DATALOADER.path, "_get_data", "_try_get_data", "_get_batch")
 NEXT_BATCH = Code(DATALOADER.path, "__next__")
+PIN_MEMORY = Code("torch/utils/data/_utils/pin_memory.py")
+PIN_MEMORY_GONE = "Pin memory thread exited"  # all that a loader says of that thread's exception
 WORKER_NAME = "pt_data_worker"
+
+SHARED_MEMORY_FIX = (
+    "give /dev/shm more room (`docker run --shm-size=8g`, or a memory-backed emptyDir), or put less in it: fewer "
+    "workers, a lower `prefetch_factor`, smaller batches."
+)
+MEMORY_FIX = (
+    "ask for more memory, or use less: fewer workers, a lower `prefetch_factor`, and numpy arrays instead of long "
+    "Python lists in the dataset, which each forked worker ends up copying."
+)
 
 _LOOPS = (
     Code("torch/utils/data/", "_worker_loop", "do_one_step", "_pin_memory_loop"),
@@ -40,4 +51,22 @@ LIBRARY = Library(
     packages=("torch/utils/data", "torchdata"),
     waiting_threads={awaits_work: Role.IDLE},
     programs={"torch_shm_manager": Role.UTILITY},
+    messages=(
+        Message(r"DataLoader worker \(pid(?:\(s\))? (\d+)", Meaning.WORKER_GONE),
+        Message(r"DataLoader timed out", Meaning.GAVE_UP),
+        Message(
+            r"Too many open files|received 0 items of ancdata",
+            Meaning.EXHAUSTED,
+            "descriptors",
+            "raise `ulimit -n`, or call `torch.multiprocessing.set_sharing_strategy('file_system')`, and keep no "
+            "references to past batches.",
+        ),
+        Message(
+            r"(?i)shared memory|/dev/shm|</torch_|\bshm\b|Bus error",
+            Meaning.EXHAUSTED,
+            "shared memory",
+            SHARED_MEMORY_FIX,
+        ),
+        Message(r"MemoryError|Cannot allocate memory|can't allocate memory", Meaning.EXHAUSTED, "memory", MEMORY_FIX),
+    ),
 )

@@ -13,6 +13,9 @@ from .processes import Process
 
 FORMAT = 1
 
+# lines-missing: a rank may have printed more than was read. ranks-invented: their numbers are our own.
+GapKind = Literal["lines-missing", "ranks-invented"]
+
 
 class Snapshot(Record):
     """One pass over the whole job. It starts after the one before it has ended everywhere."""
@@ -25,6 +28,7 @@ class Snapshot(Record):
     gaps: tuple[str, ...] = ()  # what could not be seen, and why, as sentences
     absent_nodes: int = 0  # that the job should have, and that have never reported
     launches: dict[str, Launch] = {}  # by node, in a job that has several
+    gap_kinds: frozenset[GapKind] = frozenset()  # of those gaps that change what may be concluded
 
 
 class Series(Record):
@@ -51,6 +55,21 @@ class Evidence(Record):
     overdue: bool = False  # the quiet has lasted long enough to be called a stall
     healed: bool = False  # the job has just mended a fault by itself, and this is the record of it
     exit_status: int | None = None  # set once the job has ended; negative for a signal
+
+    @property
+    def has_clock(self) -> bool:
+        """Whether its times are read from a clock. Otherwise they only keep the order of what happened."""
+        return self.origin != "logs"
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it has only what happened to be printed, so that any process, pipe or GPU may be missing from it."""
+        return self.origin == "logs"
+
+    @property
+    def is_glance(self) -> bool:
+        """Whether the job was watched for a few seconds only, so that its usual pace is not known."""
+        return self.origin == "attach"
 
 
 def joined(earlier: Evidence, later: Evidence) -> Evidence:

@@ -21,6 +21,10 @@ class Error(Record):
     thread: str = ""
     quotes: tuple[Quote, ...] = ()
 
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
 
 class Exit(Record):
     code: int | None = None  # negative for a signal; None where nobody told us

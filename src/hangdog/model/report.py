@@ -53,6 +53,7 @@ class Finding(msgspec.Struct):
     fix: str = ""
     chain: list[Link] = []
     quotes: list[Quote] = []
+    rule: str = ""  # the id of the rule that found it
 
 
 class Position(msgspec.Struct):

@@ -147,6 +147,7 @@ class _Assembly:
         last = snapshots[-1]
         ordered = sorted((process for process, _ in self._looks), key=lambda p: (p.rank is None, p.rank or 0))
         last.processes, last.groups, last.gaps = tuple(ordered), self._groups(ordered), tuple(self._job.gaps)
+        last.gap_kinds = frozenset(self._job.gap_kinds)
         return tuple(snapshots)
 
     def _groups(self, processes: list[Process]) -> dict[str, Group]:

@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 from ...model.base import Quote, Source
 from ...model.collectives import Group, Membership
 from ...model.events import AnyEvent, Step
+from ...model.evidence import GapKind
 from ...model.gpus import Gpu
 from ...model.processes import Error, Exit
 from ...model.threads import Thread
@@ -95,6 +96,7 @@ class Job:
         self.gpu_rounds: dict[str, list[dict[str, Gpu]]] = {}  # by stream label
         self.sources: dict[str, Source] = {}
         self.gaps: dict[str, None] = {}
+        self.gap_kinds: set[GapKind] = set()
         self.world_size: int | None = None
         self.last_step: dict[str, int] = {}  # line number, by file
         self.step_stamps: dict[str, list[Stamp]] = {}  # the last few, by file
@@ -107,7 +109,8 @@ class Job:
         if line.rank is not None:
             self.heard(line.stream, line.rank)
             if "x across cluster]" in line.text:
-                self.gap("Ray folded the lines of several ranks into one, so a silent rank may have written them too.")
+                folded = "Ray folded the lines of several ranks into one, so a silent rank may have written them too."
+                self.gap(folded, "lines-missing")
 
     def heard(self, stream: Stream, rank: int) -> None:
         put(self.stream_ranks, stream, rank if self.stream_ranks.get(stream, rank) == rank else None, MOST_RANKS)
@@ -154,8 +157,9 @@ class Job:
         if stamp := find_stamp(line.text) or find_stamp(line.stamp):
             self.later_stamps[line.stream.file] = stamp
 
-    def gap(self, sentence: str) -> None:
+    def gap(self, sentence: str, *kinds: GapKind) -> None:
         put(self.gaps, sentence, None, KEPT)
+        self.gap_kinds.update(kinds)
 
 
 class Parser:

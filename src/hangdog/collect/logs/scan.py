@@ -101,7 +101,9 @@ class Scanner:
                 cost = max(1, (hit - start) * 2 // _BYTES_PER_LINE)
                 if (routine or start not in wanted) and not self._budget.spend(trigger, cost):
                     if not routine:
-                        self._job.gap(f"{self._name} repeats some messages so often that only a sample was read.")
+                        self._job.gap(
+                            f"{self._name} repeats some messages so often that only a sample was read.", "lines-missing"
+                        )
                     break
                 wanted[start] |= self._triggers[trigger]
         return wanted

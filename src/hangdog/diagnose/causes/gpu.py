@@ -6,8 +6,8 @@ spin, or spinning while the rest are idle.
 
 from collections.abc import Iterable
 
+from ...libraries.nvidia import NO_P2P
 from ...model.causes import Cause
-from ...model.gpu_faults import NO_P2P
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..devices import Device, devices, name_devices, users_of

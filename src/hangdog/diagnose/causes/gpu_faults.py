@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from ...libraries.nvidia import NO_IOMMU, REBOOT, RESET, XidMeaning, bad_driver, no_acs, xid_meaning
 from ...model.base import Quote
 from ...model.events import GpuSetup, IommuFault, Xid
-from ...model.gpu_faults import NO_IOMMU, REBOOT, RESET, XidMeaning, bad_driver, no_acs, xid_meaning
 from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
+from ...libraries.nvidia import NO_P2P
 from ...model.causes import Cause
 from ...model.events import NcclCall, NcclInit, NcclTransport, NcclTrouble, NcclTroubleKind
-from ...model.gpu_faults import NO_P2P
 from ...model.report import Finding
 from ..job import JobIndex
 from .base import SHARED_MEMORY_FIX, WHILE_IT_HANGS, quoting

@@ -1,10 +1,12 @@
-"""What is known of NVIDIA's faults: what each Xid means, and which drivers hang on which GPUs."""
+"""NVIDIA's driver and CUDA: their errors, what each Xid means, and which drivers hang on which GPUs."""
 
 import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .gpus import Gpu
+from ..model.events import Xid
+from ..model.gpus import Gpu
+from .base import Library, Meaning, Message
 
 # harmless: stops nothing by itself. job: ends one job's work on the device. device: outlasts the job.
 Harm = Literal["harmless", "job", "device", "unknown"]
@@ -20,10 +22,16 @@ RESET = "Stop every process on the GPU and run `sudo nvidia-smi --gpu-reset -i I
 REBOOT = "Reboot the node. If it happens again, have the GPU's power, cooling and seating checked."
 NO_P2P = "Run with `NCCL_P2P_DISABLE=1`, which is safe but slower."
 NO_IOMMU = f"Boot with `iommu=pt`, or switch the IOMMU (VT-d, AMD-Vi) off in the firmware. Until then: {NO_P2P}"
+KERNEL_FIX = (
+    "run with `CUDA_LAUNCH_BLOCKING=1` to see which line launches the kernel. If it is always this GPU, check "
+    "`dmesg -T | grep Xid` and reset it with `sudo nvidia-smi --gpu-reset`."
+)
+DRIVER_FILES = ("libcuda.", "libcudart")
 _RESTART = "Restart the job."
 _DEBUG = "Restart the job. A bug in a kernel is the usual cause: find it with `compute-sanitizer`."
 _SERVICE = f"{RESET} Then report the GPU to its vendor."
 _LINKS = f"{RESET} Then check its links with `nvidia-smi nvlink --errorcounters`."
+_IF_FATAL = "If the log calls it fatal: "
 _FOLLOW = "Look for another Xid just before it."
 
 _XIDS = {
@@ -47,14 +55,29 @@ _XIDS = {
     120: XidMeaning("an error in the GPU's firmware", "device", RESET),
     140: XidMeaning("a memory error that was not recovered", "device", _SERVICE),
     # The number alone does not say whether one of these was fatal.
-    **dict.fromkeys(range(144, 151), XidMeaning("an NVLink error", "unknown", f"If the log calls it fatal: {_LINKS}")),
+    **dict.fromkeys(range(144, 151), XidMeaning("an NVLink error", "unknown", _IF_FATAL + _LINKS)),
     154: XidMeaning("the driver changed its recovery advice", "harmless", _FOLLOW),
 }
 _UNLISTED = XidMeaning("an error that hangdog does not know", "unknown", "Look it up in NVIDIA's Xid catalogue.")
+_SWITCH = XidMeaning("an NVSwitch error", "unknown", "Reboot the node, and have its NVSwitch checked.")
+_FATAL = re.compile(r"(?i)(?<!non)(?<!non-)fatal")
 
 
 def xid_meaning(code: int) -> XidMeaning:
     return _XIDS.get(code, _UNLISTED)
+
+
+def meaning_of(xid: Xid) -> XidMeaning:
+    """As `xid_meaning`, for one that has been seen: its line may settle what its number leaves open."""
+    meaning = _SWITCH if xid.switch else xid_meaning(xid.code)
+    if meaning.harm == "unknown" and any(_FATAL.search(quote.text) for quote in xid.quotes):
+        return XidMeaning(meaning.text, "device", meaning.action.removeprefix(_IF_FATAL))
+    return meaning
+
+
+def remedy_for(fault: str) -> str:
+    """What to do about a GPU of which the driver says this."""
+    return RESET if " reset" in fault or fault == "ERR!" else REBOOT
 
 
 def no_acs(bridges: Sequence[str]) -> str:
@@ -91,3 +114,24 @@ def bad_driver(gpus: Sequence[Gpu]) -> BadDriver | None:
 
 def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
+
+
+LIBRARY = Library(
+    name="CUDA",
+    checked="torch 2.11 on an H100; the faults by NVIDIA's documents alone",
+    messages=(
+        Message(
+            r"uncorrectable (ECC|NVLink) error|GPU is lost|hardware error",
+            Meaning.DIAGNOSIS,
+            "a GPU has failed",
+            "look for `Xid` in that node's `dmesg -T`, and restart without it.",
+            "gpu-fault",
+        ),
+        Message(
+            r"CUDA out of memory|CUDA error: out of memory",
+            Meaning.EXHAUSTED,
+            "GPU memory",
+            "use a smaller batch, gradient checkpointing or mixed precision.",
+        ),
+    ),
+)
