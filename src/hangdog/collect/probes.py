@@ -37,6 +37,7 @@ class Page:
         self._fd = os.open(path, os.O_RDONLY)
         self.inode = os.fstat(self._fd).st_ino
         self._revision = 0
+        self._dump_path = os.readlink(f"/proc/self/fd/{self._fd}").rpartition(wire.PAGE)[0] + wire.DUMP
 
     @property
     def progress(self) -> int:
@@ -44,8 +45,17 @@ class Page:
 
     @property
     def is_attended(self) -> bool:
-        """False once the process has exec'd another program, which ends the probe's thread and leaves its page."""
-        return os.path.exists(f"/proc/{self.pid}/task/{self.counters[wire.HELPER_TID] or self.pid}")
+        """Whether the probe's thread runs. An exec of another program ends it, and leaves the page."""
+        return os.path.exists(f"/proc/{self.pid}/task/{self.counters[wire.HELPER_TID]}")
+
+    def has_dump_file(self) -> bool | None:
+        """Whether the number that faulthandler writes to still leads to our file. None if we may not look."""
+        try:
+            return os.readlink(f"/proc/{self.pid}/fd/{self.counters[wire.DUMP_FD]}") == self._dump_path
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return None
 
     def refresh(self) -> None:
         data = os.pread(self._fd, wire.COUNTER_BYTES, 0)
@@ -86,15 +96,24 @@ class Probes:
 
     def refresh(self) -> None:
         for pid, page in list(self.pages.items()):
-            alive = os.path.exists(f"/proc/{pid}")
+            has_dump_file = page.has_dump_file()
+            alive = has_dump_file or os.path.exists(f"/proc/{pid}")
             page.refresh()
             self.saved |= page.counters[wire.SAVES] > 0
             if not alive:
                 self._retire(self.pages.pop(pid))
+            elif has_dump_file is False and page.counters[wire.DUMP_FD] and page.is_attended:
+                self._ask_to_mend(pid)
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
             for entry in entries:
                 if entry.name.endswith(wire.PAGE):
                     self._adopt(entry)
+
+    def _ask_to_mend(self, pid: int) -> None:
+        """Wake a probe whose descriptors the job has closed, without waiting for it."""
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            request = marshal.dumps({"ask": "mend"}, wire.MARSHAL_VERSION)
+            channel.sendto(request, socket.MSG_DONTWAIT, self.file(pid, wire.SOCKET))
 
     def _adopt(self, entry: os.DirEntry[str]) -> None:
         pid = int(entry.name.removesuffix(wire.PAGE))

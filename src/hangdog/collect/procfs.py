@@ -126,11 +126,15 @@ def catches(pid: int, number: int) -> bool:
     return _in_mask(pid, "SigCgt", number)
 
 
+def blocks(pid: int, tid: int, number: int) -> bool:
+    return _in_mask(f"{pid}/task/{tid}", "SigBlk", number)
+
+
 def is_pending(pid: int, number: int) -> bool:
     return _in_mask(pid, "ShdPnd", number)
 
 
-def _in_mask(pid: int, name: str, number: int) -> bool:
+def _in_mask(pid: int | str, name: str, number: int) -> bool:
     mask = re.search(rf"^{name}:\s+(\w+)", read(f"/proc/{pid}/status") or "", re.M)
     return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
 

@@ -2,6 +2,12 @@
 
 It is started through `_thread`, so that `threading.enumerate()` does not show it, and with every signal
 blocked, so that it never takes one meant for the job.
+
+Its stack has a size of its own. After a fork, glibc gives a new thread the stack, and with it the id, of a lost thread
+whose size fits best. If that were one of the job's, we would overwrite what the child still points to, and seem to own
+its locks. This way the helper of a child gets the stack of its parent's helper.
+
+If the job closes our socket, the call that sleeps on it keeps it alive until the next request. Then we make another.
 """
 
 from __future__ import annotations
@@ -11,8 +17,9 @@ import _socket
 import _thread
 import gc
 import marshal
+from time import sleep
 
-from . import cuda, hooks, look, page, wire
+from . import cuda, descriptors, dumps, hooks, look, page, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,8 +30,11 @@ LONGEST_REQUEST = 200_000
 SEND_TIMEOUT_S = 2
 START_WAIT_S = 0.1
 EXIT_WAIT_S = 3
+SETTLE_S = 0.5
+STACK_BYTES = (8 << 20) + (3 << 16)
 
 handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    "mend": lambda _: {},  # every request mends what the job has closed
     "survey": look.survey,
     "inspect": look.inspect,
     "syscalls": look.syscalls,
@@ -34,14 +44,15 @@ handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 }
 
 # Taken now, because gevent and eventlet replace them later.
-_start_thread, _allocate_lock = _thread.start_new_thread, _thread.allocate_lock
+_start_thread, _allocate_lock, _stack_size = _thread.start_new_thread, _thread.allocate_lock, _thread.stack_size
 
-_owned: page.Owned | None = None
+_owned: descriptors.Owned | None = None
 _busy = _allocate_lock()
 _job_thresholds: tuple[int, ...] | None = None
 
 
 def supervisor_lives(address: str) -> bool:
+    """Whether somebody has a socket at the supervisor's address."""
     knock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     try:
         return knock.connect_ex(address) == 0
@@ -50,18 +61,19 @@ def supervisor_lives(address: str) -> bool:
 
 
 def start(address: str) -> None:
-    global _owned
-    page.remove(address)
-    _owned = page.set_aside(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM).detach())
-    _with_socket(_owned, lambda channel: channel.bind(address))
-    _busy.acquire()
+    """Start the thread, with a socket at `address`."""
+    _listen(address)
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    jobs_stack_size = _stack_size(STACK_BYTES)
+    _busy.acquire()
     try:
-        _start_thread(_serve, (_owned, _busy))
+        _start_thread(_serve, (address, _busy))
     except BaseException:
         _busy.release()
+        _close()
         raise
     finally:
+        _stack_size(jobs_stack_size)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     # Until it has run once, the supervisor could not tell it from a thread of the job's.
     if _busy.acquire(timeout=START_WAIT_S):
@@ -75,19 +87,35 @@ def stop() -> None:
 
 def detach() -> None:
     """Let go of what belonged to the parent's helper, in a forked child."""
-    global _owned, _busy
+    global _busy
     _resume_collection()
     _busy = _allocate_lock()
-    if _owned:
-        _owned.close()
-    _owned = None
+    _close()
 
 
-def _with_socket(owned: page.Owned, action: Callable[[Any], Any]) -> Any:
-    """The descriptor is lent to a socket object for one call, so that no finalizer ever closes it."""
-    if not owned.intact():
+def _listen(address: str) -> None:
+    global _owned
+    descriptors.remove(address)
+    _owned = descriptors.set_aside(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM).detach())
+    _with_socket(lambda channel: channel.bind(address))
+
+
+def _close() -> None:
+    global _owned
+    closing, _owned = _owned, None
+    if closing:
+        closing.close()
+
+
+def _has_socket() -> bool:
+    return _owned is not None and _owned.intact()
+
+
+def _with_socket(action: Callable[[Any], Any]) -> Any:
+    """The result of `action(socket)`. The descriptor is only lent to that object, so that no finalizer closes it."""
+    if _owned is None or not _owned.intact():
         raise OSError("the job closed our socket")
-    channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, owned.fd)
+    channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, _owned.fd)
     try:
         channel.settimeout(None)
         return action(channel)
@@ -95,17 +123,33 @@ def _with_socket(owned: page.Owned, action: Callable[[Any], Any]) -> Any:
         channel.detach()
 
 
-def _serve(owned: page.Owned, busy: Any) -> None:
+def _serve(address: str, busy: Any) -> None:
     try:
         page.counters[wire.HELPER_TID] = _thread.get_native_id()
         busy.release()
         while True:
-            request, asker = _with_socket(owned, lambda channel: channel.recvfrom(LONGEST_REQUEST))
-            with busy:
-                reply = _answer(request)
-            hooks.attempt(_send, owned, reply, asker)  # the asker may have given up
-    except BaseException:
+            _serve_one(address, busy)
+    except BaseException as error:
+        hooks.count_failure("its thread", type(error).__name__)
+        _close()
+
+
+def _serve_one(address: str, busy: Any) -> None:
+    try:
+        request, asker = _with_socket(lambda channel: channel.recvfrom(LONGEST_REQUEST))
+    except OSError:
+        if _has_socket():
+            raise
+        sleep(SETTLE_S)  # the job is closing descriptors right now, and may count on the numbers that it gets next
+        _listen(address)
         return
+    with busy:
+        if not _has_socket():
+            _listen(address)
+        hooks.quietly(dumps.mend)
+        reply = _answer(request)
+    if asker:
+        hooks.attempt(_send, reply, asker)  # it may have given up
 
 
 def _answer(data: bytes) -> bytes:
@@ -122,13 +166,13 @@ def _answer(data: bytes) -> bytes:
         _resume_collection()
 
 
-def _send(owned: page.Owned, reply: bytes, asker: str) -> None:
+def _send(reply: bytes, asker: str) -> None:
     def send(channel: Any) -> None:
         channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, SEND_TIMEOUT_S.to_bytes(16, "little"))
         for start in range(0, len(reply) + 1, wire.CHUNK):
             channel.sendto(reply[start : start + wire.CHUNK], asker)
 
-    _with_socket(owned, send)
+    _with_socket(send)
 
 
 def _pause_collection() -> None:

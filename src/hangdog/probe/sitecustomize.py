@@ -10,10 +10,25 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
+def _in_main_interpreter():
+    # type: () -> bool
+    """Only there may a handler be set. Python tests that before the kernel refuses one for SIGKILL."""
+    signal = __import__("_signal")
+    try:
+        signal.signal(signal.SIGKILL, signal.SIG_DFL)
+    except ValueError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
 def _start():
     # type: () -> None
     if sys.version_info[:2] < (3, 9) or os.environ.get("HANGDOG_DISABLE") or "_hangdog" in sys.modules:
         return
+    if not _in_main_interpreter():
+        return  # the process has its probe, and a subinterpreter that ends with a thread alive aborts
     setting = sys.dont_write_bytecode
     sys.dont_write_bytecode = False  # the folder is ours, and compiling in every process would be slow
     try:

@@ -24,7 +24,8 @@ DUMP_SIGNAL = 61  # a real-time signal: jobs use USR1 and USR2 for checkpoints
 CHUNK = 60_000  # an answer comes in datagrams of this size, and a shorter one ends it
 
 # The page starts with 64-bit counters.
-STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES = range(6)
+STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES, DUMP_FD, OWNS_SIGNAL = range(8)
+LOST = -1  # as DUMP_FD: the job has closed it, and any request makes the helper open another. 0: there is none
 FIRST_LOADER = 8
 LOADERS = 16
 LOADER_SLOTS = 10
