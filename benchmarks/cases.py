@@ -24,6 +24,7 @@ def score(case, record=False, run=cases.run, **options):
     if record and outcome.incident:
         cases.record(case, folder, outcome.incident)
     verdict = outcome.report["verdict"] if outcome.report else "-"
+    verdict = "likely" if outcome.report and outcome.report["likely_hung"] else verdict
     took = "" if outcome.seconds is None else f"{outcome.seconds:.1f} s"
     detail = f"{'; '.join(outcome.faults)} (kept in {folder})" if outcome.faults else ""
     print(f"{'FAIL' if outcome.faults else 'ok':4} {case.name:52} {verdict:8} {took:>7}  {detail}", flush=True)

@@ -12,6 +12,7 @@ from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.processes import Exit, Process, Progress
 from hangdog.model.threads import Reach, Signal, Syscall, Thread
 from tests.support.cases import RECORDED, recorded
+from tests.support.evidence import SEEN_IN_FULL
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 
@@ -40,7 +41,16 @@ def jobs(draw):
 def process_of(plan, rank, groups, look):
     pid = 100 + rank
     main = Thread(pid, ident=1, state="S", switches=5, syscall=ASLEEP, stack=(Frame("/job/train.py", 9, "main"),))
-    process = Process(pid, "node", rank=rank, world_size=len(groups[0]), joined=True, probe="answered", threads=(main,))
+    process = Process(
+        pid,
+        "node",
+        rank=rank,
+        world_size=len(groups[0]),
+        joined=True,
+        probe="answered",
+        threads=(main,),
+        **SEEN_IN_FULL,
+    )
     process.progress = Progress(steps=3)
     memberships = {index: Membership(str(index), issued=6) for index, members in enumerate(groups) if rank in members}
     process.memberships = tuple(memberships.values())
@@ -97,7 +107,11 @@ def test_hung_exactly_when_a_living_rank_can_never_go_on(job):
     groups, plans = job
     living = {rank for rank, plan in enumerate(plans) if plan != "dead"}
     report = diagnose(evidence_of(groups, plans))
-    assert (report.verdict == "hung") == bool(living - ranks_that_can_go_on(groups, plans))
+    stuck = living - ranks_that_can_go_on(groups, plans)
+    assert (report.verdict == "hung" or report.likely_hung) == (bool(stuck) and "alarm" not in plans)
+    assert bool(report.way_out) == (bool(stuck) and "alarm" in plans)
+    if "starved" not in plans:  # nothing else takes a search to rule the heartbeat out
+        assert not report.likely_hung
     assert all(finding.evidence and finding.fix for finding in report.findings)
 
 

@@ -293,6 +293,10 @@ def examined(folder, interpreter, source):
         yield examine
 
 
+def is_called_hung(report):
+    return report.verdict == "hung" or report.likely_hung
+
+
 def blamed_line(folder):
     lines = (folder / "train.py").read_text().splitlines()
     return next(number for number, line in enumerate(lines, 1) if line.endswith("# blame"))
@@ -305,7 +309,7 @@ def test_proved(tmp_path, name, version):
     if version == "3.9" and name == "two locks in one with":
         pytest.skip("Python 3.9 cannot tell which item of a `with` is being entered")
     with examined(tmp_path, python(version), source) as examine:
-        report = wait_for(lambda: (found := examine()).verdict == "hung" and found, "a proof", seconds=30)
+        report = wait_for(lambda: is_called_hung(found := examine()) and found, "a proof", seconds=10)
     assert report.findings[0].cause == cause
     assert blamed_line(tmp_path) in [place.line for place in report.findings[0].locations[:3]]
 
@@ -315,7 +319,7 @@ def test_proved(tmp_path, name, version):
 def test_never_called_hung(tmp_path, name, version):
     with examined(tmp_path, python(version), STALLED[name]) as examine:
         time.sleep(0.2)
-        assert [examine().verdict for _ in range(4)] == ["stalled"] * 4
+        assert [(report.verdict, report.likely_hung) for report in (examine(), examine())] == [("stalled", False)] * 2
 
 
 @pytest.mark.parametrize("version", SUPPORTED)

@@ -25,6 +25,10 @@ HEALTHY_WITHIN_S = 240
 ATTACH_AFTER_S = 12
 
 
+def is_called_hung(report):
+    return report["verdict"] == "hung" or report.get("likely_hung", False)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -43,14 +47,14 @@ class Case:
     def faults(self, report):
         """What is wrong with a report on this job."""
         if self.healthy:
-            return ["false alarm"] if report and report["verdict"] == "hung" else []
+            return ["false alarm"] if report and is_called_hung(report) else []
         if not report or not report["findings"]:
             return ["no finding"]
         first, provable = report["findings"][0], self.truth.get("provable")
         ranks, guilty = set(first["ranks"]), set(self.truth.get("blame_ranks", ()))
         lines = {place["line"] for place in first["locations"][:3] if place["file"].endswith("train.py")}
         checks = {
-            f"verdict {report['verdict']}": provable is None or provable == (report["verdict"] == "hung"),
+            f"verdict {report['verdict']}": provable is None or provable == is_called_hung(report),
             f"cause {first['cause']}": first["cause"] in self.truth["causes"],
             f"ranks {sorted(ranks)}": not guilty or (ranks and ranks <= guilty),
             f"lines {sorted(lines)}": not self.blame_lines or lines & self.blame_lines,
@@ -110,9 +114,9 @@ def run(case, folder, **options):
         wait_until(job, lambda: False, 3)  # a stall may be followed at once by its proof
         report = job.reports()[-1]
         outcome = Outcome(case.faults(report), report, job.incidents()[-1], took())
-        if report["verdict"] != "hung":
+        if not is_called_hung(report):
             job.process.terminate()
-        if job.wait() != 124 and report["verdict"] == "hung":
+        if job.wait() != 124 and is_called_hung(report):
             outcome.faults.append(f"exit {job.wait()}")
         outcome.faults += ["processes left behind"] if job.survivors() else []
         return outcome

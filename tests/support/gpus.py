@@ -12,6 +12,7 @@ from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.gpus import Gpu
 from hangdog.model.processes import Process, Progress
 from hangdog.model.threads import NativeCall, Thread
+from tests.support.evidence import SEEN_IN_FULL
 
 NOW = 1_800_000_000
 C10D = "/venv/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py"
@@ -65,6 +66,7 @@ def rank(number, *entries, stack=(ITEM,), call=("item", 15.0), thread=None, side
         "gpus": (f"GPU-{number}",),
         "progress": Progress(steps=6),
         "descriptors": {},
+        **SEEN_IN_FULL,
     }
     return Process(100 + number, **usual | fields)
 

@@ -8,6 +8,7 @@ from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Series, Snapshot
 from hangdog.model.processes import Descriptor, Loader, Process, Progress
 from hangdog.model.threads import Call, Fetch, Hold, Lock, Syscall, Thread
+from tests.support.evidence import SEEN_IN_FULL
 
 PER_NODE, STAGES, CULPRIT = 8, 4, 412
 CAUSES = {"loader": "lock-cycle", "mismatch": "collective-mismatch", "rendezvous": "rendezvous-incomplete"}
@@ -29,6 +30,7 @@ ASLEEP, POLLING = Syscall("futex", False, address=1 << 40, shared=False), Syscal
 
 def thread(tid, name, stack=(), syscall=ASLEEP, **more):
     ident = 139_000_000_000_000 + tid if stack else None
+    more |= {"native": not stack}
     return Thread(
         tid, name, ident, "S", switches=1000 + tid, cpu_s=12.5, io_bytes=4096, syscall=syscall, stack=stack, **more
     )
@@ -99,7 +101,7 @@ class LargeJob:
         side = [thread(pid + 10 + n, name) for n, name in enumerate(NATIVE)]
         side += [thread(pid + 20 + n, "QueueFeederThread", FEEDER, origin=FETCH) for n in (0, 1)]
         loader = Loader(OUTER[-1:], OUTER[-1:], 5000, 2, training=True, passes=1, served=901, total=901)
-        common = {"node": f"node{node}", "name": "python train.py", "probe": "answered", "rss": 1 << 31}
+        common = {"node": f"node{node}", "name": "python train.py", "probe": "answered", "rss": 1 << 31} | SEEN_IN_FULL
         yield Process(
             pid,
             rank=rank,

@@ -21,7 +21,15 @@ def stacks_in(survey: Message) -> list[Stack]:
     return [msgspec.convert(thread["stack"], Stack) for thread in survey["threads"]]
 
 
-def apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -> dict[str, str]:
+def apply(view: KernelView, survey: Message, inspection: Message | None, groups: dict[str, Group]) -> None:
+    """Add both answers to the view, and the process's groups to `groups`."""
+    view.process.probe = "answered"
+    keys = _apply_survey(view, survey, groups)
+    if inspection:
+        _apply_inspection(view, inspection, keys)
+
+
+def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -> dict[str, str]:
     """Returns the key in `groups` for each of this process's own group names."""
     process = view.process
     by_tid = {thread.tid: thread for thread in process.threads}
@@ -35,10 +43,12 @@ def apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) ->
         thread.ident, thread.stack = told["ident"], stack
         thread.name = scrub(told["name"]) or thread.name
         thread.origin = msgspec.convert(told["origin"], Stack)
+    for thread in by_tid.values():
+        thread.native = thread.ident is None and thread.tid != process.pid
     process.threads = tuple(by_tid.values())
     process.ended_threads = msgspec.convert(survey["ended_threads"], tuple[PastThread, ...])
     scrub_names(process.ended_threads)
-    process.alarm |= survey["alarm"]
+    process.alarm = survey["alarm"] or process.alarm
     process.frameworks = tuple(survey["modules"])
     process.errors += tuple(map(read_error, survey["handling"]))
     return apply_groups(process, survey["distributed"], groups)
@@ -50,16 +60,16 @@ def owner_of_stack(ident: int, view: KernelView, candidates: set[int]) -> int | 
     return depths.get(min((depth for depth in depths if 0 < depth < DEEPEST_STACK_BYTES), default=0))
 
 
-def apply_inspection(view: KernelView, inspection: Message, group_keys: dict[str, str]) -> None:
-    view.process.handled = frozenset(inspection["handled"])
-    view.process.handles_children = inspection["handles_children"]
+def _apply_inspection(view: KernelView, inspection: Message, group_keys: dict[str, str]) -> None:
+    process = view.process
+    process.handlers, process.callbacks = _reach(view, inspection["handlers"]), _reach(view, inspection["callbacks"])
+    process.handled = process.handlers.objects if process.handlers else frozenset()
+    process.handles_children = inspection["handles_children"]
     for thread in view.process.threads:
         told = inspection["threads"].get(thread.ident)
         if told is None or not thread.stack:
             continue
-        if told["reach"]:
-            semaphores = [view.memory.semaphore_at(handle) for handle in told["reach"]["handles"]]
-            thread.reach = msgspec.convert({**told["reach"], "semaphores": list(filter(None, semaphores))}, Reach)
+        thread.reach = _reach(view, told["reach"])
         if told["at"] != msgspec.structs.astuple(thread.stack[0]):
             continue  # it has moved since its stack was taken
         for subject in told["subjects"]:
@@ -73,6 +83,13 @@ def apply_inspection(view: KernelView, inspection: Message, group_keys: dict[str
             Hold(hold["id"], Frame(*hold["frame"]), view.memory.semaphore_at(hold["handle"] or 0))
             for hold in told["holds"]
         )
+
+
+def _reach(view: KernelView, told: Message | None) -> Reach | None:
+    if told is None:
+        return None
+    semaphores = [view.memory.semaphore_at(handle) for handle in told["handles"]]
+    return msgspec.convert({**told, "semaphores": list(filter(None, semaphores))}, Reach)
 
 
 def _apply_joining(process: Process, call: Message) -> None:

@@ -15,7 +15,7 @@ from typing import TypeVar
 import psutil
 
 from ..deadline import each_within, within
-from ..libraries.cpython import is_multiprocessing
+from ..libraries.cpython import FORK_SERVER, is_multiprocessing
 from ..model.base import UsageError
 from ..model.evidence import FORMAT, Evidence, Snapshot
 from ..model.processes import Process
@@ -189,6 +189,8 @@ def _add_stacks(process: Process, spied: Sequence[pyspy.SpiedThread]) -> None:
         thread.ident, thread.stack = told.thread_id, told.stack
         if thread.tid != process.pid:  # the kernel's name for a main thread tells what the process is for
             thread.name = told.name or thread.name
+    for thread in by_tid.values():
+        thread.native = bool(spied) and thread.ident is None and thread.tid != process.pid
     process.threads = tuple(by_tid.values())
 
 
@@ -198,7 +200,7 @@ def _adopt_from_forkservers(processes: Sequence[Process]) -> None:
         for process in processes
         if process.main
         and not process.multiprocessing
-        and any(frame.file.endswith("multiprocessing/forkserver.py") for frame in process.main.stack[:2])
+        and any(frame in FORK_SERVER for frame in process.main.stack[:2])
     }
     for process in processes:
         if process.parent in servers:

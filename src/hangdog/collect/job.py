@@ -11,7 +11,9 @@ from collections.abc import Collection, Iterable, Iterator
 import msgspec
 
 from ..deadline import each_within
-from ..libraries import TELLING_MODULES, role_on
+from ..libraries import TELLING_MODULES, native_role, role_on
+from ..libraries.base import Role
+from ..libraries.torch_data import runs_worker
 from ..model.base import Frame, Source, Stack
 from ..model.collectives import Group
 from ..model.evidence import Snapshot
@@ -50,7 +52,7 @@ class JobReader:
         closely = {pid for pid in awake if thorough or mains[pid].state != "R" or pid in spinning}
         surveys = self._survey(awake, closely, thorough)
         answered = {pid: survey for pid, survey in surveys.items() if survey}
-        inspections = self._inspect({pid: survey for pid, survey in answered.items() if pid in closely})
+        inspections = self._inspect({pid: survey for pid, survey in answered.items() if pid in closely}, thorough)
 
         read = each_within(PROC_S, lambda pid: procfs.read_process(pid, self.node), mains)
         views = {pid: view for pid, view in read.items() if view}
@@ -60,25 +62,31 @@ class JobReader:
         groups: dict[str, Group] = {}
         for pid, view in views.items():
             self._add_notes(view.process, answered.get(pid))
-            if pid in answered and not view.process.exit:
-                view.process.probe = "answered"
-                keys = answers.apply_survey(view, answered[pid], groups)
-                if inspection := inspections.get(pid):
-                    answers.apply_inspection(view, inspection, keys)
-            elif not view.process.exit:
-                view.process.alarm |= procfs.may_have_alarm(pid)
-                if pid in surveys or (pid in self.probes.pages and pid not in awake):
-                    view.process.probe = "silent"
-                    if self._may_signal:
-                        signalled.add_stacks(view.process, self.probes, stalled)
+            if view.process.exit:
+                continue
+            if pid in answered:
+                answers.apply(view, answered[pid], inspections.get(pid), groups)
+            else:
+                self._add_outside_view(view.process, pid in surveys or pid not in awake, stalled)
         processes = {pid: view.process for pid, view in views.items()}
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
-        gaps = [f"/proc/{pid} did not answer within {PROC_S:g} s." for pid in mains.keys() - read.keys()]
-        if any(view.syscalls_denied for view in views.values()):
+        gaps = self._gaps(mains.keys() - read.keys(), views.values())
+        return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
+
+    def _add_outside_view(self, process: Process, gave_no_answer: bool, stalled: bool) -> None:
+        procfs.add_handlers(process)
+        if gave_no_answer and process.pid in self.probes.pages:
+            process.probe = "silent"
+            if self._may_signal:
+                signalled.add_stacks(process, self.probes, stalled)
+
+    def _gaps(self, unread: Iterable[int], views: Iterable[KernelView]) -> tuple[str, ...]:
+        gaps = [f"/proc/{pid} did not answer within {PROC_S:g} s." for pid in unread]
+        if any(view.syscalls_denied for view in views):
             gaps.append("Some system calls could not be read from /proc, so waits in those processes prove nothing.")
         gaps += notes.failures([*self.probes.pages.values(), *self.probes.departed])
-        return Snapshot(time.time(), tuple(processes.values()), groups, gaps=(*gaps, *self._source.gaps.values()))
+        return (*gaps, *self._source.gaps.values())
 
     def sources(self, snapshots: Iterable[Snapshot]) -> dict[str, Source]:
         frames = (frame for snapshot in snapshots for p in snapshot.processes for s in _stacks(p) for frame in s)
@@ -92,7 +100,7 @@ class JobReader:
         again = _usable(self.probes.ask(dict.fromkeys(ranks, request), SLOW_ANSWER_S))
         return surveys | {pid: survey for pid, survey in again.items() if survey}
 
-    def _inspect(self, surveys: dict[int, Message]) -> dict[int, Message | None]:
+    def _inspect(self, surveys: dict[int, Message], thorough: bool) -> dict[int, Message | None]:
         frames = {
             pid: {frame for stack in answers.stacks_in(survey) for frame in stack} for pid, survey in surveys.items()
         }
@@ -101,7 +109,8 @@ class JobReader:
             pid: {
                 "ask": "inspect",
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
-                "reach": [thread["ident"] for thread in survey["threads"] if _is_side_thread(thread, pid, survey)],
+                "reach": [thread["ident"] for thread in _worth_searching(pid, survey, thorough)],
+                "callbacks": thorough and _may_run_callbacks(pid, survey),
             }
             for pid, survey in surveys.items()
         }
@@ -171,13 +180,23 @@ def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
     return {pid: None if reply is None or "failed" in reply else reply for pid, reply in replies.items()}
 
 
-def _is_side_thread(thread: Message, pid: int, survey: Message) -> bool:
-    """A trainer's main thread is taken to reach everything, and so is a loader worker's."""
-    if thread["tid"] != pid:
-        return role_on(msgspec.convert(thread["stack"], Stack)) is None
-    is_loader_worker = any(function == "_worker_loop" for _, _, function in thread["stack"])
-    trains = survey["steps"] or "rank" in survey["notes"]
-    return survey["notes"].get("parent") != os.getpid() and not (is_loader_worker or trains)
+def _worth_searching(pid: int, survey: Message, thorough: bool) -> Iterator[Message]:
+    """The threads whose reach can matter. A trainer's main thread is taken to reach everything, as is a worker's."""
+    trains = survey["steps"] or "rank" in survey["notes"] or survey["notes"].get("parent") == os.getpid()
+    for thread, stack in zip(survey["threads"], answers.stacks_in(survey), strict=True):
+        role = role_on(stack)
+        if thread["tid"] == pid and (trains or runs_worker(stack)):
+            continue
+        if role is None or (thorough and role is Role.TRACKER):
+            yield thread
+
+
+def _may_run_callbacks(pid: int, survey: Message) -> bool:
+    """Whether any thread may have to be ruled out. The search touches every object, so it is not made for nothing."""
+    searched = {thread["tid"] for thread in _worth_searching(pid, survey, thorough=False)}
+    python = {pid, survey["helper"], *(thread["tid"] for thread in survey["threads"])}
+    natives = [tid for tid, name in procfs.thread_names(pid).items() if tid not in python and not native_role(name)]
+    return bool(searched - {pid}) or not all(procfs.sleeps_for_good(pid, tid) for tid in (*natives, *searched))
 
 
 def _stacks(process: Process) -> Iterator[tuple[Frame, ...]]:

@@ -10,11 +10,15 @@ from dataclasses import dataclass, field
 import psutil
 
 from ..model.processes import Descriptor, Exit, Process
-from ..model.threads import Thread
+from ..model.threads import Reach, Thread
 from ..probe import wire
 from . import syscalls
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+# Python and torch catch these in any job, to end it or to print its stacks. The C library keeps two for itself.
+_USUALLY_CAUGHT = {signal.SIGINT, signal.SIGTERM, signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
+_USUALLY_CAUGHT |= {signal.SIGABRT}
+_RESERVED = (32, 33, wire.DUMP_SIGNAL)
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -112,36 +116,54 @@ def read_process(pid: int, node: str) -> KernelView | None:
         process.exit = Exit(code=os.waitstatus_to_exitcode(found.exit_status))
         return KernelView(process)
     process.threads = threads
-    view = KernelView(process, syscalls.MemoryMap(read(f"{folder}/maps") or ""))
+    maps, timers = read(f"{folder}/maps"), read(f"{folder}/timers")
+    view = KernelView(process, syscalls.MemoryMap(maps or ""))
     view.add_syscalls(lambda tid: read(f"{folder}/task/{tid}/syscall"))
-    process.semaphores = view.memory.semaphores()
-    process.alarm = bool(read(f"{folder}/timers"))
+    process.semaphores = view.memory.semaphores() if maps else None
+    process.alarm = None if timers is None else bool(timers)
     in_use = {fd for thread in threads if thread.syscall for fd in thread.syscall.fds}
     if os.access(f"{folder}/fd", os.R_OK):
         process.descriptors = dict(_descriptors(folder, in_use | {0}))
     return view
 
 
+def sleeps_for_good(pid: int, tid: int) -> bool:
+    """Whether a thread is in a system call that has no time-out."""
+    call = syscalls.decode(read(f"/proc/{pid}/task/{tid}/syscall") or "", syscalls.MemoryMap(""))
+    return call is not None and call.timed is False
+
+
+def thread_names(pid: int) -> dict[int, str]:
+    """The kernel's name for each thread."""
+    return {int(tid): (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in _listing(f"/proc/{pid}/task")}
+
+
 def catches(pid: int, number: int) -> bool:
-    return _in_mask(pid, "SigCgt", number)
+    return number in (_signals(pid, "SigCgt") or ())
 
 
 def blocks(pid: int, tid: int, number: int) -> bool:
-    return _in_mask(f"{pid}/task/{tid}", "SigBlk", number)
+    return number in (_signals(f"{pid}/task/{tid}", "SigBlk") or ())
 
 
 def is_pending(pid: int, number: int) -> bool:
-    return _in_mask(pid, "ShdPnd", number)
+    return number in (_signals(pid, "ShdPnd") or ())
 
 
-def _in_mask(pid: int | str, name: str, number: int) -> bool:
+def _signals(pid: int | str, name: str) -> set[int] | None:
     mask = re.search(rf"^{name}:\s+(\w+)", read(f"/proc/{pid}/status") or "", re.M)
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+    return {bit + 1 for bit in range(64) if int(mask[1], 16) >> bit & 1} if mask else None
 
 
-def may_have_alarm(pid: int) -> bool:
-    """From outside, a handler is the only sign of one."""
-    return catches(pid, signal.SIGALRM)
+def add_handlers(process: Process) -> None:
+    """Say what shows from outside of a process's signal handlers: which signals have none, and nothing more."""
+    caught = _signals(process.pid, "SigCgt")
+    if caught is None or signal.SIGALRM in caught:  # a handler is the only sign of an alarm
+        process.alarm = process.alarm or None
+    if caught is not None and signal.SIGCHLD not in caught:
+        process.handles_children = False
+    if caught is not None and not caught.difference(_USUALLY_CAUGHT, _RESERVED, [signal.SIGCHLD]):
+        process.handlers = Reach(complete=True)
 
 
 def environment(pid: int) -> dict[str, str]:

@@ -13,6 +13,9 @@ def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mappi
     claims = {}
     for pid, process in processes.items():
         own = variables.get(pid, {})
+        if pid in variables:
+            allowed, used = (own.get(name, 0) for name in wire.RESTART_VARIABLES)
+            process.restarts_left = allowed - used
         names = next((pair for pair in wire.RANK_VARIABLES if pair[0] in own), None)
         if names and process.rank is None and process.name.partition(" ")[0] not in _SHELLS:
             claims[pid] = (own[names[0]], own.get(names[1]))

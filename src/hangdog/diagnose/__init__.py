@@ -2,12 +2,14 @@
 
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
-from ..model.report import SCHEMA, MergedStack, Report, Verdict
+from ..model.report import SCHEMA, MergedStack, Report
 from . import causes, motion, overview
 from .causes import crash, gpu_faults
 from .devices import devices
 from .hindsight import diagnose_log
 from .job import JobIndex
+from .proof import wording
+from .proof.verdict import likely_stuck, prove
 from .proof.waits import build_graph
 
 
@@ -35,13 +37,14 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
 
     graph = build_graph(job, two_looks)
     stuck = [root for root in job.roots if root in graph.stuck]
-    glance = evidence.origin == "attach" and not stuck and not motion.is_moving(job)
-    report.verdict = _verdict(bool(stuck), evidence.overdue or glance)
+    proof = prove(job, graph, two_looks)
+    attached = evidence.origin == "attach"
+    glance = attached and not stuck and not motion.is_moving(job)
+    early = proof.grade or proof.way_out_is_known or (attached and stuck)
+    report.verdict = "stalled" if early or evidence.overdue or glance else "healthy"
     if report.verdict != "healthy":
         report.findings = causes.findings(job, graph, stuck or job.roots)
-    if stuck:
-        in_proof = (graph.waits[node] for node in graph.beyond(stuck) if node in graph.stuck)
-        report.assumptions = sorted({wait.assumption for wait in in_proof if wait.assumption})
+    wording.state(job, proof, report)
     report.positions = overview.positions(job, graph, report.findings[0] if report.findings else None)
     report.stacks = overview.merged_stacks(job, graph) if two_looks else []
     report.unseen = overview.unseen(job, graph)
@@ -55,7 +58,8 @@ def stuck_threads(evidence: Evidence) -> set[tuple[str, int]]:
     """The node and tid of each thread that is hung or likely hung, whether or not the job depends on it."""
     job = JobIndex(evidence)
     threads = [actor for process in job.now.processes if not process.exit for actor in job.actors(process)]
-    stuck = build_graph(job, two_looks=len(evidence.snapshots) > 1, also=threads).stuck
+    two_looks = len(evidence.snapshots) > 1
+    stuck = likely_stuck(build_graph(job, two_looks, also=threads), two_looks)
     return {(actor.process.node, actor.thread.tid) for actor in threads if actor in stuck}
 
 
@@ -70,7 +74,3 @@ def _faulty_nodes(job: JobIndex, report: Report) -> list[str]:
     first = report.findings[0]
     blamed = [each.host for each in first.processes] if first.cause in ("network-unreachable", "gpu-fault") else []
     return sorted({*blamed, *map(host_of, job.now.silent_nodes)} - {""})
-
-
-def _verdict(proved: bool, quiet: bool) -> Verdict:
-    return "hung" if proved else "stalled" if quiet else "healthy"

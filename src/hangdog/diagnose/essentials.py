@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from ..model.evidence import Evidence
 from ..model.processes import Process
-from .job import Actor, JobIndex
-from .proof.releasers import is_parked
+from .job import JobIndex
+from .proof.releasers import COMMUNICATE, INTERRUPT, Could, Releasers, is_parked
 from .proof.waits import build_graph
-from .proof.waits.collectives import WORLD, may_stand_in
+
+_NEEDS = (COMMUNICATE, INTERRUPT)
 
 
 def essentials(evidence: Evidence) -> Evidence:
@@ -25,15 +26,15 @@ def essentials(evidence: Evidence) -> Evidence:
 
 def _only_waits_for_others(job: JobIndex) -> bool:
     ranks = [root for root in job.roots if root.process.rank is not None]
-    stand_ins = [each for root in ranks for each in job.active(root.process)[1:] if may_stand_in(each, WORLD)]
-    job.roots = [*ranks, *stand_ins]
-    graph = build_graph(job, two_looks=False)
-    rest = (wait for node, wait in graph.waits.items() if isinstance(node, Actor) and node not in ranks)
+    releasers = Releasers(job, two_looks=False)
+    side = (each for root in ranks for each in job.active(root.process)[1:])
+    able = [each for each in side if any(isinstance(releasers.could(each, need), Could) for need in _NEEDS)]
+    graph = build_graph(job, two_looks=False, also=able)
     return (
         bool(ranks)
         and all(graph.waits[root].kind in ("collective", "p2p", "rendezvous") for root in ranks)
         and not any(root.process.handles_children for root in ranks)
-        and all(wait.may_move_because for wait in rest)
+        and all(graph.waits[each].may_move_because for each in able)
     )
 
 
@@ -44,6 +45,8 @@ def _is_idle(job: JobIndex, process: Process) -> bool:
 
 
 def _bare(job: JobIndex, process: Process) -> Process:
+    if process.rank is None:
+        return process
     busy = [a.thread for a in job.actors(process)[1:] if a.thread.state == "R" or not (a.is_inert or is_parked(a))]
     # Gloo's threads are read only for whether any of them moves bytes.
     gloo = [thread for thread in process.threads if "gloo" in thread.name and thread.tid != process.pid]

@@ -22,6 +22,7 @@ from . import (
     mmengine,
     nccl,
     nvidia,
+    openmp,
     storage,
     torch_core,
     torch_data,
@@ -38,12 +39,13 @@ MOST_REMEMBERED = 512
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate),
-    *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, cpython),
+    *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
 TELLING_MODULES = [module for library in LIBRARIES for module in library.modules]
 
 _PACKAGES = {package_of(package) for library in LIBRARIES for package in library.packages}
+_UNNAMED_THREADS = [pair for library in LIBRARIES for pair in library.unnamed_threads.items()]
 _ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
 
 
@@ -103,7 +105,8 @@ def role_of(process: Process, thread: Thread) -> Role | None:
         return role
     if thread.tid == process.pid:
         return Role.LAUNCHER if thread.name == launchers.AGENT_NAME and process.probe == "absent" else None
-    return _native_role(thread.name)
+    unnamed = (role for test, role in _UNNAMED_THREADS if thread.native and test(process, thread))
+    return native_role(thread.name) or next(unnamed, None)
 
 
 @once_per_stack
@@ -126,7 +129,8 @@ def _only_starts(frame: Frame) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _native_role(name: str) -> Role | None:
+def native_role(name: str) -> Role | None:
+    """The role of a thread that runs no Python, by the kernel's name for it."""
     return next((role for each in LIBRARIES for key, role in each.native_threads.items() if re.match(key, name)), None)
 
 

@@ -7,6 +7,8 @@ from enum import Enum
 
 from ..model.base import Frame, Stack
 from ..model.causes import Cause
+from ..model.processes import Process
+from ..model.threads import Thread
 from .paths import module_path
 
 
@@ -36,7 +38,9 @@ class Role(Enum):
     COMMUNICATION = "carries out collectives, and runs the callbacks of those that finish"
     LAUNCHER = "waits for its children, for as long as they take"
     WATCHDOG = "ends whatever outlasts its time limit"
-    UTILITY = "is a program that sends no signals"
+    SHELL = "runs other programs, and sets no alarm"
+    UTILITY = "is a program that only logs, passes data on or serves: it sends no signals, and nobody waits for its end"
+    TIMER = "is a program that only lets time pass"
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ class Library:
     modules: tuple[str, ...] = ()  # whose presence in a process shows that the job uses it
 
     native_threads: Mapping[str, Role] = field(default_factory=dict)  # by a pattern for the kernel's name
+    unnamed_threads: Mapping[Callable[[Process, Thread], bool], Role] = field(default_factory=dict)  # native ones
     threads: Mapping[Code, Role] = field(default_factory=dict)  # by the code that they were started on
     waiting_threads: Mapping[Callable[[Stack], object], Role] = field(default_factory=dict)  # by where they are now
     programs: Mapping[str, Role] = field(default_factory=dict)  # that are not Python, by name

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from ..model.base import Stack
+from ..model.threads import SignalKind
 from .base import Code, Library, Meaning, Message, Role
 
 THREADING = Code("threading.py")
@@ -43,6 +44,12 @@ _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py
 def is_multiprocessing(stack: Stack) -> bool:
     """Whether this is the main thread of a process that the multiprocessing module started."""
     return PROCESS_START.on(stack) is not None
+
+
+def built_on_condition(stack: Stack) -> SignalKind:
+    """What a thread that waits on a Condition is really waiting for."""
+    kinds: tuple[tuple[Code, SignalKind], ...] = ((QUEUE, "queue"), (FUTURE, "future"), (PROCESS_POOL, "pool result"))
+    return next((kind for code, kind in kinds if code.on(stack[:4])), "event")
 
 
 def is_polling(stack: Stack) -> bool:

@@ -1,5 +1,7 @@
 """The Gloo backend."""
 
+from ..model.processes import Process
+from ..model.threads import Thread
 from .base import Library, Meaning, Message, Role
 from .c10d import SAME_CALLS_FIX
 
@@ -7,9 +9,24 @@ WHY_IT_ABORTS = (
     "Gloo aborts like this, printing `op.preamble.length <= op.nbytes`, when ranks pass tensors of different sizes"
 )
 
+WORKERS_PER_GROUP = 2
+
+
+def _polls(thread: Thread) -> bool:
+    return thread.native and thread.syscall is not None and thread.syscall.kind == "poll" and bool(thread.syscall.timed)
+
+
+def _is_unnamed_loop(process: Process, thread: Thread) -> bool:
+    """Some releases name a group's workers, and leave the thread that polls its sockets with the process's name."""
+    if not _polls(thread) or any(each.name.startswith("gloo_") for each in process.threads):
+        return False
+    alike = sum(each.name == thread.name and _polls(each) for each in process.threads)
+    return alike * WORKERS_PER_GROUP <= sum(each.name.startswith("pt_gloo") for each in process.threads)
+
+
 LIBRARY = Library(
     name="Gloo",
-    checked="torch 2.13; 2.4 does not name its threads",
+    checked="torch 2.11 and 2.13; 2.4 does not name its threads",
     native_threads={"pt_gloo": Role.COMMUNICATION, "gloo_": Role.HOUSEKEEPING},
     messages=(
         Message(r"Socket closed|Read error|Application timeout caused pair closure", Meaning.PEER_GONE),
@@ -30,4 +47,5 @@ LIBRARY = Library(
             "network-unreachable",
         ),
     ),
+    unnamed_threads={_is_unnamed_loop: Role.HOUSEKEEPING},
 )

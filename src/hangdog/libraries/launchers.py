@@ -7,7 +7,7 @@ AGENT_NAME = "pt_elastic"
 _AGENT = "torch/distributed/elastic/agent/server/api.py"
 AWAITS_NODES = Code(_AGENT, "_rendezvous")
 _MONITOR = Code(_AGENT, "_invoke_run")
-_ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers", "_exit_barrier")
+_ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers", "_exit_barrier", "_rendezvous")
 
 
 def _monitors_workers(stack: Stack) -> bool:
@@ -26,7 +26,9 @@ LIBRARY = Library(
     waiting_threads={_monitors_workers: Role.LAUNCHER},
     programs={
         **dict.fromkeys(("mpirun", "mpiexec", "orted", "prterun", "prted", "uv", "micromamba", "pixi"), Role.LAUNCHER),
-        **dict.fromkeys(("tee", "cat", "grep", "tail", "sleep", "ts"), Role.UTILITY),
+        **dict.fromkeys(("sh", "bash", "dash", "zsh"), Role.SHELL),
+        **dict.fromkeys(("tee", "cat", "grep", "tail", "ts"), Role.UTILITY),
+        "sleep": Role.TIMER,
         "timeout": Role.WATCHDOG,
     },
     messages=(

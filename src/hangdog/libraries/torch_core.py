@@ -7,6 +7,7 @@ SAVE = Code("torch/", "save")
 BACKWARD = Code("torch/", "backward")
 SYNCHRONIZE = Code("torch/cuda/", "synchronize")
 COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
+SPAWN_JOIN = Code("torch/multiprocessing/spawn.py", "join")
 BUILD_LOCK = Code("torch/utils/file_baton.py")
 BUILDER = "ninja"
 BUILD_LOCK_FIX = (

@@ -6,12 +6,14 @@ import msgspec
 
 from .base import Record, Source, UsageError
 from .collectives import Group
+from .editions import from_first_edition
 from .events import AnyEvent
 from .gpus import Gpu
 from .nodes import Launch
 from .processes import Process
 
 FORMAT = 1
+EDITION = 2  # rises where a field that is left out changes its meaning; `editions` brings older evidence up to date
 
 # lines-missing: a rank may have printed more than was read. ranks-invented: their numbers are our own.
 GapKind = Literal["lines-missing", "ranks-invented"]
@@ -44,7 +46,7 @@ class Series(Record):
     gpu: str | None = None
 
 
-class Evidence(Record):
+class Evidence(Record, omit_defaults=False):
     format: int
     origin: Literal["run", "attach", "logs"]
     snapshots: tuple[Snapshot, ...] = ()  # oldest first
@@ -55,6 +57,7 @@ class Evidence(Record):
     overdue: bool = False  # the quiet has lasted long enough to be called a stall
     healed: bool = False  # the job has just mended a fault by itself, and this is the record of it
     exit_status: int | None = None  # set once the job has ended; negative for a signal
+    edition: int = EDITION
 
     @property
     def has_clock(self) -> bool:
@@ -79,13 +82,22 @@ def joined(earlier: Evidence, later: Evidence) -> Evidence:
 
 class _Stamp(msgspec.Struct):
     format: int
+    edition: int = 1
+
+
+def brought_up_to_date(evidence: Evidence, edition: int) -> Evidence:
+    if edition < EDITION:
+        for snapshot in evidence.snapshots:
+            for process in snapshot.processes:
+                from_first_edition(process)
+    return evidence
 
 
 def decode_evidence(data: bytes, name: str) -> Evidence:
     try:
-        found = msgspec.json.decode(data, type=_Stamp).format
-        if found > FORMAT:
-            raise UsageError(f"{name} has format {found} and this hangdog reads up to {FORMAT}: upgrade hangdog")
-        return msgspec.json.decode(data, type=Evidence)
+        stamp = msgspec.json.decode(data, type=_Stamp)
+        if stamp.format > FORMAT:
+            raise UsageError(f"{name} has format {stamp.format} and this hangdog reads up to {FORMAT}: upgrade hangdog")
+        return brought_up_to_date(msgspec.json.decode(data, type=Evidence), stamp.edition)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{name} is not hangdog evidence: {error}") from error

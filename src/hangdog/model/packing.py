@@ -11,7 +11,7 @@ import msgspec
 
 from .base import Stack
 from .collectives import Group
-from .evidence import FORMAT, Evidence
+from .evidence import FORMAT, Evidence, brought_up_to_date
 
 _Run = tuple[int, int, int]  # the arguments of `range`
 
@@ -22,6 +22,7 @@ class _Packed(msgspec.Struct):
     stacks: list[msgspec.Raw]
     uses: list[int]  # an index into `stacks` for each of `_places`
     ranks: dict[str, tuple[_Run, ...]]  # by group
+    edition: int = 1
 
 
 def pack(evidence: Evidence) -> bytes:
@@ -42,7 +43,7 @@ def pack(evidence: Evidence) -> bytes:
     try:
         for owner, field in places:
             setattr(owner, field, ())
-        return msgspec.json.encode(_Packed(FORMAT, bare, encoded, uses, ranks))
+        return msgspec.json.encode(_Packed(FORMAT, bare, encoded, uses, ranks, evidence.edition))
     finally:
         for (owner, field), stack in zip(places, stacks, strict=True):
             setattr(owner, field, stack)
@@ -70,7 +71,7 @@ class Unpacker:
                 snapshot.groups = {key: self._group(key, g, packed.ranks[key]) for key, g in snapshot.groups.items()}
         except (LookupError, ValueError) as error:
             raise msgspec.DecodeError("its tables of stacks and groups do not fit it") from error
-        return packed.bare
+        return brought_up_to_date(packed.bare, packed.edition)
 
     def _stack(self, data: bytes) -> Stack:
         if data not in self._stacks:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from .base import Quote, Record, Stack
 from .collectives import Membership
-from .threads import PastThread, Thread
+from .threads import PastThread, Reach, Thread
 
 ErrorKind = Literal["uncaught", "handling", "thread", "future", "feeder", "loader", "logged"]
 
@@ -118,10 +118,14 @@ class Process(Record):
     threads: tuple[Thread, ...] = ()
     ended_threads: tuple[PastThread, ...] = ()
     descriptors: dict[int, Descriptor] | None = None  # None: could not be read
-    semaphores: frozenset[str] = frozenset()  # shared between processes, by device and inode
-    alarm: bool = False  # an alarm or a POSIX timer may go off
-    handled: frozenset[int] = frozenset()  # objects that a signal handler of the job's own could release
-    handles_children: bool = False  # it has such a handler for SIGCHLD
+    # Each of the next six is None where it was not seen.
+    semaphores: frozenset[str] | None = None  # shared between processes, by device and inode
+    alarm: bool | None = None  # an alarm or a timer may go off
+    handlers: Reach | None = None  # what its signal handlers could do; `guessed` if it has any of its own
+    handles_children: bool | None = None  # it has a handler of its own for SIGCHLD
+    callbacks: Reach | None = None  # what the callbacks could do that native code and libraries hold for it
+    restarts_left: int | None = None  # how many more times its launcher would replace it
+    handled: frozenset[int] = frozenset()  # the objects of `handlers`, as the first edition of evidence has them
     progress: Progress | None = None
     memberships: tuple[Membership, ...] = ()
     gpus: tuple[str, ...] = ()  # UUIDs

@@ -1,6 +1,6 @@
 """One thread at one moment: what the kernel says of it, and the objects that its stack works on."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from .base import Frame, Quote, Record, Stack
 
@@ -80,6 +80,7 @@ class Handle(Subject, tag="handle"):
 
 
 AnySubject = Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
+S = TypeVar("S", bound=Subject)
 
 
 class Hold(Record):
@@ -99,7 +100,9 @@ class Reach(Record):
     semaphores: frozenset[str] = frozenset()
     raw_io: bool = False  # its code uses descriptors by number
     communicates: bool = False  # its code refers to a torch.distributed operation
-    interrupts: bool = False  # its code can signal a thread or kill a process
+    interrupts: bool = False  # its code can signal a thread, or end or replace a process
+    unlocks: bool = False  # its code releases locks by hand
+    guessed: bool = False  # it builds names at run time, or runs something else that could not be read
 
 
 class NativeCall(Record):
@@ -128,6 +131,14 @@ class Thread(Record):
     origin: Stack = ()  # where it was started
     tasks: tuple[Stack, ...] = ()  # where the tasks of its asyncio loop are suspended
     quotes: tuple[Quote, ...] = ()
+    native: bool = False  # its process's Python threads were listed, and it is none of them
+
+    def subject(self, kind: type[S]) -> S | None:
+        """The innermost of its subjects that is of this kind."""
+        for each in self.subjects:
+            if isinstance(each, kind):
+                return each
+        return None
 
 
 class PastThread(Record):

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from . import distributed, dumps, errors, family, forks, helper, hooks, look, page, progress, stacks, wire
+from . import callbacks, distributed, dumps, errors, family, forks, helper, hooks, look, page, progress, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def start(folder: str) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(helper.start, _file(wire.SOCKET))
-    for module in (dumps, errors, family, progress, distributed):
+    for module in (dumps, errors, family, progress, distributed, callbacks):
         hooks.quietly(module.install)
     return True
 

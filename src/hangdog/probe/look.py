@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-from . import distributed, errors, family, hooks, page, reach, stacks, subjects, wire
+from . import callbacks, distributed, errors, family, hooks, page, reach, stacks, subjects, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,10 +57,11 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "threads": threads,
         "ended_threads": list(started.values())[-8:],
         "children": dict(family.children),
-        "alarm": _signal.getitimer(_signal.ITIMER_REAL)[0] > 0,
+        "alarm": _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed,
         "modules": [name for name in request.get("modules", ()) if name in sys.modules],
         "handling": (hooks.attempt(_handled_by_main) or []) + (hooks.quietly(_failed_tasks) or []),
         "notes": dict(page.notes),
+        "helper": _thread.get_native_id(),
         "steps": page.counters[wire.STEPS],
         "distributed": hooks.quietly(distributed.answer, request) or {},
     }
@@ -95,24 +96,29 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
         for ident, stack in threads.items()
     }
     for ident, told in found.items():  # last, since it is slow enough for the threads to move meanwhile
-        told["reach"] = hooks.quietly(reach.search, threads[ident]) if ident in request["reach"] else None
-    handlers = _own_handlers()
+        told["reach"] = hooks.quietly(reach.of_thread, threads[ident]) if ident in request["reach"] else None
+    handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
     return {
         "threads": found,
-        "handled": hooks.quietly(reach.objects_behind, list(handlers.values())) or [],
-        "handles_children": _signal.SIGCHLD in handlers,
+        "handlers": hooks.quietly(_reach_of_handlers, handlers),
+        "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
+        "callbacks": hooks.quietly(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
     }
 
 
-def _own_handlers() -> dict[int, Any]:
-    """The job's signal handlers, without libraries' and without those that ask it to end."""
-    found = {}
-    for number in _signal.valid_signals() - {_signal.SIGTERM, _signal.SIGINT}:
-        handler = _signal.getsignal(number)
-        code = getattr(handler, "__code__", None)
-        if callable(handler) and not (code and stacks.is_installed(code.co_filename)):
-            found[number] = handler
-    return found
+def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:
+    """What the job's signal handlers could do. Those that ask it to end count only for what they plainly release."""
+    own = {number: handler for number, handler in handlers.items() if _is_the_jobs(handler)}
+    ending = reach.of_callables([own.pop(number, None) for number in (_signal.SIGTERM, _signal.SIGINT)])
+    found = reach.of_callables(list(own.values()))
+    return {**found, "objects": found["objects"] + ending["objects"], "guessed": bool(own)}
+
+
+def _is_the_jobs(handler: Any) -> bool:
+    """False for no handler, for Python's default, and for one of torch's that has no earlier one to pass on to."""
+    if type(handler) is type(frames) and str(handler.__module__).startswith("torch."):
+        return any(map(callable, gc.get_referents(*handler.__closure__ or ())))
+    return handler is not None and handler is not _signal.default_int_handler
 
 
 def socket_timeouts(request: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,22 @@
-"""Works out what a thread could still touch, so that a heartbeat does not count as a producer for every queue.
+"""Works out what a thread could still do, so that a heartbeat does not count as a producer for every queue.
 
-Python can reach anything from anywhere, so this is an estimate that errs towards "it can". It starts from
-the thread's variables and follows every reference. Globals, module attributes and methods are followed only
-where code that the thread could run names them; the code of the standard library, torch and numpy is not
-read, since it cannot name the job's objects.
+Python can get at anything from anywhere, so no answer here is certain. Following every reference is useless: through
+its globals, any function leads to the whole process. Tracing what a thread does would slow the job, and says nothing
+of what it will do next. So the search follows references as the thread's code could:
+
+- It starts from the variables of the thread's frames, and reads the code of each frame and function that it meets,
+  suspended generators and coroutines included.
+- An attribute of a module, or of one of the job's own objects, is followed once some code that was read names it.
+- An object that a library holds, or whose class extends a library's, is opened whole: the library may call any of it.
+- Imports inside functions lead to their modules. An import of the job's that has not happened yet ends the search.
+- If any code builds names at run time, a second round opens all that the first left shut.
+
+The standard library, torch, numpy and psutil are not read, since they cannot name the job's objects. What they, or
+native code, have been handed to call is the business of `callbacks`.
+
+The holes, which are why a verdict that rests on this is only likely: a value that is only on a running frame's
+operand stack or in a context variable, an object that native code holds and calls methods of, a finalizer of cyclic
+garbage, and an object in a container so long that it is only sampled.
 """
 
 from __future__ import annotations
@@ -13,27 +26,38 @@ import gc
 import sys
 import time
 
-from . import stacks
+from . import bytecode, ownership
 from .objects import LOCKS, BuiltinFunction, attribute, descriptor, is_a
+from .ownership import OWN, UNREAD, scope_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from types import CodeType
     from typing import Any
 
     from .subjects import Frames
 
 MOST_OBJECTS = 60_000
-MOST_CPU_S = 0.15
+MOST_CPU_S = 0.3
+SAMPLED = 100
 
-_Function = type(lambda: None)
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_Function = type(_words)
 _Module = type(sys)
-_Code = type((lambda: None).__code__)
-_Frame = type(sys._getframe())
-_ATOMS = frozenset((int, float, str, bytes, bool, complex, type(None), _Code, _Frame))
-_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set)
-_IMPLICIT = "call iter next enter exit getitem setitem getattr str repr len bool aenter aexit await del"
-_IMPLICIT_METHODS = frozenset([f"__{name}__" for name in _IMPLICIT.split()] + ["forward"])
+_Code = type(_words.__code__)
+_ATOMS = frozenset((int, float, str, bytes, bool, complex, type(None), _Code, type(sys._getframe())))
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset)
+_FRAME_OF = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
+# They keep arguments for a function of the job's, and call nothing on them.
+_CARRIERS = _words("method cell partial Thread Timer _WorkItem Process ForkProcess SpawnProcess ForkServerProcess")
+_PLAIN_BASES = _words("object ABC Generic Protocol")
+# What the libraries that are not read call on an object that they are given, besides its special methods.
+_PROTOCOLS = _words("forward write writelines flush read readline readinto close put put_nowait send set_result")
 
 _ROLES = (
     ("threading", "Condition", "waitable"),
@@ -43,202 +67,304 @@ _ROLES = (
     ("_io", "FileIO", "channel"),
     ("_socket", "socket", "channel"),
     ("multiprocessing.connection", "Connection", "channel"),
+    ("ctypes", "CDLL", "foreign"),
 )
-_RAW_IO = frozenset(("read", "write", "readv", "writev", "close", "fdopen", "dup2", "flock", "lockf", "fcntl"))
-_KILLS = frozenset(("kill", "killpg", "terminate", "send_signal", "alarm", "setitimer"))
-_INTERRUPTS = frozenset(("interrupt_main", "pthread_kill", "raise_signal", "PyThreadState_SetAsyncExc"))
+_RAW_IO = _words("read write readv writev close closerange fdopen dup2 flock lockf fcntl sendfile splice")
+_ENDS = _words(
+    "_exit execv execve execl execle execlp execlpe execvp execvpe kill killpg alarm setitimer interrupt_main "
+    "pthread_kill raise_signal pidfd_send_signal PyThreadState_SetAsyncExc _abort_process_group"
+)
+_ENDS_IN_OWN_CODE = _ENDS | _words("terminate send_signal abort destroy_process_group dump_traceback_later")
+_ENDING_COMMANDS = _words("kill pkill killall scancel scontrol qdel bkill kubectl")
+_RUNS_PROGRAMS = _words("subprocess system popen Popen check_call check_output create_subprocess_exec")
+_BUILDS_NAMES = _words("getattr vars __dict__ __getattribute__ methodcaller attrgetter getmembers")
+_FINDS_MODULES = _words("import_module __import__")
+_FINDS_ANYTHING = _words("get_objects get_referrers f_locals f_globals")
 _SILENT = ("get_", "is_", "_")  # get_rank, is_initialized, torch's own excepthook: these talk to nobody
-_GROUP_METHODS = frozenset(
-    ("allreduce", "allgather", "alltoall", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
-)
-
-
-def _unread(file: str) -> bool:
-    return stacks.is_standard(file) or (stacks.is_installed(file) and ("/torch/" in file or "/numpy/" in file))
-
-
-def _is_own(file: str) -> bool:
-    return not stacks.is_standard(file) and not stacks.is_installed(file)
+_GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather recv reduce scatter send backward")
 
 
 class _Search:
     def __init__(self) -> None:
-        self.seen: dict[int, Any] = {}
-        self.near: list[Any] = []  # code and what it names come first, in case the budget runs out
-        self.far: list[Any] = []
-        self.names: set[str] = set(_IMPLICIT_METHODS)
+        self.seen: dict[tuple[int, bool], Any] = {}
+        self.pending: list[tuple[Any, bool]] = []  # each with whether a library holds it
+        self.names: set[str] = set(_PROTOCOLS)
         self.opened: set[int] = set()
-        self.unnamed: dict[str, list[Any]] = {}  # attributes and methods that no code has named yet
-        self.kinds: dict[type, str] = {}
+        self.unnamed: dict[str, list[Any]] = {}  # attributes that no code has named yet
+        self.shut: list[Any] = []  # those of them that are the job's own
+        self.kinds: dict[type, tuple[str, bool]] = {}
         self.objects: set[int] = set()
-        self.fds: set[int] = set()
+        self.fds = {1, 2}  # anything may print
         self.semaphores: set[int] = set()
         self.flags: set[str] = set()
-        self.complete = True
         self.deadline = time.thread_time() + MOST_CPU_S
 
-    def run(self) -> None:
-        while self.near or self.far:
-            queue = self.near or self.far
-            value = queue.pop()
-            if type(value) not in _ATOMS and id(value) not in self.seen:
-                self.seen[id(value)] = value
-                self.visit(value, held=queue is self.far)
-                if not len(self.seen) % 256 and time.thread_time() > self.deadline:
-                    self.complete = False
-                    if self.near:
-                        self.flags.add("communicates")  # the code that is still unread might
-                    return
+    def push(self, values: Iterable[Any], handed: bool = False) -> None:
+        self.pending += [(value, handed) for value in values if type(value) not in _ATOMS]
 
-    def follow(self, values: list[Any]) -> None:
-        if len(self.seen) + len(self.far) + len(values) > MOST_OBJECTS:
-            if not _ATOMS.issuperset(map(type, values)):
-                self.complete = False
-        else:
-            self.far += values
+    def run(self) -> None:
+        while self.pending:
+            value, handed = self.pending.pop()
+            if (id(value), handed) not in self.seen and (id(value), True) not in self.seen:
+                self.seen[id(value), handed] = value
+                self.visit(value, handed)
+                if not len(self.seen) % 256 and (len(self.seen) > MOST_OBJECTS or time.thread_time() > self.deadline):
+                    self.flags.add("cut short")
+                    self.pending.clear()
+
+    def widen(self) -> None:
+        """The second round. Where only a library builds names, what it adds to the flags is merely suspected."""
+        if self.flags.isdisjoint(("builds names", "library builds names")):
+            return
+        before = set(self.flags)
+        while self.shut and "cut short" not in self.flags:
+            shut, self.shut = self.shut, []
+            self.push(shut)
+            self.run()
+        if "builds names" not in before and self.flags - before:
+            self.flags = before | self.flags & {"raw io", "unlocks"} | {"guessed"}
 
     def read(self, code: CodeType, scope: dict[str, Any]) -> None:
-        if not _unread(code.co_filename):
-            self.near += [scope[name] for name in code.co_names if name in scope]
-            watched = _INTERRUPTS if stacks.is_installed(code.co_filename) else _INTERRUPTS | _KILLS
-            if not watched.isdisjoint(code.co_names):
-                self.flags.add("interrupts")
-            if "torch.distributed" in code.co_names:
-                self.flags.add("communicates")
-            self.learn(code.co_names)
-            for inner in code.co_consts:
-                if type(inner) is _Code:
-                    self.read(inner, scope)
+        owner = ownership.of_file(code.co_filename)
+        if owner == UNREAD:
+            return
+        names = code.co_names
+        self.push(scope[name] for name in names if name in scope)
+        self.learn(names)
+        self.learn([each for each in code.co_consts if type(each) is str and each.isidentifier()])
+        for name in bytecode.imports(code):
+            self.follow_import(name, scope, required=owner == OWN)
+        if owner == OWN:
+            self.judge_own(code, scope)
+        else:
+            self.flag_if("interrupts", _ENDS, names)
+            self.flag_if("library builds names", _BUILDS_NAMES, names)
+        for inner in code.co_consts:
+            if type(inner) is _Code:
+                self.read(inner, scope)
 
-    def learn(self, names: tuple[str, ...]) -> None:
-        self.names.update(names)
+    def flag_if(self, flag: str, telling: Iterable[str], names: Iterable[str]) -> None:
+        if not frozenset(telling).isdisjoint(names):
+            self.flags.add(flag)
+
+    def judge_own(self, code: CodeType, scope: dict[str, Any]) -> None:
+        names, read = code.co_names, bytecode.globals_read(code)
+        constants = [each for group in code.co_consts for each in (group if type(group) is tuple else (group,))]
+        commands = [word for each in constants if type(each) is str for word in each.split()[:1]]
+        self.flag_if("interrupts", _ENDS_IN_OWN_CODE, names)
+        self.flag_if("interrupts", _ENDING_COMMANDS, commands)
+        self.flag_if("communicates", ("_c10d_functional", "c10d"), names)
+        self.flag_if("unlocks", ("release",), names)
+        self.flag_if("guessed", _RUNS_PROGRAMS, names)
+        self.flag_if("builds names", _BUILDS_NAMES | _FINDS_MODULES, names)
+        self.flag_if("cut short", _FINDS_ANYTHING, names)
+        self.flag_if("cut short", ("eval", "exec"), read)
+        if "globals" in read:
+            self.flags.add("builds names")
+            self.open(scope, own=True)
+        if not _FINDS_MODULES.isdisjoint(names):
+            self.open_own_modules()
+
+    def follow_import(self, name: str, scope: dict[str, Any], required: bool) -> None:
+        package = str(scope.get("__package__") or "").split(".")
+        above = [".".join(package[:depth]) for depth in range(1, len(package) + 1)]
+        candidates = [name, *(f"{each}.{name}".rstrip(".") for each in above)]
+        found = [sys.modules[each] for each in candidates if each in sys.modules]
+        top = name.partition(".")[0]
+        self.push([*found, sys.modules.get(top)])
+        if required and not found and top not in getattr(sys, "stdlib_module_names", ()):
+            self.flags.add("cut short")
+
+    def learn(self, names: Iterable[str]) -> None:
         for name in names:
-            self.near += self.unnamed.pop(name, ())
+            if name not in self.names:
+                self.names.add(name)
+                self.push(self.unnamed.pop(name, ()))
 
-    def open(self, owner: Any) -> None:
-        if id(owner) not in self.opened:
-            self.opened.add(id(owner))
-            for name, value in list(object.__getattribute__(owner, "__dict__").items()):
-                (self.near if name in self.names else self.unnamed.setdefault(name, [])).append(value)
+    def open(self, scope: Any, own: bool, identity: Any = None) -> None:
+        key = id(scope if identity is None else identity)
+        if key in self.opened:
+            return
+        self.opened.add(key)
+        for name, value in list(scope.items()):
+            if type(value) in _ATOMS or type(name) is not str:
+                continue
+            special = name.startswith("__") and name.endswith("__")
+            if name in self.names or (special and identity is not None and (own or name != "__init__")):
+                self.pending.append((value, False))
+            elif not special:
+                self.unnamed.setdefault(name, []).append(value)
+                if own:
+                    self.shut.append(value)
 
-    def visit(self, value: Any, held: bool) -> None:
+    def open_own_modules(self) -> None:
+        for scope in ownership.module_scopes():
+            if ownership.of_scope(scope) == OWN:
+                self.open(scope, own=True)
+
+    def visit(self, value: Any, handed: bool) -> None:
         kind = type(value)
         container = next((each for each in _CONTAINERS if issubclass(kind, each)), None)
-        if container and container.__len__(value) > MOST_OBJECTS:
-            # Touching every item would also copy the pages that a forked worker shares with its parent.
-            items = dict.values(value) if container is dict else container.__iter__(value)
-            self.complete &= all(type(item) in _ATOMS for _, item in zip(range(100), items))
+        if value is sys.modules:
+            self.open_own_modules()
+        elif container and container.__len__(value) > MOST_OBJECTS:
+            self.sample(value, container)
         elif kind in _CONTAINERS:
-            self.follow(gc.get_referents(value))
-        elif held and kind in (_Function, BuiltinFunction) and value.__name__ in _KILLS | _INTERRUPTS:
-            self.flags.add("interrupts")  # a callback, as in Timer(20, child.kill)
+            self.push(gc.get_referents(value), handed)
         elif kind is _Function:
             self.function(value)
         elif issubclass(kind, _Module):
-            self.open(value)
+            self.open(scope_of(value), own=ownership.of_scope(scope_of(value)) == OWN)
         elif issubclass(kind, type):
             self.open_class(value, whole=True)
         elif kind is BuiltinFunction:
             self.builtin(value)
-        elif issubclass(kind, _weakref.ReferenceType):
-            self.far.append(_weakref.ReferenceType.__call__(value))
+        elif kind.__name__ in _FRAME_OF and kind.__module__ == "builtins":
+            self.suspended(value)
         else:
-            self.instance(value)
+            self.instance(value, handed)
+
+    def sample(self, value: Any, container: Any) -> None:
+        """Touching every item would also copy the pages that a forked worker shares with its parent."""
+        items = dict.values(value) if container is dict else container.__iter__(value)
+        plain = all(type(item) in _ATOMS for _, item in zip(range(SAMPLED), items))
+        self.flags.add("guessed" if plain else "cut short")
 
     def function(self, function: Any) -> None:
-        module = str(function.__module__)
-        if module.startswith("torch.distributed") and not function.__name__.startswith(_SILENT):
+        module, name = str(function.__module__), function.__name__
+        if module.startswith("torch.distributed") and not name.startswith(_SILENT):
             self.flags.add("communicates")
+        if name in _ENDS_IN_OWN_CODE and ownership.of_file(function.__code__.co_filename) == UNREAD:
+            self.flags.add("interrupts")  # handed over, as in Timer(20, child.kill)
+        if module.startswith("asyncio") and name == "_sighandler_noop":
+            self.flags.add("raw io")  # the signal itself writes to the loop's socket
         self.read(function.__code__, function.__globals__)
-        self.follow([function.__closure__, function.__defaults__, function.__kwdefaults__])
+        self.push([function.__closure__, function.__defaults__, function.__kwdefaults__, *vars(function).values()])
 
     def builtin(self, function: Any) -> None:
-        owner = function.__self__
+        owner, name = function.__self__, function.__name__
         if type(owner) is not _Module:
-            self.near.append(owner)
-        elif owner.__name__ in ("posix", "fcntl") and function.__name__ in _RAW_IO:
-            self.flags.add("raw_io")
+            self.push([owner])
+            self.flag_if("unlocks", ("release",), [name])
+        elif owner.__name__ in ("posix", "fcntl", "_signal", "_thread"):
+            self.flag_if("raw io", _RAW_IO, [name])
+            self.flag_if("interrupts", _ENDS_IN_OWN_CODE, [name])
+            self.flag_if("guessed", _RUNS_PROGRAMS, [name])
+
+    def suspended(self, generator: Any) -> None:
+        frame = getattr(generator, _FRAME_OF[type(generator).__name__])
+        if frame is not None:
+            held = gc.get_referents(generator if sys.version_info >= (3, 11) else frame)
+            scopes = (id(frame.f_globals), id(frame.f_builtins))
+            self.frame(frame, [value for value in held if id(value) not in scopes])
+
+    def frame(self, frame: Any, values: Iterable[Any]) -> None:
+        self.read(frame.f_code, frame.f_globals)
+        self.learn(frame.f_code.co_names)
+        self.push(values, handed=ownership.of_file(frame.f_code.co_filename) != OWN)
 
     def open_class(self, kind: type, whole: bool) -> None:
-        """A library that is handed one of the job's classes may call any method of it, as a server does a handler's."""
         for cls in kind.__mro__:
-            file = _file_of(cls)
-            if whole and _is_own(file):
-                self.near += vars(cls).values()
-            elif not _unread(file):
-                self.open(cls)
+            owner = ownership.of_class(cls)
+            if whole and owner == OWN:
+                self.push(vars(cls).values())
+            elif owner != UNREAD:
+                self.open(vars(cls), own=owner == OWN, identity=cls)
 
-    def instance(self, value: Any) -> None:
+    def instance(self, value: Any, handed: bool) -> None:
         kind = type(value)
         if kind not in self.kinds:
-            self.kinds[kind] = next((role for module, name, role in _ROLES if is_a(value, module, name)), "")
-            self.open_class(kind, whole=False)
-        role = self.kinds[kind]
-        if role == "waitable" or issubclass(kind, LOCKS):
+            role = next((role for module, name, role in _ROLES if is_a(value, module, name)), "")
+            self.kinds[kind] = (role, all(map(_is_plain, kind.__mro__)))
+            self.open_class(kind, whole=not self.kinds[kind][1])
+        role, plain = self.kinds[kind]
+        self.note(value, role)
+        if plain and not handed:
+            self.open(scope_of(value), own=True)
+        else:
+            if plain:
+                self.open_class(kind, whole=True)
+            held = [each for each in gc.get_referents(value) if each is not kind]
+            self.push(held, handed=kind.__name__ not in _CARRIERS)
+        if issubclass(kind, _weakref.ReferenceType):
+            self.push([_weakref.ReferenceType.__call__(value)], handed)
+        for reference in _weakref.getweakrefs(value):
+            self.finalizer(reference)
+
+    def note(self, value: Any, role: str) -> None:
+        if role == "waitable" or issubclass(type(value), LOCKS):
             self.objects.add(id(value))
         elif role == "semaphore":
             self.semaphores.add(value.handle)
-        elif role == "group":
-            self.flags.add("group")
         elif role == "channel" and (fd := descriptor(value)) is not None:
             self.fds.add(fd)
-        self.follow([each for each in gc.get_referents(value) if each is not kind])
-        for reference in _weakref.getweakrefs(value):
-            self.finalizer(reference)
+        elif role in ("group", "foreign"):
+            self.flags.add(role)
+        elif type(value) in (_weakref.ProxyType, _weakref.CallableProxyType):
+            self.flags.add("cut short")  # it cannot be looked through without running its target's code
 
     def finalizer(self, reference: Any) -> None:
         """It runs on whichever thread drops the object. The standard library's own only keep weak sets tidy."""
         if issubclass(type(reference), _weakref.ReferenceType):
             callback = vars(_weakref.ReferenceType)["__callback__"].__get__(reference)
             if is_a(callback, "weakref", "finalize"):
-                self.near.append(type(callback)._registry.get(callback))
-            elif not (type(callback) is _Function and _unread(callback.__code__.co_filename)):
-                self.near.append(callback)
+                self.push([type(callback)._registry.get(callback)])
+            elif not (type(callback) is _Function and ownership.of_file(callback.__code__.co_filename) == UNREAD):
+                self.push([callback])
+
+    def result(self) -> dict[str, Any]:
+        self.run()
+        self.widen()
+        flags = self.flags
+        return {
+            "complete": "cut short" not in flags,
+            "objects": list(self.objects),
+            "fds": list(self.fds),
+            "handles": list(self.semaphores),
+            "raw_io": "raw io" in flags,
+            "communicates": "communicates" in flags or ("group" in flags and not _GROUP_METHODS.isdisjoint(self.names)),
+            "interrupts": "interrupts" in flags,
+            "unlocks": "unlocks" in flags,
+            "guessed": not flags.isdisjoint(("guessed", "builds names", "group", "foreign")),
+        }
 
 
-def _file_of(cls: type) -> str:
-    module = sys.modules.get(vars(cls).get("__module__", "builtins"))
-    scope = getattr(module, "__dict__", {})
-    return str(scope.get("__file__") or ("" if scope.get("__name__", "__main__") == "__main__" else "<frozen >"))
-
-
-def objects_behind(callbacks: list[Any]) -> list[int]:
-    found = _Search()
-    found.near += callbacks
-    found.run()
-    return list(found.objects)
+def _is_plain(cls: type) -> bool:
+    """Whether only the job's own code knows this class, and its instances keep everything in their `__dict__`."""
+    if ownership.of_class(cls) == OWN:
+        return not vars(cls).get("__slots__")
+    return cls.__name__ in _PLAIN_BASES
 
 
 def _hooks(names: set[str]) -> list[Any]:
-    """What the standard library would call on this thread's behalf, without any of its code naming it."""
+    """What the standard library would call on any thread's behalf, without its code naming it."""
     found = [attribute(sys.modules.get("threading"), "excepthook")]
-    for stream in (sys.stdout, sys.stderr):
-        found += [stream, type(stream)] if _is_own(_file_of(type(stream))) else []
-    return found + [attribute(sys.modules.get("logging"), "root")] * ("logging" in names)
+    found += [stream for stream in (sys.stdout, sys.stderr) if ownership.of_class(type(stream)) == OWN]
+    for reference in list(attribute(sys.modules.get("logging"), "_handlerList") or ()):
+        handler = reference()
+        relays = is_a(handler, "logging.handlers", "QueueHandler") or ownership.of_class(type(handler)) == OWN
+        if relays or "logging" in names:
+            found.append(handler)
+    return found
 
 
-def search(frames: Frames) -> dict[str, Any]:
+def of_callables(callables: list[Any]) -> dict[str, Any]:
+    """What calling any of these could do."""
+    found = _Search()
+    found.fds.clear()
+    found.push(callables)
+    return found.result()
+
+
+def of_thread(frames: Frames) -> dict[str, Any]:
+    """What the thread with these frames, innermost first, could still do."""
     found = _Search()
     for frame, variables in frames:
         code = frame.f_code
         if code.co_name == "_bootstrap" and code.co_filename.endswith("multiprocessing/process.py"):
-            found.near.append(variables.get("self"))
+            found.push([variables.get("self")])
             break  # below lie the parent's frames, which a forked child never returns to
-        found.read(code, frame.f_globals)
-        found.learn(code.co_names)
-        if code.co_name != "<module>":
-            found.near += variables.values()
+        found.frame(frame, () if code.co_name == "<module>" else variables.values())
     found.run()
-    found.near += _hooks(found.names)
-    found.run()
-    flags = found.flags
-    uses_group = "group" in flags and not (_GROUP_METHODS | {"backward"}).isdisjoint(found.names)
-    return {
-        "complete": found.complete,
-        "objects": list(found.objects),
-        "fds": list(found.fds),
-        "handles": list(found.semaphores),
-        "raw_io": "raw_io" in flags,
-        "communicates": "communicates" in flags or uses_group,
-        "interrupts": "interrupts" in flags,
-    }
+    found.push(_hooks(found.names), handed=True)
+    return found.result()

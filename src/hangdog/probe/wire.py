@@ -18,7 +18,8 @@ PAGE, SOCKET, DUMP = ".page", ".socket", ".dump"
 
 # The only variables that the probe reads: each launcher's rank and world size, the most telling first.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
-LAUNCH_VARIABLES = [name for pair in RANK_VARIABLES for name in pair]
+RESTART_VARIABLES = ("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT")
+LAUNCH_VARIABLES = [name for pair in (*RANK_VARIABLES, RESTART_VARIABLES) for name in pair]
 
 DUMP_SIGNAL = 61  # a real-time signal: jobs use USR1 and USR2 for checkpoints
 CHUNK = 60_000  # an answer comes in datagrams of this size, and a shorter one ends it

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...libraries import users
+from ...libraries.openmp import is_openmp
 from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.base import Frame
 from ...model.processes import Error, Process
@@ -10,9 +11,8 @@ from ...model.threads import Lock, PastThread
 from ..frames import find, short
 from ..job import is_forked
 from ..names import at, ending_text, error_text, location, past_name, place, process_name
-from ..proof.releasers import subject
 from ..proof.waits.loaders import is_fetching, owing_workers
-from ..proof.waits.locks import OPENMP, same_name
+from ..proof.waits.locks import same_name
 from . import tasks
 from .base import blame, exhausted
 from .deaths import why_it_died
@@ -156,7 +156,7 @@ def _left_behind(trail: Trail) -> Reading | None:
     process, call = actor.process, actor.thread.syscall
     if not is_forked(process) or any(owner is not actor for owner in wait.owners) or _failure(process):
         return None
-    fork, openmp = process.fork, bool(call and OPENMP.match(call.library or ""))
+    fork, openmp = process.fork, bool(call and is_openmp(call))
     if (wait.may_move_because and not openmp and wait.kind != "lock") or not (
         trail.stuck or openmp or not wait.possible_releasers
     ):
@@ -225,7 +225,7 @@ def _holder_at_fork(trail: Trail) -> tuple[PastThread | None, Frame | None]:
     job, thread, fork = trail.job, trail.actor.thread, trail.actor.process.fork
     if not fork or not thread.stack:
         return None, None
-    lock, target = subject(thread, Lock), job.source(thread.stack[0]).target
+    lock, target = thread.subject(Lock), job.source(thread.stack[0]).target
     for past in fork.threads:
         inside = next((f for f in past.stack if any(same_name(target, held) for held in job.source(f).within)), None)
         if inside or (lock and lock.owner is not None and lock.owner == past.ident):

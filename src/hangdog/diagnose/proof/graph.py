@@ -1,18 +1,22 @@
 """The wait-for graph, and the one rule that decides what can never move.
 
-Start from every node that may move by itself, and spread that along the edges: any one releaser frees a
-wait, except that a collective needs all its absent members. What is left can never move. Anything that is
-not understood may move, so a gap in the evidence can only lose a proof, never make one.
+Start from every node that may move by itself, and spread that along the edges: any one releaser frees a wait, except
+that a collective needs all its absent members. What is left can never move.
+
+A `Wait` may move until a reader shows otherwise by making it `Blocked`, so a gap in the evidence loses a proof and
+never makes one. A thread that is ruled out as a releaser is not dropped: it is kept among the wait's `exclusions`
+with the assumption that ruled it out, and `verdict` puts it back wherever that assumption is not good enough.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ...model.collectives import Operation
 from ...model.threads import SignalKind
 from ..job import Actor
+from .assumptions import Assumption
 
 Kind = Literal[
     "running",
@@ -49,31 +53,50 @@ class Wait:
     owners: Sequence["Node"] = ()  # whoever is expected to release it
     possible_releasers: Sequence["Node"] = ()  # whoever else could
     needs_all: bool = False  # of the owners
-    may_move_because: str | None = None  # why it may move without anyone's help
+    may_move_because: str | None = "its wait is not understood"  # without anyone's help
     retries: bool = False  # it wakes now and then, only to wait again
     on_gpu: bool = False  # the thread spins rather than sleeps, and its reader has shown that it only waits
-    assumption: str | None = None  # what a proof through this wait takes for granted
+    exclusions: Sequence["Exclusion"] = ()
     resource: Resource | None = None
     operation: Operation | None = None
     group: str | None = None
     rank: int | None = None  # set on the node for "this rank joins in"
 
+    def assume(self, assumption: Assumption, ruled_out: "Node | None" = None) -> None:
+        """Take something for granted. If it is wrong, that node could release the wait, or with none, anything."""
+        if (assumption, ruled_out) not in self.exclusions:
+            self.exclusions = (*self.exclusions, (assumption, ruled_out))
+
+
+@dataclass(slots=True, eq=False)
+class Blocked(Wait):
+    """A wait whose reader vouches that it has listed, or ruled out, everyone who could release it."""
+
+    may_move_because: str | None = None
+
 
 Node = Actor | Wait
+Exclusion = tuple[Assumption, Node | None]
 
 
 class Graph:
-    """Everything that the roots wait for, directly or not."""
+    """Everything that the roots wait for, directly or not. `stuck` holds if every assumption does."""
 
     def __init__(self, roots: Iterable[Actor], wait_of: Callable[[Actor], Wait]) -> None:
+        self._wait_of = wait_of
         self.waits: dict[Node, Wait] = {}
-        pending: list[Node] = list(roots)
+        self.extend(self.waits, roots)
+        self.stuck = never_moving(self.waits)
+
+    def extend(self, waits: dict[Node, Wait], starts: Iterable[Node]) -> None:
+        """Add to `waits` the starts and all that they wait for."""
+        pending = list(starts)
         while pending:
             node = pending.pop()
-            if node not in self.waits:
-                wait = self.waits[node] = node if isinstance(node, Wait) else wait_of(node)
-                pending += (*wait.owners, *wait.possible_releasers)
-        self.stuck = never_moving(self.waits)
+            if node not in waits:
+                wait = waits[node] = node if isinstance(node, Wait) else self._wait_of(node)
+                pending += wait.owners
+                pending += wait.possible_releasers
 
     def beyond(self, starts: Iterable[Node]) -> list[Node]:
         """The starts and all that they wait for."""
@@ -88,22 +111,32 @@ class Graph:
         return pending
 
 
-def never_moving(waits: dict[Node, Wait]) -> set[Node]:
-    waiters: dict[Node, list[tuple[Node, bool]]] = defaultdict(list)
-    lacking = {}
+def never_moving(waits: dict[Node, Wait], restored: Mapping[Node, Collection[Node | None]] = {}) -> set[Node]:
+    """The nodes that nothing can set going. `restored` has further releasers of some, where None is anything at all."""
+    waiters: dict[Node | None, list[Node]] = defaultdict(list)  # whom each node would free by itself
+    gates: dict[Node | None, list[Node]] = defaultdict(list)  # and whom it would bring one step nearer
+    lacking: dict[Node, int] = {}
+    moving: list[Node | None] = [None]
     for node, wait in waits.items():
-        owners = set(wait.owners)
-        lacking[node] = len(owners) if wait.needs_all else 1
+        if wait.may_move_because or (wait.needs_all and not wait.owners):
+            moving.append(node)
+            continue
+        owners = wait.owners
+        if wait.needs_all:
+            lacking[node] = len(owners := tuple(set(owners)))
         for owner in owners:
-            waiters[owner].append((node, False))
+            (gates if wait.needs_all else waiters)[owner].append(node)
         for other in wait.possible_releasers:
-            waiters[other].append((node, True))
-    moving = [node for node, wait in waits.items() if wait.may_move_because or not lacking[node]]
+            waiters[other].append(node)
+    for node, releasers in restored.items():
+        for releaser in releasers:
+            waiters[releaser].append(node)
     stuck = waits.keys() - moving
     for mover in moving:
-        for waiter, suffices in waiters.get(mover, ()):
-            lacking[waiter] -= 1
-            if waiter in stuck and (suffices or lacking[waiter] <= 0):
+        for gate in gates.get(mover, ()):
+            lacking[gate] -= 1
+        for waiter in (*waiters.get(mover, ()), *(gate for gate in gates.get(mover, ()) if not lacking[gate])):
+            if waiter in stuck:
                 stuck.remove(waiter)
                 moving.append(waiter)
     return stuck

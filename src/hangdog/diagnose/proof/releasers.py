@@ -1,39 +1,176 @@
-"""Which threads could release a wait that has no known owner."""
+"""The one place that answers "could this thread release that?".
 
-from collections.abc import Callable
-from typing import TypeVar
+The answer is yes, unknown, or no together with the assumption behind it. Unknown is treated as yes, and it is what
+every path here gives unless it has something in hand to say no with. No other module reads a thread's reach, and the
+readers of waits never drop a thread themselves: they say what would end the wait, as a `Need`, and `fill` sorts the
+threads into the wait's releasers and its exclusions.
+"""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from msgspec.structs import replace
+
+from ...libraries import is_in_tracker
+from ...libraries.base import Role
 from ...model.processes import Process
-from ...model.threads import Reach, Subject, Thread
+from ...model.threads import Reach
 from ..job import Actor, JobIndex
-
-S = TypeVar("S", bound=Subject)
-
-REACH_ASSUMED = "A side thread cannot release a wait on an object that neither its variables nor its code lead to."
+from .assumptions import Assumption, Basis
+from .graph import Wait
 
 
-def subject(thread: Thread, kind: type[S]) -> S | None:
-    for each in thread.subjects:
-        if isinstance(each, kind):
-            return each
-    return None
+class Could(Enum):
+    YES = "yes"
+    UNKNOWN = "unknown"
+
+
+Answer = Could | Assumption
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that a thread would have to do."""
+
+    shows_in: Callable[[Reach], bool]
+    in_code: bool = False  # it takes a call that would stand in the code, so reading all of that settles it
+    any_code: bool = False  # any native call might do it, so no search can say no
+
+
+COMMUNICATE = Need(lambda reach: reach.communicates, in_code=True)
+INTERRUPT = Need(lambda reach: reach.interrupts, in_code=True)
+WAKE = Need(lambda reach: bool(reach.objects), any_code=True)  # an object that we could not identify
+
+
+def touch(target: int) -> Need:
+    return Need(lambda reach: target in reach.objects)
+
+
+def post(semaphore: str) -> Need:
+    return Need(lambda reach: semaphore in reach.semaphores)
+
+
+def use(descriptor: int) -> Need:
+    return Need(lambda reach: reach.raw_io or descriptor in reach.fds)
 
 
 def is_parked(actor: Actor) -> bool:
-    """A native pool thread with nothing to do. It runs only what another thread hands it."""
+    """Whether it is a native pool's thread with nothing to do."""
     call = actor.thread.syscall
-    native = actor.process.probe == "answered" and actor.thread.ident is None
-    return native and call is not None and call.kind == "futex" and call.timed is False
+    return actor.thread.native and call is not None and (call.kind, call.timed, call.shared) == ("futex", False, False)
 
 
-def able(job: JobIndex, process: Process, reaches: Callable[[Reach], bool]) -> tuple[list[Actor], str | None]:
-    """The threads of a process that could get at something, and the assumption made if any was ruled out."""
-    candidates = [actor for actor in job.active(process) if not is_parked(actor)]
-    found = [actor for actor in candidates if _may_reach(actor, reaches)]
-    return found, REACH_ASSUMED if len(found) < len(candidates) else None
+class Releasers:
+    def __init__(self, job: JobIndex, two_looks: bool) -> None:
+        self._job = job
+        self._two_looks = two_looks
+
+    def could(self, actor: Actor, need: Need) -> Answer:
+        if answer := _by_role(actor, need):
+            return answer
+        thread, process = actor.thread, actor.process
+        if thread.native:
+            return self._of_native(actor, need)
+        runs_the_program = actor.is_main and not process.multiprocessing
+        if need.any_code or (runs_the_program and need is not INTERRUPT):
+            return Could.UNKNOWN
+        if need is COMMUNICATE and any(thread.ident in each.issuers for each in process.memberships):
+            return Could.YES
+        own = _searched(thread.reach, need)
+        return own if isinstance(own, Could) else _weaker(own, _by_callback(process, need))
+
+    def fill(self, wait: Wait, waiter: Actor | None, process: Process, need: Need) -> None:
+        """Sort the threads of a process, bar the waiter, and its signal handlers by whether they could end the wait."""
+        if process.exit:
+            return
+        self.sort(wait, (each for each in self._job.actors(process) if each is not waiter), need)
+        if need.in_code or (process.probe == "absent" and not self._job.main(process).thread.stack):
+            return  # a handler waits for its turn behind a collective, and another program's is its own main thread
+        handlers = process.handlers
+        if handlers is None or not handlers.complete:
+            wait.assume(Assumption.UNSEEN_SIGNALS)
+        elif need.shows_in(handlers):
+            wait.may_move_because = "one of its signal handlers could release it"
+        elif handlers.guessed:
+            wait.assume(Assumption.HANDLERS)
+
+    def sort(self, wait: Wait, actors: Iterable[Actor], need: Need) -> None:
+        for actor in actors:
+            answer = self.could(actor, need)
+            if isinstance(answer, Could):
+                wait.possible_releasers = [*wait.possible_releasers, actor]
+            else:
+                wait.assume(answer, None if answer.basis is Basis.FACT else actor)
+
+    def breakers(self, wait: Wait, processes: Iterable[Process], need: Need) -> None:
+        """Of a lock that has an owner: add only the threads that are seen to reach it and to release locks by hand."""
+        wait.assume(Assumption.OWNER)
+        for actor in (each for process in processes for each in self._job.actors(process)):
+            reach = actor.thread.reach
+            if reach and reach.unlocks and need.shows_in(reach) and actor not in wait.owners:
+                wait.possible_releasers = [*wait.possible_releasers, actor]
+
+    def trackers_called(self, waiter: Actor) -> list[Actor]:
+        """The trackers' threads, if the waiter has called into a tracker, say to flush it."""
+        if not is_in_tracker(waiter.thread.stack):
+            return []
+        threads = (each for process in self._job.neighbours(waiter.process) for each in self._job.actors(process))
+        return [each for each in threads if each is not waiter and is_in_tracker(each.thread.stack)]
+
+    def _of_native(self, actor: Actor, need: Need) -> Answer:
+        """It gets at Python only through callbacks. One that is new may be a Python thread that the probe missed."""
+        if self._two_looks and not ((earlier := self._job.earlier(actor)) and earlier.thread.native):
+            return Could.UNKNOWN
+        if is_parked(actor):
+            return Assumption.PARKED_THREAD
+        if need.any_code or actor.role is Role.COMMUNICATION:
+            return Could.UNKNOWN
+        own = Assumption.READ_IN_FULL if need is COMMUNICATE else Assumption.NATIVE_THREAD
+        return _weaker(own, _by_callback(actor.process, need))
 
 
-def _may_reach(actor: Actor, reaches: Callable[[Reach], bool]) -> bool:
-    reach = actor.thread.reach
-    runs_the_program = actor.is_main and not actor.process.multiprocessing
-    return reach is None or not reach.complete or runs_the_program or reaches(reach)
+def _by_role(actor: Actor, need: Need) -> Answer | None:
+    role = actor.role
+    if role in (Role.HOUSEKEEPING, Role.IDLE):
+        return Assumption.LIBRARY_THREAD
+    if role is Role.TRACKER:
+        return _of_tracker(actor, need)
+    if role is Role.COMMUNICATION:
+        in_flight = any(each.pending for each in actor.process.memberships)
+        idle = need is INTERRUPT or (need is COMMUNICATE and not in_flight) or actor.process.probe == "absent"
+        return Assumption.LIBRARY_THREAD if idle else None
+    if need is INTERRUPT and role in (Role.UTILITY, Role.TIMER):
+        return Assumption.LIBRARY_THREAD
+    return Could.YES if need is INTERRUPT and role is Role.WATCHDOG else None
+
+
+def _of_tracker(actor: Actor, need: Need) -> Answer:
+    """Its role is enough, unless it has been handed something of the job's, which a search may show."""
+    if need.in_code or need.any_code or actor.process.probe == "absent":
+        return Assumption.TRACKER
+    if actor.thread.reach is None:
+        return Assumption.NOT_SEARCHED
+    return Could.YES if need.shows_in(replace(actor.thread.reach, raw_io=False)) else Assumption.TRACKER
+
+
+def _searched(reach: Reach | None, need: Need) -> Answer:
+    if reach is not None and need.shows_in(reach):
+        return Could.YES
+    if reach is None or not reach.complete:
+        return Could.UNKNOWN
+    if not need.in_code:
+        return Assumption.OUT_OF_REACH
+    return Assumption.PARTLY_READ if reach.guessed else Assumption.READ_IN_FULL
+
+
+def _by_callback(process: Process, need: Need) -> Answer:
+    """Any live thread may run a callback, but need not: so one that could interrupt is not known to be a way out."""
+    if process.callbacks is None:
+        return Assumption.NOT_SEARCHED
+    answer = _searched(process.callbacks, need)
+    return Could.UNKNOWN if isinstance(answer, Could) else answer
+
+
+def _weaker(own: Assumption, other: Answer) -> Answer:
+    return other if isinstance(other, Could) or other.basis < own.basis else own

@@ -1,16 +1,14 @@
 """The test that every thread in a proof must pass: asleep for good, and the same in two looks."""
 
-from ...model.threads import Lock, Signal
 from ..job import Actor, JobIndex
 from .graph import Wait
 
 
 def why_not_still(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
+    """What could end this wait, or has, whoever its releasers are. None if nothing."""
     thread, call = actor.thread, actor.thread.syscall
     if actor.process.alarm:
         return "an alarm or timer is set in its process"
-    if any(isinstance(each, Lock | Signal) and each.id in actor.process.handled for each in thread.subjects):
-        return "one of its signal handlers could release it"
     if not wait.on_gpu:
         if thread.state != "S":
             return "it is not asleep" if thread.state else "its state is not known"

@@ -2,49 +2,127 @@
 
 import re
 
-from ....libraries import library_top
+from ....libraries import cpython, library_top, storage, torch_core, trackers
 from ....model.processes import Descriptor, Process
-from ....model.threads import Polled
-from ...frames import find
+from ....model.threads import Polled, Syscall
 from ...job import Actor, JobIndex
-from ..graph import Node, Wait
-from ..releasers import able, subject
+from ..graph import Blocked, Node, Wait
+from ..releasers import Releasers, use
 
-_PROMPTS = ("pdb.py", "bdb.py", "code.py", "getpass.py", "click/termui.py", "wandb/sdk/lib/apikey.py")
-_LOCK_POLLERS = re.compile(r"torch/utils/file_baton\.py$|(^|/)(filelock|fasteners|portalocker)/")
-_SOCKET_CODE = ("socket.py", "ssl.py")
+_READS_INPUT = re.compile(r"\b(input|breakpoint)\(|sys\.stdin")
 
 
-def read(job: JobIndex, actor: Actor) -> Wait | None:
-    thread, call = actor.thread, actor.thread.syscall
-    inside = library_top(thread.stack)
-    if any(_LOCK_POLLERS.search(frame.file) for frame in inside):
-        holders = [] if find(inside, "file_baton.py") else _lock_holders(job, actor, None)
-        return Wait(
-            "file-lock", "a lock file", holders, may_move_because="it keeps trying a file that anyone could free"
-        )
-    if thread.state == "R":
-        return None
-    if _is_prompting(job, actor):
-        return Wait("input", "standard input", may_move_because="someone could answer")
-    if thread.state == "D" or (call and call.kind == "open"):
-        return Wait("file", _file_name(actor), may_move_because="the file system or device may yet answer")
-    if polled := subject(thread, Polled):
-        ends = [(fd, True) for fd in polled.reads] + [(fd, False) for fd in polled.writes]
-        wait = _any_of([_on(job, actor, fd, reading) for fd, reading in ends]) if call and call.kind == "poll" else None
-        if wait and thread.tasks and len(ends) == 1:  # an event loop with nothing but its own socket to wake it
-            wait.what = "its tasks"
+class Reader:
+    def __init__(self, job: JobIndex, releasers: Releasers) -> None:
+        self._job, self._releasers = job, releasers
+
+    def read(self, actor: Actor) -> Wait | None:
+        thread, call = actor.thread, actor.thread.syscall
+        inside = library_top(thread.stack)
+        if torch_core.BUILD_LOCK.on(inside) or any(code.on(inside) for code in storage.LOCK_POLLERS):
+            wait = Wait("file-lock", "a lock file", may_move_because="it keeps trying a file that anyone could free")
+            return wait if torch_core.BUILD_LOCK.on(inside) else self._with_holders(actor, wait, None)
+        if thread.state == "R":
+            return None
+        if self._is_prompting(actor):
+            return Wait("input", "standard input", may_move_because="someone could answer")
+        if thread.state == "D" or (call and call.kind == "open"):
+            return Wait("file", _file_name(actor), may_move_because="the file system or device may yet answer")
+        if polled := thread.subject(Polled):
+            return self._polling(actor, polled) if call and call.kind == "poll" else None
+        return (self._in_call(actor, call) if call else None) or _from_stack(actor)
+
+    def _in_call(self, actor: Actor, call: Syscall) -> Wait | None:
+        fd = call.fds[0] if call.fds else None
+        if call.kind in ("read", "write", "accept", "connect"):
+            return self._on(actor, fd, call.kind != "write")
+        if call.kind != "lock":
+            return None
+        wait = Blocked("file-lock", f"a lock on {_file_name(actor)}")
+        if found := _descriptor(actor.process, fd):
+            self._with_holders(actor, wait, found.channel)
+        wait.may_move_because = wait.may_move_because if wait.owners else "its holder is not part of the job"
         return wait
-    if call and call.kind == "lock":
-        found = _descriptor(actor.process, call.fds[0] if call.fds else None)
-        holders = _lock_holders(job, actor, found.channel) if found else []
-        outside = None if holders else "its holder is not part of the job"
-        return Wait("file-lock", f"a lock on {_file_name(actor)}", holders, may_move_because=outside)
-    if call and call.kind in ("read", "write", "accept", "connect"):
-        return _on(job, actor, call.fds[0] if call.fds else None, call.kind != "write")
-    if any(find(inside[:2], file) for file in _SOCKET_CODE):
+
+    def _polling(self, actor: Actor, polled: Polled) -> Wait | None:
+        ends = [(fd, True) for fd in polled.reads] + [(fd, False) for fd in polled.writes]
+        if not (waits := [self._on(actor, fd, reading) for fd, reading in ends]):
+            return None
+        only_its_own_socket = actor.thread.tasks and len(ends) == 1  # an event loop that nothing else can wake
+        return Blocked(
+            waits[-1].kind,
+            "its tasks" if only_its_own_socket else waits[-1].what,
+            [node for wait in waits for node in wait.owners],
+            [node for wait in waits for node in wait.possible_releasers],
+            may_move_because=next(filter(None, (wait.may_move_because for wait in waits)), None),
+            exclusions=[each for wait in waits for each in wait.exclusions],
+            resource=waits[-1].resource,
+        )
+
+    def _is_prompting(self, actor: Actor) -> bool:
+        stack, call = actor.thread.stack, actor.thread.syscall
+        if call and call.kind not in ("read", "poll"):
+            return False
+        if call and call.fds:
+            found = _descriptor(actor.process, call.fds[0])
+            return bool(found and (found.kind == "terminal" or (call.fds[0] == 0 and found.outside)))
+        asks = bool(stack and _READS_INPUT.search(self._job.source(stack[0]).text))
+        return asks or any(code.on(stack[:3]) for code in (*cpython.PROMPTS, *trackers.PROMPTS))
+
+    def _on(self, actor: Actor, fd: int | None, reading: bool) -> Wait:
+        job, found = self._job, _descriptor(actor.process, fd)
+        if fd is None or found is None or found.kind == "other":
+            return Wait("file", "a descriptor", may_move_because="its other end is not known")
+        holders = job.holders(actor.process.node, found.channel)
+        if found.kind in ("file", "fifo", "terminal"):
+            users = [job.main(process) for process, _, _ in holders if process is not actor.process]
+            return Wait("file", found.path or "the terminal", (), users, may_move_because="it is outside the job")
+        if found.kind == "pipe":
+            wait = Blocked("pipe", "data from a pipe" if reading else "room in a pipe")
+            ends = [(process, number) for process, number, end in holders if (end.writes if reading else end.reads)]
+        else:
+            wait = Blocked("socket", _socket_name(found, reading))
+            ends = [(process, number) for process, number, _ in job.holders(actor.process.node, found.peer or "")]
+            self._releasers.fill(wait, actor, actor.process, use(fd))  # to shut this end down wakes it too
+        wait.resource = "listener" if found.state == "listen" else None if reading else "room"
+        self._add_far_ends(actor, wait, ends)
+        wait.may_move_because = self._why_open(actor, found, bool(ends), reading) or wait.may_move_because
+        return wait
+
+    def _why_open(self, actor: Actor, found: Descriptor, has_ends: bool, reading: bool) -> str | None:
+        unread = any(process.descriptors is None for process in self._job.neighbours(actor.process))
+        if found.outside or not has_ends or unread:
+            return "its other end is outside the job"
+        return "data is still on its way" if found.unsent and reading else None
+
+    def _add_far_ends(self, actor: Actor, wait: Wait, ends: list[tuple[Process, int]]) -> None:
+        own_side, wait.possible_releasers = wait.possible_releasers, ()
+        for process, number in ends:
+            self._releasers.fill(wait, actor, process, use(number))
+        able: dict[Node, None] = dict.fromkeys(wait.possible_releasers)
+        # Closing the last copy of the other end also wakes it, and a process does that just by ending.
+        if all(process is not actor.process for process, _ in ends):
+            able |= dict.fromkeys(self._job.main(process) for process, _ in ends)
+        elsewhere = {self._job.main(process) for process, _ in ends if process is not actor.process}
+        wait.owners = [each for each in able if each in elsewhere]
+        wait.possible_releasers = [each for each in dict.fromkeys([*able, *own_side]) if each not in elsewhere]
+
+    def _with_holders(self, actor: Actor, wait: Wait, channel: str | None) -> Wait:
+        mains = []
+        for process in self._job.neighbours(actor.process):
+            for number, found in (process.descriptors or {}).items():
+                if found.locked and channel in (None, found.channel):
+                    mains.append(self._job.main(process))
+                    self._releasers.fill(wait, None, process, use(number))
+        wait.owners, wait.possible_releasers = list(dict.fromkeys([*mains, *wait.possible_releasers])), ()
+        return wait
+
+
+def _from_stack(actor: Actor) -> Wait | None:
+    inside = library_top(actor.thread.stack)
+    if any(code.on(inside[:2]) for code in cpython.SOCKETS):
         return Wait("socket", "a socket", may_move_because="its peer may yet answer")
-    if not call and find(inside[:1], "multiprocessing/connection.py"):
+    if not actor.thread.syscall and cpython.CONNECTION.on(inside[:1]):
         return Wait("pipe", "a pipe", may_move_because="its other end is not known")
     return None
 
@@ -59,86 +137,9 @@ def _file_name(actor: Actor) -> str:
     return found.path if found and found.path else "a file"
 
 
-def _is_prompting(job: JobIndex, actor: Actor) -> bool:
-    stack, call = actor.thread.stack, actor.thread.syscall
-    if call and call.kind not in ("read", "poll"):
-        return False
-    if call and call.fds:
-        found = _descriptor(actor.process, call.fds[0])
-        return bool(found and (found.kind == "terminal" or (call.fds[0] == 0 and found.outside)))
-    asks = bool(stack) and re.search(r"\b(input|breakpoint)\(|sys\.stdin", job.source(stack[0]).text) is not None
-    return asks or any(find(stack[:3], file) for file in _PROMPTS)
-
-
-def _on(job: JobIndex, actor: Actor, fd: int | None, reading: bool) -> Wait:
-    found = _descriptor(actor.process, fd)
-    if found is None or found.kind == "other":
-        return Wait("file", "a descriptor", may_move_because="its other end is not known")
-    if found.kind in ("file", "fifo", "terminal"):
-        users = [p for p, _, d in job.holders(actor.process.node, found.channel) if p is not actor.process]
-        return Wait(
-            "file",
-            found.path or "the terminal",
-            possible_releasers=[job.main(p) for p in users],
-            may_move_because="it is outside the job",
-        )
-    if found.kind == "pipe":
-        wait = Wait("pipe", "data from a pipe" if reading else "room in a pipe")
-        holders = job.holders(actor.process.node, found.channel)
-        ends = [(process, number) for process, number, end in holders if (end.writes if reading else end.reads)]
-    else:
-        wait = Wait("socket", _socket_name(found, reading))
-        ends = [(process, number) for process, number, _ in job.holders(actor.process.node, found.peer or "")]
-    wait.resource = "listener" if found.state == "listen" else None if reading else "room"
-    if found.outside or not ends or any(p.descriptors is None for p in job.neighbours(actor.process)):
-        wait.may_move_because = "its other end is outside the job"
-    elif found.unsent and reading:
-        wait.may_move_because = "data is still on its way"
-    _add_releasers(job, actor, wait, ends)
-    return wait
-
-
 def _socket_name(found: Descriptor, reading: bool) -> str:
     if found.state == "listen":
         return f"a connection to {found.local}"
     if found.state == "syn-sent":
         return f"{found.remote} to accept a connection"
     return f"{'data from' if reading else 'room to send to'} {found.remote or 'a socket'}"
-
-
-def _add_releasers(job: JobIndex, actor: Actor, wait: Wait, ends: list[tuple[Process, int]]) -> None:
-    # Closing the last copy of the other end also wakes it, and a process does that just by ending.
-    can_close = all(process is not actor.process for process, _ in ends)
-    owners: dict[Node, None] = {}
-    others: dict[Node, None] = {}
-    for process, number in ends:
-        found, assumption = able(job, process, lambda reach: reach.raw_io or number in reach.fds)  # noqa: B023
-        wait.assumption = wait.assumption or assumption
-        for each in found + [job.main(process)] * can_close:
-            if each is not actor:
-                (owners if each.is_main and process is not actor.process else others)[each] = None
-    wait.owners, wait.possible_releasers = list(owners), list(others)
-
-
-def _any_of(waits: list[Wait]) -> Wait | None:
-    if not waits:
-        return None
-    return Wait(
-        waits[-1].kind,
-        waits[-1].what,
-        [node for wait in waits for node in wait.owners],
-        [node for wait in waits for node in wait.possible_releasers],
-        may_move_because=next((wait.may_move_because for wait in waits if wait.may_move_because), None),
-        resource=waits[-1].resource,
-        assumption=next((wait.assumption for wait in waits if wait.assumption), None),
-    )
-
-
-def _lock_holders(job: JobIndex, actor: Actor, channel: str | None) -> list[Actor]:
-    holders: dict[Actor, None] = {}
-    for process in job.neighbours(actor.process):
-        for number, found in (process.descriptors or {}).items():
-            if found.locked and channel in (None, found.channel):
-                threads, _ = able(job, process, lambda reach: reach.raw_io or number in reach.fds)  # noqa: B023
-                holders |= dict.fromkeys([job.main(process), *threads])
-    return list(holders)

@@ -1,22 +1,21 @@
 """A collective waits for the members that are not in it; a send or a receive, for its peer."""
 
 from ....libraries import library_top, once_per_stack
+from ....libraries.base import Role
+from ....libraries.openmp import is_openmp
 from ....model.base import Stack
 from ....model.collectives import Group, Membership, Operation
 from ....model.processes import Process
 from ....model.threads import Call, Handle, Lock, Signal
 from ...frames import C10D, is_in
 from ...job import Actor, JobIndex
-from ..graph import Wait
-from ..releasers import is_parked, subject
-from .locks import OPENMP
+from ..assumptions import Assumption
+from ..graph import Blocked, Wait
+from ..releasers import COMMUNICATE, Releasers
 
 DEADLINE_MARGIN_S = 60
 MOST_PEERS = 64  # the ranks of a larger group share one node for "any of us"
 WORLD = ""  # stands for all ranks, where the evidence names no group
-
-STAND_IN_ASSUMED = "A side thread that has issued no collective, and whose code refers to none, will not join one."
-INFERRED = "With no Flight Recorder, each rank's collective was read from its stack."
 
 P2P = ("send", "recv")
 _COLLECTIVES = (
@@ -60,27 +59,29 @@ def label(operation: Operation) -> str:
 class Reader:
     """Keeps one node per operation and per absent rank, so that the graph grows in step with the job."""
 
-    def __init__(self, job: JobIndex) -> None:
-        self.job = job
+    def __init__(self, job: JobIndex, releasers: Releasers) -> None:
+        self.job, self._releasers = job, releasers
         self._operations: dict[tuple[str, int, str], Wait] = {}
         self._arrivals: dict[tuple[int, str], Wait] = {}
         self._unlisted: dict[str, Group] = {}
         self._anyone: dict[str, Wait] = {}
         self._links_idle: bool | None = None
 
-    def read(self, job: JobIndex, actor: Actor) -> Wait | None:
+    def read(self, actor: Actor) -> Wait | None:
         thread, process = actor.thread, actor.process
-        if process.rank is None or subject(thread, Lock) or subject(thread, Signal):
+        if process.rank is None or thread.subject(Lock) or thread.subject(Signal):
             return None
-        name, handle = called(thread.stack), subject(thread, Handle)
+        name, handle = called(thread.stack), thread.subject(Handle)
         on_work = bool(handle and handle.kind == "work") or self._seems_to_wait_on_work(actor)
         pending = [(each.group, operation) for each in process.memberships for operation in each.pending]
         if timed_out := [pair for pair in pending if pair[1].timed_out and actor.is_main]:
             return self._collective(actor, timed_out[:1])
         if thread.state == "R" or (thread.syscall and thread.syscall.kind != "futex"):
             return None
-        if thread.syscall and OPENMP.match(thread.syscall.library or ""):  # computing, with a collective in flight
+        if thread.syscall and is_openmp(thread.syscall):  # computing, with a collective in flight
             return None
+        if actor.role is Role.COMMUNICATION and pending:  # its callbacks run when one of them finishes
+            return self._collective(actor, pending)
         if name in P2P or (on_work and not pending):
             return self._p2p(actor, name if name in P2P else None)
         if name is None and not on_work and (thread.stack or not actor.is_main):
@@ -121,7 +122,7 @@ class Reader:
         """Which of several unfinished operations it waits on is not known, so any of them may free it."""
         group, operation = pending[0]
         gates = [self._operation(key, each) for key, each in pending]
-        wait = Wait("collective", label(operation), gates, operation=operation, group=group)
+        wait = Blocked("collective", label(operation), gates, operation=operation, group=group)
         # In backward it may just as well be waiting for autograd's own thread.
         wait.possible_releasers = [
             a for a in self.job.actors(actor.process) if a.thread.state == "R" and "autograd" in a.thread.name
@@ -137,7 +138,7 @@ class Reader:
         if identity not in self._operations:
             absent = [rank for rank in self._group(key).ranks if self._is_absent(rank, key, operation)]
             arrivals = [self._arrival(rank, key) for rank in absent]
-            gate = Wait("collective", label(operation), arrivals, needs_all=True, operation=operation, group=key)
+            gate = Blocked("collective", label(operation), arrivals, needs_all=True, operation=operation, group=key)
             if self.job.ranks_are_ambiguous:
                 gate.may_move_because = "several processes claim one rank"
             self._operations[identity] = gate
@@ -162,19 +163,17 @@ class Reader:
     def _arrival(self, rank: int, key: str) -> Wait:
         if (rank, key) not in self._arrivals:
             process = self.job.ranks.get(rank)
-            arrival = self._arrivals[rank, key] = Wait("collective", f"rank {rank}", rank=rank)
+            arrival = self._arrivals[rank, key] = Blocked("collective", f"rank {rank}", rank=rank)
             if process is None:
                 arrival.may_move_because = "it was not seen"
             elif not process.exit:
-                main, *side = (self.job.main(process), *(a for a in self.job.active(process) if not a.is_main))
+                main, *side = self.job.actors(process)
                 arrival.owners = [main]
-                arrival.possible_releasers = [each for each in side if may_stand_in(each, key)]
-                if any(each not in arrival.possible_releasers and not is_parked(each) for each in side):
-                    arrival.assumption = STAND_IN_ASSUMED
+                self._releasers.sort(arrival, side, COMMUNICATE)
         return self._arrivals[rank, key]
 
     def _inferred(self, actor: Actor, name: str) -> Wait:
-        call = subject(actor.thread, Call)
+        call = actor.thread.subject(Call)
         key = call.group if call and call.group else WORLD
         wait = self._collective(
             actor,
@@ -185,18 +184,18 @@ class Reader:
                 )
             ],
         )
-        wait.assumption = INFERRED
+        wait.assume(Assumption.READ_FROM_STACK)
         if not name or not self._are_links_idle():
             wait.may_move_because = "ranks may still be exchanging data"
         return wait
 
     def _p2p(self, actor: Actor, name: str | None) -> Wait:
-        call = subject(actor.thread, Call) or Call()
+        call = actor.thread.subject(Call) or Call()
         key = call.group or WORLD
         what = name or "an isend or irecv"
         if call.peer is not None:
             what += f" {'to' if name == 'send' else 'from'} rank {call.peer}"
-        wait = Wait(
+        wait = Blocked(
             "p2p",
             what,
             self._any_peer(actor, key) if call.peer is None else [self._arrival(call.peer, key)],
@@ -216,7 +215,7 @@ class Reader:
         if len(members) <= MOST_PEERS:
             return [self._arrival(rank, key) for rank in members if rank != actor.process.rank]
         if key not in self._anyone:
-            self._anyone[key] = Wait("p2p", "any rank", [self._arrival(rank, key) for rank in members])
+            self._anyone[key] = Blocked("p2p", "any rank", [self._arrival(rank, key) for rank in members])
         return [self._anyone[key]]
 
     def _may_be_timed(self, actor: Actor) -> bool:
@@ -224,7 +223,7 @@ class Reader:
         return ".wait()" not in self.job.source(actor.thread.stack[0]).text
 
     def _timeout(self, actor: Actor) -> float | None:
-        call = subject(actor.thread, Call) or Call()
+        call = actor.thread.subject(Call) or Call()
         keys = [call.group] if call.group else [each.group for each in actor.process.memberships]
         timeouts = [self._group(key).timeout_s or 0.0 for key in keys]
         return call.timeout_s or min(timeouts, default=None)
@@ -245,14 +244,3 @@ class Reader:
 
 def _membership(process: Process, key: str) -> Membership | None:
     return next((each for each in process.memberships if each.group == key), None)
-
-
-def may_stand_in(actor: Actor, key: str) -> bool:
-    thread = actor.thread
-    if thread.ident is None and not thread.stack:
-        return actor.process.probe != "answered"
-    if any(thread.ident in each.issuers for each in actor.process.memberships if key in (WORLD, each.group)):
-        return True
-    return (
-        thread.reach is None or thread.reach.communicates or any("torch/distributed/" in f.file for f in thread.stack)
-    )

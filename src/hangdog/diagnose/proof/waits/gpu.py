@@ -14,14 +14,14 @@ from ....model.threads import Call, Lock, Signal, Thread
 from ...devices import Device, devices, name_devices
 from ...frames import C10D, find, is_in
 from ...job import Actor, JobIndex
-from ..graph import Wait
-from ..releasers import subject
+from ..assumptions import Assumption
+from ..graph import Blocked, Wait
+from ..releasers import Releasers
 from . import collectives
 from .collectives import WORLD, called, deadline_is_near, label
 
 SYNC_S = 2.0
 COPY_S = 10.0  # these calls also work on the CPU, where a huge tensor takes them a while
-SAME_STREAM = "A thread that waits for its GPU waits for its rank's oldest unfinished NCCL operation."
 
 _SYNCS = ("item", "tolist", "synchronize", "_cuda_synchronize", "bool", "float", "int")
 _COPIES = ("cpu", "cuda", "to", "copy_", "tensor", "as_tensor", "nonzero")
@@ -34,17 +34,17 @@ Pending = tuple[str, Operation]  # with the key of its group
 
 
 class Reader(collectives.Reader):
-    def __init__(self, job: JobIndex) -> None:
-        super().__init__(job)
+    def __init__(self, job: JobIndex, releasers: Releasers) -> None:
+        super().__init__(job, releasers)
         self._devices: dict[str, Device] = {device.gpu.uuid: device for device in devices(job)}
         self._queues: dict[int, list[Pending]] = {}
         self._setups: dict[str, Wait] = {}
         self._unissued: dict[tuple[str, int, str], Wait] = {}
 
-    def read(self, job: JobIndex, actor: Actor) -> Wait | None:
+    def read(self, actor: Actor) -> Wait | None:
         thread, process = actor.thread, actor.process
         queue = self._queue(process)
-        if not actor.is_main or subject(thread, Lock) or subject(thread, Signal):
+        if not actor.is_main or thread.subject(Lock) or thread.subject(Signal):
             return None
         if any(operation.timed_out for _, operation in queue):
             return None
@@ -54,12 +54,13 @@ class Reader(collectives.Reader):
             return None
         if not queue:
             own = self._own_devices(process)
-            return Wait(
+            return Blocked(
                 "gpu", f"waits for {name_devices(own) if own else 'its GPU'}", may_move_because="the kernel could end"
             )
         key, oldest = queue[0]
         transfer = _TRANSFER.match(oldest.name)
-        wait = Wait("collective", label(oldest), operation=oldest, group=key, on_gpu=True, assumption=SAME_STREAM)
+        wait = Blocked("collective", label(oldest), operation=oldest, group=key, on_gpu=True)
+        wait.assume(Assumption.ONE_STREAM)
         if transfer:
             wait.kind, wait.what = "p2p", _transfer_name(transfer[1], self._peer(key, oldest))
         wait.owners = [self._gate(process, key, oldest)]
@@ -112,7 +113,7 @@ class Reader(collectives.Reader):
         return self.job.source(thread.stack[0]).text
 
     def _in_gloo(self, actor: Actor) -> bool:
-        call = subject(actor.thread, Call)
+        call = actor.thread.subject(Call)
         pending = (operation for each in actor.process.memberships for operation in each.pending)
         on_cpu = call and call.group and self._group(call.group).backend == "gloo"
         return bool(on_cpu) or any(not operation.on_gpu for operation in pending)
@@ -134,12 +135,12 @@ class Reader(collectives.Reader):
             return self._operation(key, operation)
         peer = self._peer(key, operation)
         if peer is None or self.job.ranks_are_ambiguous:
-            return Wait("p2p", operation.name, may_move_because="its peer is not known")
+            return Blocked("p2p", operation.name, may_move_because="its peer is not known")
         match = self._counterpart(process, key, operation)
         theirs = self._queue(self.job.ranks[peer]) if match else []
         # The transfers of one batch run together.
         under_way = match and (theirs[0][1] is match or any(each.name == "coalesced" for _, each in theirs))
-        return Wait("p2p", operation.name, [] if under_way else [self._arrival(peer, key)], needs_all=True)
+        return Blocked("p2p", operation.name, [] if under_way else [self._arrival(peer, key)], needs_all=True)
 
     def _is_absent(self, rank: int, key: str, operation: Operation) -> bool:
         """One that has queued it behind another operation is not in it yet."""
@@ -154,7 +155,7 @@ class Reader(collectives.Reader):
         identity = (key, operation.seq, operation.name)
         if identity not in self._unissued:
             arrivals = [self._arrival(rank, key) for rank in self._not_issued(process, key, operation)]
-            self._unissued[identity] = Wait("collective", label(operation), possible_releasers=arrivals)
+            self._unissued[identity] = Blocked("collective", label(operation), possible_releasers=arrivals)
         return self._unissued[identity]
 
     def _not_issued(self, process: Process, key: str, operation: Operation) -> list[int]:
@@ -188,11 +189,11 @@ class Reader(collectives.Reader):
         function = actor.thread.stack[0].function
         if function in _P2P_CALLS:
             name = "recv" if function.endswith("recv") else "send"
-            wait = Wait("p2p", _transfer_name(name, call.peer), operation=Operation(0, name, p2p=True))
+            wait = Blocked("p2p", _transfer_name(name, call.peer), operation=Operation(0, name, p2p=True))
             if call.peer is not None and not self._meets(call.peer, process):
                 wait.owners = [self._arrival(call.peer, key)]
         elif (name := called(actor.thread.stack) or "") and not _has_used(process, key):
-            wait = Wait("collective", name, [self._setup(key)], operation=Operation(0, name))
+            wait = Blocked("collective", name, [self._setup(key)], operation=Operation(0, name))
         else:
             return None
         wait.group, wait.on_gpu = key, True
@@ -206,7 +207,7 @@ class Reader(collectives.Reader):
     def _setup(self, key: str) -> Wait:
         if key not in self._setups:
             absent = [self._arrival(rank, key) for rank in self._group(key).ranks if not self._is_joining(rank, key)]
-            self._setups[key] = Wait("collective", "a new communicator", absent, needs_all=True, group=key)
+            self._setups[key] = Blocked("collective", "a new communicator", absent, needs_all=True, group=key)
         return self._setups[key]
 
     def _is_joining(self, rank: int, key: str) -> bool:

@@ -1,0 +1,208 @@
+"""Finds the callbacks that no search from a thread can lead to: those kept by native code or in a library's globals.
+
+A native library shows nobody what it holds, but the reference count does. So this looks from the other end. It takes
+each callable that could release something, and subtracts the references that can be accounted for: those from
+namespaces, closures, containers and frames. One that has a reference left over has been handed to native code. One
+that a library's module holds, directly or in a list, has been registered with it. Any live thread may run either.
+
+Hooking the places where callbacks are registered would be exact, but would need a hook in every library. The holes
+here: native code that finds a function by its name when it needs it, or that holds an object and calls its methods.
+"""
+
+from __future__ import annotations
+
+import _functools  # type: ignore[import-not-found]
+import gc
+import sys
+from itertools import chain, compress, starmap, tee
+
+from . import hooks, ownership, reach
+from .objects import LOCKS, BuiltinFunction, is_a
+from .ownership import LIBRARY, OWN, scope_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+    from .subjects import Frames
+
+MOST_COMPARISONS = 2e9  # objects times suspects: about two seconds
+MOST_FROZEN = 1000  # Python itself freezes a few hundred objects
+ROUNDS = 2  # the callable, and the container that it is in
+
+_Function = type(lambda: None)
+_Method = type(hooks._Finder().find_spec)
+_Generator = type(each for each in "")
+_CONTAINERS = (list, tuple, set, dict)
+_SUSPENDED = 0x2A0  # flags of a generator's or a coroutine's code
+_VISIBLE = ("builtins", "functools", "collections", "itertools", "weakref", "_asyncio", "_queue", "_thread", "types")
+_RELEASING = frozenset(
+    "put put_nowait set set_result set_exception cancel release notify notify_all task_done send write close "  # noqa: SIM905
+    "call_soon_threadsafe kill terminate".split()
+)
+_WAITABLE = (
+    *(("threading", name) for name in ("Event", "Condition", "Semaphore")),
+    *(("queue", "Queue"), ("_queue", "SimpleQueue"), ("concurrent.futures._base", "Future")),
+    ("asyncio.base_events", "BaseEventLoop"),
+)
+
+at_exit: dict[int, int] = {}  # how often each function is registered: `atexit` holds it natively, and runs it too late
+watchdog_armed = False
+
+
+def install() -> None:
+    hooks.after_import("atexit", lambda module: hooks.observe(module, "register", _registered))
+    hooks.after_import("faulthandler", _watch_watchdog)
+
+
+def _registered(function: object, *_: object) -> None:
+    at_exit[id(function)] = at_exit.get(id(function), 0) + 1
+
+
+def _watch_watchdog(module: Any) -> None:
+    """Its native thread can end the process, and looks like any other."""
+
+    def arm(armed: bool) -> None:
+        global watchdog_armed
+        watchdog_armed = armed
+
+    hooks.observe(module, "dump_traceback_later", after=lambda *_: arm(True))
+    hooks.observe(module, "cancel_dump_traceback_later", after=lambda *_: arm(False))
+
+
+def search(threads: dict[int, Frames], signal_handlers: Iterable[Any]) -> dict[str, Any]:
+    """What the callbacks that are out of sight could do, in the form of `reach`."""
+    frames = [pair for stack in threads.values() for pair in stack]
+    accounted = dict(at_exit)
+    hidden_from_gc = (
+        variables.values()
+        for frame, variables in frames
+        if sys.version_info >= (3, 11) and frame.f_code.co_name != "<module>" and not frame.f_code.co_flags & _SUSPENDED
+    )
+    for key in map(id, chain(signal_handlers, *hidden_from_gc)):
+        accounted[key] = accounted.get(key, 0) + 1
+    suspects = _suspects({id(frame.f_code) for frame, _ in frames})
+    if gc.get_freeze_count() > MOST_FROZEN or len(suspects) * sys.getallocatedblocks() > MOST_COMPARISONS * 10:
+        return {**reach.of_callables([]), "complete": False}
+    found = reach.of_callables(_handed_over(suspects, accounted))
+    rpc = sys.modules.get("torch._C._distributed_rpc")  # its threads run any function that a peer names
+    found["complete"] &= not (rpc and rpc._is_current_rpc_agent_set())
+    return found
+
+
+def _instances(kinds: Iterable[type]) -> list[Any]:
+    """In one native call: a thread that resumed while we held the list of all objects could fail on a tuple in it."""
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, again)))))
+
+
+def _suspects(running: set[int]) -> list[Any]:
+    """The callables that could release something, less those that are running or only stand where they were defined."""
+    own_classes = [cls for cls in _instances(_metaclasses(type)) if ownership.of_class(cls) == OWN]
+    callable_classes = [cls for cls in own_classes if any("__call__" in vars(base) for base in cls.__mro__[:-1])]
+    kinds = (_Function, _Method, BuiltinFunction, _Generator, _functools.partial)
+    plain = [cls for cls in callable_classes if not _is_model(cls)]
+    found = [each for each in _instances((*kinds, *plain)) if _is_suspect(each, running)]
+    scopes = [scope for scope in ownership.module_scopes() if ownership.of_scope(scope) == OWN]
+    defined: dict[int, int] = {}
+    for key in (id(value) for scope in (*scopes, *map(vars, own_classes)) for value in list(scope.values())):
+        defined[key] = defined.get(key, 0) + 1
+    found.append([])  # to measure our own references by
+    counts = list(map(sys.getrefcount, found))
+    return [each for each, count in zip(found, counts) if count - counts[-1] > defined.get(id(each), 0)]
+
+
+def _is_model(cls: type) -> bool:
+    """A model is callable, and there can be thousands of them."""
+    return any(base.__name__ == "Module" and base.__module__.startswith("torch.") for base in cls.__mro__)
+
+
+def _metaclasses(base: type) -> list[type]:
+    children: list[type] = type.__subclasses__(base)
+    return [base, *(kind for child in children for kind in _metaclasses(child))]
+
+
+def _is_suspect(value: Any, running: set[int]) -> bool:
+    kind = type(value)
+    if kind is _Function:
+        owner = ownership.of_file(value.__code__.co_filename)
+        relevant = owner == OWN or (owner == LIBRARY and value.__closure__ and _holds_a_waitable(value.__closure__))
+        return bool(relevant) and id(value.__code__) not in running
+    if kind is _Method:
+        function = value.__func__
+        if type(function) is not _Function or id(function.__code__) in running or function.__name__ == "__exit__":
+            return False
+        owner = ownership.of_file(function.__code__.co_filename)
+        return owner == OWN or (
+            (function.__name__ in _RELEASING or owner == LIBRARY) and _is_waitable(value.__self__, 1)
+        )
+    if kind is BuiltinFunction:
+        return value.__name__ in _RELEASING and _is_waitable(value.__self__, 0)
+    if kind is _Generator:
+        return ownership.of_file(value.gi_code.co_filename) == OWN and not value.gi_running
+    return kind is not _functools.partial or _is_suspect_partial(value, running)
+
+
+def _is_suspect_partial(partial: Any, running: set[int]) -> bool:
+    called = type(partial.func) in (_Function, _Method, BuiltinFunction) and _is_suspect(partial.func, running)
+    return called or any(_is_waitable(each, 0) for each in partial.args)
+
+
+def _holds_a_waitable(closure: tuple[Any, ...]) -> bool:
+    return any(_is_waitable(each, 1) for each in gc.get_referents(*closure))
+
+
+_waitable_kinds: dict[type, bool] = {}
+
+
+def _is_waitable(value: Any, depth: int) -> bool:
+    """Whether a thread can wait on it or, within `depth` attributes, on a part of it."""
+    kind = type(value)
+    if kind not in _waitable_kinds:
+        _waitable_kinds[kind] = kind is LOCKS[0] or any(is_a(value, module, name) for module, name in _WAITABLE)
+    if _waitable_kinds[kind] or not depth or issubclass(kind, (type, type(sys))):
+        return _waitable_kinds[kind]
+    return any(_is_waitable(part, depth - 1) for part in list(scope_of(value).values()))
+
+
+def _handed_over(suspects: list[Any], accounted: dict[int, int]) -> list[Any]:
+    libraries = {id(scope) for scope in ownership.module_scopes() if ownership.of_scope(scope) != OWN}
+    handed: list[Any] = []
+    inside = {id(each): [each] for each in suspects}  # the suspects that each object is, or holds
+    ours = [suspects, handed, inside]
+    for _ in range(ROUNDS):
+        hidden, holders = _references(suspects, accounted, libraries)
+        handed += [each for key in hidden for each in inside[key]]
+        ours += inside.values()
+        mine = {id(each) for each in (*ours, ours)}
+        suspects = [holder for holder, _ in holders if type(holder) in _CONTAINERS and id(holder) not in mine]
+        suspects = [each for each in suspects if not (type(each) is dict and "__name__" in each)]
+        inside = {id(holder): [each for key in keys for each in inside[key]] for holder, keys in holders}
+        ours.append(suspects)
+        del holders
+    _waitable_kinds.clear()  # it would keep the job's classes alive
+    return handed
+
+
+def _references(objects: list[Any], accounted: dict[int, int], libraries: set[int]) -> tuple[set[int], list[Any]]:
+    """The ids of the objects that are held out of sight, and each visible holder with the ids of what it holds."""
+    arguments: Any = (*objects, [])  # the last, to measure our own references by
+    left = dict(zip(map(id, arguments), map(sys.getrefcount, arguments)))
+    hidden, holders = set(), []
+    for holder in gc.get_referrers(*arguments):
+        keys = [key for key in map(id, gc.get_referents(holder)) if key in left]
+        for key in keys:
+            left[key] -= 1
+        if id(holder) in libraries or _is_foreign(type(holder)):
+            hidden.update(keys)
+        elif holder is not arguments:
+            holders.append((holder, keys))
+    ours = left.pop(id(arguments[-1]))
+    return hidden | {key for key, count in left.items() if count - ours > accounted.get(key, 0)}, holders
+
+
+def _is_foreign(kind: type) -> bool:
+    """A native wrapper, as ctypes makes for a callback, whose address native code keeps without a reference."""
+    defined_in_python = kind.__flags__ & 1 << 9 and not kind.__flags__ & 1 << 8  # on the heap, and mutable
+    return not defined_in_python and kind.__module__ not in _VISIBLE
