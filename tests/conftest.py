@@ -1,8 +1,18 @@
 import signal
 
+import pytest
+
+from hangdog.collect.probes import probe_folder
+
 
 def pytest_configure():
     """A shell starts a background command with these ignored, and every job of the tests would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+
+
+@pytest.fixture
+def probes():
+    with probe_folder() as folder:
+        yield folder

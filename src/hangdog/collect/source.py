@@ -13,7 +13,7 @@ from typing import Any
 
 from ..deadline import each_within
 from ..model.base import Frame, Source
-from .secrets import scrub
+from .secrets import HIDDEN, scrub_source
 
 LARGEST_FILE = 2_000_000
 LONGEST_LINE = 160
@@ -95,13 +95,22 @@ def _describe(tree: ast.Module, number: int, text: str) -> Line:
 
     loops = [node for node in reversed(inner) if isinstance(node, ast.For | ast.While)]
     source = Source(
-        text=scrub(text.strip())[:LONGEST_LINE],
+        text=scrub_source(_from_outside_strings(last, number, text).strip())[:LONGEST_LINE],
         rank_condition=_rank_condition(tree, inner, number),
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
-        within=tuple(ast.unparse(expression) for expression in within if _path(expression, owner)),
-        target=next((ast.unparse(target) for target in targets if _path(target, owner)), None),
+        within=tuple(scrub_source(ast.unparse(expression)) for expression in within if _path(expression, owner)),
+        target=next((scrub_source(ast.unparse(target)) for target in targets if _path(target, owner)), None),
     )
     return Line(source, site)
+
+
+def _from_outside_strings(statement: ast.AST, number: int, text: str) -> str:
+    """The line, with any start hidden that lies inside a string from an earlier line."""
+    for node in _own_nodes(statement):
+        if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno < number <= (node.end_lineno or 0):
+            rest = text.encode()[node.end_col_offset :].decode() if number == node.end_lineno else ""
+            return f'"{HIDDEN}"{rest}'
+    return text
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:

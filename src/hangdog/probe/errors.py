@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import os
 import sys
 import time
 
@@ -42,8 +43,19 @@ def _message(error: BaseException) -> str:
     return " ".join(each for each in arguments if type(each) is str)
 
 
+def _without_secrets(message: str) -> str:
+    """The supervisor cannot know the secrets that the job has put in its own environment, or was given as options."""
+    words = [word for word in getattr(sys, "argv", ()) if type(word) is str]
+    options = {name: value for name, value in zip(words, words[1:]) if name.startswith("-") and "=" not in name}
+    options.update(word.partition("=")[::2] for word in words if "=" in word)
+    for value in wire.secret_values({**os.environ, **options}):
+        message = message.replace(value, "***")
+    return message
+
+
 def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any]:
-    message = stacks.text(hooks.attempt(_message, error) or "")
+    """An exception as plain data, in the form of `model.processes.Error`."""
+    message = stacks.text(hooks.quietly(_without_secrets, hooks.attempt(_message, error) or "") or "")
     if len(message) > LONGEST_MESSAGE:
         message = message[: LONGEST_MESSAGE // 4] + "\n" + message[-LONGEST_MESSAGE * 3 // 4 :]
     return {

@@ -9,6 +9,12 @@ Each process has three files in the probe folder, named by its pid:
 Notes, requests and answers are plain data in marshal format, which needs no import inside the job.
 """
 
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 VERSION = 1
 MARSHAL_VERSION = 4
 
@@ -16,7 +22,7 @@ PACKAGE = "/_hangdog/"  # in the path of each of our frames inside the job
 SUPERVISOR = "supervisor"  # a socket that exists for as long as somebody is watching
 PAGE, SOCKET, DUMP = ".page", ".socket", ".dump"
 
-# The only variables that the probe reads: each launcher's rank and world size, the most telling first.
+# The only variables that the probe notes: each launcher's rank and world size, the most telling first.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 RESTART_VARIABLES = ("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT")
 LAUNCH_VARIABLES = [name for pair in (*RANK_VARIABLES, RESTART_VARIABLES) for name in pair]
@@ -41,3 +47,15 @@ MOST_STEPS_PER_BATCH = 8  # a loader that is read more rarely than this only sam
 def trains(steps: int, batches: int) -> bool:
     """Whether a pass that saw so many optimizer steps over so many batches was a training pass."""
     return 0 < steps <= MOST_STEPS_PER_BATCH * batches
+
+
+_SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD", "PASSWD", "APIKEY", "CREDENTIAL", "CREDENTIALS", "SIGNATURE", "WEBHOOK")
+_SECRET_PARTS = (*(f"{word}_" for word in _SECRET_WORDS), "_KEY_", "_PASS_", "_PWD_", "HANGDOG_NOTIFY_")
+SHORTEST_SECRET = 8
+
+
+def secret_values(settings: Mapping[str, str]) -> list[str]:
+    """The values of those variables or options whose names say that they are secret, the longest first."""
+    names = {name: name.upper().replace("-", "_") + "_" for name in settings}
+    values = [settings[name] for name, words in names.items() if any(part in words for part in _SECRET_PARTS)]
+    return sorted((value for value in values if len(value) >= SHORTEST_SECRET), key=len, reverse=True)

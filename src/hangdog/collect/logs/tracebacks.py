@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...model.base import Frame, Source
 from ...model.processes import Error, ErrorKind, Exit
 from ...model.threads import Thread
+from ..secrets import scrub_source
 from .interleaved import MOST_OPEN, ROOTS, OpenTraces, Trace
 from .job import LOOKS_KEPT, MOST_EVENTS, Draft, Job, Parser, keep, put, signal_code
 from .lines import Line, Stream, shorten
@@ -124,7 +125,7 @@ class Tracebacks(Parser):
         line.claimed = True
         code = arrow[1] if arrow else line.text
         if trace and trace.last and (arrow or not code.lstrip()[:1].isdigit()) and code.strip(" ^~"):
-            trace.code, channel.framed = shorten(code), None
+            trace.code, channel.framed = shorten(scrub_source(code)), None
             put(self.job.sources, trace.last.key, Source(trace.code), MOST_EVENTS)
         return True
 
