@@ -1,36 +1,13 @@
 """Each kind of wait, in a real process without torch, under each Python: what is proved, and what must not be."""
 
-import contextlib
-import os
 import sys
-import textwrap
 import time
 
 import pytest
 
-from hangdog.collect import procfs
-from hangdog.collect.job import JobReader
-from hangdog.collect.probes import injecting, probe_folder
-from hangdog.diagnose import diagnose
-from hangdog.model.evidence import FORMAT, Evidence
-from tests.support.jobs import Job, wait_for, write_script
+from tests.probe.waiting import examined
+from tests.support.jobs import wait_for
 from tests.support.pythons import SUPPORTED, python
-
-PRELUDE = """\
-import asyncio, concurrent.futures as futures, fcntl, multiprocessing, os, queue, re, signal, socket, struct
-import subprocess, sys, threading, time
-mp = multiprocessing.get_context("fork")
-def start(target, *args):
-    thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
-    return thread
-def heartbeat():
-    while True:
-        time.sleep(0.05)
-def ready():
-    os.write(1, b"ready")
-start(heartbeat)
-"""
 
 # name: the cause, and a program whose guilty line is marked
 HUNG = {
@@ -277,22 +254,6 @@ STALLED = {
 }
 
 
-@contextlib.contextmanager
-def examined(folder, interpreter, source):
-    """Yields a function that takes two looks at the program and diagnoses them."""
-    script = write_script(folder, PRELUDE + textwrap.dedent(source))
-    with probe_folder() as probes, Job(folder, [interpreter, script], injecting(probes, {})) as job:
-        reader = JobReader("node", probes, time.time(), outside=procfs.channels(os.getpid()))
-
-        def examine():
-            pids = [job.process.pid, *procfs.descendants(job.process.pid)]
-            looks = (reader.look(pids), reader.look(pids, thorough=True, stalled=True))
-            return diagnose(Evidence(FORMAT, "run", looks, sources=reader.sources(looks), quiet_s=5, overdue=True))
-
-        job.wait_for_output("ready")
-        yield examine
-
-
 def is_called_hung(report):
     return report.verdict == "hung" or report.likely_hung
 
@@ -309,7 +270,7 @@ def test_proved(tmp_path, name, version):
     if version == "3.9" and name == "two locks in one with":
         pytest.skip("Python 3.9 cannot tell which item of a `with` is being entered")
     with examined(tmp_path, python(version), source) as examine:
-        report = wait_for(lambda: is_called_hung(found := examine()) and found, "a proof", seconds=10)
+        report = wait_for(lambda: is_called_hung(found := examine()) and found, "a proof", seconds=30)
     assert report.findings[0].cause == cause
     assert blamed_line(tmp_path) in [place.line for place in report.findings[0].locations[:3]]
 

@@ -62,13 +62,23 @@ def _registered(function: object, *_: object) -> None:
 
 def _watch_watchdog(module: Any) -> None:
     """Its native thread can end the process, and looks like any other."""
+    start = module.dump_traceback_later
 
-    def arm(armed: bool) -> None:
-        global watchdog_armed
-        watchdog_armed = armed
+    def observed(*args: Any, **kwargs: Any) -> None:
+        try:
+            start(*args, **kwargs)
+        except BaseException as error:
+            hooks.hide_frame(error)
+            raise
+        _arm(bool(kwargs.get("exit") or any(args[3:])))
 
-    hooks.observe(module, "dump_traceback_later", after=lambda *_: arm(True))
-    hooks.observe(module, "cancel_dump_traceback_later", after=lambda *_: arm(False))
+    hooks.replace(module, "dump_traceback_later", observed)
+    hooks.observe(module, "cancel_dump_traceback_later", after=lambda _: _arm(False))
+
+
+def _arm(armed: bool) -> None:
+    global watchdog_armed
+    watchdog_armed = armed
 
 
 def search(threads: dict[int, Frames], signal_handlers: Iterable[Any]) -> dict[str, Any]:

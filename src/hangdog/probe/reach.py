@@ -55,6 +55,9 @@ _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset)
 _FRAME_OF = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
 # They keep arguments for a function of the job's, and call nothing on them.
 _CARRIERS = _words("method cell partial Thread Timer _WorkItem Process ForkProcess SpawnProcess ForkServerProcess")
+_CONSTRUCTORS = _words(
+    "__init__ __new__ __post_init__ __init_subclass__"
+)  # they run only for code that names the class
 _PLAIN_BASES = _words("object ABC Generic Protocol")
 # What the libraries that are not read call on an object that they are given, besides its special methods.
 _PROTOCOLS = _words("forward write writelines flush read readline readinto close put put_nowait send set_result")
@@ -181,8 +184,9 @@ class _Search:
                 self.names.add(name)
                 self.push(self.unnamed.pop(name, ()))
 
-    def open(self, scope: Any, own: bool, identity: Any = None) -> None:
-        key = id(scope if identity is None else identity)
+    def open(self, scope: Any, own: bool, cls: type | None = None) -> None:
+        """Follow what has been named in a namespace, and keep the rest for when it is. `cls`: it is that class's."""
+        key = id(scope if cls is None else cls)
         if key in self.opened:
             return
         self.opened.add(key)
@@ -190,7 +194,7 @@ class _Search:
             if type(value) in _ATOMS or type(name) is not str:
                 continue
             special = name.startswith("__") and name.endswith("__")
-            if name in self.names or (special and identity is not None and (own or name != "__init__")):
+            if name in self.names or (special and cls is not None and name not in _CONSTRUCTORS):
                 self.pending.append((value, False))
             elif not special:
                 self.unnamed.setdefault(name, []).append(value)
@@ -217,6 +221,7 @@ class _Search:
             self.open(scope_of(value), own=ownership.of_scope(scope_of(value)) == OWN)
         elif issubclass(kind, type):
             self.open_class(value, whole=True)
+            self.push(vars(cls).get(name) for cls in value.__mro__ for name in _CONSTRUCTORS)
         elif kind is BuiltinFunction:
             self.builtin(value)
         elif kind.__name__ in _FRAME_OF and kind.__module__ == "builtins":
@@ -269,7 +274,7 @@ class _Search:
             if whole and owner == OWN:
                 self.push(vars(cls).values())
             elif owner != UNREAD:
-                self.open(vars(cls), own=owner == OWN, identity=cls)
+                self.open(vars(cls), own=owner == OWN, cls=cls)
 
     def instance(self, value: Any, handed: bool) -> None:
         kind = type(value)

@@ -1,6 +1,6 @@
 """Waits for child processes, and launchers, which only relay."""
 
-from ....libraries import cpython, library_top, torch_core
+from ....libraries import cpython, launchers, library_top, torch_core
 from ....libraries.base import Role
 from ....model.processes import Process
 from ....model.threads import Child
@@ -13,6 +13,8 @@ def read(job: JobIndex, actor: Actor) -> Wait | None:
     children = job.children(actor.process)
     if actor.role is Role.LAUNCHER:
         return _for_any(_mains(job, children), "its workers")
+    if launchers.AWAITS_NODES.on(thread.stack):
+        return Wait("child", "the other nodes", may_move_because="a node could still join")
     if cpython.FORK_SERVER.on(library_top(thread.stack)[:2]):
         # It tells its client when one of the processes that it forked has ended.
         parent = job.parent(actor.process)

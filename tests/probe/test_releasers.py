@@ -1,0 +1,264 @@
+"""Who is ruled out as a releaser, and on what grounds: real processes without torch, under each Python."""
+
+import textwrap
+
+import pytest
+
+from tests.probe.waiting import examined, settled
+from tests.support.pythons import SUPPORTED, python
+
+# Frames changed most in 3.11, and their variables in 3.13.
+VERSIONS = [
+    pytest.param(each, marks=[] if each in ("3.10", "3.11", "3.13") else pytest.mark.slow) for each in SUPPORTED
+]
+
+# The wait at the end of each would be released in ten minutes, by a way that is easy to miss.
+RELEASED = {
+    "a suspended coroutine": """
+        async def download(out):
+            await asyncio.sleep(600)
+            out.put(1)
+        def main():
+            items, loop = queue.Queue(), asyncio.new_event_loop()
+            start(loop.run_forever), asyncio.run_coroutine_threadsafe(download(items), loop)
+            ready(), items.get()
+        main()
+        """,
+    "a suspended generator": """
+        def steps(out):
+            yield
+            out.put(1)
+        def drive(work):
+            for _ in work:
+                time.sleep(600)
+        items = queue.Queue()
+        start(drive, steps(items)), ready(), items.get()
+        """,
+    "a generator that only the operand stack holds": """
+        def steps(out):
+            yield
+            out.put(1)
+        def drive(box):
+            for _ in box.pop():
+                time.sleep(600)
+        items = queue.Queue()
+        start(drive, [steps(items)]), ready(), items.get()
+        """,
+    "a name built at run time": """
+        event = threading.Event()
+        class Notify:
+            def on_end(self):
+                event.set()
+        start(lambda each: (time.sleep(600), getattr(each, "".join(["on_", "end"]))()), Notify())
+        ready(), event.wait()
+        """,
+    "a global looked up by name": """
+        event = threading.Event()
+        start(lambda: (time.sleep(600), globals()["tneve"[::-1]].set())), ready(), event.wait()
+        """,
+    "text that is evaluated": """
+        event = threading.Event()
+        start(lambda: (time.sleep(600), eval("event.set()"))), ready(), event.wait()
+        """,
+    "an import inside the thread's function": """
+        open("state.py", "w").write("import queue; items = queue.Queue()")
+        def download():
+            time.sleep(600)
+            from state import items
+            items.put(1)
+        def main():
+            from state import items
+            start(download), ready(), items.get()
+        main()
+        """,
+    "an import that has not happened yet": """
+        event = threading.Event()
+        def later():
+            time.sleep(600)
+            import finisher
+        start(later), ready(), event.wait()
+        """,
+    "a method that a library calls on the job's object": """
+        event = threading.Event()
+        class Receiver(asyncio.Protocol):
+            def data_received(self, data):
+                event.set()
+        ours, theirs = socket.socketpair()
+        child = subprocess.Popen(["sleep", "600"], stdout=theirs)
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(loop.create_connection(Receiver, sock=ours))
+        start(loop.run_forever), ready(), event.wait()
+        """,
+    "a callback that native code holds": """
+        import ctypes
+        event, libc = threading.Event(), ctypes.CDLL(None)
+        callback = ctypes.CFUNCTYPE(None)(lambda: event.set())
+        libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(600))
+        ready(), event.wait()
+        """,
+    "a callback that only a reference count shows": """
+        event = threading.Event()
+        sys.addaudithook(lambda name, _: name == "done" and event.set())
+        start(lambda: (time.sleep(600), sys.audit("done"))), ready(), event.wait()
+        """,
+    "a callback in a library's list": """
+        import gc
+        event = threading.Event()
+        gc.callbacks.append(lambda phase, info: info["generation"] > 2 and event.set())
+        ready(), event.wait()
+        """,
+    "a function put into a library": """
+        import warnings
+        event = threading.Event()
+        warnings.showwarning = lambda *_: event.set()
+        ready(), event.wait()
+        """,
+    "a handler that a logger of its own has": """
+        import logging
+        items = queue.Queue()
+        class Relay(logging.Handler):
+            def emit(self, record):
+                items.put(record)
+        logging.getLogger("asyncio").addHandler(Relay())
+        ready(), items.get()
+        """,
+    "a future that a timer settles": """
+        pool = futures.ThreadPoolExecutor(1)
+        future = pool.submit(threading.Event().wait)
+        threading.Timer(600, future.set_result, [0]).start()
+        ready(), future.result()
+        """,
+    "a lock that another thread breaks": """
+        lock = threading.Lock()
+        start(lambda: (time.sleep(600), lock.release()))
+        with lock:
+            ready(), lock.acquire()
+        """,
+    "a socket that another thread shuts down": """
+        ours, theirs = socket.socketpair()
+        start(lambda: (time.sleep(600), ours.shutdown(socket.SHUT_RDWR))), ready(), ours.recv(1)
+        """,
+    "a child's thread that prints": """
+        code = "import threading; threading.Timer(600, print).start(); threading.Event().wait()"
+        child = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+        ready(), child.stdout.readline()
+        """,
+    "a signal that asyncio handles": """
+        async def main():
+            resume = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, resume.set)
+            ready()
+            await resume.wait()
+        asyncio.run(main())
+        """,
+    "the signal that asks it to stop": """
+        event = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: event.set())
+        ready(), event.wait()
+        """,
+    "a library in a folder named torch": """
+        os.makedirs(site := os.path.abspath("envs/torch/site-packages")), sys.path.append(site)
+        open(site + "/feed.py", "w").write("import queue, time; q = queue.Queue(); go = lambda: q.put(time.sleep(600))")
+        import feed
+        start(feed.go), ready(), feed.q.get()
+        """,
+    "a tracker that was handed a callback": """
+        os.makedirs(site := os.path.abspath("site-packages")), sys.path.append(site), os.mkdir(site + "/wandb")
+        open(site + "/wandb/__init__.py", "w").write("import time; upload = lambda done: done(time.sleep(600))")
+        import wandb
+        items = queue.Queue()
+        start(wandb.upload, items.put), ready(), items.get()
+        """,
+    "faulthandler's watchdog": """
+        import faulthandler
+        faulthandler.dump_traceback_later(600, exit=True)
+        ready(), threading.Event().wait()
+        """,
+    "a program that could be a watchdog": """
+        child = subprocess.Popen(["sh", "-c", "sleep 600; kill -INT $PPID"])
+        ready(), threading.Event().wait()
+        """,
+}
+
+# Each is deadlocked on a lock that it holds itself, and has its own means to get out.
+WAYS_OUT = {
+    "a watchdog that exits": "start(lambda: (time.sleep(600), os._exit(1)))",
+    "a watchdog that executes anew": "threading.Timer(600, os.execl, [sys.executable, 'python']).start()",
+    "a watchdog that runs scancel": "start(lambda: (time.sleep(600), subprocess.run(['scancel', '1'])))",
+    "a watchdog in a child": "mp.Process(target=lambda: (time.sleep(600), os.kill(os.getppid(), 2))).start()",
+    "an alarm in a child": "mp.Process(target=lambda: (signal.alarm(600), time.sleep(900))).start()",
+}
+DEADLOCK = """
+lock = threading.Lock()
+with lock:
+    ready(), lock.acquire()
+"""
+
+# name: whether the hang is only likely, an assumption that must be listed, and the program
+GRADES = {
+    "a deadlock beside a heartbeat": (False, "read-in-full", DEADLOCK),
+    "a deadlock beside an exit handler that kills": (
+        False,
+        "owner",
+        "import atexit; atexit.register(lambda: os.kill(0, 0))" + DEADLOCK,
+    ),
+    "a deadlock beside a thread that runs programs": (
+        True,
+        "partly-read",
+        "start(lambda: (time.sleep(600), subprocess.run(['nvidia-smi'])))" + DEADLOCK,
+    ),
+    "a deadlock beside an unknown native thread": (
+        True,
+        "native-thread",
+        "import ctypes; libc = ctypes.CDLL(None)\n"
+        "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(600))" + DEADLOCK,
+    ),
+    "an empty queue beside a heartbeat": (True, "out-of-reach", "ready(), queue.Queue().get()"),
+    "an empty queue beside a monitor that has its owner": (
+        True,
+        "out-of-reach",
+        """
+        class Trainer:
+            def __init__(self):
+                self.batches, self.step = queue.Queue(), 0
+            def monitor(self):
+                while self.step >= 0:
+                    time.sleep(0.1)
+        trainer = Trainer()
+        start(trainer.monitor), ready(), trainer.batches.get()
+        """,
+    ),
+    "an empty queue beside a handler": (
+        True,
+        "handlers",
+        "signal.signal(signal.SIGUSR1, lambda *_: print('save'))\nready(), queue.Queue().get()",
+    ),
+}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_wait_that_could_be_released_is_not_even_likely_hung(tmp_path, name, version):
+    with examined(tmp_path, python(version), RELEASED[name]) as examine:
+        report = settled(examine)
+    assert (report.verdict, report.likely_hung) == ("stalled", False)
+    assert not [line for line in report.unseen if "probe" in line and "No probe" not in line]
+
+
+@pytest.mark.parametrize("name", WAYS_OUT)
+def test_a_job_with_a_way_out_is_told_so(tmp_path, name):
+    with examined(tmp_path, python("3.11"), WAYS_OUT[name] + DEADLOCK) as examine:
+        report = settled(examine)
+    assert (report.verdict, report.likely_hung, report.findings[0].cause) == ("stalled", False, "lock-cycle")
+    assert report.way_out
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", GRADES)
+def test_the_grade_follows_from_what_is_assumed(tmp_path, name, version):
+    likely, assumption, source = GRADES[name]
+    with examined(tmp_path, python(version), textwrap.dedent(source)) as examine:
+        report = settled(examine)
+    assert (report.verdict, report.likely_hung) == (("stalled", True) if likely else ("hung", False))
+    assert assumption in [each.kind for each in report.assumed]
+    assert any(each.can_err for each in report.assumed) == likely
