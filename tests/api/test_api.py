@@ -176,3 +176,11 @@ def test_a_notebook_is_stalled_only_while_it_runs_a_cell(tmp_path):
         job.process.stdin.write(b"\n")
         job.process.stdin.flush()
         assert report_of(job)["verdict"] == "stalled"
+
+
+def test_ending_the_job_clears_the_shared_memory_that_it_leaked(tmp_path):
+    leak = "import os\nprint(name := f'/dev/shm/torch_{os.getpid()}_1_0', flush=True)\nopen(name, 'w').close()\n"
+    with bare(tmp_path, leak + ORPHANED) as job:
+        assert job.wait() < 0
+        wait_for(lambda: not job.survivors(), "the supervisor to end")
+        assert job.stdout.startswith("/dev/shm/") and not os.path.exists(job.stdout.strip())

@@ -38,12 +38,34 @@ def identity(environment, command="python train.py", nodes=None):
         ({}, "accelerate launch --num_machines 2 --machine_rank 1 train.py", "host#1", 2),
         ({"JOB_COMPLETION_INDEX": "5"}, "torchrun --nnodes=8 train.py", "host#5", 8),
         ({"PET_NNODES": "2", "PET_NODE_RANK": "1", "RANK": "1", "WORLD_SIZE": "16"}, "torchrun train.py", "host#1", 2),
+        ({}, "torchrun --nnode 2 --node-rank 1 train.py", "host#1", 2),
+        ({}, "python train.py --nn 2 --num_nodes 2", "host", 1),
+        ({}, "deepspeed --no_ssh --num_nodes=2 --node_rank=1 train.py", "host#1", 2),
+        ({}, "deepspeed --no_ssh_check --num_nodes=2 train.py", "host", 1),
         ({"RANK": "1", "WORLD_SIZE": "2"}, "python train.py", "host#1", 2),
     ],
 )
 def test_each_launcher_says_how_many_there_are(environment, command, node, size):
     found = identity(environment, command)
     assert (found.node, found.size) == (node, size)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "size", "address"),
+    [
+        ("machine_rank: 1\nmain_process_ip: n0\nmain_process_port: 99\nnum_machines: 3\n", "", 3, "n0:99"),
+        ('{"machine_rank": 1, "main_process_ip": null, "num_machines": 3}', "", 3, ""),
+        ("machine_rank: 1\nnum_machines: 3\n", "--num_machines 2", 2, ""),
+        ("deepspeed_config:\n  deepspeed_multinode_launcher: pdsh\nnum_machines: 3\n", "", 1, ""),
+        ("# num_machines: 3\n", "", 1, ""),
+    ],
+)
+def test_accelerates_config_file_is_read(tmp_path, config, flags, size, address):
+    (tmp_path / "accelerate").mkdir()
+    (file := tmp_path / "accelerate" / "default_config.yaml").write_text(config)
+    for environment, named in (({"HF_HOME": str(tmp_path)}, ""), ({}, f"--config_file {file}")):
+        found = identity(environment, f"accelerate launch {named} {flags} train.py")
+        assert (found.size, found.plan.address) == (size, address)
 
 
 def test_the_option_overrules_the_launcher():

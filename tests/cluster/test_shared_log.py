@@ -92,10 +92,13 @@ def test_a_node_that_does_not_answer_is_left_out(join):
     first.post(Look())
     second.answer(next_entry(second), Answer(progress=7))
     answers = {}
-    for node, answer in first.gather(first.others(), 100, give_up=lambda: bool(answers)):
-        answers[node] = answer.progress
-    assert answers == {"b": 7}
-    assert list(first.gather({"c"}, 0.1, give_up=lambda: False)) == []
+    for pause_s in first.gather(first.others(), 100, answers.__setitem__):
+        if answers:
+            break
+        time.sleep(pause_s)
+    for pause_s in first.gather({"c"}, 0.1, answers.__setitem__):
+        time.sleep(pause_s)
+    assert {node: answer.progress for node, answer in answers.items()} == {"b": 7}
 
 
 def test_a_later_launch_hears_neither_the_orders_nor_the_farewells_of_an_earlier_one(join):

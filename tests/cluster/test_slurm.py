@@ -101,10 +101,31 @@ def test_the_next_step_does_not_obey_the_end_of_the_last(slurm, tmp_path):
 @pytest.mark.slow
 def test_a_killed_job_is_requeued_and_starts_afresh(slurm, tmp_path):
     (tmp_path / "stuck.py").write_text("import os\nif 'SLURM_RESTART_COUNT' in os.environ:\n    exit()\n" + DEADLOCK)
-    script = f"srun {' '.join(WATCH)} --on-hang kill --requeue -- {sys.executable} stuck.py && touch done"
+    script = (
+        f"srun --kill-on-bad-exit {' '.join(WATCH)} --on-hang kill --requeue -- {sys.executable} stuck.py && touch done"
+    )
     with slurm.job(tmp_path, "sbatch", "-N2", "--requeue", "--wrap", script) as job:
         wait_for((tmp_path / "done").exists, "the requeued job")
         assert [actions(report) for report in job.reports()] == [[("kill", True), ("requeue", True)]]
+
+
+@pytest.mark.slow
+def test_a_requeue_leaves_the_other_tasks_of_its_array_alone(slurm, tmp_path):
+    source = """import os, time
+variable = os.environ.get
+leads, again = variable("SLURM_JOB_ID") == variable("SLURM_ARRAY_JOB_ID"), "SLURM_RESTART_COUNT" in os.environ
+os.mkdir(f"ran-{leads}-{again}")
+while not again and not os.path.exists("ran-True-True" if not leads else "ran-False-False"):
+    time.sleep(0.1)
+if again or not leads:
+    exit()
+"""
+    (tmp_path / "stuck.py").write_text(source + DEADLOCK)
+    script = f"srun {HANGDOG} run --on-hang kill --requeue -- {sys.executable} stuck.py"
+    with slurm.job(tmp_path, "sbatch", "--array=0-1", "--requeue", "--wrap", script):
+        wait_for((tmp_path / "ran-True-True").exists, "the requeued task")
+        wait_for(lambda: not slurm.ask("squeue", "--noheader"), "the array to finish")
+        assert {path.name for path in tmp_path.glob("ran-*")} == {"ran-True-False", "ran-True-True", "ran-False-False"}
 
 
 @pytest.mark.slow

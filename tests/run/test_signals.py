@@ -19,7 +19,7 @@ ECHO = """
         if number == signal.SIGUSR2:
             sys.exit(7)
 
-    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2"):
+    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU", "URG", "RTMIN"):
         signal.signal(getattr(signal, "SIG" + name), echo)
     print("ready", flush=True)
     while True:
@@ -43,6 +43,15 @@ def test_a_signal_sent_to_us_reaches_the_job_once_and_the_job_decides(tmp_path, 
         job.process.send_signal(signal.SIGUSR2)
         assert job.wait() == 7
         assert job.stdout.count(f"got {name}") == 1
+
+
+def test_any_signal_that_a_scheduler_may_warn_with_is_passed_on(tmp_path):
+    with Job(tmp_path, wrapped(tmp_path, ECHO)) as job:
+        job.wait_for_output("ready")
+        for name in ("SIGXCPU", "SIGURG", "SIGRTMIN", "SIGUSR2"):
+            job.process.send_signal(getattr(signal, name))
+            job.wait_for_output(f"got {name}")
+        assert job.wait() == 7
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])

@@ -179,15 +179,16 @@ def test_a_full_disk_costs_the_incident_and_not_the_verdict(tmp_path):
 def test_a_bug_in_the_diagnosis_does_not_reach_the_job(tmp_path):
     broken = """
         import sys
-        import hangdog.diagnose.job
+        import hangdog.diagnose
+        hangdog.diagnose.diagnose = lambda *_: 1 / 0
         from hangdog.cli import main
-        hangdog.diagnose.job.Job.__init__ = lambda *_: 1 / 0
         sys.exit(main(["run", "--on-hang", "kill", "--", "sh", "-c", "read line; exit 3"]))
     """
     with Job(tmp_path, [sys.executable, write_script(tmp_path, broken)]) as job:
         job.wait_for_output("internal error")
         job.process.stdin.close()
         assert job.wait() == 3
+    assert "in <lambda>" in next(tmp_path.glob("hangdog-runs/*/hangdog.log")).read_text()
 
 
 def test_neither_secrets_nor_the_values_of_variables_are_stored(tmp_path):

@@ -5,7 +5,8 @@ import sys
 
 from .._companion import BAD_OPTION, READY
 from ..model.base import UsageError
-from ..supervise.beside import watch_beside
+from ..supervise.job import Caller
+from ..supervise.supervisor import Supervisor
 from .run import read_options
 
 
@@ -19,7 +20,8 @@ def main() -> None:
     except UsageError as error:
         return _answer(f"{BAD_OPTION}{error}")
     try:
-        watch_beside(int(sys.argv[1]), options, sys.argv[2] == "interactive", lambda boot: _answer(f"{READY}{boot}"))
+        job = Caller(int(sys.argv[1]), sys.argv[2] == "interactive", lambda boot: _answer(f"{READY}{boot}"))
+        Supervisor(options, job).run()
     except (UsageError, OSError) as error:
         _answer(str(error))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..collect.stored import incidents_in
 from ..model.base import UsageError
-from ..supervise.child import end_like
+from ..supervise.job import Child, end_like
 from ..supervise.options import Options
 from ..supervise.supervisor import WE_ENDED_IT, Supervisor
 
@@ -44,7 +44,7 @@ def execute(args: argparse.Namespace) -> int:
     launcher = ["-m", "torch.distributed.run", *shown[1:], f"--master-port={_free_port()}"] if ranks else []
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torchrun prints a notice that it has set this
-    status = Supervisor(Options(dir=folder, on_hang="kill"), [sys.executable, *launcher, str(script)]).run()
+    status = Supervisor(Options(dir=folder, on_hang="kill"), Child([sys.executable, *launcher, str(script)])).run()
     if status != WE_ENDED_IT:
         return end_like(status)
     print("\nThe job was ended. To read the diagnosis again: hangdog explain", incidents_in(folder)[-1])

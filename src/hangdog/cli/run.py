@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from ..model.base import UsageError
 from ..model.units import parse_duration
-from ..supervise.child import end_like
+from ..supervise.job import Child, end_like
 from ..supervise.options import GRACE_S, MAX_RESTARTS, OnHang, Options
 from ..supervise.supervisor import Supervisor
 
@@ -101,7 +101,4 @@ def execute(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("name the job after --, as in: hangdog run -- torchrun train.py")
-    try:
-        return end_like(Supervisor(options, command).run())
-    except OSError as error:
-        raise UsageError(f"could not set up the probe: {error}") from error
+    return end_like(Supervisor(options, Child(command)).run())

@@ -1,4 +1,4 @@
-"""What supervisors say to each other. The one in the chair writes entries in the log, and the others answer."""
+"""What supervisors say to each other. The one that leads writes entries in the log, and the others answer."""
 
 import msgspec
 
@@ -6,8 +6,19 @@ from ..model.causes import Cause
 from ..model.grades import Grade
 from ..model.report import Action, Verdict
 
-Told = list[tuple[Grade, Cause]]  # what has been reported in this stretch of quiet
 Failure = tuple[str, int]  # the cause and line of the last failure, and the step that it came at
+
+
+class Told(msgspec.Struct, frozen=True):
+    """What has been reported and done in this stretch of quiet."""
+
+    reports: tuple[tuple[Grade, Cause], ...] = ()
+    remedied: bool = False  # the remedies that were asked for have been tried
+    rescue: Action | None = None  # one that succeeded
+
+    @property
+    def grade(self) -> Grade:
+        return max((grade for grade, _ in self.reports), default=Grade.NONE)
 
 
 class Entry(msgspec.Struct, tag=True, kw_only=True):
@@ -18,6 +29,7 @@ class Look(Entry):
     thorough: bool = False
     stalled: bool = False
     crashed: bool = False  # a node that is still moving should look too
+    recall: bool = False  # give the last look from before the crash instead
 
 
 class Heal(Entry):
@@ -29,20 +41,19 @@ class Rescue(Entry):
 
 
 class Hold(Entry):
-    """Asks nothing: writing it shows that its author still has the chair."""
+    """Asks nothing: writing it shows that its author still leads."""
 
 
 class Rest(Entry):
-    """The chair is free again."""
+    """Nobody leads any more."""
 
-    told: Told = []
+    told: Told = Told()
     headline: str = ""  # of the incident that was just written
-    quiet_s: float | None = None  # of the whole job
+    quiet_s: float = 0.0  # of the whole job
     limit_s: float = 0.0
     took_s: float = 0.0
     crashed: bool = False  # the failure of this attempt has been looked into
     healing: bool = False
-    rescued: bool = False
     crowded: bool = False  # more nodes answered than the job has, so two jobs share the folder
 
 
@@ -52,6 +63,7 @@ class End(Entry):
     verdict: Verdict
     headline: str
     restart: bool
+    requeue: bool = False  # the node that leads does that, if there is no restart
     attempt: int = 0
     failure: Failure | None = None
     rescued: bool = False
@@ -75,6 +87,7 @@ class Answer(msgspec.Struct, omit_defaults=True):
     progress: int = 0  # differs between two answers if the node has moved
     attempt: int = 0
     saved: bool = False
+    timed_out: bool = False  # the time-out of one of its collectives has just passed
     actions: list[Action] = []
     ready: bool = False  # to start again
     asked_at: float = 0.0  # these two by its own clock

@@ -1,6 +1,6 @@
-"""One supervisor's place among the others: it follows the log, answers, and takes the chair when it needs to.
+"""How the supervisors of a job talk: a log that all follow, which the one that leads writes, and files of answers.
 
-Nobody has the chair while the job moves. Every duration is measured on this node's own monotonic clock.
+Nobody leads while the job moves. Every duration is measured on this node's own monotonic clock.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from ..deadline import Guard
+from ..links import why_no_hard_links
 from . import entries
 from .files import DEADLINE_S, listing, write_atomically
 from .identity import NodeIdentity
@@ -67,6 +68,13 @@ class SharedLog:
         self._wake = threading.Event()
         threading.Thread(target=self._follow, daemon=True).start()
 
+    def obstacle(self) -> str | None:
+        """Why the nodes will not be able to agree in this folder, if that can be seen at once."""
+        with contextlib.suppress(OSError):
+            if reason := self._guard(why_no_hard_links, self._folder.parent.parent):
+                return f"the run folder has no hard links ({reason}), so each node will report alone and none restart"
+        return None
+
     def listen(self, every_s: float) -> None:
         """How soon this node needs to hear of a new entry."""
         before, self._poll_s = self._poll_s, min(max(every_s, self._quick_s), IDLE_POLL_S)
@@ -87,7 +95,7 @@ class SharedLog:
         return self._last is not None and not frees_lead(self._last.entry)
 
     def lead_is_free(self) -> bool:
-        """Nobody has it, or its holder has stopped showing signs of life; and this node has heard all the news."""
+        """Nobody leads, or the leader has stopped showing signs of life; and this node has heard all the news."""
         if self._unread or self._leading or not self.in_session:
             return not self._unread
         now = time.monotonic()
@@ -101,7 +109,7 @@ class SharedLog:
         return self._beat_read - self._leader_lived > LEASE_S
 
     def post(self, entry: AnyEntry) -> None:
-        """Takes the chair, keeps it or gives it up, as the entry says."""
+        """Takes the lead, keeps it or gives it up, as the entry says."""
         entry.by = self.identity.node
         with self._lock:
             self._leading = False
@@ -118,14 +126,12 @@ class SharedLog:
         """The nodes that have joined and not left. One that was killed is still among them."""
         return set(self._guard(listing, self._members)) - {self.identity.node}
 
-    def gather(
-        self, nodes: Collection[str], seconds: float, give_up: Callable[[], bool]
-    ) -> Iterator[tuple[str, Answer]]:
-        """The answers to our last entry, as they come."""
+    def gather(self, nodes: Collection[str], seconds: float, take: Callable[[str, Answer], object]) -> Iterator[float]:
+        """Hands the answers to our last entry to `take`, in rounds. After each it yields how long to pause."""
         assert self._last
         asked, waiting, began = self._last, set(nodes), time.monotonic()
         next_roll = began + SILENT_AGAIN_S
-        while waiting and not give_up():
+        while waiting:
             if not self._leading:
                 raise LostLead
             now = time.monotonic()
@@ -136,14 +142,15 @@ class SharedLog:
             ready = [node for node in waiting if latest.get(node) == asked.number]
             for node, answer in self._read({node: self._answers / f"{node}~{asked.number}" for node in ready}):
                 self.ahead_s[node] = _ahead_s(asked.at, answer, seen_at)
-                yield node, answer
+                take(node, answer)
             waiting.difference_update(ready)
             if now > began + seconds:
                 self._missed |= dict.fromkeys(waiting, asked.number)
                 return
             if waiting and now > next_roll:
                 waiting, next_roll = (waiting & self.others()) - self._missed.keys(), now + SILENT_AGAIN_S
-            time.sleep(max(GATHER_POLL_S, len(files) / 10_000) if waiting else 0)
+            if waiting:
+                yield max(GATHER_POLL_S, len(files) / 10_000)
 
     def farewells(self) -> dict[str, Answer]:
         """The last words of the nodes that have left this launch."""
@@ -180,7 +187,7 @@ class SharedLog:
                     self._send()
                     self._catch_up()
                     self._show_life()
-            # A chair that has died leaves its session open, and must not keep everyone polling.
+            # A leader that has died leaves its session open, and must not keep everyone polling.
             busy = self.in_session and self._last is not None and time.time() - self._last.at < 6 * LEASE_S
             self._wake.wait(BEAT_S if self._leading else self._quick_s if busy else self._poll_s)
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
-from ..deadline import each_within
+from ..deadline import each_within, stop_if_cancelled
 from ..libraries import TELLING_MODULES, native_role, role_on
 from ..libraries.base import Role
 from ..libraries.torch_data import runs_worker
@@ -177,6 +177,7 @@ class JobReader:
 
 
 def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
+    stop_if_cancelled()
     return {pid: None if reply is None or "failed" in reply else reply for pid, reply in replies.items()}
 
 

@@ -3,7 +3,7 @@
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, MergedStack, Report
-from . import causes, motion, overview
+from . import aborts, causes, motion, overview
 from .causes import crash, gpu_faults
 from .devices import devices
 from .hindsight import diagnose_log
@@ -17,6 +17,8 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     """With `two_looks` off, it is only a forecast: what the last look would prove if another agreed with it."""
     if evidence.origin == "logs":
         return diagnose_log(evidence)
+    if evidence.timed_out and len(evidence.snapshots) > 1:
+        return aborts.explain(evidence, diagnose)
     job = JobIndex(evidence)
     counts = [process.progress for process in job.now.processes if process.progress]
     steps = [each.resumed_at + each.steps for each in counts]

@@ -40,6 +40,7 @@ def examine(python: str | None, until: float) -> Checkup:
     tasks = [
         _Task("shared-memory", lambda: [limits.shared_memory()]),
         _Task("tmpdir", lambda: [limits.tmpdir(env)]),
+        _Task("hard-links", lambda: [limits.hard_links(env)]),
         _Task("descriptors", lambda: [limits.descriptors()]),
         _Task("memlock", lambda: [limits.memlock(env)]),
         _Task("cpu", lambda: [limits.cpu(env)]),

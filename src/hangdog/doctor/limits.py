@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..collect import cgroup, machine
+from ..links import why_no_hard_links
 from ..model.checks import Check, Outcome
 from ..model.units import size
 from .network import spans_nodes
@@ -49,6 +50,15 @@ def tmpdir(env: Mapping[str, str]) -> Check:
         return Check("tmpdir", "pass", f"{folder} is short enough for the workers' sockets.")
     summary = f"{folder} is too long for the workers' sockets, so a loader can wait for ever."
     return Check("tmpdir", "warn", summary, "Run `export TMPDIR=/tmp`, or name a short link to that folder.")
+
+
+def hard_links(env: Mapping[str, str]) -> Check:
+    wanted = Path(env.get("HANGDOG_DIR") or "hangdog-runs").absolute()
+    folder = next(each for each in (wanted, *wanted.parents) if each.is_dir())
+    if not (reason := why_no_hard_links(folder)):
+        return Check("hard-links", "pass", f"{folder} has hard links, which the nodes of a job need to agree.")
+    summary = f"{folder} has no hard links ({reason}), so with a run folder there each node would report alone."
+    return Check("hard-links", "warn", summary, "Give `hangdog run` a `--dir` on NFS, Lustre or the like.")
 
 
 def descriptors() -> Check:

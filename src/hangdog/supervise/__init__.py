@@ -1,5 +1,5 @@
 """Launches the job, notices quiet, decides, stops and restarts.
 
-The main thread only passes on signals and reaps. Watching happens on a second thread, and files and
-messages are written from others, so nothing that goes wrong there can stop or slow the job.
+The main thread owns all state and takes every decision. Whatever can block runs on another thread while it waits,
+and passes on signals, in `lifecycle`. docs/architecture.md has the states and the threads.
 """

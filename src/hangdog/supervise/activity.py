@@ -17,36 +17,36 @@ class Activity:
     def __init__(self, probes: Probes, gpus: GpuUse) -> None:
         self._probes = probes
         self._gpus = gpus
-        self.ever_progressed = False
+        self.progress = 0  # polls that found progress in a trainer
+        self.life = 0  # and in any process
+        self.trainers: list[Page] = []
         self._counts: dict[int, int] = {}
         self._total = 0
         self._sleepers: dict[int, int | None] = {}
         self._outside: dict[int, Thread] = {}
         self._issued: dict[tuple[int, str], int | None] = {}
 
-    def trainers(self) -> list[Page]:
-        pages = self._probes.pages.values()
-        stepping = [page for page in pages if "rank" in page.notes or page.counters[wire.STEPS]]
-        return stepping or [page for page in pages if page.progress]
-
-    def poll(self) -> tuple[bool, bool]:
-        """Whether a trainer has made progress since the last call, and whether any process has."""
+    def poll(self) -> None:
         self._probes.refresh()
         before, self._counts = self._counts, {pid: page.progress for pid, page in self._probes.pages.items()}
         moved = {pid for pid, count in self._counts.items() if count > before.get(pid, 0)}
         total_before, self._total = self._total, self._probes.past_progress + sum(self._counts.values())
-        lived = bool(moved) or self._total > total_before  # a process may count a step and end between two calls
-        self.ever_progressed |= lived
+        pages = self._probes.pages.values()
+        stepping = [page for page in pages if "rank" in page.notes or page.counters[wire.STEPS]]
+        self.trainers = stepping or [page for page in pages if self._counts[page.pid]]
+        if moved or self._total > total_before:  # a process may count a step and end between two calls
+            self.life += 1
         if moved:
             self._sleepers = {}
-        return any(page.pid in moved for page in self.trainers()), lived
+        if any(page.pid in moved for page in self.trainers):
+            self.progress += 1
 
     def patience_s(self) -> float:
         return max((page.notes.get("patience_s") or 0.0 for page in self._probes.pages.values()), default=0.0)
 
     def someone_sleeps(self, top: int) -> bool:
         """Whether a main thread has slept since the last call, or its GPU spins. If not, no look could be a proof."""
-        pages = self.trainers() or [page for page in self._probes.pages.values() if "fork" not in page.notes]
+        pages = self.trainers or [page for page in self._probes.pages.values() if "fork" not in page.notes]
         pids = [page.pid for page in pages] or [top]
         mains = (procfs.read_thread(pid, pid) for pid in pids)
         before = self._sleepers
@@ -59,7 +59,7 @@ class Activity:
         return slept or "spinning" in self._gpus.loads(pids)
 
     def works_unseen(self, pids: Collection[int]) -> bool:
-        """Before the first step or batch, and in a job without a probe, /proc and NVML are the only witnesses."""
+        """Before the first step or batch, and in a job without a probe, /proc and NVML are all that can tell."""
         before, self._outside = self._outside, {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
         loads = self._gpus.loads(pids)
         if "working" in loads:
@@ -85,7 +85,9 @@ class Activity:
             ident = process.main.ident if process.main else None
             for group in process.memberships:
                 ages += [
-                    each.age_s for each in group.finished if each.thread in (ident, None) and each.age_s is not None
+                    each.age_s
+                    for each in group.finished
+                    if each.thread in (ident, None) and each.age_s is not None and not each.timed_out
                 ]
                 if not group.recorded:
                     key = (process.pid, group.group)

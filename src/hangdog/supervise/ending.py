@@ -10,7 +10,6 @@ import psutil
 from ..collect import procfs
 from ..deadline import each_within
 from ..model.threads import Thread
-from .child import Parent
 
 POLL_S = 0.05
 DEAF_AFTER_S = 2.0
@@ -18,25 +17,28 @@ KILL_WAIT_S = 20.0  # one that is stuck in the kernel survives KILL
 TRACKER_S = 1.0
 
 
-def end_job(
-    parent: Parent, pids: Callable[[], list[int]], grace_s: float, top_first: bool, hung: Collection[int] = ()
+def end_processes(
+    pids: Callable[[], list[int]],
+    wait: Callable[[float], None],
+    grace_s: float,
+    is_due_term: Callable[[int], bool],
+    hung: Collection[int],
 ) -> list[int]:
-    """Returns the pids that outlived KILL.
+    """The pids that outlived KILL.
 
-    With `top_first`, the job's own process gets the signal alone and may end the rest in its own way.
-    `hung` are the processes whose main threads are proved stuck: once they have shown that they cannot run
-    a handler, there is nothing to wait for.
+    `hung` are the processes whose main threads are stuck: once they have shown that they cannot run a handler,
+    there is nothing to wait for.
     """
     began = time.monotonic()
     before = {pid: procfs.read_thread(pid, pid) for pid in hung}
     told: set[psutil.Process] = set()
+    first = True
     while (living := _living(pids())) and time.monotonic() - began < grace_s:
-        due = [each for each in living if not top_first or parent.status is not None or each.pid == parent.child]
-        untold = (each for each in set(due) - told if not (parent.child_has_term and each.pid == parent.child))
-        _send(untold, signal.SIGTERM)
-        _send(living if not told else set(due) - told, signal.SIGCONT)
-        told.update(due)
-        parent.wait(POLL_S)
+        due = {each for each in living if is_due_term(each.pid)} - told
+        _send(due, signal.SIGTERM)
+        _send(living if first else due, signal.SIGCONT)
+        told, first = told | due, False
+        wait(POLL_S)
         if time.monotonic() - began > DEAF_AFTER_S and _are_deaf(before):
             break
     trackers = each_within(TRACKER_S, _is_tracker, pids())
@@ -45,8 +47,8 @@ def end_job(
         # multiprocessing's tracker clears up after the others, once they are gone.
         patient = time.monotonic() - began < TRACKER_S
         _send((each for each in living if not (patient and trackers.get(each.pid))), signal.SIGKILL)
-        parent.wait(POLL_S)
-    parent.wait(0)
+        wait(POLL_S)
+    wait(0)
     return [each.pid for each in living]
 
 

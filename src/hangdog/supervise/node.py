@@ -1,93 +1,189 @@
-"""All that one supervisor can see of one attempt of the job, put together as evidence."""
+"""All that one supervisor can see of, and do to, one attempt of the job on its own node.
 
+Any of this can block, so it is called through `Lifecycle.ask`. It returns plain values, and decides nothing.
+"""
+
+import contextlib
+import logging
 import os
 import time
-from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from ..collect import cgroup, nccl_ras, procfs
+from ..collect import answers, cgroup, nccl_ras, procfs
 from ..collect.gpu_use import GpuUse
 from ..collect.history import History
 from ..collect.job import JobReader
+from ..collect.notes import read_progress
 from ..collect.nvml import GpuWatcher
-from ..collect.probes import Probes
-from ..model.events import AnyEvent, NcclOutlier, OomKill, Xid
-from ..model.evidence import FORMAT, Evidence, Snapshot
+from ..collect.probes import probe_folder
+from ..deadline import is_cancelled
+from ..libraries.cpython import is_between_cells
+from ..model.events import AnyEvent, OomKill
+from ..model.evidence import FORMAT, Evidence
 from ..model.gpus import GpuReading, load_of
+from ..model.report import Action
+from ..model.status import RankStatus
+from ..probe import wire
 from ..warnings.monitor import HealthMonitor
+from . import leaks, remedies
 from .activity import Activity
-from .child import Parent
+from .job import Job
+from .options import Options
 
-GPU_ANSWER_S = 2.0
+GPU_ANSWER_S, IDLE_ANSWER_S = 2.0, 0.5
+
+log = logging.getLogger(__name__)
 
 
-class Node:
-    def __init__(
-        self, name: str, probes: Probes, gpus: GpuWatcher, parent: Parent, outside: Collection[str] = ()
-    ) -> None:
-        self.name = name
-        self.probes = probes
-        self.started = time.time()
-        self.top = 0
+@dataclass
+class Pulse:
+    """The first two only ever grow, so a pulse that is dropped loses nothing."""
+
+    progress: int = 0
+    life: int = 0
+    patience_s: float = 0.0
+    saved: bool = False  # some process has called torch.save
+    trainers: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Books:
+    ranks: list[RankStatus] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # that are new
+    works_unseen: bool = False
+    healed_itself: bool = False
+
+
+class LocalNode:
+    def __init__(self, name: str, job: Job, gpus: GpuWatcher, options: Options) -> None:
+        self._name, self._job, self._gpus = name, job, gpus
+        self._started = time.time()
+        self._cleanup = contextlib.ExitStack()
+        self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
         self._gpu_use = GpuUse(probes)
-        self.activity = Activity(probes, self._gpu_use)
-        self.history = History(name)
-        self.health = HealthMonitor(probes, self.history)
-        self._progress_sampled = 0
-        self._outliers: list[NcclOutlier] = []
-        self._gpus = gpus
-        self._parent = parent
-        self._reader = JobReader(name, probes, self.started, outside=procfs.channels(os.getpid()).union(outside))
-        self._xids: tuple[Xid, ...] = ()
+        self._activity = Activity(probes, self._gpu_use)
+        self._history = History(name)
+        self._health = HealthMonitor(probes, self._history)
+        self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
+        self._progress_sampled = self._heals_asked = 0
+        self._heals_seen = 0.0
         memory = cgroup.memory(os.getpid())
         self._oom_kills_before = memory.oom_kills if memory else None
 
-    def pids(self) -> list[int]:
-        witness = self._parent.witness
-        found = procfs.descendants(os.getpid(), spare=[self._gpus.pid or 0, (witness and witness.pid) or 0])
-        return sorted(found, key=lambda pid: pid != self.top)
+    def close(self) -> None:
+        self._cleanup.close()
 
-    def sample(self) -> None:
-        trainers = self.activity.trainers()
+    def pids(self) -> list[int]:
+        """The one method that any thread may call."""
+        return self._job.pids(self._gpus.pid)
+
+    def poll(self) -> Pulse:
+        activity = self._activity
+        activity.poll()
+        trainers = [page.pid for page in activity.trainers]
+        return Pulse(activity.progress, activity.life, activity.patience_s(), self.probes.saved, trainers)
+
+    def tick(self, sample: bool) -> tuple[Pulse, Books]:
+        pulse, books, activity = self.poll(), Books(), self._activity
+        try:
+            if sample:
+                self._sample()
+                books.works_unseen = not activity.life and activity.works_unseen(self.pids())
+            books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
+            books.warnings = self._health.warnings(activity.trainers) if activity.life else []
+        except Exception:  # a fault in the book-keeping must not keep a hang from being examined
+            log.exception("the book-keeping failed")
+        return pulse, books
+
+    def _sample(self) -> None:
+        trainers = self._activity.trainers
         before, self._progress_sampled = self._progress_sampled, sum(page.progress for page in trainers)
         moved = self._progress_sampled > before
         gpus = self._read_gpus(insist=moved and not before).gpus
-        if moved or not self.activity.ever_progressed:
-            self.history.note_healthy(gpu for gpu in gpus if moved or load_of(gpu) == "working")
-        self.health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
+        if moved or not self._activity.life:
+            self._history.note_healthy(gpu for gpu in gpus if moved or load_of(gpu) == "working")
+        self._health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
+
+    def _ranks(self) -> list[RankStatus]:
+        return [
+            RankStatus(
+                rank=page.notes.get("rank"),
+                pid=page.pid,
+                steps=page.counters[wire.STEPS],
+                batches=page.counters[wire.BATCHES],
+                rate=self._history.rate(page.pid),
+                phase=read_progress(page.notes, page.counters).current_phase,
+            )
+            for page in self._activity.trainers
+        ]
+
+    def _has_healed_itself(self) -> bool:
+        """Whether a dead worker has been replaced since the last call, which happens inside the job, unasked."""
+        notes = (note for page in self.probes.pages.values() for note in page.notes.get("remedies", ()))
+        new = [note for note in notes if note["kind"] == "heal" and note["time"] > self._heals_seen]
+        self._heals_seen = max((note["time"] for note in new), default=self._heals_seen)
+        expected = min(self._heals_asked, sum(note["done"] for note in new))  # those have their incident already
+        self._heals_asked -= expected
+        return len(new) > expected
 
     def _read_gpus(self, insist: bool) -> GpuReading:
         reading = self._gpus.sample(GPU_ANSWER_S)
         for gpu in reading.gpus:
-            gpu.healthy_power_w = self.history.healthy_power_w(gpu.uuid)
+            gpu.healthy_power_w = self._history.healthy_power_w(gpu.uuid)
         self._gpu_use.update(reading.gpus, self.pids, insist)
         return reading
 
-    def look(self, thorough: bool = False, stalled: bool = False) -> Snapshot:
-        self._reader.exits = dict(self._parent.reaped)
+    def someone_sleeps(self) -> bool:
+        return self._activity.someone_sleeps(self._job.pid)
+
+    def is_between_cells(self) -> bool:
+        top = self._job.pid
+        survey = self.probes.ask({top: {"ask": "survey", "modules": []}}, IDLE_ANSWER_S).get(top)
+        if not survey or "failed" in survey:
+            return False
+        stacks = zip(survey["threads"], answers.stacks_in(survey), strict=True)
+        return is_between_cells(next((stack for thread, stack in stacks if thread["tid"] == top), ()))
+
+    def look(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
+        """One snapshot as evidence, and how long ago a rank issued a collective that has finished."""
+        self._reader.exits = dict(self._job.reaped)
         reading, pids = self._read_gpus(insist=thorough), self.pids()
         spinning = [pid for pid in pids if self._gpu_use.loads([pid]) - {"working"}]
         snapshot = self._reader.look(pids, thorough=thorough, stalled=stalled, spinning=spinning)
-        self._xids = tuple(xid for xid in reading.events if xid.time >= self.started)
         snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
         self._gpu_use.add_to(snapshot)
+        for thread in (thread for process in snapshot.processes for thread in process.threads):
+            if thread.syscall and thread.syscall.semaphore in self._job.shared_semaphores:
+                thread.syscall.semaphore = None
         on_gpus = [process.pid for process in snapshot.processes if process.gpus and not process.exit]
-        self._outliers = nccl_ras.outliers(on_gpus, self.name) if stalled else []
-        return snapshot
-
-    def evidence(self, snapshots: Sequence[Snapshot], quiet_s: float | None, overdue: bool = False) -> Evidence:
-        return Evidence(
-            format=FORMAT,
-            origin="run",
-            snapshots=tuple(snapshots),
-            events=(*self._xids, *self._outliers, *self._oom_kills()),
-            sources=self._reader.sources(snapshots),
-            history=self.history.series(),
-            quiet_s=quiet_s,
-            overdue=overdue,
+        events = (
+            *(xid for xid in reading.events if xid.time >= self._started),
+            *(nccl_ras.outliers(on_gpus, self._name) if stalled else ()),
+            *self._oom_kills(),
         )
+        evidence = Evidence(
+            FORMAT, "run", (snapshot,), events, self._reader.sources([snapshot]), self._history.series()
+        )
+        return evidence, self._activity.last_collective_s(snapshot)
 
     def _oom_kills(self) -> tuple[AnyEvent, ...]:
         memory = cgroup.memory(os.getpid())
         if not memory or self._oom_kills_before is None or (memory.oom_kills or 0) <= self._oom_kills_before:
             return ()
-        return (OomKill(time=time.time(), node=self.name, limit=memory.limit),)
+        return (OomKill(time=time.time(), node=self._name, limit=memory.limit),)
+
+    def heal(self, evidence: Evidence) -> list[Action]:
+        actions = remedies.heal(self.probes, evidence)
+        self._heals_asked = sum(action.done for action in actions)
+        return actions
+
+    def rescue(self, evidence: Evidence, path: Path) -> Action:
+        return remedies.rescue(self.probes, evidence, path, is_cancelled)
+
+    def shared_memory(self) -> set[str]:
+        return leaks.in_use_by(self.pids())
+
+    def clear_leaks(self, used: set[str]) -> None:
+        self.probes.refresh()
+        leaks.clear(used, self.probes.has_seen, self._job.started)

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -17,14 +17,11 @@ class Options:
     max_restarts: int = MAX_RESTARTS
     heal: bool = False
     rescue: bool = False
-    notify: str | None = None
+    notify: str | None = field(default=None, repr=False)  # a secret
     metrics: Path | None = None
     grace_s: float = GRACE_S
     nodes: int | None = None
     requeue: bool = False
-
-    def gives_up(self, quiet_s: float) -> bool:
-        return self.on_hang != "report" and self.give_up_after_s is not None and quiet_s > self.give_up_after_s
 
     @property
     def acts(self) -> bool:

@@ -22,10 +22,10 @@ MOST_WARNINGS = 20
 
 
 class Publisher:
-    def __init__(self, folder: RunFolder, seat: NodeIdentity, metrics: Path | None) -> None:
-        self.status = Status(SCHEMA, seat.node, os.getpid(), time.time(), INTERVAL_S, "starting")
-        self.status.launch, self.status.nodes, self.status.machine = seat.launch, seat.size, this_machine()
-        self._file = status_file(folder.path, seat)
+    def __init__(self, folder: RunFolder, identity: NodeIdentity, metrics: Path | None) -> None:
+        self.status = Status(SCHEMA, identity.node, os.getpid(), time.time(), INTERVAL_S, "starting")
+        self.status.launch, self.status.nodes, self.status.machine = identity.launch, identity.size, this_machine()
+        self._file = status_file(folder.path, identity)
         self._job_name = folder.path.resolve().name
         self._metrics = metrics
         self._changed = threading.Event()
@@ -38,6 +38,7 @@ class Publisher:
         self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None, grade: Grade = Grade.NONE
     ) -> None:
         """A new state is written at once, and the rest with the next regular write."""
+        state = "hung" if grade is Grade.HUNG else "stalled" if grade else state
         before, self._grade = (self.status.state, self._grade), grade
         self.status.likely_hung = grade in (Grade.LIKELY, Grade.LIKELY_OVERDUE)
         self.status.has_way_out = grade is Grade.WAY_OUT

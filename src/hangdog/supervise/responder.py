@@ -1,114 +1,162 @@
 """What happens once there is a verdict: store the evidence, tell the user, try the remedies, decide on the end."""
 
+import logging
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from ..cluster.messages import End, Heal, Rescue
+from ..deadline import Cancelled
 from ..model.evidence import Evidence
 from ..model.grades import Grade, grade_of
 from ..model.ranks import name_ranks
 from ..model.report import Action, Report
 from ..model.units import duration
-from . import scheduler
-from .crew import Crew, Ending
+from ..report import words
+from . import remedies
 from .folder import RunFolder
-from .messenger import Messenger
+from .member import Member
 from .options import Options
+from .scheduler import Requeues
+from .tracker import Due
+
+RESCUE_S = 1800.0
+
+log = logging.getLogger(__name__)
 
 
 class Responder:
-    def __init__(self, options: Options, folder: RunFolder, messenger: Messenger) -> None:
-        self.options = options
-        self.messenger = messenger
-        self._folder = folder
+    def __init__(self, options: Options, member: Member, folder: RunFolder, requeues: Requeues) -> None:
+        self._options, self._member, self._folder, self._requeues = options, member, folder, requeues
+        self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
+        self._messenger, self._restarts = member.messenger, member.restarts
+        self._shown = False  # the report at hand
 
-    def respond(self, report: Report, evidence: Evidence, crew: Crew, given_up: bool) -> Ending | None:
-        """`given_up`: the quiet has outlasted --give-up-after, so --on-hang applies even to a stall."""
-        incident, crashed = self._store(evidence), report.verdict == "crashed"
-        grade = grade_of(report, evidence.overdue)
-        stuck = grade >= Grade.LIKELY_OVERDUE
-        if self.options.heal and (stuck or given_up or grade is Grade.STALLED):
-            report.actions += crew.heal(evidence)
-        healing = any(action.done for action in report.actions if action.kind == "heal")
-        ends = (given_up or stuck or crashed) and not healing and self.options.on_hang != "report"
+    def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
+        """The decision to end this attempt, if that is what the verdict calls for."""
+        incident, grade = self._store(report, evidence), grade_of(report, due.overdue)
+        stuck, crashed = grade >= Grade.LIKELY_OVERDUE, report.verdict == "crashed"
+        ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
         # Nodes that cannot agree still give up together, each by its own clock.
-        if ends and not (given_up or crashed) and (obstacle := crew.why_not_end()):
-            report.actions.append(Action(self.options.on_hang, False, obstacle))
-            ends = False
-        shown = False
-        if self.options.rescue and not healing and not crashed and (ends or stuck):
-            self.messenger.show(report, incident)  # a large state takes a while to write
-            shown = True
-            report.actions.append(crew.rescue(evidence))
-            crew.restarts.rescued |= report.actions[-1].done
-        ending = self._decide(report, crew) if ends else None
-        if ending and stuck:
-            ending.verdict = "hung"
-        self._announce(report, evidence, incident, shown)
-        if grade is Grade.LIKELY and self.options.acts:
-            self.messenger.say(f"nothing is done about it unless the quiet lasts {duration(crew.lookout.limit_s)}")
-        return ending
+        obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
+        goes_on = not crashed and self._try_remedies(report, evidence, incident, due)
+        if (earlier := self._tracker.told.rescue) and earlier not in report.actions:
+            report.actions.append(earlier)
+        if obstacle and not goes_on:
+            report.actions.append(Action(self._options.on_hang, False, obstacle))
+        end = self._decide(report, stuck) if ends and not (goes_on or obstacle) else None
+        self._announce(report, evidence, incident)
+        if grade is Grade.LIKELY and self._options.acts and not report.actions:
+            self._messenger.say(f"nothing is done about it unless the quiet lasts {duration(self._tracker.limit_s)}")
+        return self._carry_out(end)
 
-    def respond_to_status(self, status: int, report: Report, crew: Crew) -> Ending | None:
-        """The job has failed, and nothing says why."""
-        if self.options.on_hang != "restart":
+    def respond_to_status(self, status: int, report: Report) -> End | None:
+        """For a job that has failed, where nothing says why."""
+        if self._options.on_hang != "restart":
             return None
-        self.messenger.headline = f"the job ended with status {status}"
-        ending = self._decide(report, crew)
-        self.messenger.say("; ".join([self.messenger.headline, *(action.text for action in report.actions)]))
+        self._messenger.headline = f"the job ended with status {status}"
+        end = self._decide(report, stuck=False)
+        self._messenger.say("; ".join([self._messenger.headline, *(action.text for action in report.actions)]))
         if any(action.kind == "give-up" for action in report.actions):
-            self.messenger.notify("given-up", report)
-        return ending
-
-    def _decide(self, report: Report, crew: Crew) -> Ending:
-        options, actions = self.options, report.actions
-        requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
-        may_requeue = requeues and scheduler.requeues_so_far() < options.max_restarts
-        if options.on_hang == "restart":
-            elsewhere = "a node is faulty" if may_requeue and report.faulty_nodes else None
-            if obstacle := crew.why_not_restart() or elsewhere:
-                actions.append(Action("restart", False, f"no node is restarted: {obstacle}"))
-            else:
-                rescued = any(action.kind == "rescue" and action.done for action in actions)
-                actions.append(crew.restarts.plan(report, rescued or crew.has_saved()))
-                restart = actions[-1].kind == "restart" and actions[-1].done
-                return Ending(report.verdict, self.messenger.headline, restart, requeue=restart and may_requeue)
-        if report.verdict != "crashed":
-            actions.append(Action("kill", True, "ending every process of the job"))
-        if requeues:
-            text = "asking Slurm to requeue the job" if may_requeue else "all requeues are used up"
-            actions.append(Action("requeue", may_requeue, text))
-        return Ending(report.verdict, self.messenger.headline, restart=False, requeue=may_requeue)
+            self._messenger.notify("given-up", report)
+        return self._carry_out(end)
 
     def record(self, report: Report, evidence: Evidence) -> None:
-        """An incident that calls for no action of ours."""
-        self._announce(report, evidence, self._store(evidence), shown=False)
+        """Writes an incident that calls for no action of ours."""
+        self._announce(report, evidence, self._store(report, evidence))
 
-    def _store(self, evidence: Evidence) -> Path | None:
+    def _try_remedies(self, report: Report, evidence: Evidence, incident: Path | None, due: Due) -> bool:
+        """Whether the job is to be left to go on: it is being healed, or it has moved meanwhile."""
+        tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
+        grade = grade_of(report, due.overdue)
+        all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort
+        heals = grade is Grade.STALLED or (due.given_up if grade is Grade.WAY_OUT else all_are_due)
+        tracker.told = replace(tracker.told, remedied=tracker.told.remedied or all_are_due)
         try:
-            return self._folder.open_incident(evidence)
-        except Exception as error:  # whatever it is, the user must still be told
-            reason = getattr(error, "strerror", None) or error
-            self.messenger.say(f"could not store the incident in {self._folder.path}: {reason}")
-            return None
+            if self._options.heal and heals:
+                report.actions += self._member.heal()
+                report.actions += self._cluster.order(Heal(), self._cluster.others, self._cluster.answer_s)
+                if any(action.done for action in report.actions):
+                    return True
+            if self._options.rescue and all_are_due and not tracker.told.rescue:
+                self._messenger.show(report, incident)  # a large state takes a while to write
+                self._shown, kind = True, "rescue"
+                report.actions.append(action := self._rescue(evidence))
+                # Kept with the quiet: if the job goes on after all, a later restart must not go back to this state.
+                tracker.told = replace(tracker.told, rescue=action if action.done else None)
+                return self._member.poll() != progress
+        except Cancelled:
+            report.actions.append(Action(kind, False, "called off, since the job has ended or was told to"))
+        return False
 
-    def _announce(self, report: Report, evidence: Evidence, incident: Path | None, shown: bool) -> None:
+    def _rescue(self, evidence: Evidence) -> Action:
+        """One node at a time, so that there is one state."""
+        action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
+        for node in remedies.best_nodes(evidence) or [me]:
+            answers = self._member.rescue() if node == me else self._cluster.order(Rescue(node), [node], RESCUE_S)
+            action = answers[0] if answers else action
+            if action.done or not answers:  # a node that is silent may yet write the file
+                break
+        return action
+
+    def _decide(self, report: Report, stuck: bool) -> End:
+        options, actions, restarts = self._options, report.actions, self._restarts
+        rescued = bool(self._tracker.told.rescue)
+        restarts.rescued |= rescued
+        requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
+        may_requeue = requeues and self._requeues.used < options.max_restarts
+        end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
+        obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")
+        if options.on_hang == "restart" and not obstacle:
+            actions.append(restarts.plan(report, rescued or any(each.saved for each in self._cluster.answers.values())))
+            end.restart = actions[-1].kind == "restart" and actions[-1].done
+            end.requeue &= end.restart
+        else:
+            if options.on_hang == "restart":
+                actions.append(Action("restart", False, f"no node is restarted: {obstacle}"))
+            if report.verdict != "crashed":
+                actions.append(Action("kill", True, "ending every process of the job"))
+            if requeues:
+                text = "asking Slurm to requeue the job" if may_requeue else "all requeues are used up"
+                actions.append(Action("requeue", may_requeue, text))
+        return replace(end, attempt=restarts.attempt, failure=restarts.last, rescued=restarts.rescued)
+
+    def _carry_out(self, end: End | None) -> End | None:
+        if end:
+            log.info("decided to %s the job", "restart" if end.restart else "end")
+        if end and not end.restart:
+            self.requeue(end)  # before the others hear: with --kill-on-bad-exit, the first that exits ends us all
+        return end
+
+    def requeue(self, end: End) -> None:
+        if end.requeue and (failure := self._requeues.request()):
+            self._messenger.say(f"could not requeue the job: {failure}")
+
+    def _store(self, report: Report, evidence: Evidence) -> Path | None:
+        self._shown = False
+        try:
+            incident = self._life.finish(self._folder.open_incident, evidence)
+        except Exception as error:  # whatever it is, the user must still be told
+            self._complain(f"could not store the incident in {self._folder.path}", error)
+            return None
+        log.info("incident %s: %s %s", incident.name, words.title(report), words.timing(report))
+        return incident
+
+    def _announce(self, report: Report, evidence: Evidence, incident: Path | None) -> None:
+        for action in report.actions:
+            log.info("%s: %s", words.outcome(action), action.text)
         if evidence.healed and report.actions[0].done:
             ranks, where = report.findings[0].ranks, f" ({incident})" if incident else ""
-            self.messenger.say(f"healed{f' {name_ranks(ranks)}' if ranks else ''}: {report.actions[0].text}{where}")
-            self.messenger.notify("recovered", report)
+            self._messenger.say(f"healed{f' {name_ranks(ranks)}' if ranks else ''}: {report.actions[0].text}{where}")
+            self._messenger.notify("recovered", report)
         else:
-            if shown:
-                for action in report.actions:
-                    self.messenger.say(f"{action.kind}{'' if action.done else ' not done'}: {action.text}")
-            else:
-                self.messenger.show(report, incident)
-            if report.faulty_nodes:
-                self.messenger.say(f"faulty nodes: --exclude={','.join(report.faulty_nodes)}")
-            if any(action.kind == "give-up" for action in report.actions):
-                self.messenger.notify("given-up", report)
-            elif report.verdict == "hung" or report.verdict == "stalled" or report.verdict == "crashed":
-                self.messenger.notify(report.verdict, report)
-        if incident:
-            try:
-                self._folder.close_incident(incident, report, evidence)
-            except Exception as error:  # whatever it is, the job must still be ended or restarted
-                self.messenger.say(f"could not finish {incident}: {getattr(error, 'strerror', None) or error!r}")
+            self._messenger.announce(report, incident, self._shown)
+        try:
+            if incident:
+                self._life.finish(self._folder.close_incident, incident, report, evidence)
+        except Exception as error:  # whatever it is, the job must still be ended or restarted
+            self._complain(f"could not finish {incident}", error)
+
+    def _complain(self, text: str, error: Exception) -> None:
+        log.warning(text, exc_info=error)
+        self._messenger.say(f"{text}: {getattr(error, 'strerror', None) or repr(error)}")

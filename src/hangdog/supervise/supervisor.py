@@ -1,159 +1,169 @@
-"""`hangdog run`: attempts of the job, one after another, until one ends for good."""
+"""Attempts of the job, one after another, until one ends for good. `run` and `watch()` differ only in their `Job`."""
 
 import contextlib
+import logging
 import os
-import signal
+import shutil
 import socket
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 
+from ..cluster.coordinator import Coordinator
 from ..cluster.identity import identify
-from ..cluster.messages import Answer
+from ..cluster.messages import Answer, End
 from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
 from ..collect.nvml import GpuWatcher
-from ..collect.probes import Probes, injecting, probe_folder
-from ..deadline import within
-from ..model.status import State
-from . import leaks, scheduler
-from .child import CannotStart, Parent, job_environment
-from .crew import Crew, Ending
-from .delegate import Delegate
-from .ending import end_job
-from .examiner import Examiner
+from ..deadline import Cancelled
+from ..model import status
+from ..model.base import UsageError
+from . import scheduler
+from .attempt import Attempt
 from .folder import open_run_folder
-from .lookout import Lookout
+from .job import CannotStart, Job
+from .lifecycle import Clock, Lifecycle, State
+from .member import Member
 from .messenger import Messenger
-from .node import Node
+from .node import LocalNode
 from .options import Options
+from .own_log import OwnLog
 from .publisher import Publisher
 from .responder import Responder
 from .restarts import Restarts
-from .watcher import Watcher
+from .tracker import StallTracker
 
-WE_ENDED_IT = 124
-LAST_LOOK_S = 10.0  # well inside the 30 s that Slurm and Kubernetes leave between TERM and KILL
-WATCHER_STOP_S = 15.0
-ORPHANS_GRACE_S = 5.0
-SAME_SIGNAL_S = 0.3  # Slurm signals every process of a step, and may reach the job before us
+WE_ENDED_IT, WE_FAILED = 124, 125
+
+Outcome = tuple[status.State, int | None]
+
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, options: Options, command: Sequence[str]) -> None:
-        self._options = options
-        self._command = command
-        self._parent = Parent()
-        seat = identify(os.environ, command, socket.gethostname(), options.nodes)
-        self._name = seat.node
-        folder, moved = open_run_folder(options.dir, seat.job)
-        path = folder.path
+    def __init__(
+        self,
+        options: Options,
+        job: Job,
+        clock: Clock | None = None,
+        open_node: Callable[[str, Job, GpuWatcher, Options], LocalNode] = LocalNode,
+    ) -> None:
+        self._options, self._job, self._open_node = options, job, open_node
+        self._life = Lifecycle(job, clock or Clock(job))
+        self._identity = identity = identify(os.environ, job.command, socket.gethostname(), options.nodes)
+        self._folder, elsewhere = open_run_folder(options.dir, identity.job)
+        path = self._folder.path
         self._messenger = Messenger(options.notify, path.resolve().name)
-        if moved:
-            self._messenger.say(moved)
-        self._responder = Responder(options, folder, self._messenger)
-        self._publisher = Publisher(folder, seat, options.metrics)
-        self._stacks = StackRequests(path, seat)
-        self._meeting = SharedLog(path, seat) if seat.size > 1 else None
-        self._rescue_file = folder.rescue_file(seat.launch)
-        self._restarts = Restarts(options.max_restarts, lambda: self._parent.stop_signal)
-        self._gpus = GpuWatcher(self._name)
+        self._own_log = OwnLog(path, identity.node, options.notify, self._messenger.say_once)
+        self._publisher = Publisher(self._folder, identity, options.metrics)
+        self._stacks = StackRequests(path, identity)
+        self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
+        self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
+        self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
+        self._gpus = GpuWatcher(identity.node)
+        # A thousand healthy nodes have nothing to add to what the first one says.
+        self._routine = logging.INFO if identity.size == 1 or identity.index == 0 else logging.DEBUG
+        if elsewhere:
+            self._messenger.say(elsewhere)
 
     def run(self) -> int:
         """The job's status, negative for a signal, or one of our own."""
-        state: State
+        outcome: Outcome = ("crashed", WE_FAILED)
         try:
-            state, status = self._attempts()
+            log.log(self._routine, "watching as 1 of %d, with %s", self._identity.size, self._options)
+            self._check_folder()
+            outcome = self._attempts()
         except CannotStart as error:
             self._messenger.say(str(error))
-            state, status = "crashed", error.status
-        if status and self._messenger.headline:
-            scheduler.leave_termination_message(self._messenger.headline)
-        if self._meeting:
-            self._meeting.leave(Answer())  # unless an attempt has said more
-        self._gpus.close()
-        self._publisher.close(state, status)
-        self._messenger.close()
-        return status
+            outcome = ("crashed", error.status)
+        except UsageError:
+            raise
+        except Exception:
+            log.exception("the supervisor failed, and no longer watches")
+            outcome = self._outlast() if self._job.pid else outcome
+        finally:
+            self._close(*outcome)
+        return outcome[1] or 0
 
-    def _attempts(self) -> tuple[State, int]:
-        parent = self._parent
+    def _check_folder(self) -> None:
+        if self._shared_log and (obstacle := self._life.finish(self._shared_log.obstacle)):
+            self._publisher.warn(obstacle)
+            if self._routine == logging.INFO or not self._identity.shares_log:
+                self._messenger.say(f"warning: {obstacle}")
+
+    def _close(self, state: status.State, code: int | None) -> None:
+        log.log(self._routine, "%s, with status %s", state, code)
+        if code and self._messenger.headline:
+            scheduler.leave_termination_message(self._messenger.headline)
+        with contextlib.ExitStack() as each:  # in reverse, and all of them whichever fails
+            each.callback(self._messenger.close)
+            each.callback(self._own_log.close)
+            each.callback(self._publisher.close, state, code if self._job.command else None)
+            each.callback(self._gpus.close)
+            if self._shared_log:
+                self._shared_log.leave(Answer())  # unless an attempt has said more
+
+    def _outlast(self) -> Outcome:
+        """Waits for a job that we can no longer watch."""
+        job = self._job
+        self._life.wait(lambda: job.ended or job.terminated)
+        if job.terminated:
+            job.end(lambda: job.pids(self._gpus.pid), self._options.grace_s, gently=True)
+        return self._outcome(None, False)
+
+    def _attempts(self) -> Outcome:
+        life, job = self._life, self._job
         while True:
-            began = time.monotonic()
-            with probe_folder(self._options.remedies) as probes:
-                outcome = self._attempt(probes)
-            if outcome:
-                return outcome
+            began = life.now()
+            with self._attempt() as attempt:
+                end, running = attempt.watch(), not job.ended
+                if not attempt.end(end):
+                    if self._shared_log:
+                        life.enter(State.ENDING)
+                        life.finish(self._shared_log.leave, attempt.farewell())
+                    return self._outcome(end, running)
+            life.enter(State.BACKING_OFF)
             self._publisher.update("restarting")
-            resume = time.monotonic() + self._restarts.next_delay(time.monotonic() - began)
-            while not parent.stop_signal and (left := resume - time.monotonic()) > 0:
-                parent.wait(left)
-            if parent.stop_signal:
-                return "stopped", -parent.stop_signal
+            with contextlib.suppress(Cancelled):
+                life.sleep(self._restarts.next_delay(life.now() - began))
+            if job.stop_signal:
+                return "stopped", -job.stop_signal
             self._publisher.status.attempt = self._restarts.attempt
 
-    def _attempt(self, probes: Probes) -> tuple[State, int] | None:
-        """None if another is to follow."""
-        parent = self._parent
-        node = Node(self._name, probes, self._gpus, parent)
-        parent.start(self._command, injecting(probes, self._environment()))
-        node.top = parent.child or 0
-        crew = self._crew(Lookout(node, self._options, self._messenger))
-        watcher = Watcher(crew, self._responder, self._publisher, self._stacks, parent.wake)
-        while parent.status is None and not parent.terminated and not crew.ending:
-            parent.wait(3600)
-        if parent.status == -signal.SIGTERM and not parent.terminated:
-            parent.wait(SAME_SIGNAL_S)
-        idle = watcher.stop(LAST_LOOK_S if parent.terminated else WATCHER_STOP_S, last_look=parent.terminated)
-        if idle:
-            crew.interrupted = self._is_asked_to_stop
-        if not crew.ending and parent.status and not parent.stop_signal:
-            Examiner(crew, self._responder).look_into_crash(parent.status, may_look=idle)
-        ending, running = crew.ending, parent.status is None
-        gone = self._end(node, ending) if ending or parent.terminated else True
-        if ending and ending.restart and crew.agree_to_restart(ready=gone and not parent.stop_signal):
-            return None
-        crew.leave(may_look=idle)
-        if ending and ending.restart and parent.stop_signal:  # as if it had come a moment later, in the back-off
-            return "stopped", -parent.stop_signal
-        if ending and ending.requeue and not parent.stop_signal and (failure := scheduler.requeue()):
-            self._messenger.say(f"could not requeue the job: {failure}")
-        if (ending and (running or ending.verdict != "crashed")) or parent.status is None:
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[Attempt]:
+        life, options, messenger = self._life, self._options, self._messenger
+        life.begin(self._restarts.attempt)
+        life.enter(State.STARTING)
+        try:
+            node = self._open_node(self._identity.node, self._job, self._gpus, options)
+        except OSError as error:
+            raise UsageError(f"could not set up the probe: {error}") from error
+        rescue_file = self._folder.rescue_file(self._identity.launch)
+        variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt)}
+        if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
+            variables["NCCL_SET_THREAD_NAME"] = os.environ.get("NCCL_SET_THREAD_NAME", "1")
+        if self._restarts.rescued:
+            variables["HANGDOG_RESUME_FROM"] = str(rescue_file)
+        try:
+            self._job.start(node.probes, variables)
+            tracker = StallTracker(options, life.now, messenger.say_recovered)
+            cluster = Coordinator(self._identity, self._shared_log, life)
+            member = Member(life, node, tracker, cluster, self._restarts, messenger, rescue_file)
+            responder = Responder(options, member, self._folder, self._requeues)
+            yield Attempt(options, self._job, member, responder, self._publisher, self._stacks)
+        finally:
+            life.enter(State.ENDING)
+            try:
+                life.ask(node.close)
+            except TimeoutError:  # a look is stuck for good, and its descriptors must stay open
+                shutil.rmtree(node.probes.folder, ignore_errors=True)
+
+    def _outcome(self, end: End | None, was_running: bool) -> Outcome:
+        job = self._job
+        if end and end.restart and job.stop_signal:  # as if it had come a moment later, in the back-off
+            return "stopped", -job.stop_signal
+        if (end and (was_running or end.verdict != "crashed")) or not job.ended:
             self._messenger.say_why_ended()
             return "killed", WE_ENDED_IT
-        return "stopped" if parent.stop_signal else "crashed" if parent.status else "finished", parent.status
-
-    def _crew(self, lookout: Lookout) -> Crew:
-        if self._meeting:
-            return Delegate(lookout, self._restarts, self._rescue_file, self._meeting)
-        return Crew(lookout, self._restarts, self._rescue_file)
-
-    def _is_asked_to_stop(self) -> bool:
-        self._parent.wait(0)
-        return self._parent.stop_signal is not None
-
-    def _environment(self) -> dict[str, str]:
-        environment = job_environment() | {"HANGDOG_ATTEMPT": str(self._restarts.attempt)}
-        if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
-            environment.setdefault("NCCL_SET_THREAD_NAME", "1")
-        if self._restarts.rescued:
-            environment["HANGDOG_RESUME_FROM"] = str(self._rescue_file)
-        return environment
-
-    def _end(self, node: Node, ending: Ending | None) -> bool:
-        """Whether every process is gone. One that is not still holds its GPU or its port."""
-        grace_s, hung = self._options.grace_s, []
-        if ending and ending.verdict == "hung":
-            hung = [page.pid for page in node.activity.trainers()] or [node.top]
-        elif ending and self._parent.status is not None:
-            grace_s = min(grace_s, ORPHANS_GRACE_S)
-        used: set[str] = set()
-        with contextlib.suppress(TimeoutError):
-            used = within(2, leaks.in_use_by, node.pids()) if ending else used
-        survivors = end_job(self._parent, node.pids, grace_s, top_first=ending is None, hung=hung)
-        if survivors:
-            self._messenger.say(f"processes {survivors} survived SIGKILL: they are stuck in the kernel or a driver")
-        elif ending:
-            with contextlib.suppress(OSError):
-                node.probes.refresh()
-                within(10, leaks.clear, used, node.probes.has_seen, node.started)
-        return not survivors
+        if job.stop_signal or job.status is None:
+            return "stopped", job.status
+        return "crashed" if job.status else "finished", job.status

@@ -1,6 +1,6 @@
 """Tells a signal that was sent to us alone from one sent to the whole group or step, which the job has had already.
 
-Nothing in the signal says which. So an idle process beside the job blocks the same signals, and /proc shows whether
+Nothing in the signal says which. So an idle process next to the job blocks the same signals, and /proc shows whether
 one is waiting for it too. It reads a pipe of ours, and so ends when we do.
 """
 
@@ -14,7 +14,7 @@ from ..collect import procfs
 SENDER_S = 0.1  # Slurm signals a step's processes one after another
 
 
-class Witness:
+class GroupSignalDetector:
     def __init__(self, numbers: Collection[int]) -> None:
         self.pid: int | None = None
         self._numbers = numbers
@@ -26,7 +26,7 @@ class Witness:
             time.sleep(SENDER_S)
             if pending := {each for each in self._numbers if procfs.is_pending(self.pid, each)}:
                 self._seen |= pending
-                os.close(self._lifeline)  # a signal stays pending, so it takes a new witness to see the next
+                os.close(self._lifeline)  # a signal stays pending, so it takes a new process to see the next
                 self._start()
         seen = number in self._seen
         self._seen.discard(number)

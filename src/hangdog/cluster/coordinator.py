@@ -1,0 +1,274 @@
+"""One supervisor's dealings with the others during one attempt: turns to lead, looks at the whole job, and restarts.
+
+A turn runs from `take_turn` to `end_turn`. A node that has nobody to ask, because it is the whole job or because the
+run folder has failed, takes the same steps without a log, and its own look is then the evidence.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Collection, Iterator
+from math import inf
+from typing import Any, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from ..deadline import Cancelled
+from ..model.evidence import Evidence
+from ..model.nodes import name_nodes
+from ..model.packing import Unpacker
+from ..model.report import Action
+from .identity import NodeIdentity
+from .messages import Answer, AnyEntry, End, Hold, Rest, Start
+from .pooling import Pool
+from .shared_log import IDLE_POLL_S, Heard, LostLead, SharedLog
+
+T = TypeVar("T")
+
+ANSWER_S = IDLE_POLL_S + 10
+NODES_PER_S = 100  # a larger job is given longer to answer, and left alone through longer pauses
+LEAST_PAUSE_S = 2.0
+BETWEEN_TURNS_S = 1.0
+WAIT_S = 0.05
+CROWDED = "another job uses the same run folder"
+
+
+class Abandoned(Exception):
+    """The examination has lost its point: the job has moved, or another node has taken it over."""
+
+
+class Moving(Abandoned):
+    """Another node has answered that it is not quiet."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+
+class Waiting(Protocol):
+    def now(self) -> float: ...
+    def sleep(self, seconds: float) -> None: ...
+    def finish(self, function: Callable[..., T], *args: Any) -> T: ...
+
+
+class Coordinator:
+    def __init__(self, identity: NodeIdentity, log: SharedLog | None, waiting: Waiting) -> None:
+        self.identity = identity
+        self.end: End | None = None  # the decision to end this attempt, whoever took it
+        self.rested_at = -inf  # when the last turn of any node ended
+        self.crash_told = self.crowded = False
+        self.answer_s = ANSWER_S + identity.size / NODES_PER_S
+        self.answers: dict[str, Answer] = {}  # to the last look of this turn, without their evidence
+        self._log, self._waiting = log, waiting
+        self._led: SharedLog | None = None  # the log, while this node leads
+        self._end_heard: Heard | None = None
+        # Node 0 goes first, so that the verdict is in the output that people read, and the rest do not all try at once.
+        self._courtesy_s = 0.0 if identity.index == 0 else 1 + random.uniform(0, 1 + identity.size / NODES_PER_S)
+        self._wanted_at = inf
+        self._begin_turn()
+
+    def _begin_turn(self, alone: str = "") -> None:
+        self._unpacker, self.answers = Unpacker(), {}
+        self._silent: set[str] = set()
+        self._left: set[str] = set()
+        self._alone = alone  # why a node that is one of several must go by its own view
+
+    # While another node leads.
+
+    def listen(self, every_s: float | None) -> None:
+        """How soon this node needs to hear of news. None: it is moving, and wants no turn."""
+        if every_s is None:
+            self._wanted_at = inf
+        if self._log:
+            self._log.listen(IDLE_POLL_S if every_s is None else every_s)
+
+    def news(self) -> Iterator[Heard]:
+        """The ends of other nodes' turns, and then the last question if it is still open."""
+        heard = None
+        for heard in self._log.news() if self._log else ():
+            self._wanted_at = inf
+            if isinstance(entry := heard.entry, Rest):
+                self.rested_at, self.crowded = self._waiting.now(), self.crowded or entry.crowded
+                if not self.crowded:
+                    self.crash_told |= entry.crashed
+                    yield heard
+            elif isinstance(entry, End) and not self.crowded:
+                self.end, self._end_heard = replace(entry, requeue=False), heard
+                yield heard
+                return
+        if heard and not isinstance(heard.entry, Rest | End):
+            yield heard
+
+    def answer(self, asked: Heard, answer: Answer) -> None:
+        assert self._log
+        self._log.answer(asked, answer)
+
+    # While this node leads.
+
+    def may_try(self, pause_s: float, usual_pause_s: float) -> bool:
+        """Whether a pause of this node is worth every other node's look, and it has let those before it go first."""
+        if not self._log:
+            return True
+        now, least_s = self._waiting.now(), max(LEAST_PAUSE_S, usual_pause_s, self.identity.size / NODES_PER_S)
+        if now < self.rested_at + BETWEEN_TURNS_S or pause_s <= least_s:
+            return False
+        self._wanted_at = min(self._wanted_at, now)
+        return now >= self._wanted_at + self._courtesy_s
+
+    def take_turn(self) -> bool:
+        """False if another node leads."""
+        self._begin_turn(CROWDED if self.crowded else "")
+        self._led = None if self.crowded else self._log
+        with contextlib.suppress(Abandoned):
+            with self._leading():
+                if self._led and not self._waiting.finish(self._led.lead_is_free):
+                    raise LostLead
+            self.post(Hold())
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _leading(self) -> Iterator[None]:
+        try:
+            yield
+        except LostLead:
+            self._led = None
+            raise Abandoned from None
+        except OSError as error:
+            self._led = None
+            self._begin_turn(f"the run folder failed ({error.strerror or error})")
+
+    def post(self, entry: AnyEntry) -> None:
+        """Raises Abandoned if another node has taken the lead."""
+        if self._led:
+            with self._leading():
+                self._waiting.finish(self._led.post, entry)
+
+    def _gather(
+        self,
+        nodes: Collection[str],
+        seconds: float,
+        take: Callable[[str, Answer], object],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        if self._led and nodes:
+            rounds = self._led.gather(nodes, seconds, take)
+            with self._leading():
+                while (pause_s := self._waiting.finish(next, rounds, None)) is not None:
+                    self._waiting.sleep(pause_s)
+                    meanwhile()
+
+    def pool(self, own: Answer, own_look: Evidence, crashed: bool, meanwhile: Callable[[], None]) -> Evidence:
+        """The evidence of the whole job, from the answers to the `Look` just posted and this node's own."""
+        me, size, before, pool = self.identity.node, self.identity.size, self.answers, Pool(self._unpacker)
+        answers, log = {me: own}, self._led
+
+        def take(node: str, answer: Answer) -> None:
+            if not crashed and (not answer.evidence or before.get(node, answer).progress != answer.progress):
+                raise Moving(answer)
+            pool.add(node, answer.evidence, log.ahead_s.get(node, 0.0) if log else 0.0)
+            answers[node] = replace(answer, evidence=Answer().evidence)
+
+        if log:
+            pool.add(me, own.evidence)
+            with self._leading():
+                self._gather(self._waiting.finish(log.others) - self._silent, self.answer_s, take, meanwhile)
+                self.answers = {node: answers[node] for node in pool.nodes}
+                if self._led and len(pool.nodes) < size:
+                    self._waiting.finish(self._account_for_the_rest, log, pool)
+                else:
+                    self._silent, self._left = set(), set()
+        if not self._led:
+            self.answers = {me: own}
+            gaps = (*self._partial_view(), *own_look.snapshots[-1].gaps)
+            return replace(own_look, snapshots=(replace(own_look.snapshots[-1], gaps=gaps, absent_nodes=size - 1),))
+        if len(self.answers) > size:
+            self.crowded = True
+            raise Abandoned
+        absent = size - len(pool.nodes) - len(self._silent)
+        unmet = "no other has reported in the run folder, so they have not started or do not share it"
+        self._alone = unmet if absent == size - 1 else ""
+        return pool.evidence(self._silent, absent, self._partial_view())
+
+    def _partial_view(self) -> list[str]:
+        return [f"The view is partial, 1 of {self.identity.size} nodes: {self._alone}."] if self._alone else []
+
+    def _account_for_the_rest(self, log: SharedLog, pool: Pool) -> None:
+        """Names beyond the job's size are those of pods that have been replaced."""
+        size, members = self.identity.size, log.others()
+        self._silent, self._left = set(sorted(members - pool.nodes)[: size - len(pool.nodes)]), set()
+        for node, farewell in log.farewells().items():
+            if node not in members | pool.nodes and len(pool.nodes) + len(self._silent) < size:
+                pool.add(node, farewell.evidence, log.ahead_s[node])
+                self._left.add(node)
+
+    @property
+    def others(self) -> set[str]:
+        """The other nodes that answered the last look."""
+        return self.answers.keys() - {self.identity.node}
+
+    def order(self, entry: AnyEntry, nodes: Collection[str], seconds: float) -> list[Action]:
+        """What those nodes say that they did about it."""
+        actions: list[Action] = []
+        if nodes:
+            self.post(entry)
+            self._gather(nodes, seconds, lambda _, answer: actions.extend(answer.actions))
+        return actions
+
+    def why_not_end(self) -> str | None:
+        return f"the other nodes cannot be told, as {self._alone}" if self._alone else None
+
+    def why_not_restart(self) -> str | None:
+        if self._silent:
+            return f"no answer from {name_nodes(self._silent)}"
+        if self._left:
+            return f"{name_nodes(self._left)} has left"
+        absent = self.identity.size - 1 - len(self.others)
+        return self.why_not_end() or (f"{absent} of {self.identity.size} nodes have not reported" if absent else None)
+
+    def end_turn(self, outcome: End | Rest) -> None:
+        """A decision counts only if this node still leads."""
+        self.rested_at, self._wanted_at = self._waiting.now(), inf
+        with contextlib.suppress(Abandoned):
+            self.post(outcome)
+            self.end = outcome if isinstance(outcome, End) else None
+        if not (self.end and self.end.restart):
+            self._led = None
+
+    # Between attempts.
+
+    def agree_to_restart(self, ready: bool, seconds: float, on_refusal: Callable[[str], None]) -> bool:
+        """Whether every node starts again. `ready`: this node's processes are gone, which may take `seconds`.
+
+        The leader calls `on_refusal` before the others hear of it, since a scheduler may end all when one exits.
+        """
+        seconds += self.answer_s
+        if self._end_heard:
+            self.answer(self._end_heard, Answer(ready=ready))
+            return self._hear_start(2 * seconds, on_refusal) and ready
+        answers: dict[str, Answer] = {}
+        unready = self.others
+        try:
+            with contextlib.suppress(Cancelled):
+                self._gather(unready if ready else (), seconds, answers.__setitem__)
+            unready -= {node for node, answer in answers.items() if answer.ready}
+            refusal = self.why_not_end() or (f"the job was not seen to end on {name_nodes(unready)}" if unready else "")
+            if refusal or not ready:
+                on_refusal(refusal if ready else "")
+            self.post(Start(ready and not refusal))
+        except Abandoned:
+            return self._hear_start(2 * seconds, on_refusal) and ready
+        return ready and not refusal and not self._alone
+
+    def _hear_start(self, seconds: float, on_refusal: Callable[[str], None]) -> bool:
+        assert self._log
+        deadline = self._waiting.now() + seconds
+        with contextlib.suppress(Cancelled):
+            while self._waiting.now() < deadline:
+                for heard in self._log.news():
+                    return isinstance(heard.entry, Start) and heard.entry.go
+                with contextlib.suppress(LostLead, OSError):
+                    if self._waiting.finish(self._log.lead_is_free):
+                        self._waiting.finish(self._log.post, Start(False))
+                        on_refusal("the one that led the restart has fallen silent")
+                        break
+                self._waiting.sleep(WAIT_S)
+        return False

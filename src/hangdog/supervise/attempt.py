@@ -1,0 +1,163 @@
+"""One attempt of the job, from its start until its last process is gone."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ..cluster.coordinator import Abandoned
+from ..cluster.messages import Answer, End, Look
+from ..cluster.stacks import StackRequests
+from ..deadline import Cancelled
+from ..diagnose import diagnose
+from ..model.status import RankStatus
+from .ending import KILL_WAIT_S
+from .examiner import Examiner
+from .job import Job
+from .lifecycle import State
+from .member import Member
+from .options import Options
+from .publisher import Publisher
+from .responder import Responder
+from .tracker import TICK_S
+
+SAMPLE_S = 5.0
+AFTER_A_FAULT_S = 5.0
+ORPHANS_GRACE_S = 5.0
+SAME_SIGNAL_S = 0.3  # Slurm signals every process of a step, and may reach the job before us
+
+log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(
+        self,
+        options: Options,
+        job: Job,
+        member: Member,
+        responder: Responder,
+        publisher: Publisher,
+        stacks: StackRequests,
+    ) -> None:
+        self._options, self._job, self._member, self._responder = options, job, member, responder
+        self._life, self._node, self._tracker, self._cluster = member.life, member.node, member.tracker, member.cluster
+        self._publisher, self._stacks = publisher, stacks
+        self._examiner = Examiner(options, member, responder, self._publish)
+        self._ranks: list[RankStatus] = []
+        self._next_sample = 0.0
+
+    def watch(self) -> End | None:
+        """Returns when the job has ended or is to be ended, with the decision if one was taken."""
+        life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
+        with contextlib.suppress(Cancelled):
+            while not cluster.end:
+                life.enter(State.WATCHING)
+                life.sleep(pause_s)
+                went_well = [self._try(step) for step in (self._take_stock, self._examine_if_due, self._publish)]
+                pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
+        if job.status == -signal.SIGTERM:
+            life.wait(lambda: job.terminated, SAME_SIGNAL_S)
+        with contextlib.suppress(Cancelled):
+            if job.terminated and not cluster.end:
+                life.enter(State.LAST_LOOK)
+                self._try(self._examiner.take_last_look)
+            elif (status := job.status) and not (cluster.end or job.stop_signal):
+                life.enter(State.POST_MORTEM)
+                self._try(lambda: self._examiner.look_into_crash(status))
+        return cluster.end
+
+    def _try(self, step: Callable[[], None]) -> bool:
+        try:
+            step()
+        except Abandoned:
+            pass
+        except Exception:  # a fault of ours costs a report, and never the job
+            log.exception("a step failed in the state %s", self._life.state.name.lower())
+            return False
+        return True
+
+    def _take_stock(self) -> None:
+        life, tracker, now = self._life, self._tracker, self._life.now()
+        if sample := now >= self._next_sample:
+            self._next_sample = now + min(SAMPLE_S, tracker.own_limit_s / 3)
+        pulse, books = life.ask(self._node.tick, sample)
+        tracker.note(pulse)
+        self._ranks = books.ranks
+        if self._job.interactive and tracker.own_quiet_s > TICK_S and life.ask(self._node.is_between_cells):
+            tracker.quiet.excuse(now)
+            tracker.moved(now)
+        if books.works_unseen:
+            tracker.moved(now)
+        for warning in books.warnings:
+            self._member.messenger.say_once(f"warning: {warning}")
+            self._publisher.warn(warning)
+        if books.healed_itself:
+            life.enter(State.RESPONDING)
+            evidence = replace(self._member.look(Look()), healed=True)
+            self._responder.record(life.compute(diagnose, evidence), evidence)
+        if self._stacks.wanted:
+            self._stacks.answer(self._member.look(Look()))
+
+    def _examine_if_due(self) -> None:
+        life, tracker = self._life, self._tracker
+        self._cluster.listen(None if tracker.is_moving else tracker.quiet.since_progress(life.now()) / 10)
+        self._member.follow()
+        if self._cluster.end or self._job.ended or self._job.terminated:
+            return
+        if tracker.must_insist():
+            self._examiner.examine(insist=True)
+        elif tracker.quiet.look_is_due(life.now() + TICK_S) and (
+            tracker.told.reports or life.ask(self._node.someone_sleeps)
+        ):
+            self._examiner.examine(insist=False)
+
+    def _publish(self) -> None:
+        tracker = self._tracker
+        ranks = [replace(rank, waiting=tracker.waiting.get(rank.rank)) for rank in self._ranks]
+        self._publisher.update(
+            "running" if tracker.pulse.life else "starting", tracker.quiet_s, ranks, tracker.told.grade
+        )
+
+    def end(self, end: End | None) -> bool:
+        """Ends the job's processes if that has been decided or asked for. True if it is to start again."""
+        life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
+        life.enter(State.ENDING)
+        if not (end or job.terminated):
+            return False
+        hung, used = [], set()
+        if end:
+            with contextlib.suppress(OSError):
+                used = life.ask(node.shared_memory)
+            if end.verdict == "hung":
+                hung = self._tracker.pulse.trainers or [job.pid]
+            elif job.ended:
+                grace_s = min(grace_s, ORPHANS_GRACE_S)
+        if survivors := job.end(node.pids, grace_s, gently=not end, hung=hung):
+            log.warning("processes %s survived SIGKILL", survivors)
+            self._member.messenger.say(
+                f"processes {survivors} survived SIGKILL: they are stuck in the kernel or a driver"
+            )
+        elif end:
+            with contextlib.suppress(OSError):
+                life.ask(node.clear_leaks, used)
+        # A process that is not gone still holds its GPU or its port.
+        return bool(end and end.restart and self._agree(end, ready=not (survivors or job.stop_signal)))
+
+    def _agree(self, end: End, ready: bool) -> bool:
+        def refuse(reason: str) -> None:
+            if reason:
+                log.info("no node is restarted: %s", reason)
+                self._member.messenger.say(f"no node is restarted: {reason}")
+            self._responder.requeue(end)
+
+        self._life.enter(State.AGREEING)
+        return self._cluster.agree_to_restart(ready, self._options.grace_s + KILL_WAIT_S, refuse)
+
+    def farewell(self) -> Answer:
+        """What the other nodes should know of a part of the job that has ended by itself."""
+        if not self._cluster.end:
+            with contextlib.suppress(Exception):  # the job's status must still get through
+                return self._member.answer(Look(), self._member.look(Look()))
+        return Answer()

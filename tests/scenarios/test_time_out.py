@@ -1,0 +1,30 @@
+"""A stall without a proof, in a real job whose process group times out long before the stall limit."""
+
+import json
+
+from tests.support.jobs import hangdog, watched
+
+JOB = """
+    import datetime, os, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    group = dist.new_group(timeout=datetime.timedelta(seconds=30))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(9):
+        if step == 5 and dist.get_rank() == 1:
+            input()
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp_path):
+    with watched(tmp_path, JOB, "--rescue", "--on-hang", "kill", "--give-up-after", "30m", ranks=2) as job:
+        assert job.wait() == 1
+        stall, crash = job.reports()
+    assert (stall["verdict"], crash["verdict"]) == ("stalled", "crashed")
+    assert [(action["kind"], action["done"]) for action in stall["actions"]] == [("rescue", True)]
+    for report in (stall, crash):
+        assert (report["findings"][0]["cause"], report["findings"][0]["ranks"]) == ("awaiting-input", [1])
+    assert 0 not in {rank for finding in crash["findings"] for rank in finding["ranks"]}
+    assert json.loads(hangdog("explain", "--json", job.incidents()[-1]).stdout)["findings"] == crash["findings"]
