@@ -197,6 +197,11 @@ with lock:
 # name: whether the hang is only likely, an assumption that must be listed, and the program
 GRADES = {
     "a deadlock beside a heartbeat": (False, "read-in-full", DEADLOCK),
+    "a deadlock beside a thread that takes the lock too": (
+        False,
+        "owner",
+        "def log():\n    time.sleep(600)\n    with lock: pass\nstart(log)" + DEADLOCK,
+    ),
     "a deadlock beside an exit handler that kills": (
         False,
         "owner",

@@ -50,7 +50,8 @@ def _words(text: str) -> frozenset[str]:
 _Function = type(_words)
 _Module = type(sys)
 _Code = type(_words.__code__)
-_ATOMS = frozenset((int, float, str, bytes, bool, complex, type(None), _Code, type(sys._getframe())))
+_DESCRIPTORS = (type(_Function.__code__), type(_Function.__globals__))  # they lead only back to their class
+_ATOMS = frozenset((int, float, str, bytes, bool, complex, type(None), _Code, type(sys._getframe()), *_DESCRIPTORS))
 _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset)
 _FRAME_OF = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
 # They keep arguments for a function of the job's, and call nothing on them.
@@ -223,7 +224,7 @@ class _Search:
             self.open_class(value, whole=True)
             self.push(vars(cls).get(name) for cls in value.__mro__ for name in _CONSTRUCTORS)
         elif kind is BuiltinFunction:
-            self.builtin(value)
+            self.builtin(value, handed)
         elif kind.__name__ in _FRAME_OF and kind.__module__ == "builtins":
             self.suspended(value)
         else:
@@ -246,11 +247,12 @@ class _Search:
         self.read(function.__code__, function.__globals__)
         self.push([function.__closure__, function.__defaults__, function.__kwdefaults__, *vars(function).values()])
 
-    def builtin(self, function: Any) -> None:
+    def builtin(self, function: Any, handed: bool) -> None:
         owner, name = function.__self__, function.__name__
         if type(owner) is not _Module:
             self.push([owner])
-            self.flag_if("unlocks", ("release",), [name])
+            if name == "release" and not handed:  # every Condition keeps its lock's
+                self.flags.add("unlocks")
         elif owner.__name__ in ("posix", "fcntl", "_signal", "_thread"):
             self.flag_if("raw io", _RAW_IO, [name])
             self.flag_if("interrupts", _ENDS_IN_OWN_CODE, [name])
