@@ -13,6 +13,8 @@ from pathlib import Path
 
 from tests.support import cases
 
+RECORDING_STALL_S = 4  # a healthy job leaves evidence only if its pause is called a stall
+
 
 def chosen(paths):
     return [cases.load(file) for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
@@ -20,6 +22,8 @@ def chosen(paths):
 
 def score(case, record=False, run=cases.run, **options):
     folder = Path(tempfile.mkdtemp(prefix="case-"))
+    if record and case.healthy:
+        options["stall_after_s"] = RECORDING_STALL_S
     outcome = run(case, folder, **options)
     if record and outcome.incident:
         cases.record(case, folder, outcome.incident)

@@ -93,8 +93,8 @@ class Outcome:
     seconds: float | None = None  # from the fault to the report
 
 
-def run(case, folder, **options):
-    flags = ["--stall-after", f"{STALL_AFTER_S}s", "--on-hang", "kill"]
+def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
+    flags = ["--stall-after", f"{stall_after_s}s", "--on-hang", "kill"]
     with watched(folder, case.source, *flags, ranks=case.ranks, **options) as job:
         if case.healthy:
             wait_until(job, lambda: False, HEALTHY_WITHIN_S)

@@ -50,7 +50,7 @@ def _words(text: str) -> frozenset[str]:
 _Function = type(_words)
 _Module = type(sys)
 _Code = type(_words.__code__)
-_DESCRIPTORS = (type(_Function.__code__), type(_Function.__globals__))  # they lead only back to their class
+_DESCRIPTORS = [type(vars(_Function)[name]) for name in ("__code__", "__globals__")]  # they lead only to their class
 _ATOMS = frozenset((int, float, str, bytes, bool, complex, type(None), _Code, type(sys._getframe()), *_DESCRIPTORS))
 _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset)
 _FRAME_OF = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
