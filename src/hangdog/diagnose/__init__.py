@@ -1,59 +1,110 @@
 """`Evidence` to waits to graph to findings. A pure function: no I/O and no clock, so any incident can be replayed."""
 
+from ..model.events import NcclTrouble
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
-from ..model.report import SCHEMA, MergedStack, Report
-from . import aborts, causes, motion, overview
-from .causes import crash, gpu_faults
-from .devices import devices
-from .hindsight import diagnose_log
-from .job import JobIndex
+from ..model.report import SCHEMA, Action, Finding, MergedStack, Report, Verdict
+from . import aborts, motion, overview
+from .context import in_context
+from .job import Actor, JobIndex
+from .log_state import Ending, rewind
 from .proof import wording
+from .proof.graph import Graph
 from .proof.verdict import likely_stuck, prove
 from .proof.waits import build_graph
+from .rank import rank
+from .rules import candidates
+from .rules.scene import Scene
 
 
 def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     """With `two_looks` off, it is only a forecast: what the last look would prove if another agreed with it."""
-    if evidence.origin == "logs":
-        return diagnose_log(evidence)
     if evidence.timed_out and len(evidence.snapshots) > 1:
         return aborts.explain(evidence, diagnose)
+    evidence, ending = rewind(evidence)
     job = JobIndex(evidence)
-    counts = [process.progress for process in job.now.processes if process.progress]
-    steps = [each.resumed_at + each.steps for each in counts]
-    report = Report(SCHEMA, "inconclusive", quiet_s=evidence.quiet_s, step=max(steps, default=0) or None)
-    report.checkpoint_step = max((each.checkpoint_step or 0 for each in counts), default=0) or None
-    if evidence.healed and (mended := crash.healed(job)):
-        report.verdict, report.findings, report.actions = "crashed", [mended[0]], [mended[1]]
-        return report
-    if evidence.exit_status is not None:
-        if evidence.exit_status and (first := crash.finding(job)):
-            report.verdict, report.findings = "crashed", [first]
-        if evidence.exit_status and (fault := gpu_faults.fault(job, devices(job))):
-            report.verdict, report.findings = "crashed", [fault, *report.findings]
-        report.faulty_nodes = _faulty_nodes(job, report)
-        return report
-    if not job.roots:
-        return report
-
     graph = build_graph(job, two_looks)
-    stuck = [root for root in job.roots if root in graph.stuck]
+    scene = Scene(job, graph, ending, _stopped(job, graph, ending))
+    report = _blank_report(job)
+    if _is_over(job, ending):
+        _judge_the_end(scene, report)
+    elif evidence.is_partial:
+        _judge_what_was_printed(scene, report)
+    elif job.roots:
+        _judge_a_look(scene, report, two_looks)
+    report.faulty_nodes = _faulty_nodes(job, report)
+    return report
+
+
+def _findings(scene: Scene) -> list[Finding]:
+    return [in_context(scene, each) for each in rank(candidates(scene))]
+
+
+def _is_over(job: JobIndex, ending: Ending) -> bool:
+    """Whether the job has ended or has mended itself, so that whatever still waits in it is beside the point."""
+    return job.evidence.exit_status is not None or ending.healed is not None
+
+
+def _stopped(job: JobIndex, graph: Graph, ending: Ending) -> list[Actor]:
+    """The roots whose standstill is to be explained."""
+    if _is_over(job, ending):
+        return []
+    if not job.evidence.is_partial:
+        return [root for root in job.roots if root in graph.stuck] or job.roots
+    shown = any(root.thread.stack or graph.waits[root].operation for root in job.roots)
+    return job.roots if shown and (ending.timed_out or not motion.is_moving(job)) else []
+
+
+def _blank_report(job: JobIndex) -> Report:
+    counts = [process.progress for process in job.now.processes if process.progress]
+    counted = max((each.resumed_at + each.steps for each in counts), default=0) or None
+    printed = [step.count for step in job.steps if step.unit == "step"]
+    report = Report(SCHEMA, "inconclusive", quiet_s=job.evidence.quiet_s, step=printed[-1] if printed else counted)
+    report.checkpoint_step = max((each.checkpoint_step or 0 for each in counts), default=0) or None
+    return report
+
+
+def _judge_the_end(scene: Scene, report: Report) -> None:
+    ending = scene.ending
+    if (ending.failed or ending.healed) and (findings := _findings(scene)):
+        report.verdict, report.findings = "crashed", findings
+    if ending.healed:
+        _, remedy = ending.healed
+        report.actions = [Action(remedy.kind, remedy.done, remedy.text)]
+
+
+def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:
+    job, graph, evidence = scene.job, scene.graph, scene.job.evidence
     proof = prove(job, graph, two_looks)
-    attached = evidence.origin == "attach"
-    glance = attached and not stuck and not motion.is_moving(job)
-    early = proof.grade or proof.way_out_is_known or (attached and stuck)
-    report.verdict = "stalled" if early or evidence.overdue or glance else "healthy"
-    if report.verdict != "healthy":
-        report.findings = causes.findings(job, graph, stuck or job.roots)
+    seems_stopped = evidence.is_glance and (scene.proved or not motion.is_moving(job))
+    report.verdict, report.unseen = "healthy", overview.unseen(job, graph)
+    if proof.grade or proof.way_out_is_known or evidence.overdue or seems_stopped:
+        report.verdict, report.findings = "stalled", _findings(scene)
     wording.state(job, proof, report)
+    if seems_stopped and not scene.proved and motion.is_brief(job):
+        report.verdict = "inconclusive" if report.findings[0].cause == "unknown" else report.verdict
+        report.unseen.append(motion.BRIEFLY.format(job.now.time - evidence.snapshots[0].time))
     report.positions = overview.positions(job, graph, report.findings[0] if report.findings else None)
     report.stacks = overview.merged_stacks(job, graph) if two_looks else []
-    report.unseen = overview.unseen(job, graph)
-    report.faulty_nodes = _faulty_nodes(job, report)
-    if glance:
-        motion.temper(job, report)
-    return report
+
+
+def _judge_what_was_printed(scene: Scene, report: Report) -> None:
+    """A log can show where a job waited and what failed, but never that it could not have gone on."""
+    job, graph = scene.job, scene.graph
+    report.verdict, report.findings, report.unseen = "healthy", _findings(scene), overview.unseen(job, graph)
+    for first in report.findings[:1]:
+        report.verdict = _verdict_on_log(scene, first)
+        report.positions = [each for each in overview.positions(job, graph, first) if each.doing != "not seen"]
+        report.stacks = overview.merged_stacks(job, graph)
+
+
+def _verdict_on_log(scene: Scene, first: Finding) -> Verdict:
+    ending = scene.ending
+    if ending.timed_out or (ending.failed and not ending.cancelled):
+        return "crashed"
+    watchdog_stuck = any(each.kind == "watchdog-stuck" for each in scene.events(NcclTrouble))
+    stopped = scene.job.evidence.overdue or ending.victims or watchdog_stuck
+    return "stalled" if stopped or first.cause != "unknown" else "inconclusive"
 
 
 def stuck_threads(evidence: Evidence) -> set[tuple[str, int]]:

@@ -45,18 +45,18 @@ class Device:
 
 def devices(job: JobIndex) -> list[Device]:
     """On a live node the other GPUs are other jobs'. A log seldom says, so there every GPU in use counts."""
-    from_logs = job.evidence.origin == "logs"
+    partial = job.evidence.is_partial
     last_step = max((event.time for event in job.evidence.events if isinstance(event, Step)), default=None)
     looks, users = defaultdict(list), defaultdict(list)
     for snapshot in job.evidence.snapshots:
-        if not from_logs or last_step is None or snapshot.time >= last_step:
+        if not partial or last_step is None or snapshot.time >= last_step:
             for gpu in snapshot.gpus:
                 looks[gpu.uuid].append(gpu)
     for process in job.now.processes:
         for uuid in process.gpus:
             users[uuid].append(process)
     found = [Device(seen, _main_users(users[uuid])) for uuid, seen in looks.items()]
-    return [device for device in found if device.users or (from_logs and _seems_used(device.gpu))]
+    return [device for device in found if device.users or (partial and _seems_used(device.gpu))]
 
 
 def _main_users(processes: list[Process]) -> list[Process]:

@@ -13,7 +13,3 @@ def is_in(frame: Frame, file: str, *functions: str) -> bool:
 
 def find(stack: Stack, file: str, *functions: str) -> Frame | None:
     return next((frame for frame in stack if is_in(frame, file, *functions)), None)
-
-
-def short(frame: Frame) -> str:
-    return f"{frame.file.rpartition('/')[2]}:{frame.line}"

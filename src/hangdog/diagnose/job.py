@@ -136,7 +136,7 @@ class JobIndex:
         if not chosen:
             orphans = [p for p in living if not (parent := self.parent(p)) or parent.exit]
             first_on_each_node = {p.node: p for p in reversed(orphans)}
-            chosen = orphans if self.evidence.origin == "logs" else list(first_on_each_node.values())[::-1]
+            chosen = orphans if self.evidence.is_partial else list(first_on_each_node.values())[::-1]
         return [self.main(process) for process in chosen]
 
     @cached_property

@@ -1,35 +1,35 @@
 """Whether a job moves, where nobody has counted its steps and only samples of its stacks can tell."""
 
-import re
 from collections.abc import Iterable
 
-from ..libraries import users
-from ..libraries.torch_data import is_loader_worker
+from ..libraries import c10d, torch_core, torch_data, users
 from ..model.base import Stack
-from ..model.report import Finding, Report
+from ..model.causes import Cause
+from ..model.processes import Process
 from .job import Actor, JobIndex
 
 LONG_QUIET_S = 120
 BRIEFLY = "The job was watched for {:.0f} s, and a step that takes longer looks like a stall: raise `--watch` to tell."
 
-_COMPUTING = re.compile(r"(^|/)torch/(optim/|autograd/|_tensor\.py|nn/modules/)")
-_PART_OF_A_STEP = re.compile(rf"{_COMPUTING.pattern}|(^|/)torch/(utils/data/dataloader\.py|distributed/\w*c10d)")
+_PARTS_OF_A_STEP = (*torch_core.COMPUTING, torch_data.DATALOADER, c10d.C10D)
 
 
 def _part(stack: Stack) -> Stack:
     """The outermost call that fetches a batch, runs the model, steps or communicates: its callers and its file."""
     inward = stack[::-1]
-    depth = next((index for index, frame in enumerate(inward) if _PART_OF_A_STEP.search(frame.file)), 0)
+    depth = next((index for index, frame in enumerate(inward) if any(frame in code for code in _PARTS_OF_A_STEP)), 0)
     return inward[:depth]
 
 
 def passes_through_steps(stacks: Iterable[Stack]) -> bool:
-    """A thread that enters or leaves such a call is training. A loop inside one of them, or outside all, is not."""
+    """Whether a thread enters or leaves such a call, as training does and a loop inside or outside them does not."""
     return len({_part(stack) for stack in stacks if stack}) > 1
 
 
 def is_moving(job: JobIndex) -> bool:
-    working = [process for process in job.now.processes if not process.exit and not is_loader_worker(process)]
+    working = [
+        process for process in job.now.processes if not process.exit and not torch_data.is_loader_worker(process)
+    ]
     mains = job.roots if job.ranks else [job.main(process) for process in working]
     return any(_has_counted(job, main) or passes_through_steps(_seen_at(job, main)) for main in mains)
 
@@ -48,25 +48,23 @@ def _seen_at(job: JobIndex, actor: Actor) -> list[Stack]:
     return [actor.thread.stack, *(each for each in stacks if [(f.file, f.function) for f in each[-1:]] == start)]
 
 
-def temper(job: JobIndex, report: Report) -> None:
-    """A few seconds without a step are a stall only if something is visibly wrong, or a rank has slept for long."""
-    if (job.evidence.quiet_s or 0) >= LONG_QUIET_S:
-        return
-    first = report.findings[0]
-    culprits = [job.main(p) for each in first.processes if (p := job.processes.get(each.key))]
-    slow = first.cause in ("busy-loop", "blocked-io") and any(_gets_on(job, main, first) for main in culprits)
-    if first.cause == "unknown" or slow:
-        report.verdict, first.cause = "inconclusive", "unknown"
-    report.unseen.append(BRIEFLY.format(job.now.time - job.evidence.snapshots[0].time))
+def is_brief(job: JobIndex) -> bool:
+    """Whether the quiet is known for a few seconds only, which make a stall only if something is visibly wrong."""
+    return job.evidence.is_glance and (job.evidence.quiet_s or 0) < LONG_QUIET_S
 
 
-def _gets_on(job: JobIndex, main: Actor, finding: Finding) -> bool:
+def may_only_be_slow(job: JobIndex, process: Process, cause: Cause) -> bool:
+    """Whether what looks like this cause in a brief look is work that gets on."""
+    return cause in ("busy-loop", "blocked-io") and is_brief(job) and _gets_on(job, job.main(process), cause)
+
+
+def _gets_on(job: JobIndex, main: Actor, cause: Cause) -> bool:
     earlier, thread = job.earlier(main), main.thread
     if earlier is None or (earlier.thread.switches == thread.switches and thread.state != "R"):
         return False
-    if not thread.stack or any(_COMPUTING.search(frame.file) for frame in thread.stack):
+    if not thread.stack or any(code.on(thread.stack) for code in torch_core.COMPUTING):
         return True
-    if finding.cause == "blocked-io":
+    if cause == "blocked-io":
         return bool(thread.syscall and thread.syscall.kind in ("read", "write"))  # woken by data, not by a timer
     lines = {users(stack)[0] for stack in _seen_at(job, main) if users(stack)}
     return len(lines) > 1 and not _part(thread.stack) and earlier.thread.io_bytes != thread.io_bytes

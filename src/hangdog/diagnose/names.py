@@ -7,10 +7,10 @@ from ..libraries import is_users, users
 from ..libraries.torch_data import is_loader_worker
 from ..model.base import Frame, Stack
 from ..model.nodes import host_of
-from ..model.processes import Error, Exit, Process
+from ..model.processes import Exit, Process
+from ..model.ranks import name_ranks
 from ..model.report import Location, ProcessRef
 from ..model.threads import PastThread
-from .frames import short
 from .job import Actor, JobIndex
 
 MOST_LOCATIONS = 6
@@ -25,6 +25,10 @@ def process_name(job: JobIndex, process: Process) -> str:
     role = "loader worker" if is_loader_worker(process) else "process"
     label = f"{role} {process.pid}" if process.pid > 0 else f"a {role}"
     return label if rank is None else f"{label} of rank {rank}"
+
+
+def ranks_name(processes: Iterable[Process]) -> str:
+    return name_ranks(process.rank for process in processes if process.rank is not None)
 
 
 def thread_name(job: JobIndex, actor: Actor) -> str:
@@ -44,10 +48,6 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
 
 
-def error_text(error: Error) -> str:
-    return f"{error.type}: {error.message}" if error.message else error.type
-
-
 def ending_text(ending: Exit) -> str:
     if ending.code is None:
         return "disappeared without an orderly exit"
@@ -55,6 +55,10 @@ def ending_text(ending: Exit) -> str:
         return "finished" if ending.code == 0 else f"exited with status {ending.code}"
     known = -ending.code in set(signal.Signals)
     return f"was killed by {signal.Signals(-ending.code).name if known else f'signal {-ending.code}'}"
+
+
+def short(frame: Frame) -> str:
+    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
 
 
 def at(stack: Stack) -> str:

@@ -8,12 +8,13 @@ from ..model.base import Stack
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Finding, MergedStack, Position
-from .causes.mismatch import call_site
 from .job import Actor, JobIndex
 from .names import ending_text, location, process_name, thread_name
 from .proof.graph import Graph, Wait
+from .rules.calls import call_site
 
 MOST_POSITIONS = 12
+MOST_ON_THE_CHAIN = 4
 MOST_STACKS = 40
 MOST_PROCESSES_NAMED = 3
 
@@ -28,29 +29,28 @@ def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Posi
     blamed = set(finding.ranks) if finding else set()
     alike: dict[object, list[Actor]] = defaultdict(list)
     for root in job.roots:
-        wait = graph.waits[root]
-        alike[
-            doing(wait), call_site(root, wait), root.process.rank in blamed, root.process.rank is None and root
-        ].append(root)
-    found = [_position(job, graph, actors, actors[0].process.rank in blamed) for actors in alike.values()]
-    found.sort(key=lambda position: (not position.culprit, len(position.ranks)))
-    gone = [
-        process for rank in sorted(blamed)[:MOST_PROCESSES_NAMED] if (process := job.ranks.get(rank)) and process.exit
+        wait, rank = graph.waits[root], root.process.rank
+        alike[root if rank is None else (doing(wait), call_site(root, wait), rank in blamed)].append(root)
+    groups = sorted(alike.values(), key=lambda each: (each[0].process.rank not in blamed, len(each)))
+    found = _departed(job, blamed)
+    found += [_position(job, graph, actors, actors[0].process.rank in blamed) for actors in groups[:MOST_POSITIONS]]
+    return ((_on_the_chain(job, graph, finding, found) if finding else []) + found)[:MOST_POSITIONS]
+
+
+def _departed(job: JobIndex, blamed: set[int]) -> list[Position]:
+    processes = ((rank, job.ranks.get(rank)) for rank in sorted(blamed)[:MOST_PROCESSES_NAMED])
+    return [
+        Position(f"rank {rank}", ending_text(p.exit), [rank], culprit=True) for rank, p in processes if p and p.exit
     ]
-    found[:0] = [
-        Position(process_name(job, p), ending_text(p.exit), [p.rank or 0], culprit=True) for p in gone if p.exit
-    ]
-    if finding:
-        named = {link.target for link in finding.chain} - {position.who for position in found}
-        pids = {each.key for each in finding.processes}
-        side = (
-            node
-            for node in graph.waits
-            if isinstance(node, Actor) and not (node.is_main and node.process.rank is not None)
-        )
-        on_chain = [actor for actor in side if thread_name(job, actor) in named]
-        found[:0] = [_position(job, graph, [a], (a.process.node, a.process.pid) in pids) for a in on_chain[:4]]
-    return found[:MOST_POSITIONS]
+
+
+def _on_the_chain(job: JobIndex, graph: Graph, finding: Finding, shown: list[Position]) -> list[Position]:
+    """The side threads and workers that a finding's chain goes through."""
+    named = {link.target for link in finding.chain} - {position.who for position in shown}
+    culprits = {each.key for each in finding.processes}
+    actors = (node for node in graph.waits if isinstance(node, Actor))
+    side = [a for a in actors if not (a.is_main and a.process.rank is not None) and thread_name(job, a) in named]
+    return [_position(job, graph, [a], (a.process.node, a.process.pid) in culprits) for a in side[:MOST_ON_THE_CHAIN]]
 
 
 def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -> Position:
@@ -108,7 +108,7 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         "absent": "No probe reported from {}, so its progress, exceptions and lock holders were not seen.",
         "silent": "The probe in {} did not answer, so its other threads and lock holders were not seen.",
     }
-    for state, reason in reasons.items() if job.evidence.origin != "logs" else ():
+    for state, reason in reasons.items() if not job.evidence.is_partial else ():
         if lacking := [process for process in involved if process.probe == state]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             notes.append(reason.format(f"{process_name(job, lacking[0])} ({lacking[0].name}){more}"))

@@ -59,7 +59,7 @@ class Meaning(Enum):
     PEER_GONE = "the process at the other end has gone"
     TIMED_OUT = "another process kept it waiting for too long"
     GAVE_UP = "a wait has ended without its result, and the fault may lie on either side"
-    WORKER_GONE = "a worker has died; the pattern's first group is its pid, if it has one"
+    WORKER_GONE = "a worker has died; the pattern's group is its pid, and the text the kernel's name for it"
     EXHAUSTED = "a resource has run out; the text names it"
     DIAGNOSIS = "the library itself names the cause; the text is the summary"
 

@@ -1,5 +1,7 @@
 """torch.distributed's Python side, which is the same for every backend."""
 
+import re
+
 from .base import Code, Library, Meaning, Message
 
 C10D = Code("torch/distributed/distributed_c10d.py")
@@ -12,10 +14,34 @@ OBJECT_COPIES = Code(C10D.path, "_object_to_tensor", "_tensor_to_object")  # the
 DDP = Code("torch/nn/parallel/distributed.py")
 FSDP = Code("torch/distributed/fsdp/")
 
+TIMEOUT_WORDS = re.compile(r"(?i)timed? ?out|failed to pass")  # in the exception of a wait that lasted its full time
 SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")  # their input is, on every rank
 
 SAME_CALLS_FIX = (
     "make every rank issue the same collectives, with the same sizes, on the same groups, in the same order."
+)
+SAME_SIZES_FIX = "pass tensors of the same shape and type on every rank: pad them, or use `all_gather_object`."
+P2P_FIX = (
+    "pair each send with a receive that is ready for it: alternate their order by rank, or use `batch_isend_irecv`."
+)
+BACKWARD_FIX = (
+    "Run backward on every rank at every step, and pass `find_unused_parameters=True` to DDP if some parameters can go "
+    "without a gradient."
+)
+NEW_GROUP_FIX = (
+    "call `new_group` on every rank, in the same order and with the same ranks, also on those not in the group."
+)
+MEETING_PLACE_FIX = (
+    "check that every rank is given the same place to meet (MASTER_ADDR and MASTER_PORT, or `init_method`), and that "
+    "rank 0 is reachable there."
+)
+ADDRESS_FIX = (
+    "give every node the same MASTER_ADDR and MASTER_PORT (or `--rdzv-endpoint`): an address of node 0 that the others "
+    "can reach, not localhost. Then check the firewall."
+)
+INTERFACE_FIX = (
+    "name the interface that the nodes share in `NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME`, and let the firewall "
+    "pass all ports between them."
 )
 _SHARDED_FIX = "a sharded model gathers from all ranks: make this call on every rank, and write the result on one."
 

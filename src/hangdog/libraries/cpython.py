@@ -38,6 +38,9 @@ CONNECTION = Code("multiprocessing/connection.py")
 READS_BODY = "self._recv(size)"  # the source of the line that reads a message, once its length has come
 RESOURCE_SHARER = Code("multiprocessing/resource_sharer.py")
 
+BREAKPOINT_FIX = "remove the breakpoint; `PYTHONBREAKPOINT=0` turns off `breakpoint()` for a whole job."
+POOL_FIX = "`multiprocessing.Pool` loses the task of a dead worker; `ProcessPoolExecutor` raises instead."
+
 _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py"))
 
 

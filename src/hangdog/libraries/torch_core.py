@@ -8,6 +8,7 @@ BACKWARD = Code("torch/", "backward")
 SYNCHRONIZE = Code("torch/cuda/", "synchronize")
 COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
 SPAWN_JOIN = Code("torch/multiprocessing/spawn.py", "join")
+PROCESS_NAMES = ("python", "pt_", "torch", "ray::")  # how the kernel's names for a job's processes begin
 BUILD_LOCK = Code("torch/utils/file_baton.py")
 BUILDER = "ninja"
 BUILD_LOCK_FIX = (

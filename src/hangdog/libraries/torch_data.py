@@ -52,7 +52,7 @@ LIBRARY = Library(
     waiting_threads={awaits_work: Role.IDLE},
     programs={"torch_shm_manager": Role.UTILITY},
     messages=(
-        Message(r"DataLoader worker \(pid(?:\(s\))? (\d+)", Meaning.WORKER_GONE),
+        Message(r"DataLoader worker \(pid(?:\(s\))? (\d+)", Meaning.WORKER_GONE, WORKER_NAME),
         Message(r"DataLoader timed out", Meaning.GAVE_UP),
         Message(
             r"Too many open files|received 0 items of ancdata",

@@ -1,16 +1,17 @@
-"""Turns the evidence of a log back to the moment of the hang, so that it can be read like a live job's.
+"""How the job ended, and its evidence turned back to the moment of the hang, so that a log reads like a live look.
 
 A log holds things that the job got over, and things that only followed from the hang: time-outs, aborts and
 the launcher's signals. The first are dropped. Of the second, each victim is put back where it was waiting.
 In a log, `time` is the order of lines.
 """
 
-import re
 import signal
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ..libraries import c10d, message_of, nvidia, torch_core, torch_data
+from ..libraries.base import Meaning
 from ..model.base import Stack
 from ..model.collectives import Operation
 from ..model.events import (
@@ -28,60 +29,77 @@ from ..model.events import (
     TaskExit,
 )
 from ..model.evidence import Evidence, Snapshot
-from ..model.processes import Error, Exit, Process
+from ..model.processes import Error, Exit, Process, Remedy
 from ..model.ranks import NUMBERED
 from ..model.threads import Thread
-from .causes.crash import is_echo
-from .causes.gpu_faults import STALE_S
-from .frames import C10D, DATALOADER, find
 from .proof.waits.collectives import called
 
 NEVER = float("-inf")
 RECENT_STEPS = 3  # an error that this many step lines follow did not stop the job
-
-_GAVE_UP = re.compile(
-    r"NCCL error|NCCL communicator was aborted|Watchdog caught|DataLoader timed out|waiting for clients"
-    r"|client socket has|store based barrier|connect\(\) timed out|^Rendezvous\w+Error|^BdbQuit"
-)
+STALE_S = 24 * 3600  # what the kernel logged this long before its last line is of another job
+FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Past:
-    evidence: Evidence
+class Ending:
+    """What is known of the job's end, if it has had one."""
+
     victims: list[tuple[Process, Error]]  # with the exception that ended each one's wait
-    timed_out: bool  # some wait lasted until its time-out
-    ended: bool
-    finished: bool  # by its own word
-    invented_ranks: bool = False
+    failed: bool = False  # a process of it has ended badly
+    timed_out: bool = False  # some wait lasted until its time-out
+    first_timeout: float = float("inf")  # when a collective first did
+    cancelled: bool = False  # from outside
+    finished: bool = False  # by its own word
+    healed: tuple[Process, Remedy] | None = None  # it has just mended a fault by itself
 
 
-def rewind(evidence: Evidence) -> Past:
+def is_echo(error: Error) -> bool:
+    """Whether an exception only says that some other process failed or fell silent."""
+    return message_of(error, Meaning.RELAYED, Meaning.PEER_GONE, Meaning.TIMED_OUT) is not None
+
+
+def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
+    """The evidence as it stood when the job stopped. A look at a job is of one moment, and stays as it is."""
     now = evidence.snapshots[-1] if evidence.snapshots else Snapshot()
+    if evidence.has_clock:
+        return evidence, _ending_seen(evidence, now)
     order = _Order(evidence, now)
     events = tuple(event for event in evidence.events if not order.got_over(event))
     processes = [_without_old_news(process, order) for process in now.processes]
-    victims = [(process, error) for process in processes for error in process.errors if _is_giving_up(error)]
-    timeouts = [op for process in processes for op in _pending(process) if op.timed_out]
-    ended = any(p.exit or any(e.kind == "uncaught" for e in p.errors) for p in processes if not p.multiprocessing)
-    ended |= any(isinstance(event, TaskExit | OomKill) for event in events)
-    timed_out = bool(timeouts) or any(re.search(r"(?i)timed? ?out|failed to pass", e.message) for _, e in victims)
-    aftermath = min(
-        [op.time for op in timeouts] + [event.time for event in events if isinstance(event, Cancelled)],
-        default=float("inf"),
-    )
-    processes = [_back_in_its_wait(process, aftermath) for process in processes]
+    ending = _ending_told(processes, events, finished=order.finished > NEVER)
+    cancelled = min((event.time for event in events if isinstance(event, Cancelled)), default=float("inf"))
+    processes = [_back_in_its_wait(process, ending.first_timeout, cancelled) for process in processes]
     _share_what_is_known([op for process in processes for op in _pending(process)], processes)
     numbered = _number(processes)
     _adopt_workers(processes)
-    last = replace(now, processes=tuple(processes), gaps=now.gaps + (NUMBERED,) * bool(numbered))
-    earlier = tuple(each for each in evidence.snapshots[:-1] if each.time >= order.last_step)
-    return Past(
-        replace(evidence, snapshots=(*earlier, last), events=events, overdue=evidence.overdue or timed_out),
+    last = replace(now, processes=tuple(processes), gaps=(*now.gaps, NUMBERED) if numbered else now.gaps)
+    if any(process.pid < 0 for process in numbered):
+        last.gap_kinds |= {"ranks-invented"}
+    snapshots = (*(each for each in evidence.snapshots[:-1] if each.time >= order.last_step), last)
+    return replace(evidence, snapshots=snapshots, events=events, overdue=evidence.overdue or ending.timed_out), ending
+
+
+def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:
+    raised = ((each, error) for each in now.processes if evidence.exit_status for error in each.errors)
+    remedies = ((each, remedy) for each in now.processes if evidence.healed for remedy in each.remedies)
+    return Ending(
+        victims=[(each, error) for each, error in raised if error.kind == "uncaught" and is_echo(error)],
+        failed=bool(evidence.exit_status),
+        healed=max(remedies, key=lambda pair: pair[1].time, default=None),
+    )
+
+
+def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], finished: bool) -> Ending:
+    victims = [(process, error) for process in processes for error in process.errors if _is_giving_up(error)]
+    timeouts = [op.time for process in processes for op in _pending(process) if op.timed_out]
+    ended = any(p.exit or any(e.kind == "uncaught" for e in p.errors) for p in processes if not p.multiprocessing)
+    return Ending(
         victims,
-        timed_out,
-        ended,
-        order.finished > NEVER,
-        invented_ranks=any(process.pid < 0 for process in numbered),
+        failed=ended or any(isinstance(event, TaskExit | OomKill) for event in events),
+        timed_out=bool(timeouts) or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims),
+        first_timeout=min(timeouts, default=float("inf")),
+        cancelled=any(isinstance(event, Cancelled) for event in events),
+        finished=finished,
     )
 
 
@@ -94,9 +112,7 @@ class _Order:
         self.stale_s = STALE_S + (evidence.quiet_s or 0)
         self.last_step = max((step.time for step in steps), default=NEVER)
         self.recent = min(times[-RECENT_STEPS:]) if len(times) >= RECENT_STEPS else NEVER
-        done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
-        done += [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
-        self.finished = max((time for time in done if time >= self.last_step), default=NEVER)
+        self.finished = max((time for time in _said_done(evidence, steps) if time >= self.last_step), default=NEVER)
         self.connected = max(
             (each.time for each in evidence.events if isinstance(each, NcclInit) and each.state == "complete"),
             default=NEVER,
@@ -119,6 +135,12 @@ class _Order:
         if isinstance(event, OomKill | KernelStall | Milestone | NcclCall):
             return event.time < self.recent
         return isinstance(event, TaskExit | Cancelled) and event.time <= self.restart
+
+
+def _said_done(evidence: Evidence, steps: list[Step]) -> list[float]:
+    """When the job said so, or printed its last step."""
+    done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
+    return done + [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
 
 
 def _without_old_news(process: Process, order: _Order) -> Process:
@@ -150,18 +172,15 @@ def _pending(process: Process) -> list[Operation]:
 
 
 def _is_giving_up(error: Error) -> bool:
-    text = f"{error.type}: {error.message}"
-    return error.kind in ("uncaught", "logged") and (is_echo(error) or bool(_GAVE_UP.search(text)))
+    return error.kind in ("uncaught", "logged") and (is_echo(error) or bool(message_of(error, Meaning.GAVE_UP)))
 
 
-def _back_in_its_wait(process: Process, aftermath: float) -> Process:
+def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float) -> Process:
     gave_up = next((error for error in process.errors if _is_giving_up(error)), None)
-    errors = tuple(e for e in process.errors if not _is_giving_up(e) and not (gave_up and e.kind == "handling"))
-    errors = _without_relay(tuple(error for error in errors if error.time < aftermath))
-    ending, threads = process.exit, tuple(map(_spinning_is_waiting, process.threads))
+    errors = _without_relay(_own_errors(process, bool(gave_up), first_timeout, cancelled))
+    ending = None if gave_up else _own_exit(process, min(first_timeout, cancelled))
+    threads = tuple(map(_spinning_is_waiting, process.threads))
     raised = next((error for error in errors if error.kind == "uncaught"), None)
-    if ending and (gave_up or ending.asked or ending.time > aftermath or ending.code in _FROM_OUTSIDE):
-        ending = None
     if raised and process.multiprocessing:
         ending = ending or Exit(1, raised.time)
     if gave_up and not threads and not _pending(process):
@@ -169,13 +188,32 @@ def _back_in_its_wait(process: Process, aftermath: float) -> Process:
     return replace(process, errors=errors, exit=ending, threads=threads)
 
 
-_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled: float) -> tuple[Error, ...]:
+    """Those that did not follow from the hang.
+
+    A rank that the others timed out on may print its fatal exception only later, once its clean-up has ended. That
+    counts, unless it only tells of workers that the launcher's signal reached first.
+    """
+    waited = gave_up or _pending(process)
+
+    def is_own(error: Error) -> bool:
+        if _is_giving_up(error) or (gave_up and error.kind == "handling") or error.time >= cancelled:
+            return False
+        fatal = error.kind == "uncaught" and not message_of(error, Meaning.WORKER_GONE)
+        return error.time < first_timeout or (fatal and not waited)
+
+    return tuple(filter(is_own, process.errors))
+
+
+def _own_exit(process: Process, aftermath: float) -> Exit | None:
+    ending = process.exit
+    return None if not ending or ending.asked or ending.time > aftermath or ending.code in FROM_OUTSIDE else ending
 
 
 def _without_relay(errors: tuple[Error, ...]) -> tuple[Error, ...]:
     """A loader says only that its pin-memory thread has gone. That thread's own exception says why."""
-    own = next((e for e in errors if e.kind == "thread" and find(e.stack, "_utils/pin_memory.py")), None)
-    rest = tuple(error for error in errors if "Pin memory thread exited" not in error.message)
+    own = next((e for e in errors if e.kind == "thread" and torch_data.PIN_MEMORY.on(e.stack)), None)
+    rest = tuple(error for error in errors if torch_data.PIN_MEMORY_GONE not in error.message)
     if own is None or len(rest) == len(errors):
         return errors
     return tuple(replace(error, kind="uncaught") if error is own else error for error in rest)
@@ -184,17 +222,17 @@ def _without_relay(errors: tuple[Error, ...]) -> tuple[Error, ...]:
 def _spinning_is_waiting(thread: Thread) -> Thread:
     """NCCL waits by spinning or napping, which py-spy shows as work or sleep."""
     stack = thread.stack
-    if find(stack[:1], C10D, "_object_to_tensor", "_tensor_to_object"):  # their copies wait for the stream
+    if c10d.OBJECT_COPIES.on(stack[:1]):
         stack = stack[1:]
-    in_wrapper = find(stack[:1], "torch/nn/parallel/distributed.py") and called(stack)
-    if find(stack[:1], C10D) or in_wrapper or (awaits_gpu(thread) and called(stack) is not None):
+    in_wrapper = c10d.DDP.on(stack[:1]) and called(stack)
+    if c10d.C10D.on(stack[:1]) or in_wrapper or (waits_in_cuda(thread) and called(stack) is not None):
         return replace(thread, stack=stack, state="", syscall=None)
     return thread
 
 
-def awaits_gpu(thread: Thread) -> bool:
-    in_driver = thread.syscall and (thread.syscall.library or "").startswith(("libcuda.", "libcudart"))
-    return bool(in_driver) or any("torch/cuda/" in f.file and f.function == "synchronize" for f in thread.stack[:1])
+def waits_in_cuda(thread: Thread) -> bool:
+    in_driver = thread.syscall and (thread.syscall.library or "").startswith(nvidia.DRIVER_FILES)
+    return bool(in_driver or torch_core.SYNCHRONIZE.on(thread.stack[:1]))
 
 
 def _share_what_is_known(operations: list[Operation], processes: list[Process]) -> None:
@@ -212,17 +250,19 @@ def _share_what_is_known(operations: list[Operation], processes: list[Process]) 
         op.stack = op.stack or stacks.get((groups[id(op)], op.seq, op.name, op.sizes), ())
 
 
+def _nameless_ranks(processes: list[Process]) -> list[Process]:
+    """The dumped processes that have joined a group, and those that seem to be their siblings."""
+    dumped = [process for process in processes if process.rank is None and process.threads]
+    if not (joined := [process for process in dumped if process.joined]):
+        return []
+    parents, launchers = {each.parent for each in joined} - {None}, {each.parent for each in processes}
+    others = (each for each in dumped if not (each.joined or each.multiprocessing or each.pid in launchers))
+    return joined + [each for each in others if each.parent in parents or each.name == joined[0].name]
+
+
 def _number(processes: list[Process]) -> list[Process]:
-    """Dumps often name no rank. A launcher starts them in order, so their pids are the best guide."""
-    nameless = [p for p in processes if p.rank is None and p.joined and p.threads]
-    parents = {process.parent for process in nameless} - {None}
-    siblings = [p for p in processes if p.rank is None and p.threads and not p.joined and not p.multiprocessing]
-    launchers = {process.parent for process in processes}
-    nameless += [
-        process
-        for process in siblings
-        if nameless and process.pid not in launchers and (process.parent in parents or process.name == nameless[0].name)
-    ]
+    """Gives ranks to dumps that name none, and returns those. Launchers start ranks in the order of pids."""
+    nameless = _nameless_ranks(processes)
     ranked = [process for process in processes if process.rank is not None]
     if len(nameless) < 2 or any(p.threads or p.memberships or p.errors or p.exit for p in ranked):
         return []
@@ -235,7 +275,7 @@ def _number(processes: list[Process]) -> list[Process]:
 def _adopt_workers(processes: list[Process]) -> None:
     """A worker whose parent is not named belongs to the one process that could be waiting for it."""
     shown = [process for process in processes if process.main and not process.multiprocessing]
-    fetching = [process for process in shown if process.main and find(process.main.stack, DATALOADER)]
+    fetching = [process for process in shown if process.main and torch_data.DATALOADER.on(process.main.stack)]
     if len(parents := fetching or shown) == 1:
         seen = {process.pid for process in processes if process.threads or process.rank is not None}
         for process in processes:

@@ -1,17 +1,16 @@
 """Ranks that ran different numbers of batches."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ... import libraries
-from ...libraries import users
 from ...model.base import Stack
 from ...model.processes import Loader, Process
-from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..job import JobIndex
-from ..names import place
-from .base import blame
+from ..names import place, ranks_name
+from .base import Candidate, Tier, blame
+from .scene import Scene
 
 FIX = "give every rank the same number of batches, or wrap the loop in `model.join()`."
 _EVALUATION_FIX = (
@@ -26,7 +25,7 @@ def is_over(loader: Loader) -> bool:
     return loader.state != "active"
 
 
-def same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Loader]]]:
+def _same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Loader]]]:
     """Loaders that ranks made and iterate at the same place, the training ones first."""
     alike: dict[object, dict[int, tuple[Process, Loader]]] = defaultdict(dict)
     for process in processes:
@@ -36,8 +35,14 @@ def same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Loade
     return sorted(shared, key=lambda pairs: not any(loader.training for _, loader in pairs))
 
 
+def loader_ran_out(scene: Scene) -> Iterator[Candidate]:
+    if scene.at_odds and (found := finding(scene.job, [root.process for root in scene.waiting])):
+        yield Candidate(Tier.DISAGREEMENT, found)
+
+
 def finding(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
-    for pairs in same_loaders(processes):
+    """The finding against those of these ranks whose loader ran out before the others'."""
+    for pairs in _same_loaders(processes):
         if short := _ran_out(pairs):
             return _describe(job, short, pairs)
     return None
@@ -79,18 +84,12 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
     blamed = set(map(id, culprits))
     rest = [pair for pair in pairs if id(pair[0]) not in blamed]
     (process, loader), (other, ahead) = short[0], max(rest, key=lambda pair: pair[1].total)
-    who, others = (name_ranks(p.rank for p, _ in side if p.rank is not None) for side in (short, rest))
-    loop, broke = (
-        "training" if loader.training or ahead.training else "validation",
-        loader.state == "left" and loader.served != loader.length,
-    )
-    count = loader.served - 1 if broke and loader.served == ahead.served else loader.served
-    if loader.passes > ahead.passes or not (is_over(loader) or loader.served == loader.length):
-        count = loader.served_before or count
-    state = f"ran {ahead.served}" if is_over(ahead) else f"{'is' if len(rest) == 1 else 'are'} in batch {ahead.served}"
-    if ahead.served == count and ahead.length:
-        state = f"{'has' if len(rest) == 1 else 'have'} {ahead.length} to run"
-    summary = f"{who} left the {loop} loop after {count} batches; {others} {state}"
+    who, others = ranks_name(culprits), ranks_name(each for each, _ in rest)
+    training = loader.training or ahead.training
+    broke = loader.state == "left" and loader.served != loader.length
+    count = _batches_run(loader, ahead, broke)
+    summary = f"{who} left the {'training' if training else 'validation'} loop after {count} batches; "
+    summary += f"{others} {_state(ahead, count, several=len(rest) > 1)}"
     lengths = f"the loader has {loader.length} batches on rank {process.rank} and {ahead.length} on rank {other.rank}"
     evidence = [
         lengths if loader.length and ahead.length and loader.length != ahead.length else None,
@@ -99,14 +98,18 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
     locations = place(job, _stack(process)) + place(job, _stack(other))
     locations += place(job, loader.iterated, "the loop") + place(job, loader.created, "the loader")
     fix = libraries.fix_for("uneven-data", process, _stack(other)) if not broke else None
-    fix = fix or (_STOP_FIX if broke else FIX if loop == "training" else _EVALUATION_FIX)
+    fix = fix or (_STOP_FIX if broke else FIX if training else _EVALUATION_FIX)
     return blame(job, "uneven-data", summary, culprits, locations, evidence, fix)
 
 
-def left_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
-    """With no DataLoader to ask: in the function where two stacks part, one is past a loop that the other is in."""
-    for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
-        if past != within:
-            same_function = (past.file, past.function) == (within.file, within.function)
-            return same_function and any(last < past.line for _, last in job.source(within).loops)
-    return False
+def _batches_run(loader: Loader, ahead: Loader, broke: bool) -> int:
+    """In the pass that fell short, which may be the one before this."""
+    count = loader.served - 1 if broke and loader.served == ahead.served else loader.served
+    in_next_pass = loader.passes > ahead.passes or not (is_over(loader) or loader.served == loader.length)
+    return loader.served_before or count if in_next_pass else count
+
+
+def _state(ahead: Loader, count: int, several: bool) -> str:
+    if ahead.served == count and ahead.length:
+        return f"{'have' if several else 'has'} {ahead.length} to run"
+    return f"ran {ahead.served}" if is_over(ahead) else f"{'are' if several else 'is'} in batch {ahead.served}"

@@ -1,72 +1,72 @@
 """A group or the store waits for a rank that does not turn up."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
+from ...libraries import c10d
 from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link
 from ...model.threads import Call
-from ..frames import short
 from ..job import Actor, JobIndex
-from ..names import at, place, reference
-from ..proof.graph import Graph
+from ..names import at, place, ranks_name, reference, short
 from ..proof.waits.rendezvous import expected_ranks, joining
-from .base import MOST_PROCESSES, blame
+from .base import MOST_PROCESSES, Candidate, Tier, blame
 from .latecomers import LATE_FIX, unreported
 from .mismatch import rank_condition
+from .scene import Scene
 
 
-def finding(job: JobIndex, graph: Graph, roots: list[Actor]) -> Finding | None:
-    waiting = [root for root in roots if graph.waits[root].kind == "rendezvous"]
-    if not waiting:
-        return None
-    waiting = _in_agreement(waiting)
-    first, call = waiting[0], graph.waits[waiting[0]].what
-    who = name_ranks(root.process.rank for root in waiting if root.process.rank is not None)
-    who = who if first.process.rank is not None else "the job"
-    present = {root.process.rank for root in waiting}
+def group_incomplete(scene: Scene) -> Iterator[Candidate]:
+    if not scene.joining:
+        return
+    job, waiting = scene.job, _in_agreement(scene.joining)
+    first, call = waiting[0], joining(waiting[0])
+    processes, what = [root.process for root in waiting], scene.graph.waits[first].what
+    who = ranks_name(processes) if first.process.rank is not None else "the job"
+    present = {process.rank for process in processes if process.rank is not None}
     expected = expected_ranks(job, first)
     missing = [rank for rank in expected if rank not in present]
+    summary = f"{who} {'waits' if len(waiting) == 1 else 'wait'} {'in' if call else 'for'} {what}"
+    summary += f" for {name_ranks(missing)}, which never joined" if missing and call else ""
+    found = _finding(job, first, summary, missing, len(expected))
+    if call == "new_group" and missing and (condition := rank_condition(job, first.thread.stack)):
+        found.evidence.insert(0, f"The call on {who} is under a condition on the rank, at {short(condition)}.")
+        found.ranks, found.processes = sorted(present), [reference(job, each) for each in processes[:MOST_PROCESSES]]
+    elif not missing and not job.evidence.is_partial:  # all are seen and nothing separates them, so all are named
+        found.ranks = sorted(present)
+    if missing:
+        found.chain = [Link(who, name_ranks(missing), what, "dead-end" if first in scene.graph.stuck else "may-move")]
+    yield Candidate(Tier.CIRCUMSTANCE, found)
+
+
+def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size: int) -> Finding:
+    """The finding against the missing ranks."""
     elsewhere = [job.ranks[rank] for rank in missing if rank in job.ranks]
     unseen = [rank for rank in missing if rank not in job.ranks]
     locations = place(job, first.thread.stack, depth=2)
     locations += [each for process in elsewhere[:2] for each in place(job, job.main(process).thread.stack)]
     evidence = [f"rank {p.rank} {_whereabouts(job, p)}" for p in elsewhere[:3]]
     if unseen:
-        evidence.insert(0, f"the world size is {len(expected)}, and no process was seen for {name_ranks(unseen)}")
-        evidence += unreported(job)
-    summary = f"{who} {'waits' if len(waiting) == 1 else 'wait'} "
-    summary += f"in {call}" if joining(first) else f"for {call}"
-    if call == "new_group":
-        fix = (
-            "call `new_group` on every rank, in the same order and with the same ranks, also on those not in the group."
-        )
+        evidence = [
+            f"the world size is {size}, and no process was seen for {name_ranks(unseen)}",
+            *evidence,
+            *unreported(job),
+        ]
+    if joining(first) == "new_group":
+        fix = c10d.NEW_GROUP_FIX
     elif not joining(first):
         fix = "make sure that some rank sets this key, under the same name, before it waits for the others."
     elif unseen and unreported(job):
         fix = LATE_FIX
-    elif missing or not expected:
+    elif missing or not size:
         fix = "start as many processes as the world size says, and check that the missing ones get as far as this call."
     else:
-        fix = (
-            "check that every rank is given the same place to meet (MASTER_ADDR and MASTER_PORT, or `init_method`), "
-            "and that rank 0 is reachable there."
-        )
-    if missing and joining(first):
-        summary += f" for {name_ranks(missing)}, which never joined"
+        fix = c10d.MEETING_PLACE_FIX
     found = blame(
         job, "rendezvous-incomplete", summary, elsewhere, locations, evidence or ["every rank is waiting"], fix
     )
     found.ranks = missing
-    if not missing and job.evidence.origin != "logs":  # nothing separates the ranks, so all are named
-        found.ranks = sorted(rank for rank in present if rank is not None)
-    if call == "new_group" and missing and (condition := rank_condition(job, first.thread.stack)):
-        found.evidence.insert(0, f"The call on {who} is under a condition on the rank, at {short(condition)}.")
-        found.processes = [reference(job, root.process) for root in waiting[:MOST_PROCESSES]]
-        found.ranks = sorted(rank for rank in present if rank is not None)
-    found.chain = (
-        [Link(who, name_ranks(missing), call, "dead-end" if first in graph.stuck else "may-move")] if missing else []
-    )
     return found
 
 

@@ -1,25 +1,23 @@
 """What the driver reports against a GPU, and the settings of a machine that are known to hang one."""
 
-import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...libraries.nvidia import NO_IOMMU, REBOOT, RESET, XidMeaning, bad_driver, no_acs, xid_meaning
+from ...libraries.nvidia import NO_IOMMU, REBOOT, RESET, bad_driver, meaning_of, no_acs, remedy_for
 from ...model.base import Quote
 from ...model.events import GpuSetup, IommuFault, Xid
 from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device
 from ..job import JobIndex
+from ..log_state import STALE_S
 from ..names import place
-from .base import MOST_QUOTES, blame
+from .base import MOST_QUOTES, Candidate, Tier, blame
+from .scene import Scene
 
 BEFORE_THE_QUIET_S = 120
 RECENT_S = 3600  # where nobody counted the quiet: longer than the time-out that ends a hung job
-STALE_S = 24 * 3600
-
-_FATAL = re.compile(r"(?i)(?<!non)(?<!non-)fatal")
-_SWITCH = XidMeaning("an NVSwitch error", "unknown", "Reboot the node, and have its NVSwitch checked.")
 
 
 class Hazard(NamedTuple):
@@ -29,34 +27,35 @@ class Hazard(NamedTuple):
     observed: bool = False  # it has been seen to strike, and is not only a risk
 
 
-def fault(job: JobIndex, devices: list[Device]) -> Finding | None:
+def driver_fault(scene: Scene) -> Iterator[Candidate]:
     """A fault that stops a GPU's work, whatever else the job shows."""
-    xids = [xid for xid in job.evidence.events if isinstance(xid, Xid) and _counts(job, xid, devices)]
-    if xids:
-        xid = min(xids, key=lambda each: (_meaning(each).harm == "job", _meaning(each).action != REBOOT, each.time))
+    job, devices = scene.job, scene.devices
+    if xids := [xid for xid in scene.events(Xid) if _counts(job, xid, devices)]:
+        xid = min(xids, key=lambda each: (meaning_of(each).harm == "job", meaning_of(each).action != REBOOT, each.time))
         device = _device_of(xid, devices) or Device([Gpu(xid.gpu, xid.node)], [])
-        told = [f"{'SXid' if each.switch else 'Xid'} {each.code}: {_meaning(each).text}" for each in (xid, *xids)]
-        fix = _meaning(xid).action.removeprefix("If the log calls it fatal: ")
-        found = _finding(job, device, f"reports {told[0]}", list(dict.fromkeys(told)), fix, switch=xid.switch)
+        told = [f"{'SXid' if each.switch else 'Xid'} {each.code}: {meaning_of(each).text}" for each in (xid, *xids)]
+        found = _finding(
+            job, device, f"reports {told[0]}", list(dict.fromkeys(told)), meaning_of(xid).action, xid.switch
+        )
         found.quotes = list(dict.fromkeys((*xid.quotes, *found.quotes)))[:MOST_QUOTES]
-        return found
-    for device in devices:
-        if word := device.gpu.fault:
-            fix = RESET if " reset" in word or word == "ERR!" else REBOOT
-            return _finding(job, device, "has failed", [f"the driver says of it: {word}"], fix)
-    return None
+        yield Candidate(Tier.HARDWARE, found)
+    elif failed := next((device for device in devices if device.gpu.fault), None):
+        evidence, fix = [f"the driver says of it: {failed.gpu.fault}"], remedy_for(failed.gpu.fault or "")
+        yield Candidate(Tier.HARDWARE, _finding(job, failed, "has failed", evidence, fix))
 
 
-def suspected_fault(job: JobIndex, devices: list[Device]) -> Finding | None:
-    """These can be old or pass by themselves, so they explain only what nothing else does."""
-    for device in devices:
+def suspect_gpu(scene: Scene) -> Iterator[Candidate]:
+    """A silent GPU, or memory errors. These can be old or pass by themselves."""
+    for device in scene.devices if scene.job.evidence.exit_status is None else ():
         if len(device.looks) > 1 and all(gpu.silent for gpu in device.looks):
-            evidence = [f"the driver missed its deadline for it in {len(device.looks)} looks"]
-            return _finding(job, device, "does not answer", evidence, f"Check `dmesg -T | grep Xid`. {REBOOT}")
-        if (errors := device.gpu.uncorrected_ecc) and device.load != "working":
-            evidence = [f"it has counted {errors} since it was last reset"]
-            return _finding(job, device, "has uncorrected memory errors", evidence, RESET)
-    return None
+            what, why = "does not answer", f"the driver missed its deadline for it in {len(device.looks)} looks"
+            fix = f"Check `dmesg -T | grep Xid`. {REBOOT}"
+        elif (errors := device.gpu.uncorrected_ecc) and device.load != "working":
+            what, why, fix = "has uncorrected memory errors", f"it has counted {errors} since it was last reset", RESET
+        else:
+            continue
+        yield Candidate(Tier.CIRCUMSTANCE, _finding(scene.job, device, what, [why], fix))
+        return
 
 
 def _finding(job: JobIndex, device: Device, what: str, evidence: list[str], fix: str, switch: bool = False) -> Finding:
@@ -74,10 +73,6 @@ def as_fix(remedy: str) -> str:
     return remedy[:1].lower() + remedy[1:]
 
 
-def _meaning(xid: Xid) -> XidMeaning:
-    return _SWITCH if xid.switch else xid_meaning(xid.code)
-
-
 def _device_of(xid: Xid, devices: list[Device]) -> Device | None:
     for device in devices:
         gpu = device.gpu
@@ -88,21 +83,20 @@ def _device_of(xid: Xid, devices: list[Device]) -> Device | None:
 
 
 def _counts(job: JobIndex, xid: Xid, devices: list[Device]) -> bool:
-    """Not one on another job's GPU, nor one that the job has worked on since."""
-    meaning, device, quiet_s = _meaning(xid), _device_of(xid, devices), job.evidence.quiet_s
-    fatal = any(_FATAL.search(quote.text) for quote in xid.quotes)
-    if meaning.harm == "harmless" or (meaning.harm == "unknown" and not fatal):
+    """Whether it stops work, and is neither on another job's GPU nor one that the job has worked on since."""
+    meaning, device, quiet_s = meaning_of(xid), _device_of(xid, devices), job.evidence.quiet_s
+    if meaning.harm in ("harmless", "unknown"):
         return False
     if device and device.gpu.fault:
         return True
-    if job.evidence.origin == "logs":
+    if not job.evidence.has_clock:
         return (xid.age_s or 0) < (RECENT_S + (quiet_s or 0) if meaning.harm == "job" else STALE_S)
     window_s = RECENT_S if quiet_s is None else quiet_s + BEFORE_THE_QUIET_S
     return device is not None and job.now.time - xid.time <= window_s
 
 
 def hazards(job: JobIndex, devices: list[Device]) -> list[Hazard]:
-    """The most telling first."""
+    """What is known to hang these GPUs, the most telling first."""
     by_node = defaultdict(list)
     for device in devices:
         by_node[device.gpu.node].append(device.gpu)

@@ -4,27 +4,24 @@ A peer that is merely slow, suspended or not reading still has a kernel that ans
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...libraries.c10d import INTERFACE_FIX
 from ...model.nodes import host_of, name_nodes
 from ...model.processes import Descriptor, Process
 from ...model.ranks import name_ranks
-from ...model.report import Finding, Link, ProcessRef
-from ..job import Actor, JobIndex
+from ...model.report import Link, ProcessRef
+from ..job import JobIndex
 from ..names import at, place
-from ..proof.graph import Graph
-from .base import blame
-from .mismatch import camps_of
+from .base import Candidate, Tier, blame
+from .scene import Scene
 
 LEAST_RETRIES = 3
 MOST_SOCKETS_SHOWN = 2
 FIRST_USER_PORT = 1024
 
 _FIX = "check the link there (`ip -s link`, the switch, the firewall), or restart without that node."
-_NEVER_WORKED_FIX = (
-    "name the interface that the nodes share in `NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME`, and let the firewall "
-    "pass all ports between them."
-)
 
 
 @dataclass(frozen=True)
@@ -46,42 +43,38 @@ def port_of(end: str) -> int:
     return int(end.rpartition(":")[2] or 0)
 
 
-def finding(job: JobIndex, graph: Graph, roots: list[Actor], awaited: set[int]) -> Finding | None:
-    """`roots` are the ranks that wait for other ranks."""
-    dead = _dead_sockets(job, [root.process for root in roots])
-    if not dead:
-        return None
-    camp = camps_of(graph, roots)[-1]
-    ends = {(host_of(each.process.node), host_of(each.far)) for each in dead}
-    common = set.intersection(*map(set, ends))
+def dead_link(scene: Scene) -> Iterator[Candidate]:
+    """Ranks behind one stop in whatever calls they had reached, which looks like a mismatch."""
+    job = scene.job
+    if scene.proved or not (dead := _dead_sockets(job, [root.process for root in scene.waiting])):
+        return
+    call, ends = scene.calls[-1], {(host_of(each.process.node), host_of(each.far)) for each in dead}
     seen = {host_of(process.node) for process in job.now.processes}
-    silent = sorted({host_of(node) for node in job.now.silent_nodes}) if any(far not in seen for _, far in ends) else []
-    if silent:
-        hosts, what = set(), f"{name_nodes(silent)} cannot be reached"
-    elif len(common) == 1 and len(ends) > 1:
-        hosts, what = (
-            common,
-            f"{name_nodes(common)} is cut off from {name_nodes({h for end in ends for h in end} - common)}",
-        )
-    elif common:
-        hosts, what = common, f"the link between {' and '.join(sorted(common) * (3 - len(common)))} is dead"
-    else:
-        hosts = {host for end in ends for host in end}
-        what = f"links are dead between {name_nodes(hosts)}"
-    summary = f"{camp.what}{at(camp.stack)} cannot finish: {what}"
-    evidence = [_describe(each) for each in dead[:MOST_SOCKETS_SHOWN]]
+    silent = sorted(set(map(host_of, job.now.silent_nodes))) if any(far not in seen for _, far in ends) else []
+    hosts, what = (set[str](), f"{name_nodes(silent)} cannot be reached") if silent else _cut_off(ends)
+    evidence = list(map(_describe, dead[:MOST_SOCKETS_SHOWN]))
     if len(dead) > MOST_SOCKETS_SHOWN:
         evidence.append(f"so it is with {len(dead) - MOST_SOCKETS_SHOWN:,} more connections")
     culprits = [process for process in job.ranks.values() if host_of(process.node) in hosts]
-    fix = _NEVER_WORKED_FIX if all(each.socket.state == "syn-sent" for each in dead) else _FIX
-    found = blame(job, "network-unreachable", summary, culprits, place(job, camp.stack, depth=2), evidence, fix)
-    found.summary = summary + "."  # it starts with the name of a call
+    fix = INTERFACE_FIX if all(each.socket.state == "syn-sent" for each in dead) else _FIX
+    found = blame(job, "network-unreachable", what, culprits, place(job, call.stack, depth=2), evidence, fix)
+    found.summary = f"{call.what}{at(call.stack)} cannot finish: {what}."  # the name of a call keeps its case
     if silent:
-        found.ranks, found.processes = sorted(awaited - job.ranks.keys()), [ProcessRef(h, None, None) for h in silent]
-    found.chain = [
-        Link(camp.who, name_ranks(found.ranks) if silent and found.ranks else "the network", camp.what, "may-move")
-    ]
-    return found
+        found.ranks = sorted(scene.awaited - job.ranks.keys())
+        found.processes = [ProcessRef(host, None, None) for host in silent]
+    target = name_ranks(found.ranks) if silent and found.ranks else "the network"
+    found.chain = [Link(call.who, target, call.what, "may-move")]
+    yield Candidate(Tier.FAILURE, found)
+
+
+def _cut_off(ends: set[tuple[str, str]]) -> tuple[set[str], str]:
+    """The hosts to blame for dead connections between these pairs of them, and what to say."""
+    common, everyone = set.intersection(*map(set, ends)), {host for end in ends for host in end}
+    if len(common) == 1 and len(ends) > 1:
+        return common, f"{name_nodes(common)} is cut off from {name_nodes(everyone - common)}"
+    if common:
+        return common, f"the link between {min(common)} and {max(common)} is dead"
+    return everyone, f"links are dead between {name_nodes(everyone)}"
 
 
 def _dead_sockets(job: JobIndex, processes: list[Process]) -> list[_DeadSocket]:

@@ -3,43 +3,40 @@
 The sockets tell them apart. A process that has reached the rendezvous and has no connection to the store is not late.
 """
 
+from collections.abc import Iterator
+
+from ...libraries import c10d
+from ...libraries.launchers import AWAITS_NODES
 from ...model.nodes import host_of, name_nodes
 from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, ProcessRef
-from ..frames import find
-from ..job import Actor, JobIndex
+from ..job import JobIndex
 from ..names import place
-from .base import blame
+from .base import Candidate, Tier, blame
 from .network import port_of, sockets_of
+from .scene import Scene
 
 LATE_FIX = "find out why it has not started: is it still queued, pulling its image, or failing before this point?"
-_ADDRESS_FIX = (
-    "give every node the same MASTER_ADDR and MASTER_PORT (or `--rdzv-endpoint`): an address of node 0 that the others "
-    "can reach, not localhost. Then check the firewall."
-)
-
-
-def finding(job: JobIndex, joining: list[Actor]) -> Finding | None:
-    training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
-    launchers = [each for each in job.now.processes if each.node not in training and _is_launcher_waiting(each)]
-    connecting = [root.process for root in joining if _is_connecting(root.process)]
-    return _wrong_address(job, launchers or connecting) or _late(job, launchers)
 
 
 def unreported(job: JobIndex) -> list[str]:
     """Sentences on the nodes that gave no evidence."""
     silent, absent = job.now.silent_nodes, job.now.absent_nodes
     never = f"{absent} of the job's nodes {'has' if absent == 1 else 'have'} not reported: late, or never started"
-    return [never] * bool(absent) + [f"{name_nodes(silent)} started, and no longer answers"] * bool(silent)
+    return ([never] if absent else []) + ([f"{name_nodes(silent)} started, and no longer answers"] if silent else [])
+
+
+def _waiting_launchers(scene: Scene) -> list[Process]:
+    """Those that wait for the other nodes, and have started no rank."""
+    job = scene.job
+    training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
+    processes = job.now.processes if scene.stopped and not scene.proved else ()
+    return [each for each in processes if each.node not in training and _is_launcher_waiting(each)]
 
 
 def _is_launcher_waiting(process: Process) -> bool:
-    return bool(process.main and find(process.main.stack, "elastic/agent/server/api.py", "_rendezvous"))
-
-
-def _is_connecting(process: Process) -> bool:
-    return bool(process.main and find(process.main.stack, "torch/distributed/rendezvous.py", "_create_c10d_store"))
+    return bool(process.main and AWAITS_NODES.on(process.main.stack))
 
 
 def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
@@ -48,19 +45,25 @@ def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
     return job.now.launches[process.node].ranks if process.node in job.now.launches else ()
 
 
-def _wrong_address(job: JobIndex, waiting: list[Process]) -> Finding | None:
-    """Where no store is open and its host may be yet to come, nobody could be connected."""
+def wrong_address(scene: Scene) -> Iterator[Candidate]:
+    """A process at the rendezvous has no connection to the store, which is open or should be by now."""
+    job = scene.job
+    connecting = [root.process for root in scene.joining if c10d.CONNECTING.on(root.thread.stack) and not scene.proved]
+    waiting = _waiting_launchers(scene) or connecting
     hosts = [each for process in waiting for each in (process, *job.ancestors(process))]
     stores = {port_of(s.local): each for each in hosts for s in sockets_of(each) if s.state == "listen"}
-    strays = [
-        process
-        for process in waiting
-        if process.descriptors is not None
-        and not any(each.state == "established" and port_of(each.remote) in stores for each in sockets_of(process))
-    ]
+    strays = [process for process in waiting if _is_unconnected(process, stores)]
     everyone = not unreported(job) and len({process.node for process in waiting}) == len(job.now.launches)
-    if not strays or not (stores or (everyone and _is_launcher_waiting(waiting[0]))):
-        return None
+    if strays and (stores or (everyone and _is_launcher_waiting(waiting[0]))):
+        yield Candidate(Tier.FAILURE, _astray(job, strays, stores))
+
+
+def _is_unconnected(process: Process, stores: dict[int, Process]) -> bool:
+    ports = (port_of(each.remote) for each in sockets_of(process) if each.state == "established")
+    return process.descriptors is not None and stores.keys().isdisjoint(ports)
+
+
+def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) -> Finding:
     ranks = sorted({rank for process in strays for rank in _ranks(job, process)})
     who = name_nodes(host_of(process.node) for process in strays)
     who = f"{name_ranks(ranks)} on {who}" if ranks else f"the launcher on {who}"
@@ -75,20 +78,21 @@ def _wrong_address(job: JobIndex, waiting: list[Process]) -> Finding | None:
         None if stores else "no node has opened the store, so none takes that address for its own",
     ]
     locations = place(job, job.main(first).thread.stack, depth=2)
-    found = blame(job, "rendezvous-incomplete", summary, strays, locations, evidence, _ADDRESS_FIX)
+    found = blame(job, "rendezvous-incomplete", summary, strays, locations, evidence, c10d.ADDRESS_FIX)
     found.ranks = ranks
     return found
 
 
-def _late(job: JobIndex, launchers: list[Process]) -> Finding | None:
+def late_node(scene: Scene) -> Iterator[Candidate]:
     """torchrun starts no rank until all nodes are there, so the missing ranks are known only from its options."""
-    if not launchers or not job.now.launches:
-        return None
+    job = scene.job
+    if not job.now.launches or not (launchers := _waiting_launchers(scene)):
+        return
     here = {process.node for process in launchers}
     busy = sorted(job.now.launches.keys() - here)
     missing = len(busy) + len(job.now.silent_nodes) + job.now.absent_nodes
     if not missing:
-        return None
+        return
     each = len(job.now.launches[launchers[0].node].ranks)
     arrived = {rank for node in here for rank in job.now.launches[node].ranks}
     ranks = [rank for rank in range(each * (len(here) + missing)) if rank not in arrived]
@@ -103,4 +107,4 @@ def _late(job: JobIndex, launchers: list[Process]) -> Finding | None:
     found = blame(job, "rendezvous-incomplete", summary, [], [], evidence, LATE_FIX)
     found.ranks = ranks
     found.processes = [ProcessRef(host_of(node), None, None) for node in (*busy, *job.now.silent_nodes)]
-    return found
+    yield Candidate(Tier.FAILURE, found)

@@ -1,0 +1,109 @@
+"""The rules, each from a `Scene` to the candidates that it sees there. `rank` chooses among them.
+
+A rule asks what the evidence holds, never where it came from, and never what another rule has found.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from . import (
+    exiting,
+    failures,
+    faults,
+    forks,
+    gpu,
+    gpu_faults,
+    latecomers,
+    live_ends,
+    locks,
+    machine,
+    mismatch,
+    nccl,
+    network,
+    printed,
+    rendezvous,
+    uneven,
+    unmet,
+    waiting,
+    workers,
+)
+from .base import Candidate
+from .scene import Scene
+
+Rule = Callable[[Scene], Iterable[Candidate]]
+
+# The ids go into reports, so they stay as they are. The order decides only within a tier.
+RULES: dict[str, Rule] = {
+    # What was seen to fail
+    "driver-fault": gpu_faults.driver_fault,
+    "library-message": failures.library_message,
+    "wrong-address": latecomers.wrong_address,
+    "late-node": latecomers.late_node,
+    "dead-link": network.dead_link,
+    "healed-worker": failures.healed_worker,
+    "first-failure": failures.first_failure,
+    "rank-gone": failures.rank_gone,
+    "finished-early": exiting.finished_early,
+    "oom-kill": machine.out_of_memory,
+    "nccl-trouble": nccl.trouble,
+    "printed-prompt": printed.prompt,
+    # Where a rank's waits end
+    "cannot-exit": exiting.cannot_exit,
+    "pool-lost-in-fork": forks.pool_left_behind,
+    "thread-lost-in-fork": forks.thread_left_behind,
+    "wait-cycle": locks.cycle,
+    "suspended": live_ends.suspended,
+    "dropped-item": workers.dropped_item,
+    "dead-worker": workers.dead_worker,
+    "dead-thread": workers.dead_thread,
+    "asyncio-lock": locks.asyncio_lock,
+    "vanished-worker": workers.vanished_worker,
+    "unread-queue": locks.unread_queue,
+    "build-lock": locks.build_lock,
+    "prompt": live_ends.prompt,
+    "forked-alone": forks.forked_alone,
+    "thread-alone": locks.thread_alone,
+    "running": live_ends.running,
+    "blocked-call": live_ends.blocked_call,
+    "polling": live_ends.polling,
+    # How the ranks differ
+    "swallowed-exception": mismatch.swallowed_exception,
+    "loader-ran-out": uneven.loader_ran_out,
+    "printed-end": printed.end_of_work,
+    "printed-failure": printed.lost_helper,
+    "left-the-loop": mismatch.left_the_loop,
+    "different-calls": mismatch.different_calls,
+    "rival-threads": mismatch.rival_threads,
+    "nccl-different-calls": nccl.different_calls,
+    # What else would stop a job
+    "named-absent": printed.named_absent,
+    "kernel-stall": machine.kernel_stall,
+    "link-down": machine.link_down,
+    "nccl-cannot-connect": unmet.cannot_connect,
+    "store-timeout": unmet.store_timeout,
+    "nccl-set-up": unmet.unfinished_set_up,
+    "roll-call": unmet.roll_call,
+    "exit-handler": exiting.in_exit_handler,
+    "group-incomplete": rendezvous.group_incomplete,
+    "peer-gone": waiting.peer_gone,
+    "nccl-watchdog-stuck": nccl.watchdog_stuck,
+    "wait-not-understood": live_ends.not_understood,
+    "suspect-gpu": gpu_faults.suspect_gpu,
+    "own-kernel": gpu.own_kernel,
+    "gpu-pattern": gpu.pattern,
+    "first-collective": nccl.first_collective,
+    # Only where the job waits
+    "ranks-unseen": waiting.ranks_unseen,
+    "all-in-one-call": waiting.all_in_one_call,
+    "awaits-gpu": gpu.awaits_gpu,
+    "gave-up": waiting.gave_up,
+    "nothing-shown": waiting.nothing_shown,
+    "other-fault": faults.other_faults,
+}
+
+
+def candidates(scene: Scene) -> Iterator[Candidate]:
+    """What all the rules offer, in their order, each finding marked with its rule's id."""
+    for name, rule in RULES.items():
+        for candidate in rule(scene):
+            candidate.finding.rule = name
+            yield candidate

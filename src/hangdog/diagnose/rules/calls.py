@@ -1,0 +1,66 @@
+"""Ranks, grouped by the call that they wait in."""
+
+from dataclasses import dataclass
+
+from ... import libraries
+from ...libraries import c10d, torch_core, users
+from ...model.base import Stack
+from ...model.processes import Process
+from ..job import Actor
+from ..names import ranks_name
+from ..proof.graph import Graph, Wait
+
+MOST_CALLS_SHOWN = 4
+
+
+@dataclass(eq=False)
+class RanksAtCall:
+    """Ranks that wait in the same call at the same place."""
+
+    wait: Wait
+    stack: Stack
+    roots: list[Actor]
+
+    @property
+    def processes(self) -> list[Process]:
+        return [root.process for root in self.roots]
+
+    @property
+    def who(self) -> str:
+        return ranks_name(self.processes)
+
+    @property
+    def name(self) -> str:
+        """The call, without a peer where each of them has its own."""
+        operation = self.wait.operation
+        if self.wait.kind == "p2p" and len(self.roots) > 1 and operation and operation.name != "p2p":
+            return operation.name.partition(" ")[0]
+        return self.wait.what
+
+    @property
+    def what(self) -> str:
+        call = libraries.call_on(self.stack)
+        return f"{self.name} (from {call.name})" if call else self.name
+
+    @property
+    def in_backward(self) -> bool:
+        return torch_core.BACKWARD.on(self.stack[:4]) is not None
+
+
+def call_site(root: Actor, wait: Wait) -> Stack:
+    """Where the call was made, which for asynchronous work is not where the thread has stopped."""
+    recorded = wait.operation.stack if wait.operation else ()
+    return recorded if recorded and users(recorded) else root.thread.stack or recorded
+
+
+def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
+    """The groups, smallest first. Ties go by rank, not by the order in which the processes were found."""
+    groups: dict[object, RanksAtCall] = {}
+    for root in roots:
+        wait = graph.waits[root]
+        stack, op = call_site(root, wait), wait.operation
+        key = ((op.name, op.sizes if op.name in c10d.SAME_SIZE else "") if op else wait.what, stack)
+        if (group := groups.get(key)) is None:
+            group = groups[key] = RanksAtCall(wait, stack, [])
+        group.roots.append(root)
+    return sorted(groups.values(), key=lambda each: (len(each.roots), min(p.rank or 0 for p in each.processes)))

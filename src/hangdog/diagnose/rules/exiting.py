@@ -1,0 +1,94 @@
+"""A rank that has left its program, by an exception or by finishing, and cannot exit."""
+
+from collections.abc import Iterator
+
+from ...libraries import c10d, cpython, is_users, users
+from ...model.processes import Error
+from ...model.report import Finding
+from ..job import Actor
+from ..names import distinct, place, process_name, ranks_name, short, thread_name
+from . import uneven
+from .base import Candidate, Tier, blame
+from .failures import SAME_WAY_OUT
+from .faults import exception_finding, kind_of
+from .paths import PathEnd, candidate_at
+from .scene import Scene, WaitPath
+
+
+def _is_exiting(actor: Actor) -> bool:
+    stack = actor.thread.stack
+    if any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
+        return True
+    return actor.process.probe == "answered" and not stack  # past the last line of Python
+
+
+def _raised(root: Actor) -> Error | None:
+    kinds = ("uncaught", "handling") if _is_exiting(root) else ("uncaught",)
+    return next((error for error in reversed(root.process.errors) if error.kind in kinds), None)
+
+
+def _held_back(scene: Scene) -> Iterator[tuple[WaitPath, Error | None]]:
+    """For each root that is on its way out, its longest sure path, and the exception that sent it there."""
+    for root, paths in scene.paths.items():
+        error = _raised(root)
+        if error or (_is_exiting(root) and not any(path.wait.kind in ("stopped", "input") for path in paths)):
+            yield max(paths, key=lambda path: (-path.guesses, len(path.actors), bool(users(path.stack)))), error
+
+
+def cannot_exit(scene: Scene) -> Iterator[Candidate]:
+    """What keeps it from exiting matters less than that it is trying to."""
+    for path, error in _held_back(scene):
+        found, explains = _finding(path, error), (kind_of(error),) if error else ()
+        # A rank that waits for the others to leave too may just be ahead of one that is in real trouble.
+        tier = Tier.POSSIBLE if c10d.LEAVING.on(path.actors[0].thread.stack) else Tier.DEAD_END
+        yield candidate_at(path, PathEnd(Tier.FAILURE if error else tier, found, explains=explains))
+
+
+def _finding(path: WaitPath, error: Error | None) -> Finding:
+    job, process, blocker = path.job, path.actors[0].process, path.actors[:2][-1]
+    held = f"it cannot exit while {thread_name(job, blocker)} waits for {path.scene.graph.waits[blocker].what}"
+    started = blocker.thread.origin or (blocker.process.origin if blocker.is_main else ())
+    locations = place(job, blocker.thread.stack) + place(job, started, "started here")
+    if cpython.QUEUE_FEEDER.on(blocker.thread.stack):
+        held = "it cannot exit until a multiprocessing queue is flushed, and nobody reads that queue any more"
+        gone = [child for child in job.children(process) if child.exit]
+        locations += [each for child in gone[-1:] for each in place(job, child.origin, "this process has ended")]
+        fix = "empty the queue before the end, or call `cancel_join_thread()` on it if its last items may be lost."
+    elif users(blocker.thread.stack) and not blocker.is_main:
+        fix = "stop that thread in a `finally`, or start it with `daemon=True`."
+    else:
+        fix = "stop and join the job's threads, pools and child processes in a `finally` before it ends."
+    if error is None:
+        summary = f"{process_name(job, process)} has finished its work and cannot exit"
+        return blame(job, "exit-blocked", summary, [process], locations + path.here(depth=2), [held], fix)
+    fix = f"mend the exception. So that a failure ends the job next time, {fix}"
+    found = exception_finding(job, [process], error, ", and cannot exit", [held], fix)
+    found.locations = distinct(found.locations[:1] + locations)
+    return found
+
+
+def finished_early(scene: Scene) -> Iterator[Candidate]:
+    """Awaited ranks are on their way out. That they cannot exit is why the job hangs, but not what went wrong."""
+    paths = [path for path, error in _held_back(scene) if not error and path.actors[0].process.rank in scene.awaited]
+    if paths:
+        job, early, blocked = scene.job, [path.actors[0].process for path in paths], _finding(paths[0], None)
+        summary = f"{ranks_name(early)} reached the end of the program, while the other ranks still needed it"
+        found = uneven.finding(job, [*early, *(root.process for root in scene.waiting)])
+        found = found or blame(
+            job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], SAME_WAY_OUT
+        )
+        yield Candidate(Tier.FAILURE, found)
+
+
+def in_exit_handler(scene: Scene) -> Iterator[Candidate]:
+    """A job that said it was done has a stack with no program beneath it, as only an exit handler does."""
+    job = scene.job
+    for root in job.roots if scene.ending.finished else ():
+        stack = root.thread.stack
+        if stack and not any(is_users(frame.file) or frame.function == "<module>" for frame in stack):
+            summary = f"{process_name(job, root.process)} has finished its work and cannot exit"
+            evidence = [f"it is in an exit handler, at {short(stack[-1])}"]
+            fix = "close whatever registered that handler before the script ends, with a time-out."
+            found = blame(job, "exit-blocked", summary, [root.process], place(job, stack), evidence, fix)
+            yield Candidate(Tier.CIRCUMSTANCE, found)
+            return

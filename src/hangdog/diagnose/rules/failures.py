@@ -1,0 +1,164 @@
+"""A job, or a rank that others need, has died: the first failure, rather than the peers and launchers that noticed."""
+
+import re
+import signal
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ... import libraries
+from ...libraries import c10d, gloo, message_of, users
+from ...libraries.base import Meaning
+from ...model.base import Stack
+from ...model.processes import Error, Process
+from ...model.report import Finding, Location
+from ...model.threads import Thread
+from ..job import JobIndex
+from ..log_state import is_echo
+from ..names import at, place, process_name
+from ..proof.waits.collectives import called
+from . import uneven
+from .base import Candidate, Tier, blame
+from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
+from .scene import Scene
+
+SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
+_WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the dataset directly."
+
+
+def library_message(scene: Scene) -> Iterator[Candidate]:
+    """The first exception, if its library names a cause in it."""
+    job = scene.job
+    processes = (*scene.principals, *(root.process for root in scene.apart))
+    raised = [(each, error) for each in processes if (error := uncaught(each))] or scene.ending.victims
+    if not raised:
+        return
+    process, error = min(raised, key=lambda pair: pair[1].time)
+    if message := message_of(error, Meaning.DIAGNOSIS):
+        culprits = [process] if message.cause == "gpu-fault" else []  # of the others, it is only the one that noticed
+        evidence = [f"{process_name(job, process)} raised {error.text}"]
+        found = blame(job, message.cause, message.text, culprits, place(job, error.stack), evidence, message.fix)
+        found.quotes = list(error.quotes)
+        yield Candidate(Tier.STATED, found, kind_of(error))
+
+
+def healed_worker(scene: Scene) -> Iterator[Candidate]:
+    """The death of a loader worker that the job has already replaced."""
+    if not scene.ending.healed:
+        return
+    job, (process, remedy) = scene.job, scene.ending.healed
+    if worker := next((each for each in job.children(process) if each.pid in remedy.dead), None):
+        found = death_finding(job, [worker], waiter=remedy.stack, fix=_WORKER_FIX)
+        yield Candidate(Tier.FAILURE, found, explains=accounts_for(job, worker))
+    else:
+        summary, locations = f"{process_name(job, process)} lost a worker or a batch", place(job, remedy.stack)
+        yield Candidate(Tier.FAILURE, blame(job, "worker-died", summary, [process], locations, [summary], _WORKER_FIX))
+
+
+def first_failure(scene: Scene) -> Iterator[Candidate]:
+    """The exception or the signal that began it. None where the job just returned a status of its own choosing."""
+    if not (failed := _failed(scene)):
+        return
+    job, process = scene.job, failed[0]
+    error, ending, explains = uncaught(process), process.exit, accounts_for(job, process)
+    if error and (worker := _dead_worker(job, process, error)):
+        evidence = [f"{process_name(job, process)} then raised {error.text}"]
+        found = death_finding(job, [worker], "", error.stack, evidence, _WORKER_FIX, told=error)
+        explains += accounts_for(job, worker)
+    elif error:
+        fix = "mend the exception" + ("; what the other ranks report follows from it." if job.ranks else ".")
+        found = exception_finding(
+            job, [process], error, "", [f"{process_name(job, process)} was the first to fail"], fix
+        )
+    elif ending and ending.code == -signal.SIGABRT and ending.native and called(ending.stack) is not None:
+        found = _aborted_by_gloo(job, process, ending.stack)
+    else:
+        found = _ended(job, process, scene.departed)
+    found.locations = found.locations or _noticed_at(scene)
+    yield Candidate(Tier.FAILURE, found, kind_of(process), explains)
+
+
+def rank_gone(scene: Scene) -> Iterator[Candidate]:
+    """A rank that has ended without failing, while the others still needed it."""
+    finished = [p for p in scene.principals if p.rank is not None and p.exit and p.exit.code == 0 and scene.bereft]
+    if (gone := scene.departed or finished) and not _failed(scene):
+        first = min(gone, key=lambda process: process.exit.time if process.exit else 0)
+        others = [root.process for root in scene.waiting] or [process for process, _ in scene.bereft]
+        short = uneven.finding(scene.job, [first, *others]) if first.exit and first.exit.code == 0 else None
+        found = short or _ended(scene.job, first, gone)
+        found.locations += [each for each in _noticed_at(scene) if each not in found.locations]
+        yield Candidate(Tier.FAILURE, found, explains=accounts_for(scene.job, first))
+
+
+def _noticed_at(scene: Scene) -> list[Location]:
+    return [
+        each for _, error in scene.ending.victims[:1] for each in place(scene.job, error.stack, "a peer noticed here")
+    ]
+
+
+def _failed(scene: Scene) -> list[Process]:
+    """The principals that have failed by themselves, the one to blame first."""
+    job = scene.job
+    any_raised = any(uncaught(process) for process in scene.principals)
+    failures = [(when, p) for p in scene.principals if (when := _failed_at(job, p, any_raised)) is not None]
+    # A side process that failed long ago was survived; the one that the job ended with was not.
+    last_counts = not job.ranks and not job.evidence.is_partial
+    return [process for _, process in sorted(failures, key=lambda pair: pair[0], reverse=last_counts)]
+
+
+def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> float | None:
+    if error := uncaught(process):
+        return None if is_echo(error) else error.time
+    ending = process.exit
+    if not ending or not has_died(ending):
+        return None
+    if process.rank is not None:
+        return ending.time if ending.code is not None or not any_raised else None
+    top = not any(each.probe != "absent" or each.progress for each in job.ancestors(process))
+    return ending.time if top and ending.code is not None and ending.code < 0 else None
+
+
+def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:
+    code = first.exit and first.exit.code
+    alike = [first, *(each for each in gone if each is not first and each.exit and each.exit.code == code)]
+    then = f" after {first.progress.steps} steps" if first.progress and first.progress.steps else ""
+    if first.rank is not None:
+        then += f", while the other ranks still needed {'it' if len(alike) == 1 else 'them'}"
+    return death_finding(job, alike, then, fix=SAME_WAY_OUT) if code == 0 else death_finding(job, alike, then)
+
+
+def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:
+    """The worker that an exception says has died."""
+    message = message_of(error, Meaning.WORKER_GONE)
+    if not message or not (match := re.search(message.pattern, error.text)):
+        return None
+    pid = int(match[1]) if match.groups() else -1
+    dead = (each for each in job.children(process) if each.exit and each.exit.code and not each.exit.asked)
+    worker = job.processes.get((process.node, pid)) or next(dead, None) or Process(pid, process.node, process.pid)
+    return replace(worker, threads=(Thread(worker.pid, message.text),))  # so that it is named as what it was
+
+
+def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:
+    """The sizes differ either because the tensors do, or because two calls were paired that do not belong together."""
+    name, locations = process_name(job, process), place(job, stack, depth=2)
+    summary = f"{name} was aborted by a native thread during a collective{at(stack)}"
+    fix = c10d.SAME_SIZES_FIX
+    for peer in job.ranks.values():
+        theirs = error.stack if (error := uncaught(peer)) else job.main(peer).thread.stack
+        if called(theirs) is not None and _origin(theirs) != _origin(stack):
+            summary = f"{name} was aborted in {_call(stack)}, which was paired with {_call(theirs)}"
+            summary += f" on {process_name(job, peer)}"
+            fixes = filter(None, map(libraries.lone_call_fix, (stack, theirs)))
+            fix = next(fixes, "make every rank issue the same collectives in the same order: one was skipped or added.")
+            locations += place(job, theirs, f"{process_name(job, peer)} was here")
+            break
+    return blame(job, "collective-mismatch", summary, [process], locations, [gloo.WHY_IT_ABORTS], fix)
+
+
+def _origin(stack: Stack) -> object:
+    return users(stack)[:1], libraries.call_on(stack)
+
+
+def _call(stack: Stack) -> str:
+    call = libraries.call_on(stack)
+    return (called(stack) or "a collective") + (f" (from {call.name})" if call else "") + at(stack)

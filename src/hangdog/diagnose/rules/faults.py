@@ -1,0 +1,163 @@
+"""Exceptions and deaths: how each is told, whichever rule finds that it matters, and the rule that tells the rest."""
+
+import signal
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...libraries import message_of, users
+from ...libraries.base import Meaning
+from ...libraries.torch_data import MEMORY_FIX, SHARED_MEMORY_FIX
+from ...model.base import Stack
+from ...model.causes import Cause
+from ...model.events import OomKill
+from ...model.processes import Error, Exit, Process
+from ...model.report import Finding
+from ...model.units import duration, size
+from ..job import JobIndex
+from ..log_state import FROM_OUTSIDE, is_echo
+from ..names import at, ending_text, past_name, place, process_name, ranks_name
+from .base import Candidate, Tier, blame
+from .scene import Scene
+
+OF_A_HELPER = ("thread", "future", "feeder")  # the kinds of error that end less than the process
+OUT_OF_MEMORY = "a kill for lack of memory"  # the kind of fault that all such kills are
+
+
+def uncaught(process: Process) -> Error | None:
+    return next((error for error in reversed(process.errors) if error.kind == "uncaught"), None)
+
+
+def has_died(ending: Exit) -> bool:
+    """Whether a process ended badly, and not because it was asked to."""
+    return not ending.asked and ending.code not in (0, -signal.SIGPIPE, *FROM_OUTSIDE)
+
+
+def kind_of(fault: Error | Process) -> Hashable:
+    """What an exception, or a process's end, has in common with those that need not be told beside it."""
+    if isinstance(fault, Error):
+        return fault.type, *users(fault.stack)[:1]
+    error = uncaught(fault)
+    return kind_of(error) if error else (fault.exit and fault.exit.code, fault.rank is None)
+
+
+def accounts_for(job: JobIndex, process: Process) -> tuple[Hashable, ...]:
+    """The kinds of fault that the telling of a process's end explains."""
+    return (kind_of(process), OUT_OF_MEMORY) if death_of(job, process).resource == "memory" else (kind_of(process),)
+
+
+def raiser(job: JobIndex, process: Process, error: Error) -> str:
+    names = {"thread": past_name(error.thread), "future": "a task", "feeder": "a queue's feeder thread"}
+    return names.get(error.kind) or process_name(job, process)
+
+
+def exception_finding(
+    job: JobIndex,
+    culprits: Sequence[Process],
+    error: Error,
+    then: str = "",
+    evidence: Sequence[str] = (),
+    fix: str = "mend the exception.",
+) -> Finding:
+    """The finding for an exception of the first culprit. `then` goes on from `X raised E at a line`."""
+    who = ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error)
+    cause: Cause = "producer-gone" if error.kind in OF_A_HELPER else "rank-exception"
+    if exhausted := message_of(error, Meaning.EXHAUSTED):
+        cause, fix = "resource-exhausted", exhausted.fix
+    summary = f"{who} raised {error.text}{at(error.stack)}{then}"
+    return blame(job, cause, summary, culprits, place(job, error.stack, "raised here", depth=3), evidence, fix)
+
+
+@dataclass(frozen=True)
+class Death:
+    """How a process ended and why, as far as its signal, the kernel's records and its growth can tell."""
+
+    what: str  # `was killed by SIGKILL`
+    stack: Stack = ()
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+    resource: str | None = None  # that ran out
+
+
+def death_of(job: JobIndex, process: Process) -> Death:
+    ending = process.exit
+    if error := uncaught(process):
+        return Death(f"raised {error.text}", error.stack)
+    if ending is None:
+        return Death("died")
+    what = ending_text(ending)
+    if ending.code == -signal.SIGBUS:
+        why = "a bus error is what writing to full shared memory gives"
+        return Death(what, ending.stack, (why,), SHARED_MEMORY_FIX, "shared memory")
+    if ending.code not in (None, -signal.SIGKILL):
+        return Death(what, ending.stack)
+    growth = _growth(job, process)
+    if kill := oom_kill(job, process):
+        why = "the kernel recorded a kill for lack of memory"
+        why += f", at the limit of {size(kill.limit)}" if kill.limit else ""
+        return Death(what, ending.stack, (why, *growth), MEMORY_FIX, "memory")
+    why = "SIGKILL most often comes from the kernel's OOM killer, though none was recorded here"
+    fix = "look for `Killed process` in `dmesg`; if it is there, use less memory."
+    return Death(what, ending.stack, (why, *growth), fix)
+
+
+def oom_kill(job: JobIndex, process: Process) -> OomKill | None:
+    kills = (event for event in job.evidence.events if isinstance(event, OomKill))
+    return next((kill for kill in kills if kill.pid in (None, process.pid) and kill.node in ("", process.node)), None)
+
+
+def _growth(job: JobIndex, process: Process) -> tuple[str, ...]:
+    for series in job.evidence.history:
+        if series.metric == "rss" and (series.node, series.pid) == (process.node, process.pid):
+            (start, first), (end, last) = series.points[0], max(series.points, key=lambda point: point[1])
+            if last > first * 1.2:
+                return (f"it had grown from {size(first)} to {size(last)} in {duration(end - start)}",)
+    return ()
+
+
+def death_finding(
+    job: JobIndex,
+    dead: Sequence[Process],
+    then: str = "",
+    waiter: Stack = (),
+    evidence: Sequence[str | None] = (),
+    fix: str = "find what ended it; its own output, or `dmesg`, should say.",
+    told: Error | None = None,
+) -> Finding:
+    """The finding for a worker, or some ranks, that have ended. `told` is the exception of one who noticed."""
+    first, death = dead[0], death_of(job, dead[0])
+    name, resource, fix = process_name(job, first), death.resource, death.fix or fix
+    if not resource and told and (exhausted := message_of(told, Meaning.EXHAUSTED)):
+        resource, fix = exhausted.text, exhausted.fix
+    is_worker = first.rank is None and (first.multiprocessing or bool(waiter or told))
+    cause: Cause = "resource-exhausted" if resource else "worker-died" if is_worker else "rank-exited"
+    summary = f"{ranks_name(dead) if len(dead) > 1 else name} {death.what}"
+    summary += f" when {resource} ran out" if resource else ""
+    locations = place(job, death.stack, "failed here") + place(job, waiter) + place(job, first.origin, "started here")
+    lines = [f"{name} {death.what}", *evidence, *death.evidence]
+    found = blame(job, cause, summary + then, dead, locations, lines, fix)
+    found.quotes += told.quotes if told else ()
+    return found
+
+
+def observed_faults(job: JobIndex) -> Iterator[tuple[Process, Error | None]]:
+    """Each exception that ended something and is no echo, and, with None, each death of a rank or a worker."""
+    for process in job.now.processes:
+        for error in process.errors:
+            if error.kind in ("uncaught", *OF_A_HELPER) and not is_echo(error):
+                yield process, error
+        is_ours = process.rank is not None or process.multiprocessing
+        if is_ours and process.exit and process.exit.code and has_died(process.exit) and not uncaught(process):
+            yield process, None
+
+
+def other_faults(scene: Scene) -> Iterator[Candidate]:
+    """One candidate for each kind of fault, so that none is left out of a report."""
+    first: dict[Hashable, tuple[Process, Error | None]] = {}
+    for process, error in observed_faults(scene.job):
+        first.setdefault(kind_of(error or process), (process, error))
+    aside = ["nothing shows whether this has a part in the trouble"]
+    for kind, (process, error) in first.items():
+        if error:
+            yield Candidate(Tier.ASIDE, exception_finding(scene.job, [process], error, evidence=aside), kind)
+        else:
+            yield Candidate(Tier.ASIDE, death_finding(scene.job, [process], evidence=aside), kind)

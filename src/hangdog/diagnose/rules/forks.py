@@ -1,0 +1,119 @@
+"""A forked child waits for a thread that the fork left behind."""
+
+from ...libraries import cpython, users
+from ...libraries.openmp import is_openmp
+from ...model.base import Frame
+from ...model.threads import Lock, PastThread
+from ..job import is_forked
+from ..names import at, location, past_name, place, short
+from ..proof.waits.locks import same_name
+from .base import Tier, blame
+from .locks import is_alone_in_dump
+from .paths import PathEnd, PathRule
+from .scene import WaitPath
+from .workers import is_between_processes, thread_failure
+
+_SPAWN = 'start the child with `spawn` or `forkserver` (`multiprocessing_context="spawn"` for a DataLoader)'
+_LOST = "threads lost in the fork"
+
+
+def _in_openmp(path: WaitPath) -> bool:
+    call = path.actor.thread.syscall
+    return bool(call and is_openmp(call))
+
+
+def _is_stranded(path: WaitPath) -> bool:
+    """Whether it waits in a forked process's own memory, and nothing in that process explains the wait or ends it."""
+    wait, process = path.wait, path.actor.process
+    if not is_forked(process) or is_between_processes(path) or thread_failure(process):
+        return False
+    if any(owner is not path.actor for owner in wait.owners):
+        return False
+    for_good = not wait.may_move_because or wait.kind == "lock"
+    return _in_openmp(path) or (for_good and (path.stuck or not wait.possible_releasers))
+
+
+@PathRule
+def pool_left_behind(path: WaitPath) -> PathEnd | None:
+    """A wait in native code, whose pool of threads the parent had started."""
+    process, fork = path.actor.process, path.actor.process.fork
+    if path.wait.kind != "native" or not _is_stranded(path) or (fork and not fork.native_threads and not fork.threads):
+        return None
+    summary = f"{path.who} was forked and waits for {path.wait.what}, whose threads exist only in the parent"
+    had = f"the parent had {fork.native_threads} native threads, and a fork copies none" if fork else None
+    fix = f"{_SPAWN}, or keep the pool from starting before the fork"
+    fix += " (`OMP_NUM_THREADS=1`)." if _in_openmp(path) else "."
+    locations = path.here(depth=2) + place(path.job, process.origin, "forked here")
+    found = blame(
+        path.job, "fork-unsafe", summary, [process], locations, [had, "no thread in the child can wake it"], fix
+    )
+    return PathEnd(Tier.DEAD_END, found, _LOST)
+
+
+@PathRule
+def thread_left_behind(path: WaitPath) -> PathEnd | None:
+    """A lock that was held at the fork, or a wait for what a thread of the parent would have provided."""
+    job, wait, process = path.job, path.wait, path.actor.process
+    if wait.kind not in ("lock", "signal", "join") or not _is_stranded(path) or not _dates_from_the_fork(path):
+        return None
+    holder, frame = _holder_at_fork(path)
+    name = past_name(holder) if holder else "the parent" if wait.owners else "a thread of the parent"
+    if wait.kind == "lock":
+        summary = f"{path.who} was forked while {name} held {wait.what}, and its copy stays locked"
+        fix = f"{_SPAWN}, or make a new lock in the child (`worker_init_fn`, `os.register_at_fork`)."
+    else:
+        summary = f"{path.who} waits for {wait.what}, but the threads that would provide it did not survive the fork"
+        fix = f"create the thread or pool in the child on first use, or {_SPAWN}."
+    here, held = place(job, path.stack, depth=2), [location(job, frame, "held here at the fork")] if frame else []
+    locations = here[:1] + held + place(job, process.origin, "forked here") + here[1:]
+    seen = f"at the fork, {name} was at {short(frame)}" if frame else None
+    evidence = [seen, "a fork copies locks and queues, but only the thread that called it"]
+    found = blame(job, "fork-unsafe", summary, [process], locations, evidence, fix)
+    return PathEnd(Tier.DEAD_END, found, f"{name} (not in the child)")
+
+
+def _dates_from_the_fork(path: WaitPath) -> bool:
+    """Whether what is known of the fork fits: the lock was held then, or a thread was there to provide the thing."""
+    process, stack = path.actor.process, path.stack
+    if path.wait.owners:  # the waiter itself, which is the fork's doing only if it took the lock in the parent
+        launch = cpython.FORK.on(stack)
+        return launch is not None and any(h.frame in stack[stack.index(launch) :] for h in path.actor.thread.holds)
+    if process.fork is None:
+        return True
+    if path.wait.kind == "lock":
+        return bool(process.fork.threads)
+    providers = (cpython.THREAD_POOL, cpython.PROCESS_POOL, cpython.SELECTORS)
+    had_one = any(users(each.stack) or any(code.on(each.stack) for code in providers) for each in process.fork.threads)
+    return had_one and not any(users(thread.stack) for thread in process.ended_threads)
+
+
+def _holder_at_fork(path: WaitPath) -> tuple[PastThread | None, Frame | None]:
+    job, thread, fork = path.job, path.actor.thread, path.actor.process.fork
+    if not fork or not thread.stack:
+        return None, None
+    lock, target = thread.subject(Lock), job.source(thread.stack[0]).target
+    for past in fork.threads:
+        inside = next((f for f in past.stack if any(same_name(target, held) for held in job.source(f).within)), None)
+        if inside or (lock and lock.owner is not None and lock.owner == past.ident):
+            return past, inside or next(iter(users(past.stack)), None)
+    return None, None
+
+
+@PathRule
+def forked_alone(path: WaitPath) -> PathEnd | None:
+    """In a dump, a forked child waits for a thread and has no other."""
+    job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
+    if wait.kind not in ("signal", "native") or not is_alone_in_dump(path) or not is_forked(process) or process.errors:
+        return None
+    earlier, parent = job.earlier(path.actor), job.parent(process)
+    shared = cpython.PROCESS_QUEUE.on(stack[:2]) or cpython.PROCESS_LOCKS.on(stack[:2])
+    left_behind = parent and any(each.thread.stack for each in job.active(parent) if not each.is_main)
+    only_sleeps = wait.resource == "event" and not left_behind
+    # A dump lists no native threads, so such a wait counts only where it holds up another process.
+    harmless = wait.kind == "native" and len(path.actors) == 1
+    if shared or only_sleeps or harmless or (earlier and earlier.thread.stack != stack):
+        return None
+    summary = f"{path.who} was forked and waits for {wait.what}{at(stack)}, but the dump shows no thread to release it"
+    evidence = ["a fork copies locks, queues and pools, but only the thread that called it"]
+    fix = f"create the thread, pool or client in the child on first use, or {_SPAWN}."
+    return PathEnd(Tier.LIKELY, blame(job, "fork-unsafe", summary, [process], path.here(depth=2), evidence, fix), _LOST)

@@ -1,0 +1,170 @@
+"""What the GPUs say of a quiet job. It needs no stacks, so it also serves logs and a job without a probe.
+
+A GPU that waits looks busy, so the one to suspect is the one that differs: idle or computing while the rest
+spin, or spinning while the rest are idle.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ...libraries.nvidia import KERNEL_FIX, NO_P2P
+from ...model.causes import Cause
+from ...model.events import NcclOutlier
+from ...model.ranks import name_ranks
+from ...model.report import Finding
+from ..devices import Device, name_devices, users_of
+from ..job import JobIndex
+from ..names import at, distinct, place, process_name
+from . import gpu_faults
+from .base import MOST_QUOTES, Candidate, Tier, blame
+from .gpu_faults import Hazard, as_fix
+from .scene import Scene
+
+MOST_OUTLIERS_TOLD = 3
+
+_OUTLIERS = {"behind": "has launched fewer collectives than the others", "unresponsive": "does not answer"}
+_LINK_FIX = (
+    f"{as_fix(NO_P2P)} If that cures it, check the IOMMU and ACS with `hangdog doctor`. If not, "
+    "`CUDA_LAUNCH_BLOCKING=1` shows which line launches the kernel."
+)
+_SPINNING_FIX = (
+    "a thread that waits for its GPU also uses the CPU: collect `nvidia-smi` twice, or run `hangdog attach PID`."
+)
+_NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`). To rule out those inside a node, "
+
+
+def own_kernel(scene: Scene) -> Iterator[Candidate]:
+    """All GPUs spin, but the recorder shows that these ranks, unlike the rest, are in no collective."""
+    recorded = (root.process for root in scene.on_kernel if any(each.recorded for each in root.process.memberships))
+    theirs = list({id(device): device for process in recorded for device in scene.devices_of(process)}.values())
+    if theirs and len(scene.on_kernel) < len(scene.job.roots) and all(each.load == "spinning" for each in theirs):
+        found = _spinning_alone(scene.job, theirs, [])
+        found.evidence.append(f"No collective is unfinished on {name_ranks(found.ranks)}, so the kernel is not NCCL's.")
+        yield _offer(scene, found)
+
+
+def pattern(scene: Scene) -> Iterator[Candidate]:
+    """Which GPUs spin, idle or compute. With no GPU to read, the machine's hazards count only if no rank stands out."""
+    job = scene.job
+    speaks = job.evidence.exit_status is None and (job.now.gpus or not (scene.apart or scene.silent))
+    if speaks and (found := _by_load(job, scene.devices)):
+        yield _offer(scene, found)
+
+
+def awaits_gpu(scene: Scene) -> Iterator[Candidate]:
+    """A thread waits for its GPU, or may, and the readings do not show for what."""
+    job = scene.job
+    if first := next(iter(scene.on_kernel or filter(scene.may_await_gpu, scene.apart)), None):
+        stack, doing = first.thread.stack, "waits" if scene.on_kernel else "may be waiting"
+        summary = f"{process_name(job, first.process)} {doing} for its GPU{at(stack)}"
+        evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
+        fix = _SPINNING_FIX if job.evidence.is_partial else KERNEL_FIX
+        yield _offer(scene, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix))
+
+
+def _offer(scene: Scene, found: Finding) -> Candidate:
+    """The candidate for a finding about GPUs, with what NCCL says of it and where the work was issued."""
+    job = scene.job
+    operations = (call.wait.operation for call in scene.calls if not found.ranks)
+    issued = [each for op in operations if op for each in place(job, op.stack, f"{op.name} was issued here")]
+    called_at = [each for call in scene.calls[-1:] for each in place(job, call.stack)]
+    found.locations = distinct([*issued, *found.locations, *called_at])
+    if issued and scene.in_one_call:
+        found.evidence.append("No rank is missing from it.")
+    _add_outliers(job, found, list({(each.pid, each.address): each for each in scene.events(NcclOutlier)}.values()))
+    return Candidate(Tier.POSITION if found.cause == "unknown" else Tier.CIRCUMSTANCE, found)
+
+
+def _add_outliers(job: JobIndex, found: Finding, outliers: list[NcclOutlier]) -> None:
+    for each in outliers[:MOST_OUTLIERS_TOLD]:
+        found.evidence.append(f"NCCL says that process {each.pid} on {each.address} {_OUTLIERS[each.kind]}.")
+    # NCCL names nodes by address, so a pid has to be unique among the ranks to name one.
+    pids = Counter(process.pid for process in job.ranks.values() if outliers and not found.ranks)
+    named = {each.pid for each in outliers if pids[each.pid] == 1}
+    if culprits := [process for process in job.ranks.values() if process.pid in named]:
+        blamed = blame(job, found.cause, found.summary, culprits, [], [], found.fix)
+        found.ranks, found.processes = blamed.ranks, blamed.processes
+
+
+def _by_load(job: JobIndex, found: list[Device]) -> Finding | None:
+    spinning, idle, working = ([d for d in found if d.load == load] for load in ("spinning", "idle", "working"))
+    if working:
+        return _computing(job, working, spinning) if job.evidence.overdue else None
+    hazards = gpu_faults.hazards(job, found)
+    # Any one reading also occurs in healthy training.
+    settled = job.evidence.overdue or all(len(device.looks) > 1 for device in found)
+    if spinning and not idle and (settled or hazards):
+        return _all_spin(job, spinning, hazards)
+    if hazards and (hazards[0].observed or (not found and job.evidence.overdue)):
+        return _finding(job, "gpu-stuck", hazards[0].text, [], [], as_fix(hazards[0].fix), hazards)
+    return _some_spin(job, spinning, idle, found) if settled and spinning else None
+
+
+def _some_spin(job: JobIndex, spinning: list[Device], idle: list[Device], found: list[Device]) -> Finding:
+    one_process = len(users_of(found)) == 1 and all(device.users for device in found)
+    if one_process or len(spinning) == 1 < len(idle):
+        return _spinning_alone(job, spinning, idle)
+    return _left_waiting(job, idle, spinning)
+
+
+def _all_spin(job: JobIndex, spinning: list[Device], hazards: list[Hazard]) -> Finding:
+    if len(spinning) == 1:
+        return _spinning_alone(job, spinning, [])
+    summary = f"{name_devices(spinning)} all spin in kernels that do not end"
+    across_nodes = len({device.gpu.node for device in spinning}) > 1
+    fix = _NETWORK_FIX + _LINK_FIX if across_nodes else _LINK_FIX
+    if hazards:
+        summary, fix = f"{summary}: {hazards[0].text}", as_fix(hazards[0].fix)
+    found = _finding(job, "gpu-stuck", summary, spinning, spinning, fix, hazards)
+    if found.ranks:  # any one of them can hold up the rest
+        found.ranks, found.processes = [], []
+    return found
+
+
+def _spinning_alone(job: JobIndex, spinning: list[Device], others: list[Device]) -> Finding:
+    hazards = gpu_faults.hazards(job, [*spinning, *others])
+    what = "spins in a kernel that does" if len(spinning) == 1 else "spin in kernels that do"
+    summary = f"{_whose(job, spinning)} {what} not end"
+    fix = as_fix(hazards[0].fix) if hazards else KERNEL_FIX
+    return _finding(job, "gpu-stuck", summary, spinning, [*spinning[:1], *others[:1]], fix, hazards)
+
+
+def _left_waiting(job: JobIndex, idle: list[Device], spinning: list[Device]) -> Finding:
+    verb = "is" if len(idle) == 1 else "are"
+    summary = f"{_whose(job, idle)} {verb} idle and keeping {name_devices(spinning)} waiting: the cause is on the CPU"
+    user = next(iter(users_of(idle)), None)
+    who = f"rank {user.rank}" if user and user.rank is not None else f"the process on {idle[0].name}"
+    pid = user.pid if user and user.pid > 0 else "PID"
+    fix = f"collect the Python stacks of {who} and of its loader workers: `hangdog attach {pid}` on that node."
+    return _finding(job, "unknown", summary, idle, [idle[0], spinning[0]], fix)
+
+
+def _computing(job: JobIndex, working: list[Device], spinning: list[Device]) -> Finding:
+    summary = f"{_whose(job, working)} {'is' if len(working) == 1 else 'are'} still computing, so this may only be slow"
+    fix = "if a step can take this long, raise `--stall-after`. If not, `CUDA_LAUNCH_BLOCKING=1` shows the line."
+    return _finding(job, "unknown", summary, working, [working[0], *spinning[:1]], fix)
+
+
+def _whose(job: JobIndex, found: list[Device]) -> str:
+    ranks = {rank for user in users_of(found) if (rank := job.rank_of(user)) is not None}
+    return f"{name_devices(found)} ({name_ranks(ranks)})" if ranks else name_devices(found)
+
+
+def _finding(
+    job: JobIndex,
+    cause: Cause,
+    summary: str,
+    culprits: list[Device],
+    shown: list[Device],
+    fix: str,
+    hazards: Iterable[Hazard] = (),
+) -> Finding:
+    users, hazards = users_of(culprits), list(hazards)
+    locations = [each for user in users[:MOST_QUOTES] for each in place(job, job.main(user).thread.stack, "waits here")]
+    evidence = [*(device.reading for device in shown[:2]), *(hazard.text for hazard in hazards)]
+    if any(device.load == "spinning" for device in shown):
+        evidence.append("full utilisation at low power is what a kernel shows that only waits")
+    found = blame(job, cause, summary, users, locations, evidence, fix)
+    quotes = (*(q for hazard in hazards for q in hazard.quotes), *(q for device in shown for q in device.gpu.quotes))
+    found.quotes = list(dict.fromkeys(quotes))[:MOST_QUOTES]
+    return found

@@ -1,0 +1,122 @@
+"""Places where the chain ends in something that could still move: a prompt, a slow peer, a loop, a stopped process."""
+
+from ...libraries import cpython, torch_core, users
+from ...model.base import Stack
+from ...model.causes import Cause
+from ...model.report import Finding
+from ...model.units import duration
+from .. import motion
+from ..job import Actor
+from ..names import at, place, process_name, thread_name
+from .base import Tier, blame
+from .paths import PathEnd, PathRule
+from .scene import WaitPath
+
+_IO_FIXES = {
+    "socket": "give the connection a time-out and retry, and check the server at the other end.",
+    "file-lock": "find the lock's holder with `lslocks`, and take the lock with a time-out.",
+    "file": "check the file system or whatever is at the other end of that path (`dmesg`, `mount`, `fuser`).",
+    "pipe": "make sure that the other end keeps reading or writing, or closes the pipe when it stops.",
+}
+
+
+def _finding(path: WaitPath, cause: Cause, summary: str, evidence: list[str | None], fix: str) -> Finding:
+    """A finding against the path's last thread. Its cause is unknown if that thread may only be slow."""
+    if not path.scene.proved and motion.may_only_be_slow(path.job, path.actor.process, cause):
+        cause = "unknown"
+    return blame(path.job, cause, summary, [path.actor.process], path.here(depth=2), evidence, fix)
+
+
+@PathRule
+def suspended(path: WaitPath) -> PathEnd | None:
+    if path.wait.kind != "stopped":
+        return None
+    process = path.actor.process
+    summary = f"{process_name(path.job, process)} is suspended"
+    fix = f"resume it with `kill -CONT {process.pid}`, then find what stopped it: Ctrl-Z, a profiler or a debugger."
+    why = "its state is T: a signal or a debugger has stopped it"
+    return PathEnd(Tier.DEAD_END, _finding(path, "process-stopped", summary, [why], fix))
+
+
+def prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
+    """The summary and the fix for a question that nobody answers."""
+    summary = f"{who} is {'in a debugger' if debugger else 'at a prompt'}{at(stack)}, waiting for an answer"
+    ahead = "give the answer ahead, by a flag or a variable, or run with `< /dev/null` to fail at once."
+    return summary, cpython.BREAKPOINT_FIX if debugger else ahead
+
+
+@PathRule
+def prompt(path: WaitPath) -> PathEnd | None:
+    if path.wait.kind != "input":
+        return None
+    summary, fix = prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
+    return PathEnd(Tier.FAULT, _finding(path, "awaiting-input", summary, ["it is reading standard input"], fix))
+
+
+def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], fix: str) -> PathEnd:
+    """A busy loop, or only a position where the thread was seen once and nobody has timed the quiet."""
+    job = path.job
+    if job.evidence.is_partial and not job.evidence.overdue and len(job.evidence.snapshots) < 2:
+        fix = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
+        return PathEnd(Tier.POSITION, _finding(path, "unknown", summary, evidence, fix))
+    return PathEnd(tier, _finding(path, "busy-loop", summary, evidence, fix))
+
+
+@PathRule
+def running(path: WaitPath) -> PathEnd | None:
+    job, actor = path.job, path.actor
+    if path.wait.kind != "running" or path.scene.may_await_gpu(actor):
+        return None
+    quiet = f" for {duration(job.evidence.quiet_s)}" if job.evidence.quiet_s else ""
+    summary = f"{path.who} keeps running{at(path.stack)}, and the job has made no progress{quiet}"
+    mute = "it holds the GIL, so no other Python thread can run" if actor.process.probe == "silent" else None
+    fix = (
+        "if this should be quick, look for a loop or a retry that never ends, and bound it. If it is only slow, "
+        "raise `--stall-after`."
+    )
+    tier = Tier.LIKELY if users(path.stack) or actor.is_main else Tier.POSSIBLE
+    end = _loop(path, tier, summary, ["it is using the CPU", mute], fix)
+    if earlier := job.earlier(actor):
+        end.finding.locations[1:1] = place(job, earlier.thread.stack)
+    return end
+
+
+@PathRule
+def polling(path: WaitPath) -> PathEnd | None:
+    """A sleep inside a loop of the user's."""
+    frame = next(iter(users(path.stack)), None) if path.wait.kind == "sleep" else None
+    loops = path.job.source(frame).loops if frame else ()
+    if not loops or (path.guesses and not path.actor.is_main) or path.scene.may_await_gpu(path.actor):
+        return None
+    summary = f"{path.who} keeps sleeping in a loop{at(path.stack)}, and the job has made no progress"
+    fix = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
+    return _loop(path, Tier.POSSIBLE, summary, [f"it is asleep inside the loop that starts on line {loops[0][0]}"], fix)
+
+
+@PathRule
+def blocked_call(path: WaitPath) -> PathEnd | None:
+    """A read, a write or a file lock. Where its other end is in the job, what that is doing usually says more."""
+    job, wait = path.job, path.wait
+    if wait.kind not in _IO_FIXES or torch_core.BUILD_LOCK.on(path.stack):
+        return None
+    peers = [each for each in (*wait.owners, *wait.possible_releasers) if isinstance(each, Actor)]
+    listens = wait.resource == "listener"
+    if len(path.actors) > 1 and (listens or (peers and (path.stack or path.guesses) and not users(path.stack))):
+        return None  # it is merely serving
+    far_side = peers and (thread_name(job, peers[0]) if len(peers) == 1 else process_name(job, peers[0].process))
+    why = f"at the other end is {far_side}" if peers else wait.may_move_because or "nobody is left at the other end"
+    summary = f"{path.who} waits for {wait.what}{at(path.stack)}"
+    tier = Tier.POSSIBLE if peers or listens else Tier.LIKELY
+    return PathEnd(tier, _finding(path, "blocked-io", summary, [why], _IO_FIXES[wait.kind]))
+
+
+@PathRule
+def not_understood(path: WaitPath) -> PathEnd | None:
+    wait, pid = path.wait, path.actor.process.pid
+    if path.scene.may_await_gpu(path.actor):
+        return None
+    doing = f"is {wait.what}" if wait.kind in ("sleep", "unknown", "running") else f"waits for {wait.what}"
+    summary = f"{path.who} {doing}{at(path.stack)}, for a reason that the evidence does not show"
+    fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
+    evidence = [f"{path.who} {doing}", "nothing in the job can wake it" if path.stuck else None]
+    return PathEnd(Tier.POSITION, _finding(path, "unknown", summary, evidence, path.scene.next_step(fix)))

@@ -1,0 +1,181 @@
+"""Threads, tasks and processes that wait for each other, and locks that nobody will release."""
+
+from ...libraries import cpython, is_users, library_top, torch_core, torch_data, users
+from ...model.base import Stack
+from ...model.causes import Cause
+from ...model.report import Location
+from ..job import Actor, JobIndex
+from ..names import at, location, place, thread_name
+from ..proof.graph import Graph, Kind, Node, Wait
+from .base import Tier, blame
+from .paths import PathEnd, PathRule
+from .scene import WaitPath
+
+LONGEST_CYCLE = 64
+
+_FULL_PIPE_FIX = (
+    "read what the other side writes before you wait for it: empty a queue before `join()`, use `communicate()`, or "
+    "send output that nobody reads to a file or `DEVNULL`."
+)
+
+
+@PathRule
+def cycle(path: WaitPath) -> PathEnd | None:
+    """A way from a thread's wait round to itself. It is firm if each step leads to an owner."""
+    job, graph = path.job, path.scene.graph
+    if path.wait.kind in ("collective", "p2p", "loader"):
+        return None
+    firm = _way_back(graph, path.actor, guessing=False)
+    if not (onward := firm or (_way_back(graph, path.actor, guessing=True) if path.stuck else ())):
+        return None
+    waits = {member: graph.waits[member] for member in (path.actor, *onward)}
+    has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
+    if not path.stuck and not has_lock:
+        return None
+    cause, summary, fix = _shape(job, waits, has_lock)
+    if cause == "blocked-io":
+        tier = Tier.FAULT if firm else Tier.LIKELY
+    else:
+        tier = Tier.POSSIBLE if not firm else Tier.DEAD_END if has_lock else Tier.LIKELY
+    evidence = [
+        f"{thread_name(job, each)} waits for {wait.what}{at(each.thread.stack)}" for each, wait in waits.items()
+    ]
+    processes = list({id(member.process): member.process for member in waits}.values())
+    return PathEnd(tier, blame(job, cause, summary, processes, _lines(job, list(waits)), evidence, fix), cycle=onward)
+
+
+def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cause, str, str]:
+    """The cause, summary and fix of a cycle."""
+    names = [thread_name(job, member) for member in waits]
+    writers = [name for name, wait in zip(names, waits.values(), strict=True) if wait.resource == "room"]
+    if writers and not has_lock:
+        summary = f"{writers[0]} is blocked writing to a full pipe, whose reader is waiting for it"
+        return "blocked-io", summary, _FULL_PIPE_FIX
+    if len(names) == 1:
+        summary = f"{names[0]} waits for {next(iter(waits.values())).what}, which it holds itself"
+        return "lock-cycle", summary, "release the lock before the inner call, or make it an `RLock`."
+    summary = f"{', '.join(names[:-1])} and {names[-1]} wait for each other"
+    return "lock-cycle", summary, _fix({wait.kind for wait in waits.values()})
+
+
+def _lines(job: JobIndex, members: list[Actor]) -> list[Location]:
+    stacks = [stack for member in members for stack in (*member.thread.tasks, member.thread.stack)]
+    holds = [hold.frame for member in members for hold in member.thread.holds if is_users(hold.frame.file)]
+    return [
+        *(each for stack in stacks for each in place(job, stack)),
+        *(location(job, frame, "holds a lock here") for frame in holds),
+        *(each for m in members[1:] for each in place(job, m.thread.origin or m.process.origin, "started here")),
+    ]
+
+
+def _fix(kinds: set[Kind]) -> str:
+    if kinds & {"collective", "p2p"}:
+        return "release the lock before the collective: the other ranks need it in order to get there."
+    if kinds <= {"lock", "file-lock"}:
+        return "take these locks in one order everywhere, or release the first before taking the second."
+    if kinds & {"lock", "file-lock"}:
+        return "do not hold the lock while waiting for a thread or process that needs it."
+    return "break the circle: one side must send, finish or make room before it waits for the other."
+
+
+def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
+    """The shortest way from a thread round to itself, ending with that thread."""
+    paths: list[tuple[Node, tuple[Actor, ...]]] = [(start, ())]
+    seen: set[Node] = set()
+    for node, path in paths:
+        wait = graph.waits[node]
+        for target in (*wait.owners, *wait.possible_releasers) if guessing else wait.owners:
+            if target is start:
+                return (*path, start)
+            if target not in seen and len(seen) < LONGEST_CYCLE:
+                seen.add(target)
+                paths.append((target, (*path, target) if isinstance(target, Actor) else path))
+    return ()
+
+
+@PathRule
+def asyncio_lock(path: WaitPath) -> PathEnd | None:
+    """An asyncio loop that can never wake, because its tasks wait for asyncio's own locks."""
+    job, tasks = path.job, path.actor.thread.tasks
+
+    def holds(task: Stack) -> bool:
+        return any(job.source(frame).within for frame in users(task))
+
+    locking = sorted((task for task in tasks if cpython.ASYNCIO_LOCK.on(task[:1])), key=holds, reverse=True)
+    if not path.stuck or path.wait.owners or not locking or any(holds(each) for each in tasks if each not in locking):
+        return None
+    summary = f"a task of {path.who} waits for an asyncio lock{at(locking[0])}"
+    cause: Cause
+    if holds(locking[0]):
+        cause, summary = "lock-cycle", f"{summary} while it holds one"
+        why = "it is inside another `async with`, and no task can run"
+        fix = "take locks in the same order in every task, and never twice: an asyncio lock is not re-entrant."
+    else:
+        cause, summary = "orphaned-lock", f"{summary}, which was never released"
+        why = "no task is inside an `async with`, and none can run"
+        fix = "take the lock with `async with`, so that it is released when its task raises or is cancelled."
+    locations = [each for task in (*locking, *tasks) for each in place(job, task)]
+    return PathEnd(Tier.FAULT, blame(job, cause, summary, [path.actor.process], locations, [why], fix), "nobody")
+
+
+@PathRule
+def build_lock(path: WaitPath) -> PathEnd | None:
+    """A wait for the lock file of an extension that nobody is building."""
+    job, process = path.job, path.actor.process
+    if path.wait.kind != "file-lock" or not torch_core.BUILD_LOCK.on(path.stack):
+        return None
+    if any(each.name.startswith(torch_core.BUILDER) for each in job.neighbours(process)):
+        return None
+    summary = f"{path.who} waits for the `lock` file of an extension's build folder, and nothing in the job is building"
+    evidence = ["torch polls for that file to go, and a build that was killed leaves it behind"]
+    found = blame(job, "orphaned-lock", summary, [process], path.here(depth=2), evidence, torch_core.BUILD_LOCK_FIX)
+    return PathEnd(Tier.FAULT, found, "a build that is gone")
+
+
+@PathRule
+def unread_queue(path: WaitPath) -> PathEnd | None:
+    """A child cannot flush its queue while its parent joins it. That needs no pipes to be known."""
+    job, process = path.job, path.actor.process
+    if process.descriptors is not None or not cpython.PROCESS_JOIN.on(path.stack):
+        return None
+    child = next((each for each in job.children(process) if cpython.QUEUE_FLUSH.on(job.main(each).thread.stack)), None)
+    if child is None:
+        return None
+    summary = f"{path.who} joins a child{at(path.stack)}, which cannot end until its queue has been read"
+    evidence = ["a process that exits waits for what it put on a queue to fit into the pipe"]
+    fix = "empty the queue before `join()`."
+    return PathEnd(Tier.FAULT, blame(job, "blocked-io", summary, [process, child], path.here(), evidence, fix))
+
+
+def is_alone_in_dump(path: WaitPath) -> bool:
+    """Whether a dump lists every thread, and none could release the wait. A live look would have proved it."""
+    thread, wait = path.actor.thread, path.wait
+    lists_all = not thread.signalled and bool(thread.ident or path.actor.process.name)
+    return path.job.evidence.is_partial and lists_all and not wait.owners and not wait.possible_releasers
+
+
+@PathRule
+def thread_alone(path: WaitPath) -> PathEnd | None:
+    """In a dump, a wait for another thread where there is none."""
+    wait, stack = path.wait, path.stack
+    in_threading = cpython.THREADING.on(stack[:1])
+    if wait.kind not in ("signal", "lock") or not (in_threading or cpython.LOGGING.on(stack[:1])):
+        return None
+    if not is_alone_in_dump(path) or wait.resource == "event" or torch_data.AWAITS_BATCH.on(stack):
+        return None  # the last two are often just a way to sleep
+    summary = f"{path.who} waits for {wait.what}{at(stack)}, and no other thread is left"
+    fix = "look further up for the exception that ended the other thread, and have it clean up in a `finally`."
+    evidence = ["the dump shows no thread that could release it"]
+    cause: Cause = "orphaned-lock" if wait.kind == "lock" else "producer-gone"
+    if wait.kind == "lock" and in_threading and _is_reentered(stack):
+        cause, summary = "lock-cycle", f"{path.who} waits for {wait.what}{at(stack)} that it holds itself"
+        evidence.append("the code that wants the lock is also further up the same stack")
+        fix = "take no lock in a signal handler or `__del__`: set a flag there, or use `queue.SimpleQueue`."
+    return PathEnd(Tier.LIKELY, blame(path.job, cause, summary, [path.actor.process], path.here(), evidence, fix))
+
+
+def _is_reentered(stack: Stack) -> bool:
+    """Whether the module that wants the lock was already running when a signal handler or a finaliser cut in."""
+    inside = library_top(stack)
+    taker = next((frame for frame in inside if frame not in cpython.THREADING), None)
+    return taker is not None and any(frame.file == taker.file for frame in stack[len(inside) :])

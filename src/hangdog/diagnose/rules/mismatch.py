@@ -1,0 +1,164 @@
+"""Every rank is in a collective, and they are not the same one. Which rank is wrong is a judgement.
+
+The first test that separates the ranks decides: one raised, one ran out of data, one's call is under a
+condition on the rank, one is in the minority, one broke its own habit. Otherwise all are named.
+"""
+
+from collections.abc import Iterator
+
+from ... import libraries
+from ...libraries import c10d, users
+from ...model.base import Frame, Stack
+from ...model.processes import Error, Process
+from ..job import JobIndex
+from ..names import at, place, process_name, short, thread_name
+from ..proof.waits.collectives import called
+from . import uneven
+from .base import Candidate, Tier, blame
+from .calls import MOST_CALLS_SHOWN, RanksAtCall
+from .faults import OF_A_HELPER, exception_finding, kind_of
+from .scene import Scene
+
+RECENT_S = 60
+
+
+def swallowed_exception(scene: Scene) -> Iterator[Candidate]:
+    """Some ranks raised an exception just before they parted from the rest, and the rest did not."""
+    job = scene.job
+    raised = [(process, error) for process in scene.suspects if (error := _recent_error(job, process))]
+    if not raised or all(_recent_error(job, process) for process in job.ranks.values()):
+        return
+    process, error = raised[0]
+    fate = "it is still in the handler" if error.kind == "handling" else "it was caught, and the rank carried on"
+    when = "" if error.steps is None else f" after step {error.steps}"
+    evidence = [f"{process_name(job, process)} raised it{when}; {fate}", "no other rank raised it"]
+    fix = (
+        "mend the exception, and let it end the job; or have all ranks agree, by an all_reduce of a flag, to skip "
+        "together."
+    )
+    culprits, then = [each for each, _ in raised], ", and fell out of step with the other ranks"
+    yield Candidate(Tier.DISAGREEMENT, exception_finding(job, culprits, error, then, evidence, fix), kind_of(error))
+
+
+def _recent_error(job: JobIndex, process: Process) -> Error | None:
+    if not process.errors:
+        return None
+    progress = process.progress
+    since = job.now.time - (job.evidence.quiet_s or 0) - RECENT_S if job.evidence.has_clock else float("-inf")
+    # A rank that skips one batch pairs up with the others' next one, and the gap shows only at the end of the pass.
+    training = [loader for loader in progress.loaders if loader.training] if progress else []
+    window = training[-1].served if training and uneven.is_over(training[-1]) else 1
+    for error in reversed(process.errors):
+        steps_ago = progress.steps - error.steps if progress and error.steps is not None else 0
+        fresh = steps_ago <= window and (steps_ago > 0 or error.time >= since or error.kind == "handling")
+        if fresh and error.kind not in OF_A_HELPER and (users(error.stack) or error.quotes):
+            return error
+    return None
+
+
+def left_the_loop(scene: Scene) -> Iterator[Candidate]:
+    """With no DataLoader to ask, the stacks show that some ranks are past a loop in which others still train."""
+    job, calls = scene.job, scene.calls if scene.at_odds else []
+    looping = next((each for each in reversed(calls) if each.in_backward), None)
+    if not looping or any(p.progress and p.progress.loaders for p in looping.processes) or _guarded(job, calls):
+        return
+    if early := [each for each in calls if _is_past_a_loop(job, each.stack, looping.stack)]:
+        first, culprits = early[0], [process for each in early for process in each.processes]
+        summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"
+        evidence = [f"{first.who} is past the loop{at(first.stack)}, and {looping.who} inside it{at(looping.stack)}"]
+        found = blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, uneven.FIX)
+        yield Candidate(Tier.DISAGREEMENT, found)
+
+
+def _is_past_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
+    """Whether, in the function where two stacks part, the first is past a loop that the second is in."""
+    for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
+        if past != within:
+            same_function = (past.file, past.function) == (within.file, within.function)
+            return same_function and any(last < past.line for _, last in job.source(within).loops)
+    return False
+
+
+def different_calls(scene: Scene) -> Iterator[Candidate]:
+    """The calls cannot pair up. Not where a rank waits for a kernel, since ranks stop on any line for those."""
+    if not scene.at_odds or scene.on_kernel:
+        return
+    job, calls = scene.job, scene.calls
+    guarded = _guarded(job, calls)
+    culprits, reason = _odd_ones(calls, guarded)
+    first, blamed = culprits[0], set(culprits)
+    rest = [each for each in calls if each not in blamed] or calls[1:]
+    others = f"while {_waits_in(rest[-1])}" if rest else "and no rank makes the matching call"
+    locations = [line for each in culprits[:2] for line in place(job, each.stack, depth=2 if len(culprits) == 1 else 1)]
+    processes = [process for each in culprits for process in each.processes]
+    evidence, fix = [reason, _sizes(first, rest)], _fix(first, rest, bool(guarded))
+    found = blame(job, "collective-mismatch", f"{_waits_in(first)}, {others}", processes, locations, evidence, fix)
+    yield Candidate(Tier.DISAGREEMENT, found)
+
+
+def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
+    """The innermost test on the rank that a stack runs under."""
+    for frame in users(stack):
+        if line := job.source(frame).rank_condition:
+            return Frame(frame.file, line, frame.function)
+    return None
+
+
+def _guarded(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame]:
+    """The calls that are under a test on the rank, unless all are. Tests above where the stacks part say nothing."""
+    shared = set.intersection(*(set(users(each.stack)) for each in calls[:MOST_CALLS_SHOWN]))
+    own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
+    found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}
+    return found if len(found) < len(calls) else {}
+
+
+def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tuple[list[RanksAtCall], str]:
+    """The calls to blame, and why."""
+    for first, condition in guarded.items():
+        return list(guarded), f"the call on {first.who} is under a condition on the rank, at {short(condition)}"
+    fewest = [each for each in calls if len(each.roots) == len(calls[0].roots)]
+    if len(fewest) < len(calls):
+        return fewest, f"{fewest[0].who} {'is' if len(fewest[0].roots) == 1 else 'are'} in the minority"
+    novel = [each for each in calls if each.wait.operation and each.wait.operation.novel]
+    if 0 < len(novel) < len(calls):
+        return novel, f"{novel[0].who} had never made this call at this point before"
+    return calls, "nothing shows which of them is wrong"
+
+
+def _waits_in(call: RanksAtCall) -> str:
+    return f"{call.who} {'waits' if len(call.roots) == 1 else 'wait'} in {call.what}{at(call.stack)}"
+
+
+def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:
+    mine, theirs = first.wait.operation, rest[-1].wait.operation if rest else None
+    if mine and theirs and mine.name == theirs.name and mine.sizes != theirs.sizes:
+        return f"its input is {mine.sizes} on {first.who}, and {theirs.sizes} on {rest[-1].who}"
+    return None
+
+
+def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
+    if fix := libraries.lone_call_fix(first.stack):
+        return fix
+    if all(each.wait.kind == "p2p" for each in (first, *rest)):
+        return c10d.P2P_FIX
+    if guarded:
+        return "make the call on every rank, and keep only the printing or saving under the condition."
+    if any(each.in_backward for each in rest) and not first.in_backward:
+        return f"{first.who} skipped the gradient all-reduce. {c10d.BACKWARD_FIX}"
+    return c10d.SAME_CALLS_FIX
+
+
+def rival_threads(scene: Scene) -> Iterator[Candidate]:
+    """All ranks are in one call, and a side thread in another. No recorder shows that their groups differ."""
+    if not scene.in_one_call or (scene.calls[0].wait.operation and scene.calls[0].wait.operation.seq):
+        return
+    job, call = scene.job, scene.calls[0]
+    side = (each for process in call.processes for each in job.active(process)[1:])
+    if rival := next((each for each in side if called(each.thread.stack)), None):
+        summary = f"two threads are in collectives at once on {call.who}, so ranks can issue them in different orders"
+        evidence = [f"the main thread is in {call.what}, and {thread_name(job, rival)} in another"]
+        fix = "give the background thread a process group of its own, or wait for it before the next collective."
+        locations = place(job, call.stack, depth=2)
+        yield Candidate(
+            Tier.DISAGREEMENT, blame(job, "collective-mismatch", summary, call.processes, locations, evidence, fix)
+        )

@@ -1,0 +1,254 @@
+"""What every rule is given: the evidence, the graph, and the views of them that several rules need."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from ...libraries import message_of, users
+from ...libraries.base import Meaning
+from ...model.base import Stack
+from ...model.events import Absent, Event
+from ...model.processes import Error, Process
+from ...model.report import Location
+from ..devices import Device, devices
+from ..job import Actor, JobIndex
+from ..log_state import Ending, waits_in_cuda
+from ..names import place, thread_name
+from ..proof.graph import Graph, Node, Wait
+from .base import WHILE_IT_HANGS
+from .calls import RanksAtCall, by_call
+
+E = TypeVar("E", bound=Event)
+
+MOST_RANKS_TRACED = 64
+MOST_PLACES = 400  # on the paths from one rank
+
+
+@dataclass(frozen=True)
+class WaitPath:
+    """The threads from a root to one that it waits for, directly or not. The properties are of that last one."""
+
+    scene: "Scene"
+    actors: tuple[Actor, ...]
+    guesses: int  # as in `Candidate`
+
+    @property
+    def job(self) -> JobIndex:
+        return self.scene.job
+
+    @property
+    def actor(self) -> Actor:
+        return self.actors[-1]
+
+    @property
+    def stack(self) -> Stack:
+        return self.actor.thread.stack
+
+    @property
+    def wait(self) -> Wait:
+        return self.scene.graph.waits[self.actor]
+
+    @property
+    def stuck(self) -> bool:
+        return self.actor in self.scene.graph.stuck
+
+    @property
+    def who(self) -> str:
+        return thread_name(self.job, self.actor)
+
+    def here(self, depth: int = 1) -> list[Location]:
+        """The user's lines at which its tasks, and then the thread itself, wait."""
+        stacks = (*self.actor.thread.tasks, self.stack)
+        return [each for stack in stacks for each in place(self.job, stack, depth=depth)]
+
+
+@dataclass
+class Scene:
+    job: JobIndex
+    graph: Graph
+    ending: Ending
+    stopped: list[Actor]  # the roots whose standstill is to be explained; none in a job that has died
+
+    def events(self, kind: type[E]) -> list[E]:
+        return [event for event in self.job.evidence.events if isinstance(event, kind)]
+
+    def next_step(self, while_it_is_there: str) -> str:
+        """What to collect next. Advice on a process is of no use to someone who has only a log."""
+        return WHILE_IT_HANGS if self.job.evidence.is_partial else while_it_is_there
+
+    @property
+    def proved(self) -> bool:
+        return bool(self.stopped) and self.stopped[0] in self.graph.stuck
+
+    @cached_property
+    def _involved(self) -> set[Node]:
+        reached = set(self.graph.beyond(self.stopped))
+        return reached & self.graph.stuck if self.proved else reached
+
+    @cached_property
+    def awaited(self) -> set[int]:
+        """The ranks that some call lacks."""
+        return {node.rank for node in self._involved if isinstance(node, Wait) and node.rank is not None}
+
+    @cached_property
+    def waiting(self) -> list[Actor]:
+        """The roots that wait for other ranks, or for their GPUs."""
+        kinds, waits = ("collective", "p2p", "rendezvous", "gpu"), self.graph.waits
+        return [root for root in self.job.roots if root in self._involved and waits[root].kind in kinds]
+
+    @cached_property
+    def joining(self) -> list[Actor]:
+        return [root for root in self.waiting if self.graph.waits[root].kind == "rendezvous"]
+
+    @cached_property
+    def on_kernel(self) -> list[Actor]:
+        return [root for root in self.waiting if self.graph.waits[root].kind == "gpu"]
+
+    @cached_property
+    def apart(self) -> list[Actor]:
+        """The roots that were seen to do something else: first those that are awaited, and then the unusual ones."""
+        others = self._involved.difference(self.waiting)
+        found = [root for root in self.job.roots if root in others and (root.thread.state or root.thread.stack)]
+        alike = Counter(root.thread.stack[:1] for root in found)
+        return sorted(found, key=lambda root: (root.process.rank not in self.awaited, alike[root.thread.stack[:1]]))
+
+    @cached_property
+    def departed(self) -> list[Process]:
+        """The awaited ranks that have ended."""
+        return [process for rank in sorted(self.awaited) if (process := self.job.ranks.get(rank)) and process.exit]
+
+    @cached_property
+    def unseen(self) -> list[int]:
+        """The awaited ranks that are not known to wait themselves."""
+        return sorted(self.awaited - {root.process.rank for root in self.waiting})
+
+    @cached_property
+    def calls(self) -> list[RanksAtCall]:
+        return by_call(self.graph, self.waiting)
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether all that is known of the ranks is that they wait in collectives."""
+        return bool(self.waiting) and not (self.apart or self.departed or self.joining or self.bereft)
+
+    @cached_property
+    def could_all_be_right(self) -> bool:
+        """Whether a missing rank would explain all the calls. Two under one number in one group it does not."""
+        operations = [(each.wait.group, each.wait.operation) for each in self.calls]
+        slots = {(group, operation.seq) for group, operation in operations if operation and operation.seq}
+        lacks_a_view = self.unseen or (self.job.evidence.is_partial and len(self.waiting) == 1)
+        return bool(lacks_a_view) and (len(self.calls) == 1 or len(slots) == len(self.calls))
+
+    @cached_property
+    def silent(self) -> list[int]:
+        """The unseen ranks that can be blamed. A log may lack some ranks' lines, so there it takes more."""
+        job, unseen = self.job, self.unseen
+        if not job.evidence.is_partial:
+            return unseen
+        if answered := [rank for rank in unseen if rank in job.ranks and job.ranks[rank].memberships]:
+            return answered
+        # mp.spawn shows the exception of one rank and no other, while the watchdog speaks on each.
+        all_speak = len(job.ranks) > 1 or any(each.wait.operation and each.wait.operation.seq for each in self.calls)
+        few = len(unseen) <= len(self.waiting)
+        return unseen if all_speak and few and "lines-missing" not in job.now.gap_kinds else []
+
+    @property
+    def in_one_call(self) -> bool:
+        """Whether all ranks wait in the same call, which lacks nobody."""
+        return self.only_waits and not self.could_all_be_right and not self.at_odds
+
+    @property
+    def at_odds(self) -> bool:
+        """Whether the ranks wait in calls that cannot pair up."""
+        return self.only_waits and not self.could_all_be_right and (bool(self.awaited) or len(self.calls) > 1)
+
+    @cached_property
+    def suspects(self) -> list[Process]:
+        """The ranks that are missing from the others' calls, or, where all are in one and at odds, all."""
+        odd = {rank for each in self.events(Absent) for rank in each.ranks}
+        odd.update(self.unseen, (root.process.rank for root in self.apart if root.process.rank is not None))
+        if self.job.evidence.is_partial and self.waiting:
+            odd.update(self.job.ranks.keys() - {root.process.rank for root in self.waiting})
+        if self.at_odds:
+            odd.update(root.process.rank for root in self.waiting if root.process.rank is not None)
+        return [process for rank, process in self.job.ranks.items() if rank in odd]
+
+    @cached_property
+    def principals(self) -> list[Process]:
+        """The processes whose failure, if they have failed, is the job's."""
+        processes = self.job.now.processes
+        if self.job.evidence.is_partial:  # a traceback need not say which rank it is from
+            return [process for process in processes if not process.multiprocessing]
+        if self.job.evidence.exit_status is None:
+            return self.departed
+        return [process for process in processes if process.rank is not None] or list(processes)
+
+    @cached_property
+    def bereft(self) -> list[tuple[Process, Error]]:
+        """The victims whose peer went away before any wait had timed out."""
+        victims = () if self.ending.timed_out else self.ending.victims
+        return [(process, error) for process, error in victims if message_of(error, Meaning.PEER_GONE)]
+
+    @cached_property
+    def paths(self) -> dict[Actor, list[WaitPath]]:
+        """For each root that is apart, the path with the fewest guesses to each thread that it waits for."""
+        return {root: list(self._paths_from(root)) for root in self.apart[:MOST_RANKS_TRACED]}
+
+    def _paths_from(self, root: Actor) -> Iterator[WaitPath]:
+        queue: deque[tuple[Node, tuple[Actor, ...], int]] = deque([(root, (), 0)])
+        seen: set[Node] = set()
+        while queue and len(seen) < MOST_PLACES:
+            node, path, guesses = queue.popleft()
+            if node in seen or (root in self.graph.stuck and node not in self.graph.stuck):
+                continue
+            seen.add(node)
+            if isinstance(node, Actor):
+                path = (*path, node)
+                yield WaitPath(self, path, guesses)
+            wait = self.graph.waits[node]
+            queue.extendleft((owner, path, guesses) for owner in reversed(wait.owners[:MOST_PLACES]))
+            only = not wait.owners and len(wait.possible_releasers) == 1
+            queue.extend((other, path, guesses if only else guesses + 1) for other in wait.possible_releasers)
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        return devices(self.job)
+
+    def devices_of(self, process: Process) -> list[Device]:
+        return self._devices_by_user.get(id(process), [])
+
+    @cached_property
+    def _devices_by_user(self) -> dict[int, list[Device]]:
+        found: dict[int, list[Device]] = {}
+        for device in self.devices:
+            for user in device.users:
+                found.setdefault(id(user), []).append(device)
+        return found
+
+    def may_await_gpu(self, actor: Actor) -> bool:
+        """Whether a thread may only be waiting for a kernel, in which case it spins and seems to work."""
+        return self._has_busy_gpu(actor.process) or actor in self._spinning
+
+    def _has_busy_gpu(self, process: Process) -> bool:
+        call = self.job.main(process).thread.native_call
+        has_run_python = call and not call.seconds
+        # On a GPU that ranks share, the kernel may be another rank's, waiting for this one.
+        own = (each for each in self.devices_of(process) if sum(user.rank is not None for user in each.users) < 2)
+        return not has_run_python and any(device.load in ("spinning", "working") for device in own)
+
+    @cached_property
+    def _spinning(self) -> set[Actor]:
+        """The roots that run at a line where one waits for its GPU. In a log, also where most ranks run."""
+        by_line: dict[Stack, list[Actor]] = {}
+        for root in self.apart:
+            if self.graph.waits[root].kind == "running":
+                by_line.setdefault(tuple(users(root.thread.stack)[:1]), []).append(root)
+        shown = len(self.apart) + len(self.waiting)
+
+        def spin(roots: list[Actor]) -> bool:
+            most = self.job.evidence.is_partial and 2 * len(roots) > shown > 1
+            return most or any(waits_in_cuda(root.thread) or self._has_busy_gpu(root.process) for root in roots)
+
+        return {root for roots in by_line.values() if spin(roots) for root in roots}

@@ -1,0 +1,211 @@
+"""Waits whose releaser is gone: a worker or a thread has ended, or what it sent was dropped."""
+
+from collections.abc import Iterator
+
+from ...libraries import cpython, message_of, users
+from ...libraries.base import Meaning
+from ...libraries.torch_data import awaits_work, is_loader_worker
+from ...model.processes import Error, Process
+from ..names import at, past_name, place, process_name
+from ..proof.waits.loaders import is_fetching, owing_workers
+from .base import Tier, blame
+from .faults import accounts_for, death_finding, death_of, kind_of, raiser
+from .paths import PathEnd, PathRule
+from .scene import WaitPath
+
+OLD_NEWS_S = 600  # a death this long before the last progress did not stop the job
+JUST_BEFORE_S = 5
+
+
+def is_between_processes(path: WaitPath) -> bool:
+    """Whether the wait is one that another process is to end."""
+    wait, call = path.wait, path.actor.thread.syscall
+    if wait.kind in ("pipe", "semaphore") or wait.resource == "pool result" or (call and call.shared):
+        return True
+    return is_fetching(path.actor) or (wait.kind == "socket" and bool(wait.owners))
+
+
+def _lacks_a_process(path: WaitPath) -> bool:
+    return is_between_processes(path) and not (path.wait.kind == "lock" and path.wait.owners)
+
+
+@PathRule
+def dead_worker(path: WaitPath) -> PathEnd | None:
+    """A wait for another process, and a relative of the waiter that has ended."""
+    suspects = list(_ended_relatives(path)) if _lacks_a_process(path) else []
+    if not suspects:
+        return None
+    tier, _, worker = min(suspects, key=lambda suspect: (suspect[0], -suspect[1]))
+    job, name = path.job, process_name(path.job, worker)
+    if _is_lock(path):
+        death, lock = death_of(job, worker), path.wait.what if path.wait.kind == "lock" else "a manager's lock"
+        summary = f"{path.who} waits for {lock}, and {name}, which could have held it, {death.what}"
+        locations = place(job, death.stack, "failed here") + path.here() + place(job, worker.origin, "started here")
+        fix = "a lock is not released when its process dies. Let its holder finish, and take the lock with a time-out."
+        found = blame(job, "orphaned-lock", summary, [worker], locations, death.evidence or [summary], fix)
+    else:
+        fix = (
+            "have a worker say when it leaves."
+            if worker.exit and worker.exit.code == 0
+            else "mend what ended the worker."
+        )
+        torn = "it died while sending, so half a message is in the pipe" if _has_half_a_message(path) else None
+        then = f", and {path.who} still waits for {path.wait.what}"
+        found = death_finding(job, [worker], then, path.stack, [torn], fix)
+        found.fix += f" {_noticing(path)}"
+    return PathEnd(tier, found, f"{name} (gone)", explains=accounts_for(job, worker))
+
+
+def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, float, Process]]:
+    """The waiter's relatives that have ended, each with how much its end explains, and when that was."""
+    job, waiter = path.job, path.actor.process
+    parent = job.parent(waiter)
+    family = job.children(waiter) + ([parent, *job.children(parent)] if parent and waiter.multiprocessing else [])
+    any_end_counts = (path.stuck or _is_lock(path)) and not is_fetching(path.actor)
+    for process in filter(_is_worker, family):
+        if not process.exit:
+            continue
+        when = process.exit.time or job.now.time
+        before_the_quiet_s = job.now.time - (job.evidence.quiet_s or 0) - when
+        if before_the_quiet_s > OLD_NEWS_S:
+            continue
+        if process.exit.code != 0 and not process.exit.asked:
+            yield Tier.FAULT, when, process
+        elif any_end_counts and not is_loader_worker(process):
+            # Workers finish and are terminated all the time, so that counts only if it was the last thing to happen.
+            yield Tier.LIKELY if before_the_quiet_s < JUST_BEFORE_S else Tier.POSSIBLE, when, process
+
+
+def _is_lock(path: WaitPath) -> bool:
+    return path.wait.kind == "lock" or cpython.MANAGER_LOCK.on(path.stack) is not None
+
+
+def _is_worker(process: Process) -> bool:
+    """Whether it is neither a rank nor a command that the job ran and saw the end of. A zombie has not been seen to."""
+    forked = process.multiprocessing or process.fork is not None
+    return process.rank is None and (forked or not cpython.SUBPROCESS.on(process.origin))
+
+
+def _has_half_a_message(path: WaitPath) -> bool:
+    return len(path.stack) > 1 and cpython.READS_BODY in path.job.source(path.stack[1]).text
+
+
+def _noticing(path: WaitPath) -> str:
+    if is_fetching(path.actor):
+        return "`hangdog run --heal` rebuilds a DataLoader's workers when one dies."
+    if path.wait.resource == "pool result":
+        return cpython.POOL_FIX
+    return "To notice next time, wait with a time-out and check `is_alive()` on the workers."
+
+
+@PathRule
+def vanished_worker(path: WaitPath) -> PathEnd | None:
+    """Without a probe, a worker that has died leaves no trace but the wait for it."""
+    job, actor = path.job, path.actor
+    if actor.process.probe != "absent":
+        return None
+    stacks = (job.main(child).thread.stack for child in job.children(actor.process))
+    pool = [stack for stack in stacks if cpython.POOL_WORKER.on(stack)] if path.wait.resource == "pool result" else []
+    if pool and all(map(cpython.is_idle_pool_worker, pool)) and not actor.thread.signalled:  # Ctrl-C may not show all
+        what = f"waits for a pool's result{at(path.stack)} while all its workers are idle, so the task was lost"
+        why = "a pool replaces a worker that dies, but not the task that it had"
+    elif path.stuck and _has_half_a_message(path):
+        what = f"has read half a message{at(path.stack)}, and the process that was sending it is gone"
+        why = "no living process is writing the rest"
+    else:
+        return None
+    fix = f"look for `Killed process` in `dmesg`: lack of memory is the usual reason. {_noticing(path)}"
+    found = blame(job, "worker-died", f"{path.who} {what}", [], path.here(), [why], fix)
+    return PathEnd(Tier.FAULT, found, "a worker (gone)")
+
+
+@PathRule
+def dropped_item(path: WaitPath) -> PathEnd | None:
+    """A queue's feeder thread drops what it cannot send, and its process carries on as if it had."""
+    job, process = path.job, path.actor.process
+    if _owes_a_batch(path):
+        item, senders, waiter = "the batch", [path.actors[-2].process, process], path.actors[-2]
+    elif _lacks_a_process(path) and path.wait.kind != "loader":
+        item, senders, waiter = "an item", [process, *job.children(process)], path.actor
+    else:
+        return None
+    failures = [(each, error) for each in senders for error in each.errors if error.kind == "feeder"]
+    locations = place(job, waiter.thread.stack)
+    if not failures:
+        if waiter is path.actor:
+            return None
+        summary = f"{process_name(job, process)} owes the next batch but is idle, so the batch was lost on its way"
+        fix = path.scene.next_step(
+            "look for a traceback from the worker in the job's output, and at the free space in /dev/shm."
+        )
+        return PathEnd(Tier.POSITION, blame(job, "unknown", summary, [process], locations, [summary], fix), "nobody")
+    sender, error = failures[-1]
+    name = process_name(job, sender)
+    evidence = [f"its queue's feeder thread raised {error.text}", "a feeder that fails drops the item and tells nobody"]
+    if exhausted := message_of(error, Meaning.EXHAUSTED):
+        summary = f"{name} ran out of {exhausted.text} while sending {item}, which was dropped"
+        found = blame(job, "resource-exhausted", summary, [sender], locations, evidence, exhausted.fix)
+    else:
+        summary = f"{name} could not send {item}, which was dropped"
+        fix = "send only what can be pickled: tensors, arrays and plain containers, not lambdas, generators or locks."
+        found = blame(job, "producer-gone", summary, [sender], locations, evidence, fix)
+    return PathEnd(Tier.FAULT, found, "nobody", explains=(kind_of(error),))
+
+
+def _owes_a_batch(path: WaitPath) -> bool:
+    """Whether the path ends at an idle worker, which the loader before it takes to be at work."""
+    if len(path.actors) < 2 or not awaits_work(path.stack) or not is_fetching(path.actors[-2]):
+        return False
+    return any(path.actor.process is owing for owing in owing_workers(path.job, path.actors[-2]))
+
+
+def thread_failure(process: Process) -> Error | None:
+    """The latest exception that ended a thread or a task in a process."""
+    ended = {thread.name for thread in process.ended_threads}
+    for error in reversed(process.errors):
+        if error.kind in ("thread", "future") or (error.thread in ended and users(error.stack)):
+            return error
+    return None
+
+
+def _lacks_a_thread(path: WaitPath) -> bool:
+    wait = path.wait
+    in_process = wait.kind in ("lock", "signal") or (wait.kind == "socket" and path.actor.thread.tasks)
+    idle_pool_thread = cpython.THREAD_POOL.on(path.stack[:1])
+    return bool(in_process) and not (wait.owners or idle_pool_thread or is_between_processes(path))
+
+
+@PathRule
+def dead_thread(path: WaitPath) -> PathEnd | None:
+    """A wait within a process that nobody owns, beside a thread that has raised or where none is left to end it."""
+    job, process = path.job, path.actor.process
+    if not _lacks_a_thread(path):
+        return None
+    ended = next((thread for thread in reversed(process.ended_threads) if users(thread.stack)), None)
+    if error := thread_failure(process):
+        tier, name = Tier.FAULT, raiser(job, process, error) if error.kind == "future" else past_name(error.thread)
+        fate = f"{name} raised {error.text}{at(error.stack)}"
+        locations = place(job, error.stack, "raised here") + path.here() + place(job, error.stack, depth=3)
+    elif not path.stuck:
+        return None
+    elif ended:
+        tier, name, fate = Tier.LIKELY, past_name(ended), f"{past_name(ended)} has ended"
+        locations = (
+            path.here() + place(job, ended.stack, "this thread ended") + place(job, ended.origin, "started here")
+        )
+    else:
+        tier, name = Tier.POSSIBLE if path.wait.possible_releasers else Tier.LIKELY, ""
+        fate, locations = "no thread is left that could release it", path.here()
+    evidence = [fate, "no living thread can release it" if path.stuck and name else None]
+    if path.wait.kind == "lock":
+        summary = f"{path.who} waits for {path.wait.what}, which was never released: {fate}"
+        fix = "take the lock in a `with` block, so that it is released on every path."
+        found = blame(job, "orphaned-lock", summary, [process], locations, evidence, fix)
+    else:
+        summary = f"{path.who} waits for {'its tasks' if path.actor.thread.tasks else path.wait.what}, but {fate}"
+        fix = (
+            "have the other side signal its end in a `finally`, and pass its exception on, so that the waiter "
+            "raises too."
+        )
+        found = blame(job, "producer-gone", summary, [process], locations, evidence, fix)
+    return PathEnd(tier, found, f"{name} (gone)" if name else "nobody", explains=(kind_of(error),) if error else ())
