@@ -96,10 +96,5 @@ def test_the_same_losses_take_a_proof_away():
     evidence = recorded("noisy-rank0-reduce-with-sidecar")
     kinds = kinds_of_loss(evidence)
     assert is_called_hung(evidence, [])
-    for kind in [
-        ("Thread", "reach", "None"),
-        ("Thread", "reach", "Reach(complete=False"),
-        ("Process", "alarm", "None"),
-    ]:
-        lost = next(each for key, each in kinds.items() if key[:2] == kind[:2] and str(key[2]).startswith(kind[2]))
-        assert not is_called_hung(evidence, lost), kind
+    for record, change in [("Thread", {"reach": None}), ("Process", {"alarm": None}), ("Process", {"callbacks": None})]:
+        assert not is_called_hung(evidence, kinds[(record, *change, repr(change))]), change

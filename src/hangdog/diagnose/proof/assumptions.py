@@ -42,6 +42,7 @@ class Assumption(Enum):
     READ_FROM_STACK = Basis.SEARCH, "With no Flight Recorder, each rank's collective was read from its stack."
 
     NOT_SEARCHED = Basis.NOT_YET, "A live thread runs no callback that could release this wait."
+    UNSEEN_RECORDS = Basis.NOTHING, "A rank whose records were not seen is not in the collective."
     UNSEEN_SIGNALS = Basis.NOTHING, "No alarm or signal handler ends this wait."
 
     def __init__(self, basis: Basis, text: str) -> None:

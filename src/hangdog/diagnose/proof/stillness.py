@@ -14,6 +14,8 @@ def why_not_still(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> s
             return "it is not asleep" if thread.state else "its state is not known"
         if call is None or (call.timed is None and not wait.retries):
             return "its system call could not be read, and may have a time-out"
+        if call.kind == "futex" and call.shared is None:
+            return "other processes may share what it waits on"
         # A collective's own deadline has been checked already.
         if call.timed and not wait.retries and wait.kind not in ("collective", "p2p", "rendezvous"):
             return "its wait has a time-out"

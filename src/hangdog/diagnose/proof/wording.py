@@ -7,6 +7,12 @@ from ..names import at, sentence, thread_name
 from .assumptions import Assumption
 from .verdict import Proof
 
+_DOUBTS = {
+    Assumption.UNSEEN_SIGNALS: "its alarms and signal handlers were not seen",
+    Assumption.UNSEEN_RECORDS: "the Flight Recorder does not show how far every rank has come",
+    Assumption.NOT_SEARCHED: "the callbacks that a live thread could run were not seen",
+}
+
 
 def state(job: JobIndex, proof: Proof, report: Report) -> None:
     """Set the verdict, where the proof gives one, and what goes with it. The findings must be there already."""
@@ -36,6 +42,4 @@ def _obstacle(job: JobIndex, proof: Proof) -> str | None:
     if actor := proof.way_out:
         program = f" ({actor.process.name})" if actor.is_main else ""
         return f"{thread_name(job, actor)}{program} is alive, and nothing shows that it will not end the stuck part"
-    if proof.doubt is Assumption.UNSEEN_SIGNALS:
-        return "its alarms and signal handlers were not seen"
-    return "the callbacks that a live thread could run were not seen" if proof.doubt else None
+    return _DOUBTS[proof.doubt] if proof.doubt else None

@@ -141,6 +141,10 @@ class Reader:
             gate = Blocked("collective", label(operation), arrivals, needs_all=True, operation=operation, group=key)
             if self.job.ranks_are_ambiguous:
                 gate.may_move_because = "several processes claim one rank"
+            living = (each for rank in absent if (each := self.job.ranks.get(rank)) and not each.exit)
+            records = (_membership(process, key) for process in living)
+            if operation.seq and not all(each and each.recorded and each.issued is not None for each in records):
+                gate.assume(Assumption.UNSEEN_RECORDS)
             self._operations[identity] = gate
         return self._operations[identity]
 

@@ -27,7 +27,7 @@ class Reader:
             return self._between_processes(actor, call)
         if call and is_openmp(call):
             return self._openmp(actor, call)
-        return self._on_a_subject(actor) or self._from_stack(actor) or (self._native(actor, call) if call else None)
+        return self._on_a_subject(actor) or self._from_stack(actor) or (self._native(actor) if call else None)
 
     def _on_a_subject(self, actor: Actor) -> Wait | None:
         job, thread = self._job, actor.thread
@@ -107,10 +107,9 @@ class Reader:
         wait.owners = [each for each in others if _seems_to_hold(job, each, stack)]
         return wait
 
-    def _native(self, actor: Actor, call: Syscall) -> Wait:
+    def _native(self, actor: Actor) -> Wait:
         """Private memory: only a thread of this process can wake it, whatever the code is."""
-        unknown = "its futex may be shared" if call.shared is None else None
-        wait = Blocked("native", "a lock or thread in native code", may_move_because=unknown)
+        wait = Blocked("native", "a lock or thread in native code")
         self._in_process(actor, wait, WAKE)
         # A library's own threads may release that library's locks, whatever their role.
         natives = [each for each in self._job.actors(actor.process) if each is not actor and not each.thread.stack]
