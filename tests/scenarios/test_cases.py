@@ -1,5 +1,7 @@
 """The cases, run for real. tests/diagnose replays all of them from recordings in a few seconds."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from tests.support import cases
@@ -25,4 +27,6 @@ IN_EVERY_RUN = {
     ],
 )
 def test_without_ptrace_or_root(case, tmp_path):
+    if case.launcher is cases.deepspeed and not find_spec("deepspeed"):
+        pytest.skip("needs the dependency group `stacks`")
     assert cases.run(case, tmp_path, prefix=cases.UNPRIVILEGED).faults == []

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from hangdog.model.evidence import decode_evidence
-from tests.support.jobs import Job, hangdog, script_command, watched
+from tests.support.jobs import Job, deepspeed, hangdog, script_command, torchrun, watched
 
 CASES = Path(__file__).parent.parent / "cases"
 RECORDED = CASES.parent / "diagnose" / "recorded"
@@ -43,6 +43,10 @@ class Case:
     @property
     def ranks(self):
         return self.truth.get("ranks", 0)
+
+    @property
+    def launcher(self):
+        return {"torchrun": torchrun, "deepspeed": deepspeed}[self.truth.get("launcher", "torchrun")]
 
     def faults(self, report):
         """What is wrong with a report on this job."""
@@ -95,7 +99,7 @@ class Outcome:
 
 def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
     flags = ["--stall-after", f"{stall_after_s}s", "--on-hang", "kill"]
-    with watched(folder, case.source, *flags, ranks=case.ranks, **options) as job:
+    with watched(folder, case.source, *flags, ranks=case.ranks, launcher=case.launcher, **options) as job:
         if case.healthy:
             wait_until(job, lambda: False, HEALTHY_WITHIN_S)
             faults = [fault for report in job.reports() for fault in case.faults(report)]
@@ -124,7 +128,7 @@ def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
 
 def attach(case, folder, python=sys.executable):
     """Start the job without hangdog, and attach some time after its fault."""
-    with Job(folder, script_command(folder, case.source, case.ranks, python)) as job:
+    with Job(folder, script_command(folder, case.source, case.ranks, python, case.launcher)) as job:
         if not case.healthy and not wait_until(job, (folder / "onset").exists, ONSET_WITHIN_S):
             return Outcome(["the fault never came"])
         wait_until(job, lambda: False, ATTACH_AFTER_S)

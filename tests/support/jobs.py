@@ -42,15 +42,21 @@ def torchrun(ranks, script="train.py", python=sys.executable):
     ]
 
 
+def deepspeed(ranks, script="train.py", python=sys.executable):
+    options = [f"--num_gpus={ranks}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    on_cpu = ["env", f"LOCAL_SIZE={ranks}", "DS_ACCELERATOR=cpu"]
+    return [*on_cpu, str(Path(python).with_name("deepspeed")), *options, script]
+
+
 def write_script(folder, source, name="train.py"):
     (folder / name).write_text(textwrap.dedent(source).lstrip("\n"))
     return name
 
 
-def script_command(folder, source, ranks=0, python=sys.executable):
-    """Writes train.py, and returns `python train.py`, or torchrun with so many ranks."""
+def script_command(folder, source, ranks=0, python=sys.executable, launcher=torchrun):
+    """Writes train.py, and returns `python train.py`, or the launcher with so many ranks."""
     script = write_script(folder, source)
-    return torchrun(ranks, python=python) if ranks else [python, script]
+    return launcher(ranks, python=python) if ranks else [python, script]
 
 
 def hangdog(*args, **options):
@@ -124,7 +130,7 @@ class Job:
         return found
 
 
-def watched(folder, source, *flags, ranks=0, python=sys.executable, prefix=(), **options):
+def watched(folder, source, *flags, ranks=0, python=sys.executable, prefix=(), launcher=torchrun, **options):
     """The script under `hangdog run FLAGS`. Incidents go to folder/watch."""
-    command = script_command(folder, source, ranks, python)
+    command = script_command(folder, source, ranks, python, launcher)
     return Job(folder, [*prefix, HANGDOG, "run", "--dir", "watch", *flags, "--", *command], **options)

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Sequence
 
+from ..libraries import cpython
 from ..model.base import UsageError
 from ..model.events import Step
 from ..model.processes import Error, Process
@@ -68,4 +69,4 @@ def _owner(writers: list[Process], rank: int | None, error: Error) -> Process | 
 
 def _is_leaving(process: Process) -> bool:
     stack = process.main.stack if process.main else ()
-    return any(frame.function in ("_shutdown", "_exit_function") for frame in stack)
+    return any(code.on(stack) for code in cpython.EXITING)

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from ..libraries.launchers import only_passes_rank_on
 from ..model.processes import Process
 from ..probe import wire
-
-_SHELLS = {"sh", "bash", "dash", "zsh", "env", "timeout", "time", "numactl", "srun", "uv"}
 
 
 def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mapping[str, int]]) -> None:
@@ -17,7 +16,7 @@ def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mappi
             allowed, used = (own.get(name, 0) for name in wire.RESTART_VARIABLES)
             process.restarts_left = allowed - used
         names = next((pair for pair in wire.RANK_VARIABLES if pair[0] in own), None)
-        if names and process.rank is None and process.name.partition(" ")[0] not in _SHELLS:
+        if names and process.rank is None and not only_passes_rank_on(process.name.partition(" ")[0]):
             claims[pid] = (own[names[0]], own.get(names[1]))
     launchers = {
         ancestor

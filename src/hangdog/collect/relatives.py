@@ -6,17 +6,8 @@ from functools import cached_property
 
 import psutil
 
+from ..libraries import cpython, is_launcher, launchers, torch_core
 from . import procfs
-
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|mpirun|mpiexec|orted|prterun")
-_WRAPPERS = {"sh", "bash", "dash", "zsh", "env", "timeout", "time", "numactl", "uv"}
-_STARTED_BY_MULTIPROCESSING = re.compile(r"from multiprocessing\.(spawn|forkserver|resource_tracker) import")
-# Each names one job, in the environment of all its ranks.
-_JOB_VARIABLES = (
-    ("RANK", ("MASTER_ADDR", "MASTER_PORT")),
-    ("SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
-    ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
-)
 
 
 class _Process:
@@ -35,13 +26,11 @@ class _Process:
 
     @cached_property
     def is_launcher(self) -> bool:
-        return self.stat.name == "pt_elastic" or any(
-            _LAUNCHER.fullmatch(os.path.basename(word)) for word in self.command.split("\0")[:3]
-        )
+        return is_launcher(self.stat.name, self.command.split("\0"))
 
     @cached_property
     def has_torch(self) -> bool:
-        return "/libtorch" in (procfs.read(f"/proc/{self.pid}/maps") or "")
+        return torch_core.NATIVE_LIBRARY in (procfs.read(f"/proc/{self.pid}/maps") or "")
 
     @cached_property
     def channels(self) -> set[str]:
@@ -53,7 +42,7 @@ class _Process:
     @cached_property
     def job(self) -> tuple[str, ...] | None:
         variables = procfs.environment(self.pid)
-        for rank, names in _JOB_VARIABLES:
+        for rank, names in launchers.JOB_VARIABLES:
             if all(name in variables for name in (rank, *names)) and self.is_python and self.has_torch:
                 owner = re.findall(r"^Uid:\s+(\d+)", procfs.read(f"/proc/{self.pid}/status") or "", re.M)
                 return (*owner, _link(f"/proc/{self.pid}/ns/net"), *(variables[name] for name in names))
@@ -61,7 +50,7 @@ class _Process:
 
     def is_copy_of(self, other: "_Process") -> bool:
         """Forked from it, or started by multiprocessing, as the two would look whichever of them came first."""
-        spawned = _STARTED_BY_MULTIPROCESSING.search(self.command) and other.is_python
+        spawned = cpython.STARTED_BY_MULTIPROCESSING.search(self.command) and other.is_python
         return bool(spawned or (self.is_python and self.command and self.command == other.command))
 
 
@@ -125,7 +114,7 @@ class Machine:
         """Goes up for as long as the parent is part of the job, which a shell or a test harness is not."""
         while True:
             parent = self._all.get(process.stat.parent)
-            while parent and parent.stat.name in _WRAPPERS and parent.pid not in self._above_us:
+            while parent and parent.stat.name in launchers.WRAPPERS and parent.pid not in self._above_us:
                 parent = self._all.get(parent.stat.parent)
             if parent is None or not self._works_for(process, parent):
                 return process

@@ -1,15 +1,12 @@
 """Works out ranks without a probe, where the launcher did not put them in the environment."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from itertools import count
 
-from ..libraries import is_users
+from ..libraries import c10d, is_users, launchers, torch_core
 from ..model.processes import Process
 from . import procfs, pyspy
-
-_GROUP_THREAD = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")
 
 Claim = tuple[int | None, int | None]  # rank and world size
 
@@ -17,8 +14,8 @@ Claim = tuple[int | None, int | None]  # rank and world size
 def has_joined(process: Process) -> bool:
     """A group's threads do not survive a fork, so a rank's workers have none."""
     main = process.main
-    joining = main and main.stack and any(frame.function == "init_process_group" for frame in main.stack)
-    return bool(joining) or any(_GROUP_THREAD.match(thread.name) for thread in process.threads)
+    joining = main and main.stack and any(frame.function == c10d.INIT for frame in main.stack)
+    return bool(joining) or any(c10d.GROUP_THREADS.match(thread.name) for thread in process.threads)
 
 
 def claim(pid: int) -> Claim:
@@ -26,12 +23,13 @@ def claim(pid: int) -> Claim:
     frames = []
     with contextlib.suppress(pyspy.Unreadable):
         frames = pyspy.rank_variables(pid)
-    told = [values for frame, values in frames if frame.function == "init_process_group"]
+    told = [values for frame, values in frames if frame.function == c10d.INIT]
     told += [values for frame, values in reversed(frames) if is_users(frame.file)]
     ranks = [values[name] for name in ("global_rank", "rank") for values in told if name in values]
-    ranks += [values["i"] for frame, values in frames if frame.function == "_wrap" and "i" in values]
+    spawned = (values for frame, values in frames if torch_core.starts_rank(frame))
+    ranks += [values[torch_core.RANK_ARGUMENT] for values in spawned if torch_core.RANK_ARGUMENT in values]
     variables = procfs.environment(pid)
-    ranks += [int(variables[name]) for name in ("LOCAL_RANK", "SLURM_PROCID") if variables.get(name, "").isdecimal()]
+    ranks += [int(variables[name]) for name in launchers.RANK_HINTS if variables.get(name, "").isdecimal()]
     sizes = [values[name] for name in ("world_size", "world") for values in told if name in values]
     return next(iter(ranks), None), next(iter(sizes), None)
 

@@ -5,7 +5,8 @@ A library is known by its package, which is what follows the import root in a fi
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 from ..model.base import Frame, Stack
@@ -16,9 +17,11 @@ from . import (
     accelerate,
     c10d,
     cpython,
+    deepspeed,
     gloo,
     launchers,
     lightning,
+    megatron,
     mmengine,
     nccl,
     nvidia,
@@ -38,7 +41,7 @@ MOST_REMEMBERED = 512
 
 # One that is built on another comes before it.
 _MODULES = (
-    *(lightning, transformers, mmengine, accelerate),
+    *(lightning, transformers, mmengine, accelerate, megatron, deepspeed),
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
@@ -152,6 +155,30 @@ def call_on(stack: Stack) -> Call | None:
     """The library call behind a wait: the first in its table among those that the user's line led into."""
     frames = {(library_of(frame.file), frame.function) for frame in library_top(stack)}
     return next((call for each in LIBRARIES for call in each.calls if (each, call.function) in frames), None)
+
+
+def is_launcher(name: str, command: Sequence[str]) -> bool:
+    """Whether a process starts a job's ranks, by the kernel's name for it and the words of its command."""
+    # The program and, for Python, its script or module: the same word further on is only an argument.
+    words = [word.rpartition("/")[2] for word in command if not word.startswith("-")][:2]
+    return name == launchers.AGENT_NAME or any(word in each.launcher_commands for each in LIBRARIES for word in words)
+
+
+def runs_launcher(stack: Stack) -> bool:
+    """Whether a stack is that of a launcher."""
+    return any(part in frame.file for each in LIBRARIES for part in each.launcher_files for frame in stack)
+
+
+def runs_helper(stack: Stack) -> bool:
+    """Whether multiprocessing started the process as a helper, rather than torch's `spawn` as a rank."""
+    inner = tuple(takewhile(lambda frame: not torch_core.starts_rank(frame), stack))
+    return cpython.is_multiprocessing(inner) or torch_data.runs_worker(inner)
+
+
+@once_per_stack
+def waits_on_work(stack: Stack) -> bool:
+    """Whether a library waits here for an asynchronous collective, in a way that hides the handle from the probe."""
+    return any(waits_there(stack) for library in LIBRARIES for waits_there in library.work_waits)
 
 
 def lone_call_fix(stack: Stack) -> str | None:

@@ -7,6 +7,7 @@ LIBRARY = Library(
     checked="1.16",
     modules=("accelerate",),
     packages=("accelerate",),
+    launcher_commands=("accelerate",),
     phases={"save_state": "checkpoint", "save_model": "checkpoint", "backward": "training"},
     calls=(
         *(

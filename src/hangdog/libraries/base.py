@@ -88,9 +88,12 @@ class Library:
     threads: Mapping[Code, Role] = field(default_factory=dict)  # by the code that they were started on
     waiting_threads: Mapping[Callable[[Stack], object], Role] = field(default_factory=dict)  # by where they are now
     programs: Mapping[str, Role] = field(default_factory=dict)  # that are not Python, by name
+    launcher_commands: tuple[str, ...] = ()  # programs, scripts and modules that start a job's ranks
+    launcher_files: tuple[str, ...] = ()  # pieces of the paths of their code, for a stack that a log shows
 
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
     calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
+    work_waits: tuple[Callable[[Stack], object], ...] = ()  # for a collective that was started earlier, by the stack
     lone_call_fixes: Mapping[Code, str] = field(default_factory=dict)  # as `Call.fix`, for any call into this code
     fixes: Mapping[Cause, str] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()  # the first that matches counts

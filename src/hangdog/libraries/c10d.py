@@ -2,6 +2,7 @@
 
 import re
 
+from ..model.base import Stack
 from .base import Code, Library, Meaning, Message
 
 C10D = Code("torch/distributed/distributed_c10d.py")
@@ -44,6 +45,16 @@ INTERFACE_FIX = (
     "pass all ports between them."
 )
 _SHARDED_FIX = "a sharded model gathers from all ranks: make this call on every rank, and write the result on one."
+
+INIT = "init_process_group"
+GROUP_THREADS = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")  # a process has them once it has joined
+_COMMUNICATING = re.compile(r"distributed_c10d\.py|parallel/distributed\.py|distributed/fsdp/")
+
+
+def shows_a_rank(stack: Stack) -> bool:
+    """Whether a stack is in code that only a member of a group runs. A log may have cut its paths short."""
+    return any(_COMMUNICATING.search(frame.file) for frame in stack)
+
 
 LIBRARY = Library(
     name="torch.distributed",

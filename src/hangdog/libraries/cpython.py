@@ -1,5 +1,6 @@
 """Python's standard library: its threads, its blocking calls and its shells."""
 
+import re
 from itertools import pairwise
 
 from ..model.base import Stack
@@ -37,6 +38,8 @@ PROCESS_LOCKS = Code("multiprocessing/synchronize.py")
 CONNECTION = Code("multiprocessing/connection.py")
 READS_BODY = "self._recv(size)"  # the source of the line that reads a message, once its length has come
 RESOURCE_SHARER = Code("multiprocessing/resource_sharer.py")
+
+STARTED_BY_MULTIPROCESSING = re.compile(r"from multiprocessing\.(spawn|forkserver|resource_tracker) import")
 
 BREAKPOINT_FIX = "remove the breakpoint; `PYTHONBREAKPOINT=0` turns off `breakpoint()` for a whole job."
 POOL_FIX = "`multiprocessing.Pool` loses the task of a dead worker; `ProcessPoolExecutor` raises instead."

@@ -4,10 +4,24 @@ from ..model.base import Stack
 from .base import Code, Library, Meaning, Message, Role
 
 AGENT_NAME = "pt_elastic"
+WRAPPERS = frozenset(("sh", "bash", "dash", "zsh", "env", "timeout", "time", "numactl", "uv"))  # they run one command
+# Each names one job, in the environment of all its ranks. The first of a pair is the rank.
+JOB_VARIABLES = (
+    ("RANK", ("MASTER_ADDR", "MASTER_PORT")),
+    ("SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
+)
+RANK_HINTS = ("LOCAL_RANK", "SLURM_PROCID")  # variables that give the rank on one node, at least
+
 _AGENT = "torch/distributed/elastic/agent/server/api.py"
 AWAITS_NODES = Code(_AGENT, "_rendezvous")
 _MONITOR = Code(_AGENT, "_invoke_run")
 _ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers", "_exit_barrier", "_rendezvous")
+
+
+def only_passes_rank_on(program: str) -> bool:
+    """Whether a program that has a rank in its environment has it only for the command that it runs."""
+    return program in WRAPPERS or program == "srun"
 
 
 def _monitors_workers(stack: Stack) -> bool:
@@ -31,6 +45,16 @@ LIBRARY = Library(
         "sleep": Role.TIMER,
         "timeout": Role.WATCHDOG,
     },
+    launcher_commands=(
+        *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+        *("mpirun", "mpiexec", "orted", "prterun"),
+    ),
+    launcher_files=(
+        "distributed/run.py",
+        "distributed/launch.py",
+        "distributed/elastic/agent/",
+        "distributed/launcher/",
+    ),
     messages=(
         Message(r"^[\w.]*\b(ChildFailedError|Process(Raised|Exited)Exception|SignalException)\b", Meaning.RELAYED),
         Message(r"^[\w.]*\bRendezvous\w+Error", Meaning.GAVE_UP),

@@ -1,5 +1,6 @@
 """torch itself: autograd, the compiler and the store."""
 
+from ..model.base import Frame
 from .base import Code, Library, Role
 
 TORCH = Code("torch/")
@@ -14,6 +15,14 @@ BUILDER = "ninja"
 BUILD_LOCK_FIX = (
     "if no other job is building it, delete `lock` in the build folder (by default under ~/.cache/torch_extensions)."
 )
+NATIVE_LIBRARY = "/libtorch"  # in the maps of a process that has imported torch
+RANK_ARGUMENT = "i"  # of the function that `starts_rank` knows
+
+
+def starts_rank(frame: Frame) -> bool:
+    """Whether a frame is the one from which `torch.multiprocessing.spawn` calls a rank's function."""
+    return frame.function == "_wrap" and frame.file.endswith("spawn.py")
+
 
 LIBRARY = Library(
     name="torch",

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
+from ...libraries import runs_helper
 from ...model.base import Frame
 from ...model.processes import Exit
 from ...model.threads import Thread
 from .job import LOOKS_KEPT, MOST_FRAMES, MOST_NAMELESS, MOST_THREADS, Draft, Job, Parser, keep, put, signal_code
 from .lines import Line, Stream, shorten
-from .stacks import frame_quotes, is_worker
+from .stacks import frame_quotes
 
 _TITLE = re.compile(r"Timeout \((\d{1,5}):(\d\d):(\d\d)[.\d]*\)!|Fatal Python error: (.{1,60})")
 _THREAD = re.compile(r"(?:(Current t|T)hread (0x[\da-f]{1,16})(?: \[(.{0,64})\])?|Stack) \(most recent call first\)")
@@ -95,7 +96,7 @@ class FaultDumps(Parser):
 
     def _owner(self, dump: _Dump, main: Thread | None) -> Draft:
         writer = self.job.of_line(dump.start) if dump.rank is None else self.job.of_rank(dump.rank)
-        if main and is_worker(main.stack):
+        if main and runs_helper(main.stack):
             self._forks += 1
             owner = self.job.of_key((writer, main.ident, self._forks))
             owner.parent, owner.child = writer, True

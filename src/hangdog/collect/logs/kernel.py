@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Hashable
 
+from ...libraries.torch_data import WORKER_NAME
 from ...model.events import IommuFault, KernelStall, OomKill, Xid
 from ...model.gpus import pci_slot
 from ...model.processes import Exit
@@ -70,7 +71,7 @@ class Kernel(Parser):
             put(self._dated, ("kill", kill.pid), (kill, line), MOST_EVENTS)
         elif found := _SEGFAULT.search(text):
             dead = self.job.of_pid(line, int(found[2]))
-            dead.name, dead.child = found[1], dead.child or found[1] == "pt_data_worker"
+            dead.name, dead.child = found[1], dead.child or found[1] == WORKER_NAME
             keep(dead.exits, Exit(-signal.SIGSEGV, quotes=(line.quote(),)))
         elif own and (found := _LINK.search(text)):
             self._link(line, found[1], up=found[2].lower() == "up")

@@ -3,6 +3,7 @@
 import re
 import signal
 
+from ...libraries.torch_data import WORKER_NAME
 from ...model.processes import Exit
 from .job import KEPT, Draft, Parser, keep, signal_code
 from .lines import Line
@@ -32,5 +33,5 @@ class Loaders(Parser):
             self._died(line, self.job.of_key((line.stream.file, "worker", code)), code)
 
     def _died(self, line: Line, worker: Draft, code: int | None) -> None:
-        worker.name, worker.child, worker.parent = "pt_data_worker", True, self.job.of_line(line)
+        worker.name, worker.child, worker.parent = WORKER_NAME, True, self.job.of_line(line)
         keep(worker.exits, Exit(code, quotes=(line.quote(),)))

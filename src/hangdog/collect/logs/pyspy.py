@@ -3,11 +3,12 @@
 import re
 from pathlib import PurePosixPath
 
+from ...libraries import runs_helper
 from ...model.base import Frame
 from ...model.threads import Syscall, SyscallKind, Thread
 from .job import LOOKS_KEPT, MOST_FRAMES, MOST_THREADS, Draft, Job, Parser, keep
 from .lines import Line, shorten
-from .stacks import frame_quotes, is_worker
+from .stacks import frame_quotes
 
 _PROCESS = re.compile(r"\s*(Parent )?Process (\d{1,9}): (.+)")
 _THREAD = re.compile(r'\s*Thread (\d{1,20}|0x[\dA-Fa-f]{1,16})(?: \((idle|active|gil)[+\w]*\))?(?:: "(.*)")?$')
@@ -65,7 +66,7 @@ class PySpy(Parser):
         main = next((t for t in threads if t.tid == process.pid or t.name == "MainThread"), None)
         if main := main or (threads[0] if threads[0].ident or not process.pid else None):
             main.tid = 0
-            process.child = is_worker(main.stack)
+            process.child = runs_helper(main.stack)
         keep(process.looks, tuple(threads), LOOKS_KEPT)
 
     def _begin_process(self, line: Line, pid: int, command: str, parent: bool) -> None:

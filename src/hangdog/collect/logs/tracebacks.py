@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from ...libraries import cpython, runs_helper, runs_launcher
 from ...model.base import Frame, Source
 from ...model.processes import Error, ErrorKind, Exit
 from ...model.threads import Thread
@@ -10,7 +11,6 @@ from ..secrets import scrub_source
 from .interleaved import MOST_OPEN, ROOTS, OpenTraces, Trace
 from .job import LOOKS_KEPT, MOST_EVENTS, Draft, Job, Parser, keep, put, signal_code
 from .lines import Line, Stream, shorten
-from .stacks import is_launcher, is_worker
 
 STALE_LINES = 200  # a traceback that gets no line for this long was cut off
 MOST_CHANNELS = 1024
@@ -157,7 +157,7 @@ class Tracebacks(Parser):
         name = exception.rpartition(".")[2]
         interrupted = name == "KeyboardInterrupt"
         self._interrupted |= interrupted
-        launcher = is_launcher(trace.stack)
+        launcher = runs_launcher(trace.stack)
         if end:
             self._spawn_exit(end)
         if name in _RELAYED or (interrupted and (launcher or not trace.frames)):
@@ -180,7 +180,7 @@ class Tracebacks(Parser):
         if launcher:
             owner = self.job.of_key((trace.start.stream, "launcher"))
             owner.name = "torchrun"
-        elif is_worker(trace.stack):
+        elif runs_helper(trace.stack):
             owner = self.job.of_key(trace)
             owner.parent, owner.child = writer, True
         elif writer.rank is not None or _kind(trace) != "uncaught" or _root(trace) in _AT_EXIT:
@@ -202,7 +202,7 @@ def _kind(trace: Trace) -> ErrorKind:
         return "loader"
     if root == "_bootstrap_inner" or trace.title:
         return "thread"
-    if root == "_feed":
+    if root in cpython.QUEUE_FEEDER.functions:
         return "feeder"
     # A traceback starts at the frame that caught the exception; only torch's exception hook prefixes the rank.
     return "uncaught" if root in ROOTS or trace.start.rank is not None or not trace.headed else "logged"

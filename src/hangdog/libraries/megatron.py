@@ -1,0 +1,56 @@
+"""Megatron-LM and Megatron Core, which are mostly run from a checkout. The script at its top is the user's."""
+
+from .base import Call, Library
+
+LIBRARY = Library(
+    name="Megatron",
+    checked="Megatron Core 0.16, and Megatron-LM of August 2026, by their source alone",
+    modules=("megatron.core",),
+    packages=("megatron",),
+    checkout=("megatron/core", "megatron/training", "megatron/legacy"),
+    phases={"save_checkpoint": "checkpoint", "core/dist_checkpointing/serialization.py": "checkpoint"}
+    | {"evaluate": "validation", "train_step": "training"},
+    calls=(
+        *(
+            Call(function, f"{function}()", fix=f"call `{function}()` on every rank: each has its own shard.")
+            for function in ("save_checkpoint", "load_checkpoint")
+        ),
+        Call(
+            "initialize_model_parallel",
+            "initialize_model_parallel()",
+            fix="call `initialize_model_parallel()` on every rank, with the same sizes.",
+        ),
+        Call(
+            "build_generic_dataset",
+            "the building of the datasets",
+            fix="build the datasets on every rank: the others wait in a barrier while rank 0 writes the index.",
+        ),
+        Call(
+            "_get_elapsed_time_all_ranks",
+            "the timers' report",
+            fix="log the timers on every rank, with the same names; Megatron prints them on one.",
+        ),
+        Call(
+            "_communicate",
+            "a transfer between pipeline stages",
+            fix="give every stage the same number of microbatches. If their lengths vary, set "
+            "`variable_seq_lengths`, so that the stages tell each other the shapes.",
+        ),
+        *(
+            Call(
+                function,
+                f"{function}()",
+                fix=f"call `{function}()` on every rank of the tensor-parallel group, also on those without the data.",
+            )
+            for function in ("broadcast_data", "get_batch_on_this_tp_rank")
+        ),
+        Call("finalize_model_grads", "the gradients' synchronisation"),
+        Call("training_log", "training_log()"),
+        Call("evaluate", "evaluate()"),
+        Call("train_step", "train_step()"),
+    ),
+    fixes={
+        "uneven-data": "give every data-parallel rank data for all of `--train-iters`: each must run the same number "
+        "of microbatches in every step.",
+    },
+)
