@@ -4,7 +4,7 @@ from ..model.events import NcclTrouble
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Finding, MergedStack, Report, Verdict
-from . import aborts, motion, overview
+from . import motion, overview
 from .context import in_context
 from .job import Actor, JobIndex
 from .log_state import Ending, rewind
@@ -19,17 +19,15 @@ from .rules.scene import Scene
 
 def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     """With `two_looks` off, it is only a forecast: what the last look would prove if another agreed with it."""
-    if evidence.timed_out and len(evidence.snapshots) > 1:
-        return aborts.explain(evidence, diagnose)
     evidence, ending = rewind(evidence)
-    job = JobIndex(evidence)
+    job, two_looks = JobIndex(evidence), two_looks and ending.remains is None
     graph = build_graph(job, two_looks)
     scene = Scene(job, graph, ending, _stopped(job, graph, ending))
     report = _blank_report(job)
     if _is_over(job, ending):
         _judge_the_end(scene, report)
-    elif evidence.is_partial:
-        _judge_what_was_printed(scene, report)
+    elif evidence.is_partial or ending.remains is not None:
+        _judge_the_past(scene, report)
     elif job.roots:
         _judge_a_look(scene, report, two_looks)
     report.faulty_nodes = _faulty_nodes(job, report)
@@ -88,17 +86,17 @@ def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:
     report.stacks = overview.merged_stacks(job, graph) if two_looks else []
 
 
-def _judge_what_was_printed(scene: Scene, report: Report) -> None:
-    """A log can show where a job waited and what failed, but never that it could not have gone on."""
+def _judge_the_past(scene: Scene, report: Report) -> None:
+    """A log, or the last look before an abort, shows where a job waited but not that it could not have gone on."""
     job, graph = scene.job, scene.graph
     report.verdict, report.findings, report.unseen = "healthy", _findings(scene), overview.unseen(job, graph)
     for first in report.findings[:1]:
-        report.verdict = _verdict_on_log(scene, first)
+        report.verdict = _verdict_on_the_past(scene, first)
         report.positions = [each for each in overview.positions(job, graph, first) if each.doing != "not seen"]
         report.stacks = overview.merged_stacks(job, graph)
 
 
-def _verdict_on_log(scene: Scene, first: Finding) -> Verdict:
+def _verdict_on_the_past(scene: Scene, first: Finding) -> Verdict:
     ending = scene.ending
     if ending.timed_out or (ending.failed and not ending.cancelled):
         return "crashed"

@@ -13,6 +13,7 @@ from .rules.calls import MOST_CALLS_SHOWN, RanksAtCall
 from .rules.scene import Scene
 
 MOST_VICTIMS_SHOWN = 3
+TIMED_OUT = "The job stayed like this until the time-out of a process group aborted it."
 
 
 def in_context(scene: Scene, candidate: Candidate) -> Finding:
@@ -23,6 +24,8 @@ def in_context(scene: Scene, candidate: Candidate) -> Finding:
         add_others(scene, finding)
         _add_idle_gpu(scene, finding)
         finding.quotes = list(dict.fromkeys([*finding.quotes[: MOST_QUOTES - 2], *_grounds(scene)]))[:MOST_QUOTES]
+    if candidate.tier is not Tier.ASIDE and scene.ending.remains is not None:
+        finding.evidence.append(TIMED_OUT)
     if "ranks-invented" in scene.job.now.gap_kinds:
         finding.ranks, finding.processes = [], [ProcessRef(each.host, each.pid, None) for each in finding.processes]
     return finding

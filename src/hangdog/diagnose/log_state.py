@@ -51,6 +51,7 @@ class Ending:
     cancelled: bool = False  # from outside
     finished: bool = False  # by its own word
     healed: tuple[Process, Remedy] | None = None  # it has just mended a fault by itself
+    remains: tuple[Process, ...] | None = None  # what was left of a watched job once a time-out had aborted it
 
 
 def is_echo(error: Error) -> bool:
@@ -59,8 +60,14 @@ def is_echo(error: Error) -> bool:
 
 
 def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
-    """The evidence as it stood when the job stopped. A look at a job is of one moment, and stays as it is."""
+    """The evidence as it stood when the job stopped. A look at a job as it is now needs no turning back."""
     now = evidence.snapshots[-1] if evidence.snapshots else Snapshot()
+    if (
+        evidence.timed_out
+        and len(evidence.snapshots) > 1
+        and any(not each.exit for each in evidence.snapshots[0].processes)
+    ):
+        return _before_the_abort(evidence, now), Ending([], failed=True, timed_out=True, remains=now.processes)
     if evidence.has_clock:
         return evidence, _ending_seen(evidence, now)
     order = _Order(evidence, now)
@@ -77,6 +84,13 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
         last.gap_kinds |= {"ranks-invented"}
     snapshots = (*(each for each in evidence.snapshots[:-1] if each.time >= order.last_step), last)
     return replace(evidence, snapshots=snapshots, events=events, overdue=evidence.overdue or ending.timed_out), ending
+
+
+def _before_the_abort(evidence: Evidence, after: Snapshot) -> Evidence:
+    """The last look before a time-out, since the rank that timed out is a victim. A GPU's fault may show only later."""
+    before, failed = evidence.snapshots[0], {gpu.uuid: gpu for gpu in after.gpus if gpu.fault}
+    before = replace(before, gpus=tuple(failed.get(gpu.uuid, gpu) for gpu in before.gpus))
+    return replace(evidence, snapshots=(before,), exit_status=None, overdue=True)
 
 
 def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:

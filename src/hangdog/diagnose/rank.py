@@ -25,14 +25,14 @@ def rank(candidates: Iterable[Candidate]) -> list[Candidate]:
         if candidate.about is not None and candidate.about in explained:
             continue
         likeness = _likeness(candidate)
-        if likeness in alike:
-            alike[likeness].append(candidate)
-            explained.add(candidate.about)
-        elif _has_room(candidate.tier, len(alike)):
+        if likeness not in alike and _has_room(candidate.tier, len(alike)):
             alike[likeness] = [candidate]
             explained.update((candidate.about, *candidate.explains))
+        elif likeness in alike and isinstance(candidate.about, Actor):
+            alike[likeness].append(candidate)
+            explained.add(candidate.about)  # its own faults are not told, so they stay unexplained
     for first, *others in alike.values():
-        _widen(first.finding, [each.finding for each in others if isinstance(each.about, Actor)])
+        _widen(first.finding, [each.finding for each in others])
     return [first for first, *_ in alike.values()]
 
 

@@ -1,7 +1,7 @@
 """Exceptions and deaths: how each is told, whichever rule finds that it matters, and the rule that tells the rest."""
 
 import signal
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...libraries import message_of, users
@@ -139,9 +139,9 @@ def death_finding(
     return found
 
 
-def observed_faults(job: JobIndex) -> Iterator[tuple[Process, Error | None]]:
+def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | None]]:
     """Each exception that ended something and is no echo, and, with None, each death of a rank or a worker."""
-    for process in job.now.processes:
+    for process in processes:
         for error in process.errors:
             if error.kind in ("uncaught", *OF_A_HELPER) and not is_echo(error):
                 yield process, error
@@ -153,7 +153,10 @@ def observed_faults(job: JobIndex) -> Iterator[tuple[Process, Error | None]]:
 def other_faults(scene: Scene) -> Iterator[Candidate]:
     """One candidate for each kind of fault, so that none is left out of a report."""
     first: dict[Hashable, tuple[Process, Error | None]] = {}
-    for process, error in observed_faults(scene.job):
+    # That a rank which was waiting fails at the time-out is no further fault.
+    waited = {root.process.rank for root in scene.waiting} if scene.ending.remains else set()
+    later = (process for process in scene.ending.remains or () if scene.job.rank_of(process) not in waited)
+    for process, error in _observed((*scene.job.now.processes, *later)):
         first.setdefault(kind_of(error or process), (process, error))
     aside = ["nothing shows whether this has a part in the trouble"]
     for kind, (process, error) in first.items():
