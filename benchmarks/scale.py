@@ -19,7 +19,7 @@ import msgspec
 from hangdog.cluster.messages import Answer
 from hangdog.cluster.pooling import Pool, share
 from hangdog.diagnose import diagnose
-from hangdog.diagnose import essentials as trimming
+from hangdog.diagnose.essentials import essentials
 from hangdog.model import packing
 from hangdog.model.evidence import joined
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
@@ -28,28 +28,14 @@ PASSES = ("first", "second")
 
 
 def write_answers(folder, job):
-    """Returns the most seconds that any node needed.
-
-    Real nodes work side by side. Here the costly parts are done once for all the nodes whose ranks wait alike.
-    """
-    only_waits, slowest_s = {}, 0.0
-    decide = trimming._only_waits_for_others
-
-    def decide_once(view):
-        alike = tuple(root.thread.stack for root in view.roots)
-        if alike not in only_waits:
-            only_waits[alike] = decide(view)
-        return only_waits[alike]
-
-    with (
-        mock.patch.object(trimming, "_only_waits_for_others", decide_once),
-        mock.patch.object(packing, "_runs", functools.cache(packing._runs)),
-    ):
+    """Returns the most seconds that any node needed. Real nodes work side by side."""
+    slowest_s = 0.0
+    with mock.patch.object(packing, "_runs", functools.cache(packing._runs)):  # it is the same on every node
         for node in range(job.nodes):
             look, began = job.look(node), time.process_time()
-            look = trimming.essentials(look)
+            look, digest = essentials(look)
             for name in PASSES:
-                answer = Answer(share(look, job.nodes, history=name == "second"))
+                answer = Answer(share(look, job.nodes, name == "second", digest))
                 (folder / f"{name}-{node}").write_bytes(msgspec.json.encode(answer))
             slowest_s = max(slowest_s, time.process_time() - began)
     return slowest_s
@@ -57,11 +43,11 @@ def write_answers(folder, job):
 
 def judge(folder, nodes):
     unpacker, decode = packing.Unpacker(), msgspec.json.Decoder(Answer).decode
-    reading_s = 0.0
+    reading_s, pool = 0.0, None
 
     def read(name):
-        nonlocal reading_s
-        began, pool = time.process_time(), Pool(unpacker)
+        nonlocal reading_s, pool
+        began, pool = time.process_time(), Pool(unpacker, pool)
         for node in range(nodes):
             pool.add(f"node{node}", decode((folder / f"{name}-{node}").read_bytes()).evidence)
         evidence = pool.evidence()

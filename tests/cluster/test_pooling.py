@@ -16,7 +16,7 @@ from hangdog.model.base import Frame, UsageError
 from hangdog.model.collectives import Group
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence, joined
 from hangdog.model.packing import Unpacker, pack
-from hangdog.model.processes import Error, Exit, Process
+from hangdog.model.processes import Error, Exit, Process, Progress
 from hangdog.report import terminal
 from hangdog.supervise.folder import RunFolder
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
@@ -25,10 +25,10 @@ RECORDED = sorted((Path(__file__).parent.parent / "diagnose" / "recorded").glob(
 replace = msgspec.structs.replace
 
 
-def pooled(job, without=()):
-    pool = Pool(Unpacker())
+def pooled(job, without=(), pool=None, shares=None):
+    pool = pool or Pool(Unpacker())
     for node in set(range(job.nodes)) - set(without):
-        pool.add(f"node{node}", shared(job, node))
+        pool.add(f"node{node}", (shares or {}).get(node) or shared(job, node))
     return replace(pool.evidence(silent=[f"node{node}" for node in without]), quiet_s=200.0, overdue=True)
 
 
@@ -39,7 +39,22 @@ def large(fault):
 
 @functools.cache
 def shared(job, node):
-    return share(essentials(job.look(node)), job.nodes, history=True)
+    return sealed(job.look(node), job.nodes)
+
+
+def sealed(look, nodes):
+    evidence, digest = essentials(look)
+    return share(evidence, nodes, True, digest)
+
+
+def in_full(job):
+    return {node: share(job.look(node), job.nodes, history=True) for node in range(job.nodes)}
+
+
+def two_passes(job, first=(), second=(), **shares):
+    """`first` and `second` are the nodes that miss each. `shares` replace some of the second's."""
+    earlier = Pool(unpacker := Unpacker())
+    return joined(pooled(job, first, earlier), pooled(job, second, Pool(unpacker, earlier), **shares))
 
 
 def gist(report):
@@ -50,7 +65,7 @@ def gist(report):
 def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
     whole = decode_evidence(gzip.decompress(path.read_bytes()), path.name)
     assert Unpacker().unpack(pack(whole)) == whole
-    looks = (essentials(replace(whole, snapshots=(snapshot,))) for snapshot in whole.snapshots)
+    looks = (essentials(replace(whole, snapshots=(snapshot,)))[0] for snapshot in whole.snapshots)
     sent = functools.reduce(joined, (Unpacker().unpack(share(look, 1000, history=True)) for look in looks))
     assert gist(diagnose(sent)) == gist(diagnose(whole))
 
@@ -70,7 +85,7 @@ def test_a_share_holds_each_stack_once_and_does_not_grow_with_the_job():
 
 @pytest.mark.parametrize("fault", CAUSES)
 def test_the_planted_fault_is_found_and_fits_one_screen(fault, capsys):
-    report = diagnose(joined(pooled(large(fault)), pooled(large(fault))))
+    report = diagnose(two_passes(large(fault)))
     assert (report.findings[0].cause, report.findings[0].ranks) == (CAUSES[fault], [CULPRIT])
     assert report.verdict == ("stalled" if fault == "rendezvous" else "hung")
     terminal.print_report(report, sys.stdout)
@@ -80,10 +95,29 @@ def test_the_planted_fault_is_found_and_fits_one_screen(fault, capsys):
 @pytest.mark.parametrize("fault", ["loader", "mismatch"])
 @pytest.mark.parametrize("silent_in", [(0,), (1,), (0, 1)])
 def test_a_node_that_misses_either_pass_is_in_no_proof(fault, silent_in):
-    passes = [pooled(large(fault), [CULPRIT // PER_NODE] * (index in silent_in)) for index in (0, 1)]
-    report = diagnose(joined(*passes))
+    report = diagnose(two_passes(large(fault), *([CULPRIT // PER_NODE] * (index in silent_in) for index in (0, 1))))
     assert report.verdict == "stalled"
     assert report.faulty_nodes == ["node51"] * (1 in silent_in)
+
+
+@pytest.mark.parametrize("fault", CAUSES)
+def test_leaving_twins_out_changes_nothing_that_is_said_of_the_ranks(fault):
+    job = large(fault)
+    folded, whole = two_passes(job), pooled(job, shares=in_full(job))
+    ours, theirs = diagnose(folded), diagnose(joined(whole, whole))
+    assert (ours.verdict, ours.findings, ours.positions) == (theirs.verdict, theirs.findings, theirs.positions)
+    nodes_read = len({process.node for process in folded.snapshots[-1].processes})
+    assert nodes_read == job.nodes if fault == "rendezvous" else nodes_read < 10
+
+
+def test_a_twin_that_could_end_the_job_or_has_moved_is_read():
+    job, node = large("loader"), 7
+    for change, verdict in (({"alarm": True}, "stalled"), ({"progress": Progress(901)}, "hung")):
+        look = job.look(node)
+        look.snapshots[0].processes = tuple(replace(each, **change) for each in look.snapshots[0].processes)
+        evidence = two_passes(job, shares={node: sealed(look, job.nodes)})
+        assert all(f"node{node}" in {each.node for each in look.processes} for look in evidence.snapshots)
+        assert diagnose(evidence).verdict == verdict
 
 
 def test_a_silent_node_is_blamed_rather_than_the_groups_that_it_holds_up():
@@ -93,7 +127,7 @@ def test_a_silent_node_is_blamed_rather_than_the_groups_that_it_holds_up():
 
 
 def test_a_large_incident_is_stored_packed_and_replays(tmp_path):
-    evidence = joined(pooled(large("loader")), pooled(large("loader")))
+    evidence = pooled(job := large("loader"), shares=in_full(job))
     stored = RunFolder(tmp_path).open_incident(evidence) / "evidence.json"
     assert stored.stat().st_size < len(msgspec.json.encode(evidence)) / 2
     assert read_evidence(stored) == evidence

@@ -67,6 +67,7 @@ class Coordinator:
 
     def _begin_turn(self, alone: str = "") -> None:
         self._unpacker, self.answers = Unpacker(), {}
+        self._pool: Pool | None = None  # of the last pass
         self._silent: set[str] = set()
         self._left: set[str] = set()
         self._alone = alone  # why a node that is one of several must go by its own view
@@ -158,7 +159,8 @@ class Coordinator:
 
     def pool(self, own: Answer, own_look: Evidence, crashed: bool, meanwhile: Callable[[], None]) -> Evidence:
         """The evidence of the whole job, from the answers to the `Look` just posted and this node's own."""
-        me, size, before, pool = self.identity.node, self.identity.size, self.answers, Pool(self._unpacker)
+        me, size, before = self.identity.node, self.identity.size, self.answers
+        pool = self._pool = Pool(self._unpacker, self._pool)
         answers, log = {me: own}, self._led
 
         def take(node: str, answer: Answer) -> None:
@@ -226,7 +228,7 @@ class Coordinator:
 
     def end_turn(self, outcome: End | Rest) -> None:
         """A decision counts only if this node still leads."""
-        self.rested_at, self._wanted_at = self._waiting.now(), inf
+        self.rested_at, self._wanted_at, self._pool = self._waiting.now(), inf, None
         with contextlib.suppress(Abandoned):
             self.post(outcome)
             self.end = outcome if isinstance(outcome, End) else None

@@ -1,6 +1,7 @@
 """What a node shares of its evidence, and how the shares become the evidence of one job on one clock."""
 
 import time
+import zlib
 from collections.abc import Collection, Iterator
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from ..model.base import Source
 from ..model.collectives import Group
+from ..model.digests import EVERYONE, Digest
 from ..model.events import AnyEvent
 from ..model.evidence import FORMAT, Evidence, Series, Snapshot
 from ..model.gpus import Gpu
@@ -15,14 +17,22 @@ from ..model.nodes import Launch
 from ..model.packing import Unpacker, pack
 from ..model.processes import Descriptor, Process
 from ..model.threads import Polled
+from .folding import fold
 
 FULL_DETAIL_NODES = 64  # a larger job shares less of what no verdict depends on
 FEW_POINTS, FEW_FINISHED = 8, 1
 MOST_GAPS = 20
 
 
-def share(evidence: Evidence, nodes: int, history: bool) -> msgspec.Raw:
-    """`evidence` is one look at one node, in a job with so many nodes."""
+class _Sealed(msgspec.Struct):
+    """A share that need not be opened. The leader keeps them all until it has chosen, so they are compressed."""
+
+    digest: Digest | None = None
+    deflated: bytes = b""
+
+
+def share(evidence: Evidence, nodes: int, history: bool, digest: Digest | None = None) -> msgspec.Raw:
+    """What to send of one look at one node, in a job with so many nodes."""
     (snapshot,) = evidence.snapshots
     brief = nodes > FULL_DETAIL_NODES
     processes = tuple(_slim(process, brief) for process in snapshot.processes)
@@ -30,7 +40,8 @@ def share(evidence: Evidence, nodes: int, history: bool) -> msgspec.Raw:
     if brief:
         failed = {process.pid for process in processes if process.exit and process.exit.code}
         series = tuple(_thin(each) for each in series if each.metric == "steps" or each.pid in failed)
-    return msgspec.Raw(pack(replace(evidence, snapshots=(replace(snapshot, processes=processes),), history=series)))
+    packed = pack(replace(evidence, snapshots=(replace(snapshot, processes=processes),), history=series))
+    return msgspec.Raw(msgspec.json.encode(_Sealed(digest, zlib.compress(packed))) if digest else packed)
 
 
 def _slim(process: Process, brief: bool) -> Process:
@@ -71,8 +82,14 @@ def _thin(series: Series) -> Series:
 class Pool:
     """One pass over the job, put together share by share."""
 
-    def __init__(self, unpacker: Unpacker) -> None:
+    def __init__(self, unpacker: Unpacker, earlier: "Pool | None" = None) -> None:
+        """`earlier` is the pass before, whose evidence is given any node that turns out to matter in this one."""
         self.nodes: set[str] = set()
+        self._earlier = earlier
+        self._digests: dict[str, Digest] = {}
+        self._sealed: dict[str, tuple[bytes, float]] = {}
+        self._all_have_digests = True
+        self._snapshot = Snapshot()
         self._unpacker = unpacker
         self._processes: list[Process] = []
         self._groups: dict[str, Group] = {}
@@ -86,12 +103,32 @@ class Pool:
     def add(self, node: str, shared: msgspec.Raw, ahead_s: float = 0.0) -> None:
         """`ahead_s` is how far that node's clock is ahead of ours. A share that cannot be read is left out."""
         try:
-            evidence = self._unpacker.unpack(shared)
+            sealed = _open(shared)
         except msgspec.DecodeError:
+            return
+        self.nodes.add(node)
+        if sealed.digest is None:
+            self._all_have_digests = False
+            self._unpack(node, shared, ahead_s)
+        else:
+            self._digests[node], self._sealed[node] = sealed.digest, (sealed.deflated, ahead_s)
+
+    def _read(self, nodes: Collection[str]) -> None:
+        for node in sorted(self._sealed.keys() & nodes):
+            deflated, ahead_s = self._sealed.pop(node)
+            try:
+                self._unpack(node, zlib.decompress(deflated), ahead_s)
+            except zlib.error:
+                self.nodes.discard(node)
+
+    def _unpack(self, node: str, packed: bytes | msgspec.Raw, ahead_s: float) -> None:
+        try:
+            evidence = self._unpacker.unpack(packed)
+        except msgspec.DecodeError:
+            self.nodes.discard(node)
             return
         if ahead_s:
             _set_back(evidence, ahead_s)
-        self.nodes.add(node)
         for snapshot in evidence.snapshots:
             self._processes += snapshot.processes
             self._groups |= snapshot.groups
@@ -102,10 +139,36 @@ class Pool:
         self._sources |= evidence.sources
         self._history += evidence.history
 
+    def _read_those_that_matter(self) -> None:
+        """Open the shares that the verdict needs, and give their ranks the rest as twins."""
+        digests, earlier = self._digests, self._earlier
+        whole = {group for digest in digests.values() for group in digest.whole_groups}
+        busy = whole.union(*(digest.busy_groups for digest in digests.values()))
+        if EVERYONE in whole or not self._all_have_digests:
+            needed = set(digests)
+        else:
+            needed = {node for node, digest in digests.items() if self._has_moved(node) or _is_in(digest, whole)}
+        read, twins = fold(digests, busy, needed)
+        self._read(read)
+        if earlier:
+            earlier._read(read)
+            earlier._snapshot.processes, self._earlier = tuple(earlier._processes), None
+        if folded := {rank for ranks in twins.values() for rank in ranks}:
+            for process in self._processes:
+                process.twins = tuple(twins.get(process.rank, ())) if process.rank is not None else ()
+            for key, group in self._groups.items():
+                self._groups[key] = replace(group, ranks=tuple(rank for rank in group.ranks if rank not in folded))
+            self._gaps[""] = f"{len(folded):,} ranks wait just as others do, so their threads and GPUs are not listed."
+
+    def _has_moved(self, node: str) -> bool:
+        before = self._earlier._digests.get(node) if self._earlier else self._digests[node]
+        return before is None or before.trace != self._digests[node].trace
+
     def evidence(self, silent: Collection[str] = (), absent: int = 0, gaps: Collection[str] = ()) -> Evidence:
+        self._read_those_that_matter()
         # Answers come in any order, and a diagnosis must not depend on it.
         self._processes.sort(key=lambda process: (process.rank is None, process.rank or 0, process.node))
-        snapshot = Snapshot(
+        snapshot = self._snapshot = Snapshot(
             time=time.time(),
             processes=tuple(self._processes),
             groups=self._groups,
@@ -116,6 +179,13 @@ class Pool:
             launches=self._launches,
         )
         return Evidence(FORMAT, "run", (snapshot,), tuple(self._events), self._sources, tuple(self._history))
+
+
+_open = msgspec.json.Decoder(_Sealed).decode
+
+
+def _is_in(digest: Digest, groups: set[str]) -> bool:
+    return bool(groups) and any(group in groups for rank in digest.ranks for group, _ in rank.issued)
 
 
 def _set_back(evidence: Evidence, seconds: float) -> None:

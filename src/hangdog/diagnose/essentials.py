@@ -1,41 +1,105 @@
 """What a node that is only waiting for the others can leave out of its evidence, in a job too large to read whole.
 
 Most of any node is idle loader workers and library threads. They can matter only if a wait that could end up in a
-proof leads to them, so a node that has such a wait leaves out nothing.
+proof leads to them, so a node that has such a wait leaves out nothing. Its digest lets the leader skip it altogether.
 """
+
+import hashlib
 
 from msgspec.structs import replace
 
+from ..model.digests import EVERYONE, Digest, RankDigest
 from ..model.evidence import Evidence
+from ..model.gpus import load_of
 from ..model.processes import Process
-from .job import JobIndex
-from .proof.releasers import COMMUNICATE, INTERRUPT, Could, Releasers, is_parked
+from .job import Actor, JobIndex
+from .proof.assumptions import Assumption, Basis
+from .proof.graph import Graph, Wait
+from .proof.releasers import COMMUNICATE, Answer, Releasers, is_parked
+from .proof.verdict import ways_out
 from .proof.waits import build_graph
 
-_NEEDS = (COMMUNICATE, INTERRUPT)
+_BETWEEN_RANKS = ("collective", "p2p", "rendezvous")
 
 
-def essentials(evidence: Evidence) -> Evidence:
-    """`evidence` is one look at one node."""
-    job = JobIndex(evidence)
-    if not _only_waits_for_others(job):
-        return evidence
-    processes = tuple(_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
-    return replace(evidence, snapshots=(replace(job.now, processes=processes),))
-
-
-def _only_waits_for_others(job: JobIndex) -> bool:
+def essentials(evidence: Evidence) -> tuple[Evidence, Digest]:
+    """What to share of one look at one node, and its digest."""
+    job = JobIndex(_without_other_nodes(evidence))
+    answers = _not_ruled_out(job)
+    graph = build_graph(job, two_looks=False, also=[actor for actor, _ in answers])
     ranks = [root for root in job.roots if root.process.rank is not None]
+    digest = _demands(job, graph)
+    only_waits = all(graph.waits[root].kind in _BETWEEN_RANKS and not root.process.handles_children for root in ranks)
+    settled = all(graph.waits[each].may_move_because or graph.waits[each].kind == "child" for each, _ in answers)
+    if not (ranks and only_waits and settled):
+        return evidence, digest
+    if not digest.whole_groups and not evidence.events and not any(map(_has_failed, job.now.processes)):
+        beside = sorted({f"{actor.role} {answer}" for actor, answer in answers}), job.now.gaps
+        digest.ranks = tuple(_rank_digest(job, root, graph.waits[root], beside) for root in ranks)
+        digest.trace = _hash([_trace(root) for root in ranks])
+    processes = tuple(_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
+    return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=processes),)), digest
+
+
+def _without_other_nodes(evidence: Evidence) -> Evidence:
+    """Only this node's own waits are wanted, and to follow them to every other rank would take as long as a verdict."""
+    look = evidence.snapshots[-1]
+    ranks = tuple(process.rank for process in look.processes if process.rank is not None)
+    groups = {key: replace(group, ranks=ranks) for key, group in look.groups.items()}
+    return replace(evidence, snapshots=(replace(look, groups=groups),))
+
+
+def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Answer]]:
+    """The threads that no fact keeps from joining a collective or ending a process."""
     releasers = Releasers(job, two_looks=False)
-    side = (each for root in ranks for each in job.active(root.process)[1:])
-    able = [each for each in side if any(isinstance(releasers.could(each, need), Could) for need in _NEEDS)]
-    graph = build_graph(job, two_looks=False, also=able)
-    return (
-        bool(ranks)
-        and all(graph.waits[root].kind in ("collective", "p2p", "rendezvous") for root in ranks)
-        and not any(root.process.handles_children for root in ranks)
-        and all(graph.waits[each].may_move_because for each in able)
+    side = (each for process in job.ranks.values() for each in job.active(process) if not each.is_main)
+    answers = [*ways_out(job, releasers), *((each, releasers.could(each, COMMUNICATE)) for each in side)]
+    return [(who, why) for who, why in answers if not (isinstance(why, Assumption) and why.basis is Basis.FACT)]
+
+
+def _demands(job: JobIndex, graph: Graph) -> Digest:
+    """A digest of what this node's waits need of the others."""
+    memberships = [each for process in job.now.processes for each in process.memberships]
+    waits = (wait for node, wait in graph.waits.items() if isinstance(node, Actor) and wait.kind in _BETWEEN_RANKS)
+    whole = {wait.group or EVERYONE for wait in waits if not (wait.operation and wait.operation.seq)}
+    whole.update(each.group for each in memberships if any(operation.p2p for operation in each.pending))
+    sockets = (each for process in job.now.processes for each in (process.descriptors or {}).values())
+    if any(each.unsent or each.retries for each in sockets):  # only the other nodes' sockets say whose address that is
+        whole.add(EVERYONE)
+    return Digest(busy_groups=tuple({each.group for each in memberships if each.pending}), whole_groups=tuple(whole))
+
+
+def _has_failed(process: Process) -> bool:
+    ended_badly = process.exit is not None and (process.rank is not None or process.exit.code != 0)
+    return ended_badly or any(error.kind != "logged" for error in process.errors)
+
+
+def _rank_digest(job: JobIndex, root: Actor, wait: Wait, beside: object) -> RankDigest:
+    process, progress = root.process, root.process.progress
+    pending = [(each.group, op) for each in process.memberships for op in each.pending]
+    likeness = (
+        (wait.what, wait.group, wait.may_move_because, [why.name for why, _ in wait.exclusions], root.thread.stack),
+        [(group, op.seq, op.name, op.sizes, op.stack, op.novel, op.timed_out) for group, op in pending],
+        progress and (progress.steps, progress.phase, [replace(each, startup_s=0.0) for each in progress.loaders]),
+        [
+            (load_of(gpu), gpu.fault, gpu.uncorrected_ecc, gpu.silent)
+            for gpu in job.now.gpus
+            if gpu.uuid in process.gpus
+        ],
+        ([(error.type, error.steps) for error in process.errors], process.alarm, beside),
     )
+    issued = tuple((each.group, each.issued if each.recorded else None) for each in process.memberships)
+    return RankDigest(process.rank or 0, _hash(likeness), issued)
+
+
+def _trace(root: Actor) -> object:
+    thread, process = root.thread, root.process
+    counts = process.progress and process.progress.steps, [each.issued for each in process.memberships]
+    return thread.stack, thread.state == "R" or thread.switches, counts, [each.tid for each in process.threads]
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
 
 
 def _is_idle(job: JobIndex, process: Process) -> bool:

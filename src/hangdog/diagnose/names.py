@@ -28,7 +28,7 @@ def process_name(job: JobIndex, process: Process) -> str:
 
 
 def ranks_name(processes: Iterable[Process]) -> str:
-    return name_ranks(process.rank for process in processes if process.rank is not None)
+    return name_ranks(rank for process in processes for rank in process.ranks)
 
 
 def thread_name(job: JobIndex, actor: Actor) -> str:

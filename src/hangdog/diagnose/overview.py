@@ -9,7 +9,7 @@ from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Finding, MergedStack, Position
 from .job import Actor, JobIndex
-from .names import ending_text, location, process_name, thread_name
+from .names import ending_text, location, process_name, ranks_name, thread_name
 from .proof.graph import Graph, Wait
 from .rules.calls import call_site
 
@@ -31,10 +31,14 @@ def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Posi
     for root in job.roots:
         wait, rank = graph.waits[root], root.process.rank
         alike[root if rank is None else (doing(wait), call_site(root, wait), rank in blamed)].append(root)
-    groups = sorted(alike.values(), key=lambda each: (each[0].process.rank not in blamed, len(each)))
+    groups = sorted(alike.values(), key=lambda each: (each[0].process.rank not in blamed, _count(each)))
     found = _departed(job, blamed)
     found += [_position(job, graph, actors, actors[0].process.rank in blamed) for actors in groups[:MOST_POSITIONS]]
     return ((_on_the_chain(job, graph, finding, found) if finding else []) + found)[:MOST_POSITIONS]
+
+
+def _count(actors: list[Actor]) -> int:
+    return sum(1 + len(each.process.twins) for each in actors)
 
 
 def _departed(job: JobIndex, blamed: set[int]) -> list[Position]:
@@ -57,7 +61,7 @@ def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -
     first = actors[0]
     wait = graph.waits[first]
     stack = call_site(first, wait)
-    ranks = sorted(a.process.rank for a in actors if a.is_main and a.process.rank is not None)
+    ranks = sorted(rank for each in actors if each.is_main for rank in each.process.ranks)
     frame, call = next(iter(users(stack) or stack), None), libraries.call_on(stack)
     return Position(
         who=name_ranks(ranks) if ranks else thread_name(job, first),
@@ -81,7 +85,7 @@ def merged_stacks(job: JobIndex, graph: Graph, most: int | None = MOST_STACKS) -
     return [
         MergedStack(
             who=_who(job, actors),
-            threads=len(actors),
+            threads=_count(actors),
             doing=doing(graph.waits[actors[0]]) if actors[0] in graph.waits else "",
             frames=[location(job, frame) for frame in actors[0].thread.stack],
         )
@@ -91,7 +95,7 @@ def merged_stacks(job: JobIndex, graph: Graph, most: int | None = MOST_STACKS) -
 
 def _who(job: JobIndex, actors: list[Actor]) -> str:
     if all(actor.is_main and actor.process.rank is not None for actor in actors):
-        return name_ranks(actor.process.rank for actor in actors if actor.process.rank is not None)
+        return ranks_name(actor.process for actor in actors)
     named = actors[:MOST_PROCESSES_NAMED]
     names = ", ".join(dict.fromkeys(thread_name(job, actor) for actor in named))
     return names + (f" and {len(actors) - len(named)} more" if len(actors) > len(named) else "")

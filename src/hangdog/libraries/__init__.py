@@ -5,9 +5,8 @@ A library is known by its package, which is what follows the import root in a fi
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import TypeVar
 
 from ..model.base import Frame, Stack
 from ..model.causes import Cause
@@ -33,11 +32,8 @@ from . import (
     transformers,
 )
 from .base import Call, Library, Meaning, Message, Role
+from .base import once_per_stack as once_per_stack
 from .paths import installed_path, is_standard, module_path, package_of
-
-T = TypeVar("T")
-
-MOST_REMEMBERED = 512
 
 # One that is built on another comes before it.
 _MODULES = (
@@ -50,21 +46,6 @@ TELLING_MODULES = [module for library in LIBRARIES for module in library.modules
 _PACKAGES = {package_of(package) for library in LIBRARIES for package in library.packages}
 _UNNAMED_THREADS = [pair for library in LIBRARIES for pair in library.unnamed_threads.items()]
 _ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
-
-
-def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
-    """Caches by identity: like ranks of a large job share one stack, and even hashing it for each takes too long."""
-    known: dict[int, tuple[Stack, T]] = {}  # holding the stack keeps its id from being used again
-
-    @functools.wraps(function)
-    def remembering(stack: Stack) -> T:
-        if (found := known.get(id(stack))) is None:
-            if len(known) >= MOST_REMEMBERED:
-                known.clear()
-            found = known[id(stack)] = (stack, function(stack))
-        return found[1]
-
-    return remembering
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,15 +1,36 @@
 """The terms in which a module of this package declares what is known of a library."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeVar
 
 from ..model.base import Frame, Stack
 from ..model.causes import Cause
 from ..model.processes import Process
 from ..model.threads import Thread
 from .paths import module_path
+
+T = TypeVar("T")
+
+MOST_REMEMBERED = 512
+
+
+def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
+    """Caches by identity: like ranks of a large job share one stack, and even hashing it for each takes too long."""
+    known: dict[int, tuple[Stack, T]] = {}  # holding the stack keeps its id from being used again
+
+    @functools.wraps(function)
+    def remembering(stack: Stack) -> T:
+        if (found := known.get(id(stack))) is None:
+            if len(known) >= MOST_REMEMBERED:
+                known.clear()
+            found = known[id(stack)] = (stack, function(stack))
+        return found[1]
+
+    return remembering
 
 
 class Code:

@@ -3,7 +3,7 @@
 from ..model.base import Stack
 from ..model.processes import Process
 from . import cpython
-from .base import Code, Library, Meaning, Message, Role
+from .base import Code, Library, Meaning, Message, Role, once_per_stack
 
 DATALOADER = Code("torch/utils/data/dataloader.py")
 AWAITS_BATCH = Code(DATALOADER.path, "_get_data", "_try_get_data", "_get_batch")
@@ -27,6 +27,7 @@ _LOOPS = (
 )
 
 
+@once_per_stack
 def awaits_work(stack: Stack) -> bool:
     """Whether this is a loader's worker or pin-memory thread between batches."""
     for index, frame in enumerate(stack):
@@ -35,6 +36,7 @@ def awaits_work(stack: Stack) -> bool:
     return False
 
 
+@once_per_stack
 def runs_worker(stack: Stack) -> bool:
     """Whether this is the main thread of a loader's worker."""
     return any(frame.function == "_worker_loop" for frame in stack)

@@ -139,7 +139,16 @@ class Process(Record):
     exit: Exit | None = None
     seen: float = 0.0  # in a log: where its threads are shown, as in `Event.time`
     quotes: tuple[Quote, ...] = ()
+    twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out
 
     @property
     def main(self) -> Thread | None:
-        return next((thread for thread in self.threads if thread.tid == self.pid), None)
+        for thread in self.threads:
+            if thread.tid == self.pid:
+                return thread
+        return None
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """Its own rank, if it has one, and those that it stands for."""
+        return () if self.rank is None else (self.rank, *self.twins)

@@ -63,8 +63,8 @@ class Member:
         tracker, size = self.tracker, self.cluster.identity.size
         answer = Answer(attempt=self.restarts.attempt, timed_out=tracker.has_timed_out)
         if own and size > 1:
-            own = self.life.compute(essentials, own) if size > FULL_DETAIL_NODES else own
-            answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed)
+            own, digest = self.life.compute(essentials, own) if size > FULL_DETAIL_NODES else (own, None)
+            answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed, digest)
         answer.progress = self.poll()
         answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved
         return answer

@@ -57,7 +57,7 @@ class _Trial:
         self._graph, self._roots = graph, roots
         self._facts = {Assumption.NO_OUTSIDER}
         self._ways_out: dict[Actor, Answer] = {}
-        for actor, answer in _ways_out(job, releasers):
+        for actor, answer in ways_out(job, releasers):
             if isinstance(answer, Assumption) and answer.basis is Basis.FACT:
                 self._facts.add(answer)
             else:
@@ -123,7 +123,7 @@ def _made(waits: dict[Node, Wait], starts: list[Actor], within: set[Node] | None
     return made
 
 
-def _ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answer]]:
+def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answer]]:
     """Every thread of the job, with whether it could end or replace a stuck part."""
     parents = {id(parent): parent for root in job.roots if (parent := job.parent(root.process))}
     above = {id(each) for parent in parents.values() for each in (parent, *job.ancestors(parent))}

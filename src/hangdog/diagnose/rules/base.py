@@ -74,7 +74,7 @@ def blame(
     return Finding(
         cause=cause,
         summary=sentence(summary),
-        ranks=sorted({rank for process in culprits if (rank := job.rank_of(process)) is not None}),
+        ranks=sorted({rank for each in culprits for rank in (job.rank_of(each), *each.twins) if rank is not None}),
         processes=[reference(job, process) for process in culprits[:MOST_PROCESSES]],
         locations=locations,
         evidence=[sentence(line) for line in evidence if line],

@@ -1,6 +1,7 @@
 """Ranks, grouped by the call that they wait in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ... import libraries
 from ...libraries import c10d, torch_core, users
@@ -24,6 +25,10 @@ class RanksAtCall:
     @property
     def processes(self) -> list[Process]:
         return [root.process for root in self.roots]
+
+    @cached_property
+    def count(self) -> int:
+        return sum(len(root.process.ranks) or 1 for root in self.roots)
 
     @property
     def who(self) -> str:
@@ -63,4 +68,4 @@ def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
         if (group := groups.get(key)) is None:
             group = groups[key] = RanksAtCall(wait, stack, [])
         group.roots.append(root)
-    return sorted(groups.values(), key=lambda each: (len(each.roots), min(p.rank or 0 for p in each.processes)))
+    return sorted(groups.values(), key=lambda each: (each.count, min(p.rank or 0 for p in each.processes)))

@@ -116,9 +116,9 @@ def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tu
     """The calls to blame, and why."""
     for first, condition in guarded.items():
         return list(guarded), f"the call on {first.who} is under a condition on the rank, at {short(condition)}"
-    fewest = [each for each in calls if len(each.roots) == len(calls[0].roots)]
+    fewest = [each for each in calls if each.count == calls[0].count]
     if len(fewest) < len(calls):
-        return fewest, f"{fewest[0].who} {'is' if len(fewest[0].roots) == 1 else 'are'} in the minority"
+        return fewest, f"{fewest[0].who} {'is' if fewest[0].count == 1 else 'are'} in the minority"
     novel = [each for each in calls if each.wait.operation and each.wait.operation.novel]
     if 0 < len(novel) < len(calls):
         return novel, f"{novel[0].who} had never made this call at this point before"
@@ -126,7 +126,7 @@ def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tu
 
 
 def _waits_in(call: RanksAtCall) -> str:
-    return f"{call.who} {'waits' if len(call.roots) == 1 else 'wait'} in {call.what}{at(call.stack)}"
+    return f"{call.who} {'waits' if call.count == 1 else 'wait'} in {call.what}{at(call.stack)}"
 
 
 def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:

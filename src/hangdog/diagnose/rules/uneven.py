@@ -89,7 +89,7 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
     broke = loader.state == "left" and loader.served != loader.length
     count = _batches_run(loader, ahead, broke)
     summary = f"{who} left the {'training' if training else 'validation'} loop after {count} batches; "
-    summary += f"{others} {_state(ahead, count, several=len(rest) > 1)}"
+    summary += f"{others} {_state(ahead, count, several=len(rest) > 1 or bool(other.twins))}"
     lengths = f"the loader has {loader.length} batches on rank {process.rank} and {ahead.length} on rank {other.rank}"
     evidence = [
         lengths if loader.length and ahead.length and loader.length != ahead.length else None,
