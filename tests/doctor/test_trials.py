@@ -67,8 +67,14 @@ def after(*steps, cut_at=None):
 def test_real_torch_passes_on_loopback_whatever_interface_the_job_names(site, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     checks = run()
-    assert [checks[name].status for name in ("torch", "openmp", "loader", "gloo")] == ["pass"] * 4
+    assert [checks[name].status for name in ("torch", "openmp", "loader", "gloo", "recorder")] == ["pass"] * 5
     assert "omp" in checks["openmp"].evidence[0]
+
+
+def test_a_recorder_that_is_switched_off_is_a_warning(site, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    check = run()["recorder"]
+    assert (check.status, "gloo backend" in check.evidence[0]) == ("warn", True)
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,7 @@ def test_a_ring_that_sends_before_it_receives():
 def test_transfers_that_pair_up_are_no_deadlock():
     plain = [rank(0, entry("send 0->1", 6)), rank(1, entry("recv 1<-0", 6))]
     batched = [
-        rank(n, entry(f"send {n}->{1 - n}", 6), entry(f"recv {n}<-{1 - n}", 6), entry("coalesced", 6, is_p2p=True))
-        for n in (0, 1)
+        rank(n, entry(f"send {n}->{1 - n}", 6), entry(f"recv {n}<-{1 - n}", 6), entry("coalesced", 6)) for n in (0, 1)
     ]
     assert [diagnose(evidence(ranks)).verdict for ranks in (plain, batched)] == ["stalled", "stalled"]
 
@@ -160,7 +159,7 @@ def test_a_peer_is_named_by_its_place_in_the_group():
 
 
 def test_the_parts_of_a_finished_batch_are_not_left_pending():
-    batch = entry("send 0->1", 6), entry("recv 0<-1", 6), entry("coalesced", 6, is_p2p=True, done=True)
+    batch = entry("send 0->1", 6), entry("recv 0<-1", 6), entry("coalesced", 6, done=True)
     assert [each.name for each in rank(0, *batch, entry("recv 0<-1", 6)).memberships[0].pending] == ["recv 0<-1"]
 
 

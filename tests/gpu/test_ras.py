@@ -20,6 +20,10 @@ INCOMPLETE
   Missing communicator data from 1 rank
   The missing rank: 21 -- GPU 5 managed by process 905 on node 10.0.0.9
 
+DEAD
+  1 job process is considered dead (unreachable via the RAS network)
+  Process 906 on node 10.0.0.9 managing GPU 6
+
 Warnings
 ========
 
@@ -35,13 +39,15 @@ Warnings
 """
 SERVER = """
 import socket, sys
-server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])), reuse_port=True)
 print("ready", flush=True)
-client, _ = server.accept()
-print(client.recv(100), flush=True)
+while not (request := (client := server.accept()[0]).recv(100)):
+    client.close()
+print(request, flush=True)
 client.sendall(sys.argv[2].encode())
 """
-FOUND = [("unresponsive", 905, "10.0.0.9"), ("behind", 700, "10.0.0.7"), ("behind", 702, "10.0.0.7")]
+FOUND = [("unresponsive", 905, "10.0.0.9"), ("unresponsive", 906, "10.0.0.9")]
+FOUND += [("behind", 700, "10.0.0.7"), ("behind", 702, "10.0.0.7")]
 
 
 @contextlib.contextmanager
@@ -60,7 +66,15 @@ def test_those_behind_or_silent_are_named_and_one_that_is_ahead_is_not():
     port = free_port()
     with serving(port, port) as server:
         assert [(each.kind, each.pid, each.address) for each in nccl_ras.outliers([server.pid], "node0")] == FOUND
-        assert "STATUS" in server.stdout.readline()
+        assert "VERBOSE STATUS" in server.stdout.readline()
+
+
+def test_on_a_shared_port_we_call_until_our_own_process_answers_and_tell_the_others_nothing():
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        ours, *others = (stack.enter_context(serving(port, port)) for _ in range(3))
+        assert len(nccl_ras.outliers([ours.pid], "node0")) == len(FOUND)
+        assert [each.poll() for each in others] == [None, None]
 
 
 def test_another_jobs_service_and_the_jobs_other_ports_are_not_called():

@@ -29,10 +29,10 @@ ONE_PROCESS = """
 TWO_RANKS = """
     import ctypes, pickle, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
-    rank, world = dist.get_rank(), dist.distributed_c10d._world
+    rank = dist.get_rank()
     driver = ctypes.CDLL("libcuda.so.1")
     driver.use(rank)
-    world.pg_map[dist.group.WORLD] = ("nccl", None)
+    torch._C._distributed_c10d.Backend.name = lambda _: "nccl"
     entry = {{
         "process_group": ("0", ""), "collective_seq_id": 1, "state": "scheduled", "timeout_ms": 600_000,
         "profiling_name": "nccl:all_gather" if rank else "nccl:all_reduce", "time_created_ns": time.time_ns(),

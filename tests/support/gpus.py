@@ -33,13 +33,13 @@ def line(number):
     return Frame("/src/train.py", number, "main")
 
 
-def entry(name, seq, at=30, *, group="0", done=False, age_s=20, sizes=(1024,), **fields):
+def entry(name, seq, at=30, *, group="0", done=False, age_s=20, sizes=(1024,), backend="nccl", **fields):
     """As NCCL's Flight Recorder writes it."""
     frames = [(C10D, 3000, name.split()[0]), ("/src/train.py", at, "main")]
     return {
         "process_group": (group, ""),
         "collective_seq_id": seq,
-        "profiling_name": f"nccl:{name}",
+        "profiling_name": f"{backend}:{name}",
         "is_p2p": name.startswith(("send", "recv")),
         "input_sizes": [list(sizes)],
         "input_dtypes": ["Float"],

@@ -2,6 +2,7 @@
  *
  * Each call reads the file named by NVML_SCENARIO afresh. A line is "GPU.CALL VALUE", with GPU -1 for the driver.
  * The value "!N" makes the call return error N, and "block" holds it until the value changes.
+ * "@PATH" stands for what that file holds.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,6 +28,10 @@ static int find(int gpu, const char *call, char *value) {
             strcpy(value, line + length);
         }
     if (file) fclose(file);
+    if (found && value[0] == '@' && (file = fopen(value + 1, "r"))) {
+        found = fgets(value, LINE, file) != NULL;
+        fclose(file);
+    }
     return found;
 }
 

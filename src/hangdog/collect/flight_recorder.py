@@ -1,6 +1,19 @@
-"""Reads torch's Flight Recorder: which collectives a rank has issued, and which of them are unfinished."""
+"""Reads torch's Flight Recorder: which operations a rank has issued, and which of them are unfinished.
+
+The layout and its meaning depend on who wrote the entries:
+
+- torch 2.2 dumps a bare list. It and 2.3 know a group only by a number of the process's own, and have one counter
+  for collectives, sends and receives. In 2.4 a batch of transfers still advances the collectives' counter. Numbers
+  are then not comparable between ranks, and are dropped.
+- The older NCCL backend retires an operation that timed out, too. The parts of a batch are never updated: only the
+  entry that closes the batch has a state.
+- Gloo, while it recorded itself, left `state` at "scheduled" for good.
+- From 2.14 a hook records all other backends. It retires only what has succeeded, except on a backend that reports
+  no completion, such as MPI, where it retires each entry at once.
+"""
 
 import io
+import math
 import pickle
 import time
 from collections import defaultdict
@@ -14,15 +27,21 @@ from ..probe import wire
 FINISHED_KEPT = 6
 Entry = dict[str, Any]
 
+_SELF_RECORDING = ("nccl", "xccl")
+_BATCH_ENDS = {"coalesced": None, "ALLGATHER_coalesced": "all_gather", "REDUCE_SCATTER_coalesced": "reduce_scatter"}
+_EQUAL_INPUTS = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
 _NAMES = {
     "all_reduce_barrier": "barrier",
     "allreduce": "all_reduce",
     "allgather": "all_gather",
     "_all_gather_base": "all_gather",
     "_allgather_base": "all_gather",
+    "all_gather_single": "all_gather",
     "_reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
     "alltoall": "all_to_all",
     "alltoall_base": "all_to_all",
+    "all_to_all_single": "all_to_all",
 }
 
 
@@ -32,88 +51,160 @@ class _PlainData(pickle.Unpickler):
 
 
 def load_dump(data: bytes) -> Any:
-    """Unpickle with every global refused, so that the data can run no code."""
-    return _PlainData(io.BytesIO(data)).load()
+    """The dump, as a dictionary. Every global is refused, so that the data can run no code."""
+    dump = _PlainData(io.BytesIO(data)).load()
+    return {"version": "1.0", "entries": dump} if isinstance(dump, list) else dump
 
 
 def operation_name(recorded: str) -> str:
-    """`nccl:_all_gather_base` and `ALLGATHER` are both `all_gather`."""
+    """Our name for an operation: `nccl:_all_gather_base` and `ALLGATHER` are both `all_gather`."""
     name = recorded.rpartition(":")[2].lower()
     return _NAMES.get(name, name)
 
 
+def group_of(entry: Entry) -> str:
+    """torch's name for the entry's group or, up to 2.3, the process's own number for it."""
+    return str(entry["process_group"][0] if "process_group" in entry else entry["pg_id"])
+
+
+def backend_of(entry: Entry) -> str:
+    return str(entry["profiling_name"].partition(":")[0])
+
+
+def created_ns(entry: Entry) -> int:
+    return int(entry.get("time_created_ns") or entry.get("time_created_us", 0) * 1000)
+
+
+def collective_number(entry: Entry) -> int:
+    return int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
+
+
+def tells_completion(entries: list[Entry]) -> bool:
+    """False for a backend whose entries are retired as they are issued, so that none is ever seen unfinished."""
+    hooked = [
+        entry for entry in entries if entry.get("retired") and backend_of(entry) not in ("gloo", *_SELF_RECORDING)
+    ]
+    return not hooked or any(entry.get("state") == "completed" for entry in hooked)
+
+
 def memberships(entries: list[Entry], now_ns: int | None = None) -> Iterator[Membership]:
-    """One rank's entries, by torch's name for each group. `now_ns` is when they were dumped."""
+    """One rank's entries in one recorder, under `group_of`. `now_ns` is when they were dumped."""
     now_ns = time.time_ns() if now_ns is None else now_ns
+    entries = _with_batches_settled(entries)
+    novel = _novel(entries)
     by_group = defaultdict(list)
     for entry in entries:
-        by_group[str(entry["process_group"][0])].append(entry)
-    pending_ids = {id(entry) for entry in entries if not _finished(entry)} - _in_finished_batches(entries)
-    novel = _novel(entries, pending_ids)
+        by_group[group_of(entry)].append(entry)
     for name, own in by_group.items():
-        finished = [entry for entry in own if id(entry) not in pending_ids][-FINISHED_KEPT:]
+        numbered = not _counts_transfers(own)
+        finished = [entry for entry in own if _is_finished(entry)][-FINISHED_KEPT:]
+        pending = (entry for entry in own if not _is_finished(entry))
         yield Membership(
             group=name,
-            issued=max(_seq(entry) for entry in own),
-            pending=tuple(_operation(entry, now_ns, novel[id(entry)]) for entry in own if id(entry) in pending_ids),
-            finished=tuple(_operation(entry, now_ns, None) for entry in finished),
+            issued=max(map(collective_number, own)) if numbered else None,
+            pending=tuple(_operation(entry, now_ns, numbered, novel[id(entry)]) for entry in pending),
+            finished=tuple(_operation(entry, now_ns, numbered, None) for entry in finished),
             issuers=tuple(sorted({ident for entry in own if (ident := _thread(entry)) is not None})),
         )
 
 
-def _finished(entry: Entry) -> bool:
-    # Gloo leaves `state` at "scheduled" for good. NCCL also retires an operation that timed out.
-    if entry["profiling_name"].startswith("gloo"):
-        return bool(entry.get("retired"))
-    return bool(entry.get("state") == "completed")
+def _recorded_name(entry: Entry) -> str:
+    return str(entry["profiling_name"].rpartition(":")[2])
 
 
-def _in_finished_batches(entries: list[Entry]) -> set[int]:
-    """The parts of a coalesced NCCL call have no state of their own: only the entry that closes the batch has."""
-    closed, parts = {}, set()
-    for entry in reversed(entries):
-        batch = (entry["process_group"][0], _seq(entry))
-        if entry["profiling_name"] == "nccl:coalesced" or _finished(entry):
-            closed[batch] = entry["profiling_name"] == "nccl:coalesced" and _finished(entry)
-        elif closed.get(batch):
-            parts.add(id(entry))
-    return parts
+def _is_transfer(entry: Entry) -> bool:
+    return _recorded_name(entry).startswith(("send", "recv"))
 
 
-def _novel(entries: list[Entry], pending_ids: set[int]) -> dict[int, bool]:
+def _is_finished(entry: Entry) -> bool:
+    return bool(
+        entry.get("state") == "completed" or (entry.get("retired") and backend_of(entry) not in _SELF_RECORDING)
+    )
+
+
+def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
+    """The entries, with each batch's state on its sends and receives, and its collectives as a single entry."""
+    settled: list[Entry] = []
+    for entry in entries:
+        name = _recorded_name(entry)
+        if name not in _BATCH_ENDS:
+            settled.append(entry)
+            continue
+        parts = _take_parts(settled, entry)
+        state = {"state": entry.get("state"), "retired": entry.get("retired"), "batched": True}
+        settled += [part | state for part in parts if _is_transfer(part)]
+        collectives = [part for part in parts if not _is_transfer(part)]
+        if collectives or not (parts or entry.get("p2p_seq_id")) or _BATCH_ENDS[name]:
+            whole = _BATCH_ENDS[name] or (_recorded_name(collectives[0]) if collectives else name)
+            settled.append(entry | {"profiling_name": f"{backend_of(entry)}:{whole}", "input_sizes": ()})
+        elif not parts:  # they have dropped out of the recorder
+            settled.append(entry | state | {"profiling_name": f"{backend_of(entry)}:send or recv"})
+    return settled
+
+
+def _take_parts(settled: list[Entry], end: Entry) -> list[Entry]:
+    """Removes the parts of the batch that `end` closes, and gives them. They share its numbers."""
+    batch = (collective_number(end), end.get("p2p_seq_id"))
+    parts: list[Entry] = []
+    others: list[Entry] = []
+    while settled and len(others) < FINISHED_KEPT:  # another thread may have issued a few in between
+        entry = settled.pop()
+        same = group_of(entry) == group_of(end) and (collective_number(entry), entry.get("p2p_seq_id")) == batch
+        (parts if same and not _is_finished(entry) and "batched" not in entry else others).append(entry)
+    settled += reversed(others)
+    return parts[::-1]
+
+
+def _counts_transfers(entries: list[Entry]) -> bool:
+    """Whether a send or a receive has advanced a group's count of collectives."""
+    numbers = [collective_number(entry) for entry in entries]
+    return any(
+        _is_transfer(entry) and ("seq_id" in entry or (index > 0 and numbers[index] == numbers[index - 1] + 1))
+        for index, entry in enumerate(entries)
+    )
+
+
+def _novel(entries: list[Entry]) -> dict[int, bool]:
     """For each unfinished entry, whether its call never finished after the call that came before it."""
     seen: set[object] = set()
     novel = {}
     previous = None
     for entry in entries:
-        call = (entry["process_group"][0], entry["profiling_name"], _frames(entry))
-        if id(entry) in pending_ids:
-            novel[id(entry)] = (previous, call) not in seen
-        else:
+        call = (group_of(entry), entry["profiling_name"], _frames(entry))
+        if _is_finished(entry):
             seen.add((previous, call))
+        else:
+            novel[id(entry)] = (previous, call) not in seen
         previous = call
     return novel
 
 
-def _operation(entry: Entry, now_ns: int, novel: bool | None) -> Operation:
-    shapes = zip(entry.get("input_dtypes") or (), entry.get("input_sizes") or (), strict=False)
+def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) -> Operation:
+    shapes = entry.get("input_sizes") or []
+    types = entry.get("input_dtypes") or [""] * len(shapes)
+    seq = collective_number(entry) if numbered else 0
     return Operation(
-        seq=_seq(entry),
+        seq=int(entry.get("p2p_seq_id") or collective_number(entry)) if _is_transfer(entry) else seq,
         name=operation_name(entry["profiling_name"]),
-        sizes=", ".join(f"{dtype}{list(shape)}" for dtype, shape in shapes),
-        p2p=bool(entry.get("is_p2p")),
-        on_gpu=entry["profiling_name"].startswith("nccl"),
+        sizes=", ".join(f"{dtype}{list(shape)}" for dtype, shape in zip(types, shapes, strict=False)),
+        elements=_elements(shapes) if _recorded_name(entry) in _EQUAL_INPUTS else None,
+        p2p=_is_transfer(entry),
+        batched="batched" in entry,
+        on_gpu=backend_of(entry).startswith(_SELF_RECORDING),
         thread=_thread(entry),
-        age_s=max(0.0, (now_ns - entry["time_created_ns"]) / 1e9) if entry.get("time_created_ns") else None,
+        age_s=max(0.0, (now_ns - created_ns(entry)) / 1e9) if created_ns(entry) else None,
         timeout_s=entry["timeout_ms"] / 1000 if entry.get("timeout_ms") else None,
-        timed_out=bool(entry.get("retired")) and not _finished(entry),
+        timed_out=bool(entry.get("retired")) and not _is_finished(entry),
         stack=_frames(entry),
         novel=novel,
     )
 
 
-def _seq(entry: Entry) -> int:
-    return int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
+def _elements(shapes: list[list[int]]) -> int | None:
+    """Of the one input. The bounds keep a damaged dump from asking for a huge number."""
+    plausible = len(shapes) == 1 and len(shapes[0]) <= 64 and all(0 <= int(size) < 2**40 for size in shapes[0])
+    count = math.prod(map(int, shapes[0])) if plausible else None
+    return count if count is not None and count < 2**63 else None
 
 
 def _thread(entry: Entry) -> int | None:

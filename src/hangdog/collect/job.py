@@ -20,6 +20,7 @@ from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
 from ..probe import wire
 from . import answers, notes, procfs, signalled, sockets
+from .groups import unseen_backends
 from .probes import Message, Probes
 from .procfs import KernelView
 from .ranks import assign_ranks
@@ -71,7 +72,7 @@ class JobReader:
         processes = {pid: view.process for pid, view in views.items()}
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
-        gaps = self._gaps(mains.keys() - read.keys(), views.values())
+        gaps = (*self._gaps(mains.keys() - read.keys(), views.values()), *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
     def _add_outside_view(self, process: Process, gave_no_answer: bool, stalled: bool) -> None:

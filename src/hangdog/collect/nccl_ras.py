@@ -14,17 +14,18 @@ from ..model.events import NcclOutlier
 from . import procfs
 
 DEFAULT_PORT = "28028"
-ACCEPT_S = 1.0
+ACCEPT_S = 3.0
+MOST_CALLS = 48  # one of eight listeners is missed once in 600 times
 ANSWER_S = 3
 LONGEST_ANSWER = 1 << 20
 MOST_OUTLIERS = 32
 
 _COUNT = re.compile(r"launched up to operation (\d+)|not launched any operations")
-_PROCESS = re.compile(r"managed by process (\d+) on node (\S+)")
+_PROCESS = re.compile(r"(?:managed by process|^\s*Process) (\d+) on node (\S+)")  # 2.24 and 2.25 use only the second
 
 
 def outliers(pids: Collection[int], node: str) -> list[NcclOutlier]:
-    """Empty where none of these processes serves it."""
+    """The processes that are behind or do not answer. Empty where none of `pids` serves RAS."""
     with contextlib.suppress(OSError, psutil.Error):
         servers = [(psutil.Process(pid), address) for pid in pids for address in _listening(pid)]
         if servers:
@@ -46,26 +47,45 @@ def _listening(pid: int) -> Iterator[tuple[str, int]]:
 
 
 def _ask(address: tuple[str, int], servers: list[psutil.Process]) -> str:
-    with socket.create_connection(address, ACCEPT_S) as channel:
-        # Jobs on one node can share the port, so nothing is sent until one of ours has taken the call.
-        ours, until = channel.getsockname()[:2], time.monotonic() + ACCEPT_S
-        while not any(each.raddr == ours for server in servers for each in server.net_connections("tcp")):
-            if time.monotonic() > until:
-                return ""
-            time.sleep(0.05)
-        channel.sendall(b"TIMEOUT %d\nSTATUS\n" % (ANSWER_S - 1))
-        answer, until = b"", time.monotonic() + ANSWER_S
-        with contextlib.suppress(TimeoutError):
-            while len(answer) < LONGEST_ANSWER and (left := until - time.monotonic()) > 0:
-                channel.settimeout(left)
-                if not (part := channel.recv(1 << 16)):
-                    break
-                answer += part
-        return answer.decode(errors="replace")
+    """The report of one of `servers`, or nothing if none of them takes a call.
+
+    All processes on a node share the port, other jobs' too, and the kernel picks one for each call. So nothing is sent
+    until one of ours has taken it. With one supervisor for each rank, that takes several calls.
+    """
+    until = time.monotonic() + ACCEPT_S
+    for _ in range(MOST_CALLS):
+        with socket.create_connection(address, ACCEPT_S) as channel:
+            if _is_taken(channel, servers):
+                return _report(channel)
+        if time.monotonic() > until:
+            break
+    return ""
+
+
+def _is_taken(channel: socket.socket, servers: list[psutil.Process]) -> bool:
+    ours = channel.getsockname()[:2]
+    for pause_s in (0.005, 0.05):
+        time.sleep(pause_s)
+        if any(each.raddr == ours for server in servers for each in server.net_connections("tcp")):
+            return True
+    return False
+
+
+def _report(channel: socket.socket) -> str:
+    # The plain report leaves out a minority of more than 10 ranks, or of more than a quarter.
+    channel.sendall(b"TIMEOUT %d\nVERBOSE STATUS\n" % (ANSWER_S - 1))
+    answer, until = b"", time.monotonic() + ANSWER_S
+    with contextlib.suppress(TimeoutError):
+        while len(answer) < LONGEST_ANSWER and (left := until - time.monotonic()) > 0:
+            channel.settimeout(left)
+            if not (part := channel.recv(1 << 16)):
+                break
+            answer += part
+    return answer.decode(errors="replace")
 
 
 def parse(text: str) -> list[NcclOutlier]:
-    """Each paragraph is about one communicator, and lists only the processes in the minority."""
+    """The outliers in a report. Each paragraph is about one communicator, and lists only its minority."""
     found: dict[tuple[int, str], NcclOutlier] = {}
     for paragraph in re.split(r"\n\s*\n|\n(?=\s*Communicator ranks have different)", text):
         counts = [int(count or 0) for count in _COUNT.findall(paragraph)]

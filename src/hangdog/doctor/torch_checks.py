@@ -1,9 +1,11 @@
 """What the trials in the job's own torch show."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 
+from ..collect.groups import unseen_in
 from ..libraries.nvidia import NO_P2P
 from ..model.checks import Check
 from .limits import ENLARGE_SHM
@@ -47,7 +49,28 @@ def judge(trials: Trials, env: Mapping[str, str], has_gpus: bool) -> list[Check]
             checks += [Check(name, "warn", "This machine has GPUs, and torch sees none.", fix)] if has_gpus else []
         elif step or name != "peer-to-peer":  # that one takes two GPUs
             checks.append(_verdict(step or Step(name, "preparing", "starting"), trials))
-    return checks
+    return checks + _recorder(trials)
+
+
+def _recorder(trials: Trials) -> list[Check]:
+    """Whether the all-reduces that went through could be seen afterwards, as they would be in a watched job."""
+    steps = [step for name, step in trials.steps.items() if name.endswith("-recorder")]
+    gaps = [gap for step in steps for gap in _unseen(step)]
+    if gaps:
+        summary = "Some collectives cannot be seen, so a hang in them may be reported only as a stall."
+        fix = "Unset TORCH_NCCL_BLOCKING_WAIT and any recorder size of 0; upgrade whichever is older, hangdog or torch."
+        return [Check("recorder", "warn", summary, fix, gaps)]
+    backends = " and ".join(sorted(step.trial.removesuffix("-recorder") for step in steps))
+    return [Check("recorder", "pass", f"The Flight Recorder shows the all-reduce on {backends}.")] if steps else []
+
+
+def _unseen(step: Step) -> list[str]:
+    if step.state != "passed":
+        return [f"The groups could not be read: {step.text}"]
+    told = json.loads(step.items[0])
+    dumps = told["recorders"].items()
+    told["recorders"] = {name: dump if isinstance(dump, str) else bytes.fromhex(dump["hex"]) for name, dump in dumps}
+    return unseen_in(told)
 
 
 def _verdict(step: Step, trials: Trials) -> Check:

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import sys
@@ -97,10 +98,21 @@ def one_rank(trial: str, backend: str, rank: int, size: int) -> None:
     dist.all_reduce(values)
     if not bool((values.cpu() == size * (size + 1) / 2).all()):
         raise ValueError(f"rank {rank} got the wrong sum")
+    if rank == 0:
+        attempt(f"{trial}-recorder", read_recorder)
     store.set(f"done{rank}", "")
     store.wait([f"done{other}" for other in range(size)])  # a rank that left early would fail the others
     if rank == 0:
         tell(trial, "passed", f"An all-reduce with world size {size} gave the right sum.")
+
+
+def read_recorder(trial: str) -> None:
+    """Tells what the probe would see of the all-reduce, for the parent to judge."""
+    recorders = runpy.run_path(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../probe/recorders.py"))
+    told = recorders["describe"](dump=True)
+    dumps = told["recorders"].items()
+    told["recorders"] = {name: {"hex": dump.hex()} if isinstance(dump, bytes) else dump for name, dump in dumps}
+    tell(trial, "passed", items=[json.dumps(told)])
 
 
 def peer_copies(trial: str, count: int) -> None:

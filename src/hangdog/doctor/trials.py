@@ -15,6 +15,8 @@ from typing import Literal
 
 import msgspec
 
+from ..probe import recorders
+
 _ON_LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -56,6 +58,8 @@ class Trials:
     def _follow(self, scratch: Path, until: float) -> None:
         env = {name: value for name, value in os.environ.items() if not _LEFT_OUT.fullmatch(name)}
         env |= _ON_LOOPBACK | {"PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": str(scratch), "CUDA_CACHE_PATH": str(scratch)}
+        if not env.keys() & set(recorders.SIZE_VARIABLES):  # as the probe would on an older torch
+            env |= dict.fromkeys(recorders.SIZE_VARIABLES, "2000")
         command = [self.python, str(Path(__file__).with_name("trial_program.py")), str(scratch)]
         with (scratch / "stderr").open("w+", errors="replace") as errors:
             pipe = subprocess.PIPE

@@ -1,5 +1,6 @@
 """The Gloo backend."""
 
+from ..model.collectives import BACKEND_THREAD
 from ..model.processes import Process
 from ..model.threads import Thread
 from .base import Library, Meaning, Message, Role
@@ -22,6 +23,17 @@ def _is_unnamed_loop(process: Process, thread: Thread) -> bool:
         return False
     alike = sum(each.name == thread.name and _polls(each) for each in process.threads)
     return alike * WORKERS_PER_GROUP <= sum(each.name.startswith("pt_gloo") for each in process.threads)
+
+
+def _may_be_unnamed_worker(process: Process, thread: Thread) -> bool:
+    """Releases that name none of Gloo's threads do not record its operations either."""
+    if (
+        thread.name != BACKEND_THREAD
+        or _polls(thread)
+        or any(each.name.startswith("pt_gloo") for each in process.threads)
+    ):
+        return False
+    return not all(each.recorded for each in process.memberships)
 
 
 LIBRARY = Library(
@@ -47,5 +59,5 @@ LIBRARY = Library(
             "network-unreachable",
         ),
     ),
-    unnamed_threads={_is_unnamed_loop: Role.HOUSEKEEPING},
+    unnamed_threads={_is_unnamed_loop: Role.HOUSEKEEPING, _may_be_unnamed_worker: Role.COMMUNICATION},
 )

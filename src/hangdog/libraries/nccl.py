@@ -1,6 +1,7 @@
 """The NCCL backend, and the CUDA driver beneath it."""
 
 from ..model.causes import Cause
+from ..model.collectives import BACKEND_THREAD
 from ..model.events import NcclTroubleKind
 from .base import Library, Meaning, Message, Role
 from .c10d import SAME_CALLS_FIX
@@ -41,6 +42,8 @@ LIBRARY = Library(
     name="NCCL",
     checked="torch 2.11 on an H100",
     native_threads={r"pt_nccl|NCCL |cuda[-\d]": Role.HOUSEKEEPING},
+    # torch 2.4 names neither its watchdog nor its heartbeat monitor, and nccl2 does not name its watchdog.
+    unnamed_threads={lambda _, thread: thread.name == BACKEND_THREAD: Role.HOUSEKEEPING},
     programs={"nvidia-smi": Role.UTILITY},
     messages=(
         Message(r"remote process exit|ncclRemoteError", Meaning.PEER_GONE),

@@ -2,19 +2,25 @@
 
 from .base import Quote, Record, Stack
 
+BACKEND_THREAD = "c10d backend"  # our name for an unnamed native thread that was started with a group
+
 
 class Group(Record):
+    """One backend of a process group. Where a group has two, each counts its operations by itself."""
+
     ranks: tuple[int, ...]  # global ranks; empty where the evidence does not say
     name: str = ""
-    backend: str = ""
+    backend: str = ""  # by its own name, such as `nccl2`
     timeout_s: float | None = None
 
 
 class Operation(Record):
-    seq: int
+    seq: int  # collectives are counted apart from sends and receives; 0 where there is no number to compare
     name: str  # as in torch.distributed, lower case and without the backend: all_reduce
     sizes: str = ""  # shapes and types of its input, as text to compare
+    elements: int | None = None  # of its input, where every member must give as many
     p2p: bool = False
+    batched: bool = False  # a send or a receive that has the state of its batch, so it may be over by itself
     on_gpu: bool = False  # queued on a stream, so the thread that issued it has gone on
     thread: int | None = None  # `Thread.ident` of the thread that issued it
     age_s: float | None = None
@@ -35,4 +41,5 @@ class Membership(Record):
     finished: tuple[Operation, ...] = ()  # the last few, oldest first
     issuers: tuple[int, ...] = ()  # `Thread.ident` of each thread that has issued one
     recorded: bool = True  # False: no Flight Recorder, so `pending` says nothing
+    unrecorded_because: str = ""  # set where the backend may have been used, and its recorder was asked for
     quotes: tuple[Quote, ...] = ()

@@ -1,34 +1,69 @@
-"""Reads torch.distributed: this process's rank, its groups, and the Flight Recorder. Nothing is wrapped that blocks."""
+"""Reads torch.distributed: this process's rank, its groups and their threads. Nothing is wrapped that blocks."""
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
-from . import hooks, page, stacks
+from . import hooks, page, recorders, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-C10D = "torch.distributed.distributed_c10d"
-RECORDER_SIZE = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")  # the old name and the new
+C10D = recorders.C10D
 RECORDER_ON_SINCE = (2, 13)  # the oldest in which we have seen it on by default
+NEWEST_KNOWN = (2, 16)  # whose recorders the tests have read
+
+_threads_before: dict[int, set[str]] = {}  # by the thread that is making a group
+_unnamed_threads: set[int] = set()
 
 
 def install() -> None:
-    hooks.after_import(C10D, lambda module: _joined(None, module._world.default_pg))  # before hangdog.watch()
-    hooks.after_import(C10D, lambda module: hooks.observe(module, "_update_default_pg", after=_joined))
-    hooks.after_import(C10D, lambda module: hooks.observe(module, "_process_group_name", _start_recorder))
+    hooks.after_import(C10D, _watch_groups)
     hooks.after_import("torch.distributed.algorithms.join", lambda m: hooks.observe(m.Join, "__enter__", _under_join))
 
 
+def _watch_groups(module: Any) -> None:
+    _joined(None, module._world.default_pg)  # before hangdog.watch()
+    hooks.observe(module, "_update_default_pg", after=_joined)
+    hooks.observe(module, "_process_group_name", _start_recorder)
+    if hasattr(module, "_register_process_group"):  # from 2.3
+        hooks.observe(module, "_check_valid_timeout", _before_backends)
+        hooks.observe(module, "_register_process_group", _after_backends)
+
+
 def _start_recorder(*_: object) -> None:
-    """Just before a group is made, so as to override nothing, and by the one name that this torch does not warn of."""
-    version = tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2])
-    if version < RECORDER_ON_SINCE and "rank" not in page.notes and not os.environ.keys() & set(RECORDER_SIZE):
+    """Switch it on just before a group is made, so as to override nothing, and by the name that this torch expects."""
+    recorders.note_settings()
+    is_set = os.environ.keys() & set(recorders.SIZE_VARIABLES)
+    if recorders.version() < RECORDER_ON_SINCE and "rank" not in page.notes and not is_set:
         renamed = hasattr(sys.modules["torch"]._C._distributed_c10d, "_dump_fr_trace")
-        os.putenv(RECORDER_SIZE[renamed], "2000")
+        os.putenv(recorders.SIZE_VARIABLES[renamed], "2000")
+
+
+def _before_backends(*_: object) -> None:
+    _threads_before[_thread.get_ident()] = set(os.listdir("/proc/self/task"))
+
+
+def _after_backends(*_: object) -> None:
+    """Note the threads that came with a group's backends. torch 2.4 names none, nor does nccl2 its watchdog."""
+    before = _threads_before.pop(_thread.get_ident(), None)
+    if before is not None:
+        _unnamed_threads.update(int(tid) for tid in os.listdir("/proc/self/task") if tid not in before)
+
+
+def _still_unnamed() -> list[int]:
+    """Those of the backends' threads that have kept the name that they inherited."""
+    _unnamed_threads.intersection_update(map(int, os.listdir("/proc/self/task")))
+    inherited = _kernel_name(os.getpid())
+    return [tid for tid in list(_unnamed_threads) if hooks.attempt(_kernel_name, tid) == inherited]
+
+
+def _kernel_name(tid: int) -> bytes:
+    with open(f"/proc/self/task/{tid}/comm", "rb", buffering=0) as file:
+        return file.read()
 
 
 def _under_join(join: Any) -> None:
@@ -39,6 +74,8 @@ def _under_join(join: Any) -> None:
 def _joined(_: None, group: Any) -> None:
     if group is not None:
         page.note(rank=int(group.rank()), world_size=int(group.size()))
+        if recorders.version() > NEWEST_KNOWN:
+            page.note(newer_torch=".".join(map(str, recorders.version())))
 
 
 def group_name(group: Any) -> str:
@@ -53,44 +90,8 @@ def global_rank(group: Any, rank_in_group: int) -> int:
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    """With `frames`, the recorder also gives each call's stack, which can take a second or two."""
+    """The groups and, with `recorder`, their operations. `frames` adds each one's stack, which can take a second."""
     if "rank" not in page.notes:
         return {}  # a forked worker has a copy of its parent's groups, but none of their threads
-    world = sys.modules[C10D]._world
-    groups = [_describe(group, name, world) for group, name in list(world.pg_names.items())]
-    reply: dict[str, Any] = {"groups": groups}
-    if request.get("recorder"):
-        native = sys.modules["torch"]._C._distributed_c10d
-        dumps = {"gloo": getattr(native, "_dump_fr_trace", None), "nccl": getattr(native, "_dump_nccl_trace", None)}
-        used = " ".join(group["backend"] for group in groups)
-        frames = bool(request.get("frames"))
-        # The pickles go out as they are: unpacking them here would cost the job time and memory.
-        reply["recorders"] = {
-            backend: hooks.quietly(dump, True, frames, False)
-            for backend, dump in dumps.items()
-            if dump and (backend in used or "undefined" in used)
-        }
-    return reply
-
-
-def _describe(group: Any, name: str, world: Any) -> dict[str, Any]:
-    return {
-        "name": stacks.text(name),
-        "ranks": [int(rank) for rank in world.pg_group_ranks.get(group, ())],
-        "backend": stacks.text(world.pg_map[group][0]),
-        "timeout_s": hooks.quietly(_timeout, group),
-        "count": hooks.quietly(_count, group),
-    }
-
-
-def _backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
-
-
-def _timeout(group: Any) -> float:
-    return float(min(backend.options._timeout.total_seconds() for backend in _backends(group)))
-
-
-def _count(group: Any) -> int:
-    """Operations so far, sends and receives included: a measure of progress, not comparable between ranks."""
-    return int(group._get_sequence_number_for_group())
+    described = recorders.describe(bool(request.get("recorder")), bool(request.get("frames")))
+    return {**described, "threads": hooks.quietly(_still_unnamed) or []}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FETCH = "torch.utils.data._utils.fetch"
+STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"  # its `__iter__` does not call DataLoader's
 
 
 class _Tracked:
@@ -35,6 +36,7 @@ _seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # id of each living loader: a
 def install() -> None:
     hooks.after_import("torch.optim.optimizer", lambda module: module.register_optimizer_step_post_hook(_count_step))
     hooks.after_import("torch.utils.data.dataloader", _watch_loaders)
+    hooks.after_import(STATEFUL, lambda m: hooks.observe(m.StatefulDataLoader, "__iter__", _pass_begins, _pass_begun))
     hooks.after_import("torch.serialization", lambda module: hooks.observe(module, "_save", after=_count_save))
     hooks.after_import(FETCH, lambda module: hooks.observe(module._BaseDatasetFetcher, "__init__", _worker_ready))
     never_compile(_count_step.__code__)

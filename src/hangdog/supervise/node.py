@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..collect import answers, cgroup, nccl_ras, procfs
 from ..collect.gpu_use import GpuUse
+from ..collect.groups import RecorderCheck
 from ..collect.history import History
 from ..collect.job import JobReader
 from ..collect.notes import read_progress
@@ -64,6 +65,7 @@ class LocalNode:
         self._gpu_use = GpuUse(probes)
         self._activity = Activity(probes, self._gpu_use)
         self._history = History(name)
+        self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
         self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
         self._progress_sampled = self._heals_asked = 0
@@ -92,6 +94,7 @@ class LocalNode:
                 books.works_unseen = not activity.life and activity.works_unseen(self.pids())
             books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
             books.warnings = self._health.warnings(activity.trainers) if activity.life else []
+            books.warnings += self._recorder_check.warnings() if sample else []
         except Exception:  # a fault in the book-keeping must not keep a hang from being examined
             log.exception("the book-keeping failed")
         return pulse, books

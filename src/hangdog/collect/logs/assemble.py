@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ...model.base import Quote
-from ...model.collectives import Group, Membership
+from ...model.collectives import Group, Membership, Operation
 from ...model.events import AnyEvent, OomKill, ProcessEvent, Step
 from ...model.evidence import FORMAT, Evidence, Snapshot
 from ...model.gpus import Gpu
@@ -146,6 +146,7 @@ class _Assembly:
             snapshots.append(Snapshot(max(map(self._time, quoted), default=0.0), processes, gpus=gpus))
         last = snapshots[-1]
         ordered = sorted((process for process, _ in self._looks), key=lambda p: (p.rank is None, p.rank or 0))
+        _doubt_counts_of_transfers(ordered)
         last.processes, last.groups, last.gaps = tuple(ordered), self._groups(ordered), tuple(self._job.gaps)
         last.gap_kinds = frozenset(self._job.gap_kinds)
         return tuple(snapshots)
@@ -173,16 +174,30 @@ def _memberships(drafts: list[Draft]) -> tuple[Membership, ...]:
     """The Flight Recorder knows more than the watchdog's lines, but only those say what timed out."""
     found = {key: membership for draft in drafts for key, membership in draft.memberships.items()}
     for key, recorded in (entry for draft in drafts for entry in draft.recorded.items()):
-        told = {operation.seq: operation for operation in found[key].pending} if key in found else {}
-        for operation in recorded.pending:
-            if line := told.get(operation.seq):
-                operation.timed_out |= line.timed_out
-                operation.quotes = line.quotes + operation.quotes
+        _add_time_outs(recorded, found[key].pending if key in found else ())
         found[key] = recorded
     for membership in found.values():
         if membership.issued is None:
-            membership.issued = max((operation.seq for operation in membership.pending), default=None)
+            membership.issued = max((operation.seq for operation in membership.pending), default=0) or None
     return tuple(found.values())
+
+
+def _add_time_outs(recorded: Membership, lines: tuple[Operation, ...]) -> None:
+    """Marks the operations that the watchdog's lines tell of. A line without a number is about the oldest."""
+    for line in lines:
+        same = (each for each in recorded.pending if line.seq in (0, each.seq) and (each.p2p or not line.p2p))
+        if operation := next(same, None):
+            operation.timed_out |= line.timed_out
+            operation.quotes = line.quotes + operation.quotes
+
+
+def _doubt_counts_of_transfers(processes: list[Process]) -> None:
+    """Where a dump has only a group's counter, that may be its last send's number, which no collective shares."""
+    memberships = [each for process in processes for each in process.memberships]
+    with_transfers = {each.group for each in memberships if any(op.p2p for op in (*each.pending, *each.finished))}
+    for each in memberships:
+        if each.group in with_transfers and not (each.pending or each.finished):
+            each.issued = None
 
 
 def _separate_siblings(identities: list[list[Draft]]) -> None:

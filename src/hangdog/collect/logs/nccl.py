@@ -7,7 +7,10 @@ from .job import Draft, Job, Parser
 from .lines import Line, shorten
 
 LAST_ERROR_LINES = 8  # within which torch adds NCCL's own words to such an error
-ORIGIN = re.compile(r"(?<![\w.-])([\w.-]{1,80}):(\d{1,9}):\d{1,9} \[(\d{1,3})\] (?:\S{1,100} )?NCCL (?:INFO|WARN) ")
+ORIGIN = re.compile(
+    r"(?<![\w.-])([\w.-]{1,80}):(\d{1,9}):\d{1,9} \[(\d{1,3})\] "
+    r"(?:\S{1,100} (?:\([^()]{1,200}(?:\(\))?\) )?)?NCCL (?:INFO|WARN) "  # file and line; from 2.30.7, the function too
+)
 _INTERFACE = re.compile(r"(?:Bootstrap ?|NET ): Using (?:interface )?(?:\[0\])?([\w.@-]{1,32}):([^<\s]{1,64})")
 _COMMUNICATOR = re.compile(
     r"comm (0x[\da-f]+) rank (\d{1,7}) nranks (\d{1,7}) .{0,200}?"

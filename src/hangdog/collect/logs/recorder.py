@@ -3,6 +3,8 @@
 import json
 import pickletools
 import re
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import msgspec
 
 from ...model.base import Frame, Quote
 from ...model.collectives import Group, Membership
-from ..flight_recorder import load_dump, memberships
+from ..flight_recorder import Entry, backend_of, created_ns, group_of, load_dump, memberships, tells_completion
 from .inputs import NotALog
 from .job import MOST_FRAMES, Job
 from .lines import shorten
@@ -50,7 +52,8 @@ def read_dump(job: Job, name: str, blocks: Iterator[bytes]) -> None:
             operation.stack = tuple(Frame(shorten(frame.file), frame.line, frame.function) for frame in frames)
         for operation in membership.pending:
             operation.quotes = (Quote(name, 0, f"{operation.name} #{operation.seq} is unfinished"),)
-        membership.quotes = (Quote(name, 0, f"group {membership.group}: last issued #{membership.issued}"),)
+        state = "nothing unfinished" if membership.issued is None else f"last issued #{membership.issued}"
+        membership.quotes = (Quote(name, 0, f"group {membership.group}: {state}"),)
         owner.recorded[membership.group] = membership
 
 
@@ -59,15 +62,54 @@ def _decode(data: bytes) -> tuple[dict[str, Group], list[Membership]]:
     if not isinstance(dump, dict) or "version" not in dump or not {"entries", "pg_config"} & dump.keys():
         raise ValueError("it has no entries")
     entries = dump.get("entries", [])
-    backends = {str(entry["process_group"][0]): entry["profiling_name"].partition(":")[0] for entry in entries}
+    configs = _name_numbered_groups(dump.get("pg_config", {}), entries)
+    backends = {group_of(entry): backend_of(entry) for entry in entries}
     groups = {key: Group((), backend=backend) for key, backend in backends.items()}
-    for key, config in dump.get("pg_config", {}).items():
+    for key, config in configs.items():
         key = key or DEFAULT_GROUP
         groups[key] = Group(tuple(json.loads(config["ranks"])), config.get("desc", ""), backends.get(key, ""))
     # A dump does not say when it was written, so ages count from its last entry.
-    found = list(memberships(entries, max((entry.get("time_created_ns") or 0 for entry in entries), default=0)))
+    found = list(memberships(entries, max(map(created_ns, entries), default=0)))
+    if not tells_completion(entries):
+        found = [Membership(each.group, each.issued, recorded=False) for each in found]
+    counts = _finished_counts(dump, list(configs))
+    found += [Membership(key, issued=counts.get(key)) for key in configs if key and key not in backends]
     # Going through JSON checks the type of every field.
     return msgspec.json.decode(msgspec.json.encode((groups, found)), type=tuple[dict[str, Group], list[Membership]])
+
+
+def _name_numbered_groups(configs: dict[Any, Any], entries: list[Entry]) -> dict[str, Any]:
+    """`pg_config` by name. torch 2.3 has only each process's own numbers, so there the members make up a name."""
+    numbered = {key: ranks for key, ranks in configs.items() if isinstance(ranks, list)}
+    names, alike = {}, Counter[int]()
+    for key, ranks in sorted(numbered.items()):
+        members = zlib.crc32(str(ranks).encode())
+        alike[members] += 1
+        names[key] = f"{members:08x}-{alike[members]}" if key else DEFAULT_GROUP
+    for entry in entries:
+        if entry.get("pg_id") in names:
+            entry["process_group"] = (names[entry["pg_id"]], "")
+    return {names[key]: {"ranks": json.dumps(ranks)} for key, ranks in numbered.items()} or configs
+
+
+def _finished_counts(dump: dict[str, Any], names: list[str]) -> dict[str, int]:
+    """The number of the last operation in each group that has nothing unfinished, from `pg_status`.
+
+    That knows a group only by the process's own number. Both numbers and names go up as groups are made, and the
+    entries can confirm the pairing. Only the older NCCL backend counts there as its entries do.
+    """
+    status = dump.get("pg_status", {})
+    is_older_nccl = dump.get("nccl_version") or dump.get("comm_lib_version")
+    if not is_older_nccl or len(status) != len(names) or not all(name.isdecimal() for name in names):
+        return {}
+    name_of = dict(zip(sorted(status, key=int), sorted(names, key=int), strict=True))
+    if any(name_of.get(str(entry.get("pg_id"))) != group_of(entry) for entry in dump.get("entries", [])):
+        return {}
+    counters = {
+        name_of[number]: (int(own["last_enqueued_collective"]), int(own["last_completed_collective"]))
+        for number, own in status.items()
+    }
+    return {name: max(0, enqueued) for name, (enqueued, completed) in counters.items() if enqueued == completed}
 
 
 def _unpickle(data: bytes) -> Any:

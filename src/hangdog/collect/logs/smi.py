@@ -10,7 +10,7 @@ from .lines import Line, shorten
 MOST_GPUS = 64
 MIB = 2**20
 BUS = r"[\dA-Fa-f]{4,8}:[\dA-Fa-f]{2}:[\dA-Fa-f]{2}\.\d"
-_DRIVER = re.compile(r"(?i)\bdriver(?:[ _]version)?[ :=]{1,4}(\d{3}\.\d{1,3}(?:\.\d{1,3})?)")
+_DRIVER = re.compile(r"(?i)\b(?:driver(?:[ _]version)?|KMD Version)[ :=]{1,4}(\d{3}\.\d{1,3}(?:\.\d{1,3})?)")
 _MODEL = re.compile(r"\b(?:NVIDIA|Tesla|GeForce|Quadro)(?: (?:GeForce|RTX|GTX|TITAN))* [A-Z]{0,2}\d{1,4}[\w-]{0,20}")
 _DEVICE = re.compile(rf"\| +(\d{{1,3}}) +(\S.{{0,40}}?) +(?:On|Off|N/A|ERR!) +\| +({BUS})[^|]*\| +(\S+)")
 _READINGS = re.compile(r"(\S+) +/ +(\S+) +\| +(\S+) +/ +(\S+) +\| +(\S+)")
@@ -23,7 +23,7 @@ _DMON = {"gpu": "index", "pwr": "power.draw", "sm": "utilization.gpu", "mem": "u
 
 class Smi(Parser):
     TRIGGERS = (
-        b"nvidia", b"tesla ", b"geforce", b"driver", b"mib ", b"utilization.", b"device handle",
+        b"nvidia", b"tesla ", b"geforce", b"driver", b"kmd version", b"mib ", b"utilization.", b"device handle",
         b"# gpu", b"#date", b"#time",
     )  # fmt: skip
 

@@ -8,7 +8,8 @@ from .lines import Line, shorten
 from .smi import BUS, MIB, add_gpu, number, whole
 
 _GPU = re.compile(rf"GPU ({BUS})$")
-_RECOVERY = {"Reset": "GPU requires reset", "Drain and Reset": "GPU requires reset", "Reboot": "node requires reboot"}
+_RECOVERY = {"Reset": "GPU requires reset", "Reboot": "node requires reboot"}
+_ADVICE = {"Drain P2P": "peer-to-peer traffic must be drained", "Drain and Reset": "GPU should be drained and reset"}
 
 
 class SmiQuery(Parser):
@@ -26,8 +27,8 @@ class SmiQuery(Parser):
             self._gpu = Gpu(pci_slot(found[1]), bus_id=pci_slot(found[1]), driver=self._driver, quotes=(line.quote(),))
             self._headings = [(line.indent, "")]
             add_gpu(self.job, line, self._gpu)
-        elif colon and name == "Driver Version":
-            self._driver = shorten(value)
+        elif colon and name in ("Driver Version", "KMD Version"):
+            self._driver = shorten(value.partition(" ")[0])  # from 610, a note follows that the name is deprecated
         elif colon and name == "Timestamp":
             line.stamp = value
             self.job.note_time(line)
@@ -45,16 +46,21 @@ class SmiQuery(Parser):
 
 
 def _read(gpu: Gpu, heading: str, name: str, value: str) -> bool:
-    """Whether the line is worth quoting."""
+    """Stores a value that tells of the GPU's health or load, and says whether its line is worth quoting."""
     if heading == "Volatile" and "Uncorrectable" in name and (errors := whole(value)):
         gpu.uncorrected_ecc = (gpu.uncorrected_ecc or 0) + errors
         return True
-    if name == "GPU Recovery Action" and value in _RECOVERY:
-        gpu.fault = _RECOVERY[value]
+    if name == "GPU Recovery Action" and value in _RECOVERY | _ADVICE:
+        gpu.fault, gpu.degraded = _RECOVERY.get(value), _ADVICE.get(value)
         return True
     if heading == "Utilization" and name.upper() == "GPU":
         gpu.utilisation = whole(value)
         return True
+    _read_detail(gpu, heading, name, value)
+    return False
+
+
+def _read_detail(gpu: Gpu, heading: str, name: str, value: str) -> None:
     if heading == "Utilization" and name == "Memory":
         gpu.memory_traffic = whole(value)
     elif heading == "FB Memory Usage" and name == "Used":
@@ -65,4 +71,3 @@ def _read(gpu: Gpu, heading: str, name: str, value: str) -> bool:
         gpu.power_w = number(value)
     elif name in ("Power Limit", "Current Power Limit") and gpu.power_limit_w is None:
         gpu.power_limit_w = number(value)
-    return False

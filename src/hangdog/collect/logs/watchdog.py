@@ -1,6 +1,7 @@
-"""torch's NCCL watchdog, in the wordings of 1.10 to 2.13.
+"""torch's NCCL watchdog, in the wordings of 1.10 to 2.16.
 
 A time-out names the operation but not its group; a second line, since 2.3, names the group and the counters.
+The backend of 2.15 and later says only which group timed out, and after how long.
 """
 
 import re
@@ -23,11 +24,15 @@ _WORK = re.compile(
     r"(?: ran for (?P<age>\d{1,15}))?"
 )
 _MEMBER = re.compile(r"[\[ ]Rank (\d{1,7})\]")
-_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(\w{1,64}) ?(?:\((\w{0,64})\))? Rank \d")
+_GROUP = re.compile(r"\[PG (?:(?:ID \d+ PG )?GUID )?(\w{1,64}) ?(?:\(([^()]{0,200})\))? Rank \d")
 _COUNTERS = re.compile(
     r"(?:(?:work|sequence id): (?P<seq>\d{1,18}),? (?:PG status: )?)?"
-    r"[Ll]ast enqueued (?:NCCL )?work: (?P<issued>-?\d{1,20}), .{0,60}?"
+    r"[Ll]ast enqueued (?:NCCL )?work: (?P<issued>-?\d{1,20}), .{0,300}?"
     r"last completed (?:NCCL )?work: (?P<done>-?\d{1,20})"
+)
+_NCCL2 = re.compile(
+    r"\[TC\]\[rank=(?P<member>\d{1,7})\]\[name=(?P<group>[^\]]{0,64})\] "
+    r"(?:Operation timed out after (?P<age>\d{1,15}) ms|(?P<error>CUDA error during .*|nccl hit async error .*))"
 )
 _FRAME = re.compile(r"#\d{1,3} (\S{1,100}) from (\S{1,400}):(\d{1,9})$")
 _FATAL = re.compile(r"(?:terminated with|async) exception: (CUDA error: .*|NCCL error: remote process exited.*)")
@@ -36,7 +41,7 @@ _UNEQUAL_BY_DESIGN = ("all_to_all", "gather", "scatter", "coalesced")
 
 
 class Watchdog(Parser):
-    TELLING = (b"worknccl(", b"last enqueued")
+    TELLING = (b"worknccl(", b"last enqueued", b"[tc][rank=")
     TRIGGERS = (b"processgroupnccl", b"finished collective")
 
     def __init__(self, job: Job) -> None:
@@ -55,35 +60,55 @@ class Watchdog(Parser):
         if desync := _DESYNC.search(text):
             ranks = tuple(map(int, re.findall(r"\d{1,7}", desync[1])))
             self.job.add(Absent(ranks, quotes=(line.quote(),)), ranks)
-        member = _MEMBER.search(text)
-        work, counters = _WORK.search(text), _COUNTERS.search(text)
         if "Stack trace of the failed collective:" in text:
-            owner = self.job.of_line(line)
-            pending = [op for membership in owner.memberships.values() for op in membership.pending]
-            self._failed = next((op for op in pending if not op.stack), None)
+            memberships = self.job.of_line(line).memberships.values()
+            self._failed = next((op for each in memberships for op in each.pending if not op.stack), None)
             return True
-        if not member:
-            return False
-        line.claimed = True
-        group = _GROUP.search(text)
+        if found := _NCCL2.search(text):
+            line.claimed = True
+            self._read_nccl2(line, found)
+        elif member := _MEMBER.search(text):
+            line.claimed = True
+            self._read_member(line, int(member[1]))
+        return False
+
+    def _read_member(self, line: Line, member: int) -> None:
+        text, named = line.text, _GROUP.search(line.text)
+        group = named[1] if named else None
+        work, counters = _WORK.search(text), _COUNTERS.search(text)
         if failed := _FATAL.search(text):
-            owner = self._owner(line, int(member[1]), group[1] if group else None)
-            if not owner.errors:
-                owner.errors.append(Error("uncaught", "DistBackendError", shorten(failed[1]), quotes=(line.quote(),)))
+            self._fail(line, self._owner(line, member, group), failed[1])
         if not (work or counters or "watchdog got stuck" in text or "Heartbeat monitor timed out" in text):
-            return False
-        owner = self._owner(line, int(member[1]), group[1] if group else None)
+            return
+        owner = self._owner(line, member, group)
         self.job.note_time(line)
-        if group:
-            described = group[2] if group[2] and group[2] != "undefined" else ""
-            put(self.job.groups, group[1], self.job.groups.get(group[1]) or Group((), described, "nccl"), MOST_EVENTS)
+        if named:
+            self._note_group(named[1], named[2] if named[2] and named[2] != "undefined" else "")
         if work:
-            self._work(line, owner, int(member[1]), group[1] if group else None, work)
+            self._work(line, owner, member, group, work)
         elif counters:
-            self._counters(line, owner, int(member[1]), group[1] if group else DEFAULT_GROUP, counters)
+            self._counters(line, owner, member, group or DEFAULT_GROUP, counters)
         else:
             self.job.add(NcclTrouble("watchdog-stuck", quotes=(line.quote(),)), "watchdog-stuck", owner)
-        return False
+
+    def _read_nccl2(self, line: Line, found: re.Match[str]) -> None:
+        member, group = int(found["member"]), found["group"] or DEFAULT_GROUP
+        owner = self._owner(line, member, group)
+        self.job.note_time(line)
+        self._note_group(group, "")
+        if found["error"]:
+            self._fail(line, owner, found["error"])
+        elif not self._membership(owner, member, group).pending:
+            waited_s = int(found["age"]) / 1000
+            operation = Operation(0, "", age_s=waited_s, timeout_s=waited_s, timed_out=True, quotes=(line.quote(),))
+            self._add(owner, member, group, operation)
+
+    def _note_group(self, key: str, description: str) -> None:
+        put(self.job.groups, key, self.job.groups.get(key) or Group((), shorten(description), "nccl"), MOST_EVENTS)
+
+    def _fail(self, line: Line, owner: Draft, message: str) -> None:
+        if not owner.errors:
+            owner.errors.append(Error("uncaught", "DistBackendError", shorten(message), quotes=(line.quote(),)))
 
     def close(self) -> None:
         sizes = {
@@ -114,16 +139,7 @@ class Watchdog(Parser):
         if line.rank is None and "what():" in line.text and (seq, name, member) in self._said:
             return  # the C++ runtime repeats it without the rank's prefix
         put(self._said, (seq, name, member), None, MOST_RANKS)
-        operation = Operation(
-            seq,
-            name,
-            sizes=f"{work['input']} elements" if work["input"] and not name.startswith(_UNEQUAL_BY_DESIGN) else "",
-            p2p=name in ("send", "recv"),
-            age_s=int(work["age"]) / 1000 if work["age"] else None,
-            timeout_s=int(work["limit"]) / 1000,
-            timed_out=bool(work["age"]) or "timed out" in line.text,
-            quotes=(line.quote(),),
-        )
+        operation = _operation(line, work)
         assumed = group or (DEFAULT_GROUP if owner.rank == member else UNNAMED_GROUP)
         self._add(owner, member, assumed, operation)
         if not group:
@@ -166,3 +182,17 @@ class Watchdog(Parser):
         owner.joined = True
         put(owner.members, group, member, MOST_GROUPS)
         return put(owner.memberships, group, owner.memberships.get(group) or Membership(group), MOST_GROUPS)
+
+
+def _operation(line: Line, work: re.Match[str]) -> Operation:
+    name = operation_name(work["name"])
+    return Operation(
+        int(work["seq"] or 0),
+        name,
+        sizes=f"{work['input']} elements" if work["input"] and not name.startswith(_UNEQUAL_BY_DESIGN) else "",
+        p2p=name in ("send", "recv"),
+        age_s=int(work["age"]) / 1000 if work["age"] else None,
+        timeout_s=int(work["limit"]) / 1000,
+        timed_out=bool(work["age"]) or "timed out" in line.text,
+        quotes=(line.quote(),),
+    )

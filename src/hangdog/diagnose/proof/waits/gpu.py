@@ -139,7 +139,7 @@ class Reader(collectives.Reader):
         match = self._counterpart(process, key, operation)
         theirs = self._queue(self.job.ranks[peer]) if match else []
         # The transfers of one batch run together.
-        under_way = match and (theirs[0][1] is match or any(each.name == "coalesced" for _, each in theirs))
+        under_way = match and (theirs[0][1] is match or any(each.batched for _, each in theirs))
         return Blocked("p2p", operation.name, [] if under_way else [self._arrival(peer, key)], needs_all=True)
 
     def _is_absent(self, rank: int, key: str, operation: Operation) -> bool:
