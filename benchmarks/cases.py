@@ -1,6 +1,6 @@
 """Runs the jobs in tests/cases under hangdog and scores the reports.
 
-python -m benchmarks.cases [--record | --attach | --unprivileged] [--jobs N] [--python PYTHON] [PATH...]
+python -m benchmarks.cases [--record | --attach | --unprivileged] [--nccl] [--jobs N] [--python PYTHON] [PATH...]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import cases
+from tests.support import cases, simulated_nccl
 
 RECORDING_STALL_S = 4  # a healthy job leaves evidence only if its pause is called a stall
 
@@ -55,10 +55,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     parser.add_argument("--python", default=sys.executable, help="the jobs' Python, which may have another torch")
     mode.add_argument("--unprivileged", action="store_true", help="deny ptrace, and run as an ordinary user")
+    parser.add_argument("--nccl", action="store_true", help="run the jobs with ranks on the simulated NCCL backend")
     args = parser.parse_args()
     options = {"python": args.python, "run": cases.attach if args.attach else cases.run}
     options |= {"prefix": cases.UNPRIVILEGED} if args.unprivileged else {}
     work = chosen(args.paths)
+    if args.nccl:
+        options["run"], work = simulated_nccl.run, [simulated_nccl.adapted(case) for case in work if case.ranks > 1]
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(zip(work, pool.map(lambda case: score(case, args.record, **options), work), strict=True))
     right, faulty, wrong, healthy, median = summarise(results)

@@ -4,16 +4,22 @@ import pytest
 
 from hangdog.diagnose import diagnose
 from hangdog.model.base import Frame
+from hangdog.model.collectives import BACKEND_THREAD, Membership
 from hangdog.model.processes import Error, Exit, Loader, Process, Progress
 from hangdog.model.threads import Call, Signal, Syscall, Thread
-from tests.support.gpus import C10D, IDLE, NOW, SPINNING, WORKING, entry, evidence, line, rank
+from tests.support.gpus import C10D, IDLE, NOW, SPINNING, WORKING, entry, evidence, gpu, line, rank
 
 ASLEEP = {"state": "S", "switches": 5, "syscall": Syscall("futex", timed=False, shared=False)}
 
 
 def outcome(found):
     report = diagnose(found)
-    return report.verdict, report.findings[0].cause, report.findings[0].ranks
+    return grade(found), report.findings[0].cause, report.findings[0].ranks
+
+
+def grade(found):
+    report = diagnose(found)
+    return "likely" if report.likely_hung else report.verdict
 
 
 def mismatched(**first):
@@ -23,6 +29,17 @@ def mismatched(**first):
 def inside(function, at, **call):
     stack = (Frame(C10D, 3000, function), line(at))
     return {"stack": stack, "call": ("", 15.0), "thread": {"subjects": (Call(**call),)}}
+
+
+def slow(number, **fields):
+    return rank(number, stack=(line(60),), call=("", 0.0), **fields)
+
+
+def ring(size):
+    return [
+        rank(n, entry(f"send {n}->{(n + 1) % size}", 6), entry(f"recv {n}<-{(n - 1) % size}", 6, 31, age_s=19))
+        for n in range(size)
+    ]
 
 
 def starved(number, *side):
@@ -40,36 +57,116 @@ def test_a_mismatch_is_proved_and_blamed_on_the_call_not_on_the_later_item():
 
 @pytest.mark.parametrize(
     "call",
-    [("matmul", 900.0), ("", 900.0), ("item", 0.0), ("item", 0.5), ("to", 5.0), None],
-    ids=["native-work", "operator", "a-loop-of-items", "just-entered", "a-long-copy", "no-word-from-the-probe"],
+    [("item", 0.0), ("item", 0.5), ("to", 3.0), ("wait", 15.0), None],
+    ids=["a-loop-of-items", "just-entered", "a-long-copy", "a-wait-with-a-time-out", "no-word-from-the-probe"],
 )
-def test_a_thread_that_may_be_computing_is_never_part_of_a_proof(call):
-    assert diagnose(evidence(mismatched(call=call))).verdict == "stalled"
+def test_a_thread_that_may_be_moving_is_not_even_likely_hung(call):
+    assert grade(evidence(mismatched(call=call))) == "stalled"
 
 
-def test_a_thread_stopped_in_a_kernel_launch_still_gets_its_cause():
-    assert outcome(evidence(mismatched(call=("linear", 15.0)))) == ("stalled", "collective-mismatch", [0])
-
-
-def test_a_copy_that_lasts_is_a_wait():
-    assert diagnose(evidence(mismatched(call=("to", 15.0)))).verdict == "hung"
+@pytest.mark.parametrize("name", ["linear", "to", ""])
+def test_a_thread_that_stays_in_a_launch_or_a_copy_is_only_likely_hung(name):
+    assert outcome(evidence(mismatched(call=(name, 6.0)))) == ("likely", "collective-mismatch", [0])
 
 
 @pytest.mark.parametrize("load", [WORKING, {}], ids=["computing", "not-reported"])
 def test_no_proof_unless_the_gpu_only_spins(load):
-    assert diagnose(evidence(mismatched(), [load, SPINNING, SPINNING])).verdict == "stalled"
+    assert grade(evidence(mismatched(), [load, SPINNING, SPINNING])) == "stalled"
 
 
 def test_no_proof_from_one_look_or_close_to_the_time_out():
-    assert diagnose(evidence(mismatched(), looks=1)).verdict == "stalled"
+    assert grade(evidence(mismatched(), looks=1)) == "stalled"
     late = [rank(0, entry("all_gather", 7, age_s=560)), rank(1, entry("all_reduce", 7))]
-    assert diagnose(evidence(late)).verdict == "stalled"
+    assert grade(evidence(late)) == "stalled"
 
 
-def test_backward_proves_nothing_as_another_thread_does_its_work():
+HOOK = (Frame("/venv/site-packages/torch/distributed/fsdp/_fully_shard/_fsdp_state.py", 300, "_pre_backward"),)
+
+
+@pytest.mark.parametrize(
+    ("worker", "expected"),
+    [
+        (Thread(300, "pt_autograd_0", state="R", native=True), "likely"),
+        (Thread(-1, ident=9, stack=HOOK), "likely"),
+        (Thread(300, "pt_autograd_0", ident=9, state="S", syscall=Syscall("sleep", timed=True), stack=HOOK), "stalled"),
+    ],
+    ids=["spins-in-a-launch", "spins-in-a-hook", "sleeps-in-a-hook"],
+)
+def test_backward_depends_on_what_autograds_thread_does(worker, expected):
     stack = (Frame("/venv/site-packages/torch/autograd/graph.py", 800, "_engine_run_backward"), line(45))
-    found = evidence(mismatched(stack=stack, call=("run_backward", 15.0), thread=ASLEEP))
-    assert outcome(found) == ("stalled", "collective-mismatch", [0])
+    found = evidence(mismatched(stack=stack, call=("run_backward", 15.0), thread=ASLEEP, side=(worker,)))
+    assert outcome(found) == (expected, "collective-mismatch", [0])
+
+
+def test_a_rank_that_destroys_its_group_will_not_come():
+    leaving = rank(0, **inside("destroy_process_group", 60, group="0"))
+    waiting = rank(1, entry("all_reduce", 7))
+    assert grade(evidence([leaving, waiting], [IDLE, SPINNING])) == "hung"
+    both = [leaving, rank(1, **inside("destroy_process_group", 60, group="0"))]
+    assert grade(evidence(both, [IDLE, IDLE])) == "stalled"
+
+
+def test_an_operation_that_the_stream_may_not_wait_for_makes_a_hang_only_likely():
+    ranks = [rank(0, entry("all_reduce", 1, 35, group="1")), rank(1, entry("all_reduce", 7), groups=("0", "1"))]
+    assert grade(evidence(ranks, groups={"1": (0, 1)})) == "likely"
+
+
+def test_a_barrier_pairs_up_with_an_all_reduce_of_one_element():
+    ranks = [rank(0, entry("barrier", 7, sizes=())), rank(1, entry("all_reduce", 7, sizes=(1,)))]
+    assert grade(evidence([*ranks, slow(2)], [SPINNING, SPINNING, IDLE])) == "stalled"
+
+
+def test_a_receiver_may_need_only_the_slow_root_and_not_the_member_that_waits_for_it():
+    receiver = rank(1, entry("broadcast", 7), groups=("0", "1"))
+    elsewhere = rank(2, entry("all_reduce", 1, group="1"))
+    assert (
+        grade(evidence([slow(0), receiver, elsewhere], [IDLE, SPINNING, SPINNING], groups={"1": (1, 2)})) == "stalled"
+    )
+
+
+def test_a_queue_moves_on_though_its_ranks_thread_waits_elsewhere():
+    """Rank 1 has queued rank 0's operation behind one that the slow rank will finish."""
+    queued = entry("all_reduce", 1, group="1"), entry("all_reduce", 1, group="2", age_s=19)
+    on_cpu = entry("barrier", 1, group="3", backend="gloo")
+    in_barrier = inside("barrier", 40, group="3")
+    in_barrier["thread"] |= ASLEEP
+    first = rank(0, entry("all_reduce", 1, group="2"), groups=("0", "3"))
+    ranks = [first, rank(1, *queued, on_cpu, **in_barrier), slow(2, groups=("0", "1"))]
+    found = evidence(ranks, [SPINNING, SPINNING, IDLE], groups={"1": (1, 2), "2": (0, 1), "3": (0, 1)})
+    found.snapshots[0].groups["3"].backend = "gloo"
+    assert grade(found) == "stalled"
+
+
+def test_a_batch_moves_if_any_of_its_peers_can():
+    """Its send to rank 0 has been delivered, and rank 2 has queued the other half behind a receive from rank 3."""
+    batch = entry("send 1->0", 6), entry("recv 1<-2", 6), entry("coalesced", 6)
+    behind = entry("recv 2<-3", 6), entry("send 2->1", 6, age_s=19)
+    ranks = [rank(0, entry("all_reduce", 7)), rank(1, *batch), rank(2, *behind), slow(3)]
+    assert outcome(evidence(ranks, [SPINNING, SPINNING, SPINNING, IDLE])) == ("stalled", "busy-loop", [3])
+
+
+def test_a_rank_whose_peers_have_finished_its_operation_has_a_stuck_gpu():
+    ahead = [rank(n, entry("all_reduce", 7, done=True), entry("all_reduce", 8)) for n in (0, 1)]
+    behind = rank(2, entry("all_reduce", 7), entry("all_reduce", 8, age_s=19))
+    assert outcome(evidence([*ahead, behind])) == ("stalled", "gpu-stuck", [2])
+
+
+def test_a_peer_that_has_finished_with_another_size_is_a_mismatch_instead():
+    ahead = rank(0, entry("all_reduce", 7, done=True, sizes=(1,)), entry("all_reduce", 8, at=40))
+    assert outcome(evidence([ahead, rank(1, entry("all_reduce", 7))]))[:2] == ("likely", "collective-mismatch")
+
+
+def test_without_records_nothing_is_proved_and_peer_to_peer_is_not_blamed():
+    unseen = tuple(Membership(key, 9, recorded=False, unrecorded_because="off") for key in ("0", "1"))
+    calls = [inside("barrier", 40, group="0"), inside("broadcast", 30, group="1")]
+    report = diagnose(evidence([rank(n, memberships=unseen, **calls[n]) for n in (0, 1)], groups={"1": (0, 1)}))
+    assert (report.verdict, report.likely_hung, report.findings[0].cause) == ("stalled", False, "unknown")
+    assert "NCCL_P2P_DISABLE" not in report.findings[0].fix
+
+
+def test_a_chain_through_thousands_of_ranks_is_followed_to_its_end():
+    size = 3000
+    assert grade(evidence(ring(size), gpus=[gpu(n, SPINNING) for n in range(size)])) == "likely"
 
 
 def test_a_barrier_on_one_rank():
@@ -80,7 +177,7 @@ def test_a_barrier_on_one_rank():
 
 def test_unequal_sizes():
     ranks = [rank(n, entry("all_reduce", 7, sizes=(8 if n == 2 else 9,))) for n in range(3)]
-    assert outcome(evidence(ranks)) == ("stalled", "collective-mismatch", [2])
+    assert outcome(evidence(ranks)) == ("likely", "collective-mismatch", [2])
 
 
 def test_two_groups_in_swapped_order_though_every_rank_has_queued_both():
@@ -94,13 +191,12 @@ def test_two_groups_in_swapped_order_though_every_rank_has_queued_both():
 def test_a_rank_that_is_one_operation_behind_is_no_deadlock():
     ahead = rank(0, entry("broadcast", 7, done=True), entry("all_reduce", 8))
     behind = rank(1, entry("broadcast", 7), entry("all_reduce", 8, age_s=19))
-    assert diagnose(evidence([ahead, behind])).verdict == "stalled"
+    assert grade(evidence([ahead, behind])) == "stalled"
 
 
 def test_receives_posted_early_do_not_hide_that_a_slow_rank_is_awaited():
     ranks = [rank(n, entry(f"recv {n}<-{1 - n}", 6), entry("all_reduce", 7, age_s=19)) for n in (0, 1)]
-    slow = rank(2, stack=(line(60),), call=("", 0.0))
-    assert outcome(evidence([*ranks, slow], [SPINNING, SPINNING, IDLE])) == ("stalled", "busy-loop", [2])
+    assert outcome(evidence([*ranks, slow(2)], [SPINNING, SPINNING, IDLE])) == ("stalled", "busy-loop", [2])
 
 
 def test_uneven_data():
@@ -126,21 +222,16 @@ def test_a_rank_that_exited():
 
 def test_the_idle_rank_is_followed_on_its_cpu_side_past_the_threads_of_nccl_and_cuda():
     names = ("NCCL Service 1", "NCCL Progress 1", "NCCL RAS", "cuda-EvtHandlr", "cuda00001400006", "pt_nccl_watchdg")
-    side = [Thread(200 + n, name, state="S", syscall=Syscall("poll", timed=True)) for n, name in enumerate(names)]
+    polling = {"state": "S", "syscall": Syscall("poll", timed=True), "native": True}
+    side = [Thread(200 + n, name, **polling) for n, name in enumerate((*names, BACKEND_THREAD))]
     report = diagnose(evidence([rank(0, entry("all_reduce", 7)), starved(1, *side)], [SPINNING, IDLE]))
     assert (report.verdict, report.findings[0].ranks, report.findings[0].locations[0].line) == ("hung", [1], 20)
     assert "GPU 1 is idle while others spin, waiting for it." in report.findings[0].evidence
 
 
 def test_a_ring_that_sends_before_it_receives():
-    def ring(size):
-        return [
-            rank(n, entry(f"send {n}->{(n + 1) % size}", 6), entry(f"recv {n}<-{(n - 1) % size}", 6, 31, age_s=19))
-            for n in range(size)
-        ]
-
     report = diagnose(evidence(ring(3)))
-    assert (report.verdict, report.findings[0].cause) == ("hung", "collective-mismatch")
+    assert (report.likely_hung, report.findings[0].cause) == (True, "collective-mismatch")
     assert "batch_isend_irecv" in report.findings[0].fix
 
 
@@ -149,7 +240,7 @@ def test_transfers_that_pair_up_are_no_deadlock():
     batched = [
         rank(n, entry(f"send {n}->{1 - n}", 6), entry(f"recv {n}<-{1 - n}", 6), entry("coalesced", 6)) for n in (0, 1)
     ]
-    assert [diagnose(evidence(ranks)).verdict for ranks in (plain, batched)] == ["stalled", "stalled"]
+    assert [grade(evidence(ranks)) for ranks in (plain, batched)] == ["stalled", "stalled"]
 
 
 def test_a_peer_is_named_by_its_place_in_the_group():
@@ -172,10 +263,10 @@ def test_the_first_collective_of_a_group_that_a_member_never_enters():
 
 def test_a_slow_set_up_that_all_members_are_in_is_no_deadlock():
     ranks = [rank(n, groups=("0", "1"), **inside("broadcast", 40, group="1")) for n in (0, 1)]
-    assert diagnose(evidence(ranks, [IDLE, IDLE], groups={"1": (0, 1)})).verdict == "stalled"
+    assert grade(evidence(ranks, [IDLE, IDLE], groups={"1": (0, 1)})) == "stalled"
 
 
 @pytest.mark.parametrize(("size", "verdict"), [(3, "hung"), (2, "stalled")])
 def test_first_sends_block_until_the_pair_has_met(size, verdict):
     ranks = [rank(n, **inside("isend", 30, group="0", peer=(n + 1) % size)) for n in range(size)]
-    assert diagnose(evidence(ranks, [IDLE] * size)).verdict == verdict
+    assert grade(evidence(ranks, [IDLE] * size)) == verdict

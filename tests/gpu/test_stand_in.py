@@ -73,12 +73,13 @@ def test_a_mismatch_under_nccl_is_proved_though_every_thread_runs(tmp_path, cuda
 
 
 @pytest.mark.slow
-def test_the_same_with_one_rank_in_other_native_code_is_only_a_stall(tmp_path, cuda):  # noqa: F811
+def test_the_same_with_one_rank_in_other_native_code_is_only_likely(tmp_path, cuda):  # noqa: F811
     cuda.plug(2)
     for index in range(2):
         cuda.set(index, **SPINS)
     with watched(tmp_path, TWO_RANKS.format(call="compute"), "--stall-after", "25", ranks=2) as job:
-        assert job.wait_for_report("stalled")["findings"][0]["cause"] == "collective-mismatch"
+        report = job.wait_for_report("stalled")
+        assert (report["likely_hung"], report["findings"][0]["cause"]) == (True, "collective-mismatch")
         assert [report["verdict"] for report in job.reports()] == ["stalled"]
 
 

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from hangdog.diagnose import diagnose
 from hangdog.model import events as e
 from tests.support.gpus import entry
 from tests.support.logs import events, ranks, read, read_text
@@ -91,3 +92,27 @@ def test_dumps_of_torch_2_3_name_a_group_by_its_members(tmp_path):
         [key for key, each in own.items() if each.pending] for own in memberships(tmp_path, dump(1), dump(2)).values()
     )
     assert first == second != ["0"]
+
+
+def unfinished_only(folder, *pending):
+    """The first finding for dumps that hold only what is unfinished. Ranks 0-1 and 2-3 share a group, as do 1 and 2."""
+    members = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [1, 2]}
+    for rank, own in enumerate(pending):
+        names = [name for name in members if rank in members[name]]
+        entries = [entry("all_reduce", seq, group=name, pg_id=names.index(name), frames=[]) for name, seq in own]
+        last = dict.fromkeys(names, (40, 40)) | {name: (seq, seq - 1) for name, seq in own}
+        counters = ({"last_enqueued_collective": a, "last_completed_collective": b} for a, b in last.values())
+        dump = {"version": "2.9", "nccl_version": "2.27", "entries": entries}
+        dump["pg_config"] = {name: {"ranks": str(members[name])} for name in names}
+        dump["pg_status"] = {str(number): each for number, each in enumerate(counters)}
+        (folder / f"trace_{rank}").write_bytes(pickle.dumps(dump))
+    first = diagnose(read(folder)).findings[0]
+    return first.cause, first.ranks
+
+
+def test_the_rank_with_nothing_unfinished_is_the_one_that_all_wait_for(tmp_path):
+    assert unfinished_only(tmp_path, [("1", 41)], [("3", 41)], [("2", 41)], []) == ("unknown", [3])
+
+
+def test_the_rank_whose_peer_has_finished_its_operation_has_a_stuck_gpu(tmp_path):
+    assert unfinished_only(tmp_path, [("1", 41)], [("3", 41)], [("2", 41)], [("2", 40)]) == ("gpu-stuck", [3])

@@ -18,6 +18,8 @@ NOW = 1_800_000_000
 C10D = "/venv/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py"
 ITEM = Frame("/src/train.py", 50, "main")
 SOURCES = {ITEM.key: Source("total += loss.item()")}
+SOURCES |= {f"/src/train.py:{number}": Source("dist.all_reduce(x, group=group)") for number in (30, 31, 32, 33, 40)}
+SOURCES["/src/train.py:35"] = Source("work = dist.all_reduce(x, group=group, async_op=True)")
 
 SPINNING = {"utilisation": 100, "memory_traffic": 0, "power_w": 120.0}
 WORKING = {"utilisation": 100, "memory_traffic": 45, "power_w": 610.0}

@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from ..libraries import backend_named
 from ..model.base import Frame
 from ..model.collectives import Membership, Operation
 from ..probe import wire
@@ -183,6 +184,7 @@ def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) ->
     shapes = entry.get("input_sizes") or []
     types = entry.get("input_dtypes") or [""] * len(shapes)
     seq = collective_number(entry) if numbered else 0
+    backend = backend_named(backend_of(entry))
     return Operation(
         seq=int(entry.get("p2p_seq_id") or collective_number(entry)) if _is_transfer(entry) else seq,
         name=operation_name(entry["profiling_name"]),
@@ -190,7 +192,7 @@ def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) ->
         elements=_elements(shapes) if _recorded_name(entry) in _EQUAL_INPUTS else None,
         p2p=_is_transfer(entry),
         batched="batched" in entry,
-        on_gpu=backend_of(entry).startswith(_SELF_RECORDING),
+        on_gpu=bool(backend and backend.on_stream),
         thread=_thread(entry),
         age_s=max(0.0, (now_ns - created_ns(entry)) / 1e9) if created_ns(entry) else None,
         timeout_s=entry["timeout_ms"] / 1000 if entry.get("timeout_ms") else None,

@@ -62,7 +62,7 @@ class _Recorder:
             )
             return found
         if self.has_wrapped and count != 0:
-            return Membership(key)  # its entries may have dropped out
+            return Membership(key, overwritten=True)
         # The older NCCL backend counts its first operation before the members meet, and records it only after.
         if count == 0 or (count == 1 and backend["name"] == "nccl") or (count is None and self.by_group):
             return Membership(key, issued=0)

@@ -32,7 +32,7 @@ from ..model.evidence import Evidence, Snapshot
 from ..model.processes import Error, Exit, Process, Remedy
 from ..model.ranks import NUMBERED
 from ..model.threads import Thread
-from .proof.waits.collectives import called
+from .proof.waits.members import called
 
 NEVER = float("-inf")
 RECENT_STEPS = 3  # an error that this many step lines follow did not stop the job

@@ -31,7 +31,7 @@ from . import (
     trackers,
     transformers,
 )
-from .base import Call, Library, Meaning, Message, Role
+from .base import Backend, Call, Library, Meaning, Message, Role
 from .base import once_per_stack as once_per_stack
 from .paths import installed_path, is_standard, module_path, package_of
 
@@ -51,6 +51,12 @@ _ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
 @functools.lru_cache(maxsize=4096)
 def library_of(file: str) -> Library | None:
     return next((library for library in LIBRARIES if library.owns(file)), None)
+
+
+@functools.lru_cache(maxsize=256)
+def backend_named(name: str) -> Backend | None:
+    """What is known of a backend of torch.distributed. A wait on one that is not known proves nothing."""
+    return next((each for library in LIBRARIES for each in library.backends if re.search(each.names, name)), None)
 
 
 @functools.lru_cache(maxsize=4096)

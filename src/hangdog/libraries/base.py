@@ -73,6 +73,17 @@ class Call:
     fix: str | None = None  # for when only some ranks call it
 
 
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """How a library's collectives wait. The proof and the Flight Recorder's reader know no more of it than this."""
+
+    names: str  # a pattern for the name that it gives itself
+    on_stream: bool  # a call returns once it is queued on a GPU; otherwise it blocks a thread
+    one_sided: tuple[str, ...]  # collectives that a member can finish before all have come
+    meets_at_first_call: bool = False  # that call blocks until the members have met, and is recorded only then
+    barrier_is_all_reduce: bool = False  # of one element, so the two pair up
+
+
 class Meaning(Enum):
     """What an exception says, where that is more than that its own process has failed."""
 
@@ -112,6 +123,7 @@ class Library:
     launcher_commands: tuple[str, ...] = ()  # programs, scripts and modules that start a job's ranks
     launcher_files: tuple[str, ...] = ()  # pieces of the paths of their code, for a stack that a log shows
 
+    backends: tuple[Backend, ...] = ()  # the first that matches a name counts
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
     calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
     work_waits: tuple[Callable[[Stack], object], ...] = ()  # for a collective that was started earlier, by the stack

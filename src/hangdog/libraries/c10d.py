@@ -12,10 +12,31 @@ RENDEZVOUS = Code("torch/distributed/rendezvous.py")
 CONNECTING = Code(RENDEZVOUS.path, "_create_c10d_store")
 LEAVING = Code(C10D.path, "destroy_process_group")
 OBJECT_COPIES = Code(C10D.path, "_object_to_tensor", "_tensor_to_object")  # they wait for the GPU's stream
+BATCH = Code(C10D.path, "batch_isend_irecv")
+TRANSFERS = Code(C10D.path, "send", "recv", "isend", "irecv", "batch_isend_irecv")
+LOGGER = Code("torch/distributed/c10d_logger.py")  # it wraps each public call
 DDP = Code("torch/nn/parallel/distributed.py")
 FSDP = Code("torch/distributed/fsdp/")
 
 TIMEOUT_WORDS = re.compile(r"(?i)timed? ?out|failed to pass")  # in the exception of a wait that lasted its full time
+_TORCH = Code("torch/")
+_COMPILED = "/torchinductor_"  # the folder of the code that torch.compile writes
+
+P2P = ("send", "recv")
+_COLLECTIVES = (
+    *("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "monitored_barrier"),
+    *("barrier", "broadcast", "gather", "reduce", "scatter", *P2P),
+)
+# torch's functions that make a collective in native code.
+_HIDDEN = {
+    "_engine_run_backward": "all_reduce",
+    "backward": "all_reduce",
+    "_distributed_broadcast_coalesced": "broadcast",
+    "_sync_module_states": "broadcast",
+    "_pre_forward": "broadcast",
+    "_verify_param_shape_across_processes": "all_gather",
+}
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
 SAME_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")  # their input is, on every rank
 
 SAME_CALLS_FIX = (
@@ -58,7 +79,7 @@ def shows_a_rank(stack: Stack) -> bool:
 
 LIBRARY = Library(
     name="torch.distributed",
-    checked="2.4 and 2.13",
+    checked="2.4, 2.13 and 2.16",
     packages=("torch/distributed",),
     lone_call_fixes={
         DDP: "on one rank, call the unwrapped `model.module`: the DDP wrapper's forward broadcasts buffers to all "
@@ -86,3 +107,17 @@ LIBRARY = Library(
         ),
     ),
 )
+
+
+def collective_on(inside: Stack) -> str | None:
+    """The collective that a library's frames are in. Empty: one that torch makes, of a kind that they do not tell."""
+    if not inside or inside[0] not in _TORCH:
+        return "" if inside and _COMPILED in inside[0].file else None
+    if frame := C10D.on(inside[:3]):
+        return next((each for each in _COLLECTIVES if frame.function.lstrip("_").startswith(each)), None)
+    if inside[0].function in _HIDDEN:
+        return _HIDDEN[inside[0].function]
+    communicates = any(
+        code.on(inside[:6]) for code in (DISTRIBUTED, Code("torch/nn/parallel/"), Code("torch/futures/"))
+    )
+    return "" if communicates or any(_COMPILED in frame.file for frame in inside[:6]) else None

@@ -3,8 +3,8 @@
 from ..model.collectives import BACKEND_THREAD
 from ..model.processes import Process
 from ..model.threads import Thread
-from .base import Library, Meaning, Message, Role
-from .c10d import SAME_CALLS_FIX
+from .base import Backend, Library, Meaning, Message, Role
+from .c10d import ROOTED, SAME_CALLS_FIX
 
 WHY_IT_ABORTS = (
     "Gloo aborts like this, printing `op.preamble.length <= op.nbytes`, when ranks pass tensors of different sizes"
@@ -38,7 +38,9 @@ def _may_be_unnamed_worker(process: Process, thread: Thread) -> bool:
 
 LIBRARY = Library(
     name="Gloo",
-    checked="torch 2.11 and 2.13; 2.4 does not name its threads",
+    checked="torch 2.11, 2.13 and 2.16; 2.4 does not name its threads",
+    # Evidence that names no backend is read as Gloo's, unless its operations are marked as queued on a GPU.
+    backends=(Backend(names="gloo|^(undefined)?$", on_stream=False, one_sided=ROOTED),),
     native_threads={"pt_gloo": Role.COMMUNICATION, "gloo_": Role.HOUSEKEEPING},
     messages=(
         Message(r"Socket closed|Read error|Application timeout caused pair closure", Meaning.PEER_GONE),

@@ -3,9 +3,15 @@
 from ..model.causes import Cause
 from ..model.collectives import BACKEND_THREAD
 from ..model.events import NcclTroubleKind
-from .base import Library, Meaning, Message, Role
-from .c10d import SAME_CALLS_FIX
+from .base import Backend, Library, Meaning, Message, Role
+from .c10d import ROOTED, SAME_CALLS_FIX
 from .torch_data import SHARED_MEMORY_FIX
+
+# A small message goes into the peer's buffer, so whoever only sends runs ahead. An all-to-all skips empty parts.
+ONE_SIDED = (*ROOTED, "all_to_all", "coalesced")
+# Python's names for the native calls that only wait for a GPU, and for those among them that wait for all its streams.
+DEVICE_SYNCS = ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache")
+SYNCS = ("item", "tolist", "synchronize", "bool", "float", "int", *DEVICE_SYNCS)
 
 INTERFACE_FIX = (
     "name the interface that the nodes share in `NCCL_SOCKET_IFNAME`, and let the firewall pass all ports between them."
@@ -40,7 +46,13 @@ TROUBLES: dict[NcclTroubleKind, tuple[Cause, str, str]] = {
 
 LIBRARY = Library(
     name="NCCL",
-    checked="torch 2.11 on an H100",
+    checked="torch 2.11 on an H100; the sources of 2.2 to 2.4 and of 2.16",
+    backends=(
+        Backend(names="nccl2|nccl-lazy", on_stream=True, one_sided=ONE_SIDED, barrier_is_all_reduce=True),
+        Backend(
+            names="nccl", on_stream=True, one_sided=ONE_SIDED, barrier_is_all_reduce=True, meets_at_first_call=True
+        ),
+    ),
     native_threads={r"pt_nccl|NCCL |cuda[-\d]": Role.HOUSEKEEPING},
     # torch 2.4 names neither its watchdog nor its heartbeat monitor, and nccl2 does not name its watchdog.
     unnamed_threads={lambda _, thread: thread.name == BACKEND_THREAD: Role.HOUSEKEEPING},

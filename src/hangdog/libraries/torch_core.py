@@ -6,6 +6,7 @@ from .base import Code, Library, Role
 TORCH = Code("torch/")
 SAVE = Code("torch/", "save")
 BACKWARD = Code("torch/", "backward")
+AUTOGRAD_ENGINE = Code("torch/autograd/", "_engine_run_backward", "backward", "grad")
 SYNCHRONIZE = Code("torch/cuda/", "synchronize")
 COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
 SPAWN_JOIN = Code("torch/multiprocessing/spawn.py", "join")

@@ -41,5 +41,6 @@ class Membership(Record):
     finished: tuple[Operation, ...] = ()  # the last few, oldest first
     issuers: tuple[int, ...] = ()  # `Thread.ident` of each thread that has issued one
     recorded: bool = True  # False: no Flight Recorder, so `pending` says nothing
+    overwritten: bool = False  # all its entries are older than the recorder's oldest
     unrecorded_because: str = ""  # set where the backend may have been used, and its recorder was asked for
     quotes: tuple[Quote, ...] = ()

@@ -28,6 +28,7 @@ class Assumption(Enum):
     OPENMP = Basis.FACT, "Only the threads of its own pool wake a thread that waits in OpenMP."
     LOADER = Basis.FACT, "A loader gets a batch only from the worker that owes it, and an idle worker has lost it."
     ONE_STREAM = Basis.FACT, "A thread that waits for its GPU waits for its rank's oldest unfinished operation."
+    LEAVING = Basis.FACT, "A rank that is destroying its default group issues no more collectives."
 
     OUT_OF_REACH = (
         Basis.SEARCH,
@@ -40,6 +41,9 @@ class Assumption(Enum):
     NATIVE_THREAD = Basis.SEARCH, "An unknown native thread releases nothing and ends no process."
     HANDLERS = Basis.SEARCH, "The job's signal handlers cannot release this wait, since a search found no way to it."
     READ_FROM_STACK = Basis.SEARCH, "With no Flight Recorder, each rank's collective was read from its stack."
+    ONLY_SPINS = Basis.SEARCH, "A GPU that is fully busy at low power, and moves no memory, only waits for its peers."
+    IN_LAUNCH = Basis.SEARCH, "A thread that has stayed in one native call while its GPU spins is waiting for that GPU."
+    UNEQUAL = Basis.SEARCH, "An operation never ends once a peer has answered it with one of another size."
 
     NOT_SEARCHED = Basis.NOT_YET, "A live thread runs no callback that could release this wait."
     UNSEEN_RECORDS = Basis.NOTHING, "A rank whose records were not seen is not in the collective."

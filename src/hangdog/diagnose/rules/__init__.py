@@ -66,6 +66,7 @@ RULES: dict[str, Rule] = {
     "blocked-call": live_ends.blocked_call,
     "polling": live_ends.polling,
     # How the ranks differ
+    "gpu-left-behind": gpu.left_behind,
     "swallowed-exception": mismatch.swallowed_exception,
     "loader-ran-out": uneven.loader_ran_out,
     "printed-end": printed.end_of_work,

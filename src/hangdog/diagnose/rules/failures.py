@@ -16,7 +16,7 @@ from ...model.threads import Thread
 from ..job import JobIndex
 from ..log_state import is_echo
 from ..names import at, place, process_name
-from ..proof.waits.collectives import called
+from ..proof.waits.members import called
 from . import uneven
 from .base import Candidate, Tier, blame
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught

@@ -7,16 +7,19 @@ spin, or spinning while the rest are idle.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from ...libraries import backend_named
 from ...libraries.nvidia import KERNEL_FIX, NO_P2P
 from ...model.causes import Cause
 from ...model.events import NcclOutlier
+from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..devices import Device, name_devices, users_of
 from ..job import JobIndex
-from ..names import at, distinct, place, process_name
+from ..names import at, distinct, place, process_name, ranks_name
 from . import gpu_faults
 from .base import MOST_QUOTES, Candidate, Tier, blame
+from .calls import call_site
 from .gpu_faults import Hazard, as_fix
 from .scene import Scene
 
@@ -30,16 +33,37 @@ _LINK_FIX = (
 _SPINNING_FIX = (
     "a thread that waits for its GPU also uses the CPU: collect `nvidia-smi` twice, or run `hangdog attach PID`."
 )
+_RECORDER_FIX = "compare the ranks' stacks, and let `hangdog doctor` say why the Flight Recorder cannot be read."
 _NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`). To rule out those inside a node, "
+
+
+def left_behind(scene: Scene) -> Iterator[Candidate]:
+    """Peers have finished the collective that is still a rank's oldest, so it lacks nobody: that GPU has stopped."""
+    job, waits = scene.job, scene.graph.waits
+    queued = (root for root in scene.waiting if waits[root].on_gpu and not scene.proved)
+    behind = [root for root in queued if any(waits[gate].kind == "gpu" for gate in waits[root].owners)]
+    if behind and not any(device.load == "working" for root in behind for device in scene.devices_of(root.process)):
+        first, culprits = behind[0], [root.process for root in behind]
+        summary = (
+            f"the GPU of {ranks_name(culprits)} does not get past a collective that the other members have finished"
+        )
+        evidence = [f"{waits[first].what} is the oldest unfinished operation of {process_name(job, first.process)}"]
+        locations = place(job, call_site(first, waits[first]), "issued here")
+        fix = "look for an Xid in `dmesg -T` on that node, and for a CUDA error in that rank's log. " + KERNEL_FIX
+        yield Candidate(Tier.LIKELY, blame(job, "gpu-stuck", summary, culprits, locations, evidence, fix))
 
 
 def own_kernel(scene: Scene) -> Iterator[Candidate]:
     """All GPUs spin, but the recorder shows that these ranks, unlike the rest, are in no collective."""
-    recorded = (root.process for root in scene.on_kernel if any(each.recorded for each in root.process.memberships))
+    seen = (root.process for root in scene.on_kernel if not _lacks_records(scene.job, root.process))
+    recorded = (process for process in seen if any(each.recorded for each in process.memberships))
     theirs = list({id(device): device for process in recorded for device in scene.devices_of(process)}.values())
     if theirs and len(scene.on_kernel) < len(scene.job.roots) and all(each.load == "spinning" for each in theirs):
         found = _spinning_alone(scene.job, theirs, [])
-        found.evidence.append(f"No collective is unfinished on {name_ranks(found.ranks)}, so the kernel is not NCCL's.")
+        found.evidence.append(
+            f"No recorded collective is unfinished on {name_ranks(found.ranks)}, so the kernel is the job's own, "
+            "unless a CUDA graph replays a collective."
+        )
         yield _offer(scene, found)
 
 
@@ -48,6 +72,9 @@ def pattern(scene: Scene) -> Iterator[Candidate]:
     job = scene.job
     speaks = job.evidence.exit_status is None and (job.now.gpus or not (scene.apart or scene.silent))
     if speaks and (found := _by_load(job, scene.devices)):
+        if found.cause == "gpu-stuck" and any(_lacks_records(job, each) for each in job.ranks.values()):
+            found.cause, found.ranks, found.processes, found.fix = "unknown", [], [], _RECORDER_FIX
+            found.evidence.append("Ranks in different collectives look the same, and their calls could not be seen.")
         yield _offer(scene, found)
 
 
@@ -60,6 +87,14 @@ def awaits_gpu(scene: Scene) -> Iterator[Candidate]:
         evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
         fix = _SPINNING_FIX if job.evidence.is_partial else KERNEL_FIX
         yield _offer(scene, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix))
+
+
+def _lacks_records(job: JobIndex, process: Process) -> bool:
+    """Whether it uses a backend on the GPU whose operations were not seen."""
+    backends = (
+        backend_named(job.now.groups[each.group].backend) for each in process.memberships if each.unrecorded_because
+    )
+    return any(backend is None or backend.on_stream for backend in backends)
 
 
 def _offer(scene: Scene, found: Finding) -> Candidate:

@@ -12,7 +12,7 @@ from ...model.base import Frame, Stack
 from ...model.processes import Error, Process
 from ..job import JobIndex
 from ..names import at, place, process_name, short, thread_name
-from ..proof.waits.collectives import called
+from ..proof.waits.members import called
 from . import uneven
 from .base import Candidate, Tier, blame
 from .calls import MOST_CALLS_SHOWN, RanksAtCall

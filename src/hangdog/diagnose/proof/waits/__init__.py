@@ -10,17 +10,19 @@ from ..graph import Graph, Wait
 from ..releasers import Releasers
 from ..stillness import why_not_still
 from . import channels, children, collectives, gpu, loaders, locks, rendezvous
+from .members import Members
 
 
 def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = ()) -> Graph:
     """The graph from the job's roots and from `also`. With `two_looks` off, as if a second look had agreed."""
     releasers = Releasers(job, two_looks)
+    members = Members(job, releasers)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
         partial(loaders.read, job),
         rendezvous.Reader(job, releasers).read,
-        gpu.Reader(job, releasers).read,
-        collectives.Reader(job, releasers).read,
+        gpu.Reader(members).read,
+        collectives.Reader(members).read,
         partial(children.read, job),
         channels.Reader(job, releasers).read,
         locks.Reader(job, releasers).read,

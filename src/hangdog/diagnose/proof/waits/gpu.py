@@ -1,246 +1,206 @@
-"""Waits on a GPU. An NCCL call returns once it is queued, and the thread stops later, in a synchronisation.
+"""Waits on a GPU. A call such as NCCL's returns once it is queued, and the thread stops later.
 
-Such a thread waits on its rank's oldest unfinished operation, or else on a kernel of its own. It spins, just as
-one that computes does, so a proof needs three witnesses: the probe, that the thread has stayed in one call of a
-kind that only waits; the Flight Recorder, that an operation is unfinished; and NVML, that the GPU only spins.
+It then spins, just as one that computes does. So a proof needs three witnesses: the probe, that the thread has stayed
+in one call; the Flight Recorder, that an operation cannot end; and NVML, that the GPU only spins. If that call is of a
+kind that only waits, the thread's part is a fact. In a kernel launch or in `backward` it is only likely.
 """
 
 import re
+from functools import cached_property
 
+from ....libraries import c10d, library_top, nccl
+from ....libraries.torch_core import AUTOGRAD_ENGINE
 from ....model.collectives import Operation
-from ....model.gpus import Load
 from ....model.processes import Process
 from ....model.threads import Call, Lock, Signal, Thread
-from ...devices import Device, devices, name_devices
-from ...frames import C10D, find, is_in
-from ...job import Actor, JobIndex
+from ...devices import name_devices
+from ...job import Actor
 from ..assumptions import Assumption
 from ..graph import Blocked, Wait
-from ..releasers import Releasers
-from . import collectives
-from .collectives import WORLD, called, deadline_is_near, label
+from ..releasers import is_parked
+from .members import NEAR_DEADLINE, WORLD, Members, called, deadline_is_near, membership_of, transfer_label
+from .streams import Streams
 
-SYNC_S = 2.0
-COPY_S = 10.0  # these calls also work on the CPU, where a huge tensor takes them a while
+SYNC_S = 2.0  # longer than nccl2 takes to record that an operation has ended
+LAUNCH_S = 5.0
 
-_SYNCS = ("item", "tolist", "synchronize", "_cuda_synchronize", "bool", "float", "int")
-_COPIES = ("cpu", "cuda", "to", "copy_", "tensor", "as_tensor", "nonzero")
 _SYNC_IN_SOURCE = re.compile(r"\.(item|tolist|cpu|synchronize)\(")
-_TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
-_PICKLING = ("_object_to_tensor", "_tensor_to_object")
-_P2P_CALLS = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
-
-Pending = tuple[str, Operation]  # with the key of its group
 
 
-class Reader(collectives.Reader):
-    def __init__(self, job: JobIndex, releasers: Releasers) -> None:
-        super().__init__(job, releasers)
-        self._devices: dict[str, Device] = {device.gpu.uuid: device for device in devices(job)}
-        self._queues: dict[int, list[Pending]] = {}
-        self._setups: dict[str, Wait] = {}
-        self._unissued: dict[tuple[str, int, str], Wait] = {}
+class Reader:
+    def __init__(self, members: Members) -> None:
+        self._job, self._members, self._streams = members.job, members, Streams(members)
+        self._set_ups: dict[str, Wait] = {}
 
     def read(self, actor: Actor) -> Wait | None:
         thread, process = actor.thread, actor.process
-        queue = self._queue(process)
-        if not actor.is_main or thread.subject(Lock) or thread.subject(Signal):
+        if thread.subject(Lock) or thread.subject(Signal):
             return None
-        if any(operation.timed_out for _, operation in queue):
-            return None
-        if not queue and (wait := self._setting_up(actor)):
-            return wait
-        if not self._seems_to_wait(actor, bool(queue)):
-            return None
+        if not actor.is_main:
+            return self._of_autograd(actor)
+        queue = self._streams.queue(process)
         if not queue:
-            own = self._own_devices(process)
-            return Blocked(
-                "gpu", f"waits for {name_devices(own) if own else 'its GPU'}", may_move_because="the kernel could end"
-            )
-        key, oldest = queue[0]
-        transfer = _TRANSFER.match(oldest.name)
-        wait = Blocked("collective", label(oldest), operation=oldest, group=key, on_gpu=True)
-        wait.assume(Assumption.ONE_STREAM)
-        if transfer:
-            wait.kind, wait.what = "p2p", _transfer_name(transfer[1], self._peer(key, oldest))
-        wait.owners = [self._gate(process, key, oldest)]
-        # It may be waiting on another stream after all, so whoever could finish an operation there could free it.
-        streams = {(group, each.p2p and each.name): (group, each) for group, each in reversed(queue)}
-        wait.possible_releasers = [
-            self._missing(process, group, each) for group, each in streams.values() if each is not oldest
-        ]
-        wait.may_move_because = self._doubt(actor, "spinning")
-        if any(deadline_is_near(operation.timeout_s, operation.age_s) for _, operation in queue):
-            wait.may_move_because = "its time-out is near, or not known"
-        return wait
+            return self._leaving(actor) or self._setting_up(actor) or self._on_own_kernel(actor)
+        if not self._seems_to_wait(actor) and not any(operation.timed_out for _, operation in queue):
+            return None
+        wait = self._streams.wait_for(
+            process, bool(thread.native_call and thread.native_call.name in nccl.DEVICE_SYNCS)
+        )
+        wait.possible_releasers = [*wait.possible_releasers, *self._autograd_threads(actor)]
+        if set_up := self._setting_up(actor):
+            wait.possible_releasers.append(set_up)
+        return self._vouch(actor, wait)
 
-    def _queue(self, process: Process) -> list[Pending]:
-        """Its unfinished operations on the GPU, oldest first."""
-        if id(process) not in self._queues:
-            pending = [(each.group, op) for each in process.memberships for op in each.pending if op.on_gpu]
-            self._queues[id(process)] = sorted(pending, key=lambda pair: -(pair[1].age_s or 0))
-        return self._queues[id(process)]
+    def _on_own_kernel(self, actor: Actor) -> Wait | None:
+        if not self._seems_to_wait(actor):
+            return None
+        own = self._streams.devices_of(actor.process)
+        return Wait(
+            "gpu", f"waits for {name_devices(own) if own else 'its GPU'}", may_move_because="the kernel could end"
+        )
 
-    def _own_devices(self, process: Process) -> list[Device]:
-        return [self._devices[uuid] for uuid in process.gpus if uuid in self._devices]
-
-    def _loads(self, process: Process) -> set[Load | None]:
-        own = self._own_devices(process)
-        return {device.load for device in [d for d in own if any(user is process for user in d.users)] or own}
-
-    def _seems_to_wait(self, actor: Actor, has_pending: bool) -> bool:
+    def _seems_to_wait(self, actor: Actor) -> bool:
         """Enough to name a cause, though not to prove it: a full queue of kernels can stop a thread on any line."""
-        thread, loads = actor.thread, self._loads(actor.process)
-        if find(thread.stack[:1], "torch/autograd/graph.py", "_engine_run_backward"):  # another thread does the work
-            return has_pending or "spinning" in loads
-        if not thread.stack or loads == {"idle"} or not (loads or has_pending or actor.process.gpus):
-            return False
-        if thread.native_call and not thread.native_call.seconds:
+        thread, process = actor.thread, actor.process
+        loads, has_pending = self._streams.loads(process), bool(self._streams.queue(process))
+        if _in_backward(thread) or not (thread.stack or thread.state):  # another thread does the work; a mere dump
+            return (has_pending and not _waits_on_cpu(process)) or ("spinning" in loads and bool(thread.stack))
+        if not thread.stack or (thread.native_call and not thread.native_call.seconds):
             return False
         if _in_c10d(thread):
-            return has_pending and not self._in_gloo(actor)
-        if thread.native_call and thread.native_call.name in _SYNCS:
+            group = _call_of(thread).group
+            blocks = group and thread.state != "R" and not self._members.is_on_stream(group)
+            return has_pending and not blocks and not _waits_on_cpu(process)
+        return (
+            loads != {"idle"} and bool(loads or has_pending or process.gpus) and self._spins(actor, "spinning" in loads)
+        )
+
+    def _spins(self, actor: Actor, gpu_spins: bool) -> bool:
+        thread, earlier = actor.thread, self._job.earlier(actor)
+        if thread.native_call and thread.native_call.name in nccl.SYNCS:
             return True
-        if thread.state not in ("R", ""):
+        if thread.state not in ("R", "") or (earlier and earlier.thread.stack not in ((), thread.stack)):
             return False
-        earlier = self.job.earlier(actor)
-        if earlier and earlier.thread.stack not in ((), thread.stack):
-            return False
-        in_sync = thread.stack[0].function == "synchronize" or _SYNC_IN_SOURCE.search(self._line(thread))
-        return "spinning" in loads or bool(in_sync)
+        top = thread.stack[0]
+        return gpu_spins or top.function == "synchronize" or bool(_SYNC_IN_SOURCE.search(self._job.source(top).text))
 
-    def _line(self, thread: Thread) -> str:
-        return self.job.source(thread.stack[0]).text
-
-    def _in_gloo(self, actor: Actor) -> bool:
-        call = actor.thread.subject(Call)
-        pending = (operation for each in actor.process.memberships for operation in each.pending)
-        on_cpu = call and call.group and self._group(call.group).backend == "gloo"
-        return bool(on_cpu) or any(not operation.on_gpu for operation in pending)
-
-    def _doubt(self, actor: Actor, *loads: Load) -> str | None:
-        call = actor.thread.native_call
+    def _vouch(self, actor: Actor, wait: Wait) -> Wait:
+        """Adds what the probe's word on the thread leaves in doubt."""
+        thread, call = actor.thread, actor.thread.native_call
+        in_backend = _in_c10d(thread) and thread.stack[0] not in c10d.OBJECT_COPIES
+        only_waits = in_backend or (call is not None and call.name in nccl.SYNCS)
+        if not only_waits:
+            wait.assume(Assumption.IN_LAUNCH)
         if call is None:
-            return "without a probe's word it could be computing rather than waiting"
-        only_waits = call.name in _SYNCS or (_in_c10d(actor.thread) and actor.thread.stack[0].function not in _PICKLING)
-        if not only_waits and call.name not in _COPIES:
-            return "it is in native code that could be computing rather than waiting"
-        if call.seconds < (SYNC_S if only_waits else COPY_S):
-            return "it has not been in that call for long"
-        found = self._loads(actor.process)
-        return None if found and found <= set(loads) else "its GPU could be at work"
+            wait.may_move_because = "without a probe's word it could be computing rather than waiting"
+        elif call.seconds < (SYNC_S if only_waits else LAUNCH_S):
+            wait.may_move_because = "it has not been in that call for long"
+        elif call.name == "wait" and ".wait()" not in self._job.source(thread.stack[0]).text and not in_backend:
+            wait.may_move_because = "its wait may have a time-out"
+        return wait
 
-    def _gate(self, process: Process, key: str, operation: Operation) -> Wait:
-        if not operation.p2p and operation.name != "coalesced":
-            return self._operation(key, operation)
-        peer = self._peer(key, operation)
-        if peer is None or self.job.ranks_are_ambiguous:
-            return Blocked("p2p", operation.name, may_move_because="its peer is not known")
-        match = self._counterpart(process, key, operation)
-        theirs = self._queue(self.job.ranks[peer]) if match else []
-        # The transfers of one batch run together.
-        under_way = match and (theirs[0][1] is match or any(each.batched for _, each in theirs))
-        return Blocked("p2p", operation.name, [] if under_way else [self._arrival(peer, key)], needs_all=True)
+    def _autograd_threads(self, main: Actor) -> list[Actor]:
+        """Those that may be at work for a thread in `backward`, bar the native ones that spin."""
+        side = self._job.actors(main.process)[1:] if _in_backward(main.thread) else []
+        asleep = (a for a in side if "autograd" in a.thread.name and a.thread.state != "R" and not is_parked(a))
+        return [*asleep, *(each for each in side if _is_called_from_native_code(each.thread))]
 
-    def _is_absent(self, rank: int, key: str, operation: Operation) -> bool:
-        """One that has queued it behind another operation is not in it yet."""
-        if super()._is_absent(rank, key, operation):
-            return True
-        queue = self._queue(self.job.ranks[rank])
-        same = [group == key and each.seq == operation.seq and not each.p2p for group, each in queue]
-        return any(same) and not same[0]
+    def _of_autograd(self, actor: Actor) -> Wait | None:
+        """A hook that autograd's thread runs, such as FSDP's, spins for the same reason as `backward` waits."""
+        main = self._job.main(actor.process)
+        spins = actor.thread.state in ("R", "") and _is_called_from_native_code(actor.thread)
+        if not (spins and _in_backward(main.thread) and self._streams.queue(actor.process)):
+            return None
+        wait = Blocked("gpu", "waits for its GPU", [main], on_gpu=True)
+        wait.assume(Assumption.IN_LAUNCH)
+        return wait
 
-    def _missing(self, process: Process, key: str, operation: Operation) -> Wait:
-        """Moves if any rank can move that has yet to issue the operation."""
-        identity = (key, operation.seq, operation.name)
-        if identity not in self._unissued:
-            arrivals = [self._arrival(rank, key) for rank in self._not_issued(process, key, operation)]
-            self._unissued[identity] = Blocked("collective", label(operation), possible_releasers=arrivals)
-        return self._unissued[identity]
+    def _leaving(self, actor: Actor) -> Wait | None:
+        """Destroying a communicator waits for the other members, which matters if they have work unfinished."""
+        thread, key = actor.thread, _call_of(actor.thread).group or WORLD
+        if not (thread.native_call and _is_leaving(thread) and self._busy_ranks.owners):
+            return None
+        name = "destroy_process_group"
+        wait = Blocked("collective", name, [self._busy_ranks], on_gpu=True, operation=Operation(0, name), group=key)
+        wait.assume(Assumption.LEAVING if self._members.group(key).name == "0" else Assumption.IN_LAUNCH)
+        return self._vouch(actor, wait)
 
-    def _not_issued(self, process: Process, key: str, operation: Operation) -> list[int]:
-        members = self._group(key).ranks
-        if not operation.p2p:
-            return [rank for rank in members if collectives.Reader._is_absent(self, rank, key, operation)]
-        if (peer := self._peer(key, operation)) is None:
-            return [] if operation.name == "coalesced" else list(members)
-        return [] if self._counterpart(process, key, operation) else [peer]
-
-    def _peer(self, key: str, operation: Operation) -> int | None:
-        """The recorder names it by its place in the group."""
-        transfer, members = _TRANSFER.match(operation.name), self._group(key).ranks
-        return members[int(transfer[2])] if transfer and int(transfer[2]) < len(members) else None
-
-    def _counterpart(self, process: Process, key: str, operation: Operation) -> Operation | None:
-        peer = self._peer(key, operation)
-        other = self.job.ranks.get(peer) if peer is not None else None
-        for group, theirs in self._queue(other) if other and not other.exit else ():
-            if group == key and theirs.name[:4] != operation.name[:4] and self._peer(key, theirs) == process.rank:
-                return theirs
-        return None
+    @cached_property
+    def _busy_ranks(self) -> Wait:
+        ranks = self._job.ranks.items()
+        busy = (rank for rank, each in ranks if not each.exit and (self._streams.queue(each) or _waits_on_cpu(each)))
+        return Blocked("collective", "any rank", [self._members.arrival(rank) for rank in busy])
 
     def _setting_up(self, actor: Actor) -> Wait | None:
-        """The first call on a communicator blocks until its members have met, before anything is recorded."""
-        process, call = actor.process, _call_of(actor.thread)
+        """The first call on a communicator, which blocks until its members have met, before anything is recorded."""
+        thread, process, call = actor.thread, actor.process, _call_of(actor.thread)
         key = call.group or WORLD
-        backend = self._group(key).backend
-        if process.rank is None or not _in_c10d(actor.thread) or "nccl" not in backend or "gloo" in backend:
+        backend, own = self._members.backend(key), membership_of(process, key)
+        if not (_in_c10d(thread) and backend and backend.meets_at_first_call and own and own.recorded):
             return None
-        function = actor.thread.stack[0].function
-        if function in _P2P_CALLS:
-            name = "recv" if function.endswith("recv") else "send"
-            wait = Blocked("p2p", _transfer_name(name, call.peer), operation=Operation(0, name, p2p=True))
-            if call.peer is not None and not self._meets(call.peer, process):
-                wait.owners = [self._arrival(call.peer, key)]
-        elif (name := called(actor.thread.stack) or "") and not _has_used(process, key):
-            wait = Blocked("collective", name, [self._setup(key)], operation=Operation(0, name))
+        if thread.stack[0] in c10d.TRANSFERS:
+            name = "recv" if thread.stack[0].function.endswith("recv") else "send"
+            lacks = call.peer is not None and not self._meets(call.peer, process)
+            owners = [self._members.arrival(call.peer)] if lacks and call.peer is not None else []
+            wait = Blocked("p2p", transfer_label(name, call.peer), owners, operation=Operation(0, name, p2p=True))
+        elif (name := called(thread.stack) or "") and own.issued == 0:
+            wait = Blocked("collective", name, [self._set_up(key)], operation=Operation(0, name))
         else:
             return None
         wait.group, wait.on_gpu = key, True
-        wait.may_move_because = self._doubt(actor, "idle", "spinning")
-        if not wait.owners or self.job.ranks_are_ambiguous:
-            wait.may_move_because = "its peer may be on the way"
-        elif deadline_is_near(self._timeout(actor), self.job.evidence.quiet_s):
-            wait.may_move_because = "its time-out is near, or not known"
-        return wait
+        wait.may_move_because = (
+            self._streams.why_it_could_work(process) if wait.owners else "its peer may be on the way"
+        )
+        if deadline_is_near(self._members.timeout_s(actor), self._job.evidence.quiet_s):
+            wait.may_move_because = NEAR_DEADLINE
+        return self._vouch(actor, wait)
 
-    def _setup(self, key: str) -> Wait:
-        if key not in self._setups:
-            absent = [self._arrival(rank, key) for rank in self._group(key).ranks if not self._is_joining(rank, key)]
-            self._setups[key] = Blocked("collective", "a new communicator", absent, needs_all=True, group=key)
-        return self._setups[key]
+    def _set_up(self, key: str) -> Wait:
+        if key not in self._set_ups:
+            absent = [self._members.arrival(r) for r in self._members.group(key).ranks if not self._may_join(r, key)]
+            self._set_ups[key] = Blocked("collective", "a new communicator", absent, needs_all=True, group=key)
+        return self._set_ups[key]
 
-    def _is_joining(self, rank: int, key: str) -> bool:
-        process = self.job.ranks.get(rank)
-        if process is None or process.exit:
-            return False
-        calls = (_call_of(actor.thread) for actor in self.job.actors(process) if _in_c10d(actor.thread))
-        return _has_used(process, key) or any(call.group in (key, None) and call.peer is None for call in calls)
+    def _threads_in_c10d(self, rank: int) -> list[Thread]:
+        process = self._job.ranks.get(rank)
+        return [each for each in process.threads if _in_c10d(each)] if process and not process.exit else []
+
+    def _may_join(self, rank: int, key: str) -> bool:
+        """Whether a member is in the set-up of a communicator, or may be past it."""
+        process = self._job.ranks.get(rank)
+        own = membership_of(process, key) if process and not process.exit else None
+        calls = map(_call_of, self._threads_in_c10d(rank))
+        return bool(own and own.issued != 0) or any(call.group in (key, None) and call.peer is None for call in calls)
 
     def _meets(self, rank: int, process: Process) -> bool:
-        peer = self.job.ranks.get(rank)
-        if peer is None or peer.exit:
-            return False
-        threads = (actor.thread for actor in self.job.actors(peer) if _in_c10d(actor.thread))
-        calls = (_call_of(thread) for thread in threads if thread.stack[0].function in _P2P_CALLS)
-        queued = (self._peer(key, operation) for key, operation in self._queue(peer))
+        """Whether a rank is in a transfer with this process, or has one queued."""
+        calls = (_call_of(each) for each in self._threads_in_c10d(rank) if each.stack[0] in c10d.TRANSFERS)
+        queue = self._streams.queue(peer) if (peer := self._job.ranks.get(rank)) and not peer.exit else []
+        queued = (self._streams.peer(*pair) for pair in queue)
         return any(call.peer in (None, process.rank) for call in calls) or process.rank in queued
 
 
 def _in_c10d(thread: Thread) -> bool:
-    return bool(thread.stack) and is_in(thread.stack[0], C10D)
+    return bool(thread.stack) and thread.stack[0] in c10d.C10D
+
+
+def _in_backward(thread: Thread) -> bool:
+    return bool(thread.stack) and thread.stack[0] in AUTOGRAD_ENGINE
+
+
+def _is_leaving(thread: Thread) -> bool:
+    return _in_c10d(thread) and bool(c10d.LEAVING.on(library_top(thread.stack)))
+
+
+def _is_called_from_native_code(thread: Thread) -> bool:
+    return bool(thread.stack) and not thread.origin and not thread.stack[-1].function.startswith("_bootstrap")
+
+
+def _waits_on_cpu(process: Process) -> bool:
+    return any(not (each.on_gpu or each.p2p) for own in process.memberships for each in own.pending)
 
 
 def _call_of(thread: Thread) -> Call:
-    """`send` knows its peer, and the `isend` inside it does not."""
+    """The arguments of the call that it is in. `send` knows its peer, and the `isend` inside it does not."""
     calls = [each for each in thread.subjects if isinstance(each, Call)]
     return next((call for call in calls if call.peer is not None), calls[0] if calls else Call())
-
-
-def _has_used(process: Process, key: str) -> bool:
-    memberships = (each for each in process.memberships if each.group == key and each.recorded)
-    return any(each.issued is None or each.issued > 0 for each in memberships)
-
-
-def _transfer_name(name: str, peer: int | None) -> str:
-    return name if peer is None else f"{name} {'to' if name == 'send' else 'from'} rank {peer}"

@@ -6,7 +6,7 @@ from ....model.threads import Call, Handle
 from ...job import Actor, JobIndex
 from ..graph import Blocked, Wait
 from ..releasers import COMMUNICATE, Releasers
-from .collectives import deadline_is_near
+from .members import deadline_is_near
 
 
 def joining(actor: Actor) -> str | None:

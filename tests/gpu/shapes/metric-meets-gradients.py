@@ -1,0 +1,33 @@
+# /// case
+# story = "Rank 0 has one batch fewer, so the all-reduce of its loss meets the gradients of rank 1."
+# ranks = 2
+# causes = ["uneven-data"]
+# provable = true
+# blame_ranks = [0]
+# launch_queue = 1000
+# ///
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+if device.type == "cuda":
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl")
+model = DistributedDataParallel(torch.nn.Linear(64, 64).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for batch in DataLoader(torch.randn(80 + 8 * rank, 64), batch_size=8):
+    optimizer.zero_grad()
+    loss = model(batch.to(device)).square().mean()
+    loss.backward()
+    optimizer.step()
+    total = loss.item()
+Path("onset").touch()
+mean = torch.tensor([total, 1.0], device=device)
+dist.all_reduce(mean)
+print(mean[0].item() / mean[1].item())
