@@ -48,7 +48,7 @@ def sealed(look, nodes):
 
 
 def in_full(job):
-    return {node: share(job.look(node), job.nodes, history=True) for node in range(job.nodes)}
+    return {node: share(essentials(job.look(node))[0], job.nodes, history=True) for node in range(job.nodes)}
 
 
 def two_passes(job, first=(), second=(), **shares):

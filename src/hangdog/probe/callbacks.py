@@ -17,7 +17,7 @@ import sys
 from itertools import chain, compress, starmap, tee
 
 from . import hooks, ownership, reach
-from .objects import LOCKS, BuiltinFunction, is_a
+from .objects import BuiltinFunction, is_a
 from .ownership import LIBRARY, OWN, scope_of
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from .subjects import Frames
 
-MOST_COMPARISONS = 2e9  # objects times suspects: about two seconds
+MOST_COMPARISONS = 2e9  # objects times suspects: about three seconds
 MOST_FROZEN = 1000  # Python itself freezes a few hundred objects
 ROUNDS = 2  # the callable, and the container that it is in
 
@@ -44,7 +44,7 @@ _RELEASING = frozenset(
 _WAITABLE = (
     *(("threading", name) for name in ("Event", "Condition", "Semaphore")),
     *(("queue", "Queue"), ("_queue", "SimpleQueue"), ("concurrent.futures._base", "Future")),
-    ("asyncio.base_events", "BaseEventLoop"),
+    *(("asyncio.base_events", "BaseEventLoop"), ("_thread", "LockType")),
 )
 
 at_exit: dict[int, int] = {}  # how often each function is registered: `atexit` holds it natively, and runs it too late
@@ -93,7 +93,7 @@ def search(threads: dict[int, Frames], signal_handlers: Iterable[Any]) -> dict[s
     for key in map(id, chain(signal_handlers, *hidden_from_gc)):
         accounted[key] = accounted.get(key, 0) + 1
     suspects = _suspects({id(frame.f_code) for frame, _ in frames})
-    if gc.get_freeze_count() > MOST_FROZEN or len(suspects) * sys.getallocatedblocks() > MOST_COMPARISONS * 10:
+    if gc.get_freeze_count() > MOST_FROZEN or len(suspects) * sys.getallocatedblocks() > MOST_COMPARISONS:
         return {**reach.of_callables([]), "complete": False}
     found = reach.of_callables(_handed_over(suspects, accounted))
     rpc = sys.modules.get("torch._C._distributed_rpc")  # its threads run any function that a peer names
@@ -114,13 +114,24 @@ def _suspects(running: set[int]) -> list[Any]:
     kinds = (_Function, _Method, BuiltinFunction, _Generator, _functools.partial)
     plain = [cls for cls in callable_classes if not _is_model(cls)]
     found = [each for each in _instances((*kinds, *plain)) if _is_suspect(each, running)]
-    scopes = [scope for scope in ownership.module_scopes() if ownership.of_scope(scope) == OWN]
-    defined: dict[int, int] = {}
-    for key in (id(value) for scope in (*scopes, *map(vars, own_classes)) for value in list(scope.values())):
-        defined[key] = defined.get(key, 0) + 1
+    defined = _references_by_definition(own_classes, [each for each in found if type(each) is _Function])
     found.append([])  # to measure our own references by
     counts = list(map(sys.getrefcount, found))
     return [each for each, count in zip(found, counts) if count - counts[-1] > defined.get(id(each), 0)]
+
+
+def _references_by_definition(own_classes: list[type], functions: list[Any]) -> dict[int, int]:
+    """How often each object stands in the job's namespaces, or in the wrapper that a decorator made for it."""
+    modules = [scope for scope in ownership.module_scopes() if ownership.of_scope(scope) == OWN]
+    values = [value for scope in (*modules, *map(vars, own_classes)) for value in list(scope.values())]
+    wrappers = [each for each in values if type(each) in (property, staticmethod, classmethod)]
+    cells = [cell for function in functions for cell in function.__closure__ or ()]
+    values += gc.get_referents(*{id(each): each for each in (*wrappers, *cells)}.values())
+    values += [vars(function).get("__wrapped__") for function in functions]
+    counts: dict[int, int] = {}
+    for key in map(id, values):
+        counts[key] = counts.get(key, 0) + 1
+    return counts
 
 
 def _is_model(cls: type) -> bool:
@@ -136,44 +147,41 @@ def _metaclasses(base: type) -> list[type]:
 def _is_suspect(value: Any, running: set[int]) -> bool:
     kind = type(value)
     if kind is _Function:
-        owner = ownership.of_file(value.__code__.co_filename)
-        relevant = owner == OWN or (owner == LIBRARY and value.__closure__ and _holds_a_waitable(value.__closure__))
-        return bool(relevant) and id(value.__code__) not in running
+        telling = _is_own(value) or any(_is_telling(each, 1) for each in gc.get_referents(*value.__closure__ or ()))
+        return telling and id(value.__code__) not in running
     if kind is _Method:
         function = value.__func__
         if type(function) is not _Function or id(function.__code__) in running or function.__name__ == "__exit__":
             return False
-        owner = ownership.of_file(function.__code__.co_filename)
-        return owner == OWN or (
-            (function.__name__ in _RELEASING or owner == LIBRARY) and _is_waitable(value.__self__, 1)
-        )
+        may_release = function.__name__ in _RELEASING or ownership.of_function(function) == LIBRARY
+        return _is_own(function) or (may_release and _is_telling(value.__self__, 1))
     if kind is BuiltinFunction:
-        return value.__name__ in _RELEASING and _is_waitable(value.__self__, 0)
+        return value.__name__ in _RELEASING and _is_telling(value.__self__, 0)
     if kind is _Generator:
         return ownership.of_file(value.gi_code.co_filename) == OWN and not value.gi_running
-    return kind is not _functools.partial or _is_suspect_partial(value, running)
+    return kind is not _functools.partial or any(_is_telling(each, 0) for each in (value.func, *value.args))
 
 
-def _is_suspect_partial(partial: Any, running: set[int]) -> bool:
-    called = type(partial.func) in (_Function, _Method, BuiltinFunction) and _is_suspect(partial.func, running)
-    return called or any(_is_waitable(each, 0) for each in partial.args)
-
-
-def _holds_a_waitable(closure: tuple[Any, ...]) -> bool:
-    return any(_is_waitable(each, 1) for each in gc.get_referents(*closure))
+def _is_own(function: Any) -> bool:
+    return ownership.of_function(function) == OWN
 
 
 _waitable_kinds: dict[type, bool] = {}
 
 
-def _is_waitable(value: Any, depth: int) -> bool:
-    """Whether a thread can wait on it or, within `depth` attributes, on a part of it."""
+def _is_telling(value: Any, depth: int) -> bool:
+    """Whether it, or a part of it within `depth` attributes, can be waited on or is a function of the job's."""
     kind = type(value)
+    if kind is _Function:
+        return _is_own(value)
+    if kind is _Method or kind is BuiltinFunction:
+        return _is_suspect(value, set())
     if kind not in _waitable_kinds:
-        _waitable_kinds[kind] = kind is LOCKS[0] or any(is_a(value, module, name) for module, name in _WAITABLE)
+        _waitable_kinds[kind] = any(is_a(value, module, name) for module, name in _WAITABLE)
     if _waitable_kinds[kind] or not depth or issubclass(kind, (type, type(sys))):
         return _waitable_kinds[kind]
-    return any(_is_waitable(part, depth - 1) for part in list(scope_of(value).values()))
+    parts = (part for part in list(scope_of(value).values()) if type(part) is not _Method)
+    return any(_is_telling(part, depth - 1) for part in parts)
 
 
 def _handed_over(suspects: list[Any], accounted: dict[int, int]) -> list[Any]:

@@ -129,7 +129,7 @@ class _Search:
             self.flags = before | self.flags & {"raw io", "unlocks"} | {"guessed"}
 
     def read(self, code: CodeType, scope: dict[str, Any]) -> None:
-        owner = ownership.of_file(code.co_filename)
+        owner = ownership.of_code(code, scope)
         if owner == UNREAD:
             return
         names = code.co_names
@@ -240,7 +240,7 @@ class _Search:
         module, name = str(function.__module__), function.__name__
         if module.startswith("torch.distributed") and not name.startswith(_SILENT):
             self.flags.add("communicates")
-        if name in _ENDS_IN_OWN_CODE and ownership.of_file(function.__code__.co_filename) == UNREAD:
+        if name in _ENDS_IN_OWN_CODE and ownership.of_function(function) == UNREAD:
             self.flags.add("interrupts")  # handed over, as in Timer(20, child.kill)
         if module.startswith("asyncio") and name == "_sighandler_noop":
             self.flags.add("raw io")  # the signal itself writes to the loop's socket
@@ -268,7 +268,7 @@ class _Search:
     def frame(self, frame: Any, values: Iterable[Any]) -> None:
         self.read(frame.f_code, frame.f_globals)
         self.learn(frame.f_code.co_names)
-        self.push(values, handed=ownership.of_file(frame.f_code.co_filename) != OWN)
+        self.push(values, handed=ownership.of_code(frame.f_code, frame.f_globals) != OWN)
 
     def open_class(self, kind: type, whole: bool) -> None:
         for cls in kind.__mro__:
@@ -316,7 +316,7 @@ class _Search:
             callback = vars(_weakref.ReferenceType)["__callback__"].__get__(reference)
             if is_a(callback, "weakref", "finalize"):
                 self.push([type(callback)._registry.get(callback)])
-            elif not (type(callback) is _Function and ownership.of_file(callback.__code__.co_filename) == UNREAD):
+            elif not (type(callback) is _Function and ownership.of_function(callback) == UNREAD):
                 self.push([callback])
 
     def result(self) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class Need:
 
 COMMUNICATE = Need(lambda reach: reach.communicates, in_code=True)
 INTERRUPT = Need(lambda reach: reach.interrupts, in_code=True)
-WAKE = Need(lambda reach: bool(reach.objects), any_code=True)  # an object that we could not identify
+# For an object that was not identified. Only signal handlers are searched for it, and then any object may be the one.
+WAKE = Need(lambda handlers: handlers.guessed and bool(handlers.objects), any_code=True)
 
 
 def touch(target: int) -> Need:
@@ -87,6 +88,8 @@ class Releasers:
         self.sort(wait, (each for each in self._job.actors(process) if each is not waiter), need)
         if need.in_code or (process.probe == "absent" and not self._job.main(process).thread.stack):
             return  # a handler waits for its turn behind a collective, and another program's is its own main thread
+        if waiter and waiter.thread.native:
+            return  # a handler is Python, and has no hold on what native threads wait for
         handlers = process.handlers
         if handlers is None or not handlers.complete:
             wait.assume(Assumption.UNSEEN_SIGNALS)
