@@ -65,12 +65,14 @@ class Lab:
         wait_for(appeared)
 
     def evidence(self):
+        """Two looks at a job that has been quiet for too long."""
         pids = []
         for pid in self.pids:
             with contextlib.suppress(psutil.NoSuchProcess):
                 pids += [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-        snapshot = JobReader("node", self.probes, time.time(), ()).look(pids)
-        return Evidence(FORMAT, "run", (snapshot,))
+        reader = JobReader("node", self.probes, time.time(), ())
+        snapshots = (reader.look(pids), reader.look(pids, thorough=True))
+        return Evidence(FORMAT, "run", snapshots, sources=reader.sources(snapshots), overdue=True)
 
     def heal(self):
         return wait_for(lambda: remedies.heal(self.probes, self.evidence()))

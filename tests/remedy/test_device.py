@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hangdog.remedy import device
+from hangdog.remedy.rescue import device
 
 
 class SeemsOnGpu(torch.Tensor):

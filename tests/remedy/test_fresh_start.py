@@ -18,5 +18,5 @@ ASK = "print(fresh_start.reruns_the_job())"
     ],
 )
 def test_workers_start_afresh_only_if_importing_the_script_would_not_train(tmp_path, body, reruns):
-    script = write_script(tmp_path, f"from hangdog.remedy import fresh_start\n{body}\n")
+    script = write_script(tmp_path, f"from hangdog.remedy.heal import fresh_start\n{body}\n")
     assert subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True) == f"{reruns}\n"

@@ -10,7 +10,7 @@ from tests.remedy.checks import assert_as_if_undisturbed
 from tests.support.jobs import wait_for
 
 DEATHS = ["killed", "crashed", "exited", "orphaned_lock", "orphaned_event", "torn"]
-HANGS = ["stopped", "deadlocked", "stalled", "lost", "torn_and_stopped"]
+HANGS = ["stopped", "deadlocked", "piped", "lost", "torn_and_stopped"]
 FAULTY = 17
 
 
@@ -64,7 +64,7 @@ def test_a_hang_is_healed_when_asked(lab, bare, fault, pin):
     healed = lab.result(pid)
     assert_as_if_undisturbed(healed, bare.run("loading.read"))
     assert_fresh_noise(healed)
-    with pytest.raises(ProcessLookupError):  # not even the program that a stalled worker was waiting for is left
+    with pytest.raises(ProcessLookupError):  # not even the program that a worker was waiting for is left
         wait_for(lambda: os.killpg(pid, 0))
 
 

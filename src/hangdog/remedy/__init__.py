@@ -16,12 +16,12 @@ def start(wanted: list[str]) -> None:
 
 
 def _start_healing(_torch: object) -> None:
-    from . import loaders
+    from .heal import loaders
 
     loaders.install()
 
 
 def _start_rescuing(_torch: object) -> None:
-    from . import rescue
+    from .rescue import requests
 
-    rescue.install()
+    requests.install()

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..collect.probes import Message, Probes
 from ..collect.secrets import scrub
 from ..deadline import within
+from ..diagnose import stuck_threads
 from ..model.evidence import Evidence
 from ..model.processes import Process
 from ..model.report import Action
@@ -22,22 +23,43 @@ FILE_S = 10.0
 POLL_S = 0.05
 MOST_WRITERS = 3
 
+_SILENT = {"refused": "it does not answer"}
+
 
 def heal(probes: Probes, evidence: Evidence) -> list[Action]:
-    """One action for each process that waits on a loader. `done` means that healing has begun."""
-    requests: dict[int, Message] = {}
-    names = {}
-    for process in _local(probes, evidence):
-        fetches = [subject for thread in process.threads for subject in thread.subjects if isinstance(subject, Fetch)]
-        if fetches:
-            requests[process.pid] = {"ask": "heal", "loaders": [(fetch.workers, fetch.batch) for fetch in fetches]}
-            names[process.pid] = _name(process)
-    answers = probes.ask(requests, ANSWER_S)
-    outcomes = {pid: _outcome(answers.get(pid)) for pid in requests}
-    return [
-        Action("heal", "refused" not in told, scrub(f"{names[pid]}: {told.get('refused') or told['text']}"))
-        for pid, told in outcomes.items()
-    ]
+    """An action for each process that waits on a loader. `done`: its workers are replaced, or are about to be.
+
+    Only those that can never move, or that have been left suspended until the stall limit, are killed in a fetch.
+    """
+    readers = {p.pid: p for p in _local(probes, evidence) if _fetches(p) or _has_workers(p)}
+    stuck = stuck_threads(evidence) if readers else set()
+    requests = {pid: _heal_request(process, evidence, stuck) for pid, process in readers.items()}
+    actions = []
+    for pid, told in _await(probes, requests, ANSWER_S).items():
+        if told and (told is not _SILENT or _fetches(readers[pid])):
+            text = told.get("refused") or told.get("text") or told["working"]
+            actions.append(Action("heal", "refused" not in told, scrub(f"{_name(readers[pid])}: {text}")))
+    return actions
+
+
+def _fetches(process: Process) -> list[tuple[int, Fetch]]:
+    return [(thread.tid, each) for thread in process.threads for each in thread.subjects if isinstance(each, Fetch)]
+
+
+def _has_workers(process: Process) -> bool:
+    """Whether it has a loader with workers. One that is being healed shows no `Fetch`."""
+    return bool(process.progress and any(loader.workers for loader in process.progress.loaders))
+
+
+def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, int]]) -> Message:
+    node = process.node
+    children = [p.main for p in evidence.snapshots[-1].processes if (p.node, p.parent) == (node, process.pid)]
+    return {
+        "ask": "heal",
+        "waits": [(fetch.workers, fetch.batch, (node, tid) in stuck) for tid, fetch in _fetches(process)],
+        "never_moving": [main.tid for main in children if main and (node, main.tid) in stuck],
+        "suspended": [main.tid for main in children if main and main.state == "T" and evidence.overdue],
+    }
 
 
 def rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[[], bool] = lambda: False) -> Action:
@@ -61,7 +83,7 @@ def _rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[
     trainers = {p.pid: p for p in _local(probes, evidence) if p.progress and p.progress.steps}
     if not trainers:
         return False, "no living process on this node has finished an optimizer step"
-    reports = _await(probes, {pid: {"do": "examine"} for pid in trainers}, EXAMINE_S, cancelled)
+    reports = _await_rescue(probes, {pid: {"do": "examine"} for pid in trainers}, EXAMINE_S, cancelled)
     refusals = {pid: report["refused"] for pid, report in reports.items() if "refused" in report}
     sound = {pid: report for pid, report in reports.items() if pid not in refusals}
     if _are_shards(list(sound.values())):
@@ -115,7 +137,7 @@ def _write(
     partial = path.with_name(f"{path.name}.{pid}.partial")
     request = {"do": "write", "path": str(partial), "doubts": doubts}
     try:
-        told = _await(probes, {pid: request}, WRITE_S + report["bytes"] / SLOWEST_BYTES_PER_S, cancelled)[pid]
+        told = _await_rescue(probes, {pid: request}, WRITE_S + report["bytes"] / SLOWEST_BYTES_PER_S, cancelled)[pid]
         if "refused" not in told:
             within(FILE_S, os.replace, partial, path)
         return told
@@ -125,31 +147,36 @@ def _write(
 
 
 def _await(
-    probes: Probes, requests: Mapping[int, Message], seconds: float, cancelled: Callable[[], bool]
+    probes: Probes, requests: Mapping[int, Message], seconds: float, cancelled: Callable[[], bool] = lambda: False
 ) -> dict[int, Message]:
-    """The first request starts the work, and the same one again asks how it is going."""
+    """Each process's last answer. The first request starts the work, and the same one again asks how it is going."""
     ticket, deadline = os.urandom(8), time.monotonic() + seconds
-    waiting = {pid: {**request, "ask": "rescue", "ticket": ticket} for pid, request in requests.items()}
-    results: dict[int, Message] = {}
-    begun = set()
+    waiting = {pid: {**request, "ticket": ticket} for pid, request in requests.items()}
+    results: dict[int, Message] = dict.fromkeys(requests, _SILENT)
     while waiting and time.monotonic() < deadline and not cancelled():
         answers = probes.ask(waiting, ANSWER_S)
         for pid in list(waiting):
-            answer = answers.get(pid)
-            if answer and answer.get("working"):
-                begun.add(pid)
-            elif answer or pid not in answers or pid not in begun:  # one at work may be too busy to answer
-                results[pid] = _outcome(answer)
+            if (answer := answers.get(pid)) is not None:
+                results[pid] = (
+                    {"refused": f"the request failed with {answer['failed']}"} if "failed" in answer else answer
+                )
+            elif pid not in answers:  # one that is merely silent may be too busy with the work to answer
+                results[pid] = _SILENT
+            if "working" not in results[pid]:
                 del waiting[pid]
         time.sleep(POLL_S if waiting else 0)
-    why = "the rescue was called off" if cancelled() else f"it did not finish within {seconds:.0f} s"
-    return results | {pid: {"refused": why} for pid in waiting}
+    return results
 
 
-def _outcome(answer: Message | None) -> Message:
-    if answer is None:
-        return {"refused": "it does not answer"}
-    return {"refused": f"the request failed with {answer['failed']}"} if "failed" in answer else answer
+def _await_rescue(
+    probes: Probes, requests: Mapping[int, Message], seconds: float, cancelled: Callable[[], bool]
+) -> dict[int, Message]:
+    """Each process's result, or a refusal if it has none in time."""
+    answers = _await(probes, {pid: {**each, "ask": "rescue"} for pid, each in requests.items()}, seconds, cancelled)
+    if cancelled():
+        return {pid: {"refused": "the rescue was called off"} for pid in requests}
+    late = f"it did not finish within {seconds:.0f} s"
+    return {pid: {"refused": late + told["working"]} if "working" in told else told for pid, told in answers.items()}
 
 
 def _local(probes: Probes, evidence: Evidence) -> Iterator[Process]:

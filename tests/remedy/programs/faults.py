@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -76,8 +77,38 @@ def deadlocked():
         pass
 
 
-def stalled():
-    subprocess.run(["sleep", "600"])
+def piped():
+    """It waits for a program, which waits for room in a pipe that nobody reads."""
+    subprocess.Popen(["yes"], stdout=subprocess.PIPE).wait()
+
+
+def slow():
+    while not Path("go").exists():
+        time.sleep(0.02)
+
+
+def slow_program():
+    subprocess.run(["sh", "-c", "until test -e go; do sleep 0.1; done"])
+
+
+def slow_thread():
+    with ThreadPoolExecutor() as threads:
+        threads.submit(slow).result()
+
+
+def computing():
+    while not Path("go").exists():
+        sum(range(100_000))
+
+
+def timed():
+    while not threading.Event().wait(3) and not Path("go").exists():
+        pass
+
+
+def reading():
+    with open("fifo") as fifo:
+        fifo.read()
 
 
 def lost():
@@ -85,7 +116,7 @@ def lost():
 
 
 DEATHS = ["killed", "crashed", "exited", "orphaned_lock", "orphaned_event", "torn"]
-HANGS = ["stopped", "deadlocked", "stalled", "lost", "torn_and_stopped"]
+HANGS = ["stopped", "deadlocked", "piped", "lost", "torn_and_stopped"]
 
 
 class Faulty(torch.utils.data.Dataset):

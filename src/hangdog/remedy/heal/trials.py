@@ -46,6 +46,7 @@ class Trials:
         return f"{culprit} breaks its worker every time ({SUSPECT_AT + GUILTY_AT} tries)"
 
     def blame(self, failed: list[int], owed: dict[int, tuple[int, Any]], batched: bool) -> None:
+        """Count this failure against what these workers had in hand, and put repeat offenders on trial."""
         if self._were_idle(failed, owed):
             self._idle_failures += 1
         elif self.pending:
@@ -75,7 +76,7 @@ class Trials:
 
 
 def _singly(indices: Any) -> list[Any]:
-    """Slices, so that the dataset gets the type that the batch sampler chose."""
+    """Each sample as a slice of one, so that the dataset gets the type that the batch sampler chose."""
     try:
         return [indices[at : at + 1] for at in range(len(indices))]
     except (TypeError, KeyError):

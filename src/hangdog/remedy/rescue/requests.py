@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..probe import helper, hooks, page, stacks
+from ...probe import helper, hooks, page, stacks
 from . import steps
 from .device import own_streams
 from .models import Refusal
@@ -36,7 +36,7 @@ def _loaded(document: Any, *_: object) -> None:
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     if request["ticket"] not in _answers:
-        _answers[request["ticket"]] = {"working": True}
+        _answers[request["ticket"]] = {"working": ""}
         _start_thread(_work, (request,))
     return _answers[request["ticket"]]
 

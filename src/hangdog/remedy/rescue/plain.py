@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..probe.objects import is_a
+from ...probe.objects import is_a
 from .device import raw_bytes, to_host
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..probe.objects import is_a
+from ...probe.objects import is_a
 
 _SHARDING = (
     ("torch.distributed.tensor", "DTensor"),

@@ -9,10 +9,8 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import random
 import select
 import signal
-import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -20,7 +18,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-from ..probe import hooks
+from ...probe import hooks
+from . import board
 
 LOOK_S = 0.2  # how often a wait for a batch looks at the workers
 END_S = 2.0  # a worker in a call to a dead file server outlives SIGKILL
@@ -59,10 +58,11 @@ class Results(Connection):
         raise EOFError("a worker ended in the middle of a message")
 
     def dead(self) -> list[int]:
+        """The places of the dead workers."""
         return [number for number, worker in enumerate(self.workers) if not worker.is_alive()]
 
     def await_dead(self) -> list[int]:
-        """A worker's sockets close a moment before its parent can tell that it has ended."""
+        """`dead`, after a short wait: a worker's sockets close a moment before its parent can tell that it ended."""
         deadline = time.monotonic() + 5 * LOOK_S
         while not self.dead() and not self.abandoned and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -70,6 +70,7 @@ class Results(Connection):
 
 
 def adopt(iterator: Any) -> Results:
+    """The iterator's result pipe, turned into one that notices a dead worker."""
     reader = iterator._worker_result_queue._reader
     reader.workers = iterator._workers
     reader.__class__ = Results
@@ -77,7 +78,7 @@ def adopt(iterator: Any) -> Results:
 
 
 def kill(workers: list[Any]) -> None:
-    """With the programs that they were waiting for. It does not block, so any thread may call it."""
+    """Kill them, and the programs that they were waiting for. It does not block, so any thread may call it."""
     for worker in workers:
         if worker.is_alive():
             helpers = _helpers(worker.pid)
@@ -102,8 +103,12 @@ def _text(path: str) -> str:
         return file.read()
 
 
-def end(iterator: Any) -> None:
-    """End the workers and let go of all that they shared. The iterator may be only half built."""
+def end(iterator: Any) -> list[str]:
+    """End the workers, let go of all that they shared, and give the files that they were writing.
+
+    The iterator may be only half built.
+    """
+    writing = []
     parts = vars(iterator)
     workers, results = parts.get("_workers", []), parts.get("_worker_result_queue")
     deadline = time.monotonic() + END_S
@@ -118,8 +123,11 @@ def end(iterator: Any) -> None:
         while worker.is_alive() and time.monotonic() < deadline:  # `join` relies on a pipe that its children share
             time.sleep(0.001)
         hooks.quietly(_remove_segments, worker.pid)
+        writing += board.writing(worker.pid)
+        board.remove(worker.pid)
     for queue in parts.get("_index_queues", ()):
         hooks.attempt(_close_index_queue, queue)
+    return writing
 
 
 def _wake_reader(results: Any) -> None:
@@ -128,7 +136,7 @@ def _wake_reader(results: Any) -> None:
 
 
 def _close_index_queue(queue: Any) -> None:
-    """Its feeder thread may be blocked on a full pipe, which nobody else will ever read."""
+    """Close it and drain it: its feeder thread may be blocked on a full pipe, which nobody else will ever read."""
     with open(os.dup(queue._reader.fileno()), "rb", buffering=0) as pipe:
         os.set_blocking(pipe.fileno(), False)
         queue._buffer.clear()
@@ -140,7 +148,7 @@ def _close_index_queue(queue: Any) -> None:
 
 
 def _remove_segments(pid: int) -> None:
-    """A worker unlinks each segment just after making it, unless it is killed in between.
+    """Remove the shared memory that a worker was killed between making and unlinking.
 
     Under the `file_system` strategy the names are in use, and torch's own manager removes them.
     """
@@ -150,24 +158,43 @@ def _remove_segments(pid: int) -> None:
                 os.unlink(path)
 
 
-def start(iterator: Any, context: Any, generation: int, device: int) -> None:
-    """Give the iterator new workers. torch starts them itself, for an empty loader, and we move them over."""
-    salt = hash((iterator._base_seed, generation))
+def start(iterator: Any, context: Any, init: Any, seed: int, device: int) -> None:
+    """Give the iterator new workers, with `init` as their `worker_init_fn`."""
+    with torch.cuda.device(device):
+        donor = _launch(iterator, context, init, seed, iterator._pin_memory)
+    vars(iterator).update({name: value for name, value in vars(donor).items() if name in _PARTS})
+
+
+def run_aside(iterator: Any, context: Any, init: Any, seconds: float) -> list[int | None]:
+    """The exit statuses of a second set of workers, whose `init` ends them. None for one that did not start or end."""
+    donor = hooks.attempt(_launch, iterator, context, init, iterator._base_seed, False)
+    if donor is None:
+        return [None]
+    try:
+        deadline = time.monotonic() + seconds
+        while any(worker.is_alive() for worker in donor._workers) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return [worker.exitcode for worker in donor._workers]
+    finally:
+        end(donor)
+
+
+def _launch(iterator: Any, context: Any, init: Any, seed: int, pin_memory: bool) -> Any:
+    """An iterator over an empty loader, for which torch has started workers just as it did for this one."""
     empty = DataLoader(
         iterator._dataset,
         batch_size=1 if iterator._auto_collation else None,
         sampler=[],
         num_workers=iterator._num_workers,
         collate_fn=iterator._collate_fn,
-        pin_memory=iterator._pin_memory,
-        worker_init_fn=_Reseeding(iterator._worker_init_fn, salt),
+        pin_memory=pin_memory,
+        worker_init_fn=init,
         multiprocessing_context=context,
-        generator=torch.Generator(torch.empty(()).device).manual_seed(salt),  # the job's own stream is not drawn from
+        generator=torch.Generator(torch.empty(()).device).manual_seed(seed),  # the job's own stream is not drawn from
     )
     donor = object.__new__(dataloader._MultiProcessingDataLoaderIter)
     try:
-        with torch.cuda.device(device):
-            donor.__init__(empty)
+        donor.__init__(empty)
     except BaseException:
         end(donor)
         raise
@@ -175,20 +202,4 @@ def start(iterator: Any, context: Any, generation: int, device: int) -> None:
         donor._shutdown = True
         if vars(donor).get("_worker_pids_set"):
             torch._C._remove_worker_pids(id(donor))
-    vars(iterator).update({name: value for name, value in vars(donor).items() if name in _PARTS})
-
-
-class _Reseeding:
-    """Runs the job's `worker_init_fn`, which may set fixed seeds, and then moves each stream to a new place."""
-
-    def __init__(self, init: Any, salt: int) -> None:
-        self.init, self.salt = init, salt
-
-    def __call__(self, worker: int) -> None:
-        if self.init is not None:
-            self.init(worker)
-        random.seed(hash((random.getrandbits(60), self.salt)))
-        torch.manual_seed(hash((torch.initial_seed(), self.salt)))
-        if "numpy" in sys.modules:
-            stream = sys.modules["numpy"].random
-            stream.seed(hash((int(stream.randint(2**31)), self.salt)) % 2**32)
+    return donor

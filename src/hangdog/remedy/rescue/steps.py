@@ -17,7 +17,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..probe import hooks, progress
+from ...probe import hooks, progress
 from .device import prepare
 
 MOST_IN_FLIGHT = 1024  # CUDA's own queue of launches is no longer than this

@@ -6,7 +6,7 @@ import ast
 import linecache
 import sys
 
-from ..probe import look, stacks
+from ...probe import look, stacks
 
 # Not spawn: its parent blocks for ever if the child dies before it has read a large dataset.
 METHOD = "forkserver"
@@ -15,7 +15,7 @@ _GUARDS = {ast.dump(ast.parse(test).body[0]) for test in ("__name__ == '__main__
 
 
 def reruns_the_job() -> bool:
-    """Such a worker imports the main script, which must therefore be running under its `__main__` guard."""
+    """Whether such a worker, which imports the main script, would train too, for want of a `__main__` guard."""
     scope = vars(sys.modules["__main__"])
     innermost = look.frames().get(look.main_ident) or sys._getframe()
     frames = [f for f in stacks.walk(innermost) if f.f_globals is scope and f.f_code.co_name == "<module>"]

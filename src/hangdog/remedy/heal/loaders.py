@@ -1,0 +1,215 @@
+"""Puts a healer behind each DataLoader iterator that can have one, and knows why the others cannot."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import re
+import weakref
+from typing import Any, Callable
+
+from torch.utils.data import _utils, dataloader
+
+from ...probe import helper, hooks, progress
+from . import board, pool, worker
+from .faults import Fault, record
+from .healer import Healer
+
+_Iterator: Any = dataloader._MultiProcessingDataLoaderIter
+_PROTOCOL = [name for name, member in vars(_Iterator).items() if callable(member) and not name.startswith("__")]
+_DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
+
+_iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_explaining_kinds: weakref.WeakSet[type] = weakref.WeakSet()
+_ticket = b""  # of the supervisor's last request
+_faults: list[Fault] = []  # which that request was about
+
+
+def install() -> None:
+    overrides: dict[str, Callable[..., Any]] = {
+        "_reset": _reset,
+        "_try_put_index": _try_put_index,
+        "_next_index": _next_index,
+        "_get_data": lambda healer, stock, iterator: healer.get(iterator, stock),
+        "_try_get_data": _try_get_data,
+        "_mark_worker_as_unavailable": _mark_worker_as_unavailable,
+        "_shutdown_workers": _shutdown_workers,
+    }
+    stocks = {name: getattr(_Iterator, name) for name in overrides}  # on a torch that lacks one, change nothing
+    for name, override in overrides.items():
+        _override(name, stocks[name], override)
+    _hide_from_sigchld(_utils.signal_handling)
+    _quieten_pinning(_utils.pin_memory)
+    worker.install()
+    hooks.observe(dataloader._BaseDataLoaderIter, "__init__", after=_attach)
+    hooks.observe(_Iterator, "_shutdown_workers", after=_remove_boards)
+    helper.handlers["heal"] = _answer
+
+
+def _attach(_: None, iterator: Any, loader: Any) -> None:
+    if not loader.num_workers:
+        return
+    _iterators[id(iterator)] = iterator
+    if _why_no_healer(iterator):
+        _explain_deaths_of(type(iterator))
+    else:
+        multiprocessing.util.get_temp_dir()  # for the workers to share: a killed one would leave its own behind
+        iterator._hangdog_healer = Healer(loader)
+
+
+def _why_no_healer(iterator: Any) -> str | None:
+    if iterator._dataset_kind != dataloader._DatasetKind.Map:
+        return (
+            "its dataset is iterable, so each worker's place in the stream is lost with it, "
+            "and new workers would repeat or skip samples"
+        )
+    kind = type(iterator)
+    if not issubclass(kind, _Iterator) or any(getattr(kind, n) is not getattr(_Iterator, n) for n in _PROTOCOL):
+        package = kind.__module__.partition(".")[0]
+        return f"it has an iterator of its own, from `{package}`, whose state new workers would not have"
+    return None
+
+
+def _healer(iterator: Any) -> Healer | None:
+    healer: Healer | None = getattr(iterator, "_hangdog_healer", None)
+    return healer if healer and healer.pid == os.getpid() else None
+
+
+def _override(name: str, stock: Any, override: Callable[..., Any]) -> None:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        healer = _healer(self)
+        return override(healer, stock, self, *args, **kwargs) if healer else stock(self, *args, **kwargs)
+
+    hooks.replace(_Iterator, name, method)
+    progress.never_compile(method.__code__)
+
+
+def _reset(healer: Healer, stock: Any, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    healer.results = pool.adopt(iterator)
+    healer.begin_pass(0 if first_iter else iterator._num_workers)
+    stock(iterator, loader, first_iter)
+
+
+def _next_index(healer: Healer, stock: Any, iterator: Any) -> Any:
+    indices = stock(iterator)
+    healer.drawn = list(indices) if type(indices) is list else indices  # a batch sampler may reuse its list
+    return indices
+
+
+def _try_put_index(healer: Healer, stock: Any, iterator: Any) -> None:
+    batch = iterator._send_idx
+    stock(iterator)
+    if iterator._send_idx > batch:
+        healer.sent(batch, iterator._task_info[batch][0])
+
+
+def _try_get_data(healer: Healer, stock: Any, iterator: Any, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> Any:
+    return healer.wait(iterator, stock, timeout)
+
+
+def _mark_worker_as_unavailable(_: Healer, stock: Any, iterator: Any, worker_id: int, shutdown: bool = False) -> None:
+    if shutdown:  # otherwise it has died, and torch would drop its batches and take a lock that it may hold
+        stock(iterator, worker_id, shutdown)
+
+
+def _shutdown_workers(healer: Healer, stock: Any, iterator: Any) -> None:
+    if iterator._shutdown or _utils.python_exit_status is not False or not hasattr(healer, "results"):
+        stock(iterator)
+    elif healer.results.dead():
+        iterator._shutdown = True
+        _utils.signal_handling._remove_worker_pids(id(iterator))
+        pool.end(iterator)
+    else:
+        stock(iterator)
+        pool.kill(iterator._workers)  # a stopped one ignores torch's SIGTERM, and would block the job's exit
+
+
+def _remove_boards(_: None, iterator: Any) -> None:
+    for each in getattr(iterator, "_workers", ()):
+        if each._parent_pid == os.getpid():  # a forked child may finalize its copy of the iterator
+            board.remove(each.pid)
+
+
+def _hide_from_sigchld(module: Any) -> None:
+    """Keep healed workers from torch's handler, which raises at whatever line the job is on when one dies."""
+    register = module._set_worker_pids
+
+    def register_unless_healed(key: int, pids: tuple[int, ...]) -> None:
+        register(key, () if _healer(_iterators.get(key)) else pids)
+
+    module._set_worker_pids = register_unless_healed
+    module._error_if_any_worker_fails = _explaining_deaths(module._error_if_any_worker_fails)
+
+
+def _explain_deaths_of(kind: type) -> None:
+    """Watch `_try_get_data` too, which raises a death that the signal handler misses, as off the main thread."""
+    owner: Any = next((base for base in kind.__mro__ if "_try_get_data" in vars(base)), None)
+    if owner and owner not in _explaining_kinds:
+        _explaining_kinds.add(owner)
+        hooks.replace(owner, "_try_get_data", _explaining_deaths(owner._try_get_data))
+
+
+def _explaining_deaths(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def explaining(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except RuntimeError as error:
+            hooks.quietly(_explain_death, error)
+            hooks.hide_frame(error)
+            raise
+
+    progress.never_compile(explaining.__code__)
+    return explaining
+
+
+def _explain_death(error: RuntimeError) -> None:
+    death = _DEATH.search(str(error))
+    for iterator in list(_iterators.values()):
+        reason = "_hangdog_explained" not in vars(iterator) and _why_no_healer(iterator)
+        if reason and death and int(death[1]) in _pids(iterator):
+            iterator._hangdog_explained = True
+            record(False, f"A DataLoader worker died and is not replaced: {reason}.", [int(death[1])])
+
+
+def _quieten_pinning(module: Any) -> None:
+    """Keep the pin-memory thread from printing a traceback when it dies of a dead worker, since that is healed."""
+    stock = module._pin_memory_loop
+
+    def loop(results: Any, *rest: Any) -> None:
+        try:
+            stock(results, *rest)
+        except Exception:
+            reader = results._reader
+            if not isinstance(reader, pool.Results) or not (reader.await_dead() or reader.abandoned):
+                raise
+
+    hooks.replace(module, "_pin_memory_loop", loop)
+
+
+def _pids(iterator: Any) -> set[int]:
+    return {worker.pid for worker in getattr(iterator, "_workers", ())}
+
+
+def _answer(request: dict[str, Any]) -> dict[str, str]:
+    """What has come of the request so far: `working`, `text` or `refused`. Nothing if no loader is waited on."""
+    global _ticket, _faults
+    iterators = list(_iterators.values())
+    if request["ticket"] != _ticket:
+        _ticket, _faults = request["ticket"], list(filter(None, (_ask(each, request) for each in iterators)))
+    for healer in filter(None, map(_healer, iterators)):
+        healer.hurry()
+    answers = [fault.answer for fault in _faults]
+    return min(answers, key=lambda answer: ("working" not in answer, "refused" in answer), default={})
+
+
+def _ask(iterator: Any, request: dict[str, Any]) -> Fault | None:
+    """The fault, if the request is about this iterator. Each of its `waits` is workers, a batch, and if it is stuck."""
+    pids, healer = _pids(iterator), _healer(iterator)
+    waits = [stuck for seen, batch, stuck in request["waits"] if pids & set(seen) and iterator._rcvd_idx == batch]
+    if healer and (waits or healer.healing):
+        return healer.ask(any(waits), set(request["never_moving"]), set(request["suspended"]))
+    if not waits:
+        return None
+    fault = Fault(f"DataLoader is waiting for batch {iterator._rcvd_idx + 1}", [])
+    fault.answer = {"refused": fault.refusal(_why_no_healer(iterator) or "another process started its workers")}
+    return fault

@@ -1,0 +1,158 @@
+"""Runs in each worker of a map-style loader, and keeps its board. It changes nothing until a worker has failed."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import sys
+import time
+import zlib
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import _utils
+
+from ...probe import hooks, stacks
+from . import randomness
+from .board import Board, Witness
+from .files import Version, Writes
+from .memory import Survey
+
+SURVEY_SHARE = 1 / 500  # of a worker's time, beyond the surveys at fetches 1, 2, 4, 8 and so on
+AGREES, DIFFERS = 40, 41  # the exit status of a worker that has fetched a witness again
+
+_watcher: _Watcher | None = None
+_half_written: list[Version] = []
+
+
+def install() -> None:
+    hooks.observe(_utils.fetch._MapDatasetFetcher, "__init__", after=_attach)
+
+
+def _attach(_: None, fetcher: Any, *_arguments: object) -> None:
+    """A persistent worker makes a fetcher for each pass. Those that the dataset makes itself are not ours."""
+    global _watcher
+    callers = [frame.f_code for frame in stacks.walk(sys._getframe())[:2]]
+    if _utils.worker._worker_loop.__code__ not in callers:
+        return
+    if _watcher is None or _watcher.board.pid != os.getpid():
+        _watcher = _Watcher(fetcher.dataset, fetcher.collate_fn)
+    fetcher.fetch = _watcher.watching(fetcher.fetch)
+
+
+class _Watcher:
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self._roots = dataset, collate
+        survey = hooks.quietly(Survey, *self._roots)
+        self._generators = survey.generators if survey else []
+        self._fingerprint = survey and survey.fingerprint
+        self._fetches, self._next_survey = 0, 0.0
+        self.board = Board()
+        self._writes = Writes(self.board, _half_written)
+
+    def watching(self, stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def fetch(indices: Any) -> Any:
+            self.board.begin_fetch()
+            self._fetches += 1
+            began = time.monotonic()
+            due = not self._fetches & (self._fetches - 1) or began > self._next_survey
+            before = due and hooks.quietly(self._before, indices)
+            try:
+                batch = stock(indices)
+                if due:
+                    hooks.quietly(self._survey, before, batch, began)
+            except BaseException as error:
+                hooks.hide_frame(error)
+                raise
+            finally:
+                cut = hooks.quietly(self._writes.end_fetch)
+                self.board.end_fetch()
+            if cut:
+                raise RuntimeError(f"hangdog cannot heal this DataLoader: a lost worker left {cut} half written.")
+            return batch
+
+        return fetch
+
+    def _before(self, indices: Any) -> tuple[Any, list[Any]]:
+        return list(indices) if type(indices) is list else indices, randomness.states(self._generators)
+
+    def _survey(self, before: tuple[Any, list[Any]] | None, batch: Any, began: float) -> None:
+        """Keep this fetch as the witness, if the dataset may have changed since the worker started."""
+        fetched = time.monotonic()
+        survey = hooks.quietly(Survey, *self._roots) if self._fingerprint is not None else None
+        if not survey or survey.fingerprint != self._fingerprint:
+            self._fingerprint = None
+            indices, states = before or (None, [])
+            self.board.note_witness(Witness(indices, states, before and hooks.attempt(digest, batch), fetched - began))
+        self._next_survey = fetched + (time.monotonic() - fetched + 0.001) / SURVEY_SHARE
+
+
+class _Digester(pickle.Pickler):
+    """Pickles into a checksum, with tensors by value and without regard to which objects are the same one."""
+
+    def __init__(self) -> None:
+        self.sum = 0
+        super().__init__(self, pickle.HIGHEST_PROTOCOL)
+        self.fast = True
+
+    def write(self, data: Any) -> None:
+        self.sum = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.sum)
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        dense = value.detach().cpu().to_dense().contiguous()
+        contents = (ctypes.c_char * (dense.numel() * dense.element_size())).from_address(dense.data_ptr())
+        return str, (f"{dense.dtype} {dense.shape} {zlib.crc32(contents)}",)
+
+
+def digest(batch: Any) -> int:
+    digester = _Digester()
+    digester.dump(batch)
+    return digester.sum
+
+
+class Replacing:
+    """The `worker_init_fn` of a new worker. The job's own may set fixed seeds, so the streams are moved after it."""
+
+    def __init__(self, iterator: Any, salt: int, half_written: list[Version]) -> None:
+        self._init, self._collate = iterator._worker_init_fn, iterator._collate_fn
+        self._salt, self._half_written = salt, half_written
+
+    def __call__(self, worker: int) -> None:
+        _half_written[:] = self._half_written
+        if self._init is not None:
+            self._init(worker)
+        survey = hooks.quietly(Survey, _utils.worker.get_worker_info().dataset, self._collate)
+        randomness.reseed(survey.generators if survey else [], hash((self._salt, worker)))
+
+
+class Checking:
+    """The `worker_init_fn` of a worker that only fetches its predecessor's witness, and exits with the result.
+
+    It fetches twice, since a worker's very first fetch comes out the same even from a stream.
+    """
+
+    def __init__(self, iterator: Any, witnesses: list[Witness | None]) -> None:
+        self._init, self._collate = iterator._worker_init_fn, iterator._collate_fn
+        self._batched, self._witnesses = iterator._auto_collation, witnesses
+
+    def __call__(self, worker: int) -> None:
+        witness, status = self._witnesses[worker], 1
+        try:
+            status = AGREES if witness is None or self._agrees(worker, witness) else DIFFERS
+        finally:
+            os._exit(status)
+
+    def _agrees(self, worker: int, witness: Witness) -> bool:
+        if self._init is not None:
+            self._init(worker)
+        dataset = _utils.worker.get_worker_info().dataset
+        generators = Survey(dataset, self._collate).generators
+        fetcher = _utils.fetch._MapDatasetFetcher(dataset, self._batched, self._collate, False)
+        for _ in range(2):
+            randomness.restore(generators, witness.random_states)
+            if digest(fetcher.fetch(witness.indices)) != witness.digest:
+                return False
+        return True
