@@ -65,13 +65,13 @@ class Lab:
         wait_for(appeared)
 
     def evidence(self):
-        """Two looks at a job that has been quiet for too long."""
+        """A look at a job that has been quiet for too long."""
         pids = []
         for pid in self.pids:
             with contextlib.suppress(psutil.NoSuchProcess):
                 pids += [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
         reader = JobReader("node", self.probes, time.time(), ())
-        snapshots = (reader.look(pids), reader.look(pids, thorough=True))
+        snapshots = (reader.look(pids),)
         return Evidence(FORMAT, "run", snapshots, sources=reader.sources(snapshots), overdue=True)
 
     def heal(self):
