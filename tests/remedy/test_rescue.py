@@ -79,7 +79,6 @@ def test_a_scheduler_that_had_yet_to_step_is_saved_as_if_it_had(lab, bare, sched
     ("options", "doubt"),
     [
         ({"norm": True}, "BatchNorm"),
-        ({"place": "swapped"}, "changed the weights in place"),
         ({"place": "scheduler", "scaled": True}, "scaler may be one update behind"),
         ({"loose": 1}, "under `parameters`"),
     ],
@@ -116,6 +115,7 @@ def test_several_models_with_their_own_pace_are_all_saved(lab):
         ({"place": "update"}, "in the middle of an optimizer step"),
         ({"place": "update", "closure": True}, "in the middle of an optimizer step"),
         ({"place": "scheduler", "split": True}, "only some of its optimizers"),
+        ({"place": "swapped"}, "may not be the trained ones"),
         ({"extra": "Opaque"}, "holds a PosixPath"),
     ],
 )

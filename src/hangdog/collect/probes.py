@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..probe import wire
 
 BOOT = "boot"
@@ -245,6 +247,7 @@ def _copy_probe(boot: Path, remedies: Sequence[str]) -> None:
     compileall.compile_dir(boot, quiet=2)  # a job on another Python version compiles its own, once
     if remedies:
         (package / "remedies").write_text(" ".join(remedies))
+        (package / "began").write_text(str(psutil.Process().create_time()))  # tells this run's checkpoints from others
 
 
 def injecting(probes: Probes, environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Runs inside the job, only when asked for: heals its loaders and rescues its state.
+"""Runs inside the job, only when asked for: heals its loaders, rescues its state, and counts steps across restarts.
 
 Unlike the probe, this changes what the job does, but only after a fault. Nothing loads until the job imports torch.
 """
@@ -11,6 +11,8 @@ from ..probe import hooks
 def start(wanted: list[str]) -> None:
     if "heal" in wanted:
         hooks.after_import("torch", _start_healing)
+    if "rescue" in wanted or "restart" in wanted:
+        hooks.after_import("torch", _start_counting)
     if "rescue" in wanted:
         hooks.after_import("torch", _start_rescuing)
 
@@ -21,7 +23,15 @@ def _start_healing(_torch: object) -> None:
     loaders.install()
 
 
-def _start_rescuing(_torch: object) -> None:
-    from .rescue import requests
+def _start_counting(_torch: object) -> None:
+    from . import resumes
 
+    resumes.install()
+
+
+def _start_rescuing(_torch: object) -> None:
+    from .rescue import checkpoints, requests, steps
+
+    steps.install()
+    checkpoints.install()
     requests.install()

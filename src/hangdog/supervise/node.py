@@ -124,9 +124,9 @@ class LocalNode:
     def _has_healed_itself(self) -> bool:
         """Whether a dead worker has been replaced since the last call, which happens inside the job, unasked."""
         notes = (note for page in self.probes.pages.values() for note in page.notes.get("remedies", ()))
-        new = [note for note in notes if note["kind"] == "heal" and note["time"] > self._heals_seen]
+        new = [note for note in notes if note["done"] and note["time"] > self._heals_seen]
         self._heals_seen = max((note["time"] for note in new), default=self._heals_seen)
-        expected = min(self._heals_asked, sum(note["done"] for note in new))  # those have their incident already
+        expected = min(self._heals_asked, len(new))  # those have their incident already
         self._heals_asked -= expected
         return len(new) > expected
 

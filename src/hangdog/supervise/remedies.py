@@ -87,8 +87,11 @@ def _rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[
     refusals = {pid: report["refused"] for pid, report in reports.items() if "refused" in report}
     sound = {pid: report for pid, report in reports.items() if pid not in refusals}
     if _are_shards(list(sound.values())):
-        return False, "the ranks hold different weights, so none has the whole model"
-    for pid in _best_first(sound, trainers)[:MOST_WRITERS]:
+        return False, "the ranks hold different weights, so none has the whole model, and shards are not rescued"
+    for pid, report in sound.items():
+        if report["local"] is not None and max(report["world_size"], len(trainers)) > 1 and not _peers(pid, sound):
+            refusals[pid] = "it has weights outside DDP, and no rank on its node at the same step shows them alike"
+    for pid in [pid for pid in _best_first(sound, trainers) if pid not in refusals][:MOST_WRITERS]:
         told = _write(probes, pid, sound[pid], path, list(_doubts(pid, sound)), cancelled)
         if "refused" not in told:
             saved = f"Saved step {told['step']} ({', '.join(told['parts'])}) from {_name(trainers[pid])} to {path}."
@@ -101,16 +104,19 @@ def _rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[
 
 
 def _are_shards(reports: list[Message]) -> bool:
-    """Without DDP to vouch for them, processes are replicas only if they agree wherever they can be compared."""
-    unvouched = [report for report in reports if not report["ddp"]]
-    layouts, steps = {r["layout"] for r in unvouched}, {r["step"] for r in unvouched}
-    return len(layouts) > 1 or len({(r["step"], r["sample"]) for r in unvouched}) > len(steps)
+    """Whether the processes differ in their models, or at one step in the weights that no DDP keeps alike."""
+    layouts, steps = {each["layout"] for each in reports}, {each["step"] for each in reports}
+    return len(layouts) > 1 or len({(each["step"], each["local"]) for each in reports}) > len(steps)
+
+
+def _peers(pid: int, sound: Mapping[int, Message]) -> list[Message]:
+    return [report for other, report in sound.items() if other != pid and report["step"] == sound[pid]["step"]]
 
 
 def _best_first(sound: Mapping[int, Message], trainers: Mapping[int, Process]) -> list[int]:
-    """A step that only some ranks took may be one that they took alone, so the step before it is preferred.
+    """The order in which to ask the ranks. A step that only some took, they may have taken alone.
 
-    A rank further behind than that has stopped training, as under `join()`, and comes last.
+    So the one before it is preferred. A rank further behind has stopped training, as under `join()`, and comes last.
     """
     top = max((report["step"] for report in sound.values()), default=0)
 
@@ -122,18 +128,17 @@ def _best_first(sound: Mapping[int, Message], trainers: Mapping[int, Process]) -
 
 
 def _doubts(pid: int, sound: Mapping[int, Message]) -> Iterator[str]:
-    own = sound[pid]
-    peers = [report["sample"] for other, report in sound.items() if other != pid and report["step"] == own["step"]]
-    if any(sample != own["sample"] for sample in peers):
+    own, peers = sound[pid], _peers(pid, sound)
+    if any(peer["weights"] != own["weights"] for peer in peers):
         yield "the ranks' weights have drifted apart, and these are one rank's"
-    elif not peers and not own["ddp"] and (own["world_size"] > 1 or len(sound) > 1):
-        yield "no other rank could confirm that this one holds the whole model"
+    if own["local"] is not None and own["world_size"] > len(peers) + 1:
+        yield f"weights outside DDP were compared on only {len(peers) + 1} of {own['world_size']} ranks"
 
 
 def _write(
     probes: Probes, pid: int, report: Message, path: Path, doubts: list[str], cancelled: Callable[[], bool]
 ) -> Message:
-    """The renaming is ours, so that a rank which we have given up on cannot replace the file later."""
+    """What the rank says of its writing. The renaming is ours, so that one which we gave up on cannot do it later."""
     partial = path.with_name(f"{path.name}.{pid}.partial")
     request = {"do": "write", "path": str(partial), "doubts": doubts}
     try:

@@ -13,30 +13,40 @@ class Restarts:
     def __init__(self, most: int, asked_to_stop: Callable[[], object] = lambda: False) -> None:
         self.attempt = 0
         self.last: Failure | None = None
-        self.rescued = False  # in this attempt or an earlier one
+        self.rescued = False  # there is a rescued state, and no checkpoint of the job's own is newer
         self._most = most
         self._asked_to_stop = asked_to_stop
-        self._quick_failures = 0
+        self._rescued_step = self._quick_failures = 0
 
     def plan(self, report: Report, saved: bool) -> Action:
-        """`saved`: this attempt wrote a state, its own or a rescued one, that the next can start from."""
+        """The decision. `saved`: this attempt wrote a state, its own or a rescued one, that the next can start from."""
         if self._asked_to_stop():
             return Action("restart", False, "the job has been asked to stop")
-        steps, first = report.step or 0, report.findings[0] if report.findings else None
-        # Without a line, as for a rank that was killed, two failures cannot be called the same.
-        at = first.locations[0] if first and first.locations else None
-        failure = f"{first.cause} {at.file}:{at.line}" if first and at else ""
-        last, self.last = self.last, (failure, steps)
-        if failure and last and last[0] == failure and not (steps > last[1] or (saved and steps)):
+        last, self.last = self.last, _failure(report)
+        (where, step), gained = self.last, saved and bool(report.step)
+        if where and last and last[0] == where and (step == last[1] or (step < last[1] and not gained)):
             text = "not restarting: the same cause at the same line twice, with no new ground gained, is a bug"
             return Action("give-up", True, text)
         if self.attempt >= self._most:
             return Action("give-up", True, f"not restarting: all {self._most} restarts are used up")
-        if saved and steps:  # it gained ground, so waiting longer each time would only lose some
+        if gained:  # so waiting longer each time would only lose ground
             self._quick_failures = 0
-        return Action("restart", True, f"starting the job again ({self.attempt + 1} of {self._most})")
+        text = f"starting the job again ({self.attempt + 1} of {self._most})"
+        if any(action.kind == "rescue" and action.done for action in report.actions):
+            self._rescued_step = step
+        elif self.rescued and (report.checkpoint_step or 0) > self._rescued_step:
+            self.rescued = False
+            text += f", without HANGDOG_RESUME_FROM: its own checkpoint of step {report.checkpoint_step} is newer"
+        return Action("restart", True, text)
 
     def next_delay(self, ran_s: float) -> float:
+        """The pause before the next attempt, which this call counts."""
         self.attempt += 1
-        self._quick_failures = 0 if ran_s > SOUND_RUN_S else self._quick_failures + 1
-        return float(min(FIRST_DELAY_S * 1.5 ** min(max(self._quick_failures - 1, 0), 20), LONGEST_DELAY_S))
+        self._quick_failures = 1 if ran_s > SOUND_RUN_S else self._quick_failures + 1
+        return float(min(FIRST_DELAY_S * 1.5 ** min(self._quick_failures - 1, 20), LONGEST_DELAY_S))
+
+
+def _failure(report: Report) -> Failure:
+    """Its cause and line, and its step. Without a line, as for a killed rank, no two can be called the same."""
+    lines = (f"{first.cause} {at.file}:{at.line}" for first in report.findings[:1] for at in first.locations)
+    return next(lines, ""), report.step or 0

@@ -1,5 +1,6 @@
 """Training on a GPU that gets stuck in a kernel. The kernel ends by itself."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ SPIN_CYCLES = 25 * 10**9  # about 13 s
 
 def train(ahead=0, closure=False, fused=False, wait="item"):
     """The kernel comes after three steps. Python queues `ahead` more behind it before it waits."""
+    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 2), torch.nn.Flatten(), training.network())
     model.to("cuda", memory_format=torch.channels_last)

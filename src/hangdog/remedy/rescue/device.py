@@ -1,7 +1,11 @@
 """Reads a GPU's memory while a kernel is stuck on it.
 
 A copy on the job's stream would queue behind the kernel, and making a stream or copying to pageable memory can wait
-for it too. So a stream and a pinned buffer are set aside while the job is healthy.
+for it too. So a stream and a pinned buffer are set aside while the job is healthy, and used once.
+
+Hole: CUDA loads a kernel at its first launch, and may hold a lock that copies need until the device is idle. We launch
+no kernel, but the job may be stuck in such a launch. `CUDA_MODULE_LOADING=EAGER` avoids that, at a cost in memory and
+start-up time that could break a job, so it is advised and never set. None of this has been run on hardware.
 """
 
 from __future__ import annotations
@@ -9,12 +13,14 @@ from __future__ import annotations
 import _thread
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 STAGING_BYTES = 8 << 20
+LAZY_LOADING = " (a kernel that CUDA is still loading can block the copy: try CUDA_MODULE_LOADING=EAGER)"
 
 _staging_lock = _thread.allocate_lock()  # a rescue that ran out of time may still be copying
 
@@ -34,13 +40,22 @@ def _devices(tensors: list[Any]) -> set[Any]:
 
 
 def prepare(tensors: list[Any]) -> None:
+    """Set up all that a copy needs, since the driver may do so only at the first one. It waits for nothing."""
     for device in _devices(tensors):
-        _staging()
-        _stream(device).record_event()  # the driver may set a stream up only at its first use
+        source = next(tensor for tensor in tensors if tensor.device == device)
+        with torch.cuda.stream(_stream(device)):
+            head = raw_bytes(source)[:1]
+            _staging()[: len(head)].copy_(head, non_blocking=True)
+        source.record_stream(_stream(device))
+
+
+def loads_kernels_lazily() -> bool:
+    return bool(_stream.cache_info().currsize) and os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
 
 
 @contextlib.contextmanager
 def own_streams(tensors: list[Any]) -> Iterator[None]:
+    """Make the streams that were set aside current, on the devices of these tensors."""
     with contextlib.ExitStack() as stack, torch.no_grad():
         for device in _devices(tensors):
             stack.enter_context(torch.cuda.stream(_stream(device)))
@@ -53,7 +68,7 @@ def raw_bytes(tensor: Any) -> Any:
 
 
 def to_host(raw: Any) -> Any:
-    """Within `own_streams`."""
+    """These bytes on the host. Past a stuck kernel, it works only within `own_streams`."""
     if not raw.is_cuda:
         return raw.cpu()
     host = torch.empty(len(raw), dtype=torch.uint8, device="cpu")

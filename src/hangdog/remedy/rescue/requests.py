@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from ...probe import helper, hooks, page, stacks
-from . import steps
-from .device import own_streams
+from ...probe import helper, page, stacks
+from .device import LAZY_LOADING, loads_kernels_lazily, own_streams
 from .models import Refusal
 from .state import State
 
@@ -18,35 +17,26 @@ _start_thread = _thread.start_new_thread  # from the probe's thread, so it too h
 _load = torch.load
 
 _answers: dict[bytes, dict[str, Any]] = {}
-_resumed_at = 0
 
 
 def install() -> None:
-    steps.install()
-    hooks.observe(torch, "load", after=_loaded)
     helper.handlers["rescue"] = _answer
 
 
-def _loaded(document: Any, *_: object) -> None:
-    """The steps of a job that resumes from a rescue count on from there."""
-    global _resumed_at
-    if type(document) is dict and "hangdog" in document:
-        _resumed_at = int(document["step"])
-
-
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    """The request's result, or `working` with what to say if it never ends."""
     if request["ticket"] not in _answers:
-        _answers[request["ticket"]] = {"working": ""}
+        _answers[request["ticket"]] = {"working": LAZY_LOADING if loads_kernels_lazily() else ""}
         _start_thread(_work, (request,))
     return _answers[request["ticket"]]
 
 
 def _work(request: dict[str, Any]) -> None:
     try:
-        state = State(_resumed_at)
+        state = State()
         with own_streams(state.trained):
             answer = _write(state, request) if request["do"] == "write" else state.summary()
-        state.check_unchanged()
+            state.check_unchanged()
         answer["world_size"] = page.notes.get("world_size", 1)
     except Refusal as refusal:
         answer = {"refused": stacks.text(refusal)}
@@ -56,8 +46,7 @@ def _work(request: dict[str, Any]) -> None:
 
 
 def _write(state: State, request: dict[str, Any]) -> dict[str, Any]:
-    state.approximate += request["doubts"]
-    document = state.document()
+    document = state.document(request["doubts"])
     with open(os.open(request["path"], os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         torch.save(document, file)
         file.flush()

@@ -1,0 +1,44 @@
+"""A few numbers from a few weights, by which to tell later whether these are still the same weights.
+
+A tensor's version counter will not do: a change through `.data`, which is how an EMA is swapped in, does not raise it.
+Taking a sample is one small copy on the tensor's own device, and waits for nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+TENSORS, ELEMENTS = 8, 16
+
+
+def parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def chosen(optimizer: Any) -> list[Any]:
+    """Some of the weights that it trains, from the first to the last."""
+    fit = [each for each in parameters(optimizer) if each.requires_grad and can_sample(each)]
+    if len(fit) <= TENSORS:
+        return fit
+    return [fit[number * (len(fit) - 1) // (TENSORS - 1)] for number in range(TENSORS)]
+
+
+def can_sample(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor that fills its stretch of storage."""
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    if not plain or not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or not tensor.numel():
+        return False
+    return bool(1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) == tensor.numel())
+
+
+def spread(tensor: Any) -> tuple[int, int]:
+    """How many elements its sample has, and how far apart they are in its storage."""
+    size = tensor.numel()
+    return (size, 1) if size <= ELEMENTS else (ELEMENTS, (size - 1) // (ELEMENTS - 1))
+
+
+def take(tensors: list[Any]) -> list[Any]:
+    with torch.no_grad():
+        return [torch.as_strided_copy(each, (count,), (step,)) for each in tensors for count, step in [spread(each)]]
