@@ -12,6 +12,7 @@ from ..model.ranks import name_ranks
 from ..model.report import Location, ProcessRef
 from ..model.threads import PastThread
 from .job import Actor, JobIndex
+from .proof.graph import Wait
 
 MOST_LOCATIONS = 6
 
@@ -42,6 +43,11 @@ def thread_name(job: JobIndex, actor: Actor) -> str:
 def past_name(thread: PastThread | str) -> str:
     name = thread if isinstance(thread, str) else thread.name
     return f'thread "{name}"' if name else "a thread"
+
+
+def doing(wait: Wait) -> str:
+    """`is sleeping`, or `waits for a lock`."""
+    return f"is {wait.what}" if wait.kind in ("sleep", "unknown", "running", "stopped") else f"waits for {wait.what}"
 
 
 def sentence(text: str) -> str:

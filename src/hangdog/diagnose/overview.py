@@ -19,7 +19,7 @@ MOST_STACKS = 40
 MOST_PROCESSES_NAMED = 3
 
 
-def doing(wait: Wait) -> str:
+def _activity(wait: Wait) -> str:
     plain = wait.kind in ("collective", "p2p", "rendezvous", "gpu", "running", "sleep", "stopped", "unknown")
     return wait.what if plain else f"waits for {wait.what}"
 
@@ -30,7 +30,7 @@ def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Posi
     alike: dict[object, list[Actor]] = defaultdict(list)
     for root in job.roots:
         wait, rank = graph.waits[root], root.process.rank
-        alike[root if rank is None else (doing(wait), call_site(root, wait), rank in blamed)].append(root)
+        alike[root if rank is None else (_activity(wait), call_site(root, wait), rank in blamed)].append(root)
     groups = sorted(alike.values(), key=lambda each: (each[0].process.rank not in blamed, _count(each)))
     found = _departed(job, blamed)
     found += [_position(job, graph, actors, actors[0].process.rank in blamed) for actors in groups[:MOST_POSITIONS]]
@@ -65,7 +65,7 @@ def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -
     frame, call = next(iter(users(stack) or stack), None), libraries.call_on(stack)
     return Position(
         who=name_ranks(ranks) if ranks else thread_name(job, first),
-        doing=doing(wait),
+        doing=_activity(wait),
         ranks=ranks,
         location=location(job, frame) if frame else None,
         phase=libraries.phase_of(first.process, stack) if first.is_main else None,
@@ -86,7 +86,7 @@ def merged_stacks(job: JobIndex, graph: Graph, most: int | None = MOST_STACKS) -
         MergedStack(
             who=_who(job, actors),
             threads=_count(actors),
-            doing=doing(graph.waits[actors[0]]) if actors[0] in graph.waits else "",
+            doing=_activity(graph.waits[actors[0]]) if actors[0] in graph.waits else "",
             frames=[location(job, frame) for frame in actors[0].thread.stack],
         )
         for actors in groups[:most]

@@ -73,10 +73,11 @@ def library_top(stack: Stack) -> Stack:
     return stack[: next((index for index, frame in enumerate(stack) if is_users(frame.file)), len(stack))]
 
 
-def users(stack: Stack) -> list[Frame]:
+@once_per_stack
+def users(stack: Stack) -> Stack:
     """The user's frames, innermost first. Where the training code is itself installed, those of that package."""
     own = [frame for frame in stack if is_users(frame.file) and frame.file != "<string>"]
-    return own or [frame for frame in stack if _is_third_party(frame.file)][:2]
+    return tuple(own or [frame for frame in stack if _is_third_party(frame.file)][:2])
 
 
 def _is_third_party(file: str) -> bool:

@@ -22,7 +22,7 @@ class RanksAtCall:
     stack: Stack
     roots: list[Actor]
 
-    @property
+    @cached_property
     def processes(self) -> list[Process]:
         return [root.process for root in self.roots]
 
@@ -30,7 +30,7 @@ class RanksAtCall:
     def count(self) -> int:
         return sum(len(root.process.ranks) or 1 for root in self.roots)
 
-    @property
+    @cached_property
     def who(self) -> str:
         return ranks_name(self.processes)
 

@@ -6,7 +6,7 @@ from ...libraries import c10d, cpython, is_users, users
 from ...model.processes import Error
 from ...model.report import Finding
 from ..job import Actor
-from ..names import distinct, place, process_name, ranks_name, short, thread_name
+from ..names import distinct, doing, place, process_name, ranks_name, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .failures import SAME_WAY_OUT
@@ -15,23 +15,23 @@ from .paths import PathEnd, candidate_at
 from .scene import Scene, WaitPath
 
 
-def _is_exiting(actor: Actor) -> bool:
+def _is_exiting(scene: Scene, actor: Actor) -> bool:
     stack = actor.thread.stack
     if any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
         return True
-    return actor.process.probe == "answered" and not stack  # past the last line of Python
-
-
-def _raised(root: Actor) -> Error | None:
-    kinds = ("uncaught", "handling") if _is_exiting(root) else ("uncaught",)
-    return next((error for error in reversed(root.process.errors) if error.kind in kinds), None)
+    if not stack:
+        return actor.process.probe == "answered"  # past the last line of Python
+    # Of a job that said it was done, only an exit handler has no program beneath it.
+    return scene.ending.finished and not any(is_users(frame.file) or frame.function == "<module>" for frame in stack)
 
 
 def _held_back(scene: Scene) -> Iterator[tuple[WaitPath, Error | None]]:
     """For each root that is on its way out, its longest sure path, and the exception that sent it there."""
     for root, paths in scene.paths.items():
-        error = _raised(root)
-        if error or (_is_exiting(root) and not any(path.wait.kind in ("stopped", "input") for path in paths)):
+        exiting = _is_exiting(scene, root)
+        kinds = ("uncaught", "handling") if exiting else ("uncaught",)
+        error = next((error for error in reversed(root.process.errors) if error.kind in kinds), None)
+        if error or (exiting and not any(path.wait.kind in ("stopped", "input") for path in paths)):
             yield max(paths, key=lambda path: (-path.guesses, len(path.actors), bool(users(path.stack)))), error
 
 
@@ -46,7 +46,7 @@ def cannot_exit(scene: Scene) -> Iterator[Candidate]:
 
 def _finding(path: WaitPath, error: Error | None) -> Finding:
     job, process, blocker = path.job, path.actors[0].process, path.actors[:2][-1]
-    held = f"it cannot exit while {thread_name(job, blocker)} waits for {path.scene.graph.waits[blocker].what}"
+    held = f"it cannot exit while {thread_name(job, blocker)} {doing(path.scene.graph.waits[blocker])}"
     started = blocker.thread.origin or (blocker.process.origin if blocker.is_main else ())
     locations = place(job, blocker.thread.stack) + place(job, started, "started here")
     if cpython.QUEUE_FEEDER.on(blocker.thread.stack):
@@ -57,7 +57,7 @@ def _finding(path: WaitPath, error: Error | None) -> Finding:
     elif users(blocker.thread.stack) and not blocker.is_main:
         fix = "stop that thread in a `finally`, or start it with `daemon=True`."
     else:
-        fix = "stop and join the job's threads, pools and child processes in a `finally` before it ends."
+        fix = "stop and join the job's threads, pools, trackers and child processes in a `finally` before it ends."
     if error is None:
         summary = f"{process_name(job, process)} has finished its work and cannot exit"
         return blame(job, "exit-blocked", summary, [process], locations + path.here(depth=2), [held], fix)
@@ -78,17 +78,3 @@ def finished_early(scene: Scene) -> Iterator[Candidate]:
             job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], SAME_WAY_OUT
         )
         yield Candidate(Tier.FAILURE, found)
-
-
-def in_exit_handler(scene: Scene) -> Iterator[Candidate]:
-    """A job that said it was done has a stack with no program beneath it, as only an exit handler does."""
-    job = scene.job
-    for root in job.roots if scene.ending.finished else ():
-        stack = root.thread.stack
-        if stack and not any(is_users(frame.file) or frame.function == "<module>" for frame in stack):
-            summary = f"{process_name(job, root.process)} has finished its work and cannot exit"
-            evidence = [f"it is in an exit handler, at {short(stack[-1])}"]
-            fix = "close whatever registered that handler before the script ends, with a time-out."
-            found = blame(job, "exit-blocked", summary, [root.process], place(job, stack), evidence, fix)
-            yield Candidate(Tier.CIRCUMSTANCE, found)
-            return

@@ -8,7 +8,6 @@ from ..job import is_forked
 from ..names import at, location, past_name, place, short
 from ..proof.waits.locks import same_name
 from .base import Tier, blame
-from .locks import is_alone_in_dump
 from .paths import PathEnd, PathRule
 from .scene import WaitPath
 from .workers import is_between_processes, thread_failure
@@ -103,7 +102,7 @@ def _holder_at_fork(path: WaitPath) -> tuple[PastThread | None, Frame | None]:
 def forked_alone(path: WaitPath) -> PathEnd | None:
     """In a dump, a forked child waits for a thread and has no other."""
     job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
-    if wait.kind not in ("signal", "native") or not is_alone_in_dump(path) or not is_forked(process) or process.errors:
+    if wait.kind not in ("signal", "native") or not path.alone_in_dump or not is_forked(process) or process.errors:
         return None
     earlier, parent = job.earlier(path.actor), job.parent(process)
     shared = cpython.PROCESS_QUEUE.on(stack[:2]) or cpython.PROCESS_LOCKS.on(stack[:2])
@@ -116,4 +115,4 @@ def forked_alone(path: WaitPath) -> PathEnd | None:
     summary = f"{path.who} was forked and waits for {wait.what}{at(stack)}, but the dump shows no thread to release it"
     evidence = ["a fork copies locks, queues and pools, but only the thread that called it"]
     fix = f"create the thread, pool or client in the child on first use, or {_SPAWN}."
-    return PathEnd(Tier.LIKELY, blame(job, "fork-unsafe", summary, [process], path.here(depth=2), evidence, fix), _LOST)
+    return PathEnd(Tier.LIKELY, path.blame("fork-unsafe", summary, evidence, fix), _LOST)

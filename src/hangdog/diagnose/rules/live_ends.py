@@ -3,12 +3,11 @@
 from ...libraries import cpython, torch_core, users
 from ...model.base import Stack
 from ...model.causes import Cause
-from ...model.report import Finding
 from ...model.units import duration
 from .. import motion
 from ..job import Actor
-from ..names import at, place, process_name, thread_name
-from .base import Tier, blame
+from ..names import at, doing, place, process_name, thread_name
+from .base import Tier
 from .paths import PathEnd, PathRule
 from .scene import WaitPath
 
@@ -20,11 +19,10 @@ _IO_FIXES = {
 }
 
 
-def _finding(path: WaitPath, cause: Cause, summary: str, evidence: list[str | None], fix: str) -> Finding:
-    """A finding against the path's last thread. Its cause is unknown if that thread may only be slow."""
-    if not path.scene.proved and motion.may_only_be_slow(path.job, path.actor.process, cause):
-        cause = "unknown"
-    return blame(path.job, cause, summary, [path.actor.process], path.here(depth=2), evidence, fix)
+def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
+    """The cause, or `unknown` where a brief look shows work that gets on."""
+    slow = not path.scene.proved and motion.may_only_be_slow(path.job, path.actor.process, cause)
+    return "unknown" if slow else cause
 
 
 @PathRule
@@ -35,7 +33,7 @@ def suspended(path: WaitPath) -> PathEnd | None:
     summary = f"{process_name(path.job, process)} is suspended"
     fix = f"resume it with `kill -CONT {process.pid}`, then find what stopped it: Ctrl-Z, a profiler or a debugger."
     why = "its state is T: a signal or a debugger has stopped it"
-    return PathEnd(Tier.DEAD_END, _finding(path, "process-stopped", summary, [why], fix))
+    return PathEnd(Tier.DEAD_END, path.blame("process-stopped", summary, [why], fix))
 
 
 def prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
@@ -50,7 +48,7 @@ def prompt(path: WaitPath) -> PathEnd | None:
     if path.wait.kind != "input":
         return None
     summary, fix = prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
-    return PathEnd(Tier.FAULT, _finding(path, "awaiting-input", summary, ["it is reading standard input"], fix))
+    return PathEnd(Tier.FAULT, path.blame("awaiting-input", summary, ["it is reading standard input"], fix))
 
 
 def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], fix: str) -> PathEnd:
@@ -58,8 +56,8 @@ def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], 
     job = path.job
     if job.evidence.is_partial and not job.evidence.overdue and len(job.evidence.snapshots) < 2:
         fix = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
-        return PathEnd(Tier.POSITION, _finding(path, "unknown", summary, evidence, fix))
-    return PathEnd(tier, _finding(path, "busy-loop", summary, evidence, fix))
+        return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, fix))
+    return PathEnd(tier, path.blame(_unless_slow(path, "busy-loop"), summary, evidence, fix))
 
 
 @PathRule
@@ -107,7 +105,7 @@ def blocked_call(path: WaitPath) -> PathEnd | None:
     why = f"at the other end is {far_side}" if peers else wait.may_move_because or "nobody is left at the other end"
     summary = f"{path.who} waits for {wait.what}{at(path.stack)}"
     tier = Tier.POSSIBLE if peers or listens else Tier.LIKELY
-    return PathEnd(tier, _finding(path, "blocked-io", summary, [why], _IO_FIXES[wait.kind]))
+    return PathEnd(tier, path.blame(_unless_slow(path, "blocked-io"), summary, [why], _IO_FIXES[wait.kind]))
 
 
 @PathRule
@@ -115,8 +113,7 @@ def not_understood(path: WaitPath) -> PathEnd | None:
     wait, pid = path.wait, path.actor.process.pid
     if path.scene.may_await_gpu(path.actor):
         return None
-    doing = f"is {wait.what}" if wait.kind in ("sleep", "unknown", "running") else f"waits for {wait.what}"
-    summary = f"{path.who} {doing}{at(path.stack)}, for a reason that the evidence does not show"
+    summary = f"{path.who} {doing(wait)}{at(path.stack)}, for a reason that the evidence does not show"
     fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
-    evidence = [f"{path.who} {doing}", "nothing in the job can wake it" if path.stuck else None]
-    return PathEnd(Tier.POSITION, _finding(path, "unknown", summary, evidence, path.scene.next_step(fix)))
+    evidence = [f"{path.who} {doing(wait)}", "nothing in the job can wake it" if path.stuck else None]
+    return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.scene.next_step(fix)))

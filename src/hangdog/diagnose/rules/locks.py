@@ -1,6 +1,6 @@
 """Threads, tasks and processes that wait for each other, and locks that nobody will release."""
 
-from ...libraries import cpython, is_users, library_top, torch_core, torch_data, users
+from ...libraries import cpython, is_users, library_top, torch_core, users
 from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.report import Location
@@ -128,8 +128,9 @@ def build_lock(path: WaitPath) -> PathEnd | None:
         return None
     summary = f"{path.who} waits for the `lock` file of an extension's build folder, and nothing in the job is building"
     evidence = ["torch polls for that file to go, and a build that was killed leaves it behind"]
-    found = blame(job, "orphaned-lock", summary, [process], path.here(depth=2), evidence, torch_core.BUILD_LOCK_FIX)
-    return PathEnd(Tier.FAULT, found, "a build that is gone")
+    return PathEnd(
+        Tier.FAULT, path.blame("orphaned-lock", summary, evidence, torch_core.BUILD_LOCK_FIX), "a build that is gone"
+    )
 
 
 @PathRule
@@ -147,35 +148,16 @@ def unread_queue(path: WaitPath) -> PathEnd | None:
     return PathEnd(Tier.FAULT, blame(job, "blocked-io", summary, [process, child], path.here(), evidence, fix))
 
 
-def is_alone_in_dump(path: WaitPath) -> bool:
-    """Whether a dump lists every thread, and none could release the wait. A live look would have proved it."""
-    thread, wait = path.actor.thread, path.wait
-    lists_all = not thread.signalled and bool(thread.ident or path.actor.process.name)
-    return path.job.evidence.is_partial and lists_all and not wait.owners and not wait.possible_releasers
-
-
 @PathRule
-def thread_alone(path: WaitPath) -> PathEnd | None:
-    """In a dump, a wait for another thread where there is none."""
-    wait, stack = path.wait, path.stack
-    in_threading = cpython.THREADING.on(stack[:1])
-    if wait.kind not in ("signal", "lock") or not (in_threading or cpython.LOGGING.on(stack[:1])):
+def reentered_lock(path: WaitPath) -> PathEnd | None:
+    """In a dump, the module that wants a lock was already running when a signal handler or a finaliser cut in."""
+    stack, inside = path.stack, library_top(path.stack)
+    if path.wait.kind != "lock" or not cpython.THREADING.on(stack[:1]) or not path.alone_in_dump:
         return None
-    if not is_alone_in_dump(path) or wait.resource == "event" or torch_data.AWAITS_BATCH.on(stack):
-        return None  # the last two are often just a way to sleep
-    summary = f"{path.who} waits for {wait.what}{at(stack)}, and no other thread is left"
-    fix = "look further up for the exception that ended the other thread, and have it clean up in a `finally`."
-    evidence = ["the dump shows no thread that could release it"]
-    cause: Cause = "orphaned-lock" if wait.kind == "lock" else "producer-gone"
-    if wait.kind == "lock" and in_threading and _is_reentered(stack):
-        cause, summary = "lock-cycle", f"{path.who} waits for {wait.what}{at(stack)} that it holds itself"
-        evidence.append("the code that wants the lock is also further up the same stack")
-        fix = "take no lock in a signal handler or `__del__`: set a flag there, or use `queue.SimpleQueue`."
-    return PathEnd(Tier.LIKELY, blame(path.job, cause, summary, [path.actor.process], path.here(), evidence, fix))
-
-
-def _is_reentered(stack: Stack) -> bool:
-    """Whether the module that wants the lock was already running when a signal handler or a finaliser cut in."""
-    inside = library_top(stack)
     taker = next((frame for frame in inside if frame not in cpython.THREADING), None)
-    return taker is not None and any(frame.file == taker.file for frame in stack[len(inside) :])
+    if not taker or not any(frame.file == taker.file for frame in stack[len(inside) :]):
+        return None
+    summary = f"{path.who} waits for {path.wait.what}{at(stack)} that it holds itself"
+    why = "the code that wants the lock is also further up the same stack, and the dump shows no other thread"
+    fix = "take no lock in a signal handler or `__del__`: set a flag there, or use `queue.SimpleQueue`."
+    return PathEnd(Tier.FAULT, path.blame("lock-cycle", summary, [why], fix))

@@ -1,7 +1,7 @@
 """What every rule is given: the evidence, the graph, and the views of them that several rules need."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -9,15 +9,16 @@ from typing import TypeVar
 from ...libraries import message_of, users
 from ...libraries.base import Meaning
 from ...model.base import Stack
+from ...model.causes import Cause
 from ...model.events import Absent, Event
 from ...model.processes import Error, Process
-from ...model.report import Location
+from ...model.report import Finding, Location
 from ..devices import Device, devices
 from ..job import Actor, JobIndex
 from ..log_state import Ending, waits_in_cuda
 from ..names import place, thread_name
 from ..proof.graph import Graph, Node, Wait
-from .base import WHILE_IT_HANGS
+from .base import WHILE_IT_HANGS, blame
 from .calls import RanksAtCall, by_call
 
 E = TypeVar("E", bound=Event)
@@ -57,6 +58,17 @@ class WaitPath:
     @property
     def who(self) -> str:
         return thread_name(self.job, self.actor)
+
+    @property
+    def alone_in_dump(self) -> bool:
+        """Whether a dump lists every thread, and none could release the wait. A live look would have proved it."""
+        thread, wait = self.actor.thread, self.wait
+        lists_all = not thread.signalled and bool(thread.ident or self.actor.process.name)
+        return self.job.evidence.is_partial and lists_all and not wait.owners and not wait.possible_releasers
+
+    def blame(self, cause: Cause, summary: str, evidence: Iterable[str | None], fix: str) -> Finding:
+        """A finding against this thread's process, at the lines where it waits."""
+        return blame(self.job, cause, summary, [self.actor.process], self.here(depth=2), evidence, fix)
 
     def here(self, depth: int = 1) -> list[Location]:
         """The user's lines at which its tasks, and then the thread itself, wait."""
@@ -244,7 +256,7 @@ class Scene:
         by_line: dict[Stack, list[Actor]] = {}
         for root in self.apart:
             if self.graph.waits[root].kind == "running":
-                by_line.setdefault(tuple(users(root.thread.stack)[:1]), []).append(root)
+                by_line.setdefault(users(root.thread.stack)[:1], []).append(root)
         shown = len(self.apart) + len(self.waiting)
 
         def spin(roots: list[Actor]) -> bool:

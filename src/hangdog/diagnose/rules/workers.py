@@ -175,6 +175,13 @@ def _lacks_a_thread(path: WaitPath) -> bool:
     return bool(in_process) and not (wait.owners or idle_pool_thread or is_between_processes(path))
 
 
+def _is_left_alone(path: WaitPath) -> bool:
+    """Whether a dump shows a wait for another thread, and none. An event or a loader is often just a way to sleep."""
+    in_process = cpython.THREADING.on(path.stack[:1]) or cpython.LOGGING.on(path.stack[:1])
+    sleeps = path.wait.resource == "event" or is_fetching(path.actor)
+    return path.alone_in_dump and bool(in_process) and not sleeps
+
+
 @PathRule
 def dead_thread(path: WaitPath) -> PathEnd | None:
     """A wait within a process that nobody owns, beside a thread that has raised or where none is left to end it."""
@@ -186,7 +193,7 @@ def dead_thread(path: WaitPath) -> PathEnd | None:
         tier, name = Tier.FAULT, raiser(job, process, error) if error.kind == "future" else past_name(error.thread)
         fate = f"{name} raised {error.text}{at(error.stack)}"
         locations = place(job, error.stack, "raised here") + path.here() + place(job, error.stack, depth=3)
-    elif not path.stuck:
+    elif not path.stuck and not _is_left_alone(path):
         return None
     elif ended:
         tier, name, fate = Tier.LIKELY, past_name(ended), f"{past_name(ended)} has ended"

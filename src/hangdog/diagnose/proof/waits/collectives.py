@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from ....libraries import c10d, library_top
+from ....libraries import c10d, library_top, waits_on_work
 from ....libraries.base import Role
 from ....libraries.openmp import is_openmp
 from ....model.collectives import Operation
@@ -58,6 +58,8 @@ class Reader:
 
     def _waits_on_work(self, actor: Actor) -> bool:
         stack, handle = actor.thread.stack, actor.thread.subject(Handle)
+        if waits_on_work(stack):
+            return True
         if handle or actor.process.probe != "absent":
             return bool(handle and handle.kind == "work")
         return bool(stack) and ".wait()" in self._job.source(stack[0]).text and not library_top(stack)
