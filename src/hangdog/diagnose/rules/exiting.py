@@ -6,10 +6,9 @@ from ...libraries import c10d, cpython, is_users, users
 from ...model.processes import Error
 from ...model.report import Finding
 from ..job import Actor
-from ..names import distinct, doing, place, process_name, ranks_name, thread_name
+from ..names import distinct, doing, place, process_name, ranks_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
-from .failures import SAME_WAY_OUT
 from .faults import exception_finding, kind_of
 from .paths import PathEnd, candidate_at
 from .scene import Scene, WaitPath
@@ -19,10 +18,14 @@ def _is_exiting(scene: Scene, actor: Actor) -> bool:
     stack = actor.thread.stack
     if any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
         return True
-    if not stack:
-        return actor.process.probe == "answered"  # past the last line of Python
-    # Of a job that said it was done, only an exit handler has no program beneath it.
-    return scene.ending.finished and not any(is_users(frame.file) or frame.function == "<module>" for frame in stack)
+    return _is_in_exit_handler(scene, actor) if stack else actor.process.probe == "answered"  # past all Python
+
+
+def _is_in_exit_handler(scene: Scene, actor: Actor) -> bool:
+    """In a job that said it was done, a main thread with no program beneath it is in one."""
+    stack = actor.thread.stack
+    in_program = any(is_users(frame.file) or frame.function == "<module>" for frame in stack)
+    return scene.ending.finished and actor.is_main and bool(stack) and not in_program
 
 
 def _held_back(scene: Scene) -> Iterator[tuple[WaitPath, Error | None]]:
@@ -54,10 +57,13 @@ def _finding(path: WaitPath, error: Error | None) -> Finding:
         gone = [child for child in job.children(process) if child.exit]
         locations += [each for child in gone[-1:] for each in place(job, child.origin, "this process has ended")]
         fix = "empty the queue before the end, or call `cancel_join_thread()` on it if its last items may be lost."
+    elif _is_in_exit_handler(path.scene, blocker):
+        held = f"it is in an exit handler, at {short(blocker.thread.stack[-1])}"
+        fix = "close whatever registered that handler before the script ends, with a time-out."
     elif users(blocker.thread.stack) and not blocker.is_main:
         fix = "stop that thread in a `finally`, or start it with `daemon=True`."
     else:
-        fix = "stop and join the job's threads, pools, trackers and child processes in a `finally` before it ends."
+        fix = "stop and join the job's threads, pools and child processes in a `finally` before it ends."
     if error is None:
         summary = f"{process_name(job, process)} has finished its work and cannot exit"
         return blame(job, "exit-blocked", summary, [process], locations + path.here(depth=2), [held], fix)
@@ -73,8 +79,5 @@ def finished_early(scene: Scene) -> Iterator[Candidate]:
     if paths:
         job, early, blocked = scene.job, [path.actors[0].process for path in paths], _finding(paths[0], None)
         summary = f"{ranks_name(early)} reached the end of the program, while the other ranks still needed it"
-        found = uneven.finding(job, [*early, *(root.process for root in scene.waiting)])
-        found = found or blame(
-            job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], SAME_WAY_OUT
-        )
-        yield Candidate(Tier.FAILURE, found)
+        found = blame(job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], uneven.SAME_WAY_OUT)
+        yield Candidate(Tier.FAILURE, uneven.finding(job, [*early, *(root.process for root in scene.waiting)]) or found)

@@ -22,7 +22,6 @@ from .base import Candidate, Tier, blame
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
 from .scene import Scene
 
-SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
 _WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the dataset directly."
 
 
@@ -124,7 +123,7 @@ def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:
     then = f" after {first.progress.steps} steps" if first.progress and first.progress.steps else ""
     if first.rank is not None:
         then += f", while the other ranks still needed {'it' if len(alike) == 1 else 'them'}"
-    return death_finding(job, alike, then, fix=SAME_WAY_OUT) if code == 0 else death_finding(job, alike, then)
+    return death_finding(job, alike, then, fix=uneven.SAME_WAY_OUT) if code == 0 else death_finding(job, alike, then)
 
 
 def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:

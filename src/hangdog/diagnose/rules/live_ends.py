@@ -1,15 +1,18 @@
 """Places where the chain ends in something that could still move: a prompt, a slow peer, a loop, a stopped process."""
 
+from collections.abc import Iterator
+
 from ...libraries import cpython, torch_core, users
 from ...model.base import Stack
 from ...model.causes import Cause
+from ...model.events import Prompt
 from ...model.units import duration
 from .. import motion
 from ..job import Actor
 from ..names import at, doing, place, process_name, thread_name
-from .base import Tier
+from .base import Candidate, Tier, quoting
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
+from .scene import Scene, WaitPath
 
 _IO_FIXES = {
     "socket": "give the connection a time-out and retry, and check the server at the other end.",
@@ -36,7 +39,7 @@ def suspended(path: WaitPath) -> PathEnd | None:
     return PathEnd(Tier.DEAD_END, path.blame("process-stopped", summary, [why], fix))
 
 
-def prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
+def _prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
     """The summary and the fix for a question that nobody answers."""
     summary = f"{who} is {'in a debugger' if debugger else 'at a prompt'}{at(stack)}, waiting for an answer"
     ahead = "give the answer ahead, by a flag or a variable, or run with `< /dev/null` to fail at once."
@@ -47,7 +50,7 @@ def prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
 def prompt(path: WaitPath) -> PathEnd | None:
     if path.wait.kind != "input":
         return None
-    summary, fix = prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
+    summary, fix = _prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
     return PathEnd(Tier.FAULT, path.blame("awaiting-input", summary, ["it is reading standard input"], fix))
 
 
@@ -117,3 +120,13 @@ def not_understood(path: WaitPath) -> PathEnd | None:
     fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
     evidence = [f"{path.who} {doing(wait)}", "nothing in the job can wake it" if path.stuck else None]
     return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.scene.next_step(fix)))
+
+
+def printed_prompt(scene: Scene) -> Iterator[Candidate]:
+    """A question that no step follows."""
+    for asked in scene.events(Prompt)[-1:]:
+        who = "the job" if asked.rank is None else f"rank {asked.rank}"
+        summary, fix = _prompt_words(who, asked.stack, asked.debugger)
+        found = quoting("awaiting-input", summary, [asked], ["no step follows its prompt"], fix, [asked.rank])
+        found.locations = place(scene.job, asked.stack)
+        yield Candidate(Tier.FAILURE, found)

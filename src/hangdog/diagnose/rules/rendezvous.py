@@ -1,20 +1,31 @@
-"""A group or the store waits for a rank that does not turn up."""
+"""Ranks or nodes that never all met: by where they wait, by their sockets, or by what the store and NCCL said."""
 
-from collections import defaultdict
+import ipaddress
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ...libraries import c10d
+from ...libraries.launchers import AWAITS_NODES
+from ...libraries.nccl import INTERFACE_FIX
+from ...model.events import NcclInit, NcclInterface, NcclTrouble, StoreTimeout
+from ...model.nodes import host_of, name_nodes
 from ...model.processes import Process
 from ...model.ranks import name_ranks
-from ...model.report import Finding, Link
+from ...model.report import Finding, Link, ProcessRef
 from ...model.threads import Call
 from ..job import Actor, JobIndex
 from ..names import at, place, ranks_name, reference, short
 from ..proof.waits.rendezvous import expected_ranks, joining
-from .base import MOST_PROCESSES, Candidate, Tier, blame
-from .latecomers import LATE_FIX, unreported
+from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
 from .mismatch import rank_condition
+from .network import port_of, sockets_of
 from .scene import Scene
+
+_LATE_FIX = "find out why it has not started: is it still queued, pulling its image, or failing before this point?"
+_START_FIX = (
+    "start as many processes as the world size says (under Slurm, with `srun`), and read the start of the missing "
+    "ranks' logs."
+)
 
 
 def group_incomplete(scene: Scene) -> Iterator[Candidate]:
@@ -51,16 +62,16 @@ def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size
         evidence = [
             f"the world size is {size}, and no process was seen for {name_ranks(unseen)}",
             *evidence,
-            *unreported(job),
+            *_unreported(job),
         ]
     if joining(first) == "new_group":
         fix = c10d.NEW_GROUP_FIX
     elif not joining(first):
         fix = "make sure that some rank sets this key, under the same name, before it waits for the others."
-    elif unseen and unreported(job):
-        fix = LATE_FIX
+    elif unseen and _unreported(job):
+        fix = _LATE_FIX
     elif missing or not size:
-        fix = "start as many processes as the world size says, and check that the missing ones get as far as this call."
+        fix = _START_FIX
     else:
         fix = c10d.MEETING_PLACE_FIX
     found = blame(
@@ -86,3 +97,186 @@ def _whereabouts(job: JobIndex, process: Process) -> str:
     if joining(main) == "new_group":
         return "is making another group: it skipped an earlier `new_group`, or passes other ranks"
     return f"is elsewhere{at(main.thread.stack)}"
+
+
+def _unreported(job: JobIndex) -> list[str]:
+    """Sentences on the nodes that gave no evidence."""
+    silent, absent = job.now.silent_nodes, job.now.absent_nodes
+    never = f"{absent} of the job's nodes {'has' if absent == 1 else 'have'} not reported: late, or never started"
+    return ([never] if absent else []) + ([f"{name_nodes(silent)} started, and no longer answers"] if silent else [])
+
+
+def _waiting_launchers(scene: Scene) -> list[Process]:
+    """Those that wait for the other nodes, and have started no rank."""
+    job = scene.job
+    training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
+    processes = job.now.processes if scene.stopped and not scene.proved else ()
+    return [each for each in processes if each.node not in training and _is_launcher_waiting(each)]
+
+
+def _is_launcher_waiting(process: Process) -> bool:
+    return bool(process.main and AWAITS_NODES.on(process.main.stack))
+
+
+def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
+    if process.rank is not None and not _is_launcher_waiting(process):
+        return (process.rank,)
+    return job.now.launches[process.node].ranks if process.node in job.now.launches else ()
+
+
+def wrong_address(scene: Scene) -> Iterator[Candidate]:
+    """A process at the rendezvous has no connection to the store, which is open or should be by now."""
+    job = scene.job
+    connecting = [root.process for root in scene.joining if c10d.CONNECTING.on(root.thread.stack) and not scene.proved]
+    waiting = _waiting_launchers(scene) or connecting
+    hosts = [each for process in waiting for each in (process, *job.ancestors(process))]
+    stores = {port_of(s.local): each for each in hosts for s in sockets_of(each) if s.state == "listen"}
+    strays = [process for process in waiting if _is_unconnected(process, stores)]
+    everyone = not _unreported(job) and len({process.node for process in waiting}) == len(job.now.launches)
+    if strays and (stores or (everyone and _is_launcher_waiting(waiting[0]))):
+        yield Candidate(Tier.FAILURE, _astray(job, strays, stores))
+
+
+def _is_unconnected(process: Process, stores: dict[int, Process]) -> bool:
+    ports = (port_of(each.remote) for each in sockets_of(process) if each.state == "established")
+    return process.descriptors is not None and stores.keys().isdisjoint(ports)
+
+
+def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) -> Finding:
+    ranks = sorted({rank for process in strays for rank in _ranks(job, process)})
+    who = name_nodes(host_of(process.node) for process in strays)
+    who = f"{name_ranks(ranks)} on {who}" if ranks else f"the launcher on {who}"
+    summary = f"{who} reached the rendezvous and cannot connect to its store: the address is wrong or blocked"
+    first = strays[0]
+    given = job.now.launches[first.node].address if first.node in job.now.launches else ""
+    trying = next((each.remote for each in sockets_of(first) if each.state == "syn-sent"), None)
+    evidence = [
+        f"the address given on {host_of(first.node)} is {given}" if given else None,
+        f"its attempts to connect to {trying} get no answer" if trying else "it has no connection to the store",
+        *(f"the store listens on {host_of(each.node)}, port {port}" for port, each in list(stores.items())[:1]),
+        None if stores else "no node has opened the store, so none takes that address for its own",
+    ]
+    locations = place(job, job.main(first).thread.stack, depth=2)
+    found = blame(job, "rendezvous-incomplete", summary, strays, locations, evidence, c10d.ADDRESS_FIX)
+    found.ranks = ranks
+    return found
+
+
+def late_node(scene: Scene) -> Iterator[Candidate]:
+    """torchrun starts no rank until all nodes are there, so the missing ranks are known only from its options."""
+    job = scene.job
+    if not job.now.launches or not (launchers := _waiting_launchers(scene)):
+        return
+    here = {process.node for process in launchers}
+    busy = sorted(job.now.launches.keys() - here)
+    missing = len(busy) + len(job.now.silent_nodes) + job.now.absent_nodes
+    if not missing:
+        return
+    each = len(job.now.launches[launchers[0].node].ranks)
+    arrived = {rank for node in here for rank in job.now.launches[node].ranks}
+    ranks = [rank for rank in range(each * (len(here) + missing)) if rank not in arrived]
+    summary = (
+        f"the launcher waits for {missing} of {len(here) + missing} nodes, which {'is' if missing == 1 else 'are'} late"
+    )
+    summary += f": {name_ranks(ranks)} never started" if ranks else ""
+    evidence = [
+        f"the launcher on {name_nodes(busy)} has not reached the rendezvous" if busy else None,
+        *_unreported(job),
+    ]
+    found = blame(job, "rendezvous-incomplete", summary, [], [], evidence, _LATE_FIX)
+    found.ranks = ranks
+    found.processes = [ProcessRef(host_of(node), None, None) for node in (*busy, *job.now.silent_nodes)]
+    yield Candidate(Tier.FAILURE, found)
+
+
+def store_timeout(scene: Scene) -> Iterator[Candidate]:
+    job, waits = scene.job, [each for each in scene.events(StoreTimeout) if not _only_began(each)]
+    if not waits:
+        return
+    first = min(reversed(waits), key=lambda each: ("clients", "connect", "key").index(each.kind))
+    missing = list(first.ranks)
+    if first.kind == "clients":
+        summary, fix = f"only {first.joined} of {first.expected} ranks joined", _START_FIX
+        for known in ({each.rank for each in waits} - {None}, job.ranks.keys()):
+            if len(known) == first.joined and not missing:
+                missing = [rank for rank in range(first.expected or 0) if rank not in known]
+    elif first.kind == "connect":
+        summary = f"nobody answers at the rendezvous address {first.address}".strip()
+        fix = "check that the first node has started, and that every node can connect to that address and port."
+    elif missing:
+        summary = f"the others waited in the store for {name_ranks(missing)}, which never came to their first call"
+        fix = f"find what keeps {name_ranks(missing)} from that call: {WHILE_IT_HANGS}"
+    else:
+        summary, fix = "a wait in the store for another rank or node timed out", _START_FIX
+    evidence = [f"nothing was heard of {name_ranks(missing)}" if missing else "the log does not say who is missing"]
+    alike = [each for each in waits if each.kind == first.kind]
+    found = quoting("rendezvous-incomplete", summary, alike, evidence, fix, missing)
+    found.locations = place(job, job.roots[0].thread.stack, "waited here") if job.roots else []
+    yield Candidate(Tier.CIRCUMSTANCE, found)
+
+
+def _only_began(wait: StoreTimeout) -> bool:
+    return wait.kind == "clients" and wait.joined is None
+
+
+def roll_call(scene: Scene) -> Iterator[Candidate]:
+    """Each rank says that it is joining, and rank 0 would have said that all had."""
+    began = list(filter(_only_began, scene.events(StoreTimeout)))
+    present = {each.rank for each in began if each.rank is not None}
+    if 0 not in present or scene.events(NcclInit) or any(p.memberships for p in scene.job.ranks.values()):
+        return
+    if missing := {*range(began[0].expected or 0)} - present:
+        summary = f"{name_ranks(present)} began to join the group, and nothing was heard of {name_ranks(missing)}"
+        evidence = ["rank 0 never said that all had joined"]
+        yield Candidate(
+            Tier.CIRCUMSTANCE, quoting("rendezvous-incomplete", summary, began, evidence, _START_FIX, missing)
+        )
+
+
+def _unfinished(scene: Scene) -> list[NcclInit]:
+    """The starts of the first communicator that no member completed."""
+    states: dict[tuple[str, int], list[NcclInit]] = defaultdict(list)
+    for event in scene.events(NcclInit):
+        if event.state != "closed":
+            states[event.communicator, event.size].append(event)
+    return next((each for each in states.values() if all(event.state == "started" for event in each)), [])
+
+
+def cannot_connect(scene: Scene) -> Iterator[Candidate]:
+    """NCCL has chosen an interface that leads nowhere, or keeps retrying."""
+    retries = [each for each in scene.events(NcclTrouble) if each.kind == "retry"]
+    chosen = list({each.node: each for each in scene.events(NcclInterface)}.values())
+    users = Counter(each.address for each in chosen)
+    local = [each for each in chosen if _is_loopback(each.address) or users[each.address] > 1]
+    if local and len(chosen) > 1 and (_unfinished(scene) or not scene.events(NcclInit)) and not scene.job.steps:
+        summary = f"NCCL chose {local[0].name} ({local[0].address}), over which the nodes cannot reach each other"
+        told, why = [*local[:2], *retries[:1]], f"the job spans {len(chosen)} nodes, and NCCL's set-up never completed"
+    elif retries:
+        summary = f"NCCL keeps failing to connect to {retries[0].peer or 'a peer'}"
+        told, why = [*retries, *chosen], "its set-up never completed"
+    else:
+        return
+    yield Candidate(Tier.CIRCUMSTANCE, quoting("network-unreachable", summary, told, [why], INTERFACE_FIX))
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False
+
+
+def unfinished_set_up(scene: Scene) -> Iterator[Candidate]:
+    if not (starts := _unfinished(scene)):
+        return
+    size, members = starts[0].size, {each.member for each in starts}
+    whole_world = all(each.rank == each.member for each in starts)
+    if not whole_world or not len(members) < size < 2 * len(members):  # more likely, the log of one node of several
+        summary = "NCCL's set-up began and never completed"
+        yield Candidate(Tier.POSITION, quoting("unknown", summary, starts, [], WHILE_IT_HANGS))
+        return
+    missing = [rank for rank in range(size) if rank not in members]
+    summary = f"{name_ranks(members)} began NCCL's set-up, and {name_ranks(missing)} never did"
+    fix = f"find what keeps {name_ranks(missing)} from the first collective: {WHILE_IT_HANGS}"
+    evidence = [f"the communicator needs {size} ranks"]
+    yield Candidate(Tier.CIRCUMSTANCE, quoting("rendezvous-incomplete", summary, starts, evidence, fix, missing))

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from ... import libraries
 from ...model.base import Stack
+from ...model.events import Milestone, Step
 from ...model.processes import Loader, Process
+from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..job import JobIndex
 from ..names import place, ranks_name
-from .base import Candidate, Tier, blame
+from .base import Candidate, Tier, blame, quoting
 from .scene import Scene
 
 FIX = "give every rank the same number of batches, or wrap the loop in `model.join()`."
+SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
 _EVALUATION_FIX = (
     "give every rank the same number of validation batches, or gather once after the loop instead of in it."
 )
@@ -113,3 +116,30 @@ def _state(ahead: Loader, count: int, several: bool) -> str:
     if ahead.served == count and ahead.length:
         return f"{'have' if several else 'has'} {ahead.length} to run"
     return f"ran {ahead.served}" if is_over(ahead) else f"{'are' if several else 'is'} in batch {ahead.served}"
+
+
+def printed_end(scene: Scene) -> Iterator[Candidate]:
+    """Some ranks said that they had finished, or had no more data, and the others then waited for them."""
+    suspects = {process.rank for process in scene.suspects} if scene.job.evidence.events else set()
+    said = [event for event in scene.events(Milestone) if event.rank in suspects]
+    short: list[Milestone | Step] = [each for each in said if each.kind == "data-ended"]
+    short += [step for step in _short_counts(scene.job.steps) if step.rank in suspects]
+    ranks = {each.rank for each in short or said if each.rank is not None}
+    if 0 < len(ranks) < len(scene.job.ranks):
+        yield Candidate(Tier.DISAGREEMENT, _ended_first(ranks, [*short, *said], ran_out=bool(short)))
+
+
+def _short_counts(steps: list[Step]) -> list[Step]:
+    """The ranks' last counters that have reached a total below another rank's."""
+    last = {step.rank: step for step in steps if step.rank is not None and step.unit != "epoch"}.values()
+    longest = max((step.total or 0 for step in last), default=0)
+    return [step for step in last if step.count == step.total and step.count < longest]
+
+
+def _ended_first(ranks: set[int], told: list[Milestone | Step], ran_out: bool) -> Finding:
+    summary = f"{name_ranks(ranks)} {'came to the end of its data' if ran_out else 'finished'}"
+    summary += " while the other ranks went on to another collective"
+    evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
+    if ran_out:
+        return quoting("uneven-data", summary, told, evidence, FIX, ranks)
+    return quoting("rank-exited", summary, told, evidence, SAME_WAY_OUT, ranks)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...libraries import message_of
 from ...libraries.base import Meaning
-from ...model.events import Cancelled, Milestone, Step, TaskExit
+from ...model.events import Absent, Cancelled, Milestone, Step, TaskExit
 from ...model.nodes import host_of, name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
@@ -98,3 +98,11 @@ def nothing_shown(scene: Scene) -> Iterator[Candidate]:
         found = quoting("unknown", summary, [*last, *ends], [], WHILE_IT_HANGS)
         found.quotes += quotes
         yield Candidate(Tier.POSITION, found)
+
+
+def named_absent(scene: Scene) -> Iterator[Candidate]:
+    if told := scene.events(Absent):
+        ranks = {rank for each in told for rank in each.ranks}
+        summary = f"{name_ranks(ranks)} did not come to a call that the others made"
+        evidence = [f"torch itself names {name_ranks(ranks)}"]
+        yield Candidate(Tier.POSITION, quoting("unknown", summary, told, evidence, WHILE_IT_HANGS, ranks))

@@ -8,10 +8,10 @@ from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.processes import Error, Process
 from ..names import at, past_name, place, process_name
 from ..proof.waits.loaders import is_fetching, owing_workers
-from .base import Tier, blame
-from .faults import accounts_for, death_finding, death_of, kind_of, raiser
+from .base import Candidate, Tier, blame
+from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of, raiser
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
+from .scene import Scene, WaitPath
 
 OLD_NEWS_S = 600  # a death this long before the last progress did not stop the job
 JUST_BEFORE_S = 5
@@ -216,3 +216,25 @@ def dead_thread(path: WaitPath) -> PathEnd | None:
         )
         found = blame(job, "producer-gone", summary, [process], locations, evidence, fix)
     return PathEnd(tier, found, f"{name} (gone)" if name else "nobody", explains=(kind_of(error),) if error else ())
+
+
+def lost_helper(scene: Scene) -> Iterator[Candidate]:
+    """A worker or a thread failed, and no step came after it. Only where no waits are known that could lead to it."""
+    job, then = scene.job, ", and the job went no further"
+    last_step = max((step.time for step in job.steps), default=float("-inf"))
+
+    def stopped_it(error: Error) -> bool:
+        fatal = error.kind == "feeder" or message_of(error, Meaning.EXHAUSTED) is not None
+        return bool(scene.stopped) or job.evidence.overdue or (fatal and error.time > last_step)
+
+    for process in job.now.processes if job.evidence.is_partial else ():
+        if process.multiprocessing and process.exit and (scene.stopped or process.exit.time > last_step):
+            found = death_finding(job, [process], then, fix="mend what ended the worker.")
+            yield Candidate(Tier.DISAGREEMENT, found, explains=accounts_for(job, process))
+            return
+        for error in filter(stopped_it, (each for each in process.errors if each.kind in ("feeder", "thread"))):
+            evidence = ["whoever waits for what it was to deliver is never told"]
+            fix = "mend the exception, and pass such failures on to whoever waits."
+            found = exception_finding(job, [process], error, then, evidence, fix)
+            yield Candidate(Tier.DISAGREEMENT, found, kind_of(error))
+            return
