@@ -17,7 +17,7 @@ from hangdog.diagnose.rules.base import Candidate, Tier
 from hangdog.model.base import Frame
 from hangdog.model.events import OomKill
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence
-from hangdog.model.processes import Error, Exit, Process
+from hangdog.model.processes import Error, Exit, Process, Remedy
 from hangdog.model.report import Finding, Location
 from hangdog.model.threads import Thread
 from tests.support.cases import RECORDED, recorded
@@ -181,3 +181,40 @@ def test_an_abort_at_the_time_out_is_explained_by_the_hang_before_it():
     report = diagnose(replace(evidence, snapshots=(before, left), exit_status=1, timed_out=True))
     assert (report.verdict, report.findings[0].cause, report.findings[0].ranks) == ("crashed", hang.cause, hang.ranks)
     assert says(report, "SIGSEGV") and not says(report, "SIGABRT")
+
+
+def test_a_crash_that_only_a_victim_tells_of_blames_nobody():
+    (only,) = crash(raising(0, "Timed out waiting 1800000ms for recv operation to complete")).findings
+    assert (only.rule, only.cause, only.ranks, only.locations[0].line) == ("gave-up", "unknown", [], 10)
+
+
+def test_a_healed_worker_is_told_with_its_remedy():
+    main = Process(1, remedies=(Remedy("heal", True, "rebuilt the workers", 5.0, HERE, dead=(2,)),))
+    worker = Process(2, parent=1, multiprocessing=True, exit=Exit(-signal.SIGSEGV, 4.0))
+    report = diagnose(Evidence(FORMAT, "run", (Snapshot(6.0, (main, worker)),), healed=True))
+    assert [(each.rule, each.cause, each.processes[0].pid) for each in report.findings] == [
+        ("healed-worker", "worker-died", 2)
+    ]
+    assert [action.text for action in report.actions] == ["rebuilt the workers"]
+
+
+def test_a_rank_that_has_finished_and_is_still_awaited_left_early():
+    evidence = recorded("exception-kept-alive-by-thread")
+    for process in (each for snapshot in evidence.snapshots for each in snapshot.processes):
+        process.errors = ()
+    found = [(each.cause, each.ranks) for each in diagnose(evidence).findings]
+    assert found == [("rank-exited", [0]), ("exit-blocked", [0])]
+
+
+@pytest.mark.parametrize(("path", "cause"), [("NET/Socket/0", "network-unreachable"), ("P2P/IPC", "gpu-stuck")])
+def test_a_first_collective_that_never_finishes_is_put_down_to_its_path(tmp_path, path, cause):
+    lines = [
+        f"node1:{100 + n}:{200 + n} [{n}] NCCL INFO Channel 00/0 : {n}[{n}] -> {1 - n}[{1 - n}] via {path}"
+        for n in (0, 1)
+    ]
+    work = "WorkNCCL(SeqNum=1, OpType=ALLREDUCE, Timeout(ms)=600000) ran for 600010 milliseconds before timing out."
+    lines += [
+        f"[E ProcessGroupNCCL.cpp:821] [Rank {n}] Watchdog caught collective operation timeout: {work}" for n in (0, 1)
+    ]
+    first = diagnose(read_text(tmp_path, "\n".join(lines))).findings[0]
+    assert (first.rule, first.cause) == ("first-collective", cause)

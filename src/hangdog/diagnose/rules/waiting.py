@@ -94,9 +94,8 @@ def nothing_shown(scene: Scene) -> Iterator[Candidate]:
         summary = (
             f"the log shows no step for {quiet}, and no reason" if evidence.overdue else "the log shows no failure"
         )
-        quotes = [quote for _, error in ending.victims[:1] for quote in error.quotes]
         found = quoting("unknown", summary, [*last, *ends], [], WHILE_IT_HANGS)
-        found.quotes += quotes
+        found.quotes += [quote for _, error in ending.victims[:1] for quote in error.quotes]
         yield Candidate(Tier.POSITION, found)
 
 
