@@ -50,3 +50,10 @@ def test_deepspeeds_launcher_is_one_only_while_it_waits():
 )
 def test_a_launcher_is_known_by_its_program(command, launches):
     assert libraries.is_launcher("python", command.split()) == launches
+
+
+def test_a_zero3_hang_is_proved_under_deepspeeds_launcher_and_told_in_its_words():
+    report = diagnose(recorded("deepspeed-zero3-sample-on-rank0"))
+    assert report.verdict == "hung"
+    assert "ZeRO-3's gathering" in report.findings[0].summary
+    assert "every rank must run the same modules" in report.findings[0].fix
