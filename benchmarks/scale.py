@@ -1,7 +1,7 @@
 """Time and peak memory of one verdict on a large job: python -m benchmarks.scale [--fault NAME] [RANKS...]
 
 Every node's answers to both passes are generated and written as a supervisor writes them. A fresh process then does
-what the node in the chair does: it reads each pass, pools it and diagnoses it.
+what the node that leads does: it reads each pass, pools it and diagnoses it.
 """
 
 import argparse

@@ -121,7 +121,7 @@ def test_when_the_first_supervisor_is_killed_another_writes_the_verdict_and_nobo
 
 
 @pytest.mark.slow
-def test_a_writer_that_freezes_in_the_chair_is_replaced_and_writes_nothing_when_it_wakes(hosts):
+def test_a_writer_that_freezes_while_it_leads_is_replaced_and_writes_nothing_when_it_wakes(hosts):
     first, second = hosts.counting("--on-hang kill --grace 2s --stall-after 5s")  # rank 0 only sleeps
     wait_for(lambda: len(list(hosts.folder.glob("watch/cluster/*/members/*"))) == 2)
     second.process.send_signal(signal.SIGSTOP)  # so that the first is still waiting for its answer

@@ -56,7 +56,7 @@ def test_a_loader_hang_on_one_node_restarts_both(slurm, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_loader_is_healed_on_the_node_that_is_not_in_the_chair(slurm, tmp_path):
+def test_a_loader_is_healed_on_the_node_that_does_not_lead(slurm, tmp_path):
     with slurm.job(tmp_path, "srun", "-N2", *WATCH, "--heal", "--", sys.executable, TRAIN, "loader") as job:
         assert job.wait() == 0
         assert [actions(report) for report in job.reports()] == [[("heal", True)]]
