@@ -1,8 +1,11 @@
 """A stall without a proof, in a real job whose process group times out long before the stall limit."""
 
 import json
+import sys
 
-from tests.support.jobs import hangdog, watched
+import pytest
+
+from tests.support.jobs import HANGDOG, Job, hangdog, watched, write_script
 
 JOB = """
     import datetime, os, torch, torch.distributed as dist
@@ -28,3 +31,15 @@ def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp
         assert (report["findings"][0]["cause"], report["findings"][0]["ranks"]) == ("awaiting-input", [1])
     assert 0 not in {rank for finding in crash["findings"] for rank in finding["ranks"]}
     assert json.loads(hangdog("explain", "--json", job.incidents()[-1]).stdout)["findings"] == crash["findings"]
+
+
+@pytest.mark.slow
+def test_where_no_launcher_ends_the_other_ranks_the_one_that_timed_out_is_still_not_blamed(tmp_path):
+    rank = f"{sys.executable} {write_script(tmp_path, JOB)}"
+    flags = ["--dir", "watch", "--on-hang", "kill", "--give-up-after", "40s"]
+    command = [HANGDOG, "run", *flags, "--", "sh", "-c", f"export WORLD_SIZE=2; RANK=0 {rank} & RANK=1 {rank}"]
+    with Job(tmp_path, command) as job:
+        assert job.wait() == 124
+        first, last = job.reports()
+    assert "Timed out" in job.stderr
+    assert [finding["ranks"] for finding in first["findings"][:1] + last["findings"]] == [[1], [1]]

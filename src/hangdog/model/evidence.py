@@ -58,7 +58,7 @@ class Evidence(Record, omit_defaults=False):
     healed: bool = False  # the job has just mended a fault by itself, and this is the record of it
     exit_status: int | None = None  # set once the job has ended; negative for a signal
     edition: int = EDITION
-    timed_out: bool = False  # a collective's time-out ended it, and the first snapshot is from the quiet before that
+    timed_out: bool = False  # a collective's time-out has passed, and the first snapshot is from before that
 
     @property
     def has_clock(self) -> bool:

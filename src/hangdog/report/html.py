@@ -4,6 +4,7 @@ from datetime import datetime, timezone
 
 import jinja2
 from markupsafe import Markup
+from msgspec.structs import replace
 
 from ..model.causes import CATALOGUE
 from ..model.evidence import Evidence
@@ -32,7 +33,8 @@ def render(report: Report, evidence: Evidence) -> str:
     )
     environment.globals.update(words=words, name_ranks=name_ranks, catalogue=CATALOGUE)
     finding = report.findings[0] if report.findings else None
-    tables, other_groups = collectives.compare(evidence, set(finding.ranks if finding else ()))
+    whole = replace(evidence, snapshots=evidence.snapshots[:1]) if evidence.timed_out else evidence
+    tables, other_groups = collectives.compare(whole, set(finding.ranks if finding else ()))
     # A log's times only keep the order of its lines.
     dated = evidence.origin != "logs" and evidence.snapshots and evidence.snapshots[-1].time
     return environment.get_template("report.html").render(

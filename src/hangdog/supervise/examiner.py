@@ -48,8 +48,7 @@ class Examiner:
             log.debug("quiet for %.1f s; one look suggests %s", tracker.quiet_s, words.title(forecast))
             if not (insist and glance.overdue) and not self._is_worth_a_second_look(forecast):
                 return
-            evidence, due = self._look_again(glance, stalled=insist), tracker.due()
-            evidence.overdue = due.overdue or due.near_abort
+            evidence, due = self._with_look_before_abort(self._look_again(glance, stalled=insist)), tracker.due()
             report = self._life.compute(diagnose, evidence)
             self._check_still_quiet()
             grade = self._grade(report, due)
@@ -101,7 +100,8 @@ class Examiner:
             self._rest.crashed = True
             evidence, report = Evidence(FORMAT, "run", exit_status=status), Report(SCHEMA, "crashed")
             try:
-                evidence = replace(self._look_at_remains(), overdue=False, exit_status=status)
+                remains = replace(self._look(Look(crashed=True)), quiet_s=None, overdue=False, exit_status=status)
+                evidence = self._with_look_before_abort(remains)
                 report = replace(self._life.compute(diagnose, evidence), verdict="crashed")
             except Abandoned:
                 raise
@@ -115,12 +115,11 @@ class Examiner:
             else:
                 self._end = self._responder.respond_to_status(status, report)
 
-    def _look_at_remains(self) -> Evidence:
+    def _with_look_before_abort(self, evidence: Evidence) -> Evidence:
         """After a time-out, the ranks that died are its victims, so the last look from before it comes first."""
-        remains = self._look(Look(crashed=True))
         if not any(answer.timed_out for answer in self._cluster.answers.values()):
-            return replace(remains, quiet_s=None)
-        return replace(joined(self._look(Look(crashed=True, recall=True)), remains), timed_out=True)
+            return evidence
+        return replace(joined(self._look(Look(crashed=True, recall=True)), evidence), timed_out=True)
 
     def _wait_for_turn(self, is_seen_to: Callable[[], bool]) -> bool:
         """False if another node has done what this one meant to."""
@@ -166,7 +165,7 @@ class Examiner:
             self._rest.took_s += self._life.now() - began
         self._check_still_quiet()
         answers = cluster.answers.values()
-        if self._life.state is not State.POST_MORTEM:
+        if not request.crashed:
             tracker.heard(min(each.quiet_s for each in answers), max(each.limit_s for each in answers))
             tracker.note_deadline(evidence, began)
         member.restarts.attempt = max(each.attempt for each in answers)  # a new pod counts from 0

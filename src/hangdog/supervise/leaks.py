@@ -21,18 +21,15 @@ def in_use_by(pids: Iterable[int]) -> set[str]:
     return set(re.findall(r"/dev/shm/([^/\n]+)$", text, re.M))
 
 
-def clear(used: set[str], was_ours: Callable[[int], bool], since: float) -> int:
-    """Call it once the job is gone. `used` is what the job had in use before that. Returns the bytes freed."""
-    leaked = {}
+def clear(used: set[str], was_ours: Callable[[int], bool], since: float) -> None:
+    """Call it once the job is gone. `used` is what the job had in use before that."""
+    leaked = set()
     for path in SHM.glob("*"):
         with contextlib.suppress(OSError):
             status, maker = path.lstat(), _NAMED_BY_PID.match(path.name)
             ours = (maker and was_ours(int(maker[1]))) or (path.name in used and _TEMPORARY.match(path.name))
             if ours and status.st_uid == os.getuid() and status.st_ctime >= since - 1:
-                leaked[path.name] = status.st_size
-    freed = 0
-    for name in leaked.keys() - (in_use_by(psutil.pids()) if leaked else set()):
+                leaked.add(path.name)
+    for name in leaked - (in_use_by(psutil.pids()) if leaked else set()):
         with contextlib.suppress(OSError):
             (SHM / name).unlink()
-            freed += leaked[name]
-    return freed

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..collect import answers, cgroup, nccl_ras, procfs
+from ..collect.activity import Activity
 from ..collect.gpu_use import GpuUse
 from ..collect.groups import RecorderCheck
 from ..collect.history import History
@@ -28,7 +29,6 @@ from ..model.status import RankStatus
 from ..probe import wire
 from ..warnings.monitor import HealthMonitor
 from . import leaks, remedies
-from .activity import Activity
 from .job import Job
 from .options import Options
 

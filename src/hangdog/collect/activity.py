@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from ..collect import procfs
-from ..collect.gpu_use import GpuUse
-from ..collect.probes import Page, Probes
 from ..model.evidence import Snapshot
 from ..model.threads import Thread
 from ..probe import wire
+from . import procfs
+from .gpu_use import GpuUse
+from .probes import Page, Probes
 
 WORKING_BYTES = 1 << 18  # more than log lines and polling would move between two samples
 WORKING_CPU_S = 0.05
