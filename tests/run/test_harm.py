@@ -1,5 +1,6 @@
 """Odd jobs, which must be neither harmed nor missed."""
 
+import json
 import os
 import resource
 import signal
@@ -158,3 +159,20 @@ def test_calls_that_never_return_do_not_pile_up_or_hold_up_other_calls():
     assert each_within(60, read, [0, "sound"]) == {"sound": True}
     assert (calls.count(0), within(60, str, 1)) == (MOST_ABANDONED, "1")
     release.set()
+
+
+def test_on_a_crowded_node_no_step_and_no_newcomer_is_missed(tmp_path):
+    source = """
+        import hangdog, os, signal, time
+        for _ in range(40):
+            os.fork() or signal.pause()
+        for step in range(120):
+            hangdog.progress()
+            time.sleep(0.05)
+            if step == 60 and os.fork() == 0:
+                hangdog.progress()
+                signal.pause()
+    """
+    with watched(tmp_path, source, *IMPATIENT) as job:
+        assert (job.wait(), job.reports()) == (0, [])
+    assert len(json.loads(next(tmp_path.glob("watch/status/*")).read_text())["ranks"]) == 2

@@ -11,6 +11,7 @@ from .probes import Page, Probes
 
 WORKING_BYTES = 1 << 18  # more than log lines and polling would move between two samples
 WORKING_CPU_S = 0.05
+FEW_PROCESSES = 32
 
 
 class Activity:
@@ -22,11 +23,26 @@ class Activity:
         self.trainers: list[Page] = []
         self._counts: dict[int, int] = {}
         self._total = 0
+        self._glanced = False
         self._sleepers: dict[int, int | None] = {}
         self._outside: dict[int, Thread] = {}
         self._issued: dict[tuple[int, str], int | None] = {}
 
+    def glance(self) -> bool:
+        """Whether the trainers' pages alone show progress. On a crowded node, that does for every other poll."""
+        if self._glanced or len(self._counts) <= FEW_PROCESSES:
+            return False
+        for page in self.trainers:
+            if self._probes.pages.get(page.pid) is page:  # a look may have closed it
+                page.refresh()
+        if gained := sum(page.progress - self._counts[page.pid] for page in self.trainers):
+            self._counts |= {page.pid: page.progress for page in self.trainers}
+            self._total, self._sleepers, self._glanced = self._total + gained, {}, True
+            self.progress, self.life = self.progress + 1, self.life + 1
+        return self._glanced
+
     def poll(self) -> None:
+        self._glanced = False
         self._probes.refresh()
         before, self._counts = self._counts, {pid: page.progress for pid, page in self._probes.pages.items()}
         moved = {pid for pid, count in self._counts.items() if count > before.get(pid, 0)}

@@ -4,7 +4,7 @@ faulthandler writes to a bare number from inside a signal handler, where nothing
 that number, our signal or faulthandler itself. So we track what is still ours:
 
 - faulthandler holds on to the file object that it was last given. While ours lives, the setting is ours to change.
-- The number is checked after `os.closerange` and `os.dup2`, and the supervisor checks it from outside twice a second
+- The number is checked after `os.closerange` and `os.dup2`, and the supervisor checks it from outside every second
   and before each signal. Once it is lost, faulthandler is pointed at no file until the helper has opened a new one.
 - The page says whether the signal's handler is still ours.
 

@@ -81,12 +81,17 @@ class LocalNode:
         return self._job.pids(self._gpus.pid)
 
     def poll(self) -> Pulse:
+        self._activity.poll()
+        return self._pulse()
+
+    def _pulse(self) -> Pulse:
         activity = self._activity
-        activity.poll()
         trainers = [page.pid for page in activity.trainers]
         return Pulse(activity.progress, activity.life, activity.patience_s(), self.probes.saved, trainers)
 
     def tick(self, sample: bool) -> tuple[Pulse, Books]:
+        if not sample and self._activity.glance():
+            return self._pulse(), Books(self._ranks())
         pulse, books, activity = self.poll(), Books(), self._activity
         try:
             if sample:

@@ -159,8 +159,8 @@ class _Waits:
 
 def _loader_state(page: Page) -> object:
     """Changes when a loader is added or measured, and when its first optimizer step shows that it trains."""
-    loaders = read_progress(page.notes, page.counters).loaders
-    return page.notes.get("revision"), sum(loader.training for loader in loaders)
+    facts = page.notes.get("loaders")
+    return facts and (facts, sum(loader.training for loader in read_progress(page.notes, page.counters).loaders))
 
 
 def _memory() -> tuple[int, int]:
