@@ -98,6 +98,8 @@ def _judge_the_past(scene: Scene, report: Report) -> None:
 
 def _verdict_on_the_past(scene: Scene, first: Finding) -> Verdict:
     ending = scene.ending
+    if ending.remains is not None and not ending.failed:  # some of its ranks still run
+        return "stalled"
     if ending.timed_out or (ending.failed and not ending.cancelled):
         return "crashed"
     watchdog_stuck = any(each.kind == "watchdog-stuck" for each in scene.events(NcclTrouble))

@@ -67,7 +67,8 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
         and len(evidence.snapshots) > 1
         and any(not each.exit for each in evidence.snapshots[0].processes)
     ):
-        return _before_the_abort(evidence, now), Ending([], failed=True, timed_out=True, remains=now.processes)
+        ending = Ending([], failed=evidence.exit_status is not None, timed_out=True, remains=now.processes)
+        return _before_the_abort(evidence, now), ending
     if evidence.has_clock:
         return evidence, _ending_seen(evidence, now)
     order = _Order(evidence, now)

@@ -2,10 +2,10 @@
 
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 
+from ..deadline import Call
 from ..model.checks import SCHEMA, Check, Checkup
 from . import gpus, limits, network, torch_checks
 from .trials import Trials
@@ -13,24 +13,16 @@ from .trials import Trials
 _GPU_MARGIN_S = 1  # so that a silent driver is reported as that, and not as a check that never ended
 
 
-class _Task(threading.Thread):
-    """A daemon, so that a name lookup or a read that blocks cannot keep the command from ending."""
-
+class _Task:
     def __init__(self, name: str, make: Callable[[], list[Check]]) -> None:
-        super().__init__(daemon=True)
-        self._make = make
-        self._checks = [Check(name, "unknown", "The check did not end in time.")]
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self._checks = self._make()
-        except OSError as error:
-            self._checks[0].summary = f"The check could not be made: {error}."
+        self._name, self._call = name, Call(make)
 
     def result(self, until: float) -> list[Check]:
-        self.join(max(until - time.monotonic(), 0))
-        return self._checks
+        try:
+            return self._call.result(max(until - time.monotonic(), 0))
+        except Exception as error:
+            text = f"The check could not be made: {error}." if self._call.done else "The check did not end in time."
+            return [Check(self._name, "unknown", text)]
 
 
 def examine(python: str | None, until: float) -> Checkup:

@@ -117,7 +117,8 @@ class Examiner:
 
     def _with_look_before_abort(self, evidence: Evidence) -> Evidence:
         """After a time-out, the ranks that died are its victims, so the last look from before it comes first."""
-        if not any(answer.timed_out for answer in self._cluster.answers.values()):
+        died = evidence.exit_status or any(p.exit and p.rank is not None for p in evidence.snapshots[-1].processes)
+        if not (died and any(answer.timed_out for answer in self._cluster.answers.values())):
             return evidence
         return replace(joined(self._look(Look(crashed=True, recall=True)), evidence), timed_out=True)
 
