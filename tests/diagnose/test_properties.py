@@ -41,6 +41,7 @@ def jobs(draw):
 def process_of(plan, rank, groups, look):
     pid = 100 + rank
     main = Thread(pid, ident=1, state="S", switches=5, syscall=ASLEEP, stack=(Frame("/job/train.py", 9, "main"),))
+    main.reach = Reach(complete=True)
     process = Process(
         pid,
         "node",

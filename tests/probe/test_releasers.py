@@ -174,6 +174,58 @@ RELEASED = {
         faulthandler.dump_traceback_later(600, exit=True)
         ready(), threading.Event().wait()
         """,
+    "a lock whose exit is a callback": """
+        lock = threading.Lock()
+        with lock:
+            start(lambda done: (time.sleep(600), done(None, None, None)), lock.__exit__), ready(), lock.acquire()
+        """,
+    "garbage with a finalizer": """
+        import gc
+        class Batch:
+            def __del__(self):
+                self.pool.put(1)
+        def main():
+            gc.disable()
+            pool, batch = queue.SimpleQueue(), Batch()
+            batch.pool, batch.cycle = pool, batch
+            del batch
+            ready(), pool.get()
+        main()
+        """,
+    "a terminal that a timer closes": """
+        pid, terminal = os.forkpty()
+        if not pid:
+            threading.Event().wait()
+        threading.Timer(600, os.close, [terminal]).start(), ready(), os.waitpid(pid, 0)
+        """,
+    "a child that may die with the thread that started it": """
+        child = mp.Process(target=threading.Event().wait)
+        start(lambda: (child.start(), time.sleep(600))), time.sleep(0.5), ready(), child.join()
+        """,
+    "a signal for a ready descriptor": """
+        signal.signal(signal.SIGIO, lambda *_: 1 / 0)
+        ready(), threading.Event().wait()
+        """,
+    "a pipe that a child opens by its path": """
+        path = lambda: f"/proc/{os.getppid()}/fd/{open('number').read()}"
+        mp.Process(target=lambda: (time.sleep(600), open(path(), "w").write("x"))).start()
+        reader, writer = os.pipe()
+        ready(), os.read(reader, 1)
+        """,
+    "a semaphore that a starting child has yet to map": """
+        if __name__ != "__main__":
+            time.sleep(600)
+        spawn = multiprocessing.get_context("spawn")
+        done = spawn.Semaphore(0)
+        spawn.Process(target=print, args=(done,)).start(), ready(), done.acquire()
+        """,
+    "a connection that the kernel gives up on": """
+        server = socket.create_server(("127.0.0.1", 0))
+        client = socket.create_connection(server.getsockname())
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 600_000)
+        connection = server.accept()
+        ready(), client.sendall(bytes(64 << 20))
+        """,
     "a program that could be a watchdog": """
         child = subprocess.Popen(["sh", "-c", "sleep 600; kill -INT $PPID"])
         ready(), threading.Event().wait()

@@ -110,7 +110,7 @@ class JobReader:
             pid: {
                 "ask": "inspect",
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
-                "reach": [thread["ident"] for thread in _worth_searching(pid, survey, thorough)],
+                "reach": _worth_searching(pid, survey, thorough),
                 "callbacks": thorough and _may_run_callbacks(pid, survey),
             }
             for pid, survey in surveys.items()
@@ -182,20 +182,24 @@ def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
     return {pid: None if reply is None or "failed" in reply else reply for pid, reply in replies.items()}
 
 
-def _worth_searching(pid: int, survey: Message, thorough: bool) -> Iterator[Message]:
-    """The threads whose reach can matter. A trainer's main thread is taken to reach everything, as is a worker's."""
+def _worth_searching(pid: int, survey: Message, thorough: bool) -> dict[int, bool]:
+    """The idents of the threads whose reach can matter, each with whether a role vouches for the libraries it runs."""
     trains = survey["steps"] or "rank" in survey["notes"] or survey["notes"].get("parent") == os.getpid()
+    wanted = {}
     for thread, stack in zip(survey["threads"], answers.stacks_in(survey), strict=True):
         role = role_on(stack)
         if thread["tid"] == pid and (trains or runs_worker(stack)):
-            continue
-        if role is None or (thorough and role is Role.TRACKER):
-            yield thread
+            if thorough and role is None:  # it is taken to reach everything, and is read only for signs of a watchdog
+                wanted[thread["ident"]] = True
+        elif role is None or (thorough and role is Role.TRACKER):
+            wanted[thread["ident"]] = role is not None
+    return wanted
 
 
 def _may_run_callbacks(pid: int, survey: Message) -> bool:
     """Whether any thread may have to be ruled out. The search touches every object, so it is not made for nothing."""
-    searched = {thread["tid"] for thread in _worth_searching(pid, survey, thorough=False)}
+    idents = _worth_searching(pid, survey, thorough=False)
+    searched = {thread["tid"] for thread in survey["threads"] if thread["ident"] in idents}
     python = {pid, survey["helper"], *(thread["tid"] for thread in survey["threads"])}
     natives = [tid for tid, name in procfs.thread_names(pid).items() if tid not in python and not native_role(name)]
     return bool(searched - {pid}) or not all(procfs.sleeps_for_good(pid, tid) for tid in (*natives, *searched))

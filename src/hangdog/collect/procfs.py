@@ -83,6 +83,7 @@ def read_thread(pid: int, tid: int) -> Thread | None:
         cpu_s=found.cpu_s,
         io_bytes=sum(map(int, moved)) if moved else None,
         syscall=syscalls.from_wchan(read(f"{folder}/wchan") or ""),
+        has_children=tid != pid and bool(read(f"{folder}/children")),
     )
 
 
@@ -128,9 +129,9 @@ def read_process(pid: int, node: str) -> KernelView | None:
 
 
 def sleeps_for_good(pid: int, tid: int) -> bool:
-    """Whether a thread is in a system call that has no time-out."""
+    """Whether a thread is in a futex that has no time-out."""
     call = syscalls.decode(read(f"/proc/{pid}/task/{tid}/syscall") or "", syscalls.MemoryMap(""))
-    return call is not None and call.timed is False
+    return call is not None and call.kind == "futex" and call.timed is False
 
 
 def thread_names(pid: int) -> dict[int, str]:
@@ -220,8 +221,8 @@ def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descripto
         try:
             if target.startswith("pipe:"):
                 found.kind = "pipe"
-            elif target.startswith(("/dev/pts/", "/dev/tty")):
-                found.kind = "terminal"
+            elif target.startswith(("/dev/pts/", "/dev/tty", "/dev/ptmx")):
+                found.kind, found.hangs_up = "terminal", target.endswith("/ptmx")
             elif target.startswith("/"):
                 found.kind, found.path = "file", target
                 found.locked = not target.startswith("/dev/") and "\nlock:" in (read(f"{folder}/fdinfo/{fd}") or "")

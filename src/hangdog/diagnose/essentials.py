@@ -53,7 +53,8 @@ def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Answer]]:
     """The threads that no fact keeps from joining a collective or ending a process."""
     releasers = Releasers(job, two_looks=False)
     side = (each for process in job.ranks.values() for each in job.active(process) if not each.is_main)
-    answers = [*ways_out(job, releasers), *((each, releasers.could(each, COMMUNICATE)) for each in side)]
+    others = (pair for pair in ways_out(job, releasers) if not (pair[0].is_main and pair[0].process.rank is not None))
+    answers = [*others, *((each, releasers.could(each, COMMUNICATE)) for each in side)]
     return [(who, why) for who, why in answers if not (isinstance(why, Assumption) and why.basis is Basis.FACT)]
 
 
@@ -87,6 +88,7 @@ def _rank_digest(job: JobIndex, root: Actor, wait: Wait, beside: object) -> Rank
             if gpu.uuid in process.gpus
         ],
         ([(error.type, error.steps) for error in process.errors], process.alarm, beside),
+        root.thread.reach and root.thread.reach.interrupts,
     )
     issued = tuple((each.group, each.issued if each.recorded else None) for each in process.memberships)
     return RankDigest(process.rank or 0, _hash(likeness), issued)

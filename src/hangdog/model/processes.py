@@ -86,6 +86,7 @@ class Descriptor(Record):
     unsent: int = 0  # bytes that the peer has not acknowledged
     unread: int = 0
     retries: int = 0  # TCP retransmissions and probes that went unanswered in a row
+    hangs_up: bool = False  # the far side of a terminal: to close it signals the processes on that terminal
 
 
 class Fork(Record):

@@ -102,6 +102,7 @@ class Reach(Record):
     communicates: bool = False  # its code refers to a torch.distributed operation
     interrupts: bool = False  # its code can signal a thread, or end or replace a process
     unlocks: bool = False  # its code releases locks by hand
+    opens: bool = False  # its code opens files or receives descriptors, so it may come by a channel that it lacks
     guessed: bool = False  # it builds names at run time, or runs something else that could not be read
 
 
@@ -132,6 +133,7 @@ class Thread(Record):
     tasks: tuple[Stack, ...] = ()  # where the tasks of its asyncio loop are suspended
     quotes: tuple[Quote, ...] = ()
     native: bool = False  # its process's Python threads were listed, and it is none of them
+    has_children: bool = False  # it started a process that lives, which may have asked to die with it
 
     def subject(self, kind: type[S]) -> S | None:
         """The innermost of its subjects that is of this kind."""

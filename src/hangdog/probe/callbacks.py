@@ -3,7 +3,8 @@
 A native library shows nobody what it holds, but the reference count does. So this looks from the other end. It takes
 each callable that could release something, and subtracts the references that can be accounted for: those from
 namespaces, closures, containers and frames. One that has a reference left over has been handed to native code. One
-that a library's module holds, directly or in a list, has been registered with it. Any live thread may run either.
+that a library's module holds, directly or in a list, has been registered with it. Any live thread may run either,
+and so it may the finalizer of an object that has become garbage.
 
 Hooking the places where callbacks are registered would be exact, but would need a hook in every library. The holes
 here: native code that finds a function by its name when it needs it, or that holds an object and calls its methods.
@@ -92,10 +93,11 @@ def search(threads: dict[int, Frames], signal_handlers: Iterable[Any]) -> dict[s
     )
     for key in map(id, chain(signal_handlers, *hidden_from_gc)):
         accounted[key] = accounted.get(key, 0) + 1
-    suspects = _suspects({id(frame.f_code) for frame, _ in frames})
+    own_classes = [cls for cls in _instances(_metaclasses(type)) if ownership.of_class(cls) == OWN]
+    suspects = _suspects(own_classes, {id(frame.f_code) for frame, _ in frames})
     if gc.get_freeze_count() > MOST_FROZEN or len(suspects) * sys.getallocatedblocks() > MOST_COMPARISONS:
         return {**reach.of_callables([]), "complete": False}
-    found = reach.of_callables(_handed_over(suspects, accounted))
+    found = reach.of_callables(_handed_over(suspects, accounted) + _awaiting_finalizers(own_classes, frames))
     rpc = sys.modules.get("torch._C._distributed_rpc")  # its threads run any function that a peer names
     found["complete"] &= not (rpc and rpc._is_current_rpc_agent_set())
     return found
@@ -107,12 +109,10 @@ def _instances(kinds: Iterable[type]) -> list[Any]:
     return list(compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, again)))))
 
 
-def _suspects(running: set[int]) -> list[Any]:
+def _suspects(own_classes: list[type], running: set[int]) -> list[Any]:
     """The callables that could release something, less those that are running or only stand where they were defined."""
-    own_classes = [cls for cls in _instances(_metaclasses(type)) if ownership.of_class(cls) == OWN]
-    callable_classes = [cls for cls in own_classes if any("__call__" in vars(base) for base in cls.__mro__[:-1])]
     kinds = (_Function, _Method, BuiltinFunction, _Generator, _functools.partial)
-    plain = [cls for cls in callable_classes if not _is_model(cls)]
+    plain = [cls for cls in own_classes if _defines(cls, "__call__") and not _is_model(cls)]
     found = [each for each in _instances((*kinds, *plain)) if _is_suspect(each, running)]
     defined = _references_by_definition(own_classes, [each for each in found if type(each) is _Function])
     found.append([])  # to measure our own references by
@@ -132,6 +132,21 @@ def _references_by_definition(own_classes: list[type], functions: list[Any]) -> 
     for key in map(id, values):
         counts[key] = counts.get(key, 0) + 1
     return counts
+
+
+def _awaiting_finalizers(own_classes: list[type], frames: Frames) -> list[Any]:
+    """The job's objects with a `__del__` that nothing in sight holds. As garbage, any thread may collect them."""
+    if not (mortal := [cls for cls in own_classes if _defines(cls, "__del__")]):
+        return []
+    scopes = [scope for frame, variables in frames for scope in (variables, frame.f_globals)]
+    named = {id(value): value for scope in scopes for value in list(scope.values())}
+    owners = (value for value in named.values() if not issubclass(type(value), (type, type(sys))))
+    in_sight = {*named, *(id(part) for owner in owners for part in list(scope_of(owner).values()))}
+    return [each for each in _instances(mortal) if id(each) not in in_sight]
+
+
+def _defines(cls: type, method: str) -> bool:
+    return any(method in vars(base) for base in cls.__mro__[:-1])
 
 
 def _is_model(cls: type) -> bool:

@@ -57,7 +57,7 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "threads": threads,
         "ended_threads": list(started.values())[-8:],
         "children": dict(family.children),
-        "alarm": _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed,
+        "alarm": _kernel_may_interrupt(),
         "modules": [name for name in request.get("modules", ()) if name in sys.modules],
         "handling": (hooks.attempt(_handled_by_main) or []) + (hooks.quietly(_failed_tasks) or []),
         "notes": dict(page.notes),
@@ -65,6 +65,12 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "steps": page.counters[wire.STEPS],
         "distributed": hooks.quietly(distributed.answer, request) or {},
     }
+
+
+def _kernel_may_interrupt() -> bool:
+    """Whether a timer is running, or a handler waits for a descriptor to be ready, so that no sender is needed."""
+    by_descriptor = any(callable(_signal.getsignal(number)) for number in (_signal.SIGIO, _signal.SIGURG))
+    return _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed or by_descriptor
 
 
 def _handled_by_main() -> list[dict[str, Any]]:
@@ -95,8 +101,9 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
         }
         for ident, stack in threads.items()
     }
+    wanted = request["reach"]  # each with whether its role vouches for the libraries that it runs
     for ident, told in found.items():  # last, since it is slow enough for the threads to move meanwhile
-        told["reach"] = hooks.quietly(reach.of_thread, threads[ident]) if ident in request["reach"] else None
+        told["reach"] = hooks.quietly(reach.of_thread, threads[ident], wanted[ident]) if ident in wanted else None
     handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
     return {
         "threads": found,
@@ -131,8 +138,10 @@ def _never_times_out(fd: int) -> bool:
         return False  # the constructor would make the job's socket non-blocking
     borrowed = _socket.socket(fileno=fd)
     try:
-        options = (_socket.SO_RCVTIMEO, _socket.SO_SNDTIMEO)
-        return not any(any(borrowed.getsockopt(_socket.SOL_SOCKET, option, 16)) for option in options)
+        options = [(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO), (_socket.SOL_SOCKET, _socket.SO_SNDTIMEO)]
+        if borrowed.family != _socket.AF_UNIX:
+            options.append((_socket.IPPROTO_TCP, _socket.TCP_USER_TIMEOUT))
+        return not any(any(borrowed.getsockopt(level, option, 16)) for level, option in options)
     finally:
         borrowed.detach()
 

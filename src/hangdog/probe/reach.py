@@ -15,8 +15,8 @@ The standard library, torch, numpy and psutil are not read, since they cannot na
 native code, have been handed to call is the business of `callbacks`.
 
 The holes, which are why a verdict that rests on this is only likely: a value that is only on a running frame's
-operand stack or in a context variable, an object that native code holds and calls methods of, a finalizer of cyclic
-garbage, and an object in a container so long that it is only sampled.
+operand stack or in a context variable, an object that native code holds and calls methods of, and an
+object in a container so long that it is only sampled.
 """
 
 from __future__ import annotations
@@ -73,19 +73,29 @@ _ROLES = (
     ("multiprocessing.connection", "Connection", "channel"),
     ("ctypes", "CDLL", "foreign"),
 )
+# Any use of one of these may be a collective.
+_SHARDED = (
+    ("torch.distributed.tensor", "DTensor"),
+    ("torch.distributed.fsdp", "FSDPModule"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    ("torch.nn.parallel", "DistributedDataParallel"),
+)
 _RAW_IO = _words("read write readv writev close closerange fdopen dup2 flock lockf fcntl sendfile splice")
 _ENDS = _words(
     "_exit execv execve execl execle execlp execlpe execvp execvpe kill killpg alarm setitimer interrupt_main "
     "pthread_kill raise_signal pidfd_send_signal PyThreadState_SetAsyncExc _abort_process_group"
 )
-_ENDS_IN_OWN_CODE = _ENDS | _words("terminate send_signal abort destroy_process_group dump_traceback_later")
+_ENDS_IN_OWN_CODE = _ENDS | _words("terminate send_signal abort dump_traceback_later")
+_UNLOCKS = _words("release release_lock __exit__")
+_OPENS = _words("open recv_fds recv_handle recvmsg rebuild_connection recv Semaphore")  # `recv` unpickles descriptors
+_DIFFERENTIATES = _words("backward autograd")  # the hooks on a graph issue collectives, and are out of sight
 _ENDING_COMMANDS = _words("kill pkill killall scancel scontrol qdel bkill kubectl")
 _RUNS_PROGRAMS = _words("subprocess system popen Popen check_call check_output create_subprocess_exec")
 _BUILDS_NAMES = _words("getattr vars __dict__ __getattribute__ methodcaller attrgetter getmembers")
 _FINDS_MODULES = _words("import_module __import__")
 _FINDS_ANYTHING = _words("get_objects get_referrers f_locals f_globals")
 _SILENT = ("get_", "is_", "_")  # get_rank, is_initialized, torch's own excepthook: these talk to nobody
-_GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather recv reduce scatter send backward")
+_GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather recv reduce scatter send")
 
 
 class _Search:
@@ -126,7 +136,7 @@ class _Search:
             self.push(shut)
             self.run()
         if "builds names" not in before and self.flags - before:
-            self.flags = before | self.flags & {"raw io", "unlocks"} | {"guessed"}
+            self.flags = before | self.flags & {"raw io", "unlocks", "opens"} | {"guessed"}
 
     def read(self, code: CodeType, scope: dict[str, Any]) -> None:
         owner = ownership.of_code(code, scope)
@@ -138,6 +148,7 @@ class _Search:
         self.learn([each for each in code.co_consts if type(each) is str and each.isidentifier()])
         for name in bytecode.imports(code):
             self.follow_import(name, scope, required=owner == OWN)
+        self.flag_if("communicates", _DIFFERENTIATES, names)
         if owner == OWN:
             self.judge_own(code, scope)
         else:
@@ -155,10 +166,12 @@ class _Search:
         names, read = code.co_names, bytecode.globals_read(code)
         constants = [each for group in code.co_consts for each in (group if type(group) is tuple else (group,))]
         commands = [word for each in constants if type(each) is str for word in each.split()[:1]]
-        self.flag_if("interrupts", _ENDS_IN_OWN_CODE, names)
-        self.flag_if("interrupts", _ENDING_COMMANDS, commands)
+        self.flag_if("own interrupts", _ENDS_IN_OWN_CODE, names)
+        self.flag_if("own interrupts", _ENDING_COMMANDS, commands)
+        self.flag_if("interrupts", ("destroy_process_group",), names)
+        self.flag_if("opens", _OPENS, names)
         self.flag_if("communicates", ("_c10d_functional", "c10d"), names)
-        self.flag_if("unlocks", ("release",), names)
+        self.flag_if("unlocks", _UNLOCKS, names)
         self.flag_if("guessed", _RUNS_PROGRAMS, names)
         self.flag_if("builds names", _BUILDS_NAMES | _FINDS_MODULES, names)
         self.flag_if("cut short", _FINDS_ANYTHING, names)
@@ -251,7 +264,7 @@ class _Search:
         owner, name = function.__self__, function.__name__
         if type(owner) is not _Module:
             self.push([owner])
-            if name == "release" and not handed:  # every Condition keeps its lock's
+            if name in _UNLOCKS and not handed:  # every Condition keeps its lock's
                 self.flags.add("unlocks")
         elif owner.__name__ in ("posix", "fcntl", "_signal", "_thread"):
             self.flag_if("raw io", _RAW_IO, [name])
@@ -286,6 +299,8 @@ class _Search:
             self.open_class(kind, whole=not self.kinds[kind][1])
         role, plain = self.kinds[kind]
         self.note(value, role)
+        if not handed and any(is_a(value, module, name) for module, name in _SHARDED):
+            self.flags.add("communicates")
         if plain and not handed:
             self.open(scope_of(value), own=True)
         else:
@@ -319,7 +334,7 @@ class _Search:
             elif not (type(callback) is _Function and ownership.of_function(callback) == UNREAD):
                 self.push([callback])
 
-    def result(self) -> dict[str, Any]:
+    def result(self, own_code_only: bool = False) -> dict[str, Any]:
         self.run()
         self.widen()
         flags = self.flags
@@ -330,7 +345,8 @@ class _Search:
             "handles": list(self.semaphores),
             "raw_io": "raw io" in flags,
             "communicates": "communicates" in flags or ("group" in flags and not _GROUP_METHODS.isdisjoint(self.names)),
-            "interrupts": "interrupts" in flags,
+            "interrupts": "own interrupts" in flags or ("interrupts" in flags and not own_code_only),
+            "opens": "opens" in flags,
             "unlocks": "unlocks" in flags,
             "guessed": not flags.isdisjoint(("guessed", "builds names", "group", "foreign")),
         }
@@ -363,8 +379,11 @@ def of_callables(callables: list[Any]) -> dict[str, Any]:
     return found.result()
 
 
-def of_thread(frames: Frames) -> dict[str, Any]:
-    """What the thread with these frames, innermost first, could still do."""
+def of_thread(frames: Frames, own_code_only: bool = False) -> dict[str, Any]:
+    """What the thread with these frames, innermost first, could still do.
+
+    `own_code_only`: its role vouches for the libraries that it runs, so only the job's own code can make it interrupt.
+    """
     found = _Search()
     for frame, variables in frames:
         code = frame.f_code
@@ -374,4 +393,4 @@ def of_thread(frames: Frames) -> dict[str, Any]:
         found.frame(frame, () if code.co_name == "<module>" else variables.values())
     found.run()
     found.push(_hooks(found.names), handed=True)
-    return found.result()
+    return found.result(own_code_only)

@@ -23,7 +23,7 @@ class Assumption(Enum):
         Basis.FACT,
         "A side thread whose code was read in full joins no collective and ends no process unless that code says so.",
     )
-    NO_WATCHDOG = Basis.FACT, "Ranks, loader workers and launchers do not end one another for being stuck."
+    NO_WATCHDOG = Basis.FACT, "Ranks, loader workers and launchers do not end one another unless their code says so."
     NO_OUTSIDER = Basis.FACT, "Nobody outside the job signals it, or has one of its pipes, sockets or semaphores."
     OPENMP = Basis.FACT, "Only the threads of its own pool wake a thread that waits in OpenMP."
     LOADER = Basis.FACT, "A loader gets a batch only from the worker that owes it, and an idle worker has lost it."

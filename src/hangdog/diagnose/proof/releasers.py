@@ -40,6 +40,7 @@ class Need:
 
 COMMUNICATE = Need(lambda reach: reach.communicates, in_code=True)
 INTERRUPT = Need(lambda reach: reach.interrupts, in_code=True)
+OBTAIN = Need(lambda reach: reach.opens)  # a pipe or a semaphore that its process does not have yet
 # For an object that was not identified. Only signal handlers are searched for it, and then any object may be the one.
 WAKE = Need(lambda handlers: handlers.guessed and bool(handlers.objects), any_code=True)
 
@@ -71,6 +72,8 @@ class Releasers:
         if answer := _by_role(actor, need):
             return answer
         thread, process = actor.thread, actor.process
+        if need is INTERRUPT and (thread.has_children or _holds_a_terminal(process)):
+            return Could.UNKNOWN  # just by ending, or by closing a file
         if thread.native:
             return self._of_native(actor, need)
         runs_the_program = actor.is_main and not process.multiprocessing
@@ -80,6 +83,12 @@ class Releasers:
             return Could.YES
         own = _searched(thread.reach, need)
         return own if isinstance(own, Could) else _weaker(own, _by_callback(process, need))
+
+    def could_a_trainer_interrupt(self, main: Actor) -> Answer:
+        """Of a rank's or a loader worker's main thread, which is ruled out unless its own code is seen to signal."""
+        if main.thread.reach is None and main.process.probe == "answered" and main.role is None:
+            return Assumption.NOT_SEARCHED
+        return Could.UNKNOWN if main.thread.reach and main.thread.reach.interrupts else Assumption.NO_WATCHDOG
 
     def fill(self, wait: Wait, waiter: Actor | None, process: Process, need: Need) -> None:
         """Sort the threads of a process, bar the waiter, and its signal handlers by whether they could end the wait."""
@@ -105,6 +114,14 @@ class Releasers:
                 wait.possible_releasers = [*wait.possible_releasers, actor]
             else:
                 wait.assume(answer, None if answer.basis is Basis.FACT else actor)
+
+    def latecomers(self, wait: Wait, waiter: Actor, holders: Iterable[Process]) -> None:
+        """Sort the threads of the waiter's helpers that lack a pipe or a semaphore, and may yet be given it."""
+        job, process = self._job, waiter.process
+        known, rank = set(map(id, (process, *holders, *job.ancestors(process)))), job.rank_of(process)
+        for other in job.neighbours(process):
+            if id(other) not in known and other.rank is None and job.rank_of(other) == rank:
+                self.sort(wait, job.actors(other), OBTAIN)
 
     def breakers(self, wait: Wait, processes: Iterable[Process], need: Need) -> None:
         """Of a lock that has an owner: add only the threads that are seen to reach it and to release locks by hand."""
@@ -143,18 +160,22 @@ def _by_role(actor: Actor, need: Need) -> Answer | None:
         in_flight = any(each.pending for each in actor.process.memberships)
         idle = need is INTERRUPT or (need is COMMUNICATE and not in_flight) or actor.process.probe == "absent"
         return Assumption.LIBRARY_THREAD if idle else None
-    if need is INTERRUPT and role in (Role.UTILITY, Role.TIMER):
+    if need in (INTERRUPT, OBTAIN) and role in (Role.UTILITY, Role.TIMER):
         return Assumption.LIBRARY_THREAD
     return Could.YES if need is INTERRUPT and role is Role.WATCHDOG else None
 
 
 def _of_tracker(actor: Actor, need: Need) -> Answer:
     """Its role is enough, unless it has been handed something of the job's, which a search may show."""
-    if need.in_code or need.any_code or actor.process.probe == "absent":
+    if need in (COMMUNICATE, WAKE, OBTAIN) or actor.process.probe == "absent":
         return Assumption.TRACKER
     if actor.thread.reach is None:
         return Assumption.NOT_SEARCHED
     return Could.YES if need.shows_in(replace(actor.thread.reach, raw_io=False)) else Assumption.TRACKER
+
+
+def _holds_a_terminal(process: Process) -> bool:
+    return any(each.hangs_up for each in (process.descriptors or {}).values())
 
 
 def _searched(reach: Reach | None, need: Need) -> Answer:

@@ -135,7 +135,7 @@ def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answe
             elif not actor.is_main:
                 yield actor, releasers.could(actor, INTERRUPT)
             elif actor in roots or is_loader_worker(process):
-                yield actor, Assumption.NO_WATCHDOG
+                yield actor, releasers.could_a_trainer_interrupt(actor)
             elif id(process) in above:  # it need not kill its child to give up on it
                 timed = actor.role is Role.WATCHDOG or _waits_with_a_limit(actor)
                 yield actor, Could.YES if timed else Could.UNKNOWN

@@ -99,6 +99,7 @@ class Reader:
         own_side, wait.possible_releasers = wait.possible_releasers, ()
         for process, number in ends:
             self._releasers.fill(wait, actor, process, use(number))
+        self._releasers.latecomers(wait, actor, (process for process, _ in ends))
         able: dict[Node, None] = dict.fromkeys(wait.possible_releasers)
         # Closing the last copy of the other end also wakes it, and a process does that just by ending.
         if all(process is not actor.process for process, _ in ends):

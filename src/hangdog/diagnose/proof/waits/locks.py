@@ -79,8 +79,10 @@ class Reader:
         wait.owners = [each for each in threads if any(hold.semaphore == key for hold in each.thread.holds)]
         if wait.owners:
             self._releasers.breakers(wait, sharing, post(key))
-        for process in () if wait.owners else sharing:
+            return wait
+        for process in sharing:
             self._releasers.fill(wait, actor, process, post(key))
+        self._releasers.latecomers(wait, actor, sharing)
         return wait
 
     def _openmp(self, actor: Actor, call: Syscall) -> Wait:
