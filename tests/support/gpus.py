@@ -11,7 +11,7 @@ from hangdog.model.collectives import Group, Membership
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.gpus import Gpu
 from hangdog.model.processes import Process, Progress
-from hangdog.model.threads import NativeCall, Thread
+from hangdog.model.threads import NativeCall, Reach, Thread
 from tests.support.evidence import SEEN_IN_FULL
 
 NOW = 1_800_000_000
@@ -58,7 +58,13 @@ def rank(number, *entries, stack=(ITEM,), call=("item", 15.0), thread=None, side
     """By default it has spun in `.item()` for a while, and all_reduce #6 is the last that it finished."""
     recorded = [entry("all_reduce", 6, done=True, age_s=21), *entries]
     found = {each.group: each for each in flight_recorder.memberships(recorded, NOW * 10**9)}
-    own = {"ident": 1, "state": "R", "stack": stack, "native_call": call and NativeCall(*call)} | (thread or {})
+    own = {
+        "ident": 1,
+        "state": "R",
+        "stack": stack,
+        "reach": Reach(complete=True),
+        "native_call": call and NativeCall(*call),
+    } | (thread or {})
     usual = {
         "node": "node0",
         "rank": number,
