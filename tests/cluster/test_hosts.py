@@ -4,12 +4,13 @@ import contextlib
 import json
 import signal
 import sys
+import textwrap
 
 import pytest
 
 from tests.support.jobs import BIN, HANGDOG, Job, hangdog, wait_for
 from tests.support.network import Network
-from tests.support.nodes import TRAIN, actions, blamed
+from tests.support.nodes import PROMPT_ON_RANK_1, TRAIN, actions, blamed
 
 # No torch: it counts steps, and deadlocks in its first attempt once a file named after its rank appears.
 COUNTER = """
@@ -166,6 +167,16 @@ def test_every_stack_comes_from_every_node_of_a_moving_job(hosts):
         sum(stack["threads"] for stack in document["stacks"] if stack["frames"][-1]["file"].endswith("counter.py")) == 2
     )
     assert (document["silent"], jobs[0].reports()) == ([], [])
+
+
+@pytest.mark.slow
+def test_an_abort_on_one_node_is_explained_by_the_hang_on_the_other(hosts):
+    (hosts.folder / "prompt.py").write_text(textwrap.dedent(PROMPT_ON_RANK_1))
+    first, second = (hosts.rank(host, "--rescue --on-hang kill", "../prompt.py") for host in (0, 1))
+    assert (first.wait(), second.wait()) == (1, 124)
+    assert [(blamed(report), actions(report)) for report in first.reports()] == [
+        ((verdict, "awaiting-input", [1], ["node1"]), [("rescue", True)]) for verdict in ("stalled", "crashed")
+    ]
 
 
 def torchrun(host, address):

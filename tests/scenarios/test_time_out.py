@@ -6,23 +6,11 @@ import sys
 import pytest
 
 from tests.support.jobs import HANGDOG, Job, hangdog, watched, write_script
-
-JOB = """
-    import datetime, os, torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    group = dist.new_group(timeout=datetime.timedelta(seconds=30))
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1), process_group=group)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(9):
-        if step == 5 and dist.get_rank() == 1:
-            input()
-        model(torch.ones(4)).sum().backward()
-        optimizer.step()
-"""
+from tests.support.nodes import PROMPT_ON_RANK_1
 
 
 def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp_path):
-    with watched(tmp_path, JOB, "--rescue", "--on-hang", "kill", "--give-up-after", "30m", ranks=2) as job:
+    with watched(tmp_path, PROMPT_ON_RANK_1, "--rescue", "--on-hang", "kill", "--give-up-after", "30m", ranks=2) as job:
         assert job.wait() == 1
         stall, crash = job.reports()
     assert (stall["verdict"], crash["verdict"]) == ("stalled", "crashed")
@@ -35,7 +23,7 @@ def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp
 
 @pytest.mark.slow
 def test_where_no_launcher_ends_the_other_ranks_the_one_that_timed_out_is_still_not_blamed(tmp_path):
-    rank = f"{sys.executable} {write_script(tmp_path, JOB)}"
+    rank = f"{sys.executable} {write_script(tmp_path, PROMPT_ON_RANK_1)}"
     flags = ["--dir", "watch", "--on-hang", "kill", "--give-up-after", "40s"]
     command = [HANGDOG, "run", *flags, "--", "sh", "-c", f"export WORLD_SIZE=2; RANK=0 {rank} & RANK=1 {rank}"]
     with Job(tmp_path, command) as job:
