@@ -69,6 +69,9 @@ def _judge_the_end(scene: Scene, report: Report) -> None:
     if ending.healed:
         _, remedy = ending.healed
         report.actions = [Action(remedy.kind, remedy.done, remedy.text)]
+    elif report.findings and report.findings[0].cause in ("worker-died", "resource-exhausted"):
+        refusals = [each for process in scene.job.now.processes for each in process.remedies if not each.done]
+        report.actions = [Action(each.kind, False, each.text) for each in refusals[-1:]]
 
 
 def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:

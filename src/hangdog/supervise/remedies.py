@@ -22,6 +22,7 @@ SLOWEST_BYTES_PER_S = 50e6
 FILE_S = 10.0
 POLL_S = 0.05
 MOST_WRITERS = 3
+UNCONFIRMED = "it has weights outside DDP, and no rank on its node at the same step shows that they are alike"
 
 _SILENT = {"refused": "it does not answer"}
 
@@ -88,9 +89,7 @@ def _rescue(probes: Probes, evidence: Evidence, path: Path, cancelled: Callable[
     sound = {pid: report for pid, report in reports.items() if pid not in refusals}
     if _are_shards(list(sound.values())):
         return False, "the ranks hold different weights, so none has the whole model, and shards are not rescued"
-    for pid, report in sound.items():
-        if report["local"] is not None and max(report["world_size"], len(trainers)) > 1 and not _peers(pid, sound):
-            refusals[pid] = "it has weights outside DDP, and no rank on its node at the same step shows them alike"
+    refusals |= dict.fromkeys(_unconfirmed(sound, len(trainers)), UNCONFIRMED)
     for pid in [pid for pid in _best_first(sound, trainers) if pid not in refusals][:MOST_WRITERS]:
         told = _write(probes, pid, sound[pid], path, list(_doubts(pid, sound)), cancelled)
         if "refused" not in told:
@@ -107,6 +106,13 @@ def _are_shards(reports: list[Message]) -> bool:
     """Whether the processes differ in their models, or at one step in the weights that no DDP keeps alike."""
     layouts, steps = {each["layout"] for each in reports}, {each["step"] for each in reports}
     return len(layouts) > 1 or len({(each["step"], each["local"]) for each in reports}) > len(steps)
+
+
+def _unconfirmed(sound: Mapping[int, Message], trainers: int) -> Iterator[int]:
+    """The processes that may hold a shard, for all that their peers show."""
+    for pid, report in sound.items():
+        if report["local"] is not None and max(report["world_size"], trainers) > 1 and not _peers(pid, sound):
+            yield pid
 
 
 def _peers(pid: int, sound: Mapping[int, Message]) -> list[Message]:

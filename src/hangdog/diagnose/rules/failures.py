@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ... import libraries
-from ...libraries import c10d, gloo, message_of, users
+from ...libraries import c10d, cpython, gloo, message_of, torch_data, users
 from ...libraries.base import Meaning
 from ...model.base import Stack
 from ...model.processes import Error, Process
@@ -107,7 +107,7 @@ def _failed(scene: Scene) -> list[Process]:
 
 def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> float | None:
     if error := uncaught(process):
-        return None if is_echo(error) else error.time
+        return None if is_echo(error) and not _dead_sender(job, process, error) else error.time
     ending = process.exit
     if not ending or not has_died(ending):
         return None
@@ -130,11 +130,19 @@ def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | Non
     """The worker that an exception says has died."""
     message = message_of(error, Meaning.WORKER_GONE)
     if not message or not (match := re.search(message.pattern, error.text)):
-        return None
+        return _dead_sender(job, process, error)
     pid = int(match[1]) if match.groups() else -1
     dead = (each for each in job.children(process) if each.exit and each.exit.code and not each.exit.asked)
     worker = job.processes.get((process.node, pid)) or next(dead, None) or Process(pid, process.node, process.pid)
     return replace(worker, threads=(Thread(worker.pid, message.text),))  # so that it is named as what it was
+
+
+def _dead_sender(job: JobIndex, process: Process, error: Error) -> Process | None:
+    """The loader worker whose death broke the connection over which it was handing over a batch's memory."""
+    if not cpython.CONNECTION.on(error.stack[:1]):
+        return None
+    dead = (each for each in job.children(process) if each.exit and each.exit.code and has_died(each.exit))
+    return next(filter(torch_data.is_loader_worker, dead), None)
 
 
 def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:
