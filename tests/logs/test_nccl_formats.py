@@ -116,3 +116,28 @@ def test_the_rank_with_nothing_unfinished_is_the_one_that_all_wait_for(tmp_path)
 
 def test_the_rank_whose_peer_has_finished_its_operation_has_a_stuck_gpu(tmp_path):
     assert unfinished_only(tmp_path, [("1", 41)], [("3", 41)], [("2", 41)], [("2", 40)]) == ("gpu-stuck", [3])
+
+
+def broadcasts_time_out(folder, numbers):
+    """The first finding for a job of six ranks. `numbers` has, by rank, the broadcast that timed out there."""
+    text = "node1:900:950 [0] NCCL INFO comm 0x1 rank 0 nranks 6 cudaDev 0 busId 1 commId 0x2 - Init COMPLETE\n"
+    for rank, seq in numbers.items():
+        text += (
+            f"[rank{rank}]:[E ProcessGroupNCCL.cpp:1] [Rank {rank}] Watchdog caught collective operation timeout: "
+            f"WorkNCCL(SeqNum={seq}, OpType=BROADCAST, NumelIn={seq}, NumelOut={seq}, Timeout(ms)=9) ran for 10 ms\n"
+        )
+    first = diagnose(read_text(folder, text)).findings[0]
+    return first.cause, first.ranks
+
+
+@pytest.mark.parametrize(
+    ("numbers", "blamed"),
+    [
+        ({0: 21, 1: 13} | dict.fromkeys(range(2, 6), 5), []),
+        (dict.fromkeys(range(2, 6), 5), []),
+        (dict.fromkeys(range(1, 6), 5), [0]),
+    ],
+    ids=["senders-time-out-later", "senders-are-silent", "only-the-root-is-silent"],
+)
+def test_the_senders_of_a_broadcast_run_ahead(tmp_path, numbers, blamed):
+    assert broadcasts_time_out(tmp_path, numbers) == ("unknown", blamed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from ...libraries import message_of, users
+from ...libraries import c10d, message_of, users
 from ...libraries.base import Meaning
 from ...model.base import Stack
 from ...model.causes import Cause
@@ -163,7 +163,8 @@ class Scene:
             return answered
         # mp.spawn shows the exception of one rank and no other, while the watchdog speaks on each.
         all_speak = len(job.ranks) > 1 or any(each.wait.operation and each.wait.operation.seq for each in self.calls)
-        few = len(unseen) <= len(self.waiting)
+        # Senders finish a broadcast by themselves. So one silent rank is the missing root, but several may be past it.
+        few = len(unseen) <= (1 if self._all_rooted else len(self.waiting))
         return unseen if all_speak and few and "lines-missing" not in job.now.gap_kinds else []
 
     @property
@@ -174,7 +175,23 @@ class Scene:
     @property
     def at_odds(self) -> bool:
         """Whether the ranks wait in calls that cannot pair up."""
-        return self.only_waits and not self.could_all_be_right and (bool(self.awaited) or len(self.calls) > 1)
+        differ = bool(self.awaited) or len(self.calls) > 1
+        return self.only_waits and not self.could_all_be_right and differ and not self.senders_ran_ahead
+
+    @cached_property
+    def _all_rooted(self) -> bool:
+        operations = (self.graph.waits[root].operation for root in self.waiting)
+        return all(each and each.name in c10d.ROOTED for each in operations)
+
+    @cached_property
+    def senders_ran_ahead(self) -> bool:
+        """Whether the ranks are at several points of one series of broadcasts, of which the first lacks nobody."""
+        waits = [self.graph.waits[root] for root in self.waiting if self._all_rooted]
+        numbered = {(wait.group, op.seq, op.name, op.sizes): wait for wait in waits if (op := wait.operation)}
+        numbers = [seq for _, seq, _, _ in numbered]
+        if len(numbers) < 2 or len(set(numbers)) < len(numbers) or len({wait.group for wait in waits}) > 1:
+            return False
+        return not any(self.graph.waits[gate].owners for gate in numbered[min(numbered)].owners)
 
     @cached_property
     def suspects(self) -> list[Process]:

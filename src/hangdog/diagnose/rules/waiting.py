@@ -51,8 +51,10 @@ def ranks_unseen(scene: Scene) -> Iterator[Candidate]:
 
 def all_in_one_call(scene: Scene) -> Iterator[Candidate]:
     if scene.in_one_call:
-        job, call = scene.job, scene.calls[0]
+        job, call = scene.job, min(scene.calls, key=lambda each: each.wait.operation.seq if each.wait.operation else 0)
         summary = f"all ranks are in {call.what}{at(call.stack)}, and it does not finish"
+        if scene.senders_ran_ahead:
+            summary = f"{call.what}{at(call.stack)} does not reach {call.who}, though the others have sent their part"
         fix = scene.next_step(
             "check that every rank passes the same `src` or `dst`, and then the network between them."
         )
