@@ -18,7 +18,7 @@ class Memory(NamedTuple):
 
 
 def memory(pid: int, root: Path = ROOT) -> Memory | None:
-    """None where the process is gone or its memory is not accounted."""
+    """The limit that binds a process, and its use. None if the process is gone or its memory is not accounted."""
     levels = [level for folder in _folders(pid, "memory", root) if (level := _memory_of(folder))]
     if not levels:
         return None
@@ -30,7 +30,7 @@ def memory(pid: int, root: Path = ROOT) -> Memory | None:
 
 
 def cpu_quota(pid: int, root: Path = ROOT) -> float | None:
-    """In cores; None where there is none."""
+    """The lowest quota on a process, in cores; None if it has none."""
     quotas = []
     for folder in _folders(pid, "cpu", root):
         v2 = read_text(folder / "cpu.max").split()
@@ -41,6 +41,7 @@ def cpu_quota(pid: int, root: Path = ROOT) -> float | None:
 
 
 def _memory_of(folder: Path) -> Memory | None:
+    """One group's figures; None if the folder has no memory controller."""
     stat = _counters(folder / "memory.stat")
     reclaimable: tuple[str, ...]
     if usage := read_text(folder / "memory.current"):

@@ -23,7 +23,7 @@ class Space(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """Empty for a file that is missing or not ours to read."""
+    """A file's text, stripped; empty if it is missing or not ours to read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def shared_memory(root: Path = ROOT) -> Space | None:
-    """A size of 0 means that /dev/shm has no limit of its own."""
+    """The size and use of /dev/shm. A size of 0 means that it has no limit of its own."""
     try:
         found = os.statvfs(root / "dev/shm")
     except OSError:
@@ -48,6 +48,7 @@ def is_virtual(root: Path = ROOT) -> bool:
 
 
 def iommu_mode(bus_id: str, root: Path = ROOT) -> Iommu | None:
+    """How the IOMMU treats a PCI device's transfers."""
     device = _pci_device(bus_id, root)
     if not device:
         return None
@@ -80,6 +81,7 @@ def acs_bridges(bus_id: str, root: Path = ROOT) -> list[str] | None:
 
 
 def _acs_control(config: bytes) -> int:
+    """The ACS control register in a PCI configuration space; 0 if it has none."""
     offset, seen = _FIRST_EXTENDED_CAPABILITY, set()
     while _FIRST_EXTENDED_CAPABILITY <= offset <= len(config) - 8 and offset not in seen:
         seen.add(offset)

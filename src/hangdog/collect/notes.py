@@ -22,6 +22,7 @@ _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", w
 
 
 def apply_notes(process: Process, notes: Message, counters: Sequence[int]) -> None:
+    """Fill in what the process has noted of itself."""
     process.parent = (
         notes.get("parent", process.parent) if notes.get("multiprocessing") or process.exit else process.parent
     )
@@ -64,6 +65,7 @@ def _failure(name: str, reason: str, by_pid: dict[int, int]) -> str:
 
 
 def departed_process(page: Page, node: str) -> Process:
+    """A process that has ended, as its page describes it."""
     ended = page.notes.get("ended")
     failed = any(error["kind"] == "uncaught" for error in page.notes.get("errors", ()))
     code = page.notes.get("code", None if ended is None else int(failed))
@@ -73,7 +75,7 @@ def departed_process(page: Page, node: str) -> Process:
 
 
 def add_last_words(ending: Exit, dump: str) -> None:
-    """faulthandler prints every thread at a fatal signal: the main one last, and the guilty one marked."""
+    """Add the stack that faulthandler printed at a fatal signal: the thread's that it marks, or else the main one's."""
     _, fatal, threads = dump.partition("Fatal Python error")
     if fatal:
         blocks = re.split(r"(?m)^(?=(?:Current thread|Thread) 0x)", threads)
@@ -82,11 +84,13 @@ def add_last_words(ending: Exit, dump: str) -> None:
 
 
 def printed_frames(text: str) -> Stack:
+    """The frames of a printed traceback or dump, in its own order and without the probe's."""
     found = (Frame(file, int(line), function) for file, line, function in _TRACEBACK_LINE.findall(text))
     return tuple(frame for frame in found if wire.PACKAGE not in frame.file)
 
 
 def read_error(note: Message) -> Error:
+    """A noted exception, with its message cut to one line and cleared of secrets."""
     error = msgspec.convert(note, Error)
     lines = [line for line in error.message.splitlines() if line.strip()] or [""]
     relayed = printed_frames(error.message)  # an exception from another process, with that one's traceback as text
@@ -99,6 +103,7 @@ def read_error(note: Message) -> Error:
 
 
 def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
+    """The process's counters, phase and loaders."""
     in_order = sorted(notes.get("loaders", ()), key=lambda facts: counters[facts["slot"] + wire.BEGUN])
     return Progress(
         steps=counters[wire.STEPS],

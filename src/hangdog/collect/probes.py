@@ -43,6 +43,7 @@ class Page:
 
     @property
     def progress(self) -> int:
+        """A number that grows with every step, batch and mark."""
         return self.counters[wire.STEPS] + self.counters[wire.BATCHES] + self.counters[wire.MARKS]
 
     @property
@@ -60,6 +61,7 @@ class Page:
             return None
 
     def refresh(self) -> None:
+        """Read the counters again, and the notes if they have changed."""
         data = os.pread(self._fd, wire.COUNTER_BYTES, 0)
         if len(data) == wire.COUNTER_BYTES:
             self.counters = memoryview(data).cast("q")
@@ -94,9 +96,11 @@ class Probes:
 
     @property
     def departed(self) -> list[Page]:
+        """The pages of processes that have gone: every rank's, and the latest of the others."""
         return [*self._finished, *self._failed, *self._ranks.values()]
 
     def refresh(self) -> None:
+        """Bring every page up to date, and notice the processes that have come or gone."""
         for pid, page in list(self.pages.items()):
             has_dump_file = page.has_dump_file()
             alive = has_dump_file or os.path.exists(f"/proc/{pid}")
@@ -118,6 +122,7 @@ class Probes:
             channel.sendto(request, socket.MSG_DONTWAIT, self.file(pid, wire.SOCKET))
 
     def _adopt(self, entry: os.DirEntry[str]) -> None:
+        """Start to follow a page, unless we do already."""
         pid = int(entry.name.removesuffix(wire.PAGE))
         known = self.pages.get(pid)
         if known and known.inode == entry.inode():
@@ -135,6 +140,7 @@ class Probes:
                 self._retire(page)
 
     def _retire(self, page: Page) -> None:
+        """Keep what is worth keeping of a process that has gone."""
         page.close()
         page.gone_at = time.time()
         self.past_progress += page.progress
@@ -151,6 +157,7 @@ class Probes:
                     os.unlink(self.file(page.pid, suffix))
 
     def has_seen(self, pid: int) -> bool:
+        """Whether a process with this pid has ever had a page."""
         return pid < MOST_PIDS and bool(self._seen[pid // 8] >> pid % 8 & 1)
 
     def close(self) -> None:
@@ -158,10 +165,11 @@ class Probes:
             self.pages.popitem()[1].close()
 
     def file(self, pid: int, suffix: str) -> str:
-        """Not a Path: with many short-lived workers, building those is a third of the supervisor's work."""
+        """The path of a process's file. Not a Path: building those was a third of the supervisor's work."""
         return f"{self.folder}/{pid}{suffix}"
 
     def read_dump(self, pid: int) -> str:
+        """What faulthandler has printed in that process; empty if nothing."""
         try:
             with open(self.file(pid, wire.DUMP), "rb") as dump:
                 return dump.read(1 << 16).decode(errors="replace")
@@ -169,7 +177,10 @@ class Probes:
             return ""
 
     def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
-        """Put a request to each process at once. None: it has a probe, which did not answer in time."""
+        """Each process's answer to its request, all asked at once.
+
+        None for one whose probe did not answer in time, and no entry for one without a probe that listens.
+        """
         answers: dict[int, Message | None] = {}
         with self._reply_socket() as channel:
             channel.setblocking(False)
@@ -195,7 +206,7 @@ class Probes:
 
     @contextlib.contextmanager
     def _reply_socket(self) -> Iterator[socket.socket]:
-        """A new address each time, so that a late answer is never taken for a fresh one."""
+        """A socket at a new address, so that a late answer is never taken for a fresh one."""
         address = self.folder / f"reply-{os.urandom(6).hex()}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             with contextlib.suppress(FileNotFoundError):  # the folder was cleared away, and the probes' sockets with it
@@ -226,7 +237,7 @@ def probe_folder(remedies: Sequence[str] = ()) -> Iterator[Probes]:
 
 
 def _clear_abandoned(parent: Path) -> None:
-    """A supervisor that was killed leaves its folder behind."""
+    """Remove the folders of supervisors that were killed."""
     for folder in parent.glob("hangdog-probe-*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             guard = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -23,6 +23,8 @@ _RANK_VARIABLES = ("rank", "global_rank", "world_size", "world", "i")
 
 
 class Unreadable(Exception):
+    """py-spy gave no stacks. `denied`: for lack of the right to trace the process."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.denied = bool(re.search(r"(?i)permission denied|not permitted", reason))
@@ -41,6 +43,8 @@ class _Frame(msgspec.Struct):
 
 
 class SpiedThread(msgspec.Struct):
+    """One thread of `py-spy dump --json`."""
+
     thread_id: int
     frames: list[_Frame]
     thread_name: str | None = None
@@ -56,6 +60,7 @@ class SpiedThread(msgspec.Struct):
 
 
 def dump(pid: int, *flags: str) -> list[SpiedThread]:
+    """Every Python thread of a process. Raises Unreadable."""
     for _ in range(ATTEMPTS - 1):
         try:
             return _dump(pid, flags)
@@ -69,21 +74,17 @@ def rank_variables(pid: int) -> list[tuple[Frame, dict[str, int]]]:
     """The main thread's frames, with those of their variables that may be a rank or a world size. No other is kept."""
     threads = dump(pid, "--locals")
     main = next((each for each in threads if each.os_thread_id == pid or each.thread_name == "MainThread"), None)
-    return [
-        (
-            _frame(each.name, each.filename, each.line),
-            {
-                v.name: int(v.repr)
-                for v in each.locals or ()
-                if v.name in _RANK_VARIABLES and v.repr and v.repr.isdecimal()
-            },
-        )
-        for each in (main.frames if main else ())
-    ]
+    frames = main.frames if main else []
+    return [(_frame(each.name, each.filename, each.line), _rank_values(each)) for each in frames]
+
+
+def _rank_values(frame: _Frame) -> dict[str, int]:
+    shown = {variable.name: variable.repr or "" for variable in frame.locals or ()}
+    return {name: int(text) for name, text in shown.items() if name in _RANK_VARIABLES and text.isdecimal()}
 
 
 def sample(pid: int, seconds: int) -> tuple[Stack, ...]:
-    """The places where its main thread was seen during that time, the most frequent first."""
+    """The stacks in which the main thread was seen during that time, the most frequent first."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "samples"
         flags = ["--idle", "--threads", "--format=raw", f"--rate={SAMPLES_PER_S}", f"--duration={seconds}"]
@@ -112,6 +113,7 @@ def _dump(pid: int, flags: tuple[str, ...]) -> list[SpiedThread]:
 
 
 def _run(command: str, pid: int, flags: tuple[str, ...], seconds: float) -> bytes:
+    """What py-spy printed. Raises Unreadable with its complaint."""
     # Beside our Python first: under sudo or pipx, that folder is not on PATH.
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
     try:

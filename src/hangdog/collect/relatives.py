@@ -1,4 +1,9 @@
-"""Given one process of a job that we did not start, finds the others on this machine."""
+"""Given one process of a job that we did not start, finds the others on this machine.
+
+It climbs from that process for as long as the parent is part of the job, and takes everything below the top. Then it
+adds what is no longer in that tree: orphaned copies that still share a pipe, and ranks whose environment names the same
+job. A process group or session would not do: torchrun gives each rank its own, and a shell's holds strangers.
+"""
 
 import os
 import re
@@ -11,7 +16,7 @@ from . import procfs
 
 
 class _Process:
-    """Each file is read once, and only if it is asked for."""
+    """What /proc says of one process. Each file is read once, and only if it is asked for."""
 
     def __init__(self, pid: int, stat: procfs.Stat) -> None:
         self.pid, self.stat = pid, stat
@@ -41,6 +46,7 @@ class _Process:
 
     @cached_property
     def job(self) -> tuple[str, ...] | None:
+        """What all ranks of its job have in common, and no others; None if it is not a rank."""
         variables = procfs.environment(self.pid)
         for rank, names in launchers.JOB_VARIABLES:
             if all(name in variables for name in (rank, *names)) and self.is_python and self.has_torch:
@@ -49,7 +55,7 @@ class _Process:
         return None
 
     def is_copy_of(self, other: "_Process") -> bool:
-        """Forked from it, or started by multiprocessing, as the two would look whichever of them came first."""
+        """Whether one of the two was forked from the other, or this one was started by multiprocessing."""
         spawned = cpython.STARTED_BY_MULTIPROCESSING.search(self.command) and other.is_python
         return bool(spawned or (self.is_python and self.command and self.command == other.command))
 
@@ -75,7 +81,7 @@ class Machine:
         self._above_us = {each.pid for each in psutil.Process().parents()}
 
     def job_of(self, pid: int) -> list[int]:
-        """The job's first process comes first. Empty if there is no such process."""
+        """The pids of the job that a process is part of, its first process first. Empty if there is no such process."""
         if pid not in self._all:
             return []
         found = dict.fromkeys(self._family(self._top(self._all[pid]).pid))
@@ -98,6 +104,7 @@ class Machine:
         return inherited.union(*(procfs.channels(pid) for pid in self._all.keys() - members))
 
     def _family(self, top: int) -> list[int]:
+        """A process and all its descendants."""
         found = [top]
         for pid in found:
             found += self._children.get(pid, ())
@@ -111,7 +118,7 @@ class Machine:
         return children
 
     def _top(self, process: _Process) -> _Process:
-        """Goes up for as long as the parent is part of the job, which a shell or a test harness is not."""
+        """The highest ancestor that is part of the job, which a shell or a test harness is not."""
         while True:
             parent = self._all.get(process.stat.parent)
             while parent and parent.stat.name in launchers.WRAPPERS and parent.pid not in self._above_us:
@@ -121,6 +128,7 @@ class Machine:
             process = parent
 
     def _works_for(self, process: _Process, parent: _Process) -> bool:
+        """Whether the parent is part of the same job as the process."""
         if process.is_copy_of(parent):
             return True
         if parent.pid in self._above_us:

@@ -7,10 +7,11 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..model.processes import Process
+from ..model.processes import Descriptor, Process
 from . import procfs
 
 _TCP_STATES = {1: "established", 2: "syn-sent", 3: "syn-received", 8: "close-wait", 10: "listen"}
+_INODE = 9  # its column in /proc/net/tcp
 
 # From linux/sock_diag.h and linux/unix_diag.h: /proc does not name a Unix socket's peer.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
@@ -19,32 +20,39 @@ _HEADER, _UNIX_MESSAGE = struct.Struct("=IHHII"), struct.Struct("=BBBBI8x")
 
 
 def describe(processes: Sequence[Process]) -> None:
-    """The job's processes on one node are taken to share a network namespace."""
+    """Fill in the descriptors that are sockets. The processes are taken to share a network namespace."""
     having = [process for process in processes if process.descriptors]
     wanted = [found for p in having for found in (p.descriptors or {}).values() if found.channel.startswith("socket:")]
     if not wanted:
         return
-    rows = {f"socket:[{row[9]}]": row for row in _tcp_rows(having[-1].pid)}
+    rows = {f"socket:[{row[_INODE]}]": row for row in _tcp_rows(having[-1].pid)}
     by_ends = {(_address(row[1]), _address(row[2])): channel for channel, row in rows.items()}
     peers = _unix_peers()
     for found in wanted:
         if found.channel in peers:
             found.kind, found.peer = "unix", peers[found.channel]
         elif row := rows.get(found.channel):
-            found.kind, found.local, found.remote = "tcp", _address(row[1]), _address(row[2])
+            _describe_tcp(found, row)
             found.peer = by_ends.get((found.remote, found.local))
-            found.state = _TCP_STATES.get(int(row[3], 16), "closing")
-            found.unsent, found.unread = (int(count, 16) for count in row[4].split(":"))
-            found.retries = max(int(row[6], 16), int(row[8]))
+
+
+def _describe_tcp(descriptor: Descriptor, row: list[str]) -> None:
+    _, local, remote, state, queues, _, retransmissions, _, unanswered_probes = row[:_INODE]
+    descriptor.kind, descriptor.local, descriptor.remote = "tcp", _address(local), _address(remote)
+    descriptor.state = _TCP_STATES.get(int(state, 16), "closing")
+    descriptor.unsent, descriptor.unread = (int(count, 16) for count in queues.split(":"))
+    descriptor.retries = max(int(retransmissions, 16), int(unanswered_probes))
 
 
 def _tcp_rows(pid: int) -> Iterator[list[str]]:
+    """The fields of each TCP socket that some process has open, in that process's network namespace."""
     for table in ("tcp", "tcp6"):
         rows = (line.split() for line in (procfs.read(f"/proc/{pid}/net/{table}") or "").splitlines()[1:])
-        yield from (row for row in rows if len(row) > 9 and row[9] != "0")
+        yield from (row for row in rows if len(row) > _INODE and row[_INODE] != "0")
 
 
 def _address(text: str) -> str:
+    """`host:port` for the kernel's hexadecimal form."""
     digits, _, port = text.partition(":")
     words = (int(digits[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(digits), 8))
     host = ipaddress.ip_address(b"".join(words))
@@ -53,6 +61,7 @@ def _address(text: str) -> str:
 
 
 def _unix_peers() -> dict[str, str]:
+    """The other end of each connected Unix socket, by channel. Empty if the kernel will not say."""
     peers = {}
     request = struct.pack("=BBxxIII8x", socket.AF_UNIX, 0, _ALL_STATES, 0, _SHOW_PEER)
     with (
@@ -70,6 +79,7 @@ def _unix_peers() -> dict[str, str]:
 
 
 def _messages(kernel: socket.socket) -> Iterator[bytes]:
+    """The body of each message in the kernel's answer."""
     while True:
         data, offset = kernel.recv(1 << 16), 0
         while offset < len(data):

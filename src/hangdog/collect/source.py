@@ -30,17 +30,22 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass
 class Line:
+    """One line of source: what a report stores of it, and what the probe needs to find its objects."""
+
     source: Source
     site: dict[str, Any] = field(default_factory=dict)  # the same expressions as paths, for the probe to look up
 
 
 class SourceReader:
+    """Reads and remembers lines. `gaps` says, by file, why one could not be trusted or read."""
+
     def __init__(self, job_started: float) -> None:
         self._job_started = job_started
         self._lines: dict[tuple[str, int], Line | None] = {}
         self.gaps: dict[str, str] = {}
 
     def read(self, frames: Iterable[Frame]) -> dict[Frame, Line]:
+        """The line of each frame whose file can be read in time, and has not changed since the job started."""
         frames = set(frames)
         if len(self._lines) > MOST_LINES_KEPT:
             self._lines.clear()
@@ -77,31 +82,55 @@ class SourceReader:
 
 
 def _describe(tree: ast.Module, number: int, text: str) -> Line:
-    path = list(_statements_around(tree, number))
-    scope = max((index for index, node in enumerate(path) if isinstance(node, _Function)), default=0)
-    owner = next((node.name for node in reversed(path) if isinstance(node, ast.ClassDef)), "")
-    inner, last = path[scope:], path[-1]
-
-    withs = [node for node in inner if isinstance(node, ast.With | ast.AsyncWith)]
-    within = [item.context_expr for node in withs if number >= node.body[0].lineno > node.lineno for item in node.items]
-    site: dict[str, Any] = {"within": [_path(expression, owner) for expression in within]}
-    targets: list[ast.expr] = []
-    if isinstance(last, ast.With):
-        targets = [item.context_expr for item in last.items]
-        site.update(entering=[_path(each, owner) for each in targets], header=(last.lineno, last.body[0].lineno - 1))
-    calls = [call.func for call in _own_nodes(last) if isinstance(call, ast.Call)]
-    site["calls"] = list(filter(None, (_path(call, owner) for call in calls)))
-    targets += [call.value for call in calls if isinstance(call, ast.Attribute) and call.attr in _BLOCKING]
-
-    loops = [node for node in reversed(inner) if isinstance(node, ast.For | ast.While)]
+    """What the file's syntax says about one of its lines."""
+    statements = list(_statements_around(tree, number))
+    scope = max((index for index, node in enumerate(statements) if isinstance(node, _Function)), default=0)
+    owner = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
+    in_function, statement = statements[scope:], statements[-1]
+    within = _entered_contexts(in_function, number)
+    loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
     source = Source(
-        text=scrub_source(_from_outside_strings(last, number, text).strip())[:LONGEST_LINE],
-        rank_condition=_rank_condition(tree, inner, number),
+        text=scrub_source(_from_outside_strings(statement, number, text).strip())[:LONGEST_LINE],
+        rank_condition=_rank_condition(tree, in_function, number),
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
-        within=tuple(scrub_source(ast.unparse(expression)) for expression in within if _path(expression, owner)),
-        target=next((scrub_source(ast.unparse(target)) for target in targets if _path(target, owner)), None),
+        within=_spelled(within, owner),
+        target=next(iter(_spelled(_waited_on(statement), owner)), None),
     )
-    return Line(source, site)
+    return Line(source, _site(statement, within, owner))
+
+
+def _site(statement: ast.AST, within: list[ast.expr], owner: str) -> dict[str, Any]:
+    """The paths that `probe.subjects` looks up: of what the line is within, is entering, and calls."""
+    site: dict[str, Any] = {
+        "within": [_path(expression, owner) for expression in within],
+        "calls": [path for callee in _callees(statement) if (path := _path(callee, owner))],
+    }
+    if isinstance(statement, ast.With):
+        site["entering"] = [_path(item.context_expr, owner) for item in statement.items]
+        site["header"] = (statement.lineno, statement.body[0].lineno - 1)
+    return site
+
+
+def _entered_contexts(statements: list[ast.AST], number: int) -> list[ast.expr]:
+    """The expressions of those `with` statements whose body the line is in."""
+    withs = [node for node in statements if isinstance(node, ast.With | ast.AsyncWith)]
+    return [item.context_expr for node in withs if number >= node.body[0].lineno > node.lineno for item in node.items]
+
+
+def _callees(statement: ast.AST) -> list[ast.expr]:
+    return [node.func for node in _own_nodes(statement) if isinstance(node, ast.Call)]
+
+
+def _waited_on(statement: ast.AST) -> list[ast.expr]:
+    """What the statement enters, or calls a blocking method on."""
+    entered = [item.context_expr for item in statement.items] if isinstance(statement, ast.With) else []
+    methods = [callee for callee in _callees(statement) if isinstance(callee, ast.Attribute)]
+    return entered + [method.value for method in methods if method.attr in _BLOCKING]
+
+
+def _spelled(expressions: list[ast.expr], owner: str) -> tuple[str, ...]:
+    """The text of those expressions that are paths."""
+    return tuple(scrub_source(ast.unparse(expression)) for expression in expressions if _path(expression, owner))
 
 
 def _from_outside_strings(statement: ast.AST, number: int, text: str) -> str:
@@ -114,7 +143,7 @@ def _from_outside_strings(statement: ast.AST, number: int, text: str) -> str:
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
-    """Outermost first."""
+    """The node and each statement in it that spans the line, outermost first."""
     yield node
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):
@@ -123,14 +152,17 @@ def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
 
 
 def _own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """Its expressions, without those of the statements inside it."""
+    """A statement's expressions, without those of the statements inside it."""
     for child in ast.iter_child_nodes(statement):
         if not isinstance(child, ast.stmt | ast.ExceptHandler):
             yield from ast.walk(child)
 
 
 def _path(node: ast.expr, owner: str) -> list[Any] | None:
-    """An expression that can be looked up without running anything, in the form of `probe.objects.resolve`."""
+    """An expression in the form of `probe.objects.resolve`; None if looking it up would run code.
+
+    `owner` is the class that it stands in, whose name Python adds to a private attribute's.
+    """
     if isinstance(node, ast.Name):
         return [node.id]
     if not isinstance(node, ast.Attribute | ast.Subscript) or not (head := _path(node.value, owner)):
@@ -143,32 +175,43 @@ def _path(node: ast.expr, owner: str) -> list[Any] | None:
     return [*head, ("[name", node.slice.id)] if isinstance(node.slice, ast.Name) else None
 
 
-def _rank_condition(tree: ast.Module, path: list[ast.AST], number: int) -> int | None:
-    """An `if` on the rank around the line, an early exit on the rank before it, or a decorator for one rank."""
-    tests: list[ast.expr] = []
-    for node in reversed(path):
-        if isinstance(node, ast.If) and number >= node.body[0].lineno:
-            tests.append(node.test)
-        earlier = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.If))
-        tests += [
-            child.test
-            for child in earlier
-            if (child.end_lineno or 0) < number and isinstance(child.body[-1], ast.Return | ast.Continue)
-        ]
-        tests += node.decorator_list if isinstance(node, _Function) else []
-    tests += [node.test for node in _own_nodes(path[-1]) if isinstance(node, ast.IfExp)]
+def _rank_condition(tree: ast.Module, statements: list[ast.AST], number: int) -> int | None:
+    """The line of the innermost test on the rank that decides whether this line runs."""
+    tests = _deciding_tests(statements, number)
     if not tests:
         return None
-    derived = {
+    derived = _derived_from_rank(tree)
+    return next(
+        (test.lineno for test in tests if any(name in derived or _RANK.search(name) for name in _names(test))), None
+    )
+
+
+def _deciding_tests(statements: list[ast.AST], number: int) -> list[ast.expr]:
+    """Each `if` around the line, early exit before it and decorator above it, and its conditional expressions."""
+    tests: list[ast.expr] = []
+    for node in reversed(statements):
+        if isinstance(node, ast.If) and number >= node.body[0].lineno:
+            tests.append(node.test)
+        branches = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.If))
+        tests += [
+            branch.test
+            for branch in branches
+            if (branch.end_lineno or 0) < number and isinstance(branch.body[-1], ast.Return | ast.Continue)
+        ]
+        if isinstance(node, _Function):
+            tests += node.decorator_list
+    return tests + [node.test for node in _own_nodes(statements[-1]) if isinstance(node, ast.IfExp)]
+
+
+def _derived_from_rank(tree: ast.Module) -> set[str]:
+    """The names that the file sets to a comparison of the rank, as in `verbose = rank == 0`."""
+    return {
         name
         for node in ast.walk(tree)
         if isinstance(node, ast.Assign) and _compares_rank(node.value)
         for target in node.targets
         for name in _names(target) - {"self"}
     }
-    return next(
-        (test.lineno for test in tests if any(name in derived or _RANK.search(name) for name in _names(test))), None
-    )
 
 
 def _compares_rank(value: ast.expr) -> bool:
@@ -176,6 +219,7 @@ def _compares_rank(value: ast.expr) -> bool:
 
 
 def _names(expression: ast.AST) -> set[str]:
+    """The variables, attributes and string keys in an expression."""
     found = set()
     for node in ast.walk(expression):
         name = node.id if isinstance(node, ast.Name) else getattr(node, "attr", None) or getattr(node, "value", None)

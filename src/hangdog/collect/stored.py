@@ -14,13 +14,16 @@ LARGEST = 2 << 30
 
 
 def incidents_in(folder: Path) -> list[Path]:
-    """Of a run folder, oldest first."""
+    """The incidents of a run folder, oldest first."""
     found = (each for each in (folder / "incidents").glob("*") if each.name.isdecimal())
     return sorted(found, key=lambda each: int(each.name))
 
 
 def find_evidence(path: Path) -> Path | None:
-    """From an incident's folder or any file in it, a run folder (its latest incident), or a renamed evidence file."""
+    """The evidence file that a path stands for; None if it stands for none.
+
+    The path is an incident's folder or a file in it, a run folder (for its latest incident), or renamed evidence.
+    """
     if path.is_dir():
         if path.resolve().name == "incidents" and incidents_in(run := path.resolve().parent):
             path = run
@@ -38,6 +41,7 @@ def find_evidence(path: Path) -> Path | None:
 
 
 def read_evidence(path: Path) -> Evidence:
+    """The evidence in a file, plain or packed. Raises UsageError if it is something else."""
     if path.stat().st_size > LARGEST:
         raise UsageError(f"{path} is larger than the limit of {size(LARGEST)} for stored evidence")
     data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")

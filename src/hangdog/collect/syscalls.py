@@ -83,6 +83,8 @@ class Mapping:
 
 
 class MemoryMap:
+    """The text of /proc/PID/maps. It has thousands of lines, so each is parsed only when asked for."""
+
     def __init__(self, text: str) -> None:
         self._lines = text.splitlines()
         self._starts = [int(line[: line.index("-")], 16) for line in self._lines]
@@ -93,9 +95,11 @@ class MemoryMap:
         return mapping if mapping and address < mapping.end else None
 
     def semaphores(self) -> frozenset[str]:
+        """The keys of all named semaphores in the map."""
         return frozenset(_mapping(line).key for line in self._lines if "/sem." in line)
 
     def semaphore_at(self, address: int) -> str | None:
+        """The key of the named semaphore at an address; None if none is there."""
         mapping = self.at(address)
         return mapping.key if mapping and "/sem." in mapping.path else None
 
@@ -107,6 +111,7 @@ def _mapping(line: str) -> Mapping:
 
 
 def decode(text: str, memory: MemoryMap) -> Syscall | None:
+    """The call that a `syscall` file shows; None if the thread is in none."""
     fields = text.split()
     if len(fields) != 9:  # running, or blocked outside a system call
         return None
@@ -138,15 +143,18 @@ def decode(text: str, memory: MemoryMap) -> Syscall | None:
 
 
 def stack_pointer(text: str) -> int | None:
+    """The stack pointer in a `syscall` file; None for a running thread."""
     fields = text.split()
     return int(fields[-2], 16) if len(fields) >= 3 else None
 
 
 def from_wchan(wchan: str) -> Syscall | None:
+    """The kind of call that the kernel function of this name serves; None if we do not know it."""
     return next((Syscall(kind) for fragment, kind in _BY_WCHAN if fragment in wchan), None)
 
 
 def signal_thread(pid: int, tid: int, number: int) -> bool:
+    """Send a signal to one thread. False if that failed."""
     call = next((call for call, name in _NAMES.items() if name == "tgkill"), None)
     return call is not None and ctypes.CDLL(None).syscall(call, pid, tid, number) == 0
 

@@ -33,7 +33,7 @@ def install() -> None:
 
 
 def _message(error: BaseException) -> str:
-    """The probe's own thread must not run the job's code, which a `__str__` is."""
+    """An exception's text. On the probe's own thread, without running a `__str__` of the job's."""
     if _thread.get_native_id() != page.counters[wire.HELPER_TID]:
         return str(error)
     arguments = BaseException.args.__get__(error)  # type: ignore[attr-defined]
@@ -44,7 +44,7 @@ def _message(error: BaseException) -> str:
 
 
 def _without_secrets(message: str) -> str:
-    """The supervisor cannot know the secrets that the job has put in its own environment, or was given as options."""
+    """The message without secrets from the job's own environment or options, which the supervisor cannot know."""
     words = [word for word in getattr(sys, "argv", ()) if type(word) is str]
     options = {name: value for name, value in zip(words, words[1:]) if name.startswith("-") and "=" not in name}
     options.update(word.partition("=")[::2] for word in words if "=" in word)
@@ -70,6 +70,7 @@ def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any
 
 
 def record(kind: str, error: object) -> None:
+    """Note an exception, unless it is the last one again. `kind` is a `model.processes.ErrorKind`."""
     global _last
     if not isinstance(error, BaseException) or isinstance(error, (StopIteration, GeneratorExit)):
         return
@@ -88,13 +89,14 @@ def record(kind: str, error: object) -> None:
 
 
 def record_uncaught() -> None:
-    """Python leaves it in `sys.last_value`, so the job's excepthook need not be touched."""
+    """Note what ended the main thread. Python leaves it in `sys.last_value`, so no excepthook need be touched."""
     noted = any(error["kind"] == "uncaught" for error in page.notes.get("errors", ()))
     if not noted and not hasattr(sys, "ps1"):
         record("uncaught", getattr(sys, "last_value", None))
 
 
 def _formatted(_: object, _type: object = None, error: object = None, *_rest: object) -> None:
+    """Note an exception whose traceback is being formatted. Who formats it tells what it has ended."""
     frames = stacks.walk(sys._getframe())
     if any(frame.f_code.co_name == "call_exception_handler" for frame in frames):
         return record("future", error)  # an asyncio task that nobody awaited

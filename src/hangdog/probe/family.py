@@ -30,11 +30,13 @@ def install() -> None:
 
 
 def forget() -> None:
+    """Drop the parent's threads and children, in a forked child."""
     for table in (threads, children, _signalled, _targets):
         table.clear()
 
 
 def _remember(table: dict[int, Any], key: int, value: Any, keep: int) -> None:
+    """Add an entry, and drop the oldest if there are more than `keep`."""
     table.pop(key, None)
     table[key] = value
     if len(table) > keep:
@@ -69,6 +71,7 @@ def _child_signalled(child: Any, *_rest: object) -> None:
 
 
 def _child_polled(_: object, child: Any, *_rest: object) -> None:
+    """Note how a child ended, the first time that its parent learns of it."""
     if child.returncode is None:
         return
     origin = children.pop(child.pid, None)

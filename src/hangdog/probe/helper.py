@@ -135,6 +135,7 @@ def _serve(address: str, busy: Any) -> None:
 
 
 def _serve_one(address: str, busy: Any) -> None:
+    """Answer the next request, after replacing any descriptor that the job has closed."""
     try:
         request, asker = _with_socket(lambda channel: channel.recvfrom(LONGEST_REQUEST))
     except OSError:
@@ -153,6 +154,7 @@ def _serve_one(address: str, busy: Any) -> None:
 
 
 def _answer(data: bytes) -> bytes:
+    """The reply to a request. If its handler fails, the reply says so."""
     _pause_collection()
     ask = "unreadable"
     try:
@@ -176,7 +178,7 @@ def _send(reply: bytes, asker: str) -> None:
 
 
 def _pause_collection() -> None:
-    """A collection set off by our allocations would run the job's finalizers on this thread."""
+    """Put off garbage collection: one that our allocations set off would run the job's finalizers on this thread."""
     global _job_thresholds
     _job_thresholds = gc.get_threshold()
     gc.set_threshold(0)

@@ -64,7 +64,7 @@ def _count_save(*_: object) -> None:
 
 
 def _worker_ready(*_: object) -> None:
-    """A worker makes its fetcher once it has its dataset and has run `worker_init_fn`."""
+    """Note when a worker is ready. It makes its fetcher once it has its dataset and has run `worker_init_fn`."""
     if "ready_ns" not in page.notes and sys.modules["torch.utils.data._utils.worker"]._worker_info is not None:
         page.note(ready_ns=time.monotonic_ns())
 
@@ -97,6 +97,7 @@ def _watch_loaders(module: Any) -> None:
 
 
 def _facts(loader: Any) -> dict[str, Any]:
+    """What we know of a loader, for as long as it lives."""
     key = id(loader)
     if key not in _seen:
         _seen[key] = (_weakref.ref(loader, lambda _, forget=_seen.pop: forget(key, None)), {})  # type: ignore[misc]
@@ -116,7 +117,7 @@ def _length_asked(length: int, loader: Any) -> None:
 
 
 def _stock_length(sampler: Any) -> int | None:
-    """The job's own samplers may be slow or have side effects, so only torch's are asked."""
+    """A sampler's length if it is one of torch's, else None: the job's own may be slow or have side effects."""
     inner = sampler
     while inner is not None:
         if not type(inner).__module__.startswith(("torch.utils.data.", "builtins")):
@@ -126,6 +127,7 @@ def _stock_length(sampler: Any) -> int | None:
 
 
 def _track(loader: Any) -> _Tracked:
+    """A loader's record. A new loader takes over that of a dropped one from the same lines."""
     for tracked in _tracked:
         if tracked.loader() is loader:
             return tracked
@@ -144,6 +146,7 @@ def _track(loader: Any) -> _Tracked:
 
 
 def _free_slot() -> int:
+    """The place of an unused set of counters. If there is none, the oldest idle loader gives up its own."""
     if len(_tracked) < wire.LOADERS:
         return wire.FIRST_LOADER + len(_tracked) * wire.LOADER_SLOTS
     oldest = min(_tracked, key=lambda tracked: (page.counters[tracked.slot + wire.STATE] == wire.ACTIVE, tracked.begun))
@@ -158,6 +161,7 @@ def _publish() -> None:
 
 
 def _pass_begins(loader: Any) -> None:
+    """Close the counts of the loader's last pass, and start those of a new one."""
     tracked = _track(loader)
     tracked.begun = time.monotonic()
     counters, slot = page.counters, tracked.slot
@@ -176,6 +180,7 @@ def _pass_begins(loader: Any) -> None:
 
 
 def _pass_begun(iterator: Any, loader: Any) -> None:
+    """Tie a new iterator to its loader's counters."""
     tracked = _track(loader)
     slot = iterator._hangdog_slot = tracked.slot
 
