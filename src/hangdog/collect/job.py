@@ -18,6 +18,7 @@ from ..model.base import Frame, Source, Stack
 from ..model.collectives import Group
 from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
+from ..model.threads import Thread
 from ..probe import wire
 from . import answers, notes, procfs, signalled, sockets
 from .groups import unseen_backends
@@ -55,9 +56,7 @@ class JobReader:
         answered = {pid: survey for pid, survey in surveys.items() if survey}
         inspections = self._inspect({pid: survey for pid, survey in answered.items() if pid in closely}, thorough)
 
-        read = each_within(PROC_S, lambda pid: procfs.read_process(pid, self.node), mains)
-        views = {pid: view for pid, view in read.items() if view}
-        views |= {pid: KernelView(Process(pid, self.node, threads=(mains[pid],))) for pid in mains.keys() - read.keys()}
+        views, unread = self._read_proc(mains)
         self._borrow_syscalls({pid: view for pid, view in views.items() if pid in answered})
 
         groups: dict[str, Group] = {}
@@ -72,8 +71,15 @@ class JobReader:
         processes = {pid: view.process for pid, view in views.items()}
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
-        gaps = (*self._gaps(mains.keys() - read.keys(), views.values()), *unseen_backends(processes.values(), groups))
+        gaps = (*self._gaps(unread, views.values()), *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
+
+    def _read_proc(self, mains: dict[int, Thread]) -> tuple[dict[int, KernelView], set[int]]:
+        """The kernel's view of each process, and those of which it gave only the main thread in time."""
+        read = each_within(PROC_S, lambda pid: procfs.read_process(pid, self.node), mains)
+        unread = mains.keys() - read.keys()
+        views = {pid: view for pid, view in read.items() if view}
+        return views | {pid: KernelView(Process(pid, self.node, threads=(mains[pid],))) for pid in unread}, unread
 
     def _add_outside_view(self, process: Process, gave_no_answer: bool, stalled: bool) -> None:
         procfs.add_handlers(process)

@@ -64,10 +64,13 @@ def _demands(job: JobIndex, graph: Graph) -> Digest:
     waits = (wait for node, wait in graph.waits.items() if isinstance(node, Actor) and wait.kind in _BETWEEN_RANKS)
     whole = {wait.group or EVERYONE for wait in waits if not (wait.operation and wait.operation.seq)}
     whole.update(each.group for each in memberships if any(operation.p2p for operation in each.pending))
-    sockets = (each for process in job.now.processes for each in (process.descriptors or {}).values())
-    if any(each.unsent or each.retries for each in sockets):  # only the other nodes' sockets say whose address that is
+    if any(map(_has_a_slow_link, job.now.processes)):  # only the other nodes' sockets say whose address that is
         whole.add(EVERYONE)
     return Digest(busy_groups=tuple({each.group for each in memberships if each.pending}), whole_groups=tuple(whole))
+
+
+def _has_a_slow_link(process: Process) -> bool:
+    return any(each.unsent or each.retries for each in (process.descriptors or {}).values())
 
 
 def _has_failed(process: Process) -> bool:

@@ -5,7 +5,7 @@ out. A stored incident is replayed and never acted on, so it is given the meanin
 """
 
 from .processes import Process
-from .threads import Reach
+from .threads import Reach, Thread
 
 
 def from_first_edition(process: Process) -> None:
@@ -15,16 +15,24 @@ def from_first_edition(process: Process) -> None:
     process.semaphores = process.semaphores or frozenset()
     process.alarm = bool(process.alarm)
     process.restarts_left = 0
-    # A probe that had been asked would have named the object of each wait on a Condition.
-    tops = [(thread, thread.stack[0]) for thread in process.threads if thread.stack]
-    waiting = [thread for thread, top in tops if top.function == "wait" and top.file.endswith("/threading.py")]
-    if not answered or any(thread.subjects for thread in waiting) or not waiting:
+    if not answered or _was_inspected(process):
         process.handlers = Reach(complete=True, objects=process.handled, guessed=bool(process.handled))
         process.handles_children = bool(process.handles_children)
         process.callbacks = Reach(complete=True)
     for thread in process.threads:
-        # Nothing was noted of faulthandler's watchdog, which is a native thread in a timed futex.
-        may_be_watchdog = thread.syscall is not None and thread.syscall.kind == "futex" and thread.syscall.timed
-        thread.native = listed and thread.ident is None and thread.tid != process.pid and not may_be_watchdog
+        foreign = listed and thread.ident is None and thread.tid != process.pid
+        thread.native = foreign and not _may_be_watchdog(thread)
         if answered and thread.stack and thread.reach is None:
             thread.reach = Reach(complete=False)
+
+
+def _was_inspected(process: Process) -> bool:
+    """Whether nothing says otherwise. A probe that had been asked would have named what a Condition's waiter awaits."""
+    tops = [(thread, thread.stack[0]) for thread in process.threads if thread.stack]
+    waiting = [thread for thread, top in tops if top.function == "wait" and top.file.endswith("/threading.py")]
+    return not waiting or any(thread.subjects for thread in waiting)
+
+
+def _may_be_watchdog(thread: Thread) -> bool:
+    """Whether it could be faulthandler's, of which nothing was noted: a native thread in a timed futex."""
+    return thread.syscall is not None and thread.syscall.kind == "futex" and bool(thread.syscall.timed)

@@ -10,7 +10,7 @@ other, since the launcher or a parent then ends or replaces the rest.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from ...libraries.base import Role
 from ...libraries.torch_data import is_loader_worker
@@ -77,12 +77,12 @@ class _Trial:
         roots = [root for root in self._roots if root in stuck]
         if not roots:
             return Proof(doubt=next((each for each in _made(waits, self._roots) if each.basis < least), None))
-        made = {each for each in _made(waits, [*roots, *suspects], stuck) if each.basis >= least}
-        made.update(each for each in self._ways_out.values() if isinstance(each, Assumption) and each.basis >= least)
-        grade: Literal["hung", "likely hung"] = "hung"
-        if any(each.basis < Basis.FACT for each in made):
-            grade = "likely hung"
-        return Proof(grade, made | self._facts)
+        return self._graded(_made(waits, [*roots, *suspects], stuck), least)
+
+    def _graded(self, in_waits: set[Assumption], least: Basis) -> Proof:
+        """The proof that rests on those assumptions, and on the ones that closed the ways out."""
+        made = {each for each in (*in_waits, *self._ways_out.values()) if _is_trusted(each, least)}
+        return Proof("hung" if all(each.basis is Basis.FACT for each in made) else "likely hung", made | self._facts)
 
 
 def _with_restored(
@@ -101,7 +101,7 @@ def _with_restored(
     return waits, restored
 
 
-def _is_trusted(answer: Answer, least: Basis) -> bool:
+def _is_trusted(answer: Answer, least: Basis) -> TypeGuard[Assumption]:
     return isinstance(answer, Assumption) and answer.basis >= least
 
 
