@@ -55,44 +55,58 @@ class Kernel(Parser):
         if found := _GPU.search(text):
             self._gpu = pci_slot(found[1])
             put(self._gpus, self._gpu, None, MOST_EVENTS)
-        if found := _XID.search(text):
+        if self._device(line) or self._death(line) or self._stall(line, own):
+            line.claimed = True
+            return True
+        line.claimed |= line.uptime is not None or bool(line.host)
+        self._idle += own
+        return "NVRM: " in text or (own and self._idle < MOST_IDLE_LINES)  # its end shows how old the rest is
+
+    def _device(self, line: Line) -> bool:
+        """Whether the line tells of a fault of a GPU or another device."""
+        if found := _XID.search(line.text):
             self._xid(line, Xid(int(found[3]), pci_slot(found[2]), int(found[4]) if found[4] else None, bool(found[1])))
-        elif "fallen off the bus" in text:
+        elif "fallen off the bus" in line.text:
             if (self._gpu, FELL_OFF_THE_BUS) not in self._dated:
                 self._xid(line, Xid(FELL_OFF_THE_BUS, self._gpu))
-        elif found := _IOMMU.search(text):
+        elif found := _IOMMU.search(line.text):
             self._iommu(line, found[1] or found[2])
-        elif found := _MEMORY.search(text):
+        else:
+            return False
+        return True
+
+    def _death(self, line: Line) -> bool:
+        """Whether the line tells of a process that the kernel ended."""
+        if found := _MEMORY.search(line.text):
             self._memory = (int(found[1]) * 1024, int(found[2]) * 1024)
-        elif found := _KILLED.search(text):
+        elif found := _KILLED.search(line.text):
             (peak, limit), self._memory = self._memory or (None, None), None
             kill = OomKill(int(found[1]), shorten(found[2]), limit, peak, node=line.host, quotes=(line.quote(),))
             self.job.add(kill, kill.pid)
             put(self._dated, ("kill", kill.pid), (kill, line), MOST_EVENTS)
-        elif found := _SEGFAULT.search(text):
+        elif found := _SEGFAULT.search(line.text):
             dead = self.job.of_pid(line, int(found[2]))
             dead.name, dead.child = found[1], dead.child or found[1] == WORKER_NAME
             keep(dead.exits, Exit(-signal.SIGSEGV, quotes=(line.quote(),)))
-        elif own and (found := _LINK.search(text)):
+        return bool(found)
+
+    def _stall(self, line: Line, own: bool) -> bool:
+        """Whether the line tells of a link, a file server or a task that stands still."""
+        if own and (found := _LINK.search(line.text)):
             self._link(line, found[1], up=found[2].lower() == "up")
-        elif found := _SERVER.search(text):
+        elif found := _SERVER.search(line.text):
             stall = KernelStall("file-server", shorten(found[1]), None, "file-system", found[2] == "OK", node=line.host)
             stall.quotes = (line.quote(),)
             self.job.add(stall, stall.name)
-        elif found := _BLOCKED.search(text):
+        elif found := _BLOCKED.search(line.text):
             self._blocked = KernelStall(
                 "task", shorten(found[1]), int(found[2]), node=line.host, quotes=(line.quote(),)
             )
             self.job.add(self._blocked, self._blocked.pid)
             put(self._dated, ("task", self._blocked.pid), (self._blocked, line), MOST_EVENTS)
-        elif self._blocked and (found := _SYMBOL.search(text)):
+        elif self._blocked and (found := _SYMBOL.search(line.text)):
             self._symbol(line, self._blocked, found[1] or "")
-        else:
-            line.claimed |= line.uptime is not None or bool(line.host)
-            self._idle += own
-            return "NVRM: " in text or (own and self._idle < MOST_IDLE_LINES)  # its end shows how old the rest is
-        line.claimed = True
-        return True
+        return bool(found)
 
     def close(self) -> None:
         for fault, _ in self.job.events.get(IommuFault, {}).values():

@@ -39,16 +39,23 @@ class Store(Parser):
         self._unresolved: Stamp | None = None  # since when
 
     def feed(self, line: Line) -> None:
-        text = line.text
-        if line.claimed and "Rank" not in text:
-            return
-        if found := _CONNECT.search(text):
+        if (not line.claimed or "Rank" in line.text) and not self._connecting(line) and not self._joining(line):
+            self._collective(line)
+
+    def _connecting(self, line: Line) -> bool:
+        """Whether the line tells of a store that cannot be reached."""
+        if found := _CONNECT.search(line.text):
             self._timeout(line, StoreTimeout("connect", shorten(f"{found[1]}:{found[2]}") if found[1] else ""))
-        elif (found := _UNRESOLVED.search(text)) and (now := find_stamp(text) or find_stamp(line.stamp)):
+        elif (found := _UNRESOLVED.search(line.text)) and (now := find_stamp(line.text) or find_stamp(line.stamp)):
             self._unresolved = self._unresolved or now
             if now.since(self._unresolved) >= UNRESOLVED_S:
                 self._timeout(line, StoreTimeout("connect", shorten(f"{found[1]}:{found[2]}")))
-        elif (found := _JOINING.search(text)) and int(found[2]) <= MOST_RANKS:
+        return bool(found)
+
+    def _joining(self, line: Line) -> bool:
+        """Whether the line tells of a wait for the other ranks at the store."""
+        text = line.text
+        if (found := _JOINING.search(text)) and int(found[2]) <= MOST_RANKS:
             joining = StoreTimeout("clients", expected=int(found[2]), quotes=(line.quote(),))
             self.job.add(joining, "joining", self.job.of_rank(int(found[1])))
         elif found := _CLIENTS.search(text):
@@ -62,7 +69,13 @@ class Store(Parser):
             self._timeout(line, StoreTimeout("key", ranks=(int(setter[1]),) if setter else ()))
         elif "Completed store-based barrier" in text or "All distributed processes registered" in text:
             self.job.events.pop(StoreTimeout, None)
-        elif found := _ABSENT.search(text):
+        else:
+            return False
+        return True
+
+    def _collective(self, line: Line) -> None:
+        text = line.text
+        if found := _ABSENT.search(text):
             ranks = tuple(map(int, re.findall(r"\d{1,7}", found[1])))
             self.job.add(Absent(ranks, quotes=(line.quote(),)), ranks, self.job.of_line(line))
         elif (found := _GLOO.search(text)) and "Error: " not in text:  # with a type, it is the traceback parser's
