@@ -6,7 +6,18 @@ from hangdog.model.evidence import Evidence, Series, Snapshot
 from hangdog.model.gpus import Gpu
 from hangdog.model.processes import Process
 from hangdog.model.ranks import name_ranks
-from hangdog.model.report import Action, Finding, Link, Location, MergedStack, Position, ProcessRef, Report
+from hangdog.model.report import (
+    Action,
+    Divergence,
+    Finding,
+    Link,
+    Location,
+    MergedStack,
+    Position,
+    ProcessRef,
+    Report,
+    Route,
+)
 
 HOSTILE = (
     "\x1b]0;title\x07\x1b[2J[bold red]x[/] </svg></pre><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
@@ -58,6 +69,7 @@ def filled(text, many=1):
     processes = [ProcessRef(text, n, n) for n in range(many)]
     finding = Finding("lock-cycle", text, list(range(many)), processes, [at] * many, [text] * many, text, chain)
     finding.quotes = [Quote(text, 7, text)] * many
+    finding.diverged_at = Divergence(text, 2, text, text, routes=(Route(text, text),) * many, depends_on=(text,) * many)
     return Report(
         1,
         "hung",

@@ -20,6 +20,22 @@ class Location(msgspec.Struct, frozen=True):
     note: str = ""  # why this line matters, where that is not plain
 
 
+class Route(msgspec.Struct, frozen=True):
+    """The way that some ranks went at a branch."""
+
+    who: str  # as in `Link`
+    did: str  # "left by the `return` on line 38"
+    ranks: tuple[int, ...] = ()
+
+
+class Divergence(Location, frozen=True):
+    """The `if`, loop or handler at which the ranks took different paths."""
+
+    routes: tuple[Route, ...] = ()
+    depends_on: tuple[str, ...] = ()  # what its test reads, such as "the clock (`time.time`)"
+    certain: bool = False  # False: it is the likeliest of the branches that could have parted them
+
+
 class ProcessRef(msgspec.Struct, frozen=True):
     host: str
     pid: int | None  # None where a log does not give it
@@ -54,6 +70,7 @@ class Finding(msgspec.Struct):
     chain: list[Link] = []
     quotes: list[Quote] = []
     rule: str = ""  # the id of the rule that found it
+    diverged_at: Divergence | None = None
 
 
 class Position(msgspec.Struct):

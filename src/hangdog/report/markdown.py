@@ -24,6 +24,8 @@ def render(report: Report) -> str:
     blocks = [f"### hangdog: {words.verdict(report)}{cause}", _prose(words.summary(report))]
     if timing := words.timing(report):
         blocks.append(f"Reported {timing}.")
+    if at := finding.diverged_at:
+        blocks.append(f"**The ranks {words.parted(at)}** {_location(at)}\n{_prose(words.routes(at))}")
     if finding.fix:
         blocks.append(f"**Fix:** {_prose(finding.fix)}")
     if report.way_out:
@@ -31,7 +33,7 @@ def render(report: Report) -> str:
     blocks += _section("Where the job is", report.positions, _position)
     blocks += _section("Who waits for whom", words.waits(finding.chain, MOST_ITEMS), _prose)
     blocks += _section("Evidence", finding.evidence, _prose)
-    blocks += _section("Lines to look at", finding.locations, _location)
+    blocks += _section("Lines to look at", words.other_places(finding), _location)
     blocks += _section("From the logs", finding.quotes, lambda q: f"{_code(f'{q.file}:{q.line}')} {_code(q.text)}")
     blocks += _section("Actions", report.actions, lambda action: _prose(f"{words.outcome(action)}: {action.text}"))
     blocks += _section("Taken for granted", words.assumptions(report), _prose)

@@ -63,7 +63,7 @@ class _Screen:
 
     def lines(self) -> list[Text]:
         chain = self.listed("  ", words.waits(self.finding.chain, self.items), lambda text: self.text(text, scale=2))
-        blocks = [self.head(), self.table(), chain, self.grounds(), self.advice()]
+        blocks = [self.head(), self.divergence(), self.table(), chain, self.grounds(), self.advice()]
         return _spaced([list(block) for block in blocks])
 
     def text(self, text: str, style: str = "", scale: int = 1) -> Text:
@@ -81,6 +81,11 @@ class _Screen:
         verdict = styled(f"hangdog: {words.title(self.report)}", STYLES.get(words.verdict(self.report), "bold"))
         yield from paragraph(styled(""), verdict + styled(f"  {words.timing(self.report)}"), self.width)
         yield from paragraph(styled(""), self.text(words.summary(self.report), "bold", scale=4), self.width)
+
+    def divergence(self) -> Iterator[Text]:
+        if at := self.finding.diverged_at:
+            yield from paragraph(styled(f"{words.parted(at)} ", "bold red"), self.location(at), self.width)
+            yield from self.listed("  ", list(filter(None, [words.routes(at)])), lambda text: self.text(text, scale=2))
 
     def table(self) -> Iterator[Text]:
         for functions in (True, False):  # their names are the first thing to go on a narrow screen
@@ -111,7 +116,7 @@ class _Screen:
 
     def grounds(self) -> Iterator[Text]:
         in_table = {(at.file, at.line) for position in self.positions if (at := position.location)}
-        others = [at for at in self.finding.locations if at.note or (at.file, at.line) not in in_table]
+        others = [at for at in words.other_places(self.finding) if at.note or (at.file, at.line) not in in_table]
         yield from self.listed("  - ", self.finding.evidence, self.text)
         yield from self.listed("  at ", others, self.location)
         yield from self.listed("  log ", self.finding.quotes, self.quote)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ..libraries import is_users as is_users  # for the page's template
 from ..model.grades import Grade, grade_of
-from ..model.report import Action, Link, Location, Position, Report
+from ..model.report import Action, Divergence, Finding, Link, Location, Position, Report
 from ..model.units import duration
 
 T = TypeVar("T")
@@ -86,6 +86,25 @@ def place(location: Location, *, short: bool = False, function: bool = True) -> 
         _, library, inside = path.rpartition("-packages/")
         path = inside if library else path.rpartition("/")[2]
     return f"{path}:{location.line}" + (f" in {location.function}" if function and location.function else "")
+
+
+def parted(at: Divergence) -> str:
+    return "parted at" if at.certain else "probably parted at"
+
+
+def routes(at: Divergence) -> str:
+    """`Rank 1 went into it; rank 0 did not. It depends on the clock.`"""
+    went = "; ".join(f"{route.who} {route.did}" for route in at.routes)
+    sentences = [went[:1].upper() + went[1:], " and on ".join(at.depends_on)]
+    return " ".join(
+        f"{opening}{text}." for opening, text in zip(("", "It depends on "), sentences, strict=True) if text
+    )
+
+
+def other_places(finding: Finding) -> list[Location]:
+    """Its locations, but for the one at which the ranks parted, which is told first."""
+    fork = finding.diverged_at
+    return [at for at in finding.locations if not fork or (at.file, at.line) != (fork.file, fork.line)]
 
 
 def activity(position: Position) -> str:
