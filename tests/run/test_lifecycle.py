@@ -136,6 +136,21 @@ def test_a_stall_that_was_told_long_before_is_still_rescued_in_time_and_its_abor
     assert evidence["timed_out"] and 50 < evidence["snapshots"][0]["time"] < 65
 
 
+def test_a_job_at_work_is_given_up_only_once_its_work_has_stopped_for_as_long(world):
+    world.works_until = 1000
+    assert world.run(on_hang="kill", stall_after_s=100, give_up_after_s=300) == 124
+    assert world.story() == [("stalled",), ("stalled", "kill")]
+    assert 1280 < world.job.ends[0].time < 1320
+
+
+def test_a_job_at_work_is_told_once_of_a_time_out_that_is_near_and_is_not_ended_for_it(world):
+    world.works_until, world.timeout_s, world.moves_again = 1000, 600, 600
+    world.at(650, world.job.exit, 0)
+    assert world.run(on_hang="kill", give_up_after_s=200) == 0
+    assert (world.story(), world.job.ends) == ([("stalled",)], [])
+    assert round(world.stored()[0]["quiet_s"], -1) == 480
+
+
 def test_a_crash_long_before_the_time_out_is_not_put_down_to_it(world):
     world.timeout_s = 600
     world.at(30, world.job.exit, 1)

@@ -111,6 +111,9 @@ class FakeNode:
     def tick(self, sample):
         return self.poll(), Books()
 
+    def watch_work(self, limit_s):
+        pass
+
     def someone_sleeps(self):
         return not self._world.is_moving(self._attempt)
 
@@ -150,6 +153,7 @@ class World:
         self.folder, self.clock = folder, FakeClock()
         self.job = FakeJob(self.clock)
         self.grade, self.timeout_s, self.moves_again = None, None, inf
+        self.works_until = 0.0
         self.slow, self.calls, self.overlaps = {}, [], []
         monkeypatch.setattr(examiner, "diagnose", self.diagnose)
         monkeypatch.setattr(member, "diagnose", self.diagnose)
@@ -159,10 +163,12 @@ class World:
         return attempt > 0 or not 5 < self.clock.time < self.moves_again
 
     def diagnose(self, evidence, two_looks=True):
+        worked_s = 0.0 if self.clock.time < self.works_until else None
         if not (self.grade or evidence.overdue or evidence.exit_status):
-            return Report(SCHEMA, "healthy")
+            return Report(SCHEMA, "healthy", worked_s=worked_s)
         verdict, findings = "hung" if self.grade == "hung" else "stalled", [Finding("lock-cycle", "It waits.")]
-        return Report(SCHEMA, verdict, findings, quiet_s=evidence.quiet_s, **GRADES.get(self.grade, {}))
+        fields = GRADES.get(self.grade, {})
+        return Report(SCHEMA, verdict, findings, quiet_s=evidence.quiet_s, worked_s=worked_s, **fields)
 
     def at(self, when, action, *args):
         self.clock.at(when, lambda: action(*args))

@@ -51,6 +51,7 @@ class Rest(Entry):
     headline: str = ""  # of the incident that was just written
     quiet_s: float = 0.0  # of the whole job
     limit_s: float = 0.0
+    worked_s: float | None = None  # as in `Report`
     took_s: float = 0.0
     crashed: bool = False  # the failure of this attempt has been looked into
     healing: bool = False

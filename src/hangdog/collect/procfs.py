@@ -134,9 +134,13 @@ def sleeps_for_good(pid: int, tid: int) -> bool:
     return call is not None and call.kind == "futex" and call.timed is False
 
 
+def thread_ids(pid: int) -> list[int]:
+    return [int(tid) for tid in _listing(f"/proc/{pid}/task")]
+
+
 def thread_names(pid: int) -> dict[int, str]:
     """The kernel's name for each thread."""
-    return {int(tid): (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in _listing(f"/proc/{pid}/task")}
+    return {tid: (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in thread_ids(pid)}
 
 
 def catches(pid: int, number: int) -> bool:

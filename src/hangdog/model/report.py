@@ -122,3 +122,4 @@ class Report(msgspec.Struct):
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first
     checkpoint_step: int | None = None  # the last at which this attempt was seen to save its weights itself
+    worked_s: float | None = None  # how long ago a thread that the job waits for showed work, if within the stall limit

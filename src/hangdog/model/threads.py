@@ -113,6 +113,16 @@ class NativeCall(Record):
     seconds: float  # at least; 0 where the thread has run Python since it was last asked
 
 
+WorkSign = Literal["bar", "output", "writing", "reading"]
+
+
+class Work(Record):
+    """A sign that a thread gets on, though the job takes no steps. Only one within the stall limit is kept."""
+
+    sign: WorkSign
+    age_s: float
+
+
 class Thread(Record):
     tid: int  # the main thread's is the pid; a log reader makes one up where the log has none
     name: str = ""
@@ -134,6 +144,7 @@ class Thread(Record):
     quotes: tuple[Quote, ...] = ()
     native: bool = False  # its process's Python threads were listed, and it is none of them
     has_children: bool = False  # it started a process that lives, which may have asked to die with it
+    work: tuple[Work, ...] = ()
 
     def subject(self, kind: type[S]) -> S | None:
         """The innermost of its subjects that is of this kind."""

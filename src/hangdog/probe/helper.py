@@ -19,7 +19,7 @@ import gc
 import marshal
 from time import sleep
 
-from . import cuda, descriptors, dumps, hooks, look, page, wire
+from . import cuda, descriptors, dumps, hooks, look, page, taps, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "inspect": look.inspect,
     "syscalls": look.syscalls,
     "socket_timeouts": look.socket_timeouts,
+    "listen": taps.listen,
     "gpus": cuda.gpus,
     "native_call": cuda.native_call,
 }

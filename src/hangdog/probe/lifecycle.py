@@ -8,7 +8,22 @@ import os
 import sys
 import time
 
-from . import callbacks, distributed, dumps, errors, family, forks, helper, hooks, look, page, progress, stacks, wire
+from . import (
+    callbacks,
+    distributed,
+    dumps,
+    errors,
+    family,
+    forks,
+    helper,
+    hooks,
+    look,
+    page,
+    progress,
+    stacks,
+    taps,
+    wire,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +44,7 @@ def start(folder: str) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(helper.start, _file(wire.SOCKET))
-    for module in (dumps, errors, family, progress, distributed, callbacks):
+    for module in (dumps, errors, family, progress, distributed, callbacks, taps):
         hooks.quietly(module.install)
     return True
 

@@ -24,6 +24,7 @@ from .responder import Responder
 from .tracker import TICK_S
 
 SAMPLE_S = 5.0
+WORK_WATCHED_FROM = 1 / 6  # of the stall limit
 AFTER_A_FAULT_S = 5.0
 ORPHANS_GRACE_S = 5.0
 SAME_SIGNAL_S = 0.3  # Slurm signals every process of a step, and may reach the job before us
@@ -90,6 +91,8 @@ class Attempt:
             tracker.moved(now)
         if books.works_unseen:
             tracker.moved(now)
+        if sample and tracker.own_quiet_s > tracker.own_limit_s * WORK_WATCHED_FROM:
+            life.ask(self._node.watch_work, tracker.own_limit_s)
         for warning in books.warnings:
             self._member.messenger.say_once(f"warning: {warning}")
             self._publisher.warn(warning)

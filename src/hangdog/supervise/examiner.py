@@ -45,18 +45,29 @@ class Examiner:
             glance = self._look(Look())
             forecast = self._life.compute(diagnose, glance, False)
             tracker.note_waits(forecast)
+            if self._is_excused(forecast):
+                return
             log.debug("quiet for %.1f s; one look suggests %s", tracker.quiet_s, words.title(forecast))
             if not (insist and glance.overdue) and not self._is_worth_a_second_look(forecast):
                 return
-            evidence, due = self._with_look_before_abort(self._look_again(glance, stalled=insist)), tracker.due()
+            evidence = self._with_look_before_abort(self._look_again(glance, stalled=insist))
             report = self._life.compute(diagnose, evidence)
             self._check_still_quiet()
+            if self._is_excused(report):
+                return
+            due = tracker.due()
             grade = self._grade(report, due)
             if grade and (due.given_up or tracker.owes_remedies(due) or self._is_new(report, grade)):
                 self._life.enter(State.RESPONDING)
                 self._tell(report, grade)
                 self._end = self._responder.respond(report, evidence, due)
                 self._rest.healing = any(action.kind == "heal" and action.done for action in report.actions)
+
+    def _is_excused(self, report: Report) -> bool:
+        """Whether the job is at work, with no time-out near that would abort it all the same."""
+        self._rest.worked_s = report.worked_s
+        self._tracker.note_work(report.worked_s)
+        return report.worked_s is not None and not (self._tracker.due().near_abort or self._tracker.has_timed_out)
 
     def _grade(self, report: Report, due: Due) -> Grade:
         return grade_of(report, due.overdue and self._options.acts)
@@ -88,7 +99,7 @@ class Examiner:
             both = self._look_again(first)
             evidence = replace(first if living(both) < living(first) else both, overdue=True)
             report = self._life.compute(diagnose, evidence)
-            if report.findings:
+            if report.findings and (report.worked_s is None or report.worked_s > QUIET_AT_STOP_S):
                 self._tell(report, grade_of(report))
                 report.actions.append(Action("kill", True, "the job was asked to end while it was quiet"))
                 self._responder.record(report, evidence)

@@ -113,6 +113,7 @@ class Member:
             else:
                 tracker.heard(entry.quiet_s, entry.limit_s)
                 tracker.tell(entry.told)
+                tracker.note_work(entry.worked_s)
         if entry.headline:
             self.messenger.headline = entry.headline
             if not self.cluster.identity.shares_log:

@@ -19,6 +19,7 @@ from ..collect.job import JobReader
 from ..collect.notes import read_progress
 from ..collect.nvml import GpuWatcher
 from ..collect.probes import probe_folder
+from ..collect.work import WorkMeter
 from ..deadline import is_cancelled
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
@@ -64,6 +65,7 @@ class LocalNode:
         self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
         self._gpu_use = GpuUse(probes)
         self._activity = Activity(probes, self._gpu_use)
+        self._work = WorkMeter(probes)
         self._history = History(name)
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
@@ -142,6 +144,9 @@ class LocalNode:
         self._gpu_use.update(reading.gpus, self.pids, insist)
         return reading
 
+    def watch_work(self, limit_s: float) -> None:
+        self._work.sample(self.pids(), self._activity.life, limit_s)
+
     def someone_sleeps(self) -> bool:
         return self._activity.someone_sleeps(self._job.pid)
 
@@ -161,6 +166,7 @@ class LocalNode:
         snapshot = self._reader.look(pids, thorough=thorough, stalled=stalled, spinning=spinning)
         snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
         self._gpu_use.add_to(snapshot)
+        self._work.add_to(snapshot, self._activity.life)
         for thread in (thread for process in snapshot.processes for thread in process.threads):
             if thread.syscall and thread.syscall.semaphore in self._job.shared_semaphores:
                 thread.syscall.semaphore = None

@@ -11,11 +11,14 @@ LOOKING_SHARE = 1 / 20  # of a long pause, however slow one look is
 
 
 class Quiet:
-    """Progress is a step or a batch in a rank. A sign of life is weaker: it puts off a stall, but not a look."""
+    """Progress is a step or a batch in a rank. A sign of life is weaker: it puts off a stall, but not a look.
+
+    Work is weaker still. It puts off a stall, but the quiet goes on, since a collective's time-out does too.
+    """
 
     def __init__(self, now: float, stall_after_s: float | None) -> None:
         self._stall_after_s = stall_after_s
-        self._progress = self._life = now
+        self._progress = self._life = self.last_work = now
         self._longest_pause = 0.0
         self.last_look = now  # when it began
         self._pauses: deque[float] = deque([0.0], maxlen=15)
@@ -29,7 +32,7 @@ class Quiet:
         self._next_look = now + min(self.usual_pause_s, LONGEST_GAP_S)
 
     def lived(self, when: float) -> None:
-        self._longest_pause = max(self._longest_pause, when - self._life)
+        self._longest_pause = max(self._longest_pause, when - max(self._life, self.last_work))
         self._life = max(self._life, when)
 
     def excuse(self, now: float) -> None:

@@ -62,6 +62,11 @@ class StallTracker:
         return min(self.own_quiet_s, self._now() - self._others_lived)
 
     @property
+    def idle_s(self) -> float:
+        """As `quiet_s`, but only since the last work that a look has found."""
+        return min(self.quiet_s, self._now() - self.quiet.last_work)
+
+    @property
     def limit_s(self) -> float:
         return max(self.own_limit_s, self._others_limit_s)
 
@@ -78,18 +83,20 @@ class StallTracker:
         # An operation that was pending long before the quiet, such as a standing receive, is not what holds the job.
         threatens = left_s > 0 and self._timeout_s > self._survived_s and quiet_s > self._timeout_s / 2
         near = threatens and left_s < max(self._timeout_s * REPORT_SHARE, LEAST_REPORT_S)
-        last_call = threatens and left_s < LAST_CALL_S and self._timeout_s >= LONG_TIMEOUT_S
-        overdue = quiet_s > self.limit_s or last_call
+        idle_s = self.idle_s
+        at_work = idle_s < quiet_s and idle_s <= self.limit_s
+        last_call = threatens and left_s < LAST_CALL_S and self._timeout_s >= LONG_TIMEOUT_S and not at_work
+        overdue = idle_s > self.limit_s or last_call
         gives_up = options.on_hang != "report" and options.give_up_after_s is not None
-        return Due(overdue, near, gives_up and overdue and (last_call or quiet_s > (options.give_up_after_s or 0)))
+        return Due(overdue, near, gives_up and overdue and (last_call or idle_s > (options.give_up_after_s or 0)))
 
     def must_insist(self) -> bool:
         """Whether something is due that needs two looks now, whatever the first one shows."""
         due, told = self.due(), self.told
         if due.given_up or self.owes_remedies(due) or ((due.overdue or due.near_abort) and not told.reports):
             return True
-        looked_since = self._now() - self.quiet.last_look <= self.quiet_s - self.limit_s
-        return told.grade is Grade.LIKELY and self._options.acts and self.quiet_s > self.limit_s and not looked_since
+        looked_since = self._now() - self.quiet.last_look <= self.idle_s - self.limit_s
+        return told.grade is Grade.LIKELY and self._options.acts and self.idle_s > self.limit_s and not looked_since
 
     def owes_remedies(self, due: Due) -> bool:
         return due.near_abort and (self._options.heal or self._options.rescue) and not self.told.remedied
@@ -107,6 +114,13 @@ class StallTracker:
             self._survived_s = max(self._survived_s, self._timeout_s)
         self.waiting, self._others_limit_s, self.last_seen, self._abort_at = {}, 0.0, None, inf
         self.quiet.lived(when)
+
+    def note_work(self, age_s: float | None) -> None:
+        """Takes in a report's `worked_s`. Work ends a stall, but not the threat of a time-out."""
+        if age_s is not None:
+            self.quiet.last_work = max(self.quiet.last_work, self._now() - age_s)
+            if self.quiet.last_work > self._told_at and not (self.due().near_abort or self.has_timed_out):
+                self._recovered(self.quiet.last_work)
 
     def heard(self, quiet_s: float, limit_s: float) -> None:
         """Takes in the figures of the whole job."""

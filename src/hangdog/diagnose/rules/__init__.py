@@ -59,6 +59,7 @@ RULES: dict[str, Rule] = {
     "build-lock": locks.build_lock,
     "prompt": live_ends.prompt,
     "forked-alone": forks.forked_alone,
+    "at-work": live_ends.at_work,
     "running": live_ends.running,
     "blocked-call": live_ends.blocked_call,
     "polling": live_ends.polling,

@@ -7,11 +7,11 @@ from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.events import Prompt
 from ...model.units import duration
-from .. import motion
+from .. import motion, work
 from ..job import Actor
 from ..names import at, doing, place, process_name, thread_name
 from .base import Candidate, Tier, quoting
-from .paths import PathEnd, PathRule
+from .paths import PathEnd, PathRule, candidate_at
 from .scene import Scene, WaitPath
 
 _IO_FIXES = {
@@ -52,6 +52,17 @@ def prompt(path: WaitPath) -> PathEnd | None:
         return None
     summary, fix = _prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
     return PathEnd(Tier.FAULT, path.blame("awaiting-input", summary, ["it is reading standard input"], fix))
+
+
+def at_work(scene: Scene) -> Iterator[Candidate]:
+    """Work that takes so long that the others' time-out is near, or has passed. Otherwise it is not reported at all."""
+    working = work.awaited(scene.job, scene.graph)
+    for paths in scene.paths.values() if working else ():
+        for path in [each for each in paths if each.actor in working][:1]:
+            summary = f"{path.who} is at work{at(path.stack)}, and takes no step meanwhile"
+            fix = "do this work before the job or on every rank, or raise `timeout=` in `init_process_group`."
+            found = path.blame("unknown", summary, [work.SIGNS[working[path.actor].sign]], fix)
+            yield candidate_at(path, PathEnd(Tier.LIKELY, found))
 
 
 def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], fix: str) -> PathEnd:
