@@ -65,7 +65,7 @@ class News:
     """Of one thread's lines. It keeps their words only in memory."""
 
     def __init__(self) -> None:
-        self._kinds: dict[tuple[int | str, ...], _Kind] = {}
+        self._kinds: dict[tuple[int, str], _Kind] = {}
         self._complaints = 0
 
     @property
@@ -81,7 +81,7 @@ class News:
                 self._note(_WORD.findall(plain), [int(n.replace(",", "")) for n in _NUMBER.findall(plain)], now)
 
     def _note(self, words: list[str], numbers: list[int], now: float) -> None:
-        key = (len(numbers), *words)
+        key = (len(numbers), " ".join(words))
         kind = self._kinds.pop(key, None)
         if kind is None:
             kind = _Kind([_Count(each, each) for each in numbers], self._complaints, now if words else None)
