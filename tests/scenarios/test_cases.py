@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support import cases
+from tests.support import cases, stacks
 
 IN_EVERY_RUN = {
     "iter-runner-eval-exception",
@@ -29,4 +29,5 @@ IN_EVERY_RUN = {
 def test_without_ptrace_or_root(case, tmp_path):
     if case.launcher is cases.deepspeed and not find_spec("deepspeed"):
         pytest.skip("needs the dependency group `stacks`")
+    stacks.require(*case.truth.get("needs", ()), offline=case.truth.get("offline", False))
     assert cases.run(case, tmp_path, prefix=cases.UNPRIVILEGED).faults == []

@@ -15,6 +15,7 @@ import msgspec
 
 from hangdog.model.evidence import decode_evidence
 from tests.support.jobs import Job, deepspeed, hangdog, script_command, torchrun, watched
+from tests.support.stacks import OFFLINE, private_home
 
 CASES = Path(__file__).parent.parent / "cases"
 RECORDED = CASES.parent / "diagnose" / "recorded"
@@ -99,6 +100,8 @@ class Outcome:
 
 def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
     flags = ["--stall-after", f"{stall_after_s}s", "--on-hang", "kill"]
+    if case.truth.get("offline"):
+        options |= {"prefix": (*OFFLINE, *options.get("prefix", ())), "env": private_home(folder)}
     with watched(folder, case.source, *flags, ranks=case.ranks, launcher=case.launcher, **options) as job:
         if case.healthy:
             wait_until(job, lambda: False, HEALTHY_WITHIN_S)
@@ -128,7 +131,8 @@ def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
 
 def attach(case, folder, python=sys.executable):
     """Start the job without hangdog, and attach some time after its fault."""
-    with Job(folder, script_command(folder, case.source, case.ranks, python, case.launcher)) as job:
+    prefix, env = (OFFLINE, private_home(folder)) if case.truth.get("offline") else ((), None)
+    with Job(folder, [*prefix, *script_command(folder, case.source, case.ranks, python, case.launcher)], env) as job:
         if not case.healthy and not wait_until(job, (folder / "onset").exists, ONSET_WITHIN_S):
             return Outcome(["the fault never came"])
         wait_until(job, lambda: False, ATTACH_AFTER_S)

@@ -64,7 +64,8 @@ class Activity:
         """Whether a main thread has slept since the last call, or its GPU spins. If not, no look could be a proof."""
         pages = self.trainers or [page for page in self._probes.pages.values() if "fork" not in page.notes]
         pids = [page.pid for page in pages] or [top]
-        mains = (procfs.read_thread(pid, pid) for pid in pids)
+        training = [(page.pid, tid) for page in pages for tid in page.notes.get("trainers", ()) if tid != page.pid]
+        mains = (procfs.read_thread(pid, tid) for pid, tid in (*((pid, pid) for pid in pids), *training))
         before = self._sleepers
         self._sleepers = {
             main.tid: main.switches
@@ -98,12 +99,13 @@ class Activity:
         ages = []
         before, self._issued = self._issued, {}
         for process in snapshot.processes:
-            ident = process.main.ident if process.main else None
+            tids = (process.pid, *(process.progress.trainers if process.progress else ()))
+            idents = {None, *(thread.ident for thread in process.threads if thread.tid in tids)}
             for group in process.memberships:
                 ages += [
                     each.age_s
                     for each in group.finished
-                    if each.thread in (ident, None) and each.age_s is not None and not each.timed_out
+                    if each.thread in idents and each.age_s is not None and not each.timed_out
                 ]
                 if not group.recorded:
                     key = (process.pid, group.group)

@@ -116,6 +116,7 @@ def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
         patience_s=notes.get("patience_s"),
         resumed_at=notes.get("resumed_at", 0),
         checkpoint_step=notes.get("checkpoint_step"),
+        trainers=tuple(notes.get("trainers", ())),
     )
 
 

@@ -116,7 +116,8 @@ def _is_idle(job: JobIndex, process: Process) -> bool:
 def _bare(job: JobIndex, process: Process) -> Process:
     if process.rank is None:
         return process
-    busy = [a.thread for a in job.actors(process)[1:] if a.thread.state == "R" or not (a.is_inert or is_parked(a))]
+    side = (each for each in job.actors(process) if not each.is_first)
+    busy = [each.thread for each in side if each.thread.state == "R" or not (each.is_inert or is_parked(each))]
     # Gloo's threads are read only for whether any of them moves bytes.
     gloo = [thread for thread in process.threads if "gloo" in thread.name and thread.tid != process.pid]
     moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in gloo)) for first in gloo[:1]]

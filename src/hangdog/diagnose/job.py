@@ -12,6 +12,7 @@ from ..model.events import Step
 from ..model.evidence import Evidence, Snapshot
 from ..model.processes import Descriptor, Process
 from ..model.threads import Thread
+from .trainer import stand_in
 
 Key = tuple[str, int | None]
 _NO_SOURCE = Source("")
@@ -25,6 +26,7 @@ class Actor:
     process: Process
     thread: Thread
     role: Role | None = None
+    leads: bool | None = None  # None: it does if it is the first thread
 
     @property
     def is_inert(self) -> bool:
@@ -33,6 +35,12 @@ class Actor:
 
     @property
     def is_main(self) -> bool:
+        """Whether it does its process's work. That is the first thread, unless it has left the training to another."""
+        return self.is_first if self.leads is None else self.leads
+
+    @property
+    def is_first(self) -> bool:
+        """Whether the program began on it. Signal handlers run there, and the process ends when it returns."""
         return self.thread.tid == self.process.pid
 
 
@@ -48,7 +56,12 @@ class JobIndex:
         """Its threads, the main one first. One of which nothing is known still has a main thread."""
         if id(process) not in self._actors:
             threads = [process.main or Thread(process.pid), *(t for t in process.threads if t.tid != process.pid)]
-            self._actors[id(process)] = [Actor(process, thread, role_of(process, thread)) for thread in threads]
+            actors = [Actor(process, thread, role_of(process, thread)) for thread in threads]
+            if lead := stand_in(process):
+                for actor in actors:
+                    actor.leads = actor.thread is lead
+                actors.sort(key=lambda actor: not actor.leads)
+            self._actors[id(process)] = actors
         return self._actors[id(process)]
 
     def main(self, process: Process) -> Actor:
@@ -125,19 +138,24 @@ class JobIndex:
     def roots(self) -> list[Actor]:
         """The main threads that the job cannot go on without."""
         living = [process for process in self.now.processes if not process.exit]
-        chosen = [process for process in living if process.rank is not None]
-        if not chosen:
-            training = [
-                p for p in living if p.progress and (p.progress.steps or p.progress.batches or p.progress.marks)
-            ]
-            # A parent may give up on a child that trains, so the parent is the root.
-            tops = ([p, *(a for a in self.ancestors(p) if a.probe != "absent" and not a.exit)][-1] for p in training)
-            chosen = list({id(top): top for top in tops}.values())
-        if not chosen:
-            orphans = [p for p in living if not (parent := self.parent(p)) or parent.exit]
-            first_on_each_node = {p.node: p for p in reversed(orphans)}
-            chosen = orphans if self.evidence.is_partial else list(first_on_each_node.values())[::-1]
-        return [self.main(process) for process in chosen]
+        ranked = [process for process in living if process.rank is not None]
+        return [self.main(process) for process in ranked or self._above_trainers(living) or self._outermost(living)]
+
+    def _above_trainers(self, living: list[Process]) -> list[Process]:
+        """The topmost Python above each process that has made progress, since a parent may give up on its child."""
+        tops = {}
+        for process in living:
+            if (counts := process.progress) and (counts.steps or counts.batches or counts.marks):
+                above = (each for each in self.ancestors(process) if each.probe != "absent" and not each.exit)
+                top = [process, *above][-1]
+                tops[id(top)] = top
+        return list(tops.values())
+
+    def _outermost(self, living: list[Process]) -> list[Process]:
+        """The first process on each node; in a log, all that have no parent."""
+        orphans = [each for each in living if not (parent := self.parent(each)) or parent.exit]
+        first_on_each_node = {each.node: each for each in reversed(orphans)}
+        return orphans if self.evidence.is_partial else list(first_on_each_node.values())[::-1]
 
     @cached_property
     def _children(self) -> dict[Key, list[Process]]:

@@ -25,6 +25,7 @@ from . import (
     nccl,
     nvidia,
     openmp,
+    pools,
     storage,
     torch_core,
     torch_data,
@@ -38,6 +39,7 @@ from .paths import installed_path, is_standard, module_path, package_of
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate, megatron, deepspeed),
+    pools,
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)

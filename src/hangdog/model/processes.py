@@ -61,6 +61,7 @@ class Progress(Record):
     patience_s: float | None = None
     resumed_at: int = 0  # steps that were finished before this process began, where a remedy has worked that out
     checkpoint_step: int | None = None  # from the start of training: when it last saved its weights itself
+    trainers: tuple[int, ...] = ()  # the tids of the first few threads that took optimizer steps
 
     @property
     def current_phase(self) -> str | None:

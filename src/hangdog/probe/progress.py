@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import _weakref
 import sys
 import time
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FETCH = "torch.utils.data._utils.fetch"
+MOST_TRAINERS = 8
 STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"  # its `__iter__` does not call DataLoader's
 
 
@@ -29,6 +31,11 @@ class _Tracked:
         self.begun = 0.0
 
 
+class _OfThread(_thread._local):
+    has_stepped = False
+
+
+_this_thread = _OfThread()
 _tracked: list[_Tracked] = []
 _seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # id of each living loader: a weak reference, and what we know
 
@@ -40,6 +47,7 @@ def install() -> None:
     hooks.after_import("torch.serialization", lambda module: hooks.observe(module, "_save", after=_count_save))
     hooks.after_import(FETCH, lambda module: hooks.observe(module._BaseDatasetFetcher, "__init__", _worker_ready))
     never_compile(_count_step.__code__)
+    never_compile(_note_trainer.__code__)
 
 
 def never_compile(code: CodeType) -> None:
@@ -49,6 +57,7 @@ def never_compile(code: CodeType) -> None:
 
 def forget() -> None:
     _tracked.clear()
+    _this_thread.has_stepped = False
 
 
 def mark() -> None:
@@ -57,6 +66,15 @@ def mark() -> None:
 
 def _count_step(optimizer: object, args: object, kwargs: object) -> None:
     page.counters[STEPS] += 1
+    if not _this_thread.has_stepped:
+        hooks.quietly(_note_trainer)
+
+
+def _note_trainer() -> None:
+    _this_thread.has_stepped = True
+    known = page.notes.get("trainers", ())
+    if len(known) < MOST_TRAINERS:
+        page.note(trainers=[*known, _thread.get_native_id()])
 
 
 def _count_save(*_: object) -> None:

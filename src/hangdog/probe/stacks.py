@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 DEEPEST = 120
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+_PICKLED = "<dynamic-code>"  # cloudpickle's name for a function's file; the function's globals keep the real one
 _OPTIMIZED = 1  # CO_OPTIMIZED: a function, whose f_locals is a copy
 
 
@@ -45,7 +46,10 @@ def walk(frame: FrameType | None) -> list[FrameType]:
 
 def place(frame: FrameType, line: int | None = None) -> tuple[str, int, str]:
     code = frame.f_code
-    return text(code.co_filename), line or frame.f_lineno or 0, text(code.co_name)
+    file = code.co_filename
+    if file == _PICKLED:
+        file = frame.f_globals.get("__file__") or file
+    return text(file), line or frame.f_lineno or 0, text(code.co_name)
 
 
 def capture(frame: FrameType | None) -> Stack:

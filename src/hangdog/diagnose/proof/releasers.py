@@ -76,7 +76,7 @@ class Releasers:
             return Could.UNKNOWN  # just by ending, or by closing a file
         if thread.native:
             return self._of_native(actor, need)
-        runs_the_program = actor.is_main and not process.multiprocessing
+        runs_the_program = (actor.is_main or actor.is_first) and not process.multiprocessing
         if need.any_code or (runs_the_program and need is not INTERRUPT):
             return Could.UNKNOWN
         if need is COMMUNICATE and any(thread.ident in each.issuers for each in process.memberships):

@@ -132,6 +132,8 @@ def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answe
         for actor in () if process.exit else job.actors(process):
             if actor.role is Role.LAUNCHER:
                 yield actor, _of_launcher(job, process)
+            elif actor.is_first and not (actor.is_main or actor.is_inert):  # the process ends when it returns
+                yield actor, Could.UNKNOWN
             elif not actor.is_main:
                 yield actor, releasers.could(actor, INTERRUPT)
             elif actor in roots or is_loader_worker(process):

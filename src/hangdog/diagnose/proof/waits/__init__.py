@@ -35,10 +35,8 @@ def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (
             _add_signals(job, actor, wait)
             if trackers := releasers.trackers_called(actor):
                 wait.possible_releasers = [*wait.possible_releasers, *trackers]
-        if wait.may_move_because and actor.is_main and actor.thread.state == "S" and not actor.thread.stack:
-            # With no stack to read, they are the best guess at what it waits for.
-            stopped = [main for main in _children(job, actor) if main.thread.state == "T"]
-            wait.possible_releasers = [*wait.possible_releasers, *stopped]
+        if wait.may_move_because and (watched := children.polled(job, actor, wait)):
+            wait.possible_releasers = [*wait.possible_releasers, *watched]
         return wait
 
     return Graph([*job.roots, *also], wait_of)
@@ -70,8 +68,8 @@ def _add_signals(job: JobIndex, actor: Actor, wait: Wait) -> None:
         return
     if process.alarm is None:
         wait.assume(Assumption.UNSEEN_SIGNALS)
-    if actor.is_main and process.handles_children:
+    if actor.is_first and process.handles_children:
         wait.possible_releasers = [*wait.possible_releasers, *_children(job, actor)]
-    elif actor.is_main and process.handles_children is None:
+    elif actor.is_first and process.handles_children is None:
         for child in _children(job, actor):
             wait.assume(Assumption.UNSEEN_SIGNALS, child)

@@ -1,41 +1,84 @@
-"""Waits for child processes, and launchers, which only relay."""
+"""Waits for child processes: by a call that blocks, by polling, and in a launcher, which only relays."""
 
-from ....libraries import cpython, launchers, library_top, torch_core
+from ....libraries import cpython, launchers, library_top, pools, torch_core, users
 from ....libraries.base import Role
 from ....model.processes import Process
 from ....model.threads import Child
 from ...job import Actor, JobIndex
 from ..graph import Blocked, Wait
 
+_AN_END = "a process to end"
+
 
 def read(job: JobIndex, actor: Actor) -> Wait | None:
-    thread, call = actor.thread, actor.thread.syscall
+    return _in_a_library(job, actor) or _in_a_call(job, actor)
+
+
+def _in_a_library(job: JobIndex, actor: Actor) -> Wait | None:
+    thread, inside = actor.thread, library_top(actor.thread.stack)
     children = job.children(actor.process)
     if actor.role is Role.LAUNCHER:
         return _for_any(_mains(job, children), "its workers")
     if launchers.AWAITS_NODES.on(thread.stack):
         return Wait("child", "the other nodes", may_move_because="a node could still join")
-    if cpython.FORK_SERVER.on(library_top(thread.stack)[:2]):
+    if cpython.FORK_SERVER.on(inside[:2]):
         # It tells its client when one of the processes that it forked has ended.
         parent = job.parent(actor.process)
         forked = [each for each in job.children(parent) if each.multiprocessing] if parent else []
         return Blocked("child", "the processes that it forked", possible_releasers=_mains(job, forked))
-    if call and call.kind == "poll" and torch_core.SPAWN_JOIN.on(library_top(thread.stack)):
-        spawned = [each for each in children if each.multiprocessing or each.rank is not None]
-        return _for_any(_mains(job, spawned), "a process to end")
-    told = thread.subject(Child)
-    if thread.state == "R" or not (told or (call and call.kind == "wait")):
+    if thread.syscall and thread.syscall.kind == "poll" and torch_core.SPAWN_JOIN.on(inside):
+        return _for_any(_mains(job, [each for each in children if each.multiprocessing or each.rank is not None]))
+    if pools.polls_workers(inside) and (busy := _at_work(job, actor.process)):
+        return Wait("child", "its workers", busy, may_move_because="it polls them, and may have a time limit")
+    return None
+
+
+def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
+    told, call = actor.thread.subject(Child), actor.thread.syscall
+    if actor.thread.state == "R" or not (told or (call and call.kind == "wait")):
         return None
-    if (pid := told.pid if told else call.child if call else None) is not None:
+    if (pid := told.pid if told else call and call.child) is not None:
         child = job.processes.get((actor.process.node, pid))
-        return _for_any(_mains(job, [child] if child else []), "a process to end")
-    mains = _mains(job, children)
-    if actor.role is Role.SHELL:  # the `tee` in a pipeline, say, which lasts as long as the command before it
-        mains = [main for main in mains if main.role is not Role.UTILITY] or mains
-    return _for_any(mains, "a process to end")
+        return _for_any(_mains(job, [child] if child else []))
+    return _for_any(_not_just_utilities(job, actor))
 
 
-def _for_any(mains: list[Actor], what: str) -> Wait:
+def _not_just_utilities(job: JobIndex, parent: Actor) -> list[Actor]:
+    """Its children, but for the `tee` in a shell's pipeline, say, which lasts as long as the command before it."""
+    mains = _mains(job, job.children(parent.process))
+    return [main for main in mains if parent.role is not Role.SHELL or main.role is not Role.UTILITY] or mains
+
+
+def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
+    """The best guess at whom a thread that may move is watching, so that the search for a cause can go on."""
+    process, thread = actor.process, actor.thread
+    if not actor.is_first or thread.state != "S":
+        return []
+    if not actor.is_main:
+        return [main for main in [job.main(process)] if main not in wait.owners]
+    stopped = [main for main in _mains(job, job.children(process)) if main.thread.state == "T" and not thread.stack]
+    counts = process.progress
+    trains = process.rank is not None or (counts and (counts.steps or counts.batches))
+    if trains or wait.owners or wait.kind not in ("sleep", "unknown", "signal") or job.evidence.is_partial:
+        return stopped
+    return stopped or _at_work(job, process)
+
+
+def _at_work(job: JobIndex, parent: Process) -> list[Actor]:
+    """Its children that run the job's code, or that stand above a process which does."""
+
+    def works(process: Process) -> bool:
+        main = job.main(process)
+        return not (process.exit or main.is_inert) and bool(users(main.thread.stack)) and not _awaits_a_task(main)
+
+    return _mains(job, [child for child in job.children(parent) if any(map(works, (child, *job.descendants(child))))])
+
+
+def _awaits_a_task(main: Actor) -> bool:
+    return cpython.is_idle_pool_worker(main.thread.stack) or pools.is_idle_worker(main.thread.stack)
+
+
+def _for_any(mains: list[Actor], what: str = _AN_END) -> Wait:
     return Blocked("child", what, mains, may_move_because=None if mains else "the process has just ended")
 
 

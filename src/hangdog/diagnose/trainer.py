@@ -1,0 +1,30 @@
+"""Which thread of a process trains, where that is not the one that the program began on."""
+
+from ..libraries import users
+from ..model.processes import Process
+from ..model.threads import Fetch, Joined, Signal, Thread
+
+
+def stand_in(process: Process) -> Thread | None:
+    """The one side thread that trains while the first only waits or polls. None if there is no such thread."""
+    first = process.main
+    trainers = _trainers(process)
+    if first is None or first.tid in trainers or not _only_attends(first):
+        return None
+    at_work = [thread for thread in process.threads if thread.tid in trainers and users(thread.stack)]
+    return at_work[0] if len(at_work) == 1 else None
+
+
+def _trainers(process: Process) -> set[int]:
+    """The tids of the threads that have taken steps or, before the first step, issued collectives."""
+    if process.progress and process.progress.steps:
+        return set(process.progress.trainers)
+    issuers = {ident for membership in process.memberships for ident in membership.issuers}
+    waiting = (each for each in process.memberships if each.pending)
+    return {thread.tid for thread in process.threads if thread.ident in issuers} if any(waiting) else set()
+
+
+def _only_attends(thread: Thread) -> bool:
+    if thread.subject(Joined) or thread.subject(Signal):
+        return True
+    return thread.syscall is not None and thread.syscall.kind in ("sleep", "poll") and not thread.subject(Fetch)

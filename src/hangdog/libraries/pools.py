@@ -1,0 +1,28 @@
+"""Libraries that run the job's functions in other processes, and poll for the results: joblib and submitit."""
+
+from itertools import pairwise
+
+from ..model.base import Stack
+from .base import Code, Library
+
+_POLLING = (
+    Code("joblib/parallel.py", "_retrieve", "retrieve"),
+    Code("submitit/core/core.py", "wait"),
+    Code("submitit/helpers.py", "as_completed", "monitor_jobs"),
+)
+_WORKER_LOOPS = (
+    Code("joblib/externals/loky/process_executor.py", "_process_worker", twin="loky/process_executor.py"),
+    Code("concurrent/futures/process.py", "_process_worker"),
+)
+
+
+def polls_workers(inside: Stack) -> bool:
+    return any(code.on(inside) for code in _POLLING)
+
+
+def is_idle_worker(stack: Stack) -> bool:
+    """Whether this is the main thread of an executor's worker that waits for a task."""
+    return any(inner.function == "get" and outer in loop for inner, outer in pairwise(stack) for loop in _WORKER_LOOPS)
+
+
+LIBRARY = Library(name="a pool", checked="joblib 1.6 and submitit 1.5", packages=("joblib", "loky", "submitit"))
