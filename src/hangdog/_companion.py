@@ -62,4 +62,5 @@ def _start_probe(boot: str) -> None:
     finally:
         sys.path.remove(boot)
     vars(sys.modules["_hangdog.probe.look"])["main_ident"] = threading.main_thread().ident  # we may be on another
+    os.environ["HANGDOG_PROBE"] = boot
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))

@@ -1,8 +1,11 @@
 """The probe gets into every Python that it can, stays out of the way, and is inert everywhere else."""
 
+import shutil
 import subprocess
 import sys
 import textwrap
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -89,10 +92,34 @@ def test_a_job_without_a_probe_is_watched_from_proc_and_the_report_says_so(tmp_p
         assert "No probe reported" in job.wait_for_report("hung")["unseen"][0]
 
 
+def test_the_probe_gets_past_a_launch_script_that_overwrites_pythonpath(probes, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')\n")
+    venv.create(tmp_path / "venv")
+    shutil.copy(Path(__file__).parents[2] / "src/hangdog.pth", next(tmp_path.glob("venv/lib/*/site-packages")))
+    source = f"{PROBED}; import sys; print([each for each in sys.path if 'hangdog-probe' in each])"
+    done = run(probes, ["sh", "-c", f'PYTHONPATH={tmp_path} exec {tmp_path}/venv/bin/python -c "{source}"'])
+    assert (done.stdout, done.stderr) == ("theirs\nTrue\n[]\n", "")
+
+
+def test_where_it_cannot_that_is_said_at_the_start_and_first_in_a_report_with_a_line_that_works(probes, tmp_path):
+    without_hangdog = sys._base_executable
+    script = f"export PYTHONPATH=$PWD; {without_hangdog} -c 'import time; time.sleep(600)'"
+    with Job(tmp_path, [HANGDOG, "run", "--dir", "watch", "--stall-after", "5s", "--", "sh", "-c", script]) as job:
+        job.wait_for_output("warning: No probe reported")
+        report = job.wait_for_report("stalled")
+        job.wait_for_output("hangdog: stalled")
+        assert job.stderr.partition("hangdog: stalled")[2].splitlines()[1].startswith("unseen: No probe reported")
+    assert report["unseen"][0] == report["blind"]
+    line = report["blind"].split("`")[1]
+    done = run(probes, ["sh", "-c", f'export PYTHONPATH=$PWD; {line}; {without_hangdog} -c "{PROBED}"'])
+    assert done.stdout == "True\n"
+
+
 def test_a_working_job_without_a_probe_is_not_accused(tmp_path):
     source = "import time\nend = time.monotonic() + 8\nwhile time.monotonic() < end: pass"
     done = hangdog("run", "--stall-after", "4s", "--", sys.executable, "-I", "-c", source, cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
+    (warning,) = done.stderr.splitlines()
+    assert done.returncode == 0 and "as it was started with -I" in warning
 
 
 @every_python

@@ -15,7 +15,7 @@ from tests.support.terminal import TerminalJob
 SURROUNDINGS = """
     import gc, json, os, signal, sys, threading
 
-    ours = ("PYTHONPATH", "HANGDOG_ATTEMPT", "TORCH_", "NCCL_", "TEST_JOB", "MASTER_PORT")
+    ours = ("PYTHONPATH", "HANGDOG_ATTEMPT", "HANGDOG_PROBE", "TORCH_", "NCCL_", "TEST_JOB", "MASTER_PORT")
     json.dump({
         "argv": sys.argv,
         "path": sys.path,

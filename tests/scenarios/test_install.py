@@ -17,6 +17,7 @@ def test_installed_from(tmp_path, origin):
         wanted = next(tmp_path.glob("*.whl"))
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "--quiet", wanted], check=True)
+    assert list(tmp_path.glob("venv/lib/*/site-packages/hangdog.pth"))
     done = subprocess.run([tmp_path / "venv/bin/hangdog", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0
     assert "hangdog: hung [worker-died]" in done.stderr

@@ -19,6 +19,7 @@ import psutil
 from ..probe import wire
 
 BOOT = "boot"
+PROBE_VARIABLE = "HANGDOG_PROBE"  # the same folder as on PYTHONPATH, for `hangdog.pth`
 LONGEST_NOTES = 1 << 20
 FAILED_KEPT, FINISHED_KEPT = 48, 8
 MOST_PIDS = 1 << 22
@@ -263,5 +264,6 @@ def _copy_probe(boot: Path, remedies: Sequence[str]) -> None:
 
 def injecting(probes: Probes, environment: Mapping[str, str]) -> dict[str, str]:
     """The environment in which every Python process starts the probe."""
-    entries = [str(probes.folder / BOOT), environment.get("PYTHONPATH", "")]
-    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, entries))}
+    boot = str(probes.folder / BOOT)
+    path = os.pathsep.join(filter(None, (boot, environment.get("PYTHONPATH"))))
+    return {**environment, "PYTHONPATH": path, PROBE_VARIABLE: boot}

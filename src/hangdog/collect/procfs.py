@@ -201,6 +201,11 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
+def name_of(pid: int) -> str:
+    """As in `Process.name`."""
+    return _name(f"/proc/{pid}", "")
+
+
 def _name(folder: str, comm: str) -> str:
     """The program and its script. Arguments can hold secrets."""
     words = [os.path.basename(word) for word in (read(f"{folder}/cmdline") or "").split("\0")[:4]]

@@ -86,6 +86,8 @@ def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:
     if seems_stopped and not scene.proved and motion.is_brief(job):
         report.verdict = "inconclusive" if report.findings[0].cause == "unknown" else report.verdict
         report.unseen.append(motion.BRIEFLY.format(job.now.time - evidence.snapshots[0].time))
+    if blind := overview.blind_spot(job, report):
+        report.blind, report.unseen = blind, [blind, *report.unseen]
     report.positions = overview.positions(job, graph, report.findings[0] if report.findings else None)
     report.stacks = overview.merged_stacks(job, graph) if two_looks else []
 

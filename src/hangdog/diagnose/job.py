@@ -145,7 +145,7 @@ class JobIndex:
         """The topmost Python above each process that has made progress, since a parent may give up on its child."""
         tops = {}
         for process in living:
-            if (counts := process.progress) and (counts.steps or counts.batches or counts.marks):
+            if process.progress and process.progress.count:
                 above = (each for each in self.ancestors(process) if each.probe != "absent" and not each.exit)
                 top = [process, *above][-1]
                 tops[id(top)] = top

@@ -7,7 +7,7 @@ from ..libraries import users
 from ..model.base import Stack
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
-from ..model.report import Finding, MergedStack, Position
+from ..model.report import Finding, MergedStack, Position, Report
 from .job import Actor, JobIndex
 from .names import ending_text, location, process_name, ranks_name, thread_name
 from .proof.graph import Graph, Wait
@@ -17,6 +17,9 @@ MOST_POSITIONS = 12
 MOST_ON_THE_CHAIN = 4
 MOST_STACKS = 40
 MOST_PROCESSES_NAMED = 3
+NO_PROGRESS_SEEN = (
+    "No step or batch of this job has been seen, so it may be at work: call `hangdog.progress()` in its loop."
+)
 
 
 def _activity(wait: Wait) -> str:
@@ -101,6 +104,17 @@ def _who(job: JobIndex, actors: list[Actor]) -> str:
     return names + (f" and {len(actors) - len(named)} more" if len(actors) > len(named) else "")
 
 
+def blind_spot(job: JobIndex, report: Report) -> str:
+    """What the reader must know before the verdict: that a part of the job, or all its progress, is not seen."""
+    processes = job.now.processes
+    if told := next((process.blind_spot for process in processes if process.blind_spot), ""):
+        return told
+    counted = any(each.progress and each.progress.count for each in processes)
+    is_a_guess = report.verdict == "stalled" and not (report.likely_hung or report.way_out or job.evidence.is_glance)
+    may_be_work = bool(report.findings) and report.findings[0].cause in ("busy-loop", "unknown")
+    return NO_PROGRESS_SEEN if is_a_guess and may_be_work and not counted else ""
+
+
 def unseen(job: JobIndex, graph: Graph) -> list[str]:
     notes = list(job.now.gaps)
     if job.now.silent_nodes:
@@ -113,7 +127,7 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         "silent": "The probe in {} did not answer, so its other threads and lock holders were not seen.",
     }
     for state, reason in reasons.items() if not job.evidence.is_partial else ():
-        if lacking := [process for process in involved if process.probe == state]:
+        if lacking := [process for process in involved if process.probe == state and not process.blind_spot]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             notes.append(reason.format(f"{process_name(job, lacking[0])} ({lacking[0].name}){more}"))
     return notes

@@ -64,6 +64,10 @@ class Progress(Record):
     trainers: tuple[int, ...] = ()  # the tids of the first few threads that took optimizer steps
 
     @property
+    def count(self) -> int:
+        return self.steps + self.batches + self.marks
+
+    @property
     def current_phase(self) -> str | None:
         """The declared one, or else what the loader that was begun last is for."""
         latest = self.loaders[-1] if self.loaders else None
@@ -141,6 +145,7 @@ class Process(Record):
     exit: Exit | None = None
     seen: float = 0.0  # in a log: where its threads are shown, as in `Event.time`
     quotes: tuple[Quote, ...] = ()
+    blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out
 
     @property

@@ -121,5 +121,6 @@ class Report(msgspec.Struct):
     likely_hung: bool = False  # of a stall: it would be `hung` but for a search or a measurement that can err
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first
+    blind: str = ""  # the first of `unseen`, where that is a whole part of the job or its progress; it is told first
     checkpoint_step: int | None = None  # the last at which this attempt was seen to save its weights itself
     worked_s: float | None = None  # how long ago a thread that the job waits for showed work, if within the stall limit

@@ -22,6 +22,8 @@ def render(report: Report) -> str:
     finding = report.findings[0] if report.findings else Finding("unknown", "")
     cause = f" `{finding.cause}`" if report.findings else ""
     blocks = [f"### hangdog: {words.verdict(report)}{cause}", _prose(words.summary(report))]
+    if report.blind:
+        blocks.insert(1, f"**Unseen:** {_prose(report.blind)}")
     if timing := words.timing(report):
         blocks.append(f"Reported {timing}.")
     if at := finding.diverged_at:
@@ -37,7 +39,7 @@ def render(report: Report) -> str:
     blocks += _section("From the logs", finding.quotes, lambda q: f"{_code(f'{q.file}:{q.line}')} {_code(q.text)}")
     blocks += _section("Actions", report.actions, lambda action: _prose(f"{words.outcome(action)}: {action.text}"))
     blocks += _section("Taken for granted", words.assumptions(report), _prose)
-    blocks += _section("Could not be seen", report.unseen, _prose)
+    blocks += _section("Could not be seen", words.other_unseen(report), _prose)
     blocks += _section("Also found", report.findings[1:], lambda other: f"`{other.cause}` {_prose(other.summary)}")
     if report.stacks:
         blocks.append(_stacks(report.stacks, LONGEST_ISSUE - sum(map(len, blocks))))

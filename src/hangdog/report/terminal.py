@@ -80,6 +80,8 @@ class _Screen:
     def head(self) -> Iterator[Text]:
         verdict = styled(f"hangdog: {words.title(self.report)}", STYLES.get(words.verdict(self.report), "bold"))
         yield from paragraph(styled(""), verdict + styled(f"  {words.timing(self.report)}"), self.width)
+        if self.report.blind:
+            yield from self.listed("unseen: ", [self.report.blind], lambda text: self.text(text, scale=2))
         yield from paragraph(styled(""), self.text(words.summary(self.report), "bold", scale=4), self.width)
 
     def divergence(self) -> Iterator[Text]:
@@ -137,7 +139,7 @@ class _Screen:
         for action in report.actions[-self.items :]:  # the latest say what has become of the job
             yield from self.listed(f"{words.outcome(action)[:20]}: ", [action.text], self.text)
         yield from self.listed("assumed: ", words.doubts(report), self.text, brief)
-        yield from self.listed("unseen: ", report.unseen, self.text, brief)
+        yield from self.listed("unseen: ", words.other_unseen(report), self.text, brief)
         yield from self.listed("also: ", report.findings[1:], self.aside)
 
     def aside(self, finding: Finding) -> Text:

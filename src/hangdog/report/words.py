@@ -70,6 +70,11 @@ def summary(report: Report) -> str:
     return report.findings[0].summary if report.findings else meaning(report)
 
 
+def other_unseen(report: Report) -> list[str]:
+    """What could not be seen, less the blind spot that is told first."""
+    return [each for each in report.unseen if each != report.blind]
+
+
 def timing(report: Report) -> str:
     """`3 s after the last step (step 45)`, or as much of that as is known."""
     if report.quiet_s is None:

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..collect import answers, cgroup, nccl_ras, procfs
+from ..collect import answers, cgroup, nccl_ras, procfs, unprobed
 from ..collect.activity import Activity
 from ..collect.gpu_use import GpuUse
 from ..collect.groups import RecorderCheck
@@ -72,6 +72,7 @@ class LocalNode:
         self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
         self._progress_sampled = self._heals_asked = 0
         self._heals_seen = 0.0
+        self._blind_reasons: set[str] = set()
         memory = cgroup.memory(os.getpid())
         self._oom_kills_before = memory.oom_kills if memory else None
 
@@ -101,10 +102,17 @@ class LocalNode:
                 books.works_unseen = not activity.life and activity.works_unseen(self.pids())
             books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
             books.warnings = self._health.warnings(activity.trainers) if activity.life else []
-            books.warnings += self._recorder_check.warnings() if sample else []
+            books.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
         except Exception:  # a fault in the book-keeping must not keep a hang from being examined
             log.exception("the book-keeping failed")
         return pulse, books
+
+    def _new_blind_spots(self) -> list[str]:
+        """One warning for each reason. A process that began before `watch()` is known to have no probe."""
+        found = dict(unprobed.blind_spots(self.probes, self.pids()).values()) if self._job.command else {}
+        new = [told for reason, told in found.items() if reason not in self._blind_reasons]
+        self._blind_reasons.update(found)
+        return new
 
     def _sample(self) -> None:
         trainers = self._activity.trainers
@@ -167,6 +175,8 @@ class LocalNode:
         snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
         self._gpu_use.add_to(snapshot)
         self._work.add_to(snapshot, self._activity.life)
+        if self._job.command:
+            unprobed.add_to(snapshot, self.probes)
         for thread in (thread for process in snapshot.processes for thread in process.threads):
             if thread.syscall and thread.syscall.semaphore in self._job.shared_semaphores:
                 thread.syscall.semaphore = None
