@@ -37,7 +37,7 @@ def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
     told, call = actor.thread.subject(Child), actor.thread.syscall
     if actor.thread.state == "R" or not (told or (call and call.kind == "wait")):
         return None
-    if (pid := told.pid if told else call and call.child) is not None:
+    if (pid := told.pid if told else call.child if call else None) is not None:
         child = job.processes.get((actor.process.node, pid))
         return _for_any(_mains(job, [child] if child else []))
     return _for_any(_not_just_utilities(job, actor))
