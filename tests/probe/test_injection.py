@@ -118,7 +118,7 @@ def test_where_it_cannot_that_is_said_at_the_start_and_first_in_a_report_with_a_
 def test_a_working_job_without_a_probe_is_not_accused(tmp_path):
     source = "import time\nend = time.monotonic() + 8\nwhile time.monotonic() < end: pass"
     done = hangdog("run", "--stall-after", "4s", "--", sys.executable, "-I", "-c", source, cwd=tmp_path)
-    (warning,) = done.stderr.splitlines()
+    (warning,) = done.stderr.strip().splitlines()
     assert done.returncode == 0 and "as it was started with -I" in warning
 
 
