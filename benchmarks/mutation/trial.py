@@ -1,0 +1,141 @@
+"""Runs one mutant, and keeps what hangdog said of it."""
+
+import json
+import shutil
+import time
+
+import msgspec
+
+from hangdog.collect.attached import observe
+from hangdog.diagnose import diagnose
+from hangdog.model.evidence import decode_evidence
+from tests.support.jobs import HANGDOG, Job, hangdog
+
+from .catalogue import ENVIRONMENT, PROGRAMS, SCRIPT
+from .mutator import Mutant
+from .outcome import RESTING_S, Motion, outcome_of
+
+STALL_AFTER_S = 10
+REPORT_WITHIN_S = 30  # after the job is known to hang
+STAYS_PUT_S = 10  # after hangdog's last word
+WATCH_S = 3  # the default of `attach`
+TICK_S = 0.5
+RECORD = "mutant.json"
+
+
+class Trial(msgspec.Struct):
+    mutant: Mutant
+    outcome: str  # finished, crashed or hung
+    attached: bool
+    looks: list[str]  # the folders that hold evidence.json and report.json, in order
+    seconds: float | None = None  # that the last `attach` took
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Turn:
+    """A mutant's claim on one of the `cores`, a semaphore. One that rests gives it up, so holding it costs no time."""
+
+    def __init__(self, cores, cancelled):
+        self.cores, self.cancelled, self.held = cores, cancelled, False
+
+    def __enter__(self):
+        while not self.cores.acquire(blocking=False):
+            self.pause()
+        self.held = True
+        return self
+
+    def __exit__(self, *_):
+        self.give_up()
+
+    def give_up(self):
+        if self.held:
+            self.held = False
+            self.cores.release()
+
+    def pause(self):
+        if self.cancelled.wait(TICK_S):
+            raise Cancelled
+
+
+def follow(job, motion, turn, enough):
+    """Returns when the job ends, or when `enough()`."""
+    while job.process.poll() is None:
+        motion.sample()
+        if enough():
+            return
+        if motion.rests_for(RESTING_S):
+            turn.give_up()
+        turn.pause()
+
+
+def run_watched(mutant, folder, turn):
+    flags = ["--dir", "watch", "--stall-after", f"{STALL_AFTER_S}s", "--on-hang", "report"]
+    with Job(folder, [HANGDOG, "run", *flags, "--", *PROGRAMS[mutant.program].command()], ENVIRONMENT) as job:
+        motion = Motion(job, ignored=job.process.pid)
+        follow(job, motion, turn, lambda: motion.hangs)
+        deadline = time.monotonic() + REPORT_WITHIN_S
+
+        def has_had_its_say():
+            if not (incidents := job.incidents()):
+                return time.monotonic() > deadline
+            return time.time() - (incidents[-1] / "report.json").stat().st_mtime > STAYS_PUT_S
+
+        follow(job, motion, turn, lambda: motion.hangs and has_had_its_say())
+        looks = [str(each.relative_to(folder)) for each in job.incidents()]
+        return Trial(mutant, outcome_of(job.process.poll()), False, looks)
+
+
+def attach(job, name, keep):
+    """The seconds that the command took. It stores no evidence, so a second look does."""
+    started = time.monotonic()
+    report = hangdog("attach", "--json", job.process.pid).stdout
+    seconds = time.monotonic() - started
+    if report:
+        (job.folder / name).mkdir()
+        (job.folder / name / "report.json").write_text(report)
+    if report and keep:
+        (job.folder / name / "evidence.json").write_bytes(msgspec.json.encode(observe(job.process.pid, WATCH_S)))
+    return seconds
+
+
+def run_bare(mutant, folder, turn, keep):
+    """Attaches when the job first prints, to see that it is not called hung too soon, and again if it hangs."""
+    with Job(folder, PROGRAMS[mutant.program].command(), ENVIRONMENT) as job:
+        motion = Motion(job)
+        follow(job, motion, turn, lambda: job.stdout or motion.hangs)
+        if job.process.poll() is None:
+            attach(job, "early", keep=False)
+        follow(job, motion, turn, lambda: motion.hangs)
+        seconds = attach(job, "late", keep) if job.process.poll() is None else None
+        looks = [name for name in ("early", "late") if (folder / name).exists()]
+        return Trial(mutant, outcome_of(job.process.poll()), True, looks, seconds)
+
+
+def run(mutant, folder, turn, attached=False, keep=False):
+    """Runs the mutant in `folder`. The answer is written there only after the job is gone."""
+    with turn:
+        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
+        folder.mkdir()
+        (folder / SCRIPT).write_text(mutant.source)
+        trial = run_bare(mutant, folder, turn, keep) if attached else run_watched(mutant, folder, turn)
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    (folder / RECORD).write_bytes(msgspec.json.encode(trial))
+    return trial
+
+
+def load(folder):
+    return msgspec.json.decode((folder / RECORD).read_bytes(), type=Trial)
+
+
+def reports(trial, folder, replay=False):
+    """What hangdog said at each look; with `replay`, what it says today of the evidence that was kept."""
+
+    def report(look):
+        if replay and (evidence := look / "evidence.json").exists():
+            return msgspec.to_builtins(diagnose(decode_evidence(evidence.read_bytes(), str(evidence))))
+        return json.loads((look / "report.json").read_text())
+
+    return [report(folder / look) for look in trial.looks]
