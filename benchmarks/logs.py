@@ -48,14 +48,38 @@ def read(path):
     print(f"{wall:6.1f} s {cpu:6.1f} s of CPU {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:5.0f} MiB")
 
 
+def scattered(ranks):
+    """Times the diagnosis of a log in which each rank has timed out under a number of its own."""
+    from hangdog.collect.logs import read_logs
+    from hangdog.diagnose import diagnose
+
+    line = (
+        "[rank{0}]:[E ProcessGroupNCCL.cpp:1] [Rank {0}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum="
+        "{1}, OpType=ALLREDUCE, NumelIn=8, NumelOut=8, Timeout(ms)=600000) ran for 600011 milliseconds\n"
+    )
+    with tempfile.NamedTemporaryFile("w") as log:
+        log.writelines(line.format(rank, 100 + rank) for rank in range(ranks))
+        log.flush()
+        start, cpu = time.perf_counter(), time.process_time()
+        report = diagnose(read_logs([log.name], lambda done, total: None))
+    assert report.verdict == "crashed"
+    print(f"{ranks} ranks apart: {time.perf_counter() - start:.1f} s, {time.process_time() - cpu:.1f} s of CPU")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
     parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument(
+        "--scattered", type=int, metavar="RANKS", help="time that many ranks in different calls instead"
+    )
     parser.add_argument("--read", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.read:
         read(options.read)
+        return
+    if options.scattered:
+        scattered(options.scattered)
         return
     for shape in options.shapes:
         piece = SHAPES[shape](random.Random(0))

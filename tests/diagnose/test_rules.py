@@ -121,7 +121,7 @@ def test_no_fault_that_a_log_ends_with_is_left_out_of_its_report(name):
     planted = plant(evidence, random.Random(name))
     report = diagnose(evidence)
     _, ending = hangdog.diagnose.rewind(evidence)
-    assert says(report, planted) or ending.timed_out or ending.cancelled or ending.finished
+    assert says(report, planted) or ending.timed_out or ending.cancellation or ending.finished
 
 
 def crash(*processes, **fields):

@@ -15,6 +15,7 @@ ALARMS = ("stalled", "crashed")
 
 def check(report, truth):
     assert report.verdict != "hung"
+    assert report.ended_by == truth.get("ended_by", report.ended_by)
     if not truth["causes"]:
         assert report.verdict not in ALARMS
         return
@@ -25,6 +26,8 @@ def check(report, truth):
     assert all(finding.quotes and finding.fix for finding in report.findings)
     if first.cause == "unknown":
         assert re.search(r"`(hangdog|py-spy) ", first.fix)
+    assert report.verdict in ALARMS or not truth.get("failed")
+    assert not set(first.ranks) & set(truth.get("innocent_ranks", ()))
     if "blame_ranks" in truth:
         assert first.ranks and set(first.ranks) <= set(truth["blame_ranks"])
 
@@ -83,7 +86,7 @@ def test_damaged_logs_get_a_report_and_never_a_proof(tmp_path, seed):
 
 @pytest.mark.parametrize(
     ("name", "status", "verdict"),
-    [("nccl_info_4", 0, "healthy"), ("slurm_time_limit", 0, "inconclusive"), ("loader_2", 1, "crashed")],
+    [("nccl_info_4", 0, "healthy"), ("slurm_time_limit", 0, "healthy"), ("loader_2", 1, "crashed")],
 )
 def test_the_command(name, status, verdict):
     done = hangdog("explain", "--json", "-", input=LOGS[name].read_text())

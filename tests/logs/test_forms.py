@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import pickle
 import random
 import sys
@@ -10,9 +11,11 @@ import msgspec
 import pytest
 
 from hangdog.collect.logs import inputs, read_logs
+from hangdog.collect.stored import find_evidence, read_evidence
 from hangdog.model.base import Quote, UsageError
 from hangdog.model.events import Step, Xid
 from hangdog.model.evidence import decode_evidence
+from hangdog.model.packing import pack
 from tests.support.logs import FOLDER, FORMS, LOGS, events, facts, mutate, ranks, read, read_text
 
 
@@ -20,11 +23,14 @@ from tests.support.logs import FOLDER, FORMS, LOGS, events, facts, mutate, ranks
 def test_every_log_reads_the_same_in_every_form(tmp_path, form):
     # Added stamps are added knowledge of time, and a label hides which stream is which task.
     without = ("quiet_s", "overdue", "age_s") if form in ("kubectl", "stamped") else ()
+    if form in ("kubectl", "stamped", "bar", "bar-glued"):
+        without += ("silent_s", "long_silent")
     for name, path in LOGS.items():
         if form in ("srun", "ray", "kubectl", "compose") and name == "loader_2":
             without = (*without, "exit")
         saved = read_text(tmp_path, FORMS[form](path.read_text()))
-        assert facts(saved, without) == facts(read(path), without), name
+        ignored = (*without, "gaps") if name == "appended_runs" else without  # a note there quotes a line
+        assert facts(saved, ignored) == facts(read(path), ignored), name
 
 
 def quotes(value):
@@ -76,8 +82,9 @@ def test_damaged_dumps_are_read_or_refused(tmp_path):
         (pickle.dumps({"weights": [1]}), "not a Flight Recorder dump"),
         (pickle.dumps(print), "refers to builtins.print"),
         (b"\x80\x02}r\xff\xff\xff\x7f.", "damaged"),
+        (b'{"pg_config": ' + b"[" * 100_000, "nested too deep"),
     ],
-    ids=["empty", "blank", "binary", "gzip", "other-pickle", "global", "huge-memo"],
+    ids=["empty", "blank", "binary", "gzip", "other-pickle", "global", "huge-memo", "deep"],
 )
 def test_bad_input_is_refused_in_one_line(tmp_path, content, message):
     with pytest.raises(UsageError, match=message) as refusal:
@@ -122,5 +129,39 @@ def test_a_rare_message_and_the_end_are_found_in_a_flood(tmp_path, monkeypatch, 
     xid = b"NVRM: Xid (PCI:0000:5e:00): 48, pid=7, name=python" + end
     evidence = read_text(tmp_path, flood + xid + flood + b"\n" + LOGS["nccl_watchdog_2"].read_bytes())
     (found,) = events(evidence, Xid)
-    assert (found.code, found.quotes[0].line) == (48, 5001 if end == b"\n" else 1)
+    assert (found.code, found.quotes[0].line) == (48, 1 if end == b" " else 5001)
     assert ranks(evidence)[4].memberships[0].issued == 329203
+
+
+def reordered(document, seed):
+    keys = random.Random(seed).sample(list(document), len(document))
+    return json.dumps({key: document[key] for key in keys}, indent=seed or None).encode(
+        "utf-8-sig" if seed else "utf-8"
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_keys_of_a_json_dump_may_come_in_any_order(tmp_path, seed):
+    dump = FOLDER / "recorded/flight_recorder/comm_lib_trace_rank_0"
+    saved = reordered(pickle.loads(dump.read_bytes()), seed)
+    assert facts(read_text(tmp_path, saved, dump.name)) == facts(read(dump))
+
+
+@pytest.mark.parametrize("encode", [msgspec.json.encode, pack])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_keys_of_stored_evidence_may_come_in_any_order(tmp_path, seed, encode):
+    evidence = read(LOGS["pyspy_1"])
+    (path := tmp_path / "saved.json").write_bytes(reordered(json.loads(encode(evidence)), seed))
+    assert read_evidence(find_evidence(path)) == evidence
+
+
+def test_evidence_that_is_nested_too_deep_is_refused(tmp_path):
+    (path := tmp_path / "evidence.json").write_bytes(b'{"format": 1, "x": ' + b"[" * 200_000 + b"]" * 200_000 + b"}")
+    with pytest.raises(UsageError, match="nested too deep"):
+        read_evidence(path)
+
+
+def test_a_log_of_json_lines_is_a_log(tmp_path):
+    (path := tmp_path / "job.log").write_text('{"format": "text", "version": 1, "step": 7}\n')
+    assert find_evidence(path) is None
+    assert events(read(path), Step)[0].count == 7

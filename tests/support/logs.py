@@ -10,6 +10,7 @@ from hangdog.collect.logs import read_logs
 
 FOLDER = Path(__file__).parent.parent / "logs"
 LOGS = {path.stem: path for path in sorted(FOLDER.glob("*/*.txt"))}
+PLACES = ("quotes", "last_line", "time", "seen", "at_the_end")
 
 
 def read(*paths):
@@ -38,9 +39,7 @@ def facts(evidence, without=()):
 
     def strip(value):
         if isinstance(value, dict):
-            return {
-                key: strip(inner) for key, inner in value.items() if key not in ("quotes", "time", "seen", *without)
-            }
+            return {key: strip(inner) for key, inner in value.items() if key not in (*PLACES, *without)}
         return [strip(inner) for inner in value] if isinstance(value, list | tuple) else value
 
     return strip(msgspec.to_builtins(evidence))
@@ -58,6 +57,8 @@ def each_line(form):
 
 FORMS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no-break-spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "gzip": lambda text: gzip.compress(text.encode()),

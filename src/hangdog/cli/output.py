@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from ..model.report import Report
+from ..model.report import NOT_UNDERSTOOD, Report
 from ..report import json, terminal
 
 
@@ -25,4 +25,5 @@ def emit(report: Report, args: argparse.Namespace) -> int:
         terminal.print_report(report, sys.stdout)
         if args.stacks:
             terminal.print_stacks(report, sys.stdout)
-    return int(report.verdict in ("hung", "stalled", "crashed"))
+    not_understood = any(finding.rule == NOT_UNDERSTOOD for finding in report.findings)
+    return int(report.verdict in ("hung", "stalled", "crashed") or not_understood)

@@ -1,16 +1,27 @@
 """Finds and reads the evidence of a stored incident."""
 
+import re
 from pathlib import Path
 
 import msgspec
 
 from ..model.base import UsageError
-from ..model.evidence import Evidence, decode_evidence
-from ..model.packing import Unpacker, is_packed
+from ..model.evidence import FORMAT, Evidence, decode_evidence
+from ..model.packing import Unpacker
 from ..model.units import size
 
 EVIDENCE = "evidence.json"
 LARGEST = 2 << 30
+HEAD_BYTES = 1 << 20
+# Its first key as we write it, or, after a tool has reordered them, one that no log has.
+_EVIDENCE = re.compile(
+    rb'(?:\xef\xbb\xbf)?\s*\{\s*(?:"format"\s*:\s*\d|(?:".*?)?"(?:snapshots|bare)"\s*:\s*[\[{])', re.S
+)
+
+
+class _Shape(msgspec.Struct):
+    format: int
+    bare: msgspec.Raw = msgspec.Raw()  # only packed evidence has it
 
 
 def incidents_in(folder: Path) -> list[Path]:
@@ -32,7 +43,7 @@ def find_evidence(path: Path) -> Path | None:
         folders = [path, *reversed(incidents_in(path))]
     elif path.is_file():
         with path.open("rb") as file:
-            if b"".join(file.read(64).split()).removeprefix(b"\xef\xbb\xbf").startswith(b'{"format":'):
+            if _EVIDENCE.match(file.read(HEAD_BYTES)):
                 return path
         folders = [path.parent] if path.name in (EVIDENCE, "report.json", "report.html", "report.md") else []
     else:
@@ -46,6 +57,9 @@ def read_evidence(path: Path) -> Evidence:
         raise UsageError(f"{path} is larger than the limit of {size(LARGEST)} for stored evidence")
     data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     try:
-        return Unpacker().unpack(data) if is_packed(data) else decode_evidence(data, str(path))
+        shape = msgspec.json.decode(data, type=_Shape)
+        return Unpacker().unpack(data) if shape.bare and shape.format == FORMAT else decode_evidence(data, str(path))
+    except RecursionError as error:
+        raise UsageError(f"{path} is not hangdog evidence: its JSON is nested too deep") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is not hangdog evidence: {error}") from error

@@ -8,12 +8,14 @@ from . import motion, overview, work
 from .context import in_context
 from .job import Actor, JobIndex
 from .log_state import Ending, rewind
+from .names import sentence
 from .proof import wording
 from .proof.graph import Graph
 from .proof.verdict import likely_stuck, prove
 from .proof.waits import build_graph
 from .rank import rank
 from .rules import candidates
+from .rules.endings import how_it_ended
 from .rules.scene import Scene
 
 
@@ -96,8 +98,12 @@ def _judge_the_past(scene: Scene, report: Report) -> None:
     """A log, or the last look before an abort, shows where a job waited but not that it could not have gone on."""
     job, graph = scene.job, scene.graph
     report.verdict, report.findings, report.unseen = "healthy", _findings(scene), overview.unseen(job, graph)
+    if ended := how_it_ended(scene):
+        report.ended_by, report.ending = scene.ending.ended_by, sentence(ended)
     for first in report.findings[:1]:
         report.verdict = _verdict_on_the_past(scene, first)
+        if scene.ending.cancellation and report.ending != first.summary:
+            first.evidence.append(report.ending)
         report.positions = [each for each in overview.positions(job, graph, first) if each.doing != "not seen"]
         report.stacks = overview.merged_stacks(job, graph)
 
@@ -106,7 +112,7 @@ def _verdict_on_the_past(scene: Scene, first: Finding) -> Verdict:
     ending = scene.ending
     if ending.remains is not None and not ending.failed:  # some of its ranks still run
         return "stalled"
-    if ending.timed_out or (ending.failed and not ending.cancelled):
+    if ending.timed_out or ending.failed:
         return "crashed"
     watchdog_stuck = any(each.kind == "watchdog-stuck" for each in scene.events(NcclTrouble))
     stopped = scene.job.evidence.overdue or ending.victims or watchdog_stuck

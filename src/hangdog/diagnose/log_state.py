@@ -5,6 +5,7 @@ the launcher's signals. The first are dropped. Of the second, each victim is put
 In a log, `time` is the order of lines.
 """
 
+import dataclasses
 import signal
 from dataclasses import dataclass
 
@@ -14,30 +15,30 @@ from ..libraries import c10d, message_of, nvidia, torch_core, torch_data
 from ..libraries.base import Meaning
 from ..model.base import Stack
 from ..model.collectives import Operation
-from ..model.events import (
-    AnyEvent,
-    Cancelled,
-    KernelStall,
-    Milestone,
-    NcclCall,
-    NcclInit,
-    NcclTrouble,
-    OomKill,
-    Prompt,
-    Step,
-    StoreTimeout,
-    TaskExit,
-)
+from ..model.events import AnyEvent, Cancelled, Complaint, OomKill, TaskExit
 from ..model.evidence import Evidence, Snapshot
 from ..model.processes import Error, Exit, Process, Remedy
 from ..model.ranks import NUMBERED
+from ..model.report import EndedBy
 from ..model.threads import Thread
+from .log_errors import unwrapped, with_last_words_fatal
+from .log_order import NEVER, Order
 from .proof.waits.members import called
 
-NEVER = float("-inf")
-RECENT_STEPS = 3  # an error that this many step lines follow did not stop the job
-STALE_S = 24 * 3600  # what the kernel logged this long before its last line is of another job
+NOT_YET = float("inf")
+SHORT_SILENCE_S = 120
 FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+NODE_FAILURE = "node failure"
+RESTARTED = "The job failed and was started again within this log, and this is about its last attempt."
+# The scheduler's reasons come first: it sends the signals too.
+_ENDED_BY: dict[str, EndedBy] = {
+    "time limit": "time-limit",
+    "preemption": "preempted",
+    "job requeue": "cancelled",
+    "": "cancelled",
+    "SIGINT": "interrupted",
+    "SIGHUP": "interrupted",
+}
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,13 @@ class Ending:
     """What is known of the job's end, if it has had one."""
 
     victims: list[tuple[Process, Error]]  # with the exception that ended each one's wait
-    failed: bool = False  # a process of it has ended badly
+    failed: bool = False  # a process of it has ended badly, and not because the job was ended from outside
     timed_out: bool = False  # some wait lasted until its time-out
-    first_timeout: float = float("inf")  # when a collective first did
-    cancelled: bool = False  # from outside
+    first_timeout: float = NOT_YET  # when a collective first did
+    task_failure: TaskExit | None = None  # a launcher's first word of such an end, where no wait had run out before
+    cancellation: Cancelled | None = None  # the line that says best why the job was ended from outside
+    ended_by: EndedBy | None = None
+    was_moving: bool = False  # its last step came shortly before that
     finished: bool = False  # by its own word
     healed: tuple[Process, Remedy] | None = None  # it has just mended a fault by itself
     remains: tuple[Process, ...] | None = None  # what was left of a watched job once a time-out had aborted it
@@ -71,20 +75,34 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
         return _before_the_abort(evidence, now), ending
     if evidence.has_clock:
         return evidence, _ending_seen(evidence, now)
-    order = _Order(evidence, now)
+    return _rewind_log(evidence, now)
+
+
+def _rewind_log(evidence: Evidence, now: Snapshot) -> tuple[Evidence, Ending]:
+    order = Order(evidence, now)
     events = tuple(event for event in evidence.events if not order.got_over(event))
-    processes = [_without_old_news(process, order) for process in now.processes]
-    ending = _ending_told(processes, events, finished=order.finished > NEVER)
-    cancelled = min((event.time for event in events if isinstance(event, Cancelled)), default=float("inf"))
-    processes = [_back_in_its_wait(process, ending.first_timeout, cancelled) for process in processes]
+    cancelled = min((event.time for event in events if isinstance(event, Cancelled)), default=NOT_YET)
+    processes = [order.without_old_news(process) for process in now.processes]
+    if order.finished == NEVER:
+        processes = with_last_words_fatal(processes, events, order.last_step)
+    ending = _ending_told(processes, events, cancelled, finished=order.finished > NEVER)
+    ending, overdue = _with_its_pace(ending, evidence)
+    lost_peer = min((error.time for _, error in ending.victims), default=NOT_YET)
+    processes = [_back_in_its_wait(process, ending.first_timeout, cancelled, lost_peer) for process in processes]
+    last = _as_a_look(now, processes)
+    last.gaps += (RESTARTED,) if order.restarted else ()
+    snapshots = (*(each for each in evidence.snapshots[:-1] if each.time >= order.last_step), last)
+    return replace(evidence, snapshots=snapshots, events=events, overdue=overdue), ending
+
+
+def _as_a_look(now: Snapshot, processes: list[Process]) -> Snapshot:
     _share_what_is_known([op for process in processes for op in _pending(process)], processes)
     numbered = _number(processes)
     _adopt_workers(processes)
     last = replace(now, processes=tuple(processes), gaps=(*now.gaps, NUMBERED) if numbered else now.gaps)
     if any(process.pid < 0 for process in numbered):
         last.gap_kinds |= {"ranks-invented"}
-    snapshots = (*(each for each in evidence.snapshots[:-1] if each.time >= order.last_step), last)
-    return replace(evidence, snapshots=snapshots, events=events, overdue=evidence.overdue or ending.timed_out), ending
+    return last
 
 
 def _before_the_abort(evidence: Evidence, after: Snapshot) -> Evidence:
@@ -104,82 +122,66 @@ def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:
     )
 
 
-def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], finished: bool) -> Ending:
-    victims = [(process, error) for process in processes for error in process.errors if _is_giving_up(error)]
-    timeouts = [op.time for process in processes for op in _pending(process) if op.timed_out]
-    ended = any(p.exit or any(e.kind == "uncaught" for e in p.errors) for p in processes if not p.multiprocessing)
-    return Ending(
-        victims,
-        failed=ended or any(isinstance(event, TaskExit | OomKill) for event in events),
-        timed_out=bool(timeouts) or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims),
-        first_timeout=min(timeouts, default=float("inf")),
-        cancelled=any(isinstance(event, Cancelled) for event in events),
-        finished=finished,
-    )
+def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancelled: float, finished: bool) -> Ending:
+    """What is printed after the job was ended from outside only follows from that."""
+    raised = [(each, error) for each in processes for error in each.errors if error.time < cancelled]
+    victims = [(process, error) for process, error in raised if _is_giving_up(error)]
+    first_timeout = min((op.time for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
+    timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
+    failures = [event for event in events if _tells_of_failure(event, cancelled)]
+    failed = bool(failures) or any(_has_failed(each, cancelled) for each in processes if not each.multiprocessing)
+    tasks = (each for each in failures if isinstance(each, TaskExit) and not (timed_out or victims))
+    ending = Ending(victims, failed, timed_out, first_timeout, next(tasks, None), finished=finished)
+    interrupted = any(thread.signalled for each in processes for thread in each.threads)
+    return _with_who_ended_it(ending, [each for each in events if isinstance(each, Cancelled)], interrupted)
 
 
-class _Order:
-    """Up to which line the job is known to have gone on."""
-
-    def __init__(self, evidence: Evidence, now: Snapshot) -> None:
-        steps = [event for event in evidence.events if isinstance(event, Step)]
-        times = list({(step.unit, step.count): step.time for step in reversed(steps)}.values())[::-1]
-        self.stale_s = STALE_S + (evidence.quiet_s or 0)
-        self.last_step = max((step.time for step in steps), default=NEVER)
-        self.recent = min(times[-RECENT_STEPS:]) if len(times) >= RECENT_STEPS else NEVER
-        self.finished = max((time for time in _said_done(evidence, steps) if time >= self.last_step), default=NEVER)
-        self.connected = max(
-            (each.time for each in evidence.events if isinstance(each, NcclInit) and each.state == "complete"),
-            default=NEVER,
-        )
-        # Steps after a traceback may just be a buffer that was flushed at exit. After the launcher's word, they are
-        # a restart.
-        exits = [p.exit.time for p in now.processes if p.exit and not p.multiprocessing]
-        self.restart = max((time for time in exits if time < min(times[-2:], default=NEVER)), default=NEVER)
-        if self.restart > NEVER or self.finished == self.last_step:
-            self.restart = max(self.restart, self.recent)
-
-    def got_over(self, event: AnyEvent) -> bool:
-        went_on = max(self.last_step, self.finished)
-        if isinstance(event, OomKill | KernelStall) and (event.age_s or 0) > self.stale_s:
+def _tells_of_failure(event: AnyEvent, cancelled: float) -> bool:
+    match event:
+        case OomKill() | TaskExit(out_of_memory=True):
             return True
-        if isinstance(event, StoreTimeout) or (isinstance(event, NcclTrouble) and event.kind == "retry"):
-            return event.time < max(went_on, self.connected)
-        if isinstance(event, NcclTrouble | Prompt) or (isinstance(event, NcclInit) and event.state == "started"):
-            return event.time < went_on
-        if isinstance(event, OomKill | KernelStall | Milestone | NcclCall):
-            return event.time < self.recent
-        return isinstance(event, TaskExit | Cancelled) and event.time <= self.restart
+        case Cancelled():
+            return event.reason in (NODE_FAILURE, "task failure")
+        case TaskExit():
+            return event.time < cancelled and event.code not in FROM_OUTSIDE
+        case Complaint():
+            return event.time < cancelled and (event.grave or (event.at_the_end and cancelled == NOT_YET))
+    return False
 
 
-def _said_done(evidence: Evidence, steps: list[Step]) -> list[float]:
-    """When the job said so, or printed its last step."""
-    done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
-    return done + [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
+def _has_failed(process: Process, cancelled: float) -> bool:
+    fatal = (error for error in process.errors if error.kind == "uncaught" and not _only_tells_of_a_signal(error))
+    return any(error.time < cancelled for error in fatal) or _own_exit(process, cancelled) is not None
 
 
-def _without_old_news(process: Process, order: _Order) -> Process:
-    # A thread or a worker can be dead for some steps before it is missed.
-    lasting = ("uncaught", "thread", "feeder")
-    errors = [each for each in process.errors if each.time > (order.restart if each.kind in lasting else order.recent)]
-    if order.finished > NEVER:
-        errors = [each for each in errors if each.kind == "uncaught" or each.time > order.finished]
-    interrupted = any(thread.signalled for thread in process.threads)
-    stale = process.seen <= order.restart if interrupted else process.seen < max(order.last_step, order.finished)
-    ending = process.exit if process.exit and process.exit.time > order.restart else None
-    if ending and process.multiprocessing and ending.time > order.finished > NEVER:
-        ending = None  # workers often end untidily at exit
-    return replace(
-        process,
-        errors=tuple(errors),
-        exit=ending,
-        threads=() if stale else process.threads,
-        memberships=tuple(
-            replace(each, pending=tuple(map(replace, each.pending)))
-            for each in process.memberships
-            if not any(op.timed_out and op.time <= order.restart for op in each.pending)
-        ),
-    )
+def _only_tells_of_a_signal(error: Error) -> bool:
+    """A loader's workers may get the scheduler's signal before their rank does."""
+    return bool(message_of(error, Meaning.WORKER_GONE)) and "by signal: Terminated" in error.message
+
+
+def _with_who_ended_it(ending: Ending, cancellations: list[Cancelled], interrupted: bool) -> Ending:
+    """A cancellation without a reason, or a signal, is after a failure only the clearing up."""
+    by_reason = {each.reason: each for each in reversed(cancellations)}
+    best = next((by_reason[reason] for reason in (*_ENDED_BY, *by_reason) if reason in by_reason), None)
+    ended_by = _ENDED_BY.get(best.reason, "cancelled") if best else "interrupted" if interrupted else None
+    if ended_by == "cancelled" and (ending.failed or ending.timed_out):
+        return ending
+    if ended_by is None and ending.finished and not (ending.failed or ending.timed_out):
+        ended_by = "finished"
+    return dataclasses.replace(ending, cancellation=best, ended_by=ended_by)
+
+
+def _with_its_pace(ending: Ending, evidence: Evidence) -> tuple[Ending, bool]:
+    """The ending with whether the job still moved then, and whether the job was overdue."""
+    cancel = ending.cancellation
+    if not cancel or ending.timed_out:
+        return ending, evidence.overdue or ending.timed_out
+    if evidence.quiet_s is None:
+        return ending, cancel.long_silent
+    if not evidence.overdue:
+        return dataclasses.replace(ending, was_moving=not ending.failed), False
+    # One that still prints may be evaluating, or doing anything else that has no steps.
+    return ending, cancel.silent_s is None or cancel.silent_s >= SHORT_SILENCE_S
 
 
 def _pending(process: Process) -> list[Operation]:
@@ -190,10 +192,12 @@ def _is_giving_up(error: Error) -> bool:
     return error.kind in ("uncaught", "logged") and (is_echo(error) or bool(message_of(error, Meaning.GAVE_UP)))
 
 
-def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float) -> Process:
-    gave_up = next((error for error in process.errors if _is_giving_up(error)), None)
-    errors = _without_relay(_own_errors(process, bool(gave_up), first_timeout, cancelled))
+def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float, lost_peer: float) -> Process:
+    gave_up = next((error for error in process.errors if _is_giving_up(error) and error.time < cancelled), None)
+    errors = unwrapped(_own_errors(process, bool(gave_up), first_timeout, cancelled))
     ending = None if gave_up else _own_exit(process, min(first_timeout, cancelled))
+    if ending and process.rank is None and ending.code == -signal.SIGABRT and ending.time > lost_peer:
+        ending = None  # NCCL's victims abort, and nothing says that this is not one of them
     threads = tuple(map(_spinning_is_waiting, process.threads))
     raised = next((error for error in errors if error.kind == "uncaught"), None)
     if raised and process.multiprocessing:
@@ -214,6 +218,8 @@ def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled
     def is_own(error: Error) -> bool:
         if _is_giving_up(error) or (gave_up and error.kind == "handling") or error.time >= cancelled:
             return False
+        if cancelled < NOT_YET and _only_tells_of_a_signal(error):
+            return False
         fatal = error.kind == "uncaught" and not message_of(error, Meaning.WORKER_GONE)
         return error.time < first_timeout or (fatal and not waited)
 
@@ -223,15 +229,6 @@ def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled
 def _own_exit(process: Process, aftermath: float) -> Exit | None:
     ending = process.exit
     return None if not ending or ending.asked or ending.time > aftermath or ending.code in FROM_OUTSIDE else ending
-
-
-def _without_relay(errors: tuple[Error, ...]) -> tuple[Error, ...]:
-    """A loader says only that its pin-memory thread has gone. That thread's own exception says why."""
-    own = next((e for e in errors if e.kind == "thread" and torch_data.PIN_MEMORY.on(e.stack)), None)
-    rest = tuple(error for error in errors if torch_data.PIN_MEMORY_GONE not in error.message)
-    if own is None or len(rest) == len(errors):
-        return errors
-    return tuple(replace(error, kind="uncaught") if error is own else error for error in rest)
 
 
 def _spinning_is_waiting(thread: Thread) -> Thread:

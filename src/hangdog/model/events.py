@@ -142,12 +142,15 @@ class Cancelled(Event, tag="cancelled"):
     """The job was ended from outside."""
 
     reason: str = ""  # time limit, preemption, job requeue, node failure or a signal's name; empty for scancel
+    silent_s: float | None = None  # since the job last printed anything
+    long_silent: bool = False  # that is far longer than its other pauses
+    last_line: tuple[Quote, ...] = ()  # that it printed
 
 
 class TaskExit(Event, tag="task-exit"):
-    """srun's word on how tasks ended. A task may be a rank or a whole node's launcher."""
+    """A launcher's or a shell's word on how tasks ended. A task may be a rank or a whole node's launcher."""
 
-    tasks: tuple[int, ...]
+    tasks: tuple[int, ...]  # srun's numbers; empty where the line names none
     code: int | None = None  # negative for a signal
     out_of_memory: bool = False
 
@@ -174,6 +177,14 @@ class Prompt(ProcessEvent, tag="prompt"):
     stack: Stack = ()  # the line that it stopped at
 
 
+class Complaint(Event, tag="complaint"):
+    """A line that sounds like an error, and that is in no known format."""
+
+    text: str
+    grave: bool = False  # its words are those of a program that dies
+    at_the_end: bool = False  # little follows it in its log
+
+
 AnyEvent = (
     OomKill
     | Xid
@@ -193,4 +204,5 @@ AnyEvent = (
     | Step
     | Milestone
     | Prompt
+    | Complaint
 )

@@ -3,7 +3,6 @@
 Written out in full, a node's evidence would repeat the same stacks for every rank, and list every rank of the job.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,10 +46,6 @@ def pack(evidence: Evidence) -> bytes:
     finally:
         for (owner, field), stack in zip(places, stacks, strict=True):
             setattr(owner, field, stack)
-
-
-def is_packed(data: bytes) -> bool:
-    return re.match(rb'\s*{\s*"format":\s*%d,\s*"bare"' % FORMAT, data) is not None
 
 
 class Unpacker:

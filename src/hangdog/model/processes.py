@@ -1,5 +1,6 @@
 """One process at one moment, alive or not."""
 
+import re
 from typing import Literal
 
 from .base import Quote, Record, Stack
@@ -20,10 +21,16 @@ class Error(Record):
     steps: int | None = None  # that the process had finished by then
     thread: str = ""
     quotes: tuple[Quote, ...] = ()
+    at_the_end: bool = False  # little follows it in its log
 
     @property
     def text(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+    @property
+    def gist(self) -> str:
+        """What it has in common with the same exception on another rank: the start of its text, without numbers."""
+        return re.sub(r"[\d.]+(?: [KMG]iB| bytes)?", "", self.text)[:60]
 
 
 class Exit(Record):

@@ -10,6 +10,8 @@ from .causes import Cause
 SCHEMA = 1
 
 Verdict = Literal["hung", "stalled", "crashed", "healthy", "inconclusive"]
+EndedBy = Literal["time-limit", "cancelled", "preempted", "interrupted", "finished"]
+NOT_UNDERSTOOD = "error-not-understood"  # the rule whose finding counts as something found, whatever the verdict
 
 
 class Location(msgspec.Struct, frozen=True):
@@ -122,5 +124,7 @@ class Report(msgspec.Struct):
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first
     blind: str = ""  # the first of `unseen`, where that is a whole part of the job or its progress; it is told first
+    ended_by: EndedBy | None = None  # from a log; None where the job died, or the log does not say
+    ending: str = ""  # the same as a sentence, with whether the job was still moving then
     checkpoint_step: int | None = None  # the last at which this attempt was seen to save its weights itself
     worked_s: float | None = None  # how long ago a thread that the job waits for showed work, if within the stall limit

@@ -67,7 +67,7 @@ def title(report: Report) -> str:
 
 
 def summary(report: Report) -> str:
-    return report.findings[0].summary if report.findings else meaning(report)
+    return report.findings[0].summary if report.findings else report.ending or meaning(report)
 
 
 def other_unseen(report: Report) -> list[str]:

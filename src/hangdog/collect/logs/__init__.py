@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from ...model.base import UsageError
 from ...model.evidence import Evidence
 from .assemble import assemble
+from .exits import Exits
 from .fault_dumps import FaultDumps
 from .inputs import Inputs, NotALog
 from .job import Job, Parser
@@ -15,7 +16,9 @@ from .nccl_calls import NcclCalls
 from .progress import Progress
 from .pyspy import PySpy
 from .recorder import is_dump, read_dump
+from .remarks import Complaints, LastWords
 from .scan import Scanner
+from .schedulers import Schedulers
 from .slurm import Slurm
 from .smi import Smi
 from .smi_query import SmiQuery
@@ -29,7 +32,7 @@ __all__ = ["read_excerpt", "read_logs"]
 # In the order in which they see a line: the job's own words come last, and only where no tool's format fits.
 PARSERS: tuple[type[Parser], ...] = (
     PySpy, FaultDumps, Tracebacks, SmiQuery, Smi, Kernel, Watchdog, Nccl, NcclCalls, Store, Loaders, Torchrun, Slurm,
-    Progress,
+    Schedulers, Exits, Progress, Complaints, LastWords,
 )  # fmt: skip
 
 

@@ -2,25 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import count, pairwise
+from itertools import count
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ...model.base import Quote
 from ...model.collectives import Group, Membership, Operation
-from ...model.events import AnyEvent, OomKill, ProcessEvent, Step
+from ...model.events import AnyEvent, Cancelled, Complaint, OomKill, ProcessEvent, Step
 from ...model.evidence import FORMAT, Evidence, Snapshot
 from ...model.gpus import Gpu
-from ...model.processes import Exit, Process
+from ...model.processes import Error, Exit, Process
 from ...model.threads import Thread
+from . import timing
 from .identity import identify
 from .job import KEPT, LOOKS_KEPT, Draft, Job
 from .stacks import is_distributed
 from .watchdog import DEFAULT_GROUP
 
-SHORTEST_STALL_S = 120
-PAUSE_FACTOR = 3
+LAST_LINES = 25  # of a file, in which an error is at its end
 T = TypeVar("T")
 Look = tuple[Thread, ...]
 
@@ -33,6 +33,7 @@ class _Assembly:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._latest_step = max(job.last_step.values(), default=0)
+        self._lengths = {file.name: file.lines for file in job.files}
         self._made_up = count(-1, -1)
         self._processes: dict[Draft, Process] = {}
         self._looks: list[tuple[Process, list[Look]]] = []
@@ -51,16 +52,11 @@ class _Assembly:
             if parent := self._processes.get(draft.parent) if draft.parent else None:
                 process.parent = parent.pid
         events = self._events([draft for drafts in identities for draft in drafts])
-        quiet_s, pause_s = _quiet(job)
-        return Evidence(
-            FORMAT,
-            "logs",
-            self._snapshots(),
-            events,
-            job.sources,
-            quiet_s=quiet_s,
-            overdue=quiet_s is not None and quiet_s >= max(SHORTEST_STALL_S, PAUSE_FACTOR * pause_s),
-        )
+        quiet_s, overdue = timing.quiet(job)
+        return Evidence(FORMAT, "logs", self._snapshots(), events, job.sources, quiet_s=quiet_s, overdue=overdue)
+
+    def _is_at_the_end(self, quotes: Iterable[Quote]) -> bool:
+        return any(self._lengths.get(quote.file, 0) - quote.line <= LAST_LINES for quote in quotes)
 
     def _time(self, quotes: Iterable[Quote]) -> float:
         """Line numbers, shifted so that the last steps of all files fall together: that much they have in common."""
@@ -68,32 +64,38 @@ class _Assembly:
         return float(first.line - self._job.last_step.get(first.file, 0) + self._latest_step) if first else 0.0
 
     def _add_process(self, drafts: list[Draft]) -> None:
-        rank = drafts[0].rank
-        pid = _last(draft.pid for draft in drafts) or next(self._made_up)
-        looks = [look for draft in drafts for look in draft.looks][-LOOKS_KEPT:]
-        looks = [tuple(replace(thread, tid=thread.tid or pid) for thread in look) for look in looks]
-        errors = [replace(error, time=self._time(error.quotes)) for draft in drafts for error in draft.errors]
-        stacks = [*(thread.stack for look in looks for thread in look), *(error.stack for error in errors)]
-        joined = rank is not None or any(draft.joined for draft in drafts) or any(map(is_distributed, stacks))
+        whole = _merged(drafts)
+        pid = whole.pid or next(self._made_up)
+        looks = [tuple(replace(each, tid=each.tid or pid) for each in look) for look in whole.looks[-LOOKS_KEPT:]]
+        threads, joined = looks[-1] if looks else (), _has_joined(whole)
         process = Process(
             pid,
-            node=_last(draft.node or None for draft in drafts) or "",
-            name=_last(draft.name or None for draft in drafts) or "",
-            rank=rank,
+            node=whole.node,
+            name=whole.name,
+            rank=whole.rank,
             world_size=self._job.world_size if joined else None,
             joined=joined,
-            threads=looks[-1] if looks else (),
-            memberships=_memberships(drafts),
-            multiprocessing=any(draft.child for draft in drafts),
-            errors=tuple(sorted(errors, key=lambda error: error.time)[-KEPT:]),
-            exit=self._exit([end for draft in drafts for end in draft.exits]),
-            seen=max((self._time(thread.quotes) for look in looks[-1:] for thread in look), default=0.0),
-            quotes=tuple(quote for draft in drafts for quote in draft.quotes)[-KEPT:],
+            threads=threads,
+            memberships=self._timed(_memberships(drafts)),
+            multiprocessing=whole.child,
+            errors=self._errors(whole.errors),
+            exit=self._exit(whole.exits),
+            seen=max((self._time(thread.quotes) for thread in threads), default=0.0),
+            quotes=tuple(whole.quotes[-KEPT:]),
         )
-        for operation in (operation for membership in process.memberships for operation in membership.pending):
-            operation.time = self._time(operation.quotes)
         self._processes.update(dict.fromkeys(drafts, process))
         self._looks.append((process, looks))
+
+    def _timed(self, memberships: tuple[Membership, ...]) -> tuple[Membership, ...]:
+        for operation in (operation for membership in memberships for operation in membership.pending):
+            operation.time = self._time(operation.quotes)
+        return memberships
+
+    def _errors(self, errors: list[Error]) -> tuple[Error, ...]:
+        for error in errors:
+            error.time = self._time(error.quotes)
+            error.at_the_end = error.kind == "logged" and self._is_at_the_end(error.quotes)
+        return tuple(sorted(errors, key=lambda error: error.time)[-KEPT:])
 
     def _exit(self, exits: list[Exit]) -> Exit | None:
         """One end is often told several times: the first telling says when and why, the last with what code."""
@@ -133,7 +135,17 @@ class _Assembly:
                 event.pid, event.rank, event.node = process.pid, process.rank, process.node
             elif isinstance(event, OomKill) and (victim := by_pid.get(event.pid or 0)):
                 event.rank = victim.rank if victim.rank is not None else by_pid.get(victim.parent or 0, victim).rank
+            else:
+                self._place_in_file(event)
         return tuple(sorted((event for event, _ in owned), key=lambda event: event.time))
+
+    def _place_in_file(self, event: AnyEvent) -> None:
+        if isinstance(event, Cancelled):
+            timing.add_silence(self._job, event)
+        elif isinstance(event, Complaint):
+            # The end of a file without steps may be older than the steps in another.
+            in_order = not self._job.last_step or event.quotes[0].file in self._job.last_step
+            event.at_the_end = in_order and self._is_at_the_end(event.quotes)
 
     def _snapshots(self) -> tuple[Snapshot, ...]:
         """Dumps and tables are matched up from the end. Only the last snapshot has everything."""
@@ -147,7 +159,8 @@ class _Assembly:
         last = snapshots[-1]
         ordered = sorted((process for process, _ in self._looks), key=lambda p: (p.rank is None, p.rank or 0))
         _doubt_counts_of_transfers(ordered)
-        last.processes, last.groups, last.gaps = tuple(ordered), self._groups(ordered), tuple(self._job.gaps)
+        last.processes, last.groups = tuple(ordered), self._groups(ordered)
+        last.gaps = (*[file.launches for file in self._job.files if file.launches][:1], *self._job.gaps)
         last.gap_kinds = frozenset(self._job.gap_kinds)
         return tuple(snapshots)
 
@@ -162,6 +175,25 @@ class _Assembly:
 
 def _last(values: Iterable[T | None]) -> T | None:
     return next((value for value in reversed(list(values)) if value is not None), None)
+
+
+def _merged(drafts: list[Draft]) -> Draft:
+    """One draft with the facts of all, bar their groups."""
+    whole = Draft(rank=drafts[0].rank)
+    for draft in drafts:
+        whole.pid, whole.node, whole.name = draft.pid or whole.pid, draft.node or whole.node, draft.name or whole.name
+        whole.joined |= draft.joined
+        whole.child |= draft.child
+        whole.looks += draft.looks
+        whole.errors += draft.errors
+        whole.exits += draft.exits
+        whole.quotes += draft.quotes
+    return whole
+
+
+def _has_joined(draft: Draft) -> bool:
+    stacks = [*(thread.stack for look in draft.looks for thread in look), *(error.stack for error in draft.errors)]
+    return draft.rank is not None or draft.joined or any(map(is_distributed, stacks))
 
 
 def _tells(draft: Draft) -> bool:
@@ -223,13 +255,3 @@ def _gpu_rounds(job: Job) -> list[tuple[Gpu, ...]]:
                     replace(gpu, node=label, uuid=f"{label}/{gpu.uuid}") if len(job.gpu_rounds) > 1 else gpu
                 )
     return [tuple(gpus) for gpus in merged]
-
-
-def _quiet(job: Job) -> tuple[float | None, float]:
-    """How long the log shows no step for, and the longest of the last few pauses between steps."""
-    timers = [seconds for seconds in job.waited_s.values() if seconds]
-    stamps = list(job.step_stamps.values())
-    spans = [min(later.since(own[-1]) for own in stamps) for later in job.later_stamps.values()] if stamps else []
-    pauses = [after.since(before) for own in stamps for before, after in pairwise(own)]
-    quiet = max([*timers, *(span for span in spans if span >= 0)], default=None)
-    return (None if quiet is None else float(quiet)), max(pauses, default=0)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from ...model.events import TaskExit
-from ...model.processes import Exit
+from ...model.processes import Error, Exit
 from .job import MOST_RANKS, Draft, Job
 from .lines import Stream
 
@@ -22,11 +22,15 @@ def identify(job: Job) -> list[list[Draft]]:
     for draft in drafts:
         if draft.stream and draft.rank is None:
             draft.rank = ranks.get(draft.stream)
-    _rank_failure(drafts)
+    _rank_failures(job, drafts)
     drafts += _task_exits(job, ranks)
     for draft in drafts:
         if (draft.rank or 0) >= MOST_RANKS:  # a damaged line, which would stand for as many silent ranks
             draft.rank = None
+    return _grouped(drafts)
+
+
+def _grouped(drafts: list[Draft]) -> list[list[Draft]]:
     nodes = defaultdict(set)
     for draft in drafts:
         if draft.pid is not None and draft.node:
@@ -74,14 +78,29 @@ def _rank_workers(job: Job, seen: set[int]) -> None:
             launcher.pids[pid].rank = rank
 
 
-def _rank_failure(drafts: list[Draft]) -> None:
-    """Before 2.2 a traceback names no rank. But if there is one, and one rank failed by itself, it is that rank's."""
-    raised = [draft for draft in drafts if any(error.kind == "uncaught" for error in draft.errors) and not draft.child]
-    asked = {draft.rank for draft in drafts if any(end.asked for end in draft.exits)}
-    failed = {draft.rank for draft in drafts if any(end.code == 1 for end in draft.exits) and not draft.child} - asked
-    unnamed = [draft for draft in raised if draft.rank is None and not draft.name]
-    if len(unnamed) == 1 and len(failed) == 1 and all(draft.rank in (None, *failed) for draft in raised):
-        (unnamed[0].rank,) = failed
+def _rank_failures(job: Job, drafts: list[Draft]) -> None:
+    """Before 2.2 a traceback names no rank. Where all such are alike, they are of the ranks that are left for them."""
+    own = [draft for draft in drafts if not draft.child and not draft.name]
+    unnamed = [(draft, error) for draft in own if draft.rank is None and (error := _fatal(draft))]
+    if len({error.gist for _, error in unnamed}) != 1:
+        return
+    told = {draft.rank for draft in own if _fatal(draft) or draft.memberships}
+    workers = sum(len(launcher.pids) for launcher in job.launchers.values())
+    left = [rank for rank in range(max(job.world_size or 0, workers)) if rank not in told]
+    if len(left) > len(unnamed) or (len(left) < 2 and told == {None}):
+        left = sorted(_failed_by_themselves(own) - told)
+    for (draft, _), rank in zip(unnamed, left, strict=False):
+        draft.rank = rank
+
+
+def _fatal(draft: Draft) -> Error | None:
+    return next((error for error in reversed(draft.errors) if error.kind == "uncaught"), None)
+
+
+def _failed_by_themselves(drafts: list[Draft]) -> set[int]:
+    """The ranks that exited as Python does after an exception."""
+    exits = [(draft.rank, end) for draft in drafts for end in draft.exits if draft.rank is not None]
+    return {rank for rank, end in exits if end.code == 1} - {rank for rank, end in exits if end.asked}
 
 
 def _stream_ranks(job: Job, drafts: list[Draft]) -> dict[Stream, int]:

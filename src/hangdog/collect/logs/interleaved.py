@@ -6,6 +6,7 @@ processes that run the same code print the same frames in the same order.
 
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ...model.base import Frame, Quote
 from .job import MOST_FRAMES, Draft, keep, put
@@ -18,6 +19,8 @@ ROOTS = frozenset({"<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_
 _IMPLIED = {"__enter__": "with ", "__exit__": "with ", "__next__": "for ", "__iter__": "for ", "__getitem__": "["}
 _INDIRECT = re.compile(r"\(.*\*\w")  # self._target(*args): it could call anything
 
+Announced = Literal["fatal", "ignored"] | None  # what the line above a traceback says of it
+
 
 @dataclass(slots=True, eq=False)
 class Trace:
@@ -28,6 +31,8 @@ class Trace:
     owner: Draft | None = None
     title: str = ""  # the name of its thread
     original: bool = False  # a loader worker's, inside the error that the loader raised
+    announced: Announced = None
+    logged: bool = False  # each of its lines has a logger's margin
 
     @property
     def last(self) -> Frame | None:

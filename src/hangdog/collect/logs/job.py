@@ -3,11 +3,11 @@
 import signal
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from ...model.base import Quote, Source
 from ...model.collectives import Group, Membership
-from ...model.events import AnyEvent, Step
+from ...model.events import AnyEvent, Cancelled, Step
 from ...model.evidence import GapKind
 from ...model.gpus import Gpu
 from ...model.processes import Error, Exit
@@ -22,6 +22,7 @@ MOST_FRAMES = 128
 MOST_THREADS = 128
 LOOKS_KEPT = 4
 KEPT = 6  # errors, steps or quotes of one process
+STAMPS_KEPT = 200
 HEADING_REACH = 4  # lines
 
 T = TypeVar("T")
@@ -76,6 +77,41 @@ class Draft:
     communicator: int = 0  # size of the NCCL communicator that `rank` was taken from
     quotes: list[Quote] = field(default_factory=list)
 
+    def forget(self, file: str) -> bool:
+        """Drops what was read from a file, and gives whether any fact is left."""
+
+        def stays(quotes: tuple[Quote, ...]) -> bool:
+            return not quotes or quotes[0].file != file
+
+        self.looks = [look for look in self.looks if all(stays(thread.quotes) for thread in look)]
+        self.errors = [each for each in self.errors if stays(each.quotes)]
+        self.exits = [each for each in self.exits if stays(each.quotes)]
+        self.steps = [each for each in self.steps if stays(each.quotes)]
+        self.quotes = [each for each in self.quotes if each.file != file]
+        self.memberships = {
+            key: each
+            for key, each in self.memberships.items()
+            if stays(each.quotes) and all(stays(operation.quotes) for operation in each.pending)
+        }
+        return any((self.looks, self.errors, self.exits, self.steps, self.quotes, self.memberships, self.recorded))
+
+
+@dataclass(slots=True)
+class LogFile:
+    """What is known of one file's latest launch as a whole."""
+
+    name: str = ""
+    lines: int = 0
+    world_before: int | None = None  # as the files before it told
+    launches: str = ""  # a sentence on the earlier ones
+    failure: Line | None = None  # the first fatal exception, time-out or exit
+    last_word: Line | None = None  # of a launcher that has ended
+    complaints: int = 0  # since its last step
+    cancelled: bool = False
+    cancelled_at: Stamp | None = None
+    last_own: tuple[Quote, Stamp | None] | None = None  # the last line that the job itself printed
+    own_stamps: list[Stamp] = field(default_factory=list)
+
 
 @dataclass(slots=True)
 class Launcher:
@@ -104,6 +140,31 @@ class Job:
         self.waited_s: dict[Draft, float] = {}  # time that a timer has counted since the last step
         self.summarised: Draft | None = None  # the worker that torchrun's summary named last
         self.heading: tuple[Line, int] | None = None  # a title that names a rank
+        self.files: list[LogFile] = []
+        self.file = LogFile()  # that is being read
+        self._touched: dict[Hashable, Draft] = {}  # by that file
+
+    def begin_file(self, name: str) -> None:
+        self.file, self._touched = LogFile(name, world_before=self.world_size), {}
+        self.files.append(self.file)
+
+    def forget_file(self) -> None:
+        """Drops all that the current file has told, since it was of an earlier launch."""
+        name, self.world_size = self.file.name, self.files.pop().world_before
+        for key, draft in self._touched.items():
+            if not draft.forget(name):
+                self.named.pop(key, None)
+                self.nameless.pop(key, None)
+        for table in self.events.values():
+            # The file's own are the newest.
+            while table and all(quote.file == name for quote in next(reversed(table.values()))[0].quotes[:1]):
+                table.popitem()
+        for by_stream in (self.stream_ranks, self.launchers):
+            while by_stream and next(reversed(by_stream)).file == name:
+                by_stream.popitem()
+        for by_file in (self.last_step, self.step_stamps, self.later_stamps):
+            by_file.pop(name, None)
+        self.begin_file(name)
 
     def see(self, line: Line) -> None:
         if line.rank is not None:
@@ -115,23 +176,24 @@ class Job:
     def heard(self, stream: Stream, rank: int) -> None:
         put(self.stream_ranks, stream, rank if self.stream_ranks.get(stream, rank) == rank else None, MOST_RANKS)
 
+    def _draft(self, key: Hashable, **known: Any) -> Draft:
+        """A process without `known` facts is one that the log does not name."""
+        table, most = (self.named, 2 * MOST_RANKS) if known else (self.nameless, MOST_NAMELESS)
+        return put(self._touched, key, table.get(key) or put(table, key, Draft(**known), most), 2 * MOST_RANKS)
+
     def of_rank(self, rank: int) -> Draft:
-        return self.named.get(rank) or put(self.named, rank, Draft(rank=rank), 2 * MOST_RANKS)
+        return self._draft(rank, rank=rank)
 
     def of_pid(self, line: Line, pid: int, node: str = "") -> Draft:
-        key = (node or line.stream, pid)
-        return self.named.get(key) or put(self.named, key, Draft(pid=pid, node=node), 2 * MOST_RANKS)
+        return self._draft((node or line.stream, pid), pid=pid, node=node)
 
     def of_line(self, line: Line) -> Draft:
         """Whoever wrote the line, as far as its prefixes tell."""
-        if line.rank is not None:
-            return self.of_rank(line.rank)
-        found = self.named.get(line.stream)
-        return found or put(self.named, line.stream, Draft(stream=line.stream), 2 * MOST_RANKS)
+        return self._draft(line.stream, stream=line.stream) if line.rank is None else self.of_rank(line.rank)
 
     def of_key(self, key: Hashable) -> Draft:
         """A process that the log does not name."""
-        return self.nameless.get(key) or put(self.nameless, key, Draft(), MOST_NAMELESS)
+        return self._draft(key)
 
     def rank_above(self, line: Line) -> int | None:
         """The rank in the title that someone wrote above a dump."""
@@ -154,8 +216,23 @@ class Job:
 
     def note_time(self, line: Line) -> None:
         """The line shows that the job had not moved on by its time stamp."""
-        if stamp := find_stamp(line.text) or find_stamp(line.stamp):
+        if stamp := self.file.cancelled_at or find_stamp(line.text) or find_stamp(line.stamp):
             self.later_stamps[line.stream.file] = stamp
+
+    def note_end(self, line: Line, final: bool = False) -> None:
+        """The line tells of a failure. `final`: it is the word of a launcher that has ended the job."""
+        self.file.failure = self.file.failure or line
+        self.file.last_word = line if final else self.file.last_word
+
+    def cancel(self, line: Line, event: Cancelled) -> None:
+        """Records the first line that gives each reason for an end from outside."""
+        event.quotes = (line.quote(),)
+        if not self.earlier(Cancelled, (self.file.name, event.reason)):
+            self.add(event, (self.file.name, event.reason))
+        if not self.file.cancelled_at:
+            self.file.cancelled, self.file.cancelled_at = True, find_stamp(line.stamp) or find_stamp(line.text)
+            self.note_time(line)
+        self.note_end(line, final=True)
 
     def gap(self, sentence: str, *kinds: GapKind) -> None:
         put(self.gaps, sentence, None, KEPT)
@@ -168,6 +245,7 @@ class Parser:
     TRIGGERS: ClassVar[tuple[bytes, ...]]  # in lower case; a line with one of them is fed to the parser
     TELLING: ClassVar[tuple[bytes, ...]] = ()  # more triggers, which are looked for however large the log
     ROUTINE: ClassVar[bool] = False  # only the latest of its lines matter
+    LOOKS_BACK: ClassVar[bool] = False  # it also gets the lines before its first, and the file's last lines
 
     def __init__(self, job: Job) -> None:
         self.job = job

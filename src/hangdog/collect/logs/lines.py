@@ -58,6 +58,7 @@ class Line:
     uptime: float | None = None
     bar: bool = False  # it ends in a progress bar
     claimed: bool = False  # it is part of a tool's message, so not the job's own words
+    mentioned: bool = False  # it is part of a traceback, though other parsers may find more in it
 
     @property
     def indent(self) -> int:
@@ -80,7 +81,7 @@ class Cleaner:
         self._previous = Line(0, "", "", self._plain)
 
     def split(self, number: int, raw: bytes) -> Iterator[Line]:
-        text = _STRAY.sub("", raw.decode(errors="replace")).replace("\xa0", " ").rstrip()
+        text = _STRAY.sub("", raw.decode(errors="replace")).rstrip()
         while True:
             line = self._strip(number, text)
             start = len(text) - len(line.text)

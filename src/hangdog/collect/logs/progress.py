@@ -4,11 +4,12 @@ import re
 
 from ...model.base import Frame, Stack
 from ...model.events import Milestone, Prompt, Step
-from .job import Draft, Parser, keep
+from .job import STAMPS_KEPT, Draft, Job, Parser, keep
 from .lines import Line, shorten
-from .stamps import find_stamp
+from .stamps import Stamp, find_stamp
 
 STEPS_KEPT = 3
+SUMMARY_LINES = 12  # that may follow the last exit code in a launcher's summary
 READ = 400  # characters; what the job says of itself stands at the start of a line
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\w.]?\d)(?:\]? ?(?:/|of) {0,8}(\d{1,3}(?:,\d{3}){1,3}|\d{1,12}))?"
 _STEP = re.compile(
@@ -33,6 +34,11 @@ _FINISHED = re.compile(
     r"(?:training|run|job|fit) (?:is |has )?(?:complete|finished|done|ended)|(?:finished|done|completed) training"
     r"|fit` stopped: `max_|^\W*(?:rank\W{0,2}\d+\W+)?(?:all )?(?:finished|done)\W*(?:exiting\W*)?$"
 )
+# By the Hugging Face Trainer, wandb, LSF and submitit.
+_SUMMED_UP = re.compile(
+    r"['\"]train_runtime['\"]: |process to finish\.\.\. \(success\)"
+    r"|^successfully completed\.$|job completed successfully"
+)
 _COMPLAINT = re.compile(r"\.cpp:\d|warning\b|error[:(]")
 _DEBUGGER = re.compile(r"> (\S{1,400})\((\d{1,9})\)([\w<>]{1,100})\(\)$")
 _QUESTION = re.compile(r"(?i)(?:[\[(]y/n[\])]|enter your choice|api key .{0,80}ctrl\+c to quit)[:? ]{0,3}$")
@@ -43,10 +49,15 @@ class Progress(Parser):
     TRIGGERS = (
         b"step", b"iter", b"it ", b"it/s", b"s/it", b"batch", b"epoch", b"update", b"loss", b"rank", b"world",
         b"finished", b"complete", b"done", b"exhausted", b"of data", b"pdb", b"()\n", b" 20",
-        b"y/n", b"your choice", b"api key",
+        b"y/n", b"your choice", b"api key", b"train_runtime", b"(success)",
     )  # fmt: skip
     ROUTINE = True
-    _stopped: Stack = ()  # where a debugger last said that it is
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._stopped: Stack = ()  # where a debugger last said that it is
+        self._counts: dict[str, int] = {}  # the last of each unit
+        self._left_over: list[tuple[Line, Draft, Step]] = []
 
     def feed(self, line: Line) -> None:
         if line.claimed:
@@ -57,39 +68,70 @@ class Progress(Parser):
         if stopped := _DEBUGGER.search(line.whole):
             self._stopped = (Frame(shorten(stopped[1]), int(stopped[2]), stopped[3]),)
         text = line.text[:READ].lower()
-        if _COMPLAINT.search(text):
-            return
+        if not _COMPLAINT.search(text):
+            self._read(line, text)
+
+    def _read(self, line: Line, text: str) -> None:
         named = _RANK.search(text) if "rank" in text else None
         owner = self.job.of_rank(int(named[1])) if named and line.rank is None else self.job.of_line(line)
         if step := _step(text):
             self._step(line, owner, step)
         elif named:
             self._identity(line, text, owner, named)
-        if "world" in text or "member" in text or "starting with" in text:
-            self.job.world(int(found[found.lastindex or 0]) if (found := _WORLD.search(text)) else 0)
+        if found := _WORLD.search(text):
+            self.job.world(int(found[found.lastindex or 0]))
+        self._remark(line, text, owner, stepped=bool(step))
+
+    def _remark(self, line: Line, text: str, owner: Draft, stepped: bool) -> None:
         if "(pdb)" in text or "ipdb>" in text:
             self.job.add(Prompt(stack=self._stopped, quotes=(line.quote(),)), owner=owner)
         elif _QUESTION.search(line.text[-READ:]):
             self.job.add(Prompt(debugger=False, quotes=(line.quote(),)), owner=owner)
         elif _DATA_ENDED.search(text):
             self.job.add(Milestone("data-ended", quotes=(line.quote(),)), "data-ended", owner)
-        elif not step and _FINISHED.search(text):
+        elif _SUMMED_UP.search(text) or (not stepped and _FINISHED.search(text)):
             self.job.add(Milestone("finished", quotes=(line.quote(),)), "finished", owner)
 
+    def close(self) -> None:
+        if self._left_over and not self.job.file.cancelled:
+            self.job.gap("The steps below the failure are older than it: several writers wrote over each other.")
+
     def _step(self, line: Line, owner: Draft, step: Step) -> None:
+        if not self._left_over and not self._is_left_over(line, step):
+            self._count(line, owner, step)
+            return
+        keep(self._left_over, (line, owner, step), STEPS_KEPT)
+        if step.final:  # so the job did go on
+            while self._left_over:
+                self._count(*self._left_over.pop(0))
+
+    def _count(self, line: Line, owner: Draft, step: Step) -> None:
+        job, file, stamp = self.job, line.stream.file, _stamp(line, step)
+        job.file.cancelled, job.file.cancelled_at = False, None  # if it was, it has been started again
         step.quotes = (line.quote(),)
         if owner.steps and (owner.steps[-1].count, owner.steps[-1].unit) == (step.count, step.unit):
             owner.steps.pop()
         keep(owner.steps, step, STEPS_KEPT)
-        job, file = self.job, line.stream.file
-        job.last_step[file] = line.number
+        job.last_step[file], job.file.complaints = line.number, 0
+        self._counts[step.unit] = step.count
         job.later_stamps.pop(file, None)
         job.waited_s.clear()
-        stamp = (None if step.unit == "bar" else find_stamp(line.text)) or find_stamp(line.stamp)
-        if stamp:
-            keep(job.step_stamps.setdefault(file, []), stamp)
-        else:
+        if not stamp:
             job.step_stamps.pop(file, None)
+        elif (stamps := job.step_stamps.setdefault(file, []))[-1:] != [stamp]:
+            keep(stamps, stamp, STAMPS_KEPT)
+
+    def _is_left_over(self, line: Line, step: Step) -> bool:
+        """Whether a step below a launcher's last word was printed before it, as when nodes write over each other.
+
+        A new launch would first print its start-up, and would not be ahead of the one that failed.
+        """
+        file, word = self.job.file, self.job.file.last_word
+        if not word or self.job.last_step.get(file.name, 0) > word.number:
+            return False
+        ahead = step.count > self._counts.get(step.unit, step.count) and line.number - word.number <= SUMMARY_LINES
+        stamp, ended = _stamp(line, step), self.job.later_stamps.get(file.name)
+        return ahead or bool(stamp and ended and stamp.since(ended) < 0)
 
     def _identity(self, line: Line, text: str, owner: Draft, named: re.Match[str]) -> None:
         if len(_RANK.findall(text)) > 1:
@@ -121,6 +163,10 @@ def _step(text: str) -> Step | None:
     count, total = _counts(epoch) if epoch else (0, 0)
     step.final = step.count == step.total and count == total
     return step
+
+
+def _stamp(line: Line, step: Step) -> Stamp | None:
+    return (None if step.unit == "bar" else find_stamp(line.text)) or find_stamp(line.stamp)
 
 
 def _counts(found: re.Match[str]) -> tuple[int, int | None]:

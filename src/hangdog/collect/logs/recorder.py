@@ -20,7 +20,9 @@ from .watchdog import DEFAULT_GROUP
 
 LARGEST_DUMP = 32 * 2**20
 PENDING_KEPT = 32
-_START = re.compile(rb'\x80[\x02-\x05]|\s*\{\s*"(?:comm_lib_version|entries|nccl_comm_state|pg_config)"')
+_START = re.compile(
+    rb'\x80[\x02-\x05]|(?:\xef\xbb\xbf)?\s*\{\s*(?:".*?)?"(?:pg_config|pg_status|profiling_name)"\s*:', re.S
+)
 _RANK = re.compile(r"(\d{1,7})(?:\.\w+)*$")
 
 
@@ -36,6 +38,8 @@ def read_dump(job: Job, name: str, blocks: Iterator[bytes]) -> None:
             raise NotALog(f"{name} is larger than a Flight Recorder dump may be ({LARGEST_DUMP >> 20} MiB)")
     try:
         groups, found = _decode(bytes(data))
+    except RecursionError as error:
+        raise NotALog(f"{name} is not a Flight Recorder dump: it is nested too deep") from error
     except Exception as error:  # a pickle can fail in any way, and hold any shape of data
         raise NotALog(f"{name} is not a Flight Recorder dump: {shorten(str(error))}") from error
     rank = _RANK.search(name.rpartition("/")[2])

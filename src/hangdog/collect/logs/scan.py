@@ -12,16 +12,19 @@ from collections.abc import Iterator, Sequence
 from .budget import Budget
 from .inputs import NotALog
 from .job import Job, Parser
+from .launches import GREETINGS, Launches
 from .lines import Cleaner
 
 LONGEST_LINE = 2000  # of a longer one, the part around the trigger is read
 FOLLOWED_LINES = 8  # how far a parser that is inside a message reads on without a line of its own
+LINES_BACK = 30
 HEAD_BYTES = 2**15  # where a job says which rank is which process
 TAIL_BLOCKS = 4
 SMALL_SEARCH = 2**17  # bytes
 _BYTES_PER_LINE = 200  # a longer line is charged as several
 _DIGITS = b"0123456789"
 _FOLLOWING = b""
+_GREETED = -1  # in place of a parser's index
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _CONTROLS = bytes({*range(32), 127} - {*b"\0\a\b\t\n\f\r\x1b"})
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
@@ -34,13 +37,21 @@ class Scanner:
         for index, kind in enumerate(kinds):
             for trigger in (*kind.TELLING, *kind.TRIGGERS):
                 self._triggers[trigger].add(index)
+        for greeting in GREETINGS:
+            self._triggers[greeting].add(_GREETED)
+        self._looking_back = {index for index, kind in enumerate(kinds) if kind.LOOKS_BACK}
         self._telling = list(dict.fromkeys(trigger for kind in kinds for trigger in kind.TELLING))
-        self._routine = {trigger for kind in kinds if kind.ROUTINE for trigger in kind.TRIGGERS}
+        self._routine = {
+            trigger
+            for trigger, readers in self._triggers.items()
+            if all(index != _GREETED and kinds[index].ROUTINE for index in readers)
+        }
 
     def read(self, name: str, blocks: Iterator[bytes]) -> None:
         self._name, self._number, self._cleaner = name, 1, Cleaner(name)
-        self._parsers = [kind(self._job) for kind in self._kinds]
-        self._following: dict[int, int] = {}
+        self._job.begin_file(name)
+        self._launches = Launches(self._job)
+        self._begin()
         self._budget = Budget([*self._triggers, _FOLLOWING], self._routine, self._files)
         blocks = _whole_lines(name, blocks)
         first = next(blocks, b"")
@@ -56,12 +67,21 @@ class Scanner:
         for block in tail:
             self._budget.fill()
             self._read_block(block, thorough=True)
+        self._close()
+        self._job.file.lines = self._number
+
+    def _begin(self) -> None:
+        self._parsers = [kind(self._job) for kind in self._kinds]
+        self._following: dict[int, int] = {}
+
+    def _close(self) -> None:
         for parser in self._parsers:
             parser.close()
 
     def _read_block(self, block: bytes, thorough: bool) -> None:
         folded = block.translate(_FOLD)
         wanted = self._search(folded, self._likely(folded, thorough))
+        self._look_back(folded, wanted)
         starts = sorted(wanted, reverse=True)
         counted = position = 0
         while position < len(block):
@@ -108,8 +128,24 @@ class Scanner:
                 wanted[start] |= self._triggers[trigger]
         return wanted
 
+    def _look_back(self, folded: bytes, wanted: dict[int, set[int]]) -> None:
+        """Adds the lines before the end of the block, and before the first that a parser which looks back wants."""
+        first = min((start for start, readers in wanted.items() if readers & self._looking_back), default=0)
+        for end in (first, len(folded)):
+            start = end
+            for _ in range(LINES_BACK):
+                reach = max(0, start - LONGEST_LINE)
+                if not start or (not (start := folded.rfind(b"\n", reach, start - 1) + 1) and reach):
+                    break
+                wanted[start] |= self._looking_back
+
     def _read_line(self, raw: bytes, triggered: set[int]) -> None:
+        greeted, triggered = _GREETED in triggered, triggered - {_GREETED}
         for line in self._cleaner.split(self._number, raw):
+            if greeted and self._launches.begin_at(line):
+                self._close()
+                self._launches.turn_over(line)
+                self._begin()
             self._job.see(line)
             readers = triggered
             if not line.bar:  # a bar that is redrawn in the middle of a message is no part of it
@@ -122,13 +158,16 @@ class Scanner:
 
 def _whole_lines(name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Blocks that end where a line does, without colour codes, NULs or CRLF."""
-    rest, blank = b"", True
+    rest, blank, only_cr = b"", True, False
     for block in blocks:
         block = rest + block.replace(b"\0", b"")
         if blank and block.strip(b"\xef\xbb\xbf \t\r\n"):
             blank, sample = False, block[: 2**16]
             if len(sample) - len(sample.translate(None, _CONTROLS)) > len(sample) / 20:
                 raise NotALog(f"{name} is binary: hangdog reads text, gzip and Flight Recorder dumps")
+            only_cr = b"\n" not in block.rstrip()  # elsewhere a CR redraws a progress bar within its line
+        if only_cr:
+            block = block.replace(b"\r", b"\n")
         near_end = max(0, len(block) - LONGEST_LINE)
         cut = block.rfind(b"\n", near_end) + 1 or block.rfind(b"\r", near_end, -1) + 1
         # Inside an enormous line the blocks overlap, so that no message is cut in two.
@@ -142,6 +181,8 @@ def _whole_lines(name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _plain(block: bytes) -> bytes:
+    if not block.isascii():
+        block = block.replace(b"\xc2\xa0", b" ").replace(b"\xe2\x80\xaf", b" ")  # a pasted page's no-break spaces
     if b"\x1b" in block:
         block = _ESCAPES.sub(b"", block)
     return block.replace(b"\r\n", b"\n").replace(b"\r\n", b"\n") if b"\r" in block else block

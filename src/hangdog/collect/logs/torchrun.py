@@ -10,7 +10,9 @@ from .lines import Line, Stream
 
 _CLOSING = re.compile(r"(?:Sending process|shutdown process|Terminating process) (\d{1,9}) (?:closing signal|via)(.*)")
 _FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,7}) \(pid: (\d{1,9})\)")
-_DEATH = re.compile(r"Received (?:Signals\.)?(\w{1,12}) death signal")
+_DEATH = re.compile(
+    r"(?:Received (?:Signals\.)?|SignalException: Process \d+ got signal: )(\w{1,12})(?: death signal|$)"
+)
 _FIELD = re.compile(r"\s*(host|rank|exitcode) *: (-?[\w.-]{1,100})(?: \((?:local_rank|pid): (\d{1,9})\))?")
 
 
@@ -33,7 +35,7 @@ class Torchrun(Parser):
             put(self.job.launchers[line.stream].local_ranks, int(found[3]), int(found[2]), MOST_NAMELESS)
         elif found := _DEATH.search(text):
             name = next((number.name for number in signal.Signals if str(number.value) == found[1]), found[1])
-            self.job.add(Cancelled(name, quotes=(line.quote(),)), name)
+            self.job.cancel(line, Cancelled(name))
         elif text.strip() == "Failures:" or "Root Cause (" in text:
             put(self._entries, line.stream, {"section": text.strip()}, MOST_NAMELESS)
             return True
@@ -55,6 +57,7 @@ class Torchrun(Parser):
             worker.rank = int(rank) if re.fullmatch(r"\d{1,7}", rank) else worker.rank
             code = int(found[2])
             self._ended(line, worker, code, asked=code == -signal.SIGTERM and entry.get("section") == "Failures:")
+            self.job.note_end(line, final=True)
 
     def _worker(self, line: Line, pid: int) -> Draft:
         launcher = put(self.job.launchers, line.stream, self.job.launchers.get(line.stream, Launcher()), MOST_NAMELESS)

@@ -5,7 +5,9 @@ A rule asks what the evidence holds, never where it came from, and never what an
 
 from collections.abc import Callable, Iterable, Iterator
 
+from ...model.report import NOT_UNDERSTOOD
 from . import (
+    endings,
     exiting,
     failures,
     faults,
@@ -36,6 +38,7 @@ RULES: dict[str, Rule] = {
     "wrong-address": rendezvous.wrong_address,
     "late-node": rendezvous.late_node,
     "dead-link": network.dead_link,
+    "node-failure": endings.node_failure,
     "healed-worker": failures.healed_worker,
     "first-failure": failures.first_failure,
     "rank-gone": failures.rank_gone,
@@ -94,7 +97,9 @@ RULES: dict[str, Rule] = {
     "all-in-one-call": waiting.all_in_one_call,
     "awaits-gpu": gpu.awaits_gpu,
     "gave-up": waiting.gave_up,
-    "nothing-shown": waiting.nothing_shown,
+    "launcher-exit": endings.launcher_exit,
+    NOT_UNDERSTOOD: endings.error_not_understood,
+    "nothing-shown": endings.nothing_shown,
     "other-fault": faults.other_faults,
 }
 

@@ -19,6 +19,7 @@ from ..names import at, place, process_name
 from ..proof.waits.members import called
 from . import uneven
 from .base import Candidate, Tier, blame
+from .endings import with_complaints
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
 from .scene import Scene
 
@@ -65,16 +66,33 @@ def first_failure(scene: Scene) -> Iterator[Candidate]:
         found = death_finding(job, [worker], "", error.stack, evidence, _WORKER_FIX, told=error)
         explains += accounts_for(job, worker)
     elif error:
-        fix = "mend the exception" + ("; what the other ranks report follows from it." if job.ranks else ".")
-        found = exception_finding(
-            job, [process], error, "", [f"{process_name(job, process)} was the first to fail"], fix
-        )
+        found = _raised(job, failed, error)
+        explains += tuple(kind_of(each) for each in _raised_alike(failed, error))
     elif ending and ending.code == -signal.SIGABRT and ending.native and called(ending.stack) is not None:
         found = _aborted_by_gloo(job, process, ending.stack)
     else:
-        found = _ended(job, process, scene.departed)
+        found = with_complaints(scene, _ended(job, process, scene.departed))
     found.locations = found.locations or _noticed_at(scene)
     yield Candidate(Tier.FAILURE, found, kind_of(process), explains)
+
+
+def _raised_alike(failed: list[Process], error: Error) -> list[Process]:
+    return [each for each in failed if (own := uncaught(each)) and own.gist == error.gist]
+
+
+def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
+    """The finding for the first exception. Where every rank raised it, none of them is to blame."""
+    first, alike = failed[0], [each for each in _raised_alike(failed, error) if each.rank is not None]
+    ranks = {rank for each in alike for rank in each.ranks}
+    size = max([*(each.world_size or 0 for each in job.ranks.values()), max(job.ranks, default=0) + 1])
+    if len(ranks) >= max(size, 2):
+        evidence = ["it is the same on every rank, so no rank or node is to blame"]
+        found = exception_finding(job, [first], error, evidence=evidence, who=f"all {len(ranks):,} ranks")
+        found.ranks, found.processes = [], []
+        return found
+    fix = "mend the exception" + ("; what the other ranks report follows from it." if job.ranks else ".")
+    culprits = alike if first.rank is not None and job.evidence.is_partial else [first]
+    return exception_finding(job, culprits, error, "", [f"{process_name(job, first)} was the first to fail"], fix)
 
 
 def rank_gone(scene: Scene) -> Iterator[Candidate]:

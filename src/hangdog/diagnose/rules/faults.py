@@ -57,13 +57,14 @@ def exception_finding(
     then: str = "",
     evidence: Sequence[str] = (),
     fix: str = "mend the exception.",
+    who: str = "",
 ) -> Finding:
     """The finding for an exception of the first culprit. `then` goes on from `X raised E at a line`."""
-    who = ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error)
+    who = who or (ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error))
     cause: Cause = "producer-gone" if error.kind in OF_A_HELPER else "rank-exception"
     if exhausted := message_of(error, Meaning.EXHAUSTED):
         cause, fix = "resource-exhausted", exhausted.fix
-    summary = f"{who} raised {error.text}{at(error.stack)}{then}"
+    summary = f"{who} raised {error.text.rstrip('.') if at(error.stack) else error.text}{at(error.stack)}{then}"
     return blame(job, cause, summary, culprits, place(job, error.stack, "raised here", depth=3), evidence, fix)
 
 

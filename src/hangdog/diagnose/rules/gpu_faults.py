@@ -11,7 +11,7 @@ from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device
 from ..job import JobIndex
-from ..log_state import STALE_S
+from ..log_order import STALE_S
 from ..names import place
 from .base import MOST_QUOTES, Candidate, Tier, blame
 from .scene import Scene

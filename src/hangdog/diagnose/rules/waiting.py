@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from ...libraries import message_of
 from ...libraries.base import Meaning
-from ...model.events import Absent, Cancelled, Milestone, Step, TaskExit
+from ...model.events import Absent, NcclTrouble
 from ...model.nodes import host_of, name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
-from ...model.units import duration
-from ..names import at, place, process_name
+from ..names import at, place, process_name, ranks_name
 from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
 from .scene import Scene
 
@@ -18,8 +17,12 @@ def peer_gone(scene: Scene) -> Iterator[Candidate]:
     """A rank's peer has gone, and only that rank tells of it."""
     for process, error in scene.bereft[:1]:
         job, silent = scene.job, scene.silent if scene.could_all_be_right else []
-        summary = f"{name_ranks(silent) if silent else 'a rank'} went away, and nothing shows why"
+        who = ranks_name(each for each, _ in scene.bereft) if process.rank is not None else process_name(job, process)
+        summary = f"{who} lost the connection to a peer, and nothing shows whether it died or the network failed"
+        summary = f"{name_ranks(silent)} went away, and nothing shows why" if silent else summary
+        peers = sorted({each.peer for each in scene.events(NcclTrouble) if each.kind == "peer-closed"} - {""})
         evidence = [f"{process_name(job, process)} is a victim: it raised {error.text}"]
+        evidence += [f"at the other end: {', '.join(peers[:4])}"] if peers else []
         fix = "give `hangdog explain` the logs of all ranks, and that node's `dmesg -T`."
         found = blame(job, "rank-exited" if silent else "unknown", summary, [], place(job, error.stack), evidence, fix)
         found.ranks, found.quotes = silent, list(error.quotes)
@@ -71,33 +74,6 @@ def gave_up(scene: Scene) -> Iterator[Candidate]:
         )
         found = blame(job, "unknown", summary, [], place(job, error.stack), [f"it raised {error.text}"], WHILE_IT_HANGS)
         found.quotes = list(error.quotes)
-        yield Candidate(Tier.POSITION, found)
-
-
-def nothing_shown(scene: Scene) -> Iterator[Candidate]:
-    """The last resort: what little is known of a job that is not known to be well."""
-    evidence, ending = scene.job.evidence, scene.ending
-    if not evidence.is_partial:
-        if scene.stopped:
-            summary, fix = "nothing shows what the job waits for", "collect stacks with `py-spy dump --pid PID`."
-            yield Candidate(Tier.POSITION, quoting("unknown", summary, [], [summary], fix))
-        return
-    last = [event for event in evidence.events if isinstance(event, Step | Milestone)][-1:]
-    ends = [event for event in evidence.events if isinstance(event, Cancelled | TaskExit)]
-    quiet = duration(evidence.quiet_s or 0)
-    if ending.finished and evidence.overdue and ends:
-        summary = f"the job said that it was done, and was still there {quiet} later"
-        yield Candidate(Tier.POSITION, quoting("exit-blocked", summary, [*last, *ends], [summary], WHILE_IT_HANGS))
-    elif ending.failed and not ending.cancelled:
-        summary = "the job was ended or failed, and the log does not say why"
-        fix = "give `hangdog explain` every node's log, and `dmesg -T`."
-        yield Candidate(Tier.POSITION, quoting("unknown", summary, ends, [], fix))
-    elif ending.failed or not ending.finished:
-        summary = (
-            f"the log shows no step for {quiet}, and no reason" if evidence.overdue else "the log shows no failure"
-        )
-        found = quoting("unknown", summary, [*last, *ends], [], WHILE_IT_HANGS)
-        found.quotes += [quote for _, error in ending.victims[:1] for quote in error.quotes]
         yield Candidate(Tier.POSITION, found)
 
 

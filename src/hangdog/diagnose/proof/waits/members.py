@@ -3,6 +3,7 @@
 There is one node for each operation and one for each absent rank, so the graph grows in step with the job.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -19,6 +20,8 @@ from ..releasers import COMMUNICATE, Releasers
 
 DEADLINE_MARGIN_S = 60
 NEAR_DEADLINE = "its time-out is near, or not known"
+MOST_COMPARED = 200_000  # members with operations, in one group: each rank may wait in an operation of its own
+TOO_MANY = "its group's ranks are in too many different operations to compare them all"
 WORLD = ""  # stands for all ranks, where the evidence names no group
 
 Pending = tuple[str, Operation]  # with the key of its group
@@ -65,6 +68,7 @@ class Members:
         self.job, self._releasers = job, releasers
         self.doomed: set[Wait] = set()  # gates that no member can open any more
         self._gates: dict[object, Wait] = {}
+        self._compared: Counter[str] = Counter()
         self._arrivals: dict[int, Wait] = {}
         self._unlisted: dict[str, Group] = {}
 
@@ -123,6 +127,9 @@ class Members:
         identity = (key, operation.seq, operation.name, operation.on_gpu and operation.elements, bool(delay))
         if identity in self._gates:
             return self._gates[identity]
+        self._compared[key] += len(self.group(key).ranks)
+        if self._compared[key] > MOST_COMPARED:
+            return Wait("collective", label(operation), may_move_because=TOO_MANY, operation=operation, group=key)
         owners: list[Wait] = []
         gate = self._gates[identity] = Blocked("collective", label(operation), owners, operation=operation, group=key)
         is_one_sided = self.is_one_sided(key, operation)

@@ -1,0 +1,48 @@
+"""Where a new launch begins in a file that several were appended to.
+
+No line says so. But launchers and trainers greet once, so a greeting after a launcher's last word is a new launch's. So
+is one after a fatal traceback, if the launch before had given it too: a rank may fail before another has greeted.
+"""
+
+import re
+
+from .job import Job
+from .lines import Line, Stream
+
+GREETINGS = (
+    b"setting omp_num_threads", b"dist_world_size=", b"nohup: ignoring input", b"were not passed to `accelerate",
+    b"gpu available: ", b"tracking run with wandb", b"using world size: ",
+)  # fmt: skip
+_GREETING = re.compile(b"|".join(map(re.escape, GREETINGS)).decode(), re.IGNORECASE)
+_OF_EACH_NODE = ("setting omp_num_threads", "dist_world_size=", "were not passed to `accelerate")
+
+
+class Launches:
+    """Follows the launches of one file."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._given: set[tuple[Stream, str]] = set()
+        self._count = 1
+
+    def begin_at(self, line: Line) -> bool:
+        """Whether the line is the greeting of a new launch."""
+        if not (found := _GREETING.search(line.text)):
+            return False
+        greeting, file = found[0].lower(), self._job.file
+        again = (line.stream, greeting) in self._given
+        self._given.add((line.stream, greeting))
+        if file.last_word:
+            return again or not line.stream.label  # a labelled task may just be late
+        return bool(file.failure) and (greeting.startswith("nohup") or (again and greeting not in _OF_EACH_NODE))
+
+    def turn_over(self, line: Line) -> None:
+        """Drops what the file has told so far, but for a note of it."""
+        failure, self._count = self._job.file.failure, self._count + 1
+        self._job.forget_file()
+        self._given.clear()
+        self.begin_at(line)
+        name = line.stream.file.rpartition("/")[2]
+        note = f"{name} holds {self._count} launches, and this is about the last, from line {line.number}."
+        before = f" The one before ended at line {failure.number}: {failure.quote().text}" if failure else ""
+        self._job.file.launches = note + before
