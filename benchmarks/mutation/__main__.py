@@ -68,7 +68,7 @@ def run_all(args, root):
     def score(each):
         folder = root / f"{each.name}{'-attach' if args.attach else ''}"
         if not (folder / trial.RECORD).exists():
-            trial.run(each, folder, trial.Turn(cores, cancelled), args.attach, keep=bool(args.keep))
+            trial.run(each, folder, trial.Turn(cores, cancelled), args.attach)
         result = trial.load(folder)
         return told(Score(result, trial.reports(result, folder)))
 

@@ -6,7 +6,6 @@ import time
 
 import msgspec
 
-from hangdog.collect.attached import observe
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import decode_evidence
 from tests.support.jobs import HANGDOG, Job, hangdog
@@ -18,7 +17,6 @@ from .outcome import RESTING_S, Motion, outcome_of
 STALL_AFTER_S = 10
 REPORT_WITHIN_S = 30  # after the job is known to hang
 STAYS_PUT_S = 10  # after hangdog's last word
-WATCH_S = 3  # the default of `attach`
 TICK_S = 0.5
 RECORD = "mutant.json"
 
@@ -88,39 +86,36 @@ def run_watched(mutant, folder, turn):
         return Trial(mutant, outcome_of(job.process.poll()), False, looks)
 
 
-def attach(job, name, keep):
-    """The seconds that the command took. It stores no evidence, so a second look does."""
-    started = time.monotonic()
-    report = hangdog("attach", "--json", job.process.pid).stdout
-    seconds = time.monotonic() - started
-    if report:
-        (job.folder / name).mkdir()
-        (job.folder / name / "report.json").write_text(report)
-    if report and keep:
-        (job.folder / name / "evidence.json").write_bytes(msgspec.json.encode(observe(job.process.pid, WATCH_S)))
-    return seconds
+def attach(job, name):
+    """The seconds that the command took."""
+    look, started = job.folder / name, time.monotonic()
+    look.mkdir()
+    report = hangdog("attach", "--json", "--save", look / "evidence.json", job.process.pid).stdout
+    if report:  # there is none if the job has just ended
+        (look / "report.json").write_text(report)
+    return time.monotonic() - started
 
 
-def run_bare(mutant, folder, turn, keep):
+def run_bare(mutant, folder, turn):
     """Attaches when the job first prints, to see that it is not called hung too soon, and again if it hangs."""
     with Job(folder, PROGRAMS[mutant.program].command(), ENVIRONMENT) as job:
         motion = Motion(job)
         follow(job, motion, turn, lambda: job.stdout or motion.hangs)
         if job.process.poll() is None:
-            attach(job, "early", keep=False)
+            attach(job, "early")
         follow(job, motion, turn, lambda: motion.hangs)
-        seconds = attach(job, "late", keep) if job.process.poll() is None else None
-        looks = [name for name in ("early", "late") if (folder / name).exists()]
+        seconds = attach(job, "late") if job.process.poll() is None else None
+        looks = [name for name in ("early", "late") if (folder / name / "report.json").exists()]
         return Trial(mutant, outcome_of(job.process.poll()), True, looks, seconds)
 
 
-def run(mutant, folder, turn, attached=False, keep=False):
+def run(mutant, folder, turn, attached=False):
     """Runs the mutant in `folder`. The answer is written there only after the job is gone."""
     with turn:
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
         folder.mkdir()
         (folder / SCRIPT).write_text(mutant.source)
-        trial = run_bare(mutant, folder, turn, keep) if attached else run_watched(mutant, folder, turn)
+        trial = run_bare(mutant, folder, turn) if attached else run_watched(mutant, folder, turn)
     shutil.rmtree(folder / "out", ignore_errors=True)
     (folder / RECORD).write_bytes(msgspec.json.encode(trial))
     return trial
@@ -134,7 +129,8 @@ def reports(trial, folder, replay=False):
     """What hangdog said at each look; with `replay`, what it says today of the evidence that was kept."""
 
     def report(look):
-        if replay and (evidence := look / "evidence.json").exists():
+        if replay:
+            evidence = look / "evidence.json"
             return msgspec.to_builtins(diagnose(decode_evidence(evidence.read_bytes(), str(evidence))))
         return json.loads((look / "report.json").read_text())
 

@@ -116,6 +116,27 @@ def test_a_probe_is_used_and_its_process_never_signalled(tmp_path):
         assert "signalled" not in job.stdout and script.is_running()
 
 
+@pytest.mark.parametrize("through", ["run", "module", "shell", "watch"])
+def test_hangdogs_own_processes_stand_for_the_job(tmp_path, through):
+    watch = "import hangdog; hangdog.watch(dir='watch')" if through == "watch" else ""
+    script = [sys.executable, write_script(tmp_path, f"import os\n{watch}\nprint(os.getpid(), flush=True)\ninput()")]
+    run = ["run", "--dir", "watch", "--", *script]
+    command = {
+        "run": [HANGDOG, *run],
+        "module": [sys.executable, "-m", "hangdog", *run],
+        "shell": ["bash", "-c", '"$@"; true', "-", HANGDOG, *run],
+        "watch": script,
+    }[through]
+    with Job(tmp_path, command) as job:
+        job.wait_for_output("\n")
+        everyone = [process.pid for process in job.survivors()]
+        assert len(everyone) > 1
+        assert [Machine().job_of(pid) for pid in everyone] == [[int(job.stdout)]] * len(everyone)
+        if through == "run":
+            (blamed,) = attach_until(job.process.pid, "awaiting-input")["findings"][0]["processes"]
+            assert blamed["pid"] == int(job.stdout)
+
+
 def test_orphans_are_found_but_not_the_shell_or_a_twin_job(tmp_path):
     source = """
     import os, time
@@ -168,6 +189,18 @@ def test_a_training_job_is_healthy_and_then_its_hang_is_found_from_one_rank(tmp_
 def test_a_bad_pid_gets_one_line(argument, message):
     done = hangdog("attach", argument)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and message in done.stderr
+
+
+def test_saved_evidence_is_private_gives_the_same_report_and_replaces_nothing(tmp_path):
+    saved = tmp_path / "saved.json"
+    assert hangdog("attach", "--save", saved, 99999999).returncode == 2 and not saved.exists()
+    with bare(tmp_path, "print('ready', flush=True); input()") as job:
+        job.wait_for_output("ready")
+        arguments = ("attach", "--json", "--watch", "1s", "--save", saved, job.process.pid)
+        report = json.loads(hangdog(*arguments).stdout)
+        assert "File exists" in hangdog(*arguments).stderr
+    assert json.loads(hangdog("explain", "--json", saved).stdout) == report
+    assert saved.stat().st_mode & 0o077 == 0
 
 
 def test_a_process_that_is_not_python_is_refused(tmp_path):

@@ -1,7 +1,13 @@
-"""hangdog attach PID [--watch TIME] [--json]"""
+"""hangdog attach PID [--watch TIME] [--save FILE] [--json]"""
 
 import argparse
+import contextlib
 import math
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import msgspec
 
 from ..collect.attached import observe
 from ..diagnose import diagnose
@@ -13,10 +19,31 @@ from . import output
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pid", type=int, metavar="PID", help="any process of the job")
     parser.add_argument("--watch", default="3s", metavar="TIME", help="how long to watch for a step (default: 3s)")
+    parser.add_argument("--save", metavar="FILE", help="write the evidence to a new file, for `hangdog explain`")
     output.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     if args.pid < 1:
         raise UsageError(f"{args.pid} is not a process id")
-    return output.emit(diagnose(observe(args.pid, math.ceil(parse_duration(args.watch)))), args)
+    watch_s = math.ceil(parse_duration(args.watch))
+    with _new_file(args.save) if args.save else contextlib.nullcontext() as file:
+        evidence = observe(args.pid, watch_s)
+        if file:
+            file.write(msgspec.json.encode(evidence))
+    return output.emit(diagnose(evidence), args)
+
+
+@contextlib.contextmanager
+def _new_file(path: str) -> Iterator[BinaryIO]:
+    """Private to the user, like an incident, and removed again if it could not be filled."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise UsageError(f"cannot save the evidence to {path}: {error.strerror}") from error
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+    except BaseException:
+        os.unlink(path)
+        raise

@@ -3,6 +3,7 @@
 It climbs from that process for as long as the parent is part of the job, and takes everything below the top. Then it
 adds what is no longer in that tree: orphaned copies that still share a pipe, and ranks whose environment names the same
 job. A process group or session would not do: torchrun gives each rank its own, and a shell's holds strangers.
+hangdog's own processes are no part of any job, and stand for the one that they watch.
 """
 
 import os
@@ -13,6 +14,11 @@ import psutil
 
 from ..libraries import cpython, is_launcher, launchers, torch_core
 from . import procfs
+
+# How `run` and `watch()` start a supervisor, by the words of a Python's command.
+_RUN = re.compile(r"[^\0]*(?:\0-[^\0]*)*\0(?:[^\0]*/|-m)?hangdog\0run\0")
+_BESIDE = re.compile(r"[^\0]*\0-c\0[^\0]* hangdog\.cli\.beside [^\0]*\0(?P<caller>\d+)\0")
+_SIDE_PROCESS = re.compile(r"^cat\0$|/hangdog/collect/nvml_child\.py\0")
 
 
 class _Process:
@@ -32,6 +38,10 @@ class _Process:
     @cached_property
     def is_launcher(self) -> bool:
         return is_launcher(self.stat.name, self.command.split("\0"))
+
+    @cached_property
+    def is_supervisor(self) -> bool:
+        return bool(_RUN.match(self.command) or _BESIDE.match(self.command)) and self.is_python
 
     @cached_property
     def has_torch(self) -> bool:
@@ -84,7 +94,7 @@ class Machine:
         """The pids of the job that a process is part of, its first process first. Empty if there is no such process."""
         if pid not in self._all:
             return []
-        found = dict.fromkeys(self._family(self._top(self._all[pid]).pid))
+        found = dict.fromkeys(self._tree_of(self._all[pid]))
         members = [self._all[each] for each in found]
         jobs = {member.job for member in members} - {None}
         held = {channel for member in members for channel in member.channels}
@@ -93,8 +103,34 @@ class Machine:
                 continue
             orphan = any(other.is_copy_of(member) for member in members) and other.channels & held
             if orphan or (jobs and other.job in jobs):
-                found |= dict.fromkeys(self._family(self._top(other).pid))
+                found |= dict.fromkeys(self._tree_of(other))
         return list(found)
+
+    @cached_property
+    def hangdogs(self) -> set[int]:
+        """The supervisors, and the side processes that they keep."""
+        supervisors = [pid for pid, process in self._all.items() if process.is_supervisor]
+        children = (child for pid in supervisors for child in self._children.get(pid, ()))
+        return {*supervisors, *(pid for pid in children if _SIDE_PROCESS.search(self._all[pid].command))}
+
+    def _tree_of(self, process: _Process) -> list[int]:
+        """All below the top of its job. Under `hangdog run`, that is the command and the orphans that it has left."""
+        if process.pid in self.hangdogs:
+            return self._job_under(process if process.is_supervisor else self._all[process.stat.parent])
+        top = self._top(process)
+        family = self._family(top.stat.parent if top.stat.parent in self.hangdogs else top.pid)
+        watched = [pid for each in family if each in self.hangdogs for pid in self._watched_by(each)]
+        return list(dict.fromkeys(watched)) or [pid for pid in family if pid not in self.hangdogs]
+
+    def _job_under(self, supervisor: _Process) -> list[int]:
+        beside = _BESIDE.match(supervisor.command)
+        caller = self._all.get(int(beside["caller"])) if beside else None
+        return self._tree_of(caller) if caller and not caller.is_supervisor else self._watched_by(supervisor.pid)
+
+    def _watched_by(self, supervisor: int) -> list[int]:
+        """The processes below it that are not hangdog's, those of the oldest child first."""
+        children = sorted(self._children.get(supervisor, ()), key=lambda pid: self._all[pid].stat.started)
+        return [pid for child in children for pid in self._family(child) if pid not in self.hangdogs]
 
     def shared_with_strangers(self, job: list[int]) -> set[str]:
         """The pipes, sockets and files that a process outside the job has open too, or may have."""
@@ -129,6 +165,8 @@ class Machine:
 
     def _works_for(self, process: _Process, parent: _Process) -> bool:
         """Whether the parent is part of the same job as the process."""
+        if parent.is_supervisor:
+            return False
         if process.is_copy_of(parent):
             return True
         if parent.pid in self._above_us:
