@@ -36,6 +36,7 @@ class Case:
     truth: dict
     source: str  # without its comments, so that the answer is not in the file that runs
     blame_lines: frozenset
+    split_lines: frozenset = frozenset()
 
     @property
     def healthy(self):
@@ -58,7 +59,10 @@ class Case:
         first, provable = report["findings"][0], self.truth.get("provable")
         ranks, guilty = set(first["ranks"]), set(self.truth.get("blame_ranks", ()))
         lines = {place["line"] for place in first["locations"][:3] if place["file"].endswith("train.py")}
+        split = (first["diverged_at"] or {}).get("line")
         checks = {
+            f"diverged at {split}": not self.split_lines or split in self.split_lines,
+            f"the fix: {first['fix']}": not any(words in first["fix"] for words in self.truth.get("wrong_fix", ())),
             f"verdict {report['verdict']}": provable is None or provable == is_called_hung(report),
             f"cause {first['cause']}": first["cause"] in self.truth["causes"],
             f"ranks {sorted(ranks)}": not guilty or (ranks and ranks <= guilty),
@@ -71,15 +75,16 @@ class Case:
 def load(path):
     text = path.read_text()
     header = re.search(r"^# /// case\n(.*?)^# ///$", text, re.M | re.S)[1]
-    lines, blame = text.split("\n"), set()
+    lines, marked = text.split("\n"), {"blame": set(), "split": set()}
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
         if token.type == tokenize.COMMENT:
             row, column = token.start
             lines[row - 1] = lines[row - 1][:column].rstrip()
-            if token.string.rstrip().endswith("# blame"):
-                blame.add(row)
+            if mark := re.search(r"# (blame|split)\s*$", token.string):
+                marked[mark[1]].add(row)
     lines[0] = "#"  # or the leading blank lines would be stripped, and every line number with them
-    return Case(path.stem, msgspec.toml.decode(re.sub(r"(?m)^# ?", "", header)), "\n".join(lines), frozenset(blame))
+    truth, split = msgspec.toml.decode(re.sub(r"(?m)^# ?", "", header)), frozenset(marked["split"])
+    return Case(path.stem, truth, "\n".join(lines), split | marked["blame"], split)
 
 
 def all_cases(folder=""):

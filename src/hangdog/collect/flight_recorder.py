@@ -18,12 +18,14 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any, NoReturn
 
 from ..libraries import backend_named
 from ..model.base import Frame
 from ..model.collectives import Membership, Operation
 from ..probe import wire
+from .call_history import history_of
 
 FINISHED_KEPT = 6
 Entry = dict[str, Any]
@@ -88,7 +90,7 @@ def tells_completion(entries: list[Entry]) -> bool:
     return not hooked or any(entry.get("state") == "completed" for entry in hooked)
 
 
-def memberships(entries: list[Entry], now_ns: int | None = None) -> Iterator[Membership]:
+def memberships(entries: list[Entry], now_ns: int | None = None, history: bool = False) -> Iterator[Membership]:
     """One rank's entries in one recorder, under `group_of`. `now_ns` is when they were dumped."""
     now_ns = time.time_ns() if now_ns is None else now_ns
     entries = _with_batches_settled(entries)
@@ -106,7 +108,12 @@ def memberships(entries: list[Entry], now_ns: int | None = None) -> Iterator[Mem
             pending=tuple(_operation(entry, now_ns, numbered, novel[id(entry)]) for entry in pending),
             finished=tuple(_operation(entry, now_ns, numbered, None) for entry in finished),
             issuers=tuple(sorted({ident for entry in own if (ident := _thread(entry)) is not None})),
+            history=history_of(map(_call, filterfalse(_is_transfer, own))) if history and numbered else None,
         )
+
+
+def _call(entry: Entry) -> tuple[int, str, tuple[Frame, ...]]:
+    return collective_number(entry), operation_name(entry["profiling_name"]), _frames(entry)
 
 
 def _recorded_name(entry: Entry) -> str:

@@ -38,7 +38,7 @@ class _Recorder:
                 return cls("it does not show when an operation ends")
             unnamed = [entry for entry in entries if "process_group" not in entry]
             return cls(
-                by_group={each.group: each for each in flight_recorder.memberships(entries)},
+                by_group={each.group: each for each in flight_recorder.memberships(entries, history=True)},
                 last_numbers={str(each["pg_id"]): flight_recorder.collective_number(each) for each in unnamed},
                 has_wrapped=bool(entries) and entries[0].get("record_id") != 0,
             )

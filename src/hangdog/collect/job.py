@@ -6,7 +6,7 @@ slept through the whole of the second one's questions.
 
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -21,6 +21,7 @@ from ..model.processes import Exit, Process
 from ..model.threads import Thread
 from ..probe import wire
 from . import answers, notes, procfs, signalled, sockets
+from .branches import BranchReader
 from .groups import unseen_backends
 from .probes import Message, Probes
 from .procfs import KernelView
@@ -43,6 +44,8 @@ class JobReader:
         self._outside = outside
         self._may_signal = may_signal
         self._source = SourceReader(started)
+        self._branches = BranchReader(self._source)
+        self._explains = False  # whether the last look could end up in a report
 
     def look(
         self, pids: Collection[int], *, thorough: bool = False, stalled: bool = False, spinning: Collection[int] = ()
@@ -71,6 +74,7 @@ class JobReader:
         processes = {pid: view.process for pid, view in views.items()}
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
+        self._add_ways(processes, answered, thorough)
         gaps = (*self._gaps(unread, views.values()), *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
@@ -95,9 +99,18 @@ class JobReader:
         gaps += notes.failures([*self.probes.pages.values(), *self.probes.departed])
         return (*gaps, *self._source.gaps.values())
 
-    def sources(self, snapshots: Iterable[Snapshot]) -> dict[str, Source]:
+    def sources(self, snapshots: Sequence[Snapshot]) -> dict[str, Source]:
         frames = (frame for snapshot in snapshots for p in snapshot.processes for s in _stacks(p) for frame in s)
-        return {frame.key: line.source for frame, line in self._source.read(frames).items()}
+        found = {frame.key: line.source for frame, line in self._source.read(frames).items()}
+        return found | (self._branches.sources(snapshots[-1].processes) if self._explains else {})
+
+    def _add_ways(self, processes: dict[int, Process], surveys: dict[int, Message], thorough: bool) -> None:
+        ranks = [process for process in processes.values() if process.rank is not None]
+        pages = {page.pid: page for page in self.probes.departed} | self.probes.pages
+        self._explains = thorough or any(process.exit for process in ranks)
+        for process in ranks if self._explains else ():
+            noted = pages[process.pid].notes.get("runs") if process.pid in pages else None
+            self._branches.add_ways(process, surveys.get(process.pid, {}).get("runs") or noted or {})
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
         base = {"ask": "survey", "modules": TELLING_MODULES}

@@ -1,8 +1,8 @@
 """Reads the job's source for what a stack does not say: the `with` blocks, loops and conditions around a line."""
 
 import ast
+import functools
 import os
-import re
 import stat
 import tokenize
 import warnings
@@ -14,18 +14,14 @@ from typing import Any
 from ..deadline import each_within
 from ..model.base import Frame, Source
 from .secrets import HIDDEN, scrub_source
+from .syntax import RANK, Function, own_nodes
 
 LARGEST_FILE = 2_000_000
 LONGEST_LINE = 160
 MOST_LINES_KEPT = 5000
 DEADLINE_S = 3
 
-_RANK = re.compile(
-    r"(?i)(?:^|_)(?:(?:local|global|node|world)?rank(?:_?(?:0|zero))?|master|chief|leader|primary|process_index"
-    r"|main_process|is_main|global_zero|process_zero|proc_?id)(?:$|_only|_process|_node|_rank|_worker)"
-)
 _BLOCKING = {"acquire", "__enter__", "get", "wait"}
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
@@ -62,29 +58,34 @@ class SourceReader:
         return {frame: line for frame in frames if (line := self._lines.get((frame.file, frame.line)))}
 
     def _read_file(self, file: str, numbers: set[int]) -> dict[int, Line]:
+        if not (parsed := self.parse(file)):
+            return {}
+        tree, lines = parsed
+        return {number: _describe(tree, number, lines[number - 1]) for number in numbers if 0 < number <= len(lines)}
+
+    def parse(self, file: str) -> tuple[ast.Module, list[str]] | None:
+        """A file's syntax and lines. It has no deadline of its own."""
         try:
             status = os.stat(file)
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
-                return {}
+                return None
             if status.st_mtime > self._job_started + 1:
                 self.gaps[file] = f"{file} was written after the job started, so its lines are not shown."
-                return {}
+                return None
             with tokenize.open(file) as stream:
                 text = stream.read()
             # torch's waits are known by their stacks, and its files are slow to parse.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                tree = ast.parse("" if "-packages/torch/" in file else text)
+                return ast.parse("" if "-packages/torch/" in file else text), text.split("\n")
         except (OSError, SyntaxError, ValueError, RecursionError):
-            return {}
-        lines = text.split("\n")
-        return {number: _describe(tree, number, lines[number - 1]) for number in numbers if 0 < number <= len(lines)}
+            return None
 
 
 def _describe(tree: ast.Module, number: int, text: str) -> Line:
     """What the file's syntax says about one of its lines."""
     statements = list(_statements_around(tree, number))
-    scope = max((index for index, node in enumerate(statements) if isinstance(node, _Function)), default=0)
+    scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
     owner = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
     in_function, statement = statements[scope:], statements[-1]
     within = _entered_contexts(in_function, number)
@@ -118,7 +119,7 @@ def _entered_contexts(statements: list[ast.AST], number: int) -> list[ast.expr]:
 
 
 def _callees(statement: ast.AST) -> list[ast.expr]:
-    return [node.func for node in _own_nodes(statement) if isinstance(node, ast.Call)]
+    return [node.func for node in own_nodes(statement) if isinstance(node, ast.Call)]
 
 
 def _waited_on(statement: ast.AST) -> list[ast.expr]:
@@ -135,7 +136,7 @@ def _spelled(expressions: list[ast.expr], owner: str) -> tuple[str, ...]:
 
 def _from_outside_strings(statement: ast.AST, number: int, text: str) -> str:
     """The line, with any start hidden that lies inside a string from an earlier line."""
-    for node in _own_nodes(statement):
+    for node in own_nodes(statement):
         if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno < number <= (node.end_lineno or 0):
             rest = text.encode()[node.end_col_offset :].decode() if number == node.end_lineno else ""
             return f'"{HIDDEN}"{rest}'
@@ -149,13 +150,6 @@ def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):
             yield from _statements_around(child, number)
             return
-
-
-def _own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """A statement's expressions, without those of the statements inside it."""
-    for child in ast.iter_child_nodes(statement):
-        if not isinstance(child, ast.stmt | ast.ExceptHandler):
-            yield from ast.walk(child)
 
 
 def _path(node: ast.expr, owner: str) -> list[Any] | None:
@@ -182,7 +176,7 @@ def _rank_condition(tree: ast.Module, statements: list[ast.AST], number: int) ->
         return None
     derived = _derived_from_rank(tree)
     return next(
-        (test.lineno for test in tests if any(name in derived or _RANK.search(name) for name in _names(test))), None
+        (test.lineno for test in tests if any(name in derived or RANK.search(name) for name in _names(test))), None
     )
 
 
@@ -198,11 +192,12 @@ def _deciding_tests(statements: list[ast.AST], number: int) -> list[ast.expr]:
             for branch in branches
             if (branch.end_lineno or 0) < number and isinstance(branch.body[-1], ast.Return | ast.Continue)
         ]
-        if isinstance(node, _Function):
+        if isinstance(node, Function):
             tests += node.decorator_list
-    return tests + [node.test for node in _own_nodes(statements[-1]) if isinstance(node, ast.IfExp)]
+    return tests + [node.test for node in own_nodes(statements[-1]) if isinstance(node, ast.IfExp)]
 
 
+@functools.lru_cache(maxsize=1)
 def _derived_from_rank(tree: ast.Module) -> set[str]:
     """The names that the file sets to a comparison of the rank, as in `verbose = rank == 0`."""
     return {
@@ -215,7 +210,7 @@ def _derived_from_rank(tree: ast.Module) -> set[str]:
 
 
 def _compares_rank(value: ast.expr) -> bool:
-    return isinstance(value, ast.Compare | ast.BoolOp) and any(_RANK.search(name) for name in _names(value))
+    return isinstance(value, ast.Compare | ast.BoolOp) and any(RANK.search(name) for name in _names(value))
 
 
 def _names(expression: ast.AST) -> set[str]:

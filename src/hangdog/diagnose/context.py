@@ -5,6 +5,8 @@ from collections import defaultdict
 from ..model.base import Quote
 from ..model.ranks import name_ranks
 from ..model.report import Finding, Link, ProcessRef
+from .divergence.fixes import fix_at
+from .divergence.telling import tell_lapse, tell_parting
 from .job import Actor
 from .names import distinct, place, ranks_name, sentence, thread_name
 from .proof.graph import Wait
@@ -22,6 +24,7 @@ def in_context(scene: Scene, candidate: Candidate) -> Finding:
     if candidate.tier is not Tier.ASIDE:
         add_others = _add_calls if candidate.tier is Tier.DISAGREEMENT and scene.at_odds else _add_victims
         add_others(scene, finding)
+        _add_parting(scene, candidate)
         _add_idle_gpu(scene, finding)
         finding.quotes = list(dict.fromkeys([*finding.quotes[: MOST_QUOTES - 2], *_grounds(scene)]))[:MOST_QUOTES]
     if candidate.tier is not Tier.ASIDE and scene.ending.remains is not None:
@@ -43,6 +46,24 @@ def _add_victims(scene: Scene, finding: Finding) -> None:
         if who not in linked:
             finding.chain.insert(0, Link(who, name_ranks(blamed), what))
         finding.locations = distinct(finding.locations + place(scene.job, victims[0].thread.stack, f"{who} waiting"))
+
+
+def _add_parting(scene: Scene, candidate: Candidate) -> None:
+    """Adds where the ranks parted, which also chooses the fix. Another cause may still have begun at a branch."""
+    job, finding = scene.job, candidate.finding
+    if len(job.ranks) < 2 or not (
+        any(source.branch for source in job.evidence.sources.values()) or candidate.tier is Tier.DISAGREEMENT
+    ):
+        return
+    parting, culprits = scene.parting, [job.ranks[rank] for rank in finding.ranks[:1] if rank in job.ranks]
+    by_exit = bool(parting.at and parting.at.branch.exit == "exit")
+    left = finding.cause == "rank-exited" and (by_exit or not any(p.exit and p.exit.code != 0 for p in culprits))
+    if left or candidate.tier is Tier.DISAGREEMENT or finding.cause in ("collective-mismatch", "uneven-data"):
+        tell_parting(job, parting, finding)
+        if parting.at and finding.cause != "rank-exception":
+            finding.fix = fix_at(parting.at, [party.processes[0] for party in parting.parties]) or finding.fix
+    else:
+        tell_lapse(job, parting, finding)
 
 
 def _add_idle_gpu(scene: Scene, finding: Finding) -> None:

@@ -5,7 +5,7 @@ A library is known by its package, which is what follows the import root in a fi
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from ..model.base import Frame, Stack
@@ -44,7 +44,11 @@ _MODULES = (
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
 TELLING_MODULES = [module for library in LIBRARIES for module in library.modules]
+SET_UP_NAMES = tuple(name for library in LIBRARIES for call in library.calls for name in call.set_up_by)
 
+_COLLECTIVE_NAMES = re.compile(
+    r"(?:^|\.)(?:{})$".format("|".join(each.collective_names for each in LIBRARIES if each.collective_names))
+)
 _PACKAGES = {package_of(package) for library in LIBRARIES for package in library.packages}
 _UNNAMED_THREADS = [pair for library in LIBRARIES for pair in library.unnamed_threads.items()]
 _ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
@@ -179,6 +183,28 @@ def lone_call_fix(stack: Stack) -> str | None:
     return next((fix for each in LIBRARIES for code, fix in each.lone_call_fixes.items() if code.on(inside)), None)
 
 
+def fix_if_alone(stack: Stack) -> str | None:
+    """`lone_call_fix`, for when nothing shows that the other ranks leave the call out."""
+    fix = lone_call_fix(stack)
+    return fix and f"if only some ranks come to this call, {fix}"
+
+
+def needs_all_ranks(name: str) -> bool:
+    """Whether a dotted name in the job's source is known for a call that needs other ranks, or for what steers one."""
+    return _COLLECTIVE_NAMES.search(name) is not None
+
+
+def telling_frames(stack: Stack) -> Stack:
+    """The stack without those of the libraries' frames that say nothing of which call it is."""
+    kept = {*stack[:1], *users(stack)}
+    codes = [torch_core.BACKWARD, *(code for library in LIBRARIES for code in library.lone_call_fixes)]
+    kept.update(frame for code in codes if (frame := code.on(stack)))
+    for frame in stack:
+        if (library := library_of(frame.file)) and any(call.function == frame.function for call in library.calls):
+            kept.add(frame)
+    return tuple(frame for frame in stack if frame in kept)
+
+
 def message_of(error: Error, *meanings: Meaning) -> Message | None:
     """The known message that an exception carries, if it has one of these meanings."""
     return next((each for each in _messages_in(error.text) if each.meaning in meanings), None)
@@ -206,8 +232,7 @@ def _phase_on(stack: Stack) -> str | None:
     return None
 
 
-def fix_for(cause: Cause, process: Process, stack: Stack) -> str | None:
-    """The fix for a cause in the terms of a library that is on the stack, or else that the process has loaded."""
-    in_use = [each for each in LIBRARIES if any(library_of(frame.file) is each for frame in stack)]
-    in_use += [each for each in LIBRARIES if set(each.modules) & set(process.frameworks)]
-    return next((each.fixes[cause] for each in in_use if cause in each.fixes), None)
+def fix_for(cause: Cause, stacks: Iterable[Stack]) -> str | None:
+    """The fix for a cause in the terms of a library that is on one of the stacks, and not just imported."""
+    in_use = {library_of(frame.file) for stack in stacks for frame in stack}
+    return next((each.fixes[cause] for each in LIBRARIES if each in in_use and cause in each.fixes), None)

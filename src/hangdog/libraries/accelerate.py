@@ -14,8 +14,7 @@ LIBRARY = Library(
             Call(
                 function,
                 f"accelerator.{function}()",
-                fix=f"call `accelerator.{function}()` on every process, and keep only the use of its result under "
-                "`is_main_process`.",
+                fix=f"call `accelerator.{function}()` on every process, even if only one uses its result.",
             )
             for function in ("gather_for_metrics", "gather", "reduce", "pad_across_processes", "get_state_dict")
         ),
@@ -27,12 +26,14 @@ LIBRARY = Library(
         Call(
             "wait_for_everyone",
             "accelerator.wait_for_everyone()",
-            fix="call `accelerator.wait_for_everyone()` outside any `is_main_process` block.",
+            fix="call `accelerator.wait_for_everyone()` on every process.",
         ),
         Call("backward", "accelerator.backward()"),
     ),
+    collective_names=r"gather_for_metrics|gather_object|accelerator\.(gather|reduce|prepare|accumulate)|save_state"
+    r"|load_state|pad_across_processes|wait_for_everyone|main_process_first|check_trigger",
     fixes={
-        "uneven-data": "pass the loader through `accelerator.prepare()` with `even_batches=True`, or wrap the loop in "
-        "`accelerator.join_uneven_inputs([model])`. To stop early, use `set_trigger()` and `check_trigger()`.",
+        "uneven-data": "give every process the same number of batches: filter the data before `accelerator.prepare()` "
+        "shards it, and keep `even_batches=True`. To stop early, use `set_trigger()` and `check_trigger()`.",
     },
 )

@@ -72,6 +72,9 @@ class Call:
     function: str
     name: str  # as the user writes it
     fix: str | None = None  # for when only some ranks call it
+    set_up_by: tuple[
+        str, ...
+    ] = ()  # for a feature that makes the call by itself: the classes or keywords that ask for it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +130,7 @@ class Library:
     backends: tuple[Backend, ...] = ()  # the first that matches a name counts
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
     calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
+    collective_names: str = ""  # a pattern for the names in a user's source that need all ranks, or steer what does
     work_waits: tuple[Callable[[Stack], object], ...] = ()  # for a collective that was started earlier, by the stack
     lone_call_fixes: Mapping[Code, str] = field(default_factory=dict)  # as `Call.fix`, for any call into this code
     fixes: Mapping[Cause, str] = field(default_factory=dict)

@@ -1,9 +1,11 @@
 """torch.distributed's Python side, which is the same for every backend."""
 
 import re
+from collections.abc import Sequence
 
 from ..model.base import Stack
 from .base import Code, Library, Meaning, Message
+from .torch_core import AUTOGRAD_ENGINE
 
 C10D = Code("torch/distributed/distributed_c10d.py")
 DISTRIBUTED = Code("torch/distributed/")
@@ -17,6 +19,8 @@ TRANSFERS = Code(C10D.path, "send", "recv", "isend", "irecv", "batch_isend_irecv
 LOGGER = Code("torch/distributed/c10d_logger.py")  # it wraps each public call
 DDP = Code("torch/nn/parallel/distributed.py")
 FSDP = Code("torch/distributed/fsdp/")
+PIPELINE = Code("torch/distributed/pipelining/")
+_ZERO = Code("deepspeed/runtime/zero/")
 
 TIMEOUT_WORDS = re.compile(r"(?i)timed? ?out|failed to pass")  # in the exception of a wait that lasted its full time
 _TORCH = Code("torch/")
@@ -46,9 +50,9 @@ SAME_SIZES_FIX = "pass tensors of the same shape and type on every rank: pad the
 P2P_FIX = (
     "pair each send with a receive that is ready for it: alternate their order by rank, or use `batch_isend_irecv`."
 )
-BACKWARD_FIX = (
-    "Run backward on every rank at every step, and pass `find_unused_parameters=True` to DDP if some parameters can go "
-    "without a gradient."
+UNUSED_FIX = (
+    "use every parameter in every step, if only times zero, or pass `find_unused_parameters=True` to DDP: it exchanges "
+    "gradients only once all parameters have one."
 )
 NEW_GROUP_FIX = (
     "call `new_group` on every rank, in the same order and with the same ranks, also on those not in the group."
@@ -66,6 +70,11 @@ INTERFACE_FIX = (
     "pass all ports between them."
 )
 _SHARDED_FIX = "a sharded model gathers from all ranks: make this call on every rank, and write the result on one."
+_SAME_MODULES_FIX = (
+    "each sharded module gathers its weights from all ranks, so every rank must run the same modules in the same "
+    "order. Where a batch does not need one, run it on a dummy input and add its output times zero."
+)
+_PIPELINE_FIX = "call the schedule's `step()` equally often on every stage, with the same number of microbatches."
 
 INIT = "init_process_group"
 GROUP_THREADS = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")  # a process has them once it has joined
@@ -81,12 +90,21 @@ LIBRARY = Library(
     name="torch.distributed",
     checked="2.4, 2.13 and 2.16",
     packages=("torch/distributed",),
+    work_waits=(lambda stack: Code(PIPELINE.path, "_wait_batch_p2p").on(stack[:1]),),
     lone_call_fixes={
-        DDP: "on one rank, call the unwrapped `model.module`: the DDP wrapper's forward broadcasts buffers to all "
-        "ranks.",
-        FSDP: _SHARDED_FIX,
+        Code(DDP.path, "__init__"): "wrap the model in DDP on every rank.",
+        Code(DDP.path, "forward"): "call the unwrapped `model.module` where a rank runs the model alone: the DDP "
+        "wrapper's forward communicates with all ranks.",
         Code("torch/distributed/checkpoint/"): _SHARDED_FIX,
+        Code("torch/distributed/fsdp/_state_dict_utils.py"): _SHARDED_FIX,
+        Code("torch/distributed/tensor/", "full_tensor"): _SHARDED_FIX,
+        FSDP: "run a sharded model on every rank, also to evaluate it: it gathers its weights from all ranks.",
+        PIPELINE: _PIPELINE_FIX,
     },
+    collective_names=r"all_reduce|all_gather\w*|all_to_all\w*|reduce_scatter\w*|\w*barrier|broadcast(_object_list)?"
+    r"|(dist|distributed)\.(gather|reduce|scatter|i?send|i?recv)\w*|batch_isend_irecv|new_group|backward|full_tensor"
+    r"|DistributedDataParallel|DDP|FSDP|fully_shard|no_sync|set_requires_gradient_sync|get_(model_)?state_dict"
+    r"|dcp\.(save|load)|schedule\.step",
     messages=(
         Message(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv|was likely closed", Meaning.PEER_GONE),
         Message(r"[Ww]ait timeout after|Socket Timeout|failed to pass monitoredBarrier", Meaning.TIMED_OUT),
@@ -121,3 +139,26 @@ def collective_on(inside: Stack) -> str | None:
         code.on(inside[:6]) for code in (DISTRIBUTED, Code("torch/nn/parallel/"), Code("torch/futures/"))
     )
     return "" if communicates or any(_COMPILED in frame.file for frame in inside[:6]) else None
+
+
+def _is_sharded(stacks: Sequence[Stack]) -> bool:
+    return any(code.on(stack) for stack in stacks for code in (FSDP, _ZERO))
+
+
+def is_plain_ddp(stacks: Sequence[Stack]) -> bool:
+    """Whether the stacks of a job's collectives show DDP, which waits in autograd's engine, and no other scheme."""
+    ddp = any(DDP.on(stack) or AUTOGRAD_ENGINE.on(stack[:1]) for stack in stacks)
+    return ddp and not _is_sharded(stacks) and not any(map(PIPELINE.on, stacks))
+
+
+def skipped_module_fix(stacks: Sequence[Stack]) -> str | None:
+    """For a model that runs other modules on one rank than on another."""
+    return _SAME_MODULES_FIX if _is_sharded(stacks) else UNUSED_FIX if is_plain_ddp(stacks) else None
+
+
+def uneven_data_fix(stacks: Sequence[Stack]) -> str | None:
+    if any(map(PIPELINE.on, stacks)):
+        return f"give every stage the same batches, filtered alike: {_PIPELINE_FIX}"
+    if is_plain_ddp(stacks):
+        return "give every rank the same number of batches, or wrap the loop in DDP's `model.join()`."
+    return None

@@ -53,10 +53,11 @@ LIBRARY = Library(
         Call("fetch_sub_module", "ZeRO-3's gathering of a module's weights", fix=_ALL_RANKS_FIX),
         *(Call(function, f"engine.{function}()") for function in ("backward", "step", "train_batch", "eval_batch")),
     ),
+    collective_names=r"save_16bit_model|load_checkpoint|safe_get_full_\w+|GatheredParameters|engine\.(step|\w+_batch)",
     work_waits=(_awaits_weights,),
     lone_call_fixes={
         Code(_PARTITIONS, "__enter__", "__exit__"): "enter `GatheredParameters` "
-        "on every rank, and put the test on the rank inside the `with` block.",
+        "on every rank, and keep any test on the rank inside the `with` block.",
     },
     fixes={
         "uneven-data": "give every rank the same number of batches: cut each rank's data to the shortest, or train "

@@ -21,7 +21,30 @@ LIBRARY = Library(
         "loops/training_epoch_loop.py": "training",
         "loops/fit_loop.py": "training",
     },
-    calls=(
+    calls=(  # a feature comes before the calls that it makes, which are then not the user's
+        *(
+            Call(
+                function,
+                "ModelCheckpoint",
+                fix="give every rank the same ModelCheckpoint, and log the value that it monitors on every rank.",
+                set_up_by=("ModelCheckpoint",),
+            )
+            for function in ("_save_topk_checkpoint", "_save_last_checkpoint", "file_exists")
+        ),
+        Call(
+            "_run_early_stopping_check",
+            "EarlyStopping",
+            fix="give every rank the same EarlyStopping, and log the value that it monitors on every rank: a rank that "
+            "lacks it skips the vote on stopping.",
+            set_up_by=("EarlyStopping",),
+        ),
+        Call(
+            "get_metrics",
+            "the progress bar",
+            fix="log the same values on every rank. The progress bar reads them on rank 0 alone, so a value that the "
+            "others have not synchronised yet needs `prog_bar=False`.",
+            set_up_by=("prog_bar",),
+        ),
         Call(
             "save_checkpoint",
             "trainer.save_checkpoint()",
@@ -34,6 +57,7 @@ LIBRARY = Library(
                 "self.log(sync_dist=True)",
                 fix="call `self.log(..., sync_dist=True)` on every rank with the same keys, or log from one rank with "
                 "`rank_zero_only=True` and without `sync_dist`.",
+                set_up_by=("sync_dist",) if function == "_get_cache" else (),
             )
             for function in ("log", "_get_cache")  # the second syncs a logged value at the end of an epoch
         ),
@@ -46,12 +70,10 @@ LIBRARY = Library(
             "all_gather", "self.all_gather()", fix="call `self.all_gather()` on every rank, then use the result on one."
         ),
         Call("_broadcast_sigterm_tensor", "the Trainer's check for SIGTERM before each batch"),
-        Call("file_exists", "ModelCheckpoint"),
-        Call("_save_topk_checkpoint", "ModelCheckpoint"),
-        Call("_run_early_stopping_check", "EarlyStopping"),
         Call("backward", "the backward pass"),
         Call("barrier", "strategy.barrier()"),
     ),
+    collective_names=r"sync_dist|save_checkpoint|compute|should_stop|manual_backward|trainer\.(fit|validate|test)",
     fixes={
         "uneven-data": "give every rank the same number of batches: cut each rank's sampler to the shortest, or set "
         "`Trainer(limit_train_batches=N)` to that length. Lightning does not support uneven inputs under DDP.",

@@ -23,7 +23,7 @@ LIBRARY = Library(
         Call(
             "build_generic_dataset",
             "the building of the datasets",
-            fix="build the datasets on every rank: the others wait in a barrier while rank 0 writes the index.",
+            fix="build the datasets on every rank: Megatron itself has rank 0 write the index first.",
         ),
         Call(
             "_get_elapsed_time_all_ranks",

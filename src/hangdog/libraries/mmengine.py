@@ -13,12 +13,12 @@ LIBRARY = Library(
         Call(
             "evaluate",
             "Evaluator.evaluate()",
-            fix="run validation on every rank, without `@master_only`: `collect_results` needs them all.",
+            fix="run validation on every rank: `collect_results` needs them all.",
         ),
         Call(
             "collect_results",
             "collect_results()",
-            fix="call `collect_results()` on every rank, without `@master_only`.",
+            fix="call `collect_results()` on every rank, and use the result on one.",
         ),
         Call("all_reduce_params", "SyncBuffersHook"),
         Call("train_step", "model.train_step()"),

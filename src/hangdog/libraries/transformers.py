@@ -30,9 +30,9 @@ LIBRARY = Library(
         ),
         Call("training_step", "Trainer.training_step()"),
     ),
+    collective_names=r"should_(log|evaluate|save|training_stop|epoch_stop)|trainer\.(train|evaluate|predict|save_model)",
     fixes={
-        "uneven-data": "make every rank take the same number of steps: set `max_steps`, use "
-        "`accelerator_config={'dispatch_batches': True}` for a stream, and set `control.should_training_stop` "
-        "on all ranks.",
+        "uneven-data": "make every rank take the same number of steps: set `max_steps` to what the shortest has, "
+        "or, for a stream, use `accelerator_config={'dispatch_batches': True}`.",
     },
 )

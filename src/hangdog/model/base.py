@@ -2,6 +2,8 @@
 
 import msgspec
 
+from .branches import Branch
+
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
     """Plain data without cycles; leaving it out of garbage collection halves the cost of a large job."""
@@ -37,6 +39,9 @@ class Source(Record):
     loops: tuple[tuple[int, int], ...] = ()  # first and last line of each loop around it, innermost first
     within: tuple[str, ...] = ()  # the expressions of the `with` blocks around it
     target: str | None = None  # what the line enters or calls a blocking method on, such as `self.lock`
+    branch: Branch | None = None  # that begins on this line
+    fed_by: tuple[int, ...] = ()  # the lines of the branches that decide whether something is set that it reads
+    sets_up: str = ""  # the name by which it asks for a framework's feature, such as `EarlyStopping`
 
 
 class UsageError(Exception):

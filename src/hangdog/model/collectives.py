@@ -1,8 +1,11 @@
 """Process groups and their operations."""
 
+import msgspec
+
 from .base import Quote, Record, Stack
 
 BACKEND_THREAD = "c10d backend"  # our name for an unnamed native thread that was started with a group
+UNRECORDED = -1  # in a history: a number that has no entry
 
 
 class Group(Record):
@@ -32,6 +35,26 @@ class Operation(Record):
     quotes: tuple[Quote, ...] = ()
 
 
+class Site(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A place that issues a collective. Of a library's frames, its stack has only those that say which call it is."""
+
+    name: str
+    stack: Stack
+
+
+class History(Record):
+    """Where a rank issued its latest collectives in one group."""
+
+    last: int  # the number of the newest
+    sites: tuple[Site, ...]
+    runs: tuple[tuple[int, int], ...]  # oldest first: an index into `sites`, and how many calls in a row it made
+
+    def by_number(self) -> dict[int, Site]:
+        indices = [index for index, count in self.runs for _ in range(count)]
+        numbered = enumerate(indices, self.last - len(indices) + 1)
+        return {number: self.sites[index] for number, index in numbered if 0 <= index < len(self.sites)}
+
+
 class Membership(Record):
     """How far one rank has come in one group."""
 
@@ -43,4 +66,5 @@ class Membership(Record):
     recorded: bool = True  # False: no Flight Recorder, so `pending` says nothing
     overwritten: bool = False  # all its entries are older than the recorder's oldest
     unrecorded_because: str = ""  # set where the backend may have been used, and its recorder was asked for
+    history: History | None = None
     quotes: tuple[Quote, ...] = ()

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from .base import Quote, Record, Stack
+from .branches import Ways
 from .collectives import Membership
 from .threads import PastThread, Reach, Thread
 
@@ -154,6 +155,7 @@ class Process(Record):
     quotes: tuple[Quote, ...] = ()
     blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out
+    ways: dict[str, tuple[Ways, ...]] = {}  # of a rank, by file: how it went at the branches that it is seen to reach
 
     @property
     def main(self) -> Thread | None:
@@ -161,6 +163,12 @@ class Process(Record):
             if thread.tid == self.pid:
                 return thread
         return None
+
+    @property
+    def last_stack(self) -> Stack:
+        """Where its program has failed, or else where its main thread is or was last seen."""
+        failed = next((error.stack for error in reversed(self.errors) if error.kind == "uncaught"), ())
+        return failed or (main.stack if (main := self.main) else ()) or (self.exit.stack if self.exit else ())
 
     @property
     def ranks(self) -> tuple[int, ...]:

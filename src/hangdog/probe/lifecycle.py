@@ -20,6 +20,7 @@ from . import (
     look,
     page,
     progress,
+    runs,
     stacks,
     taps,
     wire,
@@ -82,3 +83,4 @@ def _at_exit() -> None:
     helper.stop()
     errors.record_uncaught()
     page.note(ended=time.time())
+    hooks.quietly(runs.note_at_exit)

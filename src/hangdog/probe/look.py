@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-from . import callbacks, distributed, errors, family, hooks, page, reach, stacks, subjects, wire
+from . import callbacks, distributed, errors, family, hooks, page, reach, runs, stacks, subjects, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "helper": _thread.get_native_id(),
         "steps": page.counters[wire.STEPS],
         "distributed": hooks.quietly(distributed.answer, request) or {},
+        "runs": hooks.quietly(runs.by_line, frames().values()) if request.get("frames") else None,
     }
 
 

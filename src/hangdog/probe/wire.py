@@ -43,6 +43,9 @@ COUNTER_BYTES = 4096
 ACTIVE, EXHAUSTED, LEFT = range(3)
 MOST_STEPS_PER_BATCH = 8  # a loader that is read more rarely than this only samples validation data
 
+UNCOUNTED = -1  # for how often a line has run: at least once
+COUNTS_WRAP_FROM, COUNT_PERIOD = 4083, 4095  # a count from the first of these on is known only modulo the second
+
 
 def trains(steps: int, batches: int) -> bool:
     """Whether a pass that saw so many optimizer steps over so many batches was a training pass."""

@@ -173,7 +173,7 @@ def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:
         if called(theirs) is not None and _origin(theirs) != _origin(stack):
             summary = f"{name} was aborted in {_call(stack)}, which was paired with {_call(theirs)}"
             summary += f" on {process_name(job, peer)}"
-            fixes = filter(None, map(libraries.lone_call_fix, (stack, theirs)))
+            fixes = filter(None, map(libraries.fix_if_alone, (stack, theirs)))
             fix = next(fixes, "make every rank issue the same collectives in the same order: one was skipped or added.")
             locations += place(job, theirs, f"{process_name(job, peer)} was here")
             break

@@ -10,6 +10,7 @@ from ... import libraries
 from ...libraries import c10d, users
 from ...model.base import Frame, Stack
 from ...model.processes import Error, Process
+from ..divergence.fixes import AGREE_ON_ERRORS, UNDER_A_RANK_TEST, for_uneven_data
 from ..job import JobIndex
 from ..names import at, place, process_name, short, thread_name
 from ..proof.waits.members import called
@@ -20,6 +21,10 @@ from .faults import OF_A_HELPER, exception_finding, kind_of
 from .scene import Scene
 
 RECENT_S = 60
+_WHY_IS_UNKNOWN = (
+    f"{c10d.SAME_CALLS_FIX} The evidence does not say why they differ: print the step on every rank before each of "
+    "these calls, and compare."
+)
 
 
 def swallowed_exception(scene: Scene) -> Iterator[Candidate]:
@@ -32,12 +37,9 @@ def swallowed_exception(scene: Scene) -> Iterator[Candidate]:
     fate = "it is still in the handler" if error.kind == "handling" else "it was caught, and the rank carried on"
     when = "" if error.steps is None else f" after step {error.steps}"
     evidence = [f"{process_name(job, process)} raised it{when}; {fate}", "no other rank raised it"]
-    fix = (
-        "mend the exception, and let it end the job; or have all ranks agree, by an all_reduce of a flag, to skip "
-        "together."
-    )
     culprits, then = [each for each, _ in raised], ", and fell out of step with the other ranks"
-    yield Candidate(Tier.DISAGREEMENT, exception_finding(job, culprits, error, then, evidence, fix), kind_of(error))
+    found = exception_finding(job, culprits, error, then, evidence, AGREE_ON_ERRORS)
+    yield Candidate(Tier.DISAGREEMENT, found, kind_of(error))
 
 
 def _recent_error(job: JobIndex, process: Process) -> Error | None:
@@ -66,7 +68,8 @@ def left_the_loop(scene: Scene) -> Iterator[Candidate]:
         first, culprits = early[0], [process for each in early for process in each.processes]
         summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"
         evidence = [f"{first.who} is past the loop{at(first.stack)}, and {looping.who} inside it{at(looping.stack)}"]
-        found = blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, uneven.FIX)
+        fix = for_uneven_data(looping.processes[:1])
+        found = blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, fix)
         yield Candidate(Tier.DISAGREEMENT, found)
 
 
@@ -85,7 +88,7 @@ def different_calls(scene: Scene) -> Iterator[Candidate]:
         return
     job, calls = scene.job, scene.calls
     guarded = _guarded(job, calls)
-    culprits, reason = _odd_ones(calls, guarded)
+    culprits, reason = _strayed(scene) or _odd_ones(calls, guarded)
     first, blamed = culprits[0], set(culprits)
     rest = [each for each in calls if each not in blamed] or calls[1:]
     others = f"while {_waits_in(rest[-1])}" if rest else "and no rank makes the matching call"
@@ -110,6 +113,16 @@ def _guarded(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame
     own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
     found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}
     return found if len(found) < len(calls) else {}
+
+
+def _strayed(scene: Scene) -> tuple[list[RanksAtCall], str | None] | None:
+    """The calls of the ranks that went the unusual way at the branch where they parted."""
+    fork = scene.parting.at
+    strays = set(map(id, fork.strays if fork else ()))
+    calls = [each for each in scene.calls if id(each.processes[0]) in strays]
+    if not (fork and calls):
+        return None
+    return calls, None if scene.parting.difference else f"only {calls[0].who} went that way at {short(fork.frame)}"
 
 
 def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tuple[list[RanksAtCall], str]:
@@ -137,15 +150,21 @@ def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:
 
 
 def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
-    if fix := libraries.lone_call_fix(first.stack):
-        return fix
+    """By the calls alone. Where the branch that parted the ranks is found, it has the last word."""
+    if guarded:
+        return libraries.lone_call_fix(first.stack) or UNDER_A_RANK_TEST
     if all(each.wait.kind == "p2p" for each in (first, *rest)):
         return c10d.P2P_FIX
-    if guarded:
-        return "make the call on every rank, and keep only the printing or saving under the condition."
-    if any(each.in_backward for each in rest) and not first.in_backward:
-        return f"{first.who} skipped the gradient all-reduce. {c10d.BACKWARD_FIX}"
-    return c10d.SAME_CALLS_FIX
+    if any(_stepped_without(first, each) for each in rest):
+        return f"{first.who} took a step without the gradients' all_reduce. If it ran backward, {c10d.UNUSED_FIX}"
+    return libraries.fix_if_alone(first.stack) or _WHY_IS_UNKNOWN
+
+
+def _stepped_without(ahead: RanksAtCall, behind: RanksAtCall) -> bool:
+    """Whether the first has finished the step in whose gradient exchange the second still waits."""
+    mine, theirs = ahead.processes[0].progress, behind.processes[0].progress
+    under_ddp = behind.in_backward and not ahead.in_backward and c10d.is_plain_ddp([behind.stack])
+    return bool(under_ddp and mine and theirs and mine.steps > theirs.steps)
 
 
 def rival_threads(scene: Scene) -> Iterator[Candidate]:

@@ -14,6 +14,8 @@ from ...model.events import Absent, Event
 from ...model.processes import Error, Process
 from ...model.report import Finding, Location
 from ..devices import Device, devices
+from ..divergence import Parting, parting
+from ..divergence.parties import parties_of
 from ..job import Actor, JobIndex
 from ..log_state import Ending, waits_in_cuda
 from ..names import place, thread_name
@@ -139,6 +141,11 @@ class Scene:
     @cached_property
     def calls(self) -> list[RanksAtCall]:
         return by_call(self.graph, self.waiting)
+
+    @cached_property
+    def parting(self) -> Parting:
+        sites = {rank: each.stack for each in self.calls for p in each.processes if (rank := p.rank) is not None}
+        return parting(self.job, parties_of(self.job, sites))
 
     @property
     def only_waits(self) -> bool:

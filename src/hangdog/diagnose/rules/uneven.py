@@ -3,25 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ... import libraries
-from ...model.base import Stack
 from ...model.events import Milestone, Step
 from ...model.processes import Loader, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
+from ..divergence.fixes import SAME_BATCHES, for_uneven_data
 from ..job import JobIndex
 from ..names import place, ranks_name
 from .base import Candidate, Tier, blame, quoting
 from .scene import Scene
 
-FIX = "give every rank the same number of batches, or wrap the loop in `model.join()`."
 SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
 _EVALUATION_FIX = (
     "give every rank the same number of validation batches, or gather once after the loop instead of in it."
 )
-_STOP_FIX = (
-    "make every rank leave the loop at the same batch: decide on one rank and broadcast it, or use `model.join()`."
-)
+_STOP_FIX = "make every rank leave the loop at the same batch: all_reduce the decision to stop, or broadcast it."
 
 
 def is_over(loader: Loader) -> bool:
@@ -77,11 +73,6 @@ def _is_running_normally(process: Process) -> bool:
     return not any(error.kind in ("uncaught", "handling") for error in process.errors)
 
 
-def _stack(process: Process) -> Stack:
-    main = process.main
-    return main.stack if main else next((error.stack for error in process.errors if error.kind == "uncaught"), ())
-
-
 def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tuple[Process, Loader]]) -> Finding:
     culprits = [process for process, _ in short]
     blamed = set(map(id, culprits))
@@ -98,10 +89,9 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
         lengths if loader.length and ahead.length and loader.length != ahead.length else None,
         f"rank {process.rank} {'broke out of the loop early' if broke else 'came to the end of its data'}",
     ]
-    locations = place(job, _stack(process)) + place(job, _stack(other))
+    locations = place(job, process.last_stack) + place(job, other.last_stack)
     locations += place(job, loader.iterated, "the loop") + place(job, loader.created, "the loader")
-    fix = libraries.fix_for("uneven-data", process, _stack(other)) if not broke else None
-    fix = fix or (_STOP_FIX if broke else FIX if training else _EVALUATION_FIX)
+    fix = _STOP_FIX if broke else for_uneven_data([other, process]) if training else _EVALUATION_FIX
     return blame(job, "uneven-data", summary, culprits, locations, evidence, fix)
 
 
@@ -141,5 +131,5 @@ def _ended_first(ranks: set[int], told: list[Milestone | Step], ran_out: bool) -
     summary += " while the other ranks went on to another collective"
     evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
     if ran_out:
-        return quoting("uneven-data", summary, told, evidence, FIX, ranks)
+        return quoting("uneven-data", summary, told, evidence, SAME_BATCHES, ranks)
     return quoting("rank-exited", summary, told, evidence, SAME_WAY_OUT, ranks)

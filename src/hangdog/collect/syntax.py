@@ -1,0 +1,58 @@
+"""Small questions about syntax trees, for the readers of the job's source."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.AsyncFor | ast.While
+
+RANK = re.compile(
+    r"(?i)(?:^|_)(?:(?:local|global|node|world)?rank(?:_?(?:0|zero))?|master|chief|leader|primary|process_index"
+    r"|main_process|is_main|global_zero|process_zero|proc_?id)(?:$|_only|_process|_node|_rank|_worker)"
+)
+
+
+def last_line(node: ast.stmt | ast.expr | ast.ExceptHandler) -> int:
+    return node.end_lineno or node.lineno
+
+
+def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
+    """A statement's expressions, without those of the statements inside it."""
+    for child in ast.iter_child_nodes(statement):
+        if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            yield from ast.walk(child)
+
+
+def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements directly inside a statement."""
+    clauses = (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))
+    return [block for each in clauses for name in ("body", "orelse", "finalbody") if (block := getattr(each, name, []))]
+
+
+def statements_in(block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
+    """These statements and all that run as part of them, so not those of the functions that they define."""
+    for statement in block:
+        yield statement
+        if not isinstance(statement, Function | ast.ClassDef):
+            for inner in blocks_of(statement):
+                yield from statements_in(inner)
+
+
+def calls_in(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    return (node for statement in statements for node in own_nodes(statement) if isinstance(node, ast.Call))
+
+
+def dotted(node: ast.AST) -> str:
+    """`self.model.head` for that expression, with any calls and subscripts left out. Empty if it starts at no name."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return f"{dotted(node.value)}.{node.attr}".lstrip(".")
+    if isinstance(node, ast.Call):
+        return dotted(node.func)
+    return dotted(node.value) if isinstance(node, ast.Subscript | ast.Starred) else ""
+
+
+def last_name(node: ast.AST) -> str:
+    return dotted(node).rpartition(".")[2]

@@ -1,0 +1,31 @@
+"""Where the ranks parted, and why.
+
+Three things bear on it: the first collective at which their histories differ, the branches in the source that decide
+whether the differing calls are made, and the ways that each rank is seen to have gone there. `suspects` weighs them.
+This is a judgement, like all blame, and no proof rests on it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..job import JobIndex
+from .histories import Difference, first_difference
+from .parties import Party
+from .suspects import Grade, Suspect, suspects
+
+
+@dataclass(frozen=True)
+class Parting:
+    parties: Sequence[Party]
+    difference: Difference | None
+    suspects: Sequence[Suspect]  # the likeliest first
+
+    @property
+    def at(self) -> Suspect | None:
+        """The branch at which they parted, if any is likely enough to be called that."""
+        return next((each for each in self.suspects[:1] if each.grade < Grade.POSSIBLE), None)
+
+
+def parting(job: JobIndex, parties: Sequence[Party]) -> Parting:
+    difference = first_difference(parties)
+    return Parting(parties, difference, suspects(job, parties, difference))

@@ -1,0 +1,95 @@
+"""The fix that follows from why the ranks parted, in the terms of what the job is seen to use."""
+
+from collections.abc import Iterable, Iterator
+
+from ... import libraries
+from ...libraries import c10d, torch_core
+from ...model.base import Stack
+from ...model.branches import Basis
+from ...model.processes import Process
+from .suspects import Suspect
+
+SAME_BATCHES = (
+    "give every rank the same number of batches: cut each rank's data to the shortest, or all_reduce a flag before "
+    "each step and stop when any rank has run out."
+)
+AGREE_ON_ERRORS = (
+    "mend the exception, or let it end the job. To carry on after it, have all ranks agree first: all_reduce a flag "
+    "before the next collective, and skip together."
+)
+UNDER_A_RANK_TEST = "make the call on every rank, and keep only the printing or saving under the condition."
+_AGREE = "all_reduce the result of the test (with MAX) before acting on it"
+_BY_BASIS: dict[Basis, str] = {
+    "clock": "ranks' clocks differ: test the time on one rank and broadcast the answer, or count steps instead.",
+    "files": "ranks can see different files: look on one rank, and broadcast the answer.",
+    "random": "draw on one rank and broadcast the result, or draw from a generator that all ranks seed and use alike.",
+    "keys": "make every rank go through the same keys in the same order: agree on their union first, sort it, and "
+    "give a neutral value for those that a rank lacks.",
+    "metric": "reduce the value across the ranks before testing it, or decide on one rank and broadcast the decision.",
+}
+
+
+def fix_at(fork: Suspect, ranks: Iterable[Process]) -> str | None:
+    """None where the branch does not say enough to choose one."""
+    branch, stacks = fork.branch, [call.stack for call in fork.decided]
+    if branch.kind == "except":
+        return AGREE_ON_ERRORS
+    if basis := next((each for each in fork.bases if each in _BY_BASIS), None):
+        return _BY_BASIS[basis]
+    if branch.kind == "for" and "rank" not in fork.bases:
+        return None
+    if fork.bases == ["rank"] and not fork.is_lapse and not branch.is_loop:
+        return _for_a_rank_test(fork, stacks)
+    in_a_model = branch.function == "forward" and not branch.is_loop and branch.exit != "break"
+    if in_a_model and (fix := c10d.skipped_module_fix([*stacks, *stacks_of(ranks)])):
+        return fix
+    if fork.is_uniform:
+        return (
+            "what this test reads should be the same on every rank. Print it on each, and find where one falls behind."
+        )
+    return _for_a_local_test(fork, stacks)
+
+
+def _for_a_rank_test(fork: Suspect, stacks: list[Stack]) -> str:
+    branch, sides = fork.branch, {side for _, side in fork.sides}
+    if fork.in_both_arms:
+        return "make both arms issue the same collectives, on the same groups, in the same order."
+    if branch.exit and "inside" not in sides:
+        return f"let every rank reach the collective: move it above the `{branch.exit}`, or skip only the local work."
+    if fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None):
+        return fix
+    if not stacks:
+        return (
+            "run this on every rank, or broadcast its result; keep only printing and writing under a test on the rank."
+        )
+    return UNDER_A_RANK_TEST
+
+
+def _for_a_local_test(fork: Suspect, stacks: list[Stack]) -> str:
+    branch = fork.branch
+    if branch.is_loop or branch.exit == "break":
+        return "keep every rank in the loop until all can leave it: all_reduce the decision to stop at each turn."
+    if any(torch_core.BACKWARD.on(stack) for stack in stacks):
+        return f"skip a backward pass on all ranks or on none: {_AGREE}."
+    if "rank" in fork.bases and (fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None)):
+        return fix
+    if "rank" in fork.bases:
+        return (
+            "make every rank go the same way here: take the rank out of the test, or the collective out of its reach."
+        )
+    return f"make every rank go the same way here: {_AGREE}, or move the collective out of its reach."
+
+
+def stacks_of(ranks: Iterable[Process]) -> Iterator[Stack]:
+    """Where these ranks are and have been, which shows what the job uses."""
+    for process in ranks:
+        yield process.last_stack
+        for membership in process.memberships:
+            yield from (operation.stack for operation in membership.pending)
+            yield from (site.stack for site in (membership.history.sites if membership.history else ()))
+        yield from (loader.iterated for loader in (process.progress.loaders if process.progress else ()))
+
+
+def for_uneven_data(ranks: Iterable[Process]) -> str:
+    stacks = list(stacks_of(ranks))
+    return libraries.fix_for("uneven-data", stacks) or c10d.uneven_data_fix(stacks) or SAME_BATCHES

@@ -1,0 +1,32 @@
+"""The ranks, grouped by where they have ended up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...libraries import users
+from ...model.base import Stack
+from ...model.processes import Process
+from ..job import JobIndex
+
+MOST_PARTIES = 6
+
+
+@dataclass(eq=False)
+class Party:
+    processes: list[Process]
+    stack: Stack  # empty for those that have finished, and for those that are not `placed`
+    placed: bool = True
+
+
+def parties_of(job: JobIndex, call_sites: Mapping[int, Stack]) -> list[Party]:
+    """The smallest first, and always the largest. `call_sites` has, by rank, the calls that ranks wait in."""
+    found: dict[object, Party] = {}
+    for rank, process in sorted(job.ranks.items()):
+        stack = call_sites.get(rank) or process.last_stack
+        placed = bool(stack or (process.exit.code == 0 if process.exit else process.probe == "answered"))
+        key = (users(stack), stack[:1], placed)
+        if key not in found:
+            found[key] = Party([], stack, placed)
+        found[key].processes.append(process)
+    ordered = sorted(found.values(), key=lambda each: sum(len(process.ranks) for process in each.processes))
+    return ordered[:-1][: MOST_PARTIES - 1] + ordered[-1:]

@@ -1,0 +1,78 @@
+"""What the ranks are seen to have done at one branch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...libraries import users
+from ...model.base import Frame
+from ...model.branches import SOME, Ways
+from ...model.processes import Loader, Process
+
+USUAL_TIMES = 8  # a way that was taken once is rare beside one that was taken so often
+
+
+@dataclass(frozen=True)
+class Trace:
+    """If `takers` is empty, nothing stands out. For a loop, they are those whose loader ran out first."""
+
+    takers: tuple[Process, ...] = ()  # those that went the way that stands out
+    entered: bool = True  # that way
+    times: int = SOME  # at most
+    others: tuple[Process, ...] = ()  # those that came there and never went that way
+    steady: bool = False  # the takers never went the other way
+    alike: bool = False  # every rank is seen to have gone only one way, and the same
+
+
+def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[tuple[Process, Ways]]]:
+    found = defaultdict(list)
+    for process in processes:
+        for file, all_ways in process.ways.items():
+            for ways in all_ways:
+                found[file, ways.line].append((process, ways))
+    return found
+
+
+def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> Trace:
+    """`ranks` is how many processes were asked."""
+    traces = [_of_way(seen, entered) for entered in (True, False)]
+    if standing_out := [each for each in traces if each.takers]:
+        return min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
+    return Trace(alike=len(seen) == ranks and any(len(each.others) == ranks for each in traces))
+
+
+def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> Trace:
+    counts = [(p, ways.entered, ways.passed) if entered else (p, ways.passed, ways.entered) for p, ways in seen]
+    others = tuple(process for process, times, _ in counts if times == 0)
+    took = [(process, times, rest) for process, times, rest in counts if times]
+    if not others:
+        took = [each for each in took if each[1] == 1 and ((each[2] or 0) >= USUAL_TIMES or each[2] == SOME)]
+    times = [each[1] for each in took]
+    steady = all(rest == 0 for _, _, rest in took)
+    return Trace(
+        tuple(each[0] for each in took), entered, SOME if SOME in times else max(times, default=0), others, steady
+    )
+
+
+def of_loop(loop: Frame, processes: Sequence[Process]) -> Trace:
+    """By the DataLoader that the loop goes over, if it has one."""
+    pairs = [
+        (process, loader)
+        for process in processes
+        for loader in (process.progress.loaders if process.progress else ())
+        if [(each.file, each.line) for each in users(loader.iterated)[:1]] == [(loop.file, loop.line)]
+    ]
+    sizes = {id(process): (process, _size(loader)) for process, loader in pairs}.values()
+    longest = max((max(_size(loader) or 0, loader.served) for _, loader in pairs), default=0)
+    short = tuple(process for process, size in sizes if size is not None and size < longest)
+    rest = tuple(process for process, size in sizes if size is None or size == longest)
+    if short and rest:
+        return Trace(short, entered=False, others=rest)
+    return Trace(alike=len(sizes) == len(processes) and all(size == longest for _, size in sizes))
+
+
+def _size(loader: Loader) -> int | None:
+    """How many batches a pass has, where that is known."""
+    if loader.state == "exhausted":
+        return loader.served
+    return loader.length or loader.served_before

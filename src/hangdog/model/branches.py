@@ -1,0 +1,52 @@
+"""The places in the job's source at which ranks can part, and the ways that one rank went there."""
+
+from typing import Literal
+
+import msgspec
+
+Span = tuple[int, int]  # first and last line
+Side = Literal["inside", "otherwise", "beyond"]
+# The last two are the same on every rank: a count of steps or a setting, and a value that a collective has given.
+Basis = Literal["rank", "clock", "files", "random", "keys", "metric", "data", "unknown", "fixed", "agreed"]
+
+SOME = -1  # in place of a count that is not known, and is not 0
+
+
+class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Something that a test reads, directly or through variables."""
+
+    basis: Basis
+    name: str = ""  # as the source spells it
+
+
+class Branch(msgspec.Struct, omit_defaults=True, gc=False):
+    """`except` stands for any way to swallow an exception, and `if` also for `a if b else c` and a decorator."""
+
+    kind: Literal["if", "for", "while", "except"]
+    function: str
+    inside: Span  # its body; for `except`, the handler
+    otherwise: Span | None = None  # its `else`; for `except`, what the exception cuts short
+    beyond: Span | None = None  # what its early exit skips
+    exit: str = ""  # return, continue, break, raise or exit
+    exit_line: int = 0
+    inputs: tuple[Input, ...] = ()
+    # What it decides: only output, some state, or a call that is known to need other ranks.
+    effect: Literal["output", "state", "collective"] = "state"
+    balanced: bool = False  # both its arms make such a call
+
+    def side(self, line: int) -> Side | None:
+        """The part that a line is in, if this branch decides whether that line runs."""
+        spans: dict[Side, Span | None] = {"inside": self.inside, "otherwise": self.otherwise, "beyond": self.beyond}
+        return next((side for side, span in spans.items() if span and span[0] <= line <= span[1]), None)
+
+    @property
+    def is_loop(self) -> bool:
+        return self.kind in ("for", "while")
+
+
+class Ways(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """How often one process went each way at a branch: a count, `SOME`, or None for unknown."""
+
+    line: int
+    entered: int | None
+    passed: int | None

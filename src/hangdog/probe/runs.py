@@ -1,0 +1,138 @@
+"""Which lines of the job's own code have run, and how often. It costs a running job nothing.
+
+From 3.11, Python keeps a counter behind most instructions, to decide when to specialise them. One that has left its
+first value shows that the line ran. An instruction that cannot be specialised, like most that touch a tensor or a
+module, is tried again at doubling intervals, so its counter also tells how often it ran.
+
+The holes: a bare `return`, `continue` or `pass` has no counter, and 3.11 starts to count in a function only at its
+eighth call or turn of a loop. Tracing would close them, for 29% of a short step. The layout is private, so it is first
+tried on a sample, and a Python that fails that test gives nothing.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+
+from . import page, stacks, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from types import CodeType, FrameType
+    from typing import Any
+
+BUDGET_S = 0.1
+MOST_LINES = 6000
+DEEPEST_WRAPPER = 4
+
+_kept: list[CodeType] = []
+
+
+def keep_running_code() -> None:
+    """Keep the code that is running now: a script's own is freed at its end, and its counters with it."""
+    _kept[:] = [frame.f_code for frame in stacks.walk(sys._getframe()) if is_the_jobs(frame.f_code.co_filename)]
+
+
+def note_at_exit() -> None:
+    """A rank that ends may be the one that the others then wait for."""
+    if "rank" in page.notes:
+        page.note(runs=by_line(()))
+
+
+def is_the_jobs(file: object) -> bool:
+    return type(file) is str and file.endswith(".py") and not stacks.is_installed(file) and not stacks.is_standard(file)
+
+
+def by_line(running: Iterable[FrameType]) -> dict[str, dict[int, int]]:
+    """By file and line: a count, `wire.UNCOUNTED`, or 0 for never. A line that leaves no trace is left out."""
+    tables = getattr(sys.modules.get("dis"), "__dict__", {})  # torch has imported it
+    found: dict[str, dict[int, int]] = {}
+    if not _is_readable(tables):
+        return found
+    deadline, room = time.thread_time() + BUDGET_S, MOST_LINES
+    for code in _jobs_code([frame.f_code for inner in running for frame in stacks.walk(inner)]):
+        if lines := _read(code, tables):
+            found.setdefault(stacks.text(code.co_filename), {}).update(lines)
+            room -= len(lines)
+        if room < 0 or time.thread_time() > deadline:
+            break
+    return found
+
+
+def _is_readable(tables: dict[str, Any]) -> bool:
+    """Whether a sample's counters say what we know it to have done."""
+    scope: dict[str, Any] = {}
+    exec("def sample(one):\n if one:\n  return one - one\n return one - one", scope)
+    sample, counts = scope["sample"], []
+    if "_all_opname" not in tables or not hasattr(sample.__code__, "_co_code_adaptive"):
+        return False
+    for _ in range(2):
+        for _ in range(20):
+            sample({1})
+        counts.append(_read(sample.__code__, tables))
+    return counts[1].get(3, 0) - counts[0].get(3, 0) == 20 and counts[1].get(4) == 0
+
+
+def _jobs_code(running: list[CodeType]) -> Iterator[CodeType]:
+    """Each function of the job's own files, those that are running first."""
+    seen: set[int] = set()
+    for source in (running, _kept, _in_modules()):
+        for root in source:
+            waiting = [root] if is_the_jobs(root.co_filename) else []
+            while waiting:
+                code = waiting.pop()
+                if id(code) not in seen and (code.co_name == "<module>" or not code.co_name.startswith("<")):
+                    seen.add(id(code))
+                    waiting += [each for each in code.co_consts if type(each) is type(code)]
+                    yield code
+
+
+def _in_modules() -> Iterator[CodeType]:
+    for module in list(sys.modules.values()):
+        names = module.__dict__ if type(module) is type(sys) else {}
+        if is_the_jobs(names.get("__file__")):
+            yield from _behind(list(names.values()), names.get("__name__"), DEEPEST_WRAPPER)
+
+
+def _behind(values: Iterable[object], module: object, depth: int) -> Iterator[CodeType]:
+    """The code of these functions, of what they wrap, and of the methods of the module's own classes."""
+    value: Any
+    for value in values if depth else ():
+        kind, inner = type(value), []
+        if kind is type(_behind):
+            yield value.__code__
+            inner = gc.get_referents(*value.__closure__ or ())
+        elif kind is staticmethod or kind is classmethod or kind is property:
+            inner = gc.get_referents(value)
+        elif issubclass(kind, type):
+            names = type.__dict__["__dict__"].__get__(value)
+            inner = list(names.values()) if names.get("__module__") is module else []
+        yield from _behind(inner, module, depth - 1)
+
+
+def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
+    """The lines of one function. Each has the count of its first counting instruction that no jump can get round."""
+    live, fresh, plain = code._co_code_adaptive, code.replace()._co_code_adaptive, code.co_code
+    lines: dict[int, int] = {}
+    if live == fresh:
+        return lines
+    jumps, forked = {*tables["hasjrel"]}, set()
+    for start, end, line in code.co_lines():
+        for at in range(start, end if line else start, 2):
+            if plain[at] in jumps:
+                forked.add(line)
+            elif plain[at] and plain[at + 2 : at + 3] == b"\0" and lines.get(line, 0) <= 0:  # 0 is an inline cache
+                times = _times_run(live[at : at + 4], fresh[at : at + 4], tables["_all_opname"])
+                lines[line] = (wire.UNCOUNTED if line in forked else times) if times else lines.get(line, 0)
+    return lines
+
+
+def _times_run(live: bytes, fresh: bytes, names: list[str]) -> int:
+    """Of one instruction. Four bits of its counter say how many intervals have begun, and the rest what is left."""
+    generic = names[live[0]].endswith("_ADAPTIVE") if sys.version_info < (3, 12) else live[0] == fresh[0]
+    if live[2:] == fresh[2:]:
+        return wire.UNCOUNTED if sys.version_info < (3, 12) and not generic else 0
+    left, intervals = divmod(int.from_bytes(live[2:], sys.byteorder), 16)
+    return (generic and max((2 << intervals) - 2 - intervals - left, 0)) or wire.UNCOUNTED
