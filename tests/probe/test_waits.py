@@ -294,7 +294,8 @@ def test_a_stack_comes_even_when_the_gil_is_held(tmp_path, version):
 @pytest.mark.parametrize("version", SUPPORTED)
 def test_a_look_keeps_none_of_the_jobs_objects_alive(tmp_path, version):
     source = """
-        import weakref
+        import gc, weakref
+        gc.disable()
         def step():
             batch = threading.Event()
             alive = weakref.ref(batch)

@@ -88,7 +88,8 @@ def test_a_missing_private_api_costs_a_detail_and_not_the_diagnosis(tmp_path):
         dist.barrier()
     """
     with watched(tmp_path, source, "--on-hang", "kill", ranks=2) as job:
-        report = job.wait_for_report("hung")
+        report = job.wait_for_report("stalled")
+    assert report["likely_hung"]
     assert (report["findings"][0]["cause"], report["findings"][0]["ranks"]) == ("collective-mismatch", [1])
     assert "no Flight Recorder" in " ".join(report["assumptions"])
 

@@ -7,7 +7,7 @@ from hangdog.model.base import Frame, Source
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Series, Snapshot
 from hangdog.model.processes import Descriptor, Loader, Process, Progress
-from hangdog.model.threads import Call, Fetch, Hold, Lock, Syscall, Thread
+from hangdog.model.threads import Call, Fetch, Hold, Lock, Reach, Syscall, Thread
 from tests.support.evidence import SEEN_IN_FULL
 
 PER_NODE, STAGES, CULPRIT = 8, 4, 412
@@ -30,7 +30,7 @@ ASLEEP, POLLING = Syscall("futex", False, address=1 << 40, shared=False), Syscal
 
 def thread(tid, name, stack=(), syscall=ASLEEP, **more):
     ident = 139_000_000_000_000 + tid if stack else None
-    more |= {"native": not stack}
+    more |= {"native": not stack, "reach": Reach(complete=True) if stack else None}
     return Thread(
         tid, name, ident, "S", switches=1000 + tid, cpu_s=12.5, io_bytes=4096, syscall=syscall, stack=stack, **more
     )

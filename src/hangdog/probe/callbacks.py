@@ -15,7 +15,7 @@ from __future__ import annotations
 import _functools  # type: ignore[import-not-found]
 import gc
 import sys
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 
 from . import hooks, ownership, reach
 from .objects import BuiltinFunction, is_a
@@ -104,9 +104,15 @@ def search(threads: dict[int, Frames], signal_handlers: Iterable[Any]) -> dict[s
 
 
 def _instances(kinds: Iterable[type]) -> list[Any]:
-    """In one native call: a thread that resumed while we held the list of all objects could fail on a tuple in it."""
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, again)))))
+    """Every object of one of those exact types.
+
+    The list of all objects is filled, read and emptied in one native call: a thread that resumed meanwhile could fail
+    on a tuple in it. And since that list holds itself, it would keep them all alive if it were not emptied.
+    """
+    everything: list[Any] = []
+    fill = map(everything.extend, starmap(gc.get_objects, [()]))
+    wanted = compress(everything, map(set(map(id, kinds)).__contains__, map(id, map(type, everything))))
+    return list(chain(fill, wanted, starmap(everything.clear, [()])))[1:-1]
 
 
 def _suspects(own_classes: list[type], running: set[int]) -> list[Any]:
