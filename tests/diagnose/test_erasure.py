@@ -16,7 +16,20 @@ MIXTURES = 25
 FOLDERS = ["aim", "wandb", "torch", "tqdm", "megatron/core", "lib/python3.11", "site-packages/mlflow/env", "bin"]
 
 # What is read in one piece, and so is never there in part: a search's result, the object of a wait, a descriptor.
-WHOLE = ("Reach", "Descriptor", "Lock", "Signal", "Joined", "Child", "Polled", "Fetch", "Call", "Handle", "Hold")
+WHOLE = (
+    "Reach",
+    "Descriptor",
+    "Lock",
+    "Signal",
+    "Joined",
+    "Child",
+    "Polled",
+    "Fetch",
+    "Call",
+    "Handle",
+    "Hold",
+    "Results",
+)
 # A recorder that gave nothing leaves a membership that says so.
 UNRECORDED = {"pending": (), "finished": (), "issuers": (), "recorded": False}
 

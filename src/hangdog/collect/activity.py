@@ -73,7 +73,8 @@ class Activity:
             if main and main.state == "S" and not (main.syscall and main.syscall.kind == "sleep")
         }
         slept = any(pid in before and before[pid] == switches for pid, switches in self._sleepers.items())
-        return slept or "spinning" in self._gpus.loads(pids)
+        restless = any(page.notes.get("restless") for page in pages)
+        return slept or restless or "spinning" in self._gpus.loads(pids)
 
     def works_unseen(self, pids: Collection[int]) -> bool:
         """Before the first step or batch, and in a job without a probe, /proc and NVML are all that can tell."""

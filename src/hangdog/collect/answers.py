@@ -16,6 +16,8 @@ from .secrets import scrub
 
 DEEPEST_STACK_BYTES = 1 << 20
 
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Process)}
+
 
 def stacks_in(survey: Message) -> list[Stack]:
     return [msgspec.convert(thread["stack"], Stack) for thread in survey["threads"]]
@@ -51,7 +53,17 @@ def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -
     process.alarm = survey["alarm"] or process.alarm
     process.frameworks = tuple(survey["modules"])
     process.errors += tuple(map(read_error, survey["handling"]))
+    _apply_plugins(process, survey["plugins"])
     return apply_groups(process, survey["distributed"], groups)
+
+
+def _apply_plugins(process: Process, facts: Message) -> None:
+    """Each fact is named after the field that it fills."""
+    for name, told in facts.items():
+        if told is not None:
+            setattr(process, name, msgspec.convert(told, _FIELD_TYPES[name]))
+    if process.runner:
+        process.runner.name = scrub(process.runner.name)
 
 
 def owner_of_stack(ident: int, view: KernelView, candidates: set[int]) -> int | None:

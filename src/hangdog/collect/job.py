@@ -113,7 +113,7 @@ class JobReader:
             self._branches.add_ways(process, surveys.get(process.pid, {}).get("runs") or noted or {})
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
-        base = {"ask": "survey", "modules": TELLING_MODULES}
+        base = {"ask": "survey", "modules": TELLING_MODULES, "thorough": thorough}
         surveys = _usable(self.probes.ask(dict.fromkeys(pids, base), ANSWER_S))
         ranks = [pid for pid in closely if (survey := surveys.get(pid)) and survey["distributed"]]
         request = {**base, "recorder": True, "frames": thorough}

@@ -201,6 +201,11 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
+def command_line(pid: int) -> str:
+    """It can hold secrets, so it is never stored."""
+    return (read(f"/proc/{pid}/cmdline") or "").replace("\0", " ")
+
+
 def name_of(pid: int) -> str:
     """As in `Process.name`."""
     return _name(f"/proc/{pid}", "")

@@ -124,6 +124,19 @@ class JobIndex:
         return {process.rank: process for process in ranked if process.rank is not None}
 
     @cached_property
+    def runners(self) -> list[Process]:
+        """The living drivers and workers of a runtime such as Ray."""
+        return [process for process in self.now.processes if process.runner and not process.exit]
+
+    @cached_property
+    def drivers(self) -> list[Process]:
+        return [process for process in self.runners if process.runner and process.runner.driver]
+
+    @cached_property
+    def by_actor(self) -> dict[str, Process]:
+        return {each.runner.actor: each for each in self.runners if each.runner and each.runner.actor}
+
+    @cached_property
     def steps(self) -> list[Step]:
         """The last counters that a log shows."""
         return [event for event in self.evidence.events if isinstance(event, Step)]
@@ -142,13 +155,15 @@ class JobIndex:
         return [self.main(process) for process in ranked or self._above_trainers(living) or self._outermost(living)]
 
     def _above_trainers(self, living: list[Process]) -> list[Process]:
-        """The topmost Python above each process that has made progress, since a parent may give up on its child."""
+        """The topmost Python above each process that has made progress, since a parent may give up on its child.
+
+        Workers that serve a driver count through it.
+        """
         tops = {}
-        for process in living:
-            if process.progress and process.progress.count:
-                above = (each for each in self.ancestors(process) if each.probe != "absent" and not each.exit)
-                top = [process, *above][-1]
-                tops[id(top)] = top
+        for process in self.drivers or [each for each in living if each.progress and each.progress.count]:
+            above = (each for each in self.ancestors(process) if each.probe != "absent" and not each.exit)
+            top = [process, *above][-1]
+            tops[id(top)] = top
         return list(tops.values())
 
     def _outermost(self, living: list[Process]) -> list[Process]:

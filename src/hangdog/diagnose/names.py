@@ -10,6 +10,7 @@ from ..model.nodes import host_of
 from ..model.processes import Exit, Process
 from ..model.ranks import name_ranks
 from ..model.report import Location, ProcessRef
+from ..model.tasks import Runner
 from ..model.threads import PastThread
 from .job import Actor, JobIndex
 from .proof.graph import Wait
@@ -20,12 +21,30 @@ MOST_LOCATIONS = 6
 def process_name(job: JobIndex, process: Process) -> str:
     if process.rank is not None:
         return f"rank {process.rank}"
+    if process.runner:
+        return _runner_name(job, process, process.runner)
     rank = job.rank_of(process)
     if rank is None and len(job.roots) == 1 and job.roots[0].process is process:
         return "the main process"
     role = "loader worker" if is_loader_worker(process) else "process"
     label = f"{role} {process.pid}" if process.pid > 0 else f"a {role}"
     return label if rank is None else f"{label} of rank {rank}"
+
+
+def _runner_name(job: JobIndex, process: Process, runner: Runner) -> str:
+    """`the driver`, `actor Learner` or `task load`, with its pid where it has a namesake, and its node among several."""
+    if runner.driver:
+        return "the driver" if len(job.drivers) == 1 else f"driver {process.pid}"
+    title = _title(runner)
+    namesakes = sum(_title(each.runner) == title for each in job.runners if each.runner)
+    elsewhere = any(each.node != process.node for each in job.runners)
+    return title + (f" (pid {process.pid})" if namesakes > 1 else "") + (f" on {host_of(process.node)}" * elsewhere)
+
+
+def _title(runner: Runner) -> str:
+    if runner.actor:
+        return f'actor {runner.kind} "{runner.name}"' if runner.name else f"actor {runner.kind}"
+    return f"task {runner.tasks[0].name}" if runner.tasks else "an idle worker"
 
 
 def ranks_name(processes: Iterable[Process]) -> str:

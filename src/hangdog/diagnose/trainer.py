@@ -1,6 +1,6 @@
 """Which thread of a process trains, where that is not the one that the program began on."""
 
-from ..libraries import users
+from ..libraries import runs_training, users
 from ..model.processes import Process
 from ..model.threads import Fetch, Joined, Signal, Thread
 
@@ -16,12 +16,19 @@ def stand_in(process: Process) -> Thread | None:
 
 
 def _trainers(process: Process) -> set[int]:
-    """The tids of the threads that have taken steps or, before the first step, issued collectives."""
+    """The tids of the threads that have taken steps or been given work; before the first step, also collectives count."""
     if process.progress and process.progress.steps:
-        return set(process.progress.trainers)
+        return set(process.progress.trainers) | _given_work(process)
     issuers = {ident for membership in process.memberships for ident in membership.issuers}
-    waiting = (each for each in process.memberships if each.pending)
-    return {thread.tid for thread in process.threads if thread.ident in issuers} if any(waiting) else set()
+    waits = any(each.pending for each in process.memberships)
+    return _given_work(process) or {thread.tid for thread in process.threads if waits and thread.ident in issuers}
+
+
+def _given_work(process: Process) -> set[int]:
+    """The side threads on which a library runs the job's code: a Ray Train rank's loop, or an actor's call."""
+    runner, side = process.runner, [thread for thread in process.threads if thread.tid != process.pid]
+    calls = {task.thread for task in runner.tasks} if runner and not runner.internal else set()
+    return {each.tid for each in side if runs_training(each.stack) or (each.ident and each.ident in calls)}
 
 
 def _only_attends(thread: Thread) -> bool:

@@ -26,6 +26,7 @@ from . import (
     nvidia,
     openmp,
     pools,
+    ray,
     storage,
     torch_core,
     torch_data,
@@ -39,7 +40,7 @@ from .paths import installed_path, is_standard, module_path, package_of
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate, megatron, deepspeed),
-    pools,
+    *(ray, pools),
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
@@ -50,6 +51,7 @@ _COLLECTIVE_NAMES = re.compile(
     r"(?:^|\.)(?:{})$".format("|".join(each.collective_names for each in LIBRARIES if each.collective_names))
 )
 _PACKAGES = {package_of(package) for library in LIBRARIES for package in library.packages}
+_PLUMBING = {"torch", "numpy", *(package for each in LIBRARIES if each.is_plumbing for package in each.packages)}
 _UNNAMED_THREADS = [pair for library in LIBRARIES for pair in library.unnamed_threads.items()]
 _ENTRY_SCRIPT = re.compile(r"/bin/[\w-]+$")
 
@@ -88,7 +90,7 @@ def users(stack: Stack) -> Stack:
 
 def _is_third_party(file: str) -> bool:
     path = installed_path(file)
-    return path is not None and not is_standard(path) and package_of(path) not in ("torch", "numpy")
+    return path is not None and not is_standard(path) and package_of(path) not in _PLUMBING
 
 
 def role_of(process: Process, thread: Thread) -> Role | None:
@@ -156,6 +158,17 @@ def is_launcher(name: str, command: Sequence[str]) -> bool:
     # The program and, for Python, its script or module: the same word further on is only an argument.
     words = [word.rpartition("/")[2] for word in command if not word.startswith("-")][:2]
     return name == launchers.AGENT_NAME or any(word in each.launcher_commands for each in LIBRARIES for word in words)
+
+
+def is_daemon(command: str) -> bool:
+    """Whether a process is a library's service, by its command line."""
+    return any(re.match(pattern, command) for each in LIBRARIES for pattern in each.daemons)
+
+
+@once_per_stack
+def runs_training(stack: Stack) -> bool:
+    """Whether a library has started this thread to run the user's loop."""
+    return any(code.on(stack) for each in LIBRARIES for code in each.training_threads)
 
 
 def runs_launcher(stack: Stack) -> bool:

@@ -117,12 +117,15 @@ class Library:
     checked: str  # the versions that these facts were seen in
     packages: tuple[str, ...] = ()  # top-level packages, or paths inside one, such as `transformers/trainer`
     checkout: tuple[str, ...] = ()  # its folders, for a library that is often run without being installed
+    is_plumbing: bool = False  # it only runs the job's code, so its lines are never shown in place of the user's
     modules: tuple[str, ...] = ()  # whose presence in a process shows that the job uses it
 
     native_threads: Mapping[str, Role] = field(default_factory=dict)  # by a pattern for the kernel's name
     unnamed_threads: Mapping[Callable[[Process, Thread], bool], Role] = field(default_factory=dict)  # native ones
     threads: Mapping[Code, Role] = field(default_factory=dict)  # by the code that they were started on
     waiting_threads: Mapping[Callable[[Stack], object], Role] = field(default_factory=dict)  # by where they are now
+    training_threads: tuple[Code, ...] = ()  # code with which it runs the user's loop on a side thread
+    daemons: tuple[str, ...] = ()  # patterns for the commands of its services, which are not looked at
     programs: Mapping[str, Role] = field(default_factory=dict)  # that are not Python, by name
     launcher_commands: tuple[str, ...] = ()  # programs, scripts and modules that start a job's ranks
     launcher_files: tuple[str, ...] = ()  # pieces of the paths of their code, for a stack that a log shows

@@ -25,4 +25,6 @@ def is_idle_worker(stack: Stack) -> bool:
     return any(inner.function == "get" and outer in loop for inner, outer in pairwise(stack) for loop in _WORKER_LOOPS)
 
 
-LIBRARY = Library(name="a pool", checked="joblib 1.6 and submitit 1.5", packages=("joblib", "loky", "submitit"))
+LIBRARY = Library(
+    name="a pool", checked="joblib 1.6 and submitit 1.5", packages=("joblib", "loky", "submitit"), is_plumbing=True
+)

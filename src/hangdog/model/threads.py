@@ -3,6 +3,7 @@
 from typing import Literal, TypeVar
 
 from .base import Frame, Quote, Record, Stack
+from .tasks import Owed
 
 SyscallKind = Literal["futex", "read", "write", "poll", "wait", "sleep", "lock", "accept", "connect", "open", "other"]
 SignalKind = Literal["queue", "event", "condition", "semaphore", "barrier", "future", "pool result"]
@@ -79,7 +80,15 @@ class Handle(Subject, tag="handle"):
     kind: Literal["work", "store"]
 
 
-AnySubject = Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
+class Results(Subject, tag="results"):
+    """A wait for tasks that other processes run, as in `ray.get`."""
+
+    timed: bool  # by the user
+    owed: tuple[Owed, ...] = ()
+    complete: bool = False  # those are all
+
+
+AnySubject = Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
 S = TypeVar("S", bound=Subject)
 
 

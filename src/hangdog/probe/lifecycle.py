@@ -19,6 +19,7 @@ from . import (
     hooks,
     look,
     page,
+    plugins,
     progress,
     runs,
     stacks,
@@ -45,7 +46,7 @@ def start(folder: str) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(helper.start, _file(wire.SOCKET))
-    for module in (dumps, errors, family, progress, distributed, callbacks, taps):
+    for module in (dumps, errors, family, progress, distributed, callbacks, plugins, taps):
         hooks.quietly(module.install)
     return True
 

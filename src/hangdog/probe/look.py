@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-from . import callbacks, distributed, errors, family, hooks, page, reach, runs, stacks, subjects, wire
+from . import callbacks, distributed, errors, family, hooks, page, plugins, reach, runs, stacks, subjects, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "notes": dict(page.notes),
         "helper": _thread.get_native_id(),
         "steps": page.counters[wire.STEPS],
+        "plugins": plugins.survey(request),
         "distributed": hooks.quietly(distributed.answer, request) or {},
         "runs": hooks.quietly(runs.by_line, frames().values()) if request.get("frames") else None,
     }
@@ -96,7 +97,7 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
     found: dict[int, dict[str, Any]] = {
         ident: {
             "at": stacks.place(stack[0][0]) if stack else None,
-            "subjects": subjects.waits(stack, sites, runners),
+            "subjects": plugins.waits(stack) + subjects.waits(stack, sites, runners),
             "holds": hooks.quietly(list, subjects.holds(stack, sites)) or [],
             "tasks": hooks.quietly(subjects.tasks, stack) or [],
         }

@@ -21,6 +21,7 @@ from ..collect.nvml import GpuWatcher
 from ..collect.probes import probe_folder
 from ..collect.work import WorkMeter
 from ..deadline import is_cancelled
+from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
 from ..model.evidence import FORMAT, Evidence
@@ -83,6 +84,10 @@ class LocalNode:
         """The one method that any thread may call."""
         return self._job.pids(self._gpus.pid)
 
+    def _watched(self) -> list[int]:
+        """Its processes less the daemons of its libraries, which poll for ever and are never to blame."""
+        return [pid for pid in self.pids() if not is_daemon(procfs.command_line(pid))]
+
     def poll(self) -> Pulse:
         self._activity.poll()
         return self._pulse()
@@ -99,7 +104,7 @@ class LocalNode:
         try:
             if sample:
                 self._sample()
-                books.works_unseen = not activity.life and activity.works_unseen(self.pids())
+                books.works_unseen = not activity.life and activity.works_unseen(self._watched())
             books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
             books.warnings = self._health.warnings(activity.trainers) if activity.life else []
             books.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
@@ -109,7 +114,7 @@ class LocalNode:
 
     def _new_blind_spots(self) -> list[str]:
         """One warning for each reason. A process that began before `watch()` is known to have no probe."""
-        found = dict(unprobed.blind_spots(self.probes, self.pids()).values()) if self._job.command else {}
+        found = dict(unprobed.blind_spots(self.probes, self._watched()).values()) if self._job.command else {}
         new = [told for reason, told in found.items() if reason not in self._blind_reasons]
         self._blind_reasons.update(found)
         return new
@@ -153,7 +158,7 @@ class LocalNode:
         return reading
 
     def watch_work(self, limit_s: float) -> None:
-        self._work.sample(self.pids(), self._activity.life, limit_s)
+        self._work.sample(self._watched(), self._activity.life, limit_s)
 
     def someone_sleeps(self) -> bool:
         return self._activity.someone_sleeps(self._job.pid)
@@ -169,7 +174,7 @@ class LocalNode:
     def look(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
         """One snapshot as evidence, and how long ago a rank issued a collective that has finished."""
         self._reader.exits = dict(self._job.reaped)
-        reading, pids = self._read_gpus(insist=thorough), self.pids()
+        reading, pids = self._read_gpus(insist=thorough), self._watched()
         spinning = [pid for pid in pids if self._gpu_use.loads([pid]) - {"working"}]
         snapshot = self._reader.look(pids, thorough=thorough, stalled=stalled, spinning=spinning)
         snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps

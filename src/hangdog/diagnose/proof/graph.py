@@ -34,6 +34,7 @@ Kind = Literal[
     "file-lock",
     "input",
     "loader",
+    "task",
     "collective",
     "p2p",
     "rendezvous",

@@ -15,6 +15,7 @@ from typing import Literal, TypeGuard
 from ...libraries.base import Role
 from ...libraries.torch_data import is_loader_worker
 from ...model.processes import Process
+from ...model.threads import Results
 from ..job import Actor, JobIndex
 from .assumptions import Assumption, Basis
 from .graph import Graph, Node, Wait, never_moving
@@ -126,6 +127,7 @@ def _made(waits: dict[Node, Wait], starts: list[Actor], within: set[Node] | None
 def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answer]]:
     """Every thread of the job, with whether it could end or replace a stuck part."""
     parents = {id(parent): parent for root in job.roots if (parent := job.parent(root.process))}
+    parents |= {id(driver): driver for driver in job.drivers}
     above = {id(each) for parent in parents.values() for each in (parent, *job.ancestors(parent))}
     roots = set(job.roots)
     for process in job.now.processes:
@@ -153,4 +155,6 @@ def _of_launcher(job: JobIndex, launcher: Process) -> Answer:
 
 def _waits_with_a_limit(parent: Actor) -> bool:
     thread = parent.thread
+    if results := thread.subject(Results):
+        return results.timed
     return bool(thread.syscall and thread.syscall.timed and thread.subjects)

@@ -25,8 +25,8 @@ def cycle(path: WaitPath) -> PathEnd | None:
     job, graph = path.job, path.scene.graph
     if path.wait.kind in ("collective", "p2p", "loader"):
         return None
-    firm = _way_back(graph, path.actor, guessing=False)
-    if not (onward := firm or (_way_back(graph, path.actor, guessing=True) if path.stuck else ())):
+    firm = way_back(graph, path.actor, guessing=False)
+    if not (onward := firm or (way_back(graph, path.actor, guessing=True) if path.stuck else ())):
         return None
     waits = {member: graph.waits[member] for member in (path.actor, *onward)}
     has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
@@ -78,7 +78,7 @@ def _fix(kinds: set[Kind]) -> str:
     return "break the circle: one side must send, finish or make room before it waits for the other."
 
 
-def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
+def way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
     """The shortest way from a thread round to itself, ending with that thread."""
     paths: list[tuple[Node, tuple[Actor, ...]]] = [(start, ())]
     seen: set[Node] = set()

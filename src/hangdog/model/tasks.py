@@ -1,0 +1,44 @@
+"""A runtime, such as Ray, in which a driver has tasks run by workers, and methods by actors."""
+
+from .base import Record, Stack
+
+
+class Task(Record):
+    """One that a worker is running."""
+
+    id: str
+    name: str = ""  # as the user wrote it: `load`, or `Learner.train`
+    thread: int | None = None  # `Thread.ident`; None where an event loop runs it
+
+
+class Owed(Record):
+    """A task whose result is awaited, and is not there yet."""
+
+    task: str
+    actor: str = ""  # the id of the one that is to run it; empty if any worker may
+    name: str = ""  # empty unless the waiting process submitted it
+    needs: dict[str, float] = {}  # the resources of the task, or of its actor
+    origin: Stack = ()  # where that actor was made
+
+
+class Demand(Record):
+    """Resources that the cluster has been asked for, and has not granted."""
+
+    needs: dict[str, float]
+    free: dict[str, float]  # on the best node or, for a group, on all together
+    total: dict[str, float]
+    group: bool = False  # a placement group
+
+
+class Runner(Record):
+    """A process's part in the runtime."""
+
+    driver: bool = False
+    actor: str = ""  # its id
+    kind: str = ""  # that actor's class
+    name: str = ""  # that the user gave it
+    internal: bool = False  # the class is the runtime's own
+    asynchronous: bool = False
+    holds: dict[str, float] = {}  # an actor's resources
+    tasks: tuple[Task, ...] = ()
+    demands: tuple[Demand, ...] = ()  # a driver's view of the whole cluster, in a thorough look

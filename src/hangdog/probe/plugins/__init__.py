@@ -1,0 +1,45 @@
+"""What the probe knows of other stacks than torch. A plugin is loaded only once the job has imported its package.
+
+That happens on the thread that imports the package, never on the helper thread. A plugin has `install(module)`, and
+adds to the lists below.
+"""
+
+from __future__ import annotations
+
+from .. import hooks, page
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ..subjects import Frames
+
+_BY_MODULE = {
+    "ray": "ray",
+}
+
+facts: dict[str, Callable[[dict[str, Any]], Any]] = {}  # from a survey's request to the field of `Process` so named
+subjects: list[Callable[[Frames], list[dict[str, Any]]]] = []  # from a thread's frames to what it waits on
+
+
+def install() -> None:
+    for module, plugin in _BY_MODULE.items():
+        hooks.after_import(module, _loader(plugin))
+
+
+def _loader(plugin: str) -> Callable[[Any], None]:
+    return lambda module: __import__(f"{__name__}.{plugin}", fromlist=["install"]).install(module)
+
+
+def survey(request: dict[str, Any]) -> dict[str, Any]:
+    return {field: hooks.quietly(read, request) for field, read in list(facts.items())}
+
+
+def waits(frames: Frames) -> list[dict[str, Any]]:
+    return [subject for read in subjects for subject in hooks.quietly(read, frames) or ()]
+
+
+def waits_wake() -> None:
+    """Note that this process's waits spin or wake all the time, so that it is looked at though it never lies still."""
+    page.note(restless=True)
