@@ -18,10 +18,12 @@ from . import (
     cpython,
     deepspeed,
     gloo,
+    jax,
     launchers,
     lightning,
     megatron,
     mmengine,
+    mpi,
     nccl,
     nvidia,
     openmp,
@@ -40,7 +42,7 @@ from .paths import installed_path, is_standard, module_path, package_of
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate, megatron, deepspeed),
-    *(ray, pools),
+    *(ray, jax, mpi, pools),
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)

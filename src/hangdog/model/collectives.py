@@ -68,3 +68,19 @@ class Membership(Record):
     unrecorded_because: str = ""  # set where the backend may have been used, and its recorder was asked for
     history: History | None = None
     quotes: tuple[Quote, ...] = ()
+
+
+class Exchange(Record):
+    """A call into MPI that a thread is in."""
+
+    thread: int  # `Thread.ident`
+    name: str  # as the user spells it
+    group: int  # the same for all communicators that have these members
+    ranks: tuple[int, ...]  # empty for all
+    seq: int  # among this rank's collectives in that group; 0 for a send or a receive
+    peer: int | None
+
+
+class Exchanges(Record):
+    calls: tuple[Exchange, ...]
+    begun: dict[int, int]  # how many collectives, by group

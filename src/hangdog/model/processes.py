@@ -5,7 +5,7 @@ from typing import Literal
 
 from .base import Quote, Record, Stack
 from .branches import Ways
-from .collectives import Membership
+from .collectives import Exchanges, Membership
 from .tasks import Runner
 from .threads import PastThread, Reach, Thread
 
@@ -154,6 +154,7 @@ class Process(Record):
     exit: Exit | None = None
     seen: float = 0.0  # in a log: where its threads are shown, as in `Event.time`
     quotes: tuple[Quote, ...] = ()
+    exchanges: Exchanges | None = None
     runner: Runner | None = None
     blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out

@@ -43,6 +43,7 @@ class Assumption(Enum):
     READ_FROM_STACK = Basis.SEARCH, "With no Flight Recorder, each rank's collective was read from its stack."
     ONLY_SPINS = Basis.SEARCH, "A GPU that is fully busy at low power, and moves no memory, only waits for its peers."
     IN_LAUNCH = Basis.SEARCH, "A thread that has stayed in one native call while its GPU spins is waiting for that GPU."
+    IN_MPI = Basis.SEARCH, "A collective in MPI does not end while a member has not begun it, or has begun another."
     TASKS = Basis.SEARCH, "A task's result comes only when it ends, and nobody outside the job cancels it or its actor."
     UNEQUAL = Basis.SEARCH, "An operation never ends once a peer has answered it with one of another size."
 

@@ -6,7 +6,7 @@ adds to the lists below.
 
 from __future__ import annotations
 
-from .. import hooks, page
+from .. import hooks, page, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _BY_MODULE = {
     "ray": "ray",
+    "jax": "jax",
+    "mpi4py.MPI": "mpi",
 }
 
 facts: dict[str, Callable[[dict[str, Any]], Any]] = {}  # from a survey's request to the field of `Process` so named
@@ -38,6 +40,12 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
 
 def waits(frames: Frames) -> list[dict[str, Any]]:
     return [subject for read in subjects for subject in hooks.quietly(read, frames) or ()]
+
+
+def note_rank(rank: int, world_size: int) -> None:
+    """Note the rank as if a launcher had set it, since it has not joined a group of torch's."""
+    names = wire.RANK_VARIABLES[0]
+    page.note(environment={**page.notes.get("environment", {}), names[0]: int(rank), names[1]: int(world_size)})
 
 
 def waits_wake() -> None:

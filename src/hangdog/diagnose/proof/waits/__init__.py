@@ -9,7 +9,7 @@ from ..assumptions import Assumption
 from ..graph import Graph, Wait
 from ..releasers import Releasers
 from ..stillness import why_not_still
-from . import channels, children, collectives, gpu, loaders, locks, rendezvous, tasks
+from . import channels, children, collectives, exchanges, gpu, loaders, locks, rendezvous, tasks
 from .members import Members
 
 
@@ -20,6 +20,7 @@ def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
         tasks.Reader(job, releasers).read,
+        exchanges.Reader(job, releasers).read,
         partial(loaders.read, job),
         rendezvous.Reader(job, releasers).read,
         gpu.Reader(members).read,

@@ -1,0 +1,32 @@
+"""JAX: the process's rank, and each call of a compiled function as progress."""
+
+from __future__ import annotations
+
+import sys
+
+from .. import hooks, page, plugins, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def install(_jax: Any) -> None:
+    distributed = sys.modules["jax._src.distributed"]
+    state = distributed.global_state
+    hooks.observe(
+        distributed._jax,
+        "get_distributed_runtime_client",
+        lambda *_: plugins.note_rank(state.process_id, state.num_processes),
+    )
+    _count_calls(sys.modules["jax._src.api"]._post_hook_state)
+
+
+def _count_calls(hook: Any) -> None:
+    """A compiled call runs no Python but this hook. JAX takes it back for `jax_debug_nans`."""
+    if hook.get_global() is None:
+        hook.set_global(_count)
+
+
+def _count(function: object, args: object, kwargs: object, output: object) -> None:
+    page.counters[wire.MARKS] += 1
