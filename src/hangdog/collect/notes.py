@@ -9,6 +9,7 @@ import msgspec
 
 from ..model.base import Frame, Stack
 from ..model.processes import Error, Exit, Fork, Loader, Process, Progress, Remedy
+from ..model.tasks import Runner
 from ..model.threads import PastThread
 from ..probe import wire
 from .probes import Message, Page
@@ -30,6 +31,9 @@ def apply_notes(process: Process, notes: Message, counters: Sequence[int]) -> No
     process.multiprocessing = notes.get("multiprocessing", False)
     if "rank" in notes:
         process.rank, process.world_size, process.joined = notes["rank"], notes["world_size"], True
+    if "runner" in notes:
+        process.runner = msgspec.convert(notes["runner"], Runner)
+        process.runner.name = scrub(process.runner.name)
     if "fork" in notes:
         process.fork = msgspec.convert(notes["fork"], Fork)
         scrub_names(process.fork.threads)

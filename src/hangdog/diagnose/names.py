@@ -32,7 +32,7 @@ def process_name(job: JobIndex, process: Process) -> str:
 
 
 def _runner_name(job: JobIndex, process: Process, runner: Runner) -> str:
-    """`the driver`, `actor Learner` or `task load`, with its pid where it has a namesake, and its node among several."""
+    """`the driver`, `actor Learner` or `task load`, with its pid if it has a namesake, and its node if need be."""
     if runner.driver:
         return "the driver" if len(job.drivers) == 1 else f"driver {process.pid}"
     title = _title(runner)

@@ -1,6 +1,7 @@
 """Where everyone is, with like ranks merged so that it stays short at any size."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from .. import libraries
 from ..libraries import users
@@ -8,6 +9,8 @@ from ..model.base import Stack
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Finding, MergedStack, Position, Report
+from ..model.tasks import Owed
+from ..model.threads import Results
 from .job import Actor, JobIndex
 from .names import ending_text, location, process_name, ranks_name, thread_name
 from .proof.graph import Graph, Wait
@@ -17,6 +20,9 @@ MOST_POSITIONS = 12
 MOST_ON_THE_CHAIN = 4
 MOST_STACKS = 40
 MOST_PROCESSES_NAMED = 3
+UNSEEN_ACTOR = (
+    "The actor that is to run {} is not seen: it belongs to another job, or hangdog is not installed on its node."
+)
 NO_PROGRESS_SEEN = (
     "No step or batch of this job has been seen, so it may be at work: call `hangdog.progress()` in its loop."
 )
@@ -109,10 +115,17 @@ def blind_spot(job: JobIndex, report: Report) -> str:
     processes = job.now.processes
     if told := next((process.blind_spot for process in processes if process.blind_spot), ""):
         return told
+    if owed := next(_owed_by_unseen_actors(job), None):
+        return UNSEEN_ACTOR.format(owed.name or "an awaited call")
     counted = any(each.progress and each.progress.count for each in processes)
     is_a_guess = report.verdict == "stalled" and not (report.likely_hung or report.way_out or job.evidence.is_glance)
     may_be_work = bool(report.findings) and report.findings[0].cause in ("busy-loop", "unknown")
     return NO_PROGRESS_SEEN if is_a_guess and may_be_work and not counted else ""
+
+
+def _owed_by_unseen_actors(job: JobIndex) -> Iterator[Owed]:
+    waits = (thread.subject(Results) for process in job.runners for thread in process.threads)
+    return (each for wait in waits if wait for each in wait.owed if each.placed and each.actor not in job.by_actor)
 
 
 def unseen(job: JobIndex, graph: Graph) -> list[str]:

@@ -16,7 +16,7 @@ def stand_in(process: Process) -> Thread | None:
 
 
 def _trainers(process: Process) -> set[int]:
-    """The tids of the threads that have taken steps or been given work; before the first step, also collectives count."""
+    """The tids of the threads that have taken steps or been given work. Until the first step, collectives count."""
     if process.progress and process.progress.steps:
         return set(process.progress.trainers) | _given_work(process)
     issuers = {ident for membership in process.memberships for ident in membership.issuers}

@@ -54,6 +54,7 @@ LIBRARY = Library(
     daemons=(
         r"\S*/(raylet|gcs_server) ",
         r"ray(::(Dashboard|RuntimeEnv)Agent|-dashboard)",
-        r"\S*python\S* (-u )?\S*/ray/(dashboard/|autoscaler/|_private/(log_monitor|ray_process_reaper|runtime_env/agent))",
+        r"\S*python\S* (-u )?\S*/ray/(dashboard/|autoscaler/)",
+        r"\S*python\S* (-u )?\S*/ray/_private/(log_monitor|ray_process_reaper|runtime_env/agent)",
     ),
 )

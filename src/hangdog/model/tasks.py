@@ -16,6 +16,7 @@ class Owed(Record):
 
     task: str
     actor: str = ""  # the id of the one that is to run it; empty if any worker may
+    placed: bool = False  # that actor has a process somewhere
     name: str = ""  # empty unless the waiting process submitted it
     needs: dict[str, float] = {}  # the resources of the task, or of its actor
     origin: Stack = ()  # where that actor was made

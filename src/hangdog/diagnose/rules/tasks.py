@@ -77,7 +77,7 @@ def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[O
     for owed in results.owed or (Owed(""),):
         process = job.by_actor.get(owed.actor)
         for_others = bool(process and process.runner and process.runner.internal and not job.ranks)
-        if not for_others and (process or owed.task in running):
+        if not for_others and (process or owed.placed or owed.task in running):
             continue
         alike = [each for each in demands if not each.group and owed.needs.items() <= each.needs.items()]
         groups = [each for each in demands if each.group]

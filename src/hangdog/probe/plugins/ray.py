@@ -26,6 +26,7 @@ CLUSTER_S = 0.5
 LEAST_WORK_S = 0.01
 
 _TASK_BYTES = 24  # at the start of a reference; its actor's id is the end of that
+_ALIVE = 2  # of an actor's states
 _NO_ACTOR = "f" * 24
 _RAYS_OWN_WORK = ("ray.rllib.", "ray.tune.", "ray.data._internal.execution.operators.")  # the rest only keeps house
 _OPTIONS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
@@ -69,6 +70,7 @@ def _connected(*_: object) -> None:
     for table in (_running, _submitted, _made, _own):
         table.clear()
     _own.update(driver=worker.mode == sys.modules[WORKER].SCRIPT_MODE)
+    page.note(runner=_own)
     plugins.waits_wake()
 
 
@@ -92,6 +94,7 @@ def _describe_actor(core: Any, actor: str, first_call: str, is_rays: bool) -> No
         shares = core.resource_ids().items()
         holds = {name.partition("_group_")[0]: float(sum(share for _, share in units)) for name, units in shares}
         _own.update(name=core.get_actor_name().decode(), asynchronous=core.current_actor_is_asyncio(), holds=holds)
+    page.note(runner=_own)  # for when it holds the GIL, and cannot be asked
 
 
 def _task_ends(_worker: Any, task: Any, *_: object) -> None:
@@ -211,10 +214,12 @@ def _owed(references: list[Any]) -> dict[str, Any]:
         if len(owed) > MOST_AWAITED:
             break
     complete = len(plain) == len(references) and len(owed) <= MOST_AWAITED
-    return {"owed": [_describe_owed(task) for task in owed.values()], "complete": complete}
+    return {"owed": [_describe_owed(core, task) for task in owed.values()], "complete": complete}
 
 
-def _describe_owed(task: Any) -> dict[str, Any]:
+def _describe_owed(core: Any, task: Any) -> dict[str, Any]:
     name, needs = _submitted.get(task.binary(), ("", None))
     actor = _actor_of(task)
-    return {"task": task.hex(), "actor": actor, "name": stacks.text(name), "needs": needs or {}, **_made.get(actor, {})}
+    placed = bool(actor) and core.get_local_actor_state(task.actor_id()) == _ALIVE
+    told = {"task": task.hex(), "actor": actor, "placed": placed, "name": stacks.text(name), "needs": needs or {}}
+    return {**told, **_made.get(actor, {})}

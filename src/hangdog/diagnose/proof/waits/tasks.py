@@ -54,6 +54,8 @@ class Reader:
         """The threads that must get on for this result to come, and why it might come even if they do not."""
         job = self._job
         process, task = self._running.get(owed.task) or (job.by_actor.get(owed.actor), None)
+        if process and process.probe != "answered":
+            return [job.main(process)], "its actor did not say what it runs"
         if process is None or process.runner is None or not process.runner.tasks:
             return [], "a task that it waits for has not begun"
         if process.runner.internal:
