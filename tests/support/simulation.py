@@ -133,6 +133,9 @@ class FakeNode:
         self._take("rescue")
         return Action("rescue", True, "saved")
 
+    def interrupt_tests(self):
+        return []
+
     def shared_memory(self):
         return set()
 

@@ -62,6 +62,7 @@ def _apply_plugins(process: Process, facts: Message) -> None:
     for name, told in facts.items():
         if told is not None:
             setattr(process, name, msgspec.convert(told, _FIELD_TYPES[name]))
+    process.test = process.test and scrub(process.test)
     if process.runner:
         process.runner.name = scrub(process.runner.name)
 

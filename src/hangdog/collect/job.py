@@ -20,7 +20,7 @@ from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
 from ..model.threads import Thread
 from ..probe import wire
-from . import answers, notes, procfs, signalled, sockets
+from . import answers, cells, notes, procfs, signalled, sockets
 from .branches import BranchReader
 from .groups import unseen_backends
 from .probes import Message, Probes
@@ -41,9 +41,10 @@ class JobReader:
         self.node = node
         self.probes = probes
         self.exits: dict[int, int] = {}  # statuses of the processes that we reaped ourselves
+        self.texts: dict[str, str] = {}  # of source files that are on another node
         self._outside = outside
         self._may_signal = may_signal
-        self._source = SourceReader(started)
+        self._source = SourceReader(started, lambda file: self.texts.get(file) or cells.text_of(probes, file))
         self._branches = BranchReader(self._source)
         self._explains = False  # whether the last look could end up in a report
 

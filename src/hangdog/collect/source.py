@@ -7,7 +7,7 @@ import stat
 import tokenize
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +35,9 @@ class Line:
 class SourceReader:
     """Reads and remembers lines. `gaps` says, by file, why one could not be trusted or read."""
 
-    def __init__(self, job_started: float) -> None:
-        self._job_started = job_started
+    def __init__(self, job_started: float, text_of: Callable[[str], str | None] = lambda _: None) -> None:
+        """`text_of` gives the text of a file that is not to be read from this node's disks, such as a cell."""
+        self._job_started, self._text_of = job_started, text_of
         self._lines: dict[tuple[str, int], Line | None] = {}
         self.gaps: dict[str, str] = {}
 
@@ -66,20 +67,24 @@ class SourceReader:
     def parse(self, file: str) -> tuple[ast.Module, list[str]] | None:
         """A file's syntax and lines. It has no deadline of its own."""
         try:
-            status = os.stat(file)
-            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
+            if not (text := self._text_of(file) or self._from_disk(file)):
                 return None
-            if status.st_mtime > self._job_started + 1:
-                self.gaps[file] = f"{file} was written after the job started, so its lines are not shown."
-                return None
-            with tokenize.open(file) as stream:
-                text = stream.read()
-            # torch's waits are known by their stacks, and its files are slow to parse.
+            # The waits of these are known by their stacks, and their files are slow to parse.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return ast.parse("" if "-packages/torch/" in file else text), text.split("\n")
+                return ast.parse("" if re.search("-packages/(torch|ray|jax)/", file) else text), text.split("\n")
         except (OSError, SyntaxError, ValueError, RecursionError):
             return None
+
+    def _from_disk(self, file: str) -> str | None:
+        status = os.stat(file)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
+            return None
+        if status.st_mtime > self._job_started + 1:
+            self.gaps[file] = f"{file} was written after the job started, so its lines are not shown."
+            return None
+        with tokenize.open(file) as stream:
+            return stream.read()
 
 
 def _describe(tree: ast.Module, number: int, text: str) -> Line:

@@ -26,6 +26,7 @@ def in_context(scene: Scene, candidate: Candidate) -> Finding:
         add_others(scene, finding)
         _add_parting(scene, candidate)
         _add_idle_gpu(scene, finding)
+        _add_test(scene, finding)
         finding.quotes = list(dict.fromkeys([*finding.quotes[: MOST_QUOTES - 2], *_grounds(scene)]))[:MOST_QUOTES]
     if candidate.tier is not Tier.ASIDE and scene.ending.remains is not None:
         finding.evidence.append(TIMED_OUT)
@@ -64,6 +65,15 @@ def _add_parting(scene: Scene, candidate: Candidate) -> None:
             finding.fix = fix_at(parting.at, [party.processes[0] for party in parting.parties]) or finding.fix
     else:
         tell_lapse(job, parting, finding)
+
+
+def _add_test(scene: Scene, finding: Finding) -> None:
+    """Names the test that a culprit runs or works for; failing that, any that is running."""
+    job = scene.job
+    culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
+    near = (each for process in culprits[:1] for each in (process, *job.ancestors(process)))
+    if test := next((each.test for each in (*near, *job.now.processes) if each.test and not each.exit), None):
+        finding.evidence.insert(0, f"It is in the test `{test}`.")
 
 
 def _add_idle_gpu(scene: Scene, finding: Finding) -> None:

@@ -19,6 +19,7 @@ from . import (
     deepspeed,
     gloo,
     jax,
+    jupyter,
     launchers,
     lightning,
     megatron,
@@ -28,6 +29,7 @@ from . import (
     nvidia,
     openmp,
     pools,
+    pytest,
     ray,
     storage,
     torch_core,
@@ -42,7 +44,7 @@ from .paths import installed_path, is_standard, module_path, package_of
 # One that is built on another comes before it.
 _MODULES = (
     *(lightning, transformers, mmengine, accelerate, megatron, deepspeed),
-    *(ray, jax, mpi, pools),
+    *(ray, jax, mpi, pools, pytest, jupyter),
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)

@@ -155,6 +155,7 @@ class Process(Record):
     seen: float = 0.0  # in a log: where its threads are shown, as in `Event.time`
     quotes: tuple[Quote, ...] = ()
     exchanges: Exchanges | None = None
+    test: str | None = None  # the id of the test that it is running
     runner: Runner | None = None
     blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out

@@ -18,6 +18,8 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _PICKLED = "<dynamic-code>"  # cloudpickle's name for a function's file; the function's globals keep the real one
 _OPTIMIZED = 1  # CO_OPTIMIZED: a function, whose f_locals is a copy
 
+names: dict[str, str] = {}  # for code whose file does not exist, such as a notebook's cell
+
 
 def text(value: object) -> str:
     """An exact `str` that both marshal and JSON accept."""
@@ -49,7 +51,7 @@ def place(frame: FrameType, line: int | None = None) -> tuple[str, int, str]:
     file = code.co_filename
     if file == _PICKLED:
         file = frame.f_globals.get("__file__") or file
-    return text(file), line or frame.f_lineno or 0, text(code.co_name)
+    return names.get(file) or text(file), line or frame.f_lineno or 0, text(code.co_name)
 
 
 def capture(frame: FrameType | None) -> Stack:

@@ -13,6 +13,7 @@ from ..cluster.stacks import StackRequests
 from ..deadline import Cancelled
 from ..diagnose import diagnose
 from ..model.status import RankStatus
+from . import sessions
 from .ending import KILL_WAIT_S
 from .examiner import Examiner
 from .job import Job
@@ -133,6 +134,8 @@ class Attempt:
         if end:
             with contextlib.suppress(OSError):
                 used = life.ask(node.shared_memory)
+                if testing := life.ask(node.interrupt_tests):
+                    life.wait(lambda: sessions.have_ended(testing), sessions.WRAP_UP_S)
             if end.verdict == "hung":
                 hung = self._tracker.pulse.trainers or [job.pid]
             elif job.ended:

@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from ..collect import answers, cgroup, nccl_ras, procfs, unprobed
 from ..collect.activity import Activity
 from ..collect.gpu_use import GpuUse
@@ -30,7 +32,7 @@ from ..model.report import Action
 from ..model.status import RankStatus
 from ..probe import wire
 from ..warnings.monitor import HealthMonitor
-from . import leaks, remedies
+from . import leaks, remedies, sessions
 from .job import Job
 from .options import Options
 
@@ -209,6 +211,9 @@ class LocalNode:
 
     def rescue(self, evidence: Evidence, path: Path) -> Action:
         return remedies.rescue(self.probes, evidence, path, is_cancelled)
+
+    def interrupt_tests(self) -> list[psutil.Process]:
+        return sessions.interrupt(self.probes)
 
     def shared_memory(self) -> set[str]:
         return leaks.in_use_by(self.pids())

@@ -19,6 +19,8 @@ _BY_MODULE = {
     "ray": "ray",
     "jax": "jax",
     "mpi4py.MPI": "mpi",
+    "_pytest.runner": "pytest",
+    "IPython.core.interactiveshell": "ipython",
 }
 
 facts: dict[str, Callable[[dict[str, Any]], Any]] = {}  # from a survey's request to the field of `Process` so named

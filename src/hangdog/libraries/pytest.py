@@ -1,0 +1,10 @@
+"""pytest, and xdist's workers."""
+
+from .base import Library
+
+LIBRARY = Library(
+    name="pytest",
+    checked="9.2, with xdist 3.9",
+    packages=("_pytest", "pytest", "pluggy", "xdist", "execnet"),
+    is_plumbing=True,
+)
