@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import msgspec
 
 from ..deadline import each_within, stop_if_cancelled
-from ..libraries import TELLING_MODULES, native_role, role_on
+from ..libraries import TELLING_MODULES, native_role, ray, role_on
 from ..libraries.base import Role
 from ..libraries.torch_data import runs_worker
 from ..model.base import Frame, Source, Stack
@@ -221,7 +221,9 @@ def _may_run_callbacks(pid: int, survey: Message) -> bool:
     idents = _worth_searching(pid, survey, thorough=False)
     searched = {thread["tid"] for thread in survey["threads"] if thread["ident"] in idents}
     python = {pid, survey["helper"], *(thread["tid"] for thread in survey["threads"])}
-    natives = [tid for tid, name in procfs.thread_names(pid).items() if tid not in python and not native_role(name)]
+    names = {tid: name for tid, name in procfs.thread_names(pid).items() if tid not in python}
+    in_ray = "runner" in survey["notes"]
+    natives = [tid for tid, name in names.items() if not (native_role(name) or (in_ray and ray.is_own_thread(name)))]
     return bool(searched - {pid}) or not all(procfs.sleeps_for_good(pid, tid) for tid in (*natives, *searched))
 
 

@@ -31,9 +31,14 @@ def awaits_a_task(stack: Stack) -> bool:
     return bool(stack) and stack[0] in _MAIN_LOOP
 
 
+def is_own_thread(name: str) -> bool:
+    """Of a process that has joined Ray, by the kernel's name for a native thread."""
+    return _NATIVE.match(name) is not None
+
+
 def _carries_messages(process: Process, thread: Thread) -> bool:
     """They also run the callbacks of a reference that was made into a future, or is awaited."""
-    return process.runner is not None and _NATIVE.match(thread.name) is not None
+    return process.runner is not None and is_own_thread(thread.name)
 
 
 LIBRARY = Library(

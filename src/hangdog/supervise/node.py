@@ -35,6 +35,7 @@ from ..warnings.monitor import HealthMonitor
 from . import leaks, remedies, sessions
 from .job import Job
 from .options import Options
+from .outposts import Outposts
 
 GPU_ANSWER_S, IDLE_ANSWER_S = 2.0, 0.5
 
@@ -69,10 +70,12 @@ class LocalNode:
         self._gpu_use = GpuUse(probes)
         self._activity = Activity(probes, self._gpu_use)
         self._work = WorkMeter(probes)
+        self._outposts = Outposts(probes)
         self._history = History(name)
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
         self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
+        self.texts = self._reader.texts
         self._progress_sampled = self._heals_asked = 0
         self._heals_seen = 0.0
         self._blind_reasons: set[str] = set()
@@ -92,12 +95,13 @@ class LocalNode:
 
     def poll(self) -> Pulse:
         self._activity.poll()
+        self._outposts.poll()
         return self._pulse()
 
     def _pulse(self) -> Pulse:
-        activity = self._activity
-        trainers = [page.pid for page in activity.trainers]
-        return Pulse(activity.progress, activity.life, activity.patience_s(), self.probes.saved, trainers)
+        here, away = self._activity, self._outposts
+        trainers, patience_s = [page.pid for page in here.trainers], max(here.patience_s(), away.patience_s)
+        return Pulse(here.progress + away.progress, here.life + away.life, patience_s, self.probes.saved, trainers)
 
     def tick(self, sample: bool) -> tuple[Pulse, Books]:
         if not sample and self._activity.glance():
@@ -106,10 +110,12 @@ class LocalNode:
         try:
             if sample:
                 self._sample()
-                books.works_unseen = not activity.life and activity.works_unseen(self._watched())
+                books.works_unseen = not pulse.life and activity.works_unseen(self._watched())
             books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
             books.warnings = self._health.warnings(activity.trainers) if activity.life else []
             books.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
+            books.ranks += self._outposts.ranks
+            books.warnings += self._outposts.warnings()
         except Exception:  # a fault in the book-keeping must not keep a hang from being examined
             log.exception("the book-keeping failed")
         return pulse, books
@@ -160,6 +166,7 @@ class LocalNode:
         return reading
 
     def watch_work(self, limit_s: float) -> None:
+        self._outposts.watch_work(limit_s)
         self._work.sample(self._watched(), self._activity.life, limit_s)
 
     def someone_sleeps(self) -> bool:
@@ -175,6 +182,12 @@ class LocalNode:
 
     def look(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
         """One snapshot as evidence, and how long ago a rank issued a collective that has finished."""
+        self._outposts.order_a_look(thorough, stalled)
+        evidence, collective_s = self._look_here(thorough, stalled)
+        ages = [*self._outposts.add_to(evidence), *([] if collective_s is None else [collective_s])]
+        return evidence, min(ages, default=None)
+
+    def _look_here(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
         self._reader.exits = dict(self._job.reaped)
         reading, pids = self._read_gpus(insist=thorough), self._watched()
         spinning = [pid for pid in pids if self._gpu_use.loads([pid]) - {"working"}]

@@ -11,6 +11,7 @@ import sys
 import time
 
 from .. import hooks, page, plugins, progress, stacks
+from . import ray_cluster
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ _work = [0.0, 0.0]  # when the present second began, and how much of it went on 
 
 def install(ray: Any) -> None:
     worker = sys.modules[WORKER]
+    ray_cluster.install(worker)
     hooks.observe(worker, "connect", after=_connected)
     hooks.observe(worker.Worker, "record_task_log_start", _task_begins)
     hooks.observe(worker.Worker, "record_task_log_end", _task_ends)

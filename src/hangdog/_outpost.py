@@ -1,0 +1,61 @@
+"""Run by `hangdog.pth` in a Ray worker whose driver is watched: finds this node's outpost, or starts it.
+
+The workers of a job meet at an abstract Unix socket that is named after the job's key. The first to bind it hands it
+to the outpost, which tells each caller where the probe is.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import subprocess
+import sys
+
+VARIABLE = "HANGDOG_OUTPOST"
+START_S = 20  # Ray gives a worker a minute to register
+
+
+def join() -> None:
+    """Puts the probe's folder first on the path. It never raises: a worker that cannot be watched still runs."""
+    is_watched = os.path.isdir(os.environ.get("HANGDOG_PROBE", ""))
+    if is_watched or os.environ.get("HANGDOG_DISABLE") or sys.flags.ignore_environment:
+        return
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        key = os.environ[VARIABLE]
+        address = f"\0hangdog-outpost-{key}"
+        _start_unless_there(address, key)
+        if boot := _ask(address):
+            os.environ["HANGDOG_PROBE"] = boot
+            sys.path.insert(0, boot)
+
+
+def _start_unless_there(address: str, key: str) -> None:
+    with socket.socket(socket.AF_UNIX) as door:
+        try:
+            door.bind(address)
+        except OSError:
+            return
+        door.listen(socket.SOMAXCONN)
+        subprocess.run(
+            [sys.executable, "-c", _OUTPOST, key],
+            env={name: value for name, value in os.environ.items() if name != VARIABLE},
+            cwd="/",
+            stdin=door.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            timeout=START_S,
+        )
+
+
+# It forks first, so that it is no child of the worker, which Ray would end with it.
+_OUTPOST = "import os; os.fork() and os._exit(0); from hangdog.supervise.outpost import main; main()"
+
+
+def _ask(address: str) -> str:
+    """The probe's folder. Empty if another user has the socket, since what is in that folder gets run."""
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.settimeout(START_S)
+        caller.connect(address)
+        _, user, _ = struct.unpack("3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return os.fsdecode(caller.recv(4096)) if user == os.geteuid() else ""
