@@ -20,6 +20,8 @@ LARGEST_FILE = 2_000_000
 LONGEST_LINE = 160
 MOST_LINES_KEPT = 5000
 DEADLINE_S = 3
+# Their waits are known by their stacks, and their files are slow to parse.
+_NOT_PARSED = ("-packages/torch/", "-packages/ray/", "-packages/jax/")
 
 _BLOCKING = {"acquire", "__enter__", "get", "wait"}
 
@@ -69,10 +71,9 @@ class SourceReader:
         try:
             if not (text := self._text_of(file) or self._from_disk(file)):
                 return None
-            # The waits of these are known by their stacks, and their files are slow to parse.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return ast.parse("" if re.search("-packages/(torch|ray|jax)/", file) else text), text.split("\n")
+                return ast.parse("" if any(each in file for each in _NOT_PARSED) else text), text.split("\n")
         except (OSError, SyntaxError, ValueError, RecursionError):
             return None
 
