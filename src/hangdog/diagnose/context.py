@@ -62,7 +62,7 @@ def _add_parting(scene: Scene, candidate: Candidate) -> None:
     if left or candidate.tier is Tier.DISAGREEMENT or finding.cause in ("collective-mismatch", "uneven-data"):
         tell_parting(job, parting, finding)
         if parting.at and finding.cause != "rank-exception":
-            finding.fix = fix_at(parting.at, [party.processes[0] for party in parting.parties]) or finding.fix
+            finding.fix = fix_at(parting.at, [party.speaker for party in parting.parties]) or finding.fix
     else:
         tell_lapse(job, parting, finding)
 

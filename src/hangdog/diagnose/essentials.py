@@ -37,7 +37,10 @@ def essentials(evidence: Evidence) -> tuple[Evidence, Digest]:
         beside = sorted({f"{actor.role} {answer}" for actor, answer in answers}), job.now.gaps
         digest.ranks = tuple(_rank_digest(job, root, graph.waits[root], beside) for root in ranks)
         digest.trace = _hash([_trace(root) for root in ranks])
-    processes = tuple(_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
+    firsts = {each.likeness: each.rank for each in reversed(digest.ranks)}
+    alike = {each.rank for each in digest.ranks}.difference(firsts.values())
+    kept = (_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
+    processes = tuple(_without_past(process) if process.rank in alike else process for process in kept)
     return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=processes),)), digest
 
 
@@ -92,6 +95,7 @@ def _rank_digest(job: JobIndex, root: Actor, wait: Wait, beside: object) -> Rank
         ],
         ([(error.type, error.steps) for error in process.errors], process.alarm, beside),
         root.thread.reach and root.thread.reach.interrupts,
+        [each.history and each.history.lately for each in process.memberships],
     )
     issued = tuple((each.group, each.issued if each.recorded else None) for each in process.memberships)
     return RankDigest(process.rank or 0, _hash(likeness), issued)
@@ -111,6 +115,11 @@ def _is_idle(job: JobIndex, process: Process) -> bool:
     if process.rank is not None or process.exit or process.errors or job.children(process):
         return False
     return all(map(is_parked, job.active(process)))
+
+
+def _without_past(process: Process) -> Process:
+    """For a rank that has another on its node to speak for it."""
+    return replace(process, ways={}, memberships=tuple(replace(each, history=None) for each in process.memberships))
 
 
 def _bare(job: JobIndex, process: Process) -> Process:

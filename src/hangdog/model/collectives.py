@@ -6,6 +6,7 @@ from .base import Quote, Record, Stack
 
 BACKEND_THREAD = "c10d backend"  # our name for an unnamed native thread that was started with a group
 UNRECORDED = -1  # in a history: a number that has no entry
+RUNS_COMPARED = 32
 
 
 class Group(Record):
@@ -48,6 +49,12 @@ class History(Record):
     last: int  # the number of the newest
     sites: tuple[Site, ...]
     runs: tuple[tuple[int, int], ...]  # oldest first: an index into `sites`, and how many calls in a row it made
+
+    @property
+    def lately(self) -> tuple[tuple[Site, int], ...]:
+        """Its last runs, which are the same on ranks that have done the same. The recorder may have cut the first."""
+        runs = self.runs[1:][-RUNS_COMPARED:]
+        return tuple((self.sites[index], count) for index, count in runs if 0 <= index < len(self.sites))
 
     def by_number(self) -> dict[int, Site]:
         indices = [index for index, count in self.runs for _ in range(count)]

@@ -22,8 +22,8 @@ def first_difference(parties: Sequence[Party]) -> Difference | None:
 
 
 def _in_each_group(one: Party, other: Party) -> Iterator[Difference]:
-    theirs = {each.group: each.history for each in other.processes[0].memberships}
-    for membership in one.processes[0].memberships:
+    theirs = {each.group: each.history for each in other.speaker.memberships}
+    for membership in one.speaker.memberships:
         mine, yours = membership.history, theirs.get(membership.group)
         if mine and yours and (number := _first_number(mine, yours)) is not None:
             calls = ((one, mine.by_number()[number]), (other, yours.by_number()[number]))

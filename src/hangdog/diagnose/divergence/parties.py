@@ -17,6 +17,12 @@ class Party:
     stack: Stack  # empty for those that have finished, and for those that are not `placed`
     placed: bool = True
 
+    @property
+    def speaker(self) -> Process:
+        """The first whose history is known. In a large job, that of most is left out."""
+        known = (process for process in self.processes if any(each.history for each in process.memberships))
+        return next(known, self.processes[0])
+
 
 def parties_of(job: JobIndex, call_sites: Mapping[int, Stack]) -> list[Party]:
     """The smallest first, and always the largest. `call_sites` has, by rank, the calls that ranks wait in."""

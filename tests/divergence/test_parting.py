@@ -1,0 +1,305 @@
+"""Scripts whose ranks part at the line marked `# split`, under each Python."""
+
+import random
+
+import pytest
+
+from hangdog.diagnose import diagnose
+from hangdog.diagnose.divergence.telling import NOT_FOUND
+from hangdog.diagnose.essentials import essentials
+from tests.divergence.ranks import hang_of, marked
+from tests.support.cases import recorded
+from tests.support.pythons import python
+
+COUNTING = ("3.11", "3.12", "3.13")
+
+# Each has the words that its fix must hold, and can be found from the source and the histories alone.
+BY_THE_SOURCE = {
+    "a test on the rank, two calls up": (
+        """
+        def report():
+            dist.all_gather()
+        def evaluate():
+            report()
+        verbose = dist.get_rank() == 0
+        dist.barrier()
+        if verbose:  # split
+            evaluate()
+        dist.barrier()
+        """,
+        "make the call on every rank",
+    ),
+    "an early return before a call that then pairs up by accident": (
+        """
+        def save(rank):
+            if rank != 0:  # split
+                return
+            dist.barrier()
+        save(dist.get_rank())
+        dist.barrier()
+        dist.all_reduce()
+        """,
+        "above the `return`",
+    ),
+    "a decorator": (
+        """
+        def rank_zero_only(function):
+            return function if dist.get_rank() == 0 else lambda: None
+        @rank_zero_only  # split
+        def export():
+            dist.all_gather()
+        export()
+        dist.barrier()
+        """,
+        "make the call on every rank",
+    ),
+    "a file that one rank sees": (
+        """
+        import os
+        def prepare(path):
+            cached = os.path.exists(path)
+            if not cached:  # split
+                dist.broadcast()
+        prepare(["/", "/missing"][dist.get_rank()])
+        dist.barrier()
+        """,
+        "look on one rank",
+    ),
+    "a dictionary whose keys differ": (
+        """
+        def reduce(totals):
+            for name, total in totals.items():  # split
+                dist.all_reduce(total)
+        reduce(dict.fromkeys(range(2 + dist.get_rank())))
+        dist.barrier()
+        """,
+        "same keys in the same order",
+    ),
+    "a local metric that stops training": (
+        """
+        def validate(epoch):
+            return Tensor(epoch + dist.get_rank())
+        for epoch in range(5):
+            dist.all_reduce()
+            accuracy = validate(epoch).item()
+            if accuracy > 2:  # split
+                break
+        dist.barrier()
+        """,
+        "reduce the value across the ranks",
+    ),
+    "a loop that runs for as long as the local data says": (
+        """
+        def generate(tokens):
+            while not Tensor(tokens > 3).all():  # split
+                dist.all_gather()
+                tokens += 1
+        generate(dist.get_rank())
+        dist.barrier()
+        """,
+        "keep every rank in the loop",
+    ),
+    "a handler that swallows": (
+        """
+        def evaluate():
+            try:
+                1 / dist.get_rank()
+                dist.all_gather()
+            except Exception:  # split
+                pass
+        evaluate()
+        dist.barrier()
+        """,
+        "mend the exception",
+    ),
+}
+
+# In these, several branches could have done it, and only the ways that the ranks went tell which did.
+BY_THE_COUNTERS = {
+    "one of three ways to skip a batch": """
+        for step in range(40):
+            loss = Tensor(3 if (step, dist.get_rank()) == (20, 1) else 0)
+            if loss.item() == 2:
+                continue
+            if loss.item() == 3:  # split
+                continue
+            if loss.item() == 4:
+                continue
+            dist.all_reduce(loss.item())
+        dist.barrier()
+        """,
+    "a call that is skipped once, with no other arm": """
+        def train(batch):
+            if batch.size() >= 0:
+                if batch.size() != 1:  # split
+                    if batch.size() != 2:
+                        dist.all_reduce(batch.size())
+        for step in range(40):
+            train(Tensor(int((step, dist.get_rank()) == (20, 1))))
+        dist.barrier()
+        """,
+    "one of two silent handlers": """
+        def train(batch):
+            try:
+                try:
+                    batch.size() / batch.size()
+                    dist.all_reduce()
+                except KeyError:
+                    batch.release()
+            except ZeroDivisionError:  # split
+                pass
+        for step in range(40):
+            train(Tensor(int((step, dist.get_rank()) != (20, 1))))
+        dist.barrier()
+        """,
+    "a counter that falls behind, far from the test that reads it": """
+        class Meter:
+            step = 0
+            def count(self, batch):
+                if batch.size():  # split
+                    self.step += batch.size()
+        meter = Meter()
+        for index in range(60):
+            meter.count(Tensor(int((index, dist.get_rank()) != (22, 1))))
+            dist.all_reduce()
+            if meter.step % 10 == 0:
+                dist.all_gather()
+        """,
+    "a rank that exits with success": """
+        import sys
+        def check(batch):
+            if batch.size() < 0:
+                sys.exit(0)
+            if batch.size() == 0:  # split
+                sys.exit(0)
+        for step in range(40):
+            check(Tensor(int((step, dist.get_rank()) != (20, 1))))
+            dist.all_reduce()
+        """,
+}
+
+
+def first_finding(folder, source, version="3.11", ranks=2):
+    return diagnose(hang_of(folder, source, python(version), ranks)).findings[0]
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.11", "3.13"])
+@pytest.mark.parametrize("name", BY_THE_SOURCE)
+def test_the_branch_is_found_and_chooses_the_fix(name, version, tmp_path):
+    source, advice = BY_THE_SOURCE[name]
+    finding = first_finding(tmp_path, source, version)
+    assert [finding.diverged_at.line] == marked(source, "split") == [finding.locations[0].line]
+    assert advice in finding.fix
+
+
+@pytest.mark.parametrize("version", COUNTING)
+@pytest.mark.parametrize("name", BY_THE_COUNTERS)
+def test_the_ways_that_ranks_went_tell_like_branches_apart(name, version, tmp_path):
+    source = BY_THE_COUNTERS[name]
+    finding = first_finding(tmp_path, source, version, ranks=3)
+    assert [finding.diverged_at.line] == marked(source, "split")
+    assert [route.ranks for route in finding.diverged_at.routes] == [(1,), (0, 2)]
+    assert (finding.diverged_at.certain, finding.ranks) == (True, [1])
+
+
+def test_without_counters_a_choice_among_like_branches_is_not_called_certain(tmp_path):
+    finding = first_finding(tmp_path, BY_THE_COUNTERS["one of three ways to skip a batch"], "3.10")
+    assert not finding.diverged_at.certain
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_skip_is_found_wherever_and_whenever_it_happens(seed, tmp_path):
+    """Also after the counters have wrapped round, which takes 8,178 steps."""
+    chance = random.Random(seed)
+    steps, guilty, rank = chance.choice([30, 500, 9000]), chance.randrange(4), chance.randrange(2)
+    skips = [chance.choice(["return", "return batch.size()", "raise KeyError"]) for _ in range(4)]
+    source = "def train(batch):\n"
+    source += "".join(f"    if batch.size() == {index}:\n        {skip}\n" for index, skip in enumerate(skips))
+    source += f"""    dist.all_reduce(batch.size())
+for step in range({steps}):
+    try:
+        train(Tensor({guilty} if (step, dist.get_rank()) == ({chance.randrange(10, steps)}, {rank}) else -1))
+    except KeyError:
+        pass
+dist.barrier()"""
+    finding = first_finding(tmp_path, source, chance.choice(COUNTING))
+    assert 2 + 2 * guilty in [each.line for each in finding.locations[:2]]
+    assert finding.diverged_at.routes[0].ranks == (rank,)
+
+
+def test_the_first_difference_is_told_though_later_calls_paired_up(tmp_path):
+    source = """
+        for step in range(20):
+            dist.all_reduce()
+            if (step, dist.get_rank()) != (12, 1):
+                dist.all_reduce()
+        dist.barrier()
+        """
+    told = "first differ at #26, which paired all_reduce at train.py:5 on rank 0 with all_reduce at train.py:3 on rank 1"
+    assert any(told in line for line in first_finding(tmp_path, source).evidence)
+
+
+def test_a_call_that_is_written_once_for_each_role_is_no_divergence(tmp_path):
+    source = """
+        for step in range(20):
+            if dist.get_rank() == 0:
+                dist.broadcast(step)
+            else:
+                dist.broadcast(None)
+            if Tensor(step + dist.get_rank()).item() == 20:  # split
+                dist.all_gather()
+        dist.barrier()
+        """
+    finding = first_finding(tmp_path, source)
+    assert [finding.diverged_at.line] == marked(source, "split")
+    assert "Their collectives come from the same lines up to #21." in finding.evidence
+
+
+def test_where_no_branch_explains_it_the_report_says_so(tmp_path):
+    source = """
+        if __name__ == "__main__":
+            (dist.barrier, dist.all_reduce)[dist.get_rank()]()
+        """
+    finding = first_finding(tmp_path, source)
+    assert finding.diverged_at is None
+    assert NOT_FOUND in finding.evidence
+    assert "does not say why" in finding.fix
+
+
+def test_ranks_whose_histories_differ_are_not_twins(tmp_path):
+    source = """
+        for step in range(9):
+            if (step, dist.get_rank()) == (4, 1):
+                dist.all_reduce()
+            else:
+                dist.all_reduce()
+        (dist.barrier, dist.barrier, dist.barrier, dist.all_gather)[dist.get_rank()]()
+        """
+    _, digest = essentials(hang_of(tmp_path, source, ranks=4))
+    first, odd, alike, _ = (each.likeness for each in digest.ranks)
+    assert first == alike != odd
+
+
+def test_a_large_job_keeps_one_history_for_ranks_that_are_alike(tmp_path):
+    source = BY_THE_COUNTERS["one of three ways to skip a batch"]
+    shared, _ = essentials(hang_of(tmp_path, source, ranks=6))
+    kept = [each.rank for each in shared.snapshots[0].processes if each.ways or each.memberships[0].history]
+    assert kept == [0, 1]
+    finding = diagnose(shared).findings[0]
+    assert ([finding.diverged_at.line], finding.ranks) == (marked(source, "split"), [1])
+
+
+@pytest.mark.parametrize(
+    ("case", "depends_on", "advice"),
+    [
+        ("checkpoint-by-each-ranks-clock", "clock", "broadcast the answer"),
+        ("fsdp-vision-tower-skipped-on-text-batch", "data (`pixels`)", "dummy input"),
+        ("nan-batch-skipped-on-one-rank", "data", "on all ranks or on none"),
+        ("lightning-callback-returns-before-barrier", "the rank", "above the `return`"),
+        ("stream-filter-uneven", "data", "the same number of batches"),
+    ],
+)
+def test_a_real_job_gets_the_fix_for_its_reason(case, depends_on, advice):
+    finding = diagnose(recorded(case)).findings[0]
+    assert depends_on in finding.diverged_at.depends_on[0]
+    assert advice in finding.fix
