@@ -26,7 +26,9 @@ from hangdog.model.threads import Syscall, Thread
 from tests.support.evidence import SEEN_IN_FULL
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
-STAND_INS = "".join(f"def {name}(*_): called('{name}')\n" for name in ("all_reduce", "all_gather", "barrier", "broadcast"))
+STAND_INS = "".join(
+    f"def {name}(*_): called('{name}')\n" for name in ("all_reduce", "all_gather", "barrier", "broadcast")
+)
 DRIVER = f"""
 import dis, marshal, os, sys, types
 package = sys.modules["_hangdog"] = types.ModuleType("_hangdog")
@@ -35,7 +37,7 @@ from _hangdog.probe import runs, stacks
 script, rank, stop = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 calls = []
 def end(running):
-    os.write(1, marshal.dumps((calls, runs.by_line(running)), 4))
+    os.write(1, marshal.dumps((calls, runs.of_threads(running)), 4))
     os._exit(0)
 def called(name):
     calls.append((name, [each for each in stacks.capture(sys._getframe()) if each[0] != "<string>"]))

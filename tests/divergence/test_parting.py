@@ -235,7 +235,9 @@ def test_the_first_difference_is_told_though_later_calls_paired_up(tmp_path):
                 dist.all_reduce()
         dist.barrier()
         """
-    told = "first differ at #26, which paired all_reduce at train.py:5 on rank 0 with all_reduce at train.py:3 on rank 1"
+    told = (
+        "first differ at #26, which paired all_reduce at train.py:5 on rank 0 with all_reduce at train.py:3 on rank 1"
+    )
     assert any(told in line for line in first_finding(tmp_path, source).evidence)
 
 

@@ -41,7 +41,8 @@ class BranchReader:
 
     def add_ways(self, process: Process, runs: Mapping[str, Mapping[int, int]]) -> None:
         """`runs` is what `probe.runs` has told."""
-        here = users(process.last_stack)
+        stacks = (process.last_stack, *(thread.stack for thread in process.threads))
+        here = [frame for stack in stacks for frame in users(stack)]
         for file, outline in self._read([*(frame.file for frame in here if frame.file in runs), *runs]).items():
             ways: list[Ways] = []
             for fork in outline.forks.values():
@@ -52,8 +53,8 @@ class BranchReader:
                 process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
 
     def sources(self, processes: Iterable[Process]) -> dict[str, Source]:
-        """The lines that can explain why these ranks differ: their branches, and the calls that those decide."""
-        wanted = _wanted([each for each in processes if each.rank is not None])
+        """The lines that can explain the trouble of these processes: branches, and the calls that they decide."""
+        wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
         ranked = [
             (priority, file, fork.line)
@@ -93,18 +94,19 @@ class BranchReader:
             return None
 
 
-def _wanted(ranks: list[Process]) -> dict[str, _Wanted]:
+def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
     wanted: dict[str, _Wanted] = defaultdict(lambda: _Wanted(set(), set()))
-    for frame in (frame for process in ranks for stack in _stacks(process) for frame in users(stack)):
+    for frame in (frame for process in processes for stack in _stacks(process) for frame in users(stack)):
         wanted[frame.file].lines.add(frame.line)
-    for process in ranks:
+    for process in processes:
         for file, ways in process.ways.items():
             wanted[file].reached.update(each.line for each in ways)
     return wanted
 
 
 def _stacks(process: Process) -> Iterator[Stack]:
-    yield from (process.last_stack, process.origin)
+    yield from (process.last_stack, process.origin, *(error.stack for error in process.errors))
+    yield from (stack for each in (*process.threads, *process.ended_threads) for stack in (each.stack, each.origin))
     for membership in process.memberships:
         yield from (operation.stack for operation in membership.pending)
         yield from (site.stack for site in (membership.history.sites if membership.history else ()))

@@ -39,7 +39,8 @@ _TRANSPARENT = {
     *("sorted", "list", "iter", "next", "isinstance", "hasattr", "getattr", "reversed", "tqdm"),
 }
 _MODULES = {"torch", "math", "np", "numpy", "os", "itertools", "dist"}
-_CHANGING = {"append", "extend", "add", "update", "pop", "clear", "remove", "put", "set", "release", "step", "reset"}
+_FILLING = {"append", "extend", "add", "update", "put"}
+_ONLY_READING = {"print", "debug", "info", "warning", "save", "dump", "write"}
 _GIVEN_A_BATCH = ("forward", "training_step", "validation_step", "compute_loss", "__call__")
 
 Scope = Function | None
@@ -160,14 +161,14 @@ class _Search:
         named = next((basis for basis, pattern in _BY_NAME.items() if pattern.search(last)), None)
         if named and not any(each.basis == "agreed" for each in found):
             return [Input(named, name)]
-        if not definitions and "." in name and not name.startswith("self."):
+        if not any(each.value for each in definitions) and "." in name and not name.startswith("self."):
             return self._of_name(name.rpartition(".")[0], scope, depth)
         # The variable in the test says more to its reader than what it was computed from.
         return [Input(each.basis, name) if each.basis in _BY_NAME else each for each in found]
 
     def _follow(self, definitions: list[_Definition], name: str, depth: int) -> list[Input]:
         self.lines.update(each.line for each in definitions if depth)
-        if not (depth and definitions) or len(self._visited) > MOST_VISITED:
+        if not (depth and any(each.value for each in definitions)) or len(self._visited) > MOST_VISITED:
             return [Input("unknown", name)]
         found: list[Input] = []
         for each in definitions:
@@ -209,11 +210,19 @@ def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | Inp
         yield from ((target, None) for target in statement.targets)
     elif isinstance(statement, ast.For | ast.AsyncFor):
         yield from _loop_variables(statement.target, statement.iter)
-    for call in calls_in([statement]):
-        if _BY_CALL["agreed"].search(dotted(call)) and call.args and isinstance(statement, ast.Expr):
-            yield call.args[0], Input("agreed")
-        elif isinstance(call.func, ast.Attribute) and call.func.attr in _CHANGING:
-            yield call.func.value, call.args[0] if call.args else None
+    elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        yield from _changed_by(statement.value)
+
+
+def _changed_by(call: ast.Call) -> Iterator[tuple[ast.expr, ast.expr | Input | None]]:
+    """A call whose result is dropped is made for what it does to its object or its arguments."""
+    name = last_name(call)
+    if _BY_CALL["agreed"].search(dotted(call)) and call.args:
+        yield call.args[0], Input("agreed")
+    elif isinstance(call.func, ast.Attribute) and name not in _ONLY_READING and dotted(call.func.value) != "self":
+        yield call.func.value, call.args[0] if call.args and name in _FILLING else None
+    elif name not in _ONLY_READING:
+        yield from ((each, None) for each in call.args if dotted(each))
 
 
 def _loop_variables(target: ast.expr, over: ast.expr) -> Iterator[tuple[ast.expr, ast.expr | Input]]:

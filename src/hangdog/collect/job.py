@@ -75,7 +75,7 @@ class JobReader:
         processes = {pid: view.process for pid, view in views.items()}
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
-        self._add_ways(processes, answered, thorough)
+        self._add_ways(processes, inspections, thorough)
         gaps = (*self._gaps(unread, views.values()), *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
@@ -105,13 +105,15 @@ class JobReader:
         found = {frame.key: line.source for frame, line in self._source.read(frames).items()}
         return found | (self._branches.sources(snapshots[-1].processes) if self._explains else {})
 
-    def _add_ways(self, processes: dict[int, Process], surveys: dict[int, Message], thorough: bool) -> None:
-        ranks = [process for process in processes.values() if process.rank is not None]
+    def _add_ways(self, processes: dict[int, Process], inspections: dict[int, Message | None], thorough: bool) -> None:
         pages = {page.pid: page for page in self.probes.departed} | self.probes.pages
-        self._explains = thorough or any(process.exit for process in ranks)
-        for process in ranks if self._explains else ():
-            noted = pages[process.pid].notes.get("runs") if process.pid in pages else None
-            self._branches.add_ways(process, surveys.get(process.pid, {}).get("runs") or noted or {})
+        runs = {pid: page.notes.get("runs") for pid, page in pages.items() if pid in processes}
+        runs |= {pid: told["runs"] for pid, told in inspections.items() if told and told["runs"]}
+        ended = (process for process in processes.values() if process.exit)
+        self._explains = thorough or any(process.rank is not None or runs.get(process.pid) for process in ended)
+        for pid, told in runs.items():
+            if told and self._explains:
+                self._branches.add_ways(processes[pid], told)
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
         base = {"ask": "survey", "modules": TELLING_MODULES, "thorough": thorough}
@@ -132,6 +134,7 @@ class JobReader:
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
                 "reach": _worth_searching(pid, survey, thorough),
                 "callbacks": thorough and _may_run_callbacks(pid, survey),
+                "runs": thorough and not any(map(runs_worker, answers.stacks_in(survey))),
             }
             for pid, survey in surveys.items()
         }

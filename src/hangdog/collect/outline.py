@@ -30,6 +30,7 @@ class Gauges:
     after: list[int] = field(default_factory=list)
     entered: list[int] = field(default_factory=list)
     passed: list[int] = field(default_factory=list)
+    tested: list[int] = field(default_factory=list)  # a handler's own line runs for an exception of any type
 
 
 @dataclass
@@ -150,7 +151,7 @@ class Outline:
             _add_exit(branch, statement, handler.body, place)
             fork = self._fork(handler.lineno, branch, place, [], [handler.body, tried])
             own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
-            fork.gauges = Gauges(before=_run_together(tried)[:1], entered=_run_together(handler.body) + own_line)
+            fork.gauges = Gauges(before=_run_together(tried)[:1], entered=_run_together(handler.body), tested=own_line)
             yield fork
 
     def _fork(

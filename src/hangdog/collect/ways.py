@@ -20,10 +20,11 @@ def ways_at(fork: Fork, runs: Mapping[int, int], at: int = 0) -> Ways | None:
     reached = _best(reached, _count(gauges.after, runs, in_arm(fork.line + 1)))
     entered = _count(gauges.entered, runs, in_arm(branch.inside[0]))
     passed = _count(gauges.passed, runs, in_arm(branch.otherwise[0] if branch.otherwise else branch.inside[1] + 1))
-    if not (reached or entered or passed):
+    tested = _count(gauges.tested, runs, lambda _: 0)
+    if not (reached or entered or passed or tested):
         return None
     if branch.kind == "except":
-        return Ways(fork.line, entered, SOME)
+        return Ways(fork.line, tested if entered is None else entered, SOME)
     return Ways(fork.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
 
 

@@ -6,7 +6,9 @@ from ..model.base import Quote
 from ..model.ranks import name_ranks
 from ..model.report import Finding, Link, ProcessRef
 from .divergence.fixes import fix_at
-from .divergence.telling import tell_lapse, tell_parting
+from .divergence.lapses import tell_lapse
+from .divergence.suspects import compared
+from .divergence.telling import tell_parting
 from .job import Actor
 from .names import distinct, place, ranks_name, sentence, thread_name
 from .proof.graph import Wait
@@ -52,19 +54,23 @@ def _add_victims(scene: Scene, finding: Finding) -> None:
 def _add_parting(scene: Scene, candidate: Candidate) -> None:
     """Adds where the ranks parted, which also chooses the fix. Another cause may still have begun at a branch."""
     job, finding = scene.job, candidate.finding
-    if len(job.ranks) < 2 or not (
-        any(source.branch for source in job.evidence.sources.values()) or candidate.tier is Tier.DISAGREEMENT
-    ):
-        return
-    parting, culprits = scene.parting, [job.ranks[rank] for rank in finding.ranks[:1] if rank in job.ranks]
-    by_exit = bool(parting.at and parting.at.branch.exit == "exit")
-    left = finding.cause == "rank-exited" and (by_exit or not any(p.exit and p.exit.code != 0 for p in culprits))
-    if left or candidate.tier is Tier.DISAGREEMENT or finding.cause in ("collective-mismatch", "uneven-data"):
+    has_branches = any(source.branch for source in job.evidence.sources.values())
+    if len(job.ranks) > 1 and (candidate.tier is Tier.DISAGREEMENT or (has_branches and _have_parted(scene, finding))):
+        parting = scene.parting
         tell_parting(job, parting, finding)
         if parting.at and finding.cause != "rank-exception":
             finding.fix = fix_at(parting.at, [party.speaker for party in parting.parties]) or finding.fix
-    else:
-        tell_lapse(job, parting, finding)
+    elif has_branches:
+        tell_lapse(job, finding, compared(scene.parting.parties) or [each for each in job.now.processes if each.ways])
+
+
+def _have_parted(scene: Scene, finding: Finding) -> bool:
+    """Whether the trouble is that ranks went different ways, and not that one of them failed."""
+    if finding.cause != "rank-exited":
+        return finding.cause in ("collective-mismatch", "uneven-data")
+    gone = (scene.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in scene.job.ranks)
+    by_exit = scene.parting.at is not None and scene.parting.at.branch.exit == "exit"
+    return by_exit or not any(ending and ending.code != 0 for ending in gone)
 
 
 def _add_test(scene: Scene, finding: Finding) -> None:

@@ -159,7 +159,7 @@ class Process(Record):
     runner: Runner | None = None
     blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out
-    ways: dict[str, tuple[Ways, ...]] = {}  # of a rank, by file: how it went at the branches that it is seen to reach
+    ways: dict[str, tuple[Ways, ...]] = {}  # by file: how it went at the branches that it is seen to reach
 
     @property
     def main(self) -> Thread | None:

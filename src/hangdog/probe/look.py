@@ -65,7 +65,6 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "steps": page.counters[wire.STEPS],
         "plugins": plugins.survey(request),
         "distributed": hooks.quietly(distributed.answer, request) or {},
-        "runs": hooks.quietly(runs.by_line, frames().values()) if request.get("frames") else None,
     }
 
 
@@ -112,6 +111,7 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
         "handlers": hooks.quietly(_reach_of_handlers, handlers),
         "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
         "callbacks": hooks.quietly(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
+        "runs": hooks.quietly(runs.of_threads, frames().values()) if request.get("runs") else None,
     }
 
 

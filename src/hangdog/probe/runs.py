@@ -36,23 +36,31 @@ def keep_running_code() -> None:
 
 
 def note_at_exit() -> None:
-    """A rank that ends may be the one that the others then wait for."""
-    if "rank" in page.notes:
-        page.note(runs=by_line(()))
+    """For a rank, which may be the one that the others then wait for, and for a program that has failed."""
+    failed, entry = [], getattr(sys, "last_traceback", None)
+    while entry:
+        failed.append(entry.tb_frame.f_code)
+        entry = entry.tb_next
+    if (failed or "rank" in page.notes) and (found := by_line(failed)):
+        page.note(runs=found)
+
+
+def of_threads(innermost: Iterable[FrameType]) -> dict[str, dict[int, int]]:
+    return by_line([frame.f_code for each in innermost for frame in stacks.walk(each)])
 
 
 def is_the_jobs(file: object) -> bool:
     return type(file) is str and file.endswith(".py") and not stacks.is_installed(file) and not stacks.is_standard(file)
 
 
-def by_line(running: Iterable[FrameType]) -> dict[str, dict[int, int]]:
+def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
     """By file and line: a count, `wire.UNCOUNTED`, or 0 for never. A line that leaves no trace is left out."""
     tables = getattr(sys.modules.get("dis"), "__dict__", {})  # torch has imported it
     found: dict[str, dict[int, int]] = {}
     if not _is_readable(tables):
         return found
     deadline, room = time.thread_time() + BUDGET_S, MOST_LINES
-    for code in _jobs_code([frame.f_code for inner in running for frame in stacks.walk(inner)]):
+    for code in _jobs_code(running):
         if lines := _read(code, tables):
             found.setdefault(stacks.text(code.co_filename), {}).update(lines)
             room -= len(lines)

@@ -159,19 +159,28 @@ _TESTS: dict[Grade, Callable[[Suspect], object]] = {
 }
 
 
-def suspects(job: JobIndex, parties: Sequence[Party], difference: Difference | None) -> list[Suspect]:
+def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Call]) -> list[Suspect]:
+    """Each branch in the evidence, with the ways that these processes went there and the sides that the calls are on."""
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
-    calls = [Call(party.processes, site.stack, True) for party, site in (difference.calls if difference else ())]
-    calls += [Call(party.processes, party.stack) for party in parties if party.placed]
-    compared = [process for party in parties for process in party.processes[:MOST_COMPARED]]
-    ways = traces.ways_by_branch(compared if branches else ())
+    ways = traces.ways_by_branch(processes if branches else ())
     found = []
     for key, branch in branches.items():
         file, _, line = key.rpartition(":")
         frame = Frame(file, int(line), branch.function)
         seen = ways.get((file, frame.line), [])
-        trace = traces.of_loop(frame, compared) if branch.is_loop else traces.of_branch(seen, len(compared))
+        trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
         found.append(Suspect(frame, branch, trace, [(call, _side(file, branch, call.stack)) for call in calls]))
+    return found
+
+
+def compared(parties: Sequence[Party]) -> list[Process]:
+    return [process for party in parties for process in party.processes[:MOST_COMPARED]]
+
+
+def suspects(job: JobIndex, parties: Sequence[Party], difference: Difference | None) -> list[Suspect]:
+    calls = [Call(party.processes, site.stack, True) for party, site in (difference.calls if difference else ())]
+    calls += [Call(party.processes, party.stack) for party in parties if party.placed]
+    found = all_branches(job, compared(parties), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
     readers += [each.frame for each in found if each.is_between or (each.decided and each.branch.is_loop)]
     feeders = {(frame.file, line) for frame in readers for line in job.source(frame).fed_by}

@@ -48,17 +48,10 @@ def tell_parting(job: JobIndex, parting: Parting, finding: Finding) -> None:
     finding.locations = distinct(lines)
 
 
-def tell_lapse(job: JobIndex, parting: Parting, finding: Finding) -> None:
-    """For a finding with a cause of its own: a branch at which its culprit strayed, and which may have led to that."""
-    for each in parting.suspects:
-        by_a_culprit = any(process.rank in finding.ranks for process in each.trace.takers)
-        strayed = each.is_lapse and by_a_culprit and (each.feeds or each.trace.times < 2)
-        unset = finding.cause == "rank-exception" and each.feeds and each.is_local and each.is_open
-        if strayed or unset:
-            note = " and ".join(f"{route.who} {route.did}" for route in _seen_routes(each)[:1] if strayed)
-            found = location(job, each.frame, note or "this decides whether what that line reads is set")
-            finding.locations = distinct([*finding.locations[:1], found, *finding.locations])
-            return
+def seen_way(suspect: Suspect) -> str:
+    """`rank 1 went past it once`"""
+    route = _seen_routes(suspect)[0]
+    return f"{route.who} {route.did}"
 
 
 def divergence(job: JobIndex, parting: Parting, fork: Suspect) -> Divergence:
@@ -116,7 +109,8 @@ def _did(branch: Branch, entered: bool) -> str:
 
 def _route(processes: Iterable[Process], did: str) -> Route:
     processes = list(processes)
-    return Route(ranks_name(processes), did, tuple(sorted({rank for each in processes for rank in each.ranks})))
+    ranks = tuple(sorted({rank for each in processes for rank in each.ranks}))
+    return Route(ranks_name(processes) if ranks else "the job", did, ranks)
 
 
 def _seen_routes(fork: Suspect) -> list[Route]:

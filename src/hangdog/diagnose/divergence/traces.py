@@ -46,12 +46,17 @@ def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> Trace:
     others = tuple(process for process, times, _ in counts if times == 0)
     took = [(process, times, rest) for process, times, rest in counts if times]
     if not others:
-        took = [each for each in took if each[1] == 1 and ((each[2] or 0) >= USUAL_TIMES or each[2] == SOME)]
+        took = [each for each in took if _is_rare(each[1], each[2])]
     times = [each[1] for each in took]
     steady = all(rest == 0 for _, _, rest in took)
     return Trace(
         tuple(each[0] for each in took), entered, SOME if SOME in times else max(times, default=0), others, steady
     )
+
+
+def _is_rare(times: int, rest: int | None) -> bool:
+    """A line that ran once may since have been specialised, and then has no count."""
+    return (times == 1 and rest == SOME) or (times in (1, SOME) and (rest or 0) >= USUAL_TIMES)
 
 
 def of_loop(loop: Frame, processes: Sequence[Process]) -> Trace:
