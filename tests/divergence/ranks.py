@@ -1,7 +1,7 @@
 """Runs a script as several ranks without torch, and gives the evidence of the hang that it would end in.
 
-Each rank is a real process, so its counters are the interpreter's own. Collectives are stand-ins that only note where they
-were called. A first run shows the first call that cannot pair up, and a second stops each rank there.
+Each rank is a real process, so its counters are the interpreter's own. Collectives are stand-ins that only note where
+they were called. A first run shows the first call that cannot pair up, and a second stops each rank there.
 """
 
 import marshal

@@ -1,6 +1,7 @@
 """Turns what a probe wrote on its page into evidence."""
 
 import re
+import signal
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ LONGEST_MESSAGE = 300
 MOST_FAILURES = 5
 
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.M)
+_FATAL = {"Aborted": signal.SIGABRT, "Segmentation fault": signal.SIGSEGV, "Bus error": signal.SIGBUS}
 _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", wire.LEFT: "left"}
 
 
@@ -85,6 +87,8 @@ def add_last_words(ending: Exit, dump: str) -> None:
         blocks = re.split(r"(?m)^(?=(?:Current thread|Thread) 0x)", threads)
         guilty = next((block for block in blocks if block.startswith("Current")), None)
         ending.stack, ending.native = printed_frames(guilty or blocks[-1]), guilty is None
+        if ending.code is None:  # its parent has not told us
+            ending.code = next((-each for name, each in _FATAL.items() if threads.startswith(f": {name}")), None)
 
 
 def printed_frames(text: str) -> Stack:

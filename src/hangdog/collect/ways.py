@@ -24,7 +24,7 @@ def ways_at(fork: Fork, runs: Mapping[int, int], at: int = 0) -> Ways | None:
     if not (reached or entered or passed or tested):
         return None
     if branch.kind == "except":
-        return Ways(fork.line, tested if entered is None else entered, SOME)
+        return Ways(fork.line, tested if entered is None else entered, reached or SOME)
     return Ways(fork.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
 
 

@@ -7,7 +7,7 @@ from ...libraries import c10d, torch_core
 from ...model.base import Stack
 from ...model.branches import Basis
 from ...model.processes import Process
-from .suspects import Suspect
+from .suspects import Grade, Suspect
 
 SAME_BATCHES = (
     "give every rank the same number of batches: cut each rank's data to the shortest, or all_reduce a flag before "
@@ -20,8 +20,8 @@ AGREE_ON_ERRORS = (
 UNDER_A_RANK_TEST = "make the call on every rank, and keep only the printing or saving under the condition."
 _AGREE = "all_reduce the result of the test (with MAX) before acting on it"
 _BY_BASIS: dict[Basis, str] = {
-    "clock": "ranks' clocks differ: test the time on one rank and broadcast the answer, or count steps instead.",
-    "files": "ranks can see different files: look on one rank, and broadcast the answer.",
+    "clock": "test the time on one rank and broadcast the answer, or count steps instead.",
+    "files": "look on one rank and broadcast the answer, since ranks can see different files.",
     "random": "draw on one rank and broadcast the result, or draw from a generator that all ranks seed and use alike.",
     "keys": "make every rank go through the same keys in the same order: agree on their union first, sort it, and "
     "give a neutral value for those that a rank lacks.",
@@ -31,6 +31,11 @@ _BY_BASIS: dict[Basis, str] = {
 
 def fix_at(fork: Suspect, ranks: Iterable[Process]) -> str | None:
     """None where the branch does not say enough to choose one."""
+    fix = _for_its_reason(fork, ranks)
+    return f"if that is where they parted, {fix}" if fix and fork.grade > Grade.SEEN_ALWAYS else fix
+
+
+def _for_its_reason(fork: Suspect, ranks: Iterable[Process]) -> str | None:
     branch, stacks = fork.branch, [call.stack for call in fork.decided]
     if branch.kind == "except":
         return AGREE_ON_ERRORS

@@ -27,8 +27,8 @@ class Grade(IntEnum):
     SEEN_ONCE = auto()  # one rank once went a way that no other did, and that changed something
     SEEN_ALWAYS = auto()  # ranks always go different ways there, and that bears on a collective
     BY_POSITION = auto()  # it decides one of the calls, and nothing says that it is the same on all ranks
-    BY_THE_RANK = auto()  # it makes some collective depend on the rank
     ONLY_APPARENT = auto()  # the ranks are on different sides of it, though it should be the same on all
+    BY_ITS_TEST = auto()  # it makes some other collective depend on something that each rank has its own of
     POSSIBLE = auto()  # worth a look, and no more
     CLEARED = auto()
 
@@ -67,6 +67,12 @@ class Suspect:
     def decided(self) -> list[Call]:
         return [call for call, side in self.sides if side]
 
+    @property
+    def is_near(self) -> bool:
+        """Whether it is in a function that one of the calls was made from."""
+        here = (self.frame.file, self.frame.function)
+        return any((frame.file, frame.function) == here for call, _ in self.sides for frame in users(call.stack))
+
     def separates(self, first: bool) -> bool:
         return len({side for call, side in self.sides if call.is_first_difference == first}) > 1
 
@@ -93,7 +99,7 @@ class Suspect:
     @property
     def is_open(self) -> bool:
         """Whether neither its test nor what the ranks did there speaks against it."""
-        return not (self.trace.alike or self.is_uniform)
+        return not ((self.trace.alike and not self.trace.brief) or self.is_uniform)
 
     @property
     def bears_on_a_call(self) -> bool:
@@ -135,6 +141,13 @@ def _by_position(each: Suspect) -> bool:
     return each.is_open and (each.is_between or skips_both)
 
 
+def _by_its_test(each: Suspect) -> bool:
+    """Not where all ranks are seen in one call, which can fail by its arguments alone."""
+    in_one_call = len({users(call.stack) for call, _ in each.sides}) == 1 < sum(len(c.processes) for c, _ in each.sides)
+    steers = each.branch.effect == "collective" and not each.branch.balanced and not each.branch.is_loop
+    return each.is_open and each.is_local and steers and not in_one_call
+
+
 def _is_possible(each: Suspect) -> bool:
     unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
     return unseen or ((each.is_seen or each.is_lapse) and each.branch.effect != "output")
@@ -151,16 +164,14 @@ _TESTS: dict[Grade, Callable[[Suspect], object]] = {
     ),
     Grade.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
     Grade.BY_POSITION: _by_position,
-    Grade.BY_THE_RANK: lambda each: (
-        each.is_open and "rank" in each.bases and each.branch.effect == "collective" and not each.branch.balanced
-    ),
     Grade.ONLY_APPARENT: lambda each: each.is_between and not each.trace.alike,
+    Grade.BY_ITS_TEST: _by_its_test,
     Grade.POSSIBLE: _is_possible,
 }
 
 
 def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Call]) -> list[Suspect]:
-    """Each branch in the evidence, with the ways that these processes went there and the sides that the calls are on."""
+    """Each branch in the evidence, with the ways that these processes went and the sides that the calls are on."""
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
     found = []
@@ -198,12 +209,14 @@ def _order(each: Suspect) -> tuple[object, ...]:
     return (
         each.grade,
         _walks_data(each),
+        each.trace.alike,
         not each.is_lapse,
         each.is_lapse and each.trace.times > 1,
         not each.separates(first=True),
         not each.is_between,
         not (each.is_local or each.branch.kind == "except"),
         not each.feeds,
+        not each.is_near,
         min((_distance(each, call.stack) for call in each.decided), default=(0, 0)),
         each.frame.key,
     )

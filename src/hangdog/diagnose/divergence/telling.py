@@ -37,8 +37,8 @@ def tell_parting(job: JobIndex, parting: Parting, finding: Finding) -> None:
     if fork is None:
         has_source = any(source.branch for source in job.evidence.sources.values())
         finding.evidence += [NOT_FOUND] if has_source and len(parting.parties) > 1 else []
-        rivals = [location(job, each.frame, _RIVAL) for each in parting.suspects[:1]]
-        finding.locations = distinct([*known[:2], *rivals, *set_up, *known])
+        rivals = [location(job, each.frame, _RIVAL) for each in parting.suspects[:2]]
+        finding.locations = distinct([*known[:1], *set_up, *rivals[:1], *known[:2], *rivals, *known])
         return
     finding.diverged_at = divergence(job, parting, fork)
     raised = known[:1] if finding.cause == "rank-exception" else []

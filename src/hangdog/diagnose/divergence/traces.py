@@ -10,6 +10,7 @@ from ...model.branches import SOME, Ways
 from ...model.processes import Loader, Process
 
 USUAL_TIMES = 8  # a way that was taken once is rare beside one that was taken so often
+MANY_VISITS = 50
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Trace:
     others: tuple[Process, ...] = ()  # those that came there and never went that way
     steady: bool = False  # the takers never went the other way
     alike: bool = False  # every rank is seen to have gone only one way, and the same
+    brief: bool = False  # but on few visits, and Python 3.11 misses the first ones
 
 
 def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[tuple[Process, Ways]]]:
@@ -38,7 +40,8 @@ def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> Trace:
     traces = [_of_way(seen, entered) for entered in (True, False)]
     if standing_out := [each for each in traces if each.takers]:
         return min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
-    return Trace(alike=len(seen) == ranks and any(len(each.others) == ranks for each in traces))
+    alike = len(seen) == ranks and any(len(each.others) == ranks for each in traces)
+    return Trace(alike=alike, brief=all(max(ways.entered or 0, ways.passed or 0) < MANY_VISITS for _, ways in seen))
 
 
 def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> Trace:
