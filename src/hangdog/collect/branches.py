@@ -106,7 +106,8 @@ def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
 
 def _stacks(process: Process) -> Iterator[Stack]:
     yield from (process.last_stack, process.origin, *(error.stack for error in process.errors))
-    yield from (stack for each in (*process.threads, *process.ended_threads) for stack in (each.stack, each.origin))
+    yield from (thread.stack for thread in process.threads)
+    yield from (stack for past in process.ended_threads for stack in (past.stack, past.origin))
     for membership in process.memberships:
         yield from (operation.stack for operation in membership.pending)
         yield from (site.stack for site in (membership.history.sites if membership.history else ()))

@@ -151,7 +151,7 @@ class Outline:
             _add_exit(branch, statement, handler.body, place)
             fork = self._fork(handler.lineno, branch, place, [], [handler.body, tried])
             own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
-            fork.gauges = Gauges(before=_run_together(tried)[:1], entered=_run_together(handler.body), tested=own_line)
+            fork.gauges = Gauges(before=_run_together(tried), entered=_run_together(handler.body), tested=own_line)
             yield fork
 
     def _fork(
@@ -282,8 +282,8 @@ def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:
     for statement in block:
         if backwards and (_may_leave(statement) or isinstance(statement, Loop)):
             break
-        if isinstance(statement, ast.With):
-            lines += _run_together(statement.body)
+        if isinstance(statement, ast.With | ast.Try):
+            lines += _run_together(statement.body)[: 1 if isinstance(statement, ast.Try) else None]
         elif isinstance(statement, ast.If | ast.For) or any(isinstance(n, _CONDITIONAL) for n in own_nodes(statement)):
             lines += [] if isinstance(statement, ast.While) else [statement.lineno]
         elif not blocks_of(statement):

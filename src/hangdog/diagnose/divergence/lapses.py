@@ -48,7 +48,9 @@ def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) ->
     branches = [each for each in all_branches(job, processes, []) if not each.branch.is_loop]
     for test in tests:
         if found := [each for each in branches if test(each)]:
-            best = min(found, key=lambda each: (not each.is_seen, each.trace.alike, not feeds(each), _order(each, lines)))
+            best = min(
+                found, key=lambda each: (not each.is_seen, each.trace.alike, not feeds(each), _order(each, lines))
+            )
             told = _location(job, best, strayed(best), readers.get((best.frame.file, best.frame.line)))
             finding.locations = distinct([*finding.locations[:PLACE], told, *finding.locations])
             return
@@ -56,7 +58,8 @@ def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) ->
 
 def _places(process: Process) -> list[Frame]:
     """Where its threads are, and the functions that those which have ended ran."""
-    stacks = (process.last_stack, *(each.stack for each in (*process.threads, *process.ended_threads)))
+    stacks = [process.last_stack, *(thread.stack for thread in process.threads)]
+    stacks += [past.stack for past in process.ended_threads]
     return [frame for stack in stacks for frame in users(stack)]
 
 
