@@ -42,7 +42,6 @@ def _start_unless_there(address: str, key: str) -> None:
             cwd="/",
             stdin=door.fileno(),
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
             start_new_session=True,
             timeout=START_S,
         )

@@ -98,6 +98,8 @@ def cluster():
         without_the_script = ["sh", "-c", f'mount -t tmpfs none {home}/driver && exec "$@"', "sh"]
         started.start(1, f"--address={HEAD}", "--num-cpus=1", '--resources={"far": 2}', prefix=without_the_script)
         yield started
+        for log in (*home.glob("*/stderr.txt"), *home.glob("ray/session_latest/logs/raylet*.err")):
+            print(log, log.read_text()[-3000:], sep="\n")  # shown if the test has failed
 
 
 def outposts(home):

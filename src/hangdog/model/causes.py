@@ -231,6 +231,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "Take locks in the same order everywhere.",
             "Release a lock before you log, run a callback, join a thread or enter a collective.",
             "Read a child's output or queue before you wait for the child. `communicate()` does both.",
+            "In a Ray actor, do not `ray.get` a call that calls this actor back.",
         ),
         {
             "orphaned-lock": "the chain ends at a holder that is gone",
@@ -339,6 +340,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "a NumPy or Arrow array: each worker gradually copies a list of Python objects.",
             "Descriptors: raise `ulimit -n`, and `clone()` any tensor that you keep from a loader's batch.",
             "GPU memory: use a smaller batch, and do not catch the error on one rank alone.",
+            "A place in a Ray cluster: compare the request with `ray status`. An actor keeps its share while it lives.",
         ),
         {"worker-died": "a worker is gone, and nothing shows why", "rank-exited": "the same, for a rank"},
     ),

@@ -55,6 +55,8 @@ class Examiner:
             self._check_still_quiet()
             if self._is_excused(report):
                 return
+            if report.blind and _computes(evidence) and tracker.due().given_up:
+                self._spare()
             due = tracker.due()
             grade = self._grade(report, due)
             if grade and (due.given_up or tracker.owes_remedies(due) or self._is_new(report, grade)):
@@ -62,6 +64,10 @@ class Examiner:
                 self._tell(report, grade)
                 self._end = self._responder.respond(report, evidence, due)
                 self._rest.healing = any(action.kind == "heal" and action.done for action in report.actions)
+
+    def _spare(self) -> None:
+        self._tracker.spare()
+        self._member.messenger.say_once("the job is not given up while it uses the CPU, as its progress is not seen")
 
     def _is_excused(self, report: Report) -> bool:
         """Whether the job is at work, with no time-out near that would abort it all the same."""
@@ -198,3 +204,9 @@ class Examiner:
         self._tracker.tell(replace(told, reports=(*told.reports, (grade, report.findings[0].cause))), report)
         self._rest.headline = self._member.messenger.note_headline(report)
         self._on_told()
+
+
+def _computes(evidence: Evidence) -> bool:
+    """Whether both looks found some thread on the CPU."""
+    looks = evidence.snapshots[-2:]
+    return all(any(thread.state == "R" for each in look.processes for thread in each.threads) for look in looks)

@@ -6,6 +6,7 @@ ends nothing, and goes when they have gone.
 
 import contextlib
 import importlib
+import logging
 import os
 import signal
 import socket
@@ -32,6 +33,8 @@ STORE_S = 5.0
 EMPTY_S = 10.0  # without a worker
 ORPHANED_S = 600.0  # without a word from the supervisor, as when a detached actor outlives its driver
 WARNINGS_KEPT = 8
+
+log = logging.getLogger(__name__)
 
 
 class Workers(Job):
@@ -69,14 +72,22 @@ class Outpost:
             now = time.monotonic()
             if now - workers.last_seen > EMPTY_S or now - self._heard > ORPHANED_S:
                 break
-            with contextlib.suppress(Exception):  # the store may be out of reach for a while
+            try:
                 self._tick(ticks)
+            except Exception as error:  # the store may be out of reach for a while
+                self._complain(error)
             workers.wait(TICK_S)
             ticks += 1
         with contextlib.suppress(Exception):
             for letter in (("tidings", self._own), ("orders",), ("script",)):
                 self._delete(address(self._key, *letter))
             self._delete(self._sighting)
+
+    def _complain(self, error: Exception) -> None:
+        """Once for each kind: in the raylet's log, and to the supervisor if it can still be told."""
+        if (warning := f"hangdog's outpost failed with {type(error).__name__}") not in self._tidings.warnings:
+            log.warning(warning, exc_info=error)
+            self._tidings.warnings.append(warning)
 
     def _tick(self, ticks: int) -> None:
         if ticks % TICKS_A_LETTER == 0:

@@ -92,7 +92,8 @@ class Responder:
     def _rescue(self, evidence: Evidence) -> Action:
         """One node at a time, so that there is one state."""
         action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
-        for node in remedies.best_nodes(evidence) or [me]:
+        supervised = {me, *self._cluster.others}  # a Ray worker's node has only an outpost
+        for node in [each for each in remedies.best_nodes(evidence) if each in supervised] or [me]:
             answers = self._member.rescue() if node == me else self._cluster.order(Rescue(node), [node], RESCUE_S)
             action = answers[0] if answers else action
             if action.done or not answers:  # a node that is silent may yet write the file

@@ -46,6 +46,7 @@ class StallTracker:
         self._told_at = self._quiet_since = 0.0
         self._others_lived, self._others_limit_s = -inf, 0.0
         self._abort_at, self._timeout_s = inf, 0.0
+        self._spared_until = -inf
         self._survived_s = 0.0  # the longest time-out that this job has outlived
 
     @property
@@ -88,6 +89,7 @@ class StallTracker:
         last_call = threatens and left_s < LAST_CALL_S and self._timeout_s >= LONG_TIMEOUT_S and not at_work
         overdue = idle_s > self.limit_s or last_call
         gives_up = options.on_hang != "report" and options.give_up_after_s is not None
+        gives_up &= self._now() >= self._spared_until
         return Due(overdue, near, gives_up and overdue and (last_call or idle_s > (options.give_up_after_s or 0)))
 
     def must_insist(self) -> bool:
@@ -121,6 +123,10 @@ class StallTracker:
             self.quiet.last_work = max(self.quiet.last_work, self._now() - age_s)
             if self.quiet.last_work > self._told_at and not (self.due().near_abort or self.has_timed_out):
                 self._recovered(self.quiet.last_work)
+
+    def spare(self) -> None:
+        """Puts off giving up, by as long again."""
+        self._spared_until = self._now() + (self._options.give_up_after_s or 0)
 
     def heard(self, quiet_s: float, limit_s: float) -> None:
         """Takes in the figures of the whole job."""
