@@ -2,11 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --durations=10
+NEWEST := .venv-newest/bin
+# What depends on torch's private parts: the probe's hooks, the recorders, doctor's trials and the main scenarios.
+ON_NEWEST := tests/gpu/test_simulated.py::test_for_real tests/gpu/test_recorders.py tests/probe/test_failures.py \
+	tests/scenarios/test_cases.py tests/scenarios/test_torch.py tests/doctor/test_trials.py
 
 # The tests start hangdog hundreds of times, and it would be compiled for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu lint
+.PHONY: demo test test-all test-gpu test-newest bench-nccl newest lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hangdog demo
@@ -20,6 +24,23 @@ test-all: .venv/installed
 
 test-gpu: .venv/installed
 	$(PYTEST) -m gpu
+
+test-newest: newest
+	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "not slow and not gpu" $(ON_NEWEST)
+
+# Every job with several ranks, on the simulated NCCL backend. FLAGS=--record renews their recordings.
+bench-nccl: newest
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python accelerate mmengine transformers
+	$(NEWEST)/python -m benchmarks.cases --nccl $(FLAGS) tests/gpu/shapes tests/gpu/cases tests/cases
+
+# The torch that people install today. It takes 6 GB, which uv unpacks much faster than pip.
+newest: $(NEWEST)/uv
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --upgrade-package torch "torch>=2.16" \
+		--group newest --editable .
+
+$(NEWEST)/uv:
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/pip install --quiet uv
 
 lint: .venv/installed
 	$(BIN)/ruff check .

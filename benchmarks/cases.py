@@ -26,7 +26,7 @@ def score(case, record=False, run=cases.run, **options):
         options["stall_after_s"] = RECORDING_STALL_S
     outcome = run(case, folder, **options)
     if record and outcome.incident:
-        cases.record(case, folder, outcome.incident)
+        cases.record(case, folder, outcome.incident, options["python"])
     verdict = outcome.report["verdict"] if outcome.report else "-"
     verdict = "likely" if outcome.report and outcome.report["likely_hung"] else verdict
     took = "" if outcome.seconds is None else f"{outcome.seconds:.1f} s"
@@ -61,7 +61,8 @@ def main():
     options |= {"prefix": cases.UNPRIVILEGED} if args.unprivileged else {}
     work = chosen(args.paths)
     if args.nccl:
-        options["run"], work = simulated_nccl.run, [simulated_nccl.adapted(case) for case in work if case.ranks > 1]
+        options["run"] = simulated_nccl.run
+        work = [simulated_nccl.adapted(case) for case in work if simulated_nccl.has_ranks(case)]
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(zip(work, pool.map(lambda case: score(case, args.record, **options), work), strict=True))
     right, faulty, wrong, healthy, median = summarise(results)

@@ -17,12 +17,12 @@ def backend(name="nccl", count=7, uid=None):
     return {"name": name, "count": count, "uid": uid, "timeout_s": 600.0}
 
 
-def read(recorders, *groups):
+def read(recorders, *groups, torch=(2, 13)):
     """The memberships, their groups and the gaps. Each of `groups` is a list of backends."""
     dumps = {name: dump if isinstance(dump, str) else pickle.dumps(dump) for name, dump in recorders.items()}
     told = [{"name": str(name), "ranks": [0, 1], "backends": own} for name, own in enumerate(groups)]
     process, found = Process(1), {}
-    apply_groups(process, {"groups": told, "recorders": dumps}, found)
+    apply_groups(process, {"groups": told, "recorders": dumps, "torch": torch}, found)
     return process.memberships, found, unseen_backends([process], found)
 
 
@@ -62,6 +62,12 @@ def test_a_used_backend_without_records_is_unseen_whatever_another_shows(recorde
     (cpu, gpu), _, (gap,) = read(recorders, [backend("gloo")], [backend("nccl2")])
     assert (cpu.recorded, gpu.recorded, gpu.pending) == (True, False, ())
     assert "nccl2" in gap and reason in gap
+
+
+@pytest.mark.parametrize(("torch", "recorded"), [((2, 12), False), ((2, 13), True), ((2, 16), False)])
+def test_a_gloo_that_records_itself_shows_nothing_of_a_pipeline(torch, recorded):
+    (membership,), _, gaps = read({"gloo": dump()}, [backend("gloo", count=71)], torch=torch)
+    assert (membership.recorded, not gaps) == (recorded, recorded)
 
 
 def test_an_unused_backend_is_no_gap():
@@ -121,6 +127,24 @@ def test_a_transfer_has_its_own_number_and_the_state_of_its_batch():
     (own,), _, _ = read({"nccl": dump(*batch(980, True), *batch(981, False))}, [backend()])
     assert (own.issued, pending(own)) == (26, [("send 0->1", 981), ("recv 0<-1", 981)])
     assert all(each.batched for each in own.pending)
+
+
+@pytest.mark.parametrize(("torch", "gaps"), [((2, 15), 1), ((2, 16), 0)])
+def test_a_transfer_that_reads_as_finished_may_be_in_a_batch_that_is_not(torch, gaps):
+    entries = entry("send 0->1", 6, backend="nccl2", done=True), entry("all_reduce", 1, group="1", backend="nccl2")
+    (pipeline, other), _, found = read({"nccl2": dump(*entries)}, *[[backend("nccl2")]] * 2, torch=torch)
+    assert (len(found), bool(pipeline.unrecorded_because), other.unrecorded_because) == (gaps, bool(gaps), "")
+
+
+@pytest.mark.parametrize(
+    ("torch", "direct", "timeout_s"),
+    [((2, 15), False, 3600), ((2, 15), True, 3600), ((2, 16), False, 600), ((2, 16), True, None)],
+)
+def test_the_hook_records_neither_a_later_time_out_nor_a_calls_own(torch, direct, timeout_s):
+    issued = entry("all_reduce", 7, backend="gloo", timeout_ms=3_600_000)
+    issued["frames"] = issued["frames"][direct:]
+    (own,), _, _ = read({"gloo": dump(issued)}, [backend("gloo")], torch=torch)
+    assert own.pending[0].timeout_s == timeout_s
 
 
 def test_only_native_threads_are_taken_for_the_backends():

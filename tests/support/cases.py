@@ -30,6 +30,10 @@ def is_called_hung(report):
     return report["verdict"] == "hung" or report.get("likely_hung", False)
 
 
+def headline(report):
+    return report["verdict"], is_called_hung(report), [each["cause"] for each in report["findings"][:1]]
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -112,26 +116,36 @@ def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
             wait_until(job, lambda: False, HEALTHY_WITHIN_S)
             faults = [fault for report in job.reports() for fault in case.faults(report)]
             faults += [] if job.process.poll() == 0 else [f"exit {job.process.poll()}"]
-            return Outcome(faults, *(job.reports()[-1:] + job.incidents()[-1:]))
+            told = zip(job.reports(), job.incidents(), strict=True)
+            return Outcome(faults, *max(told, key=lambda pair: worth(pair[1]), default=()))
 
         onset = folder / "onset"
         if not wait_until(job, onset.exists, ONSET_WITHIN_S):
             return Outcome(["the fault never came"])
 
-        def took():
-            return (job.incidents()[-1] / "report.json").stat().st_mtime - onset.stat().st_mtime
+        def took(index=-1):
+            return (job.incidents()[index] / "report.json").stat().st_mtime - onset.stat().st_mtime
 
         if not wait_until(job, lambda: job.incidents() and took() >= 0, STALL_AFTER_S + 45):
             return Outcome(["no report"])
         wait_until(job, lambda: False, 3)  # a stall may be followed at once by its proof
         report = job.reports()[-1]
-        outcome = Outcome(case.faults(report), report, job.incidents()[-1], took())
+        alike = (took(index) for index, each in enumerate(job.reports()) if headline(each) == headline(report))
+        seconds = min((each for each in alike if each >= 0), default=took())  # a likely hang is told again at its end
+        outcome = Outcome(case.faults(report), report, job.incidents()[-1], seconds)
         if not is_called_hung(report):
             job.process.terminate()
         if job.wait() != 124 and is_called_hung(report):
             outcome.faults.append(f"exit {job.wait()}")
         outcome.faults += ["processes left behind"] if job.survivors() else []
         return outcome
+
+
+def worth(incident):
+    """How much a healthy job's incident shows. On a busy machine, the job's start and its exit are stalls too."""
+    snapshot = decode_evidence((incident / "evidence.json").read_bytes(), incident.name).snapshots[-1]
+    memberships = [each for process in snapshot.processes for each in process.memberships]
+    return any(each.pending for each in memberships), bool(memberships), int(incident.name)
 
 
 def attach(case, folder, python=sys.executable):
@@ -153,11 +167,12 @@ def wait_until(job, condition, seconds):
     return condition()
 
 
-def record(case, folder, incident):
+def record(case, folder, incident, python=sys.executable):
     """Keep an incident's evidence as a fast test, with nothing of the machine that it ran on."""
     evidence = decode_evidence((incident / "evidence.json").read_bytes(), case.name)
     text = msgspec.json.encode(msgspec.structs.replace(evidence, history=())).decode()
     places = {folder: "/job", sys.prefix: "/venv", sysconfig.get_path("stdlib"): "/usr/lib/python3"}
+    places |= {Path(python).absolute().parent.parent: "/venv", CASES.parent.parent: "/hangdog"}
     for real, neutral in places.items():
         text = text.replace(str(real), neutral)
     text = re.sub(r'"node":"[^"]*"', '"node":"node1"', text)

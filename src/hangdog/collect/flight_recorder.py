@@ -7,9 +7,11 @@ The layout and its meaning depend on who wrote the entries:
   are then not comparable between ranks, and are dropped.
 - The older NCCL backend retires an operation that timed out, too. The parts of a batch are never updated: only the
   entry that closes the batch has a state.
-- Gloo, while it recorded itself, left `state` at "scheduled" for good.
+- Gloo, while it recorded itself, left `state` at "scheduled" for good, and left out sends and receives.
 - From 2.14 a hook records all other backends. It retires only what has succeeded, except on a backend that reports
-  no completion, such as MPI, where it retires each entry at once.
+  no completion, such as MPI, where it retires each entry at once. Its entries have the time-out that the group was
+  made with, and not a later one or the call's own. Gloo has been among those backends since 2.16.
+- Up to 2.15, that hook records the parts of a batch as finished as soon as they are issued.
 """
 
 import io
@@ -82,6 +84,19 @@ def collective_number(entry: Entry) -> int:
     return int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
 
 
+def is_hooked(backend: str, torch: tuple[int, ...]) -> bool:
+    """Whether torch's hook writes a backend's entries."""
+    return backend not in _SELF_RECORDING and torch >= ((2, 16) if backend == "gloo" else (2, 14))
+
+
+def omits_transfers(backend: str, torch: tuple[int, ...]) -> bool:
+    return backend == "gloo" and not is_hooked(backend, torch)
+
+
+def hides_batches(backend: str, torch: tuple[int, ...]) -> bool:
+    return is_hooked(backend, torch) and torch < (2, 16)
+
+
 def tells_completion(entries: list[Entry]) -> bool:
     """False for a backend whose entries are retired as they are issued, so that none is ever seen unfinished."""
     hooked = [
@@ -108,7 +123,7 @@ def memberships(entries: list[Entry], now_ns: int | None = None, history: bool =
             pending=tuple(_operation(entry, now_ns, numbered, novel[id(entry)]) for entry in pending),
             finished=tuple(_operation(entry, now_ns, numbered, None) for entry in finished),
             issuers=tuple(sorted({ident for entry in own if (ident := _thread(entry)) is not None})),
-            history=history_of(map(_call, filterfalse(_is_transfer, own))) if history and numbered else None,
+            history=history_of(map(_call, filterfalse(is_transfer, own))) if history and numbered else None,
         )
 
 
@@ -120,7 +135,7 @@ def _recorded_name(entry: Entry) -> str:
     return str(entry["profiling_name"].rpartition(":")[2])
 
 
-def _is_transfer(entry: Entry) -> bool:
+def is_transfer(entry: Entry) -> bool:
     return _recorded_name(entry).startswith(("send", "recv"))
 
 
@@ -140,8 +155,8 @@ def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
             continue
         parts = _take_parts(settled, entry)
         state = {"state": entry.get("state"), "retired": entry.get("retired"), "batched": True}
-        settled += [part | state for part in parts if _is_transfer(part)]
-        collectives = [part for part in parts if not _is_transfer(part)]
+        settled += [part | state for part in parts if is_transfer(part)]
+        collectives = [part for part in parts if not is_transfer(part)]
         if collectives or not (parts or entry.get("p2p_seq_id")) or _BATCH_ENDS[name]:
             whole = _BATCH_ENDS[name] or (_recorded_name(collectives[0]) if collectives else name)
             settled.append(entry | {"profiling_name": f"{backend_of(entry)}:{whole}", "input_sizes": ()})
@@ -167,7 +182,7 @@ def _counts_transfers(entries: list[Entry]) -> bool:
     """Whether a send or a receive has advanced a group's count of collectives."""
     numbers = [collective_number(entry) for entry in entries]
     return any(
-        _is_transfer(entry) and ("seq_id" in entry or (index > 0 and numbers[index] == numbers[index - 1] + 1))
+        is_transfer(entry) and ("seq_id" in entry or (index > 0 and numbers[index] == numbers[index - 1] + 1))
         for index, entry in enumerate(entries)
     )
 
@@ -193,11 +208,11 @@ def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) ->
     seq = collective_number(entry) if numbered else 0
     backend = backend_named(backend_of(entry))
     return Operation(
-        seq=int(entry.get("p2p_seq_id") or collective_number(entry)) if _is_transfer(entry) else seq,
+        seq=int(entry.get("p2p_seq_id") or collective_number(entry)) if is_transfer(entry) else seq,
         name=operation_name(entry["profiling_name"]),
         sizes=", ".join(f"{dtype}{list(shape)}" for dtype, shape in zip(types, shapes, strict=False)),
         elements=_elements(shapes) if _recorded_name(entry) in _EQUAL_INPUTS else None,
-        p2p=_is_transfer(entry),
+        p2p=is_transfer(entry),
         batched="batched" in entry,
         on_gpu=bool(backend and backend.on_stream),
         thread=_thread(entry),

@@ -51,22 +51,32 @@ class GpuUse:
         if not gpus or (before == self._tenants and not insist):
             return
         living = pids()
+        self._ask_probes(living)
+        if listed := {pid for gpu in gpus for pid in gpu.pids}.intersection(living):
+            self._take_from_nvml(gpus, listed - self._told)
+        else:
+            self._guess_users(taken, [pid for pid in living if pid not in self._told])
+
+    def _ask_probes(self, living: Collection[int]) -> None:
         self._told &= set(living)
         for pid, answer in self._probes.ask({pid: {"ask": "gpus"} for pid in self._askable(living)}, ANSWER_S).items():
             if answer and answer.get("gpus") is not None:
                 self._told.add(pid)
                 self._remember(pid, tuple(f"GPU-{uuid.UUID(bytes=raw)}" for raw in answer["gpus"]))
-        listed = {pid for gpu in gpus for pid in gpu.pids}.intersection(living)
+
+    def _take_from_nvml(self, gpus: Sequence[Gpu], listed: set[int]) -> None:
+        for pid in _with_driver(listed) or listed:  # a process's map is not always ours to read
+            self._remember(pid, tuple(gpu.uuid for gpu in gpus if pid in gpu.pids))
+
+    def _guess_users(self, taken: tuple[str, ...], unasked: list[int]) -> None:
+        """Gives the GPUs that no probe has claimed to the processes that have loaded the driver."""
         claimed = {each for pid in self._told for each in self._used.get(pid, ())}
-        taken = () if listed else tuple(each for each in taken if each not in claimed)
-        candidates = [pid for pid in (living if taken else listed) if pid not in self._told]
-        loaded = {pid for pid, has in each_within(ANSWER_S, _has_driver, candidates).items() if has}
-        for pid in loaded or listed.intersection(candidates):  # a process's map is not always ours to read
+        unclaimed = tuple(each for each in taken if each not in claimed)
+        loaded = _with_driver(unasked) if unclaimed else set()
+        for pid in loaded:
             stat = procfs.read_stat(f"/proc/{pid}")
-            if listed:
-                self._remember(pid, tuple(gpu.uuid for gpu in gpus if pid in gpu.pids))
-            elif stat and stat.parent not in loaded | self._used.keys():  # a forked worker only has its parent's copy
-                self._remember(pid, taken)
+            if stat and stat.parent not in loaded | self._used.keys():  # a forked worker only has its parent's copy
+                self._remember(pid, unclaimed)
 
     def _remember(self, pid: int, used: tuple[str, ...]) -> None:
         if used:  # a fault takes a context away, and its GPU is then of most interest
@@ -101,6 +111,10 @@ class GpuUse:
                     with contextlib.suppress(TimeoutError):
                         self._settings[gpu.uuid] = within(ANSWER_S, _pci_settings, gpu.bus_id)
                 gpu.iommu_translates, gpu.acs_bridges = self._settings[gpu.uuid]
+
+
+def _with_driver(pids: Collection[int]) -> set[int]:
+    return {pid for pid, has in each_within(ANSWER_S, _has_driver, list(pids)).items() if has}
 
 
 def _has_driver(pid: int) -> bool:

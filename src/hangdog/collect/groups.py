@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ..model.collectives import BACKEND_THREAD, Group, Membership
+from ..libraries import c10d
+from ..model.collectives import BACKEND_THREAD, Group, Membership, Operation
 from ..model.processes import Process
+from ..probe.recorders import RECORDER_ON_SINCE
 from . import flight_recorder
 from .probes import Message, Probes
 
 ANSWER_S = 2.0
 NO_RECORDS = "it shows none of the operations that were issued"
+HIDDEN_BATCHES = "before torch 2.16 it shows batched sends and receives as finished at once"
 
 
 @dataclass
@@ -27,9 +30,12 @@ class _Recorder:
     by_group: dict[str, Membership] = field(default_factory=dict)
     last_numbers: dict[str, int] = field(default_factory=dict)  # up to torch 2.3, which names no group
     has_wrapped: bool = False  # its oldest entries have been overwritten
+    is_hooked: bool = False
+    omits_transfers: bool = False  # and is known to be on, so a group without entries has made no collective
+    may_hide_a_batch: set[str] = field(default_factory=set)  # groups
 
     @classmethod
-    def read(cls, dump: bytes | str) -> "_Recorder":
+    def read(cls, dump: bytes | str, backend: str, torch: tuple[int, ...]) -> "_Recorder":
         if isinstance(dump, str):
             return cls(dump)
         try:
@@ -37,10 +43,16 @@ class _Recorder:
             if not flight_recorder.tells_completion(entries):
                 return cls("it does not show when an operation ends")
             unnamed = [entry for entry in entries if "process_group" not in entry]
+            transfers = filter(flight_recorder.is_transfer, entries)
+            doubted = transfers if flight_recorder.hides_batches(backend, torch) else ()
+            is_on = bool(entries) or torch >= RECORDER_ON_SINCE
             return cls(
                 by_group={each.group: each for each in flight_recorder.memberships(entries, history=True)},
                 last_numbers={str(each["pg_id"]): flight_recorder.collective_number(each) for each in unnamed},
                 has_wrapped=bool(entries) and entries[0].get("record_id") != 0,
+                is_hooked=flight_recorder.is_hooked(backend, torch),
+                omits_transfers=is_on and flight_recorder.omits_transfers(backend, torch),
+                may_hide_a_batch=set(map(flight_recorder.group_of, doubted)),
             )
         except Exception:  # a layout that we do not know can fail in any way
             return cls("its layout is not one that hangdog knows")
@@ -57,16 +69,27 @@ class _Recorder:
         if found := self.by_group.get(name):
             found.group = key
             found.pending = tuple(
-                msgspec.structs.replace(each, timeout_s=each.timeout_s or backend["timeout_s"])
+                msgspec.structs.replace(each, timeout_s=self._timeout_s(each, backend["timeout_s"]))
                 for each in found.pending
             )
+            found.unrecorded_because = HIDDEN_BATCHES if name in self.may_hide_a_batch else ""
             return found
         if self.has_wrapped and count != 0:
             return Membership(key, overwritten=True)
+        return Membership(key, issued=0) if self._may_lack_entries(backend) else _unrecorded(key, count, NO_RECORDS)
+
+    def _may_lack_entries(self, backend: Message) -> bool:
+        """Whether a working recorder could have nothing of a group with this count."""
+        count = backend["count"]
         # The older NCCL backend counts its first operation before the members meet, and records it only after.
-        if count == 0 or (count == 1 and backend["name"] == "nccl") or (count is None and self.by_group):
-            return Membership(key, issued=0)
-        return _unrecorded(key, count, NO_RECORDS)
+        is_meeting = count == 1 and backend["name"] == "nccl"
+        return count == 0 or is_meeting or self.omits_transfers or (count is None and bool(self.by_group))
+
+    def _timeout_s(self, operation: Operation, groups_s: float | None) -> float | None:
+        """An operation's time-out, given its group's present one. None: the call may have brought its own."""
+        if not self.is_hooked:
+            return operation.timeout_s or groups_s
+        return None if c10d.is_direct_call(operation.stack) else groups_s or operation.timeout_s
 
 
 def _unrecorded(key: str, count: int | None, reason: str) -> Membership:
@@ -75,7 +98,8 @@ def _unrecorded(key: str, count: int | None, reason: str) -> Membership:
 
 def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> dict[str, str]:
     """Gives a process its memberships, and returns the key in `groups` of each group name's first backend."""
-    recorders = {name: _Recorder.read(dump) for name, dump in told.get("recorders", {}).items()}
+    torch = tuple(told.get("torch", ()))
+    recorders = {name: _Recorder.read(dump, name, torch) for name, dump in told.get("recorders", {}).items()}
     keys: dict[str, str] = {}
     ordinals: dict[str, int] = {}
     memberships = []

@@ -38,16 +38,28 @@ def devices(reading: GpuReading) -> Check:
         )
     if not gpus:
         return Check("gpus", "pass", "There is no NVIDIA GPU to check.")
-    if broken := [gpu for gpu in gpus if gpu.fault or gpu.silent]:
-        summary = " ".join(f"GPU {gpu.index}: {gpu.fault or 'the driver does not answer'}." for gpu in broken)
-        fix = _reset(broken) if all(" reset" in (gpu.fault or "") for gpu in broken) else REBOOT
-        return Check("gpus", "fail", summary, fix, gaps)
-    if worn := [gpu for gpu in gpus if gpu.degraded or gpu.uncorrected_ecc]:
-        notes = (
-            gpu.degraded or f"{gpu.uncorrected_ecc} uncorrected memory errors since its last reset" for gpu in worn
-        )
-        summary = " ".join(f"GPU {gpu.index}: {note}." for gpu, note in zip(worn, notes, strict=True))
-        return Check("gpus", "warn", summary, _reset(worn), gaps)
+    return _broken(gpus, gaps) or _worn(gpus, gaps) or _sound(gpus, gaps)
+
+
+def _broken(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
+    broken = [gpu for gpu in gpus if gpu.fault or gpu.silent]
+    if not broken:
+        return None
+    summary = " ".join(f"GPU {gpu.index}: {gpu.fault or 'the driver does not answer'}." for gpu in broken)
+    fix = _reset(broken) if all(" reset" in (gpu.fault or "") for gpu in broken) else REBOOT
+    return Check("gpus", "fail", summary, fix, gaps)
+
+
+def _worn(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
+    worn = [gpu for gpu in gpus if gpu.degraded or gpu.uncorrected_ecc]
+    if not worn:
+        return None
+    notes = (gpu.degraded or f"{gpu.uncorrected_ecc} uncorrected memory errors since its last reset" for gpu in worn)
+    summary = " ".join(f"GPU {gpu.index}: {note}." for gpu, note in zip(worn, notes, strict=True))
+    return Check("gpus", "warn", summary, _reset(worn), gaps)
+
+
+def _sound(gpus: Sequence[Gpu], gaps: list[str]) -> Check:
     models = ", ".join(f"{count} x {name}" for name, count in Counter(gpu.name for gpu in gpus).items())
     return Check("gpus", "pass", f"{models}, with no fault reported.", evidence=gaps)
 

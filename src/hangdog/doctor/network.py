@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import socket
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import psutil
 
@@ -47,21 +48,39 @@ def interfaces(env: Mapping[str, str]) -> Check:
     return Check("interfaces", "fail" if fatal else "warn", summary, fix, [listing])
 
 
+class _Selection(NamedTuple):
+    """The interfaces that a variable lists."""
+
+    entries: list[str]
+    exact: bool = True  # or else they are prefixes
+    excluding: bool = False
+
+    @classmethod
+    def parse(cls, variable: str, value: str) -> "_Selection":
+        if variable != _NCCL:
+            return cls([entry for entry in value.split(",") if entry])
+        listed = value.removeprefix("^")
+        # NCCL reads what follows a colon as a port.
+        entries = [entry.partition(":")[0] for entry in listed.removeprefix("=").split(",") if entry]
+        return cls(entries, exact=listed.startswith("="), excluding=value.startswith("^"))
+
+    def chosen(self, usable: list[str]) -> list[str]:
+        return [name for name in usable if any(self._fits(entry, name) for entry in self.entries) != self.excluding]
+
+    def missing(self, usable: list[str]) -> list[str]:
+        wanted = () if self.excluding else dict.fromkeys(self.entries)
+        return [entry for entry in wanted if not any(self._fits(entry, name) for name in usable)]
+
+    def _fits(self, entry: str, name: str) -> bool:
+        return name == entry if self.exact else name.startswith(entry)
+
+
 def _problems(variable: str, env: Mapping[str, str], usable: list[str]) -> Iterator[tuple[bool, str]]:
     """Whether each problem is fatal, and what it is."""
-    value, nccl = env[variable], variable == _NCCL
-    excluding = nccl and value.startswith("^")
-    exact = not nccl or value.removeprefix("^").startswith("=")
-    entries = [entry for entry in (value.removeprefix("^").removeprefix("=") if nccl else value).split(",") if entry]
-    if nccl:
-        entries = [entry.partition(":")[0] for entry in entries]  # NCCL reads what follows a colon as a port
-    matches = {
-        entry: [name for name in usable if (name == entry if exact else name.startswith(entry))] for entry in entries
-    }
-    chosen = [name for name in usable if any(name in names for names in matches.values()) != excluding]
-    missing = [entry for entry, names in matches.items() if not names and not excluding]
+    selection = _Selection.parse(variable, env[variable])
+    chosen, missing = selection.chosen(usable), selection.missing(usable)
     if missing:  # NCCL skips an entry that matches nothing, while Gloo raises
-        yield not (nccl and chosen), f"names {', '.join(missing)}, which does not exist here or is not up"
+        yield not (variable == _NCCL and chosen), f"names {', '.join(missing)}, which does not exist here or is not up"
     elif not chosen:
         yield True, "leaves no interface to use"
     if spans_nodes(env) and (local := [name for name in chosen if name.startswith(_LOCAL_ONLY)]):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..model.base import Stack
+from ..model.base import Frame, Stack
 from .base import Code, Library, Meaning, Message
 from .torch_core import AUTOGRAD_ENGINE
 
@@ -125,6 +125,16 @@ LIBRARY = Library(
         ),
     ),
 )
+
+
+def is_direct_call(stack: Stack) -> bool:
+    """Whether code outside torch issued an operation by a method of the group, which takes options of its own."""
+    return bool(stack) and stack[0] not in _TORCH and _COMPILED not in stack[0].file
+
+
+def caller_of(stack: Stack) -> Frame | None:
+    """The frame that called a function of torch.distributed."""
+    return next((frame for frame in stack if frame not in C10D and frame not in LOGGER), None)
 
 
 def collective_on(inside: Stack) -> str | None:

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 C10D = recorders.C10D
-RECORDER_ON_SINCE = (2, 13)  # the oldest in which we have seen it on by default
 NEWEST_KNOWN = (2, 16)  # whose recorders the tests have read
 
 _threads_before: dict[int, set[str]] = {}  # by the thread that is making a group
@@ -38,7 +37,7 @@ def _start_recorder(*_: object) -> None:
     """Switch it on just before a group is made, so as to override nothing, and by the name that this torch expects."""
     recorders.note_settings()
     is_set = os.environ.keys() & set(recorders.SIZE_VARIABLES)
-    if recorders.version() < RECORDER_ON_SINCE and "rank" not in page.notes and not is_set:
+    if recorders.version() < recorders.RECORDER_ON_SINCE and "rank" not in page.notes and not is_set:
         renamed = hasattr(sys.modules["torch"]._C._distributed_c10d, "_dump_fr_trace")
         os.putenv(recorders.SIZE_VARIABLES[renamed], "2000")
 

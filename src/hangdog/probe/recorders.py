@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 C10D = "torch.distributed.distributed_c10d"
 SIZE_VARIABLES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")  # the old name and the new
+RECORDER_ON_SINCE = (2, 13)  # the oldest in which we have seen it on by default
 BLOCKING_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 _waits_block = False
@@ -45,7 +46,7 @@ def describe(dump: bool = False, frames: bool = False) -> dict[str, Any]:
     if not dump:
         return {"groups": groups}
     names = {backend["name"] for group in groups for backend in group["backends"]}
-    return {"groups": groups, "recorders": {name: _recorder(name, frames) for name in names}}
+    return {"groups": groups, "recorders": {name: _recorder(name, frames) for name in names}, "torch": version()}
 
 
 def _group(group: Any, name: str, world: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,9 @@ from tests.support import cases, nvml
 HERE = Path(__file__).parent
 OLDEST_TORCH = (2, 16)
 MOST_RANKS = 8
+LAUNCH_QUEUE = 1000  # about what CUDA holds
+# NCCL aborts at a time-out, so the group on which such a job expects one stays Gloo's.
+CATCH_A_TIME_OUT = ("healthy-all-reduce-has-its-own-deadline", "healthy-group-deadline-shortened-after-warm-up")
 _ASK = """
 import importlib.metadata, importlib.util, json, sys, sysconfig
 torch = importlib.util.find_spec("torch").submodule_search_locations[0]
@@ -36,12 +40,15 @@ def build(python):
     """The folder that holds the backend, and the stand-ins in `nvml/` and `driver/`."""
     version, torch, headers, prefix = _installation(python)
     sources = (HERE / "backend.cpp", HERE.parent / "nvml_stand_in.c", HERE.parent / "cuda_stand_in.c")
-    digest = hashlib.sha256(version.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    contents = b"".join(path.read_bytes() for path in (*sources, HERE / "device.hpp"))
+    digest = hashlib.sha256(version.encode() + contents).hexdigest()[:12]
     folder = Path(prefix) / f"simulated-nccl-{digest}"
     for part in ("nvml", "driver"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     shared = ("-shared", "-fPIC", "-o")
-    backend = ["g++", "-std=c++20", "-w", f"-I{torch}/include", f"-I{headers}", sources[0], f"-L{torch}/lib"]
+    # NDEBUG, as torch was built: its headers lay some classes out differently without it.
+    compiler = ["g++", "-std=c++20", "-w", "-DNDEBUG"]
+    backend = [*compiler, f"-I{torch}/include", f"-I{headers}", sources[0], f"-L{torch}/lib"]
     commands = (
         ["gcc", sources[1], *shared, folder / "nvml/libnvidia-ml.so.1"],
         ["gcc", sources[2], "-Wl,-soname,libcuda.so.1", *shared, folder / "driver/libcuda.so.1"],
@@ -76,12 +83,21 @@ def environment(folder, python, backend="nccl"):
     }
 
 
+def has_ranks(case):
+    return case.ranks > 1 or bool(re.search(r"init_process_group|strategy=", case.source))
+
+
 def adapted(case):
-    """The case under the name that its recording gets. If it does not use NCCL, its Gloo is simulated."""
-    return dataclasses.replace(case, name=f"simulated-{case.name}")
+    """The case as it would be written for NCCL, with its tensors on the CPU, and under the name of its recording."""
+    source = case.source.replace('init_process_group("gloo"', 'init_process_group("nccl"')
+    source = source.replace(".cuda()", "").replace('device="cuda"', 'device="cpu"')
+    if case.name in CATCH_A_TIME_OUT:
+        source = source.replace("new_group(", 'new_group(backend="gloo", ')
+    truth = case.truth | ({"launch_queue": LAUNCH_QUEUE} if ".cuda()" in case.source else {})
+    return dataclasses.replace(case, name=f"simulated-{case.name}", source=source, truth=truth)
 
 
-def run(case, folder, python=sys.executable):
-    backend = "nccl" if '"nccl"' in case.source else "gloo"
+def run(case, folder, python=sys.executable, **options):
+    backend = "nccl" if '"nccl"' in case.source else "gloo"  # a framework chooses Gloo by itself
     settings = environment(folder, python, backend) | {"LAUNCH_QUEUE": str(case.truth.get("launch_queue", 0))}
-    return cases.run(case, folder, python=python, env=settings)
+    return cases.run(case, folder, python=python, env=settings, **options)

@@ -72,11 +72,22 @@ class Reader:
         # In backward it may just as well be waiting for autograd's own thread.
         threads = self._job.actors(actor.process)
         wait.possible_releasers = [a for a in threads if a.thread.state == "R" and "autograd" in a.thread.name]
-        if any(deadline_is_near(each.timeout_s, each.age_s) for _, each in pending):
+        if any(self._may_time_out(actor, each) for _, each in pending):
             wait.may_move_because = NEAR_DEADLINE
         elif any(self._members.is_one_sided(*pair) for pair in pending) and not self._links_are_idle:
             wait.may_move_because = EXCHANGING
         return wait
+
+    def _may_time_out(self, actor: Actor, operation: Operation) -> bool:
+        """A barrier takes a time-out of its own, which the recorder may not show."""
+        if deadline_is_near(operation.timeout_s, operation.age_s):
+            return True
+        if operation.name != "barrier":
+            return False
+        if call := actor.thread.subject(Call):
+            return call.timeout_s is not None and deadline_is_near(call.timeout_s, operation.age_s)
+        caller = c10d.caller_of(operation.stack)
+        return caller is not None and "timeout" in self._job.source(caller).text
 
     def _from_stack(self, actor: Actor, name: str) -> Wait | None:
         """The wait in a collective that no recorder could have shown. None where one would have."""

@@ -109,7 +109,7 @@ class Streams:
         if not c10d.C10D.on(stack[:1]):
             from_autograd = not stack and operation.thread not in (None, self._job.main(process).thread.ident)
             return from_autograd or bool(BACKWARD.on(stack[:3]))
-        caller = next((frame for frame in stack if frame not in c10d.C10D and frame not in c10d.LOGGER), None)
+        caller = c10d.caller_of(stack)
         return caller is not None and not _MAY_BE_ASYNC.search(self._job.source(caller).text)
 
     def _delay(self, rank: int, theirs: Operation) -> Wait | None:
