@@ -11,7 +11,7 @@ START_S = 60
 BAD_OPTION, READY = "bad option: ", "ready: "
 
 # The standard library comes before the job's own folders, which may hold a `random.py`.
-_SUPERVISOR = "import sys; sys.path[:] = sys.path[1:] + sys.argv[3:]; from hangdog.cli.beside import main; main()"
+_SUPERVISOR = "import sys; sys.path[:] = sys.path[1:] + sys.argv[4:]; from hangdog.cli.beside import main; main()"
 
 
 def is_watched() -> bool:
@@ -37,7 +37,7 @@ def _ask_for_supervisor(options: dict[str, str]) -> str:
     mode = "interactive" if in_cell or hasattr(sys, "ps1") or sys.flags.inspect else "batch"
     path = [os.path.dirname(os.path.dirname(os.path.abspath(__file__))), *filter(None, sys.path)]
     done = subprocess.run(
-        [sys.executable, "-c", _SUPERVISOR, str(os.getpid()), mode, *path],
+        [sys.executable, "-c", _SUPERVISOR, str(os.getpid()), mode, options.get("HANGDOG_DIR", ""), *path],
         env={**os.environ, **_place_in_group(), **options, "PYTHONINSPECT": "", "PYTHONSAFEPATH": ""},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

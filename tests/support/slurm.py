@@ -55,9 +55,9 @@ class Slurm:
 
 
 @contextlib.contextmanager
-def two_node_slurm(folder):
+def two_node_slurm(folder, more_configuration=""):
     require("munged", "slurmctld", "slurmd", "srun")
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder) + more_configuration)
     (key := folder / "munge.key").write_bytes(os.urandom(128))
     key.chmod(0o600)
     with Network(1) as network, contextlib.ExitStack() as daemons:

@@ -14,7 +14,7 @@ COMMANDS = {
     "attach": "diagnose a job that is already running",
     "explain": "diagnose from logs, dumps or a stored incident",
     "doctor": "check this machine before a job starts",
-    "status": "show whether a watched job is alive",
+    "status": "show whether a watched job is alive, or what a folder of runs has lost",
     "causes": "describe the causes that hangdog can name",
     "demo": "run a job that really hangs, and show the verdict",
 }

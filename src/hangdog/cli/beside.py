@@ -14,7 +14,7 @@ def main() -> None:
     if os.fork():  # so that we are no child of the job, which may wait for all its children
         os._exit(0)
     try:
-        options = read_options({})
+        options = read_options({"dir": sys.argv[3] or None})
         if options.on_hang == "restart" or options.remedies or options.requeue:
             raise UsageError("restarting, requeueing, healing and rescuing need `hangdog run`")
     except UsageError as error:

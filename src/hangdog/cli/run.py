@@ -80,7 +80,7 @@ def read_options(given: dict[str, Any]) -> Options:
                 values[field] = read(given[field] if flagged else os.environ[variable])
         except UsageError as error:
             raise UsageError(f"{'--' + option if flagged else variable}: {error}") from None
-    options = Options(**values)
+    options = Options(**values, dir_is_shared=given.get("dir") is None)
     if options.nodes == 0:
         raise UsageError("--nodes: a job has at least 1")
     if options.requeue and options.on_hang == "report":

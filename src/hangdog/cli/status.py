@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -19,13 +20,15 @@ from ..diagnose import every_stack
 from ..model.base import UsageError
 from ..model.nodes import name_nodes
 from ..model.report import SCHEMA, Report
+from ..report import runs as runs_view
 from ..report import status as view
 from ..report import terminal
 from ..report.console import styled
 from ..report.text import printable
 from ..supervise.folder import RUNS
+from ..supervise.runs import holds_other_runs, survey
 
-READ_S = 60.0
+READ_S, SURVEY_S = 60.0, 600.0
 WATCH_S = 2.0
 NODES_PER_S = 200  # a large job is read less often
 
@@ -42,7 +45,8 @@ class _Run:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", nargs="?", type=Path, metavar="DIR", help=f"default: the newest folder in ./{RUNS}")
+    what = f"a run folder, or a folder of runs to sum up (default: $HANGDOG_DIR, or the newest run in ./{RUNS})"
+    parser.add_argument("dir", nargs="?", type=Path, metavar="DIR", help=what)
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, one document a line")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--watch", action="store_true", help="keep it up to date until the job ends")
@@ -51,30 +55,57 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     try:
-        run = within(READ_S, lambda: _read(args.dir or _newest()))
+        folder = args.dir or within(READ_S, _default_folder)
+        if not within(READ_S, (folder / "status").is_dir):
+            return _print_runs(folder, args)
+        run = within(READ_S, _read, folder)
         if args.stacks:
             return _print_stacks(run, args.json)
-        console = Console()
-        redraws = args.watch and not args.json and console.is_terminal
-        with Live(console=console, auto_refresh=False) if redraws else contextlib.nullcontext() as live:
-            while True:
-                if live:
-                    live.update(_screen(run), refresh=True)
-                elif args.json:
-                    print(msgspec.json.encode(_document(run)).decode(), flush=True)
-                else:
-                    console.print(_screen(run))
-                if not (args.watch and run.is_alive):
-                    return 0
-                time.sleep(WATCH_S + sum(len(roll.statuses) for roll in run.rolls) / NODES_PER_S)
-                run = within(READ_S, _read, run.folder)
+        if not args.watch and within(READ_S, holds_other_runs, folder):
+            return _print_runs(folder, args, run)
+        return _follow(run, args)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or args.dir or RUNS}: {error.strerror or error}") from error
 
 
-def _newest() -> Path:
+def _follow(run: _Run, args: argparse.Namespace) -> int:
+    console = Console()
+    redraws = args.watch and not args.json and console.is_terminal
+    with Live(console=console, auto_refresh=False) if redraws else contextlib.nullcontext() as live:
+        while True:
+            if live:
+                live.update(_screen(run), refresh=True)
+            elif args.json:
+                print(msgspec.json.encode(_document(run)).decode(), flush=True)
+            else:
+                console.print(_screen(run))
+            if not (args.watch and run.is_alive):
+                return 0
+            time.sleep(WATCH_S + sum(len(roll.statuses) for roll in run.rolls) / NODES_PER_S)
+            run = within(READ_S, _read, run.folder)
+
+
+def _print_runs(folder: Path, args: argparse.Namespace, own: _Run | None = None) -> int:
+    """`own` is the run of the first job that had the folder as its HANGDOG_DIR."""
+    within(READ_S, os.listdir, folder)
+    overview = within(SURVEY_S, survey, folder)
+    if not overview.runs and not overview.damaged:
+        raise UsageError(f"{folder} is not a run folder, and has none in it")
+    if args.watch or args.stacks:
+        raise UsageError(f"{folder} is a folder of runs: name one of them for --watch or --stacks")
+    if args.json:
+        head = _document(own) if own else {"schema": SCHEMA, "dir": printable(str(folder))}
+        print(msgspec.json.encode(head | msgspec.structs.asdict(overview)).decode())
+    else:
+        Console().print(*([_screen(own), ""] if own else []), runs_view.render(overview, str(folder)))
+    return 0
+
+
+def _default_folder() -> Path:
+    if shared := os.environ.get("HANGDOG_DIR"):
+        return Path(shared)
     runs = list(RUNS.glob("*/status"))
     if not runs:
         raise UsageError(f"there is no run in ./{RUNS}: name the folder that `hangdog run` was given with --dir")
@@ -82,9 +113,6 @@ def _newest() -> Path:
 
 
 def _read(folder: Path) -> _Run:
-    if not (folder / "status").is_dir():
-        folder.stat()
-        raise UsageError(f"{folder} is not a run folder: it has no status folder in it")
     incidents = []
     for incident in incidents_in(folder):
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # it is still being written
@@ -108,7 +136,7 @@ def _absent(roll: Roll) -> int:
     return roll.statuses[0].nodes - len(roll.statuses) if roll.statuses else 0
 
 
-def _document(run: _Run) -> object:
+def _document(run: _Run) -> dict[str, object]:
     nodes = [
         msgspec.to_builtins(status) | {"reporting": status.node not in roll.silent}
         for roll in run.rolls

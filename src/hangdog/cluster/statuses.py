@@ -1,10 +1,12 @@
 """The status files of a run folder, and which of their supervisors have stopped writing."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +36,7 @@ def status_file(run_folder: Path, identity: NodeIdentity) -> Path:
     return run_folder / "status" / f"{file_stem(identity.node, identity.launch)}.json"
 
 
+@functools.cache
 def this_machine() -> str:
     try:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -44,12 +47,19 @@ def this_machine() -> str:
 def read_rolls(run_folder: Path) -> list[Roll]:
     """Of each launch that is still running or, if none is, of the last."""
     folder = run_folder / "status"
-    now, machine = _file_system_time(run_folder), this_machine()
-    launches: dict[str, list[tuple[float, Status]]] = defaultdict(list)
+    now, found = file_system_time(run_folder), []
     for name in listing(folder):
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), (folder / name).open("rb") as file:
-            status = msgspec.json.decode(file.read(), type=Status)
-            launches[status.launch].append((now - os.fstat(file.fileno()).st_mtime, status))
+            found.append((now - os.fstat(file.fileno()).st_mtime, msgspec.json.decode(file.read(), type=Status)))
+    return rolls_of(found)
+
+
+def rolls_of(statuses: Iterable[tuple[float, Status]]) -> list[Roll]:
+    """As `read_rolls`, from each status with its age in seconds."""
+    machine = this_machine()
+    launches: dict[str, list[tuple[float, Status]]] = defaultdict(list)
+    for age_s, status in statuses:
+        launches[status.launch].append((age_s, status))
     rolls = []
     for aged in sorted(launches.values(), key=lambda aged: min(age_s for age_s, _ in aged)):
         aged.sort(key=lambda pair: pair[0])
@@ -59,7 +69,7 @@ def read_rolls(run_folder: Path) -> list[Roll]:
     return [roll for roll in rolls if roll.alive] or rolls[:1]
 
 
-def _file_system_time(folder: Path) -> float:
+def file_system_time(folder: Path) -> float:
     """Ages are taken on the clock that stamps the files, which on NFS is the server's."""
     try:
         with tempfile.TemporaryFile(dir=folder, prefix=".") as file:

@@ -4,7 +4,7 @@ from ..model.events import NcclTrouble
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Finding, MergedStack, Report, Verdict
-from . import motion, overview, work
+from . import extent, motion, overview, work
 from .context import in_context
 from .job import Actor, JobIndex
 from .log_state import Ending, rewind
@@ -33,6 +33,7 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     elif job.roots:
         _judge_a_look(scene, report, two_looks)
     report.faulty_nodes = _faulty_nodes(job, report)
+    extent.describe(job, report)
     return report
 
 

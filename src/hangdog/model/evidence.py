@@ -59,6 +59,7 @@ class Evidence(Record, omit_defaults=False):
     exit_status: int | None = None  # set once the job has ended; negative for a signal
     edition: int = EDITION
     timed_out: bool = False  # a collective's time-out has passed, and the first snapshot is from before that
+    job: str = ""  # as in `Report`
 
     @property
     def has_clock(self) -> bool:

@@ -124,6 +124,12 @@ class Report(msgspec.Struct):
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first
     blind: str = ""  # the first of `unseen`, where that is a whole part of the job or its progress; it is told first
+    time: float | None = None  # of the last look, in seconds since the epoch; a log has none
+    job: str = ""  # of an incident: the scheduler's name for the job, or else its run folder's
+    rank_count: int | None = None
+    gpu_count: int | None = None  # that the job's processes were seen to use
+    abort_in_s: float | None = None  # until the time-out of a pending collective
+    unsaved_s: float | None = None  # of training since the job's own last checkpoint, or its start
     ended_by: EndedBy | None = None  # from a log; None where the job died, or the log does not say
     ending: str = ""  # the same as a sentence, with whether the job was still moving then
     checkpoint_step: int | None = None  # the last at which this attempt was seen to save its weights itself

@@ -34,6 +34,7 @@ class Status(msgspec.Struct):
     machine: str = ""  # where `pid` means something: a boot and a pid namespace
     likely_hung: bool = False  # of the state `stalled`, as in a report
     has_way_out: bool = False  # likewise
+    outages: list[tuple[float, float | None]] = []  # from the last progress before an incident to the first after
 
     @property
     def is_final(self) -> bool:

@@ -35,7 +35,7 @@ _WORST_FIRST = (
     "running",
     "finished",
 )
-_STYLES = {
+STATE_STYLES = {
     **STYLES,
     "killed": "bold red",
     SILENT: "bold yellow",
@@ -59,7 +59,7 @@ def render(
     statuses: Sequence[Status], silent: Collection[str], incidents: Sequence[tuple[Path, Report]]
 ) -> RenderableType:
     """`silent` names the nodes that have stopped reporting. `incidents` are folders and their reports, oldest first."""
-    states = [SILENT if status.node in silent else _state(status) for status in statuses]
+    states = [_state(status, silent) for status in statuses]
     parts: list[RenderableType] = [_headline(statuses, states)]
     if any(status.ranks for status in statuses):
         parts += ["", *_ranks(statuses, states)]
@@ -68,7 +68,13 @@ def render(
     return Group(*parts)
 
 
-def _state(status: Status) -> str:
+def worst_state(statuses: Sequence[Status], silent: Collection[str]) -> str:
+    return min((_state(status, silent) for status in statuses), key=_WORST_FIRST.index, default="unknown")
+
+
+def _state(status: Status, silent: Collection[str]) -> str:
+    if status.node in silent:
+        return SILENT
     return LIKELY_HUNG if status.likely_hung else WAY_OUT if status.has_way_out else status.state
 
 
@@ -86,7 +92,7 @@ def _headline(statuses: Sequence[Status], states: Sequence[str]) -> Text:
     if codes := [status.exit_status for status in worst if status.exit_status is not None]:
         facts.append(f"exit status {max(codes, key=abs)}")
     share = f" on {words.count(len(worst), 'node')}" if len(worst) < len(statuses) else ""
-    return styled(f"hangdog: {state}{share}", _STYLES.get(state, "bold")) + styled("  " + ", ".join(facts))
+    return styled(f"hangdog: {state}{share}", STATE_STYLES.get(state, "bold")) + styled("  " + ", ".join(facts))
 
 
 def _ranks(statuses: Sequence[Status], states: Sequence[str]) -> Iterator[RenderableType]:

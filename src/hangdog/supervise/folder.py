@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,9 @@ from ..model.evidence import Evidence
 from ..model.packing import pack
 from ..model.report import Report
 from ..report import json
+from ..report.text import printable
+from .options import Options
+from .sharing import folder_within
 
 RUNS = Path("hangdog-runs")
 WRITE_S, SLOWEST_BYTES_PER_S = 10.0, 20e6
@@ -25,28 +29,31 @@ MOST_UNPACKED = 256  # processes: evidence of more is stored with each stack wri
 FIRST_KEPT, MOST_INCIDENTS, MOST_BYTES = 5, 100, 200 << 20
 
 
-def open_run_folder(given: Path | None, job: str) -> tuple["RunFolder", str]:
+def open_run_folder(options: Options, job: str, command: Sequence[str]) -> tuple["RunFolder", str]:
     """The folder, and a line for the user if it is not where they would look.
 
     The default is named after the scheduler's job, so that all its nodes meet in it. Where the working directory
     cannot be written, the home folder comes first, since nodes often share it.
     """
-    name = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    name, given = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}", options.dir
     try:
-        return RunFolder(given or RUNS / name), ""
+        if given and options.dir_is_shared:
+            own = within(WRITE_S, folder_within, given, name, command, options.rescue)
+            return RunFolder(own, job), ""
+        return RunFolder(given or RUNS / name, job), ""
     except OSError as error:
         problem = f"cannot write to {given or RUNS / name}: {error.strerror or error}"
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     for place in () if given else (state / RUNS / name, None, "/dev/shm"):
         with contextlib.suppress(OSError):
             path = place if isinstance(place, Path) else Path(tempfile.mkdtemp(prefix=f"hangdog-{name}-", dir=place))
-            return RunFolder(path), f"{problem}; the run folder is {path}"
+            return RunFolder(path, job), f"{problem}; the run folder is {path}"
     raise UsageError(f"{problem}; name another with --dir")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, job: str = "") -> None:
+        self.path, self._job = path, job or printable(path.resolve().name)
         within(WRITE_S, self._create)
 
     def _create(self) -> None:
@@ -65,6 +72,7 @@ class RunFolder:
         write_atomically(path, ",".join(sorted({*known, *hosts})).encode() + b"\n")
 
     def open_incident(self, evidence: Evidence) -> Path:
+        evidence.job = self._job
         large = any(len(snapshot.processes) > MOST_UNPACKED for snapshot in evidence.snapshots)
         data = pack(evidence) if large else msgspec.json.encode(evidence)
         return within(WRITE_S + len(data) / SLOWEST_BYTES_PER_S, self._open_incident, data)
@@ -94,6 +102,7 @@ class RunFolder:
         """report.json comes last, and is written even if a page could not be."""
         from ..report import html, markdown
 
+        report.job = self._job
         try:
             if report.faulty_nodes:
                 within(WRITE_S, self._add_faulty_nodes, report.faulty_nodes)

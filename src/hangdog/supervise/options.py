@@ -11,6 +11,7 @@ MAX_RESTARTS = 3
 @dataclass(frozen=True)
 class Options:
     dir: Path | None = None
+    dir_is_shared: bool = False  # it came from the environment, which other jobs may have too
     stall_after_s: float | None = None
     give_up_after_s: float | None = None
     on_hang: OnHang = "report"

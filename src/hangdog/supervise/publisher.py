@@ -19,6 +19,7 @@ from .folder import RunFolder
 INTERVAL_S = 30.0
 LAST_WRITE_S = 2.0
 MOST_WARNINGS = 20
+MOST_OUTAGES = 100
 
 
 class Publisher:
@@ -30,6 +31,7 @@ class Publisher:
         self._metrics = metrics
         self._changed = threading.Event()
         self._closing = False
+        self._progressed = time.time()
         self._grade = Grade.NONE
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
@@ -42,11 +44,24 @@ class Publisher:
         before, self._grade = (self.status.state, self._grade), grade
         self.status.likely_hung = grade in (Grade.LIKELY, Grade.LIKELY_OVERDUE)
         self.status.has_way_out = grade is Grade.WAY_OUT
+        self._note_outage(state, quiet_s)
         self.status.state, self.status.quiet_s = state, quiet_s
         if ranks:
             self.status.ranks = ranks
         if (state, grade) != before:
             self._changed.set()
+
+    def _note_outage(self, state: State, quiet_s: float) -> None:
+        """One that is still open lasts until the status was written."""
+        outages, now = self.status.outages, time.time()
+        is_open = bool(outages) and outages[-1][1] is None
+        if state in ("stalled", "hung", "restarting") and not is_open:
+            began = self._progressed if state == "restarting" else now - quiet_s
+            self.status.outages = [*outages, (began, None)][-MOST_OUTAGES:]
+        elif state == "running":
+            self._progressed = now - quiet_s
+            if is_open:
+                self.status.outages = [*outages[:-1], (outages[-1][0], self._progressed)]
 
     def warn(self, text: str) -> None:
         self.status.warnings = [*self.status.warnings, text][-MOST_WARNINGS:]

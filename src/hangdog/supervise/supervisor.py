@@ -49,7 +49,7 @@ class Supervisor:
         self._options, self._job, self._open_node = options, job, open_node
         self._life = Lifecycle(job, clock or Clock(job))
         self._identity = identity = identify(os.environ, job.command, socket.gethostname(), options.nodes)
-        self._folder, elsewhere = open_run_folder(options.dir, identity.job)
+        self._folder, elsewhere = open_run_folder(options, identity.job, job.command)
         path = self._folder.path
         self._messenger = Messenger(options.notify, path.resolve().name)
         self._own_log = OwnLog(path, identity.node, options.notify, self._messenger.say_once)

@@ -1,0 +1,52 @@
+"""Past and present runs in brief, and their sums: the source of `hangdog status` on a folder of runs."""
+
+import msgspec
+
+
+class Episode(msgspec.Struct):
+    """One hang, stall or crash. Where its verdict changed, this has the last."""
+
+    path: str  # of that incident
+    time: float
+    verdict: str
+    cause: str
+    line: str  # `file:line`; empty where the finding has none
+    nodes: list[str]  # of the culprits
+    lost_s: float
+    saved_s: float
+    gpus: int
+
+
+class Run(msgspec.Struct):
+    dir: str
+    state: str  # its worst node's; or `not reporting`, or `unknown` where no node has reported
+    time: float  # of its last sign of life
+    ranks: int
+    episodes: list[Episode]
+    lost_s: float
+    saved_s: float
+
+
+class Tally(msgspec.Struct):
+    """The episodes that have a cause, a line or a node in common."""
+
+    name: str
+    incidents: int
+    runs: int
+    lost_s: float
+    saved_s: float
+    gpu_hours_lost: float
+
+
+class Damaged(msgspec.Struct):
+    dir: str
+    reason: str
+
+
+class Overview(msgspec.Struct):
+    runs: list[Run]  # the newest first
+    damaged: list[Damaged]
+    total: Tally
+    by_cause: list[Tally]  # each of these has the costliest first
+    by_line: list[Tally]
+    by_node: list[Tally]
