@@ -223,5 +223,6 @@ def test_neither_secrets_nor_the_values_of_variables_are_stored(tmp_path):
 def test_the_last_line_after_a_kill_says_why(tmp_path):
     with watched(tmp_path, DEADLOCK, "--on-hang", "kill") as job:
         assert job.wait() == 124
-        last = job.stderr.splitlines()[-1]
-    assert "ended the job, which was hung [lock-cycle]" in last and last.endswith("incidents/1/report.html")
+        verdict, summary, fix, more = job.stderr.splitlines()[-4:]
+    assert verdict == "hangdog: ended the job, which was hung [lock-cycle]"
+    assert "holds itself" in summary and fix.startswith("fix: release") and more.endswith("incidents/1/report.html")

@@ -11,7 +11,7 @@ from tests.support import network
 OFFLINE = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "offline")
 
 _MODULES = {"ray[train]": "ray", "hydra-submitit-launcher": "submitit"}
-_OPTIONAL = {"ray", "jax", "optax", "mpi4py", "uv", "submitit"}
+_OPTIONAL = {"ray", "jax", "optax", "mpi4py", "uv", "submitit", "datasets", "decord", "loguru"}
 
 
 def require(*needs, offline=False):

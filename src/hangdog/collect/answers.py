@@ -93,7 +93,7 @@ def _apply_inspection(view: KernelView, inspection: Message, group_keys: dict[st
         thread.subjects = msgspec.convert(told["subjects"], tuple[AnySubject, ...])
         thread.tasks = msgspec.convert(told["tasks"], tuple[Stack, ...])
         thread.holds = tuple(
-            Hold(hold["id"], Frame(*hold["frame"]), view.memory.semaphore_at(hold["handle"] or 0))
+            Hold(hold["id"], Frame(*hold["frame"]), view.memory.semaphore_at(hold["handle"] or 0), hold["guessed"])
             for hold in told["holds"]
         )
 

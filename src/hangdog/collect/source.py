@@ -12,18 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..deadline import each_within
+from ..libraries import is_users
 from ..model.base import Frame, Source
-from .secrets import HIDDEN, scrub_source
+from .excerpts import Excerpt
+from .lock_sites import LockSite
 from .syntax import RANK, Function, own_nodes
 
 LARGEST_FILE = 2_000_000
-LONGEST_LINE = 160
 MOST_LINES_KEPT = 5000
 DEADLINE_S = 3
 # Their waits are known by their stacks, and their files are slow to parse.
 _NOT_PARSED = ("-packages/torch/", "-packages/ray/", "-packages/jax/")
-
-_BLOCKING = {"acquire", "__enter__", "get", "wait"}
 
 
 @dataclass
@@ -64,7 +63,7 @@ class SourceReader:
         if not (parsed := self.parse(file)):
             return {}
         tree, lines = parsed
-        return {number: _describe(tree, number, lines[number - 1]) for number in numbers if 0 < number <= len(lines)}
+        return {number: _describe(tree, lines, number, file) for number in numbers if 0 < number <= len(lines)}
 
     def parse(self, file: str) -> tuple[ast.Module, list[str]] | None:
         """A file's syntax and lines. It has no deadline of its own."""
@@ -88,65 +87,23 @@ class SourceReader:
             return stream.read()
 
 
-def _describe(tree: ast.Module, number: int, text: str) -> Line:
+def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Line:
     """What the file's syntax says about one of its lines."""
     statements = list(_statements_around(tree, number))
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
-    owner = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
-    in_function, statement = statements[scope:], statements[-1]
-    within = _entered_contexts(in_function, number)
+    in_function, locks = statements[scope:], LockSite(statements, number)
     loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
+    excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
     source = Source(
-        text=scrub_source(_from_outside_strings(statement, number, text).strip())[:LONGEST_LINE],
+        text=excerpt.line,
         rank_condition=_rank_condition(tree, in_function, number),
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
-        within=_spelled(within, owner),
-        target=next(iter(_spelled(_waited_on(statement), owner)), None),
+        within=locks.within,
+        target=locks.target,
+        statement=excerpt.whole_statement(),
+        around=excerpt.lines_around() if is_users(file) else (),
     )
-    return Line(source, _site(statement, within, owner))
-
-
-def _site(statement: ast.AST, within: list[ast.expr], owner: str) -> dict[str, Any]:
-    """The paths that `probe.subjects` looks up: of what the line is within, is entering, and calls."""
-    site: dict[str, Any] = {
-        "within": [_path(expression, owner) for expression in within],
-        "calls": [path for callee in _callees(statement) if (path := _path(callee, owner))],
-    }
-    if isinstance(statement, ast.With):
-        site["entering"] = [_path(item.context_expr, owner) for item in statement.items]
-        site["header"] = (statement.lineno, statement.body[0].lineno - 1)
-    return site
-
-
-def _entered_contexts(statements: list[ast.AST], number: int) -> list[ast.expr]:
-    """The expressions of those `with` statements whose body the line is in."""
-    withs = [node for node in statements if isinstance(node, ast.With | ast.AsyncWith)]
-    return [item.context_expr for node in withs if number >= node.body[0].lineno > node.lineno for item in node.items]
-
-
-def _callees(statement: ast.AST) -> list[ast.expr]:
-    return [node.func for node in own_nodes(statement) if isinstance(node, ast.Call)]
-
-
-def _waited_on(statement: ast.AST) -> list[ast.expr]:
-    """What the statement enters, or calls a blocking method on."""
-    entered = [item.context_expr for item in statement.items] if isinstance(statement, ast.With) else []
-    methods = [callee for callee in _callees(statement) if isinstance(callee, ast.Attribute)]
-    return entered + [method.value for method in methods if method.attr in _BLOCKING]
-
-
-def _spelled(expressions: list[ast.expr], owner: str) -> tuple[str, ...]:
-    """The text of those expressions that are paths."""
-    return tuple(scrub_source(ast.unparse(expression)) for expression in expressions if _path(expression, owner))
-
-
-def _from_outside_strings(statement: ast.AST, number: int, text: str) -> str:
-    """The line, with any start hidden that lies inside a string from an earlier line."""
-    for node in own_nodes(statement):
-        if isinstance(node, ast.Constant | ast.JoinedStr) and node.lineno < number <= (node.end_lineno or 0):
-            rest = text.encode()[node.end_col_offset :].decode() if number == node.end_lineno else ""
-            return f'"{HIDDEN}"{rest}'
-    return text
+    return Line(source, locks.for_probe())
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
@@ -156,23 +113,6 @@ def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):
             yield from _statements_around(child, number)
             return
-
-
-def _path(node: ast.expr, owner: str) -> list[Any] | None:
-    """An expression in the form of `probe.objects.resolve`; None if looking it up would run code.
-
-    `owner` is the class that it stands in, whose name Python adds to a private attribute's.
-    """
-    if isinstance(node, ast.Name):
-        return [node.id]
-    if not isinstance(node, ast.Attribute | ast.Subscript) or not (head := _path(node.value, owner)):
-        return None
-    if isinstance(node, ast.Attribute):
-        private = node.attr.startswith("__") and not node.attr.endswith("__")
-        return [*head, (".", f"_{owner.lstrip('_')}{node.attr}" if private else node.attr)]
-    if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, int | str):
-        return [*head, ("[", node.slice.value)]
-    return [*head, ("[name", node.slice.id)] if isinstance(node.slice, ast.Name) else None
 
 
 def _rank_condition(tree: ast.Module, statements: list[ast.AST], number: int) -> int | None:

@@ -205,5 +205,5 @@ def _lifetime(process: Process) -> float:
 
 
 def is_forked(process: Process) -> bool:
-    main = process.main
-    return process.fork is not None or bool(main and cpython.FORK.on(main.stack))
+    stack = process.main.stack if process.main else ()
+    return process.fork is not None or bool(cpython.FORK.on(stack) and cpython.is_multiprocessing(stack))

@@ -1,7 +1,9 @@
 """How threads, processes, lines and failures are named in a report."""
 
+import re
 import signal
 from collections.abc import Iterable
+from itertools import accumulate
 
 from ..libraries import is_users, users
 from ..libraries.torch_data import is_loader_worker
@@ -16,6 +18,8 @@ from .job import Actor, JobIndex
 from .proof.graph import Wait
 
 MOST_LOCATIONS = 6
+
+_STRING = re.compile(r"""(["']).*?\1""")
 
 
 def process_name(job: JobIndex, process: Process) -> str:
@@ -93,7 +97,15 @@ def at(stack: Stack) -> str:
 
 
 def location(job: JobIndex, frame: Frame, note: str = "") -> Location:
-    return Location(frame.file, frame.line, frame.function, job.source(frame).text, note)
+    source = job.source(frame)
+    return Location(frame.file, frame.line, frame.function, source.statement or _as_a_part(source.text), note)
+
+
+def _as_a_part(line: str) -> str:
+    """A line whose statement is not known, as in a traceback, with dots where it plainly goes on."""
+    depths = list(accumulate((char in "([{") - (char in ")]}") for char in _STRING.sub("", line))) or [0]
+    lowest = min(0, *depths)
+    return "... " * (lowest < 0 or line.startswith(".")) + line + " ..." * (depths[-1] > lowest)
 
 
 def place(job: JobIndex, stack: Stack, note: str = "", depth: int = 1) -> list[Location]:

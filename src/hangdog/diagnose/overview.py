@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from .. import libraries
-from ..libraries import users
+from ..libraries import cpython, users
 from ..model.base import Stack
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
@@ -39,7 +39,8 @@ def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Posi
     alike: dict[object, list[Actor]] = defaultdict(list)
     for root in job.roots:
         wait, rank = graph.waits[root], root.process.rank
-        alike[root if rank is None else (_activity(wait), call_site(root, wait), rank in blamed)].append(root)
+        site = cpython.since_its_start(call_site(root, wait))
+        alike[root if rank is None else (_activity(wait), site, rank in blamed)].append(root)
     groups = sorted(alike.values(), key=lambda each: (each[0].process.rank not in blamed, _count(each)))
     found = _departed(job, blamed)
     found += [_position(job, graph, actors, actors[0].process.rank in blamed) for actors in groups[:MOST_POSITIONS]]
@@ -71,13 +72,14 @@ def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -
     wait = graph.waits[first]
     stack = call_site(first, wait)
     ranks = sorted(rank for each in actors if each.is_main for rank in each.process.ranks)
-    frame, call = next(iter(users(stack) or stack), None), libraries.call_on(stack)
+    own = cpython.since_its_start(stack)
+    frame, call = next(iter(users(own) or (own if first in job.roots else ())), None), libraries.call_on(stack)
     return Position(
         who=name_ranks(ranks) if ranks else thread_name(job, first),
         doing=_activity(wait),
         ranks=ranks,
         location=location(job, frame) if frame else None,
-        phase=libraries.phase_of(first.process, stack) if first.is_main else None,
+        phase=libraries.phase_of(first.process, own) if first.is_main else None,
         call=call.name if call else None,
         culprit=culprit,
     )
@@ -136,8 +138,8 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         notes.append(f"The view is partial: {job.now.absent_nodes} of the job's nodes never reported.")
     involved = {id(node.process): node.process for node in graph.waits if isinstance(node, Actor)}.values()
     reasons = {
-        "absent": "No probe reported from {}, so its progress, exceptions and lock holders were not seen.",
-        "silent": "The probe in {} did not answer, so its other threads and lock holders were not seen.",
+        "absent": "No probe reported from {}, so progress, exceptions and lock holders there were not seen.",
+        "silent": "The probe in {} did not answer, so other threads and lock holders there were not seen.",
     }
     for state, reason in reasons.items() if not job.evidence.is_partial else ():
         if lacking := [process for process in involved if process.probe == state and not process.blind_spot]:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from ..model.base import Stack
 from ..model.threads import SignalKind
 from .base import Code, Library, Meaning, Message, Role
+from .paths import is_standard, module_path
 
 THREADING = Code("threading.py")
 CONDITION_WAIT = Code("threading.py", "wait")
@@ -29,6 +30,8 @@ FORK_SERVER = Code("multiprocessing/forkserver.py", "main")
 PROCESS_POOL = Code("multiprocessing/pool.py")
 POOL_WORKER = Code("multiprocessing/pool.py", "worker")
 PROCESS_JOIN = Code("multiprocessing/process.py", "join")
+SERVER_LOOP = Code("socketserver.py", "serve_forever")
+MANAGER_SERVER = Code("multiprocessing/managers.py", "serve_forever")
 MANAGER_LOCK = Code("multiprocessing/managers.py", "acquire", "__enter__")
 QUEUE_FLUSH = Code("multiprocessing/queues.py", "_finalize_join")
 PROCESS_QUEUE = Code("multiprocessing/queues.py")
@@ -36,6 +39,7 @@ PROCESS_QUEUE_GET = Code("multiprocessing/queues.py", "get")
 QUEUE_FEEDER = Code("multiprocessing/queues.py", "_feed")
 PROCESS_LOCKS = Code("multiprocessing/synchronize.py")
 CONNECTION = Code("multiprocessing/connection.py")
+UNPICKLES = Code("multiprocessing/connection.py", "recv")
 READS_BODY = "self._recv(size)"  # the source of the line that reads a message, once its length has come
 RESOURCE_SHARER = Code("multiprocessing/resource_sharer.py")
 
@@ -44,12 +48,29 @@ STARTED_BY_MULTIPROCESSING = re.compile(r"from multiprocessing\.(spawn|forkserve
 BREAKPOINT_FIX = "remove the breakpoint; `PYTHONBREAKPOINT=0` turns off `breakpoint()` for a whole job."
 POOL_FIX = "`multiprocessing.Pool` loses the task of a dead worker; `ProcessPoolExecutor` raises instead."
 
+_MULTIPROCESSING = Code("multiprocessing/")
 _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py"))
 
 
 def is_multiprocessing(stack: Stack) -> bool:
     """Whether this is the main thread of a process that the multiprocessing module started."""
     return PROCESS_START.on(stack) is not None
+
+
+def since_its_start(stack: Stack) -> Stack:
+    """A stack without its parent's frames, which a forked child has below its own and never returns to."""
+    start = PROCESS_START.on(stack)
+    return stack[: stack.index(start)] if start else stack
+
+
+def is_only_standard(stack: Stack) -> bool:
+    """Whether a thread runs nothing but the standard library, and so has no task of anyone's in hand."""
+    return all(is_standard(module_path(frame.file)) for frame in stack)
+
+
+def is_in_fork_hook(stack: Stack) -> bool:
+    """Whether a fork that multiprocessing has begun is running a function of `os.register_at_fork`."""
+    return any(outer in FORK and inner not in _MULTIPROCESSING for inner, outer in pairwise(since_its_start(stack)))
 
 
 def built_on_condition(stack: Stack) -> SignalKind:

@@ -8,6 +8,7 @@ GENERATED = "torch/_inductor/<generated>.py"
 
 # Greedy, so that the innermost root wins: a virtual environment may lie inside anything.
 _INSTALLED = re.compile(r"(?:.*/)?(?:(?:site|dist)-packages|(?P<standard>lib(?:64)?/python\d[^/]*))/(?P<inside>.+)")
+_COPIES = re.compile(r"^(?:multiprocess|billiard)/")  # of `multiprocessing`, with the same files and functions
 _FROZEN = re.compile(r"<frozen ([\w.]+)>")
 _COMPILED = re.compile(r"/torchinductor_[^/]*/\w\w/\w+\.py$|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")
 
@@ -18,7 +19,8 @@ def installed_path(file: str) -> str | None:
     if frozen := _FROZEN.fullmatch(file):
         return frozen[1].replace(".", "/") + ".py"
     if found := _INSTALLED.fullmatch(file):
-        return None if found["standard"] and not is_standard(found["inside"]) else found["inside"]
+        inside = _COPIES.sub("multiprocessing/", found["inside"])
+        return None if found["standard"] and not is_standard(inside) else inside
     return GENERATED if _COMPILED.search(file) else None
 
 

@@ -42,6 +42,8 @@ class Source(Record):
     branch: Branch | None = None  # that begins on this line
     fed_by: tuple[int, ...] = ()  # the lines of the branches that decide whether something is set that it reads
     sets_up: str = ""  # the name by which it asks for a framework's feature, such as `EarlyStopping`
+    statement: str = ""  # the whole of it on one line, where it has several
+    around: tuple[tuple[int, str], ...] = ()  # in the job's own files: the lines near it, with their numbers
 
 
 class UsageError(Exception):

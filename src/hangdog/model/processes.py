@@ -11,6 +11,8 @@ from .threads import PastThread, Reach, Thread
 
 ErrorKind = Literal["uncaught", "handling", "thread", "future", "feeder", "loader", "logged"]
 
+_EVALUATES = re.compile(r"(?i)(?:^|_)(?:eval|val(?:id|$|_))")  # in the name of a function
+
 
 class Error(Record):
     """An exception. `handling`: a thread is still in its handler. `loader`: it came out of a DataLoader."""
@@ -82,7 +84,14 @@ class Progress(Record):
         latest = self.loaders[-1] if self.loaders else None
         if self.phase or not latest or latest.state != "active" or not self.steps:
             return self.phase
-        return "training" if latest.training else "validation"
+        return "training" if latest.training else "validation" if self._only_evaluates(latest) else None
+
+    def _only_evaluates(self, loader: Loader) -> bool:
+        """Of a loader with no step between its batches. A new training loader has none either, until its first."""
+        trained = sum(each.total for each in self.loaders if each.training)
+        gone_by = max(loader.served, loader.served_before or 0)
+        is_named = any(_EVALUATES.search(frame.function) for frame in loader.iterated)
+        return is_named or gone_by > trained / self.steps + 1
 
 
 class Descriptor(Record):

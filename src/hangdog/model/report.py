@@ -57,6 +57,7 @@ class Link(msgspec.Struct, frozen=True):
     target: str  # "rank 0"
     via: str  # "all_reduce #97"
     end: Literal["cycle", "dead-end", "may-move"] | None = None  # set where the chain stops
+    fate: str = ""  # of a target that cannot release it, such as "is gone"
 
 
 class Finding(msgspec.Struct):

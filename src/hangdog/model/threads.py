@@ -29,7 +29,8 @@ class Subject(Record, tag_field="type"):
 class Lock(Subject, tag="lock"):
     id: int
     locked: bool = True
-    owner: int | None = None  # an RLock's `Thread.ident`
+    owner: int | None = None  # `Thread.ident`, of an RLock or an import lock
+    module: str = ""  # whose import it guards
 
 
 class Signal(Subject, tag="signal"):
@@ -93,11 +94,12 @@ S = TypeVar("S", bound=Subject)
 
 
 class Hold(Record):
-    """A lock whose `with` block the thread is in."""
+    """A lock that the thread holds."""
 
     id: int
     frame: Frame
     semaphore: str | None = None
+    guessed: bool = False  # no `with` block names it, so it only seems to
 
 
 class Reach(Record):

@@ -24,9 +24,10 @@ def install() -> None:
         "threading", lambda module: hooks.observe(module.Thread, "start", _thread_starts, _thread_started)
     )
     hooks.after_import("subprocess", _watch_subprocess)
-    hooks.after_import("multiprocessing.process", _watch_multiprocessing)
-    hooks.after_import("multiprocessing.popen_fork", _watch_popen)
-    hooks.after_import("multiprocessing.popen_forkserver", _watch_popen)
+    for package in ("multiprocessing", "multiprocess"):
+        hooks.after_import(f"{package}.process", _watch_multiprocessing)
+        hooks.after_import(f"{package}.popen_fork", _watch_popen)
+        hooks.after_import(f"{package}.popen_forkserver", _watch_popen)
 
 
 def forget() -> None:

@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-from . import callbacks, distributed, errors, family, hooks, page, plugins, reach, runs, stacks, subjects, wire
+from . import callbacks, distributed, errors, family, holders, hooks, page, plugins, reach, runs, stacks, subjects, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -93,15 +93,7 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
     sites = request["sites"]
     threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
     runners = subjects.running_futures(threads)
-    found: dict[int, dict[str, Any]] = {
-        ident: {
-            "at": stacks.place(stack[0][0]) if stack else None,
-            "subjects": plugins.waits(stack) + subjects.waits(stack, sites, runners),
-            "holds": hooks.quietly(list, subjects.holds(stack, sites)) or [],
-            "tasks": hooks.quietly(subjects.tasks, stack) or [],
-        }
-        for ident, stack in threads.items()
-    }
+    found = {ident: _waits_and_holds(stack, sites, runners) for ident, stack in threads.items()}
     wanted = request["reach"]  # each with whether its role vouches for the libraries that it runs
     for ident, told in found.items():  # last, since it is slow enough for the threads to move meanwhile
         told["reach"] = hooks.quietly(reach.of_thread, threads[ident], wanted[ident]) if ident in wanted else None
@@ -112,6 +104,16 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
         "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
         "callbacks": hooks.quietly(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
         "runs": hooks.quietly(runs.of_threads, frames().values()) if request.get("runs") else None,
+    }
+
+
+def _waits_and_holds(stack: subjects.Frames, sites: subjects.Sites, runners: dict[int, int]) -> dict[str, Any]:
+    awaited = plugins.waits(stack) + subjects.waits(stack, sites, runners)
+    return {
+        "at": stacks.place(stack[0][0]) if stack else None,
+        "subjects": awaited,
+        "holds": hooks.quietly(list, holders.holds(stack, sites, [each.get("id", 0) for each in awaited])) or [],
+        "tasks": hooks.quietly(subjects.tasks, stack) or [],
     }
 
 

@@ -19,7 +19,10 @@ LOCKS = (_thread.LockType, _thread.RLock)
 def is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` that imports nothing and cannot be fooled into running a `__class__` property."""
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    return isinstance(kind, type) and type.__subclasscheck__(kind, type(value))
+    if isinstance(kind, type) and type.__subclasscheck__(kind, type(value)):
+        return True
+    # `multiprocess` is a copy of `multiprocessing` that pickles more, and `datasets` runs on it.
+    return "multiprocessing" in module and is_a(value, module.replace("multiprocessing", "multiprocess"), name)
 
 
 def attribute(owner: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Says which objects a thread is waiting on and which locks it holds.
+"""Says which objects a thread is waiting on.
 
 A wait in Python code has a frame whose `self` is the object. A wait in native code has none, so the
 supervisor reads the source line and sends us its expressions as a "site", which we look up in the frame.
@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import sys
 
-from . import distributed, hooks, stacks
-from .objects import LOCKS, BuiltinFunction, attribute, bare_lock, is_a, resolve
+from . import distributed, holders, hooks, stacks
+from .objects import LOCKS, BuiltinFunction, attribute, is_a, resolve
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from types import FrameType
     from typing import Any
 
@@ -30,6 +29,7 @@ _BUILT_ON_A_CONDITION = (
     ("multiprocessing.pool", "ApplyResult", "pool result"),
     ("multiprocessing.pool", "IMapIterator", "pool result"),
 )
+_AWAIT_A_CHILD = (("subprocess", "wait"), ("multiprocessing.process", "join"), ("multiprocess.process", "join"))
 _NATIVE_C10D = "torch._C._distributed_c10d"
 _WAIT_TENSOR = "_c10d_functional::wait_tensor"  # where compiled code and DTensor wait for a collective
 
@@ -58,17 +58,6 @@ def waits(frames: Frames, sites: Sites, runners: dict[int, int]) -> list[dict[st
     for frame, variables in frames[:12]:
         found += hooks.quietly(_subjects_of_frame, frame, variables) or []
     return found
-
-
-def holds(frames: Frames, sites: Sites) -> Iterator[dict[str, Any]]:
-    released = [bare_lock(each.get("self")) for frame, each in frames[:2] if frame.f_code.co_name == "wait"]
-    for frame, variables in frames:
-        site = sites.get(stacks.place(frame)[:2], {})
-        entered = site.get("entering", [])[: _item_being_entered(frame, site) or 0]
-        for path in filter(None, site.get("within", []) + entered):
-            lock = bare_lock(resolve(path, frame, variables))
-            if lock is not None and not any(lock is other for other in released):
-                yield {"id": id(lock), "frame": stacks.place(frame), "handle": getattr(lock, "handle", None)}
 
 
 def tasks(frames: Frames) -> list[Any]:
@@ -104,9 +93,12 @@ def _signals(frames: Frames, runners: dict[int, int]) -> list[dict[str, Any]]:
 
 
 def _native_target(frame: FrameType, variables: dict[str, Any], sites: Sites) -> list[dict[str, Any]]:
+    if frame.f_code.co_name == "acquire" and is_a(variables.get("self"), "_frozen_importlib", "_ModuleLock"):
+        return _import_lock(variables["self"], variables.get("tid"))
     site = sites.get(stacks.place(frame)[:2], {})
-    candidates = []
-    index = _item_being_entered(frame, site)
+    entering = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("contextlib", "enter_context")
+    candidates = [variables.get("cm")] if entering else []
+    index = holders.item_being_entered(frame, site)
     if index is not None and site["entering"][index]:
         candidates.append(resolve(site["entering"][index], frame, variables))
     for path in site.get("calls", ()):
@@ -120,19 +112,11 @@ def _native_target(frame: FrameType, variables: dict[str, Any], sites: Sites) ->
     return found if len(found) == 1 else []
 
 
-def _item_being_entered(frame: FrameType, site: dict[str, Any]) -> int | None:
-    """Which item of `with a, b:` the frame is at: each is entered by the same instruction."""
-    items = site.get("entering", ())
-    if len(items) < 2:
-        return 0 if items else None
-    if not hasattr(frame.f_code, "co_lines"):
-        return None
-    first, last = site["header"]
-    code, now = frame.f_code.co_code, frame.f_lasti
-    spans = [
-        range(start, min(end, now), 2) for start, end, line in frame.f_code.co_lines() if first <= (line or 0) <= last
-    ]
-    return sum(code[offset] == code[now] for span in spans for offset in span) % len(items)
+def _import_lock(lock: Any, waiter: int | None) -> list[dict[str, Any]]:
+    """A module's lock, which the thread that imports it holds until the module's top level has run."""
+    if lock.owner in (None, waiter):
+        return []
+    return [{"type": "lock", "id": id(lock), "owner": int(lock.owner), "module": stacks.text(lock.name)}]
 
 
 def _native_subject(value: Any) -> dict[str, Any] | None:
@@ -161,7 +145,7 @@ def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict
         keys = list(this._fd_to_key.values())
         reads, writes = ([int(key.fd) for key in keys if key.events & event] for event in (1, 2))
         return [{"type": "descriptors", "reads": reads, "writes": writes}]
-    if (module, function) in (("subprocess", "wait"), ("multiprocessing.process", "join")):
+    if (module, function) in _AWAIT_A_CHILD:
         return [{"type": "child", "pid": int(this.pid)}]
     if function == "_get_data" and is_a(this, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
         return [_fetch(this)]

@@ -1,15 +1,18 @@
 """report.html: one file with no script and no link to the outside, so that it can be attached to a bug report."""
 
+import textwrap
 from datetime import datetime, timezone
+from functools import partial
 
 import jinja2
 from markupsafe import Markup
 from msgspec.structs import replace
 
+from ..model.base import Frame
 from ..model.causes import CATALOGUE
 from ..model.evidence import Evidence
 from ..model.ranks import name_ranks
-from ..model.report import Report
+from ..model.report import Divergence, Location, Report
 from . import words
 from .page import collectives, graph, plots
 from .text import printable
@@ -22,6 +25,15 @@ def _as_text(value: object) -> object:
     return printable(words.clip(str(value), LONGEST_TEXT)) if plain else value
 
 
+def _listing(evidence: Evidence, at: Location | Divergence) -> list[tuple[int, str]]:
+    """The lines around a place, with their numbers and without the indent that they share."""
+    source = evidence.sources.get(Frame(at.file, at.line).key)
+    if not source or not source.around:
+        return [(at.line, at.code.strip())] if at.code else []
+    numbers, texts = zip(*source.around, strict=True)
+    return list(zip(numbers, textwrap.dedent("\n".join(texts)).split("\n"), strict=True))
+
+
 def render(report: Report, evidence: Evidence) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(f"{__package__}.page", ""),
@@ -31,7 +43,9 @@ def render(report: Report, evidence: Evidence) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, name_ranks=name_ranks, catalogue=CATALOGUE)
+    environment.globals.update(
+        words=words, name_ranks=name_ranks, catalogue=CATALOGUE, listing=partial(_listing, evidence)
+    )
     finding = report.findings[0] if report.findings else None
     whole = replace(evidence, snapshots=evidence.snapshots[:1]) if evidence.timed_out else evidence
     tables, other_groups = collectives.compare(whole, set(finding.ranks if finding else ()))

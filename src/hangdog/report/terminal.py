@@ -36,6 +36,20 @@ def print_report(report: Report, stream: TextIO, more: str = "") -> None:
     show(lines, stream)
 
 
+def print_reminder(report: Report, stream: TextIO, more: str) -> None:
+    """The verdict and the fix once more, for when what a job printed as it was ended has pushed them away."""
+    width, fix = columns(stream), report.findings[0].fix if report.findings else ""
+    ended = styled(
+        f"hangdog: ended the job, which was {words.title(report)}", STYLES.get(words.verdict(report), "bold")
+    )
+    lines = [
+        *paragraph(styled(""), ended, width),
+        *paragraph(styled(""), styled(words.summary(report), most=1600), width),
+    ]
+    lines += paragraph(styled("fix: ", "bold green"), styled(fix, most=2400), width) if fix else ()
+    show(lines + ([styled("more: ", "bold") + styled(more, most=8192)] if more else []), stream)
+
+
 def print_stacks(report: Report, stream: TextIO) -> None:
     """Every merged stack in full, innermost frame first."""
     blocks = [
@@ -62,7 +76,8 @@ class _Screen:
         self.positions, self.other_positions = words.first(report.positions, max(items, 2))
 
     def lines(self) -> list[Text]:
-        chain = self.listed("  ", words.waits(self.finding.chain, self.items), lambda text: self.text(text, scale=2))
+        waits = words.telling_waits(self.report, max(self.items, 2))
+        chain = self.listed("  ", waits, lambda text: self.text(text, scale=2))
         blocks = [self.head(), self.divergence(), self.table(), chain, self.grounds(), self.advice()]
         return _spaced([list(block) for block in blocks])
 
@@ -118,9 +133,8 @@ class _Screen:
 
     def grounds(self) -> Iterator[Text]:
         in_table = {(at.file, at.line) for position in self.positions if (at := position.location)}
-        others = [at for at in words.other_places(self.finding) if at.note or (at.file, at.line) not in in_table]
-        yield from self.listed("  - ", self.finding.evidence, self.text)
-        yield from self.listed("  at ", others, self.location)
+        yield from self.listed("  - ", words.facts(self.finding), self.text)
+        yield from self.listed("  at ", words.places_beside(self.finding, in_table), self.location)
         yield from self.listed("  log ", self.finding.quotes, self.quote)
 
     def quote(self, quote: Quote) -> Text:

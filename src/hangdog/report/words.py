@@ -1,8 +1,10 @@
 """The phrases that several outputs share, so that they all say the same thing. They return raw text: escape it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ..libraries import is_users as is_users  # for the page's template
 from ..model.grades import Grade, grade_of
@@ -112,13 +114,36 @@ def other_places(finding: Finding) -> list[Location]:
     return [at for at in finding.locations if not fork or (at.file, at.line) != (fork.file, fork.line)]
 
 
+def places_beside(finding: Finding, shown: Collection[tuple[str, int]]) -> list[Location]:
+    """Its other places, beside some lines that are `shown` already. One of those stays only for its note."""
+    places = ((at, (at.file, at.line) in shown) for at in other_places(finding))
+    kept = ((at, twice) for at, twice in places if not twice or (at.note and "wait" not in at.note))
+    return [replace(at, code="") if twice else at for at, twice in kept]
+
+
 def activity(position: Position) -> str:
-    context = ", ".join(part for part in (position.call, position.phase) if part)
+    context = "; ".join(part for part in (position.call, position.phase) if part)
     return f"{position.doing} ({context})" if context else position.doing
 
 
 def outcome(action: Action) -> str:
     return action.kind if action.done else f"{action.kind} not done"
+
+
+def facts(finding: Finding) -> list[str]:
+    """Its evidence, but for what its summary or another line says already."""
+    plain = {line: line.lower().rstrip(".") for line in finding.evidence}
+    said = [finding.summary.lower(), *plain.values()]
+    return [line for line, text in plain.items() if not any(text in other and text != other for other in said)]
+
+
+def telling_waits(report: Report, most: int) -> list[str]:
+    """Who waits for whom, for a place below the summary and the first `most` positions, which say what for."""
+    chain = report.findings[0].chain if report.findings else []
+    if len(chain) == 1 and (chain[0].fate or chain[0].waiter == chain[0].target):
+        return []
+    shown = {position.who for position in report.positions[:most]}
+    return waits([replace(link, via="") if link.waiter in shown else link for link in chain], most)
 
 
 def waits(chain: Sequence[Link], most: int) -> list[str]:
@@ -133,13 +158,16 @@ def waits(chain: Sequence[Link], most: int) -> list[str]:
 
 
 def _sentence(path: Sequence[Link], most: int) -> str:
-    def clause(link: Link) -> str:
-        verb = "wait" if _PLURAL.match(link.waiter) else "waits"
-        return f"{verb} for {link.target}" + (f" ({link.via})" if link.via else "")
-
     shown = path if len(path) <= most else path[: most - 1]
-    text = f"{path[0].waiter} " + ", which ".join(map(clause, shown))
+    text = f"{path[0].waiter} " + ", which ".join(map(_clause, shown))
     if len(shown) < len(path):
         text += f", and so on through {count(len(path) - most, 'more wait')} to {path[-1].waiter}"
-        text += f", which {clause(path[-1])}"
-    return text + _ENDINGS[path[-1].end]
+        text += f", which {_clause(path[-1])}"
+    return text + (f", which {path[-1].fate}." if path[-1].fate else _ENDINGS[path[-1].end])
+
+
+def _clause(link: Link) -> str:
+    verb, itself = ("wait", "each other") if _PLURAL.match(link.waiter) else ("waits", "itself")
+    return f"{verb} for {itself if link.target == link.waiter else link.target}" + (
+        f" ({link.via})" if link.via else ""
+    )

@@ -48,7 +48,7 @@ class Messenger:
     def __init__(self, url: str | None, job_name: str) -> None:
         self.headline = ""  # of the latest verdict
         self._job_name = job_name
-        self._reminder = ""
+        self._last_shown: tuple[Report, str] | None = None  # with the path of its page
         self._notifier: Notifier | None = None
         if url:
             from ..report import notify
@@ -74,7 +74,7 @@ class Messenger:
 
     def show(self, report: Report, incident: Path | None) -> None:
         page = str(incident / "report.html") if incident else ""
-        self._reminder = f"{words.title(report)}. The report is above" + (f", and in {page}" if page else "")
+        self._last_shown = report, page
         if stream := self._stream:
             self._outbox.put(lambda: terminal.print_report(report, stream, page))
 
@@ -98,8 +98,9 @@ class Messenger:
 
     def say_why_ended(self) -> None:
         """A launcher's traceback, printed as it is ended, can push the report off the screen."""
-        if self._reminder:
-            self.say(f"ended the job, which was {self._reminder}")
+        if self._last_shown and (stream := self._stream):
+            report, page = self._last_shown
+            self._outbox.put(lambda: terminal.print_reminder(report, stream, page))
 
     def notify(self, event: "Event", report: Report) -> None:
         if self._notifier:

@@ -42,7 +42,8 @@ Kind = Literal[
     "unknown",
 ]
 # Which thing of its kind, where that matters to a cause.
-Resource = SignalKind | Literal["room", "listener"]  # room to write in a pipe or a socket; a socket that accepts
+# Room to write in a pipe or a socket; a socket that accepts; a module's import lock.
+Resource = SignalKind | Literal["room", "listener", "import"]
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +85,7 @@ class Graph:
     """Everything that the roots wait for, directly or not. `stuck` holds if every assumption does."""
 
     def __init__(self, roots: Iterable[Actor], wait_of: Callable[[Actor], Wait]) -> None:
-        self._wait_of = wait_of
+        self.wait_of = wait_of
         self.waits: dict[Node, Wait] = {}
         self.extend(self.waits, roots)
         self.stuck = never_moving(self.waits)
@@ -95,7 +96,7 @@ class Graph:
         while pending:
             node = pending.pop()
             if node not in waits:
-                wait = waits[node] = node if isinstance(node, Wait) else self._wait_of(node)
+                wait = waits[node] = node if isinstance(node, Wait) else self.wait_of(node)
                 pending += wait.owners
                 pending += wait.possible_releasers
 

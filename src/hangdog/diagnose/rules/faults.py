@@ -19,6 +19,7 @@ from ..names import at, ending_text, past_name, place, process_name, ranks_name
 from .base import Candidate, Tier, blame
 from .scene import Scene
 
+START_UP_S = 60
 OF_A_HELPER = ("thread", "future", "feeder")  # the kinds of error that end less than the process
 OUT_OF_MEMORY = "a kill for lack of memory"  # the kind of fault that all such kills are
 
@@ -96,7 +97,8 @@ def death_of(job: JobIndex, process: Process) -> Death:
         why = "the kernel recorded a kill for lack of memory"
         why += f", at the limit of {size(kill.limit)}" if kill.limit else ""
         return Death(what, ending.stack, (why, *growth), MEMORY_FIX, "memory")
-    why = "SIGKILL most often comes from the kernel's OOM killer, though none was recorded here"
+    kind = "SIGKILL" if ending.code else "such an end"
+    why = f"{kind} most often comes from the kernel's OOM killer, though none was recorded here"
     fix = "look for `Killed process` in `dmesg`; if it is there, use less memory."
     return Death(what, ending.stack, (why, *growth), fix)
 
@@ -107,9 +109,11 @@ def oom_kill(job: JobIndex, process: Process) -> OomKill | None:
 
 
 def _growth(job: JobIndex, process: Process) -> tuple[str, ...]:
+    """How it grew once it had started up. Any process grows at first, as it imports and loads."""
     for series in job.evidence.history:
         if series.metric == "rss" and (series.node, series.pid) == (process.node, process.pid):
-            (start, first), (end, last) = series.points[0], max(series.points, key=lambda point: point[1])
+            points = [point for point in series.points if point[0] >= series.points[0][0] + START_UP_S]
+            (start, first), (end, last) = (points[0], points[-1]) if points else ((0, 0), (0, 0))
             if last > first * 1.2:
                 return (f"it had grown from {size(first)} to {size(last)} in {duration(end - start)}",)
     return ()

@@ -5,15 +5,16 @@ from ...libraries.openmp import is_openmp
 from ...model.base import Frame
 from ...model.threads import Lock, PastThread
 from ..job import is_forked
-from ..names import at, location, past_name, place, short
+from ..names import at, location, past_name, place
 from ..proof.waits.locks import same_name
 from .base import Tier, blame
 from .paths import PathEnd, PathRule
 from .scene import WaitPath
-from .workers import is_between_processes, thread_failure
+from .threads import thread_failure
+from .workers import is_between_processes
 
 _SPAWN = 'start the child with `spawn` or `forkserver` (`multiprocessing_context="spawn"` for a DataLoader)'
-_LOST = "threads lost in the fork"
+_LOST, _LEFT_BEHIND = "a thread of the parent", "the fork left behind"
 
 
 def _in_openmp(path: WaitPath) -> bool:
@@ -38,15 +39,17 @@ def pool_left_behind(path: WaitPath) -> PathEnd | None:
     process, fork = path.actor.process, path.actor.process.fork
     if path.wait.kind != "native" or not _is_stranded(path) or (fork and not fork.native_threads and not fork.threads):
         return None
-    summary = f"{path.who} was forked and waits for {path.wait.what}, whose threads exist only in the parent"
+    pool = path.wait.what if _in_openmp(path) else "a native library"
+    summary = f"{path.who} was forked and waits for {pool}, whose threads exist only in the parent"
     had = f"the parent had {fork.native_threads} native threads, and a fork copies none" if fork else None
-    fix = f"{_SPAWN}, or keep the pool from starting before the fork"
-    fix += " (`OMP_NUM_THREADS=1`)." if _in_openmp(path) else "."
+    fix = f"open or first use that library's object in the child and not before the fork, or {_SPAWN}."
+    if _in_openmp(path):
+        fix = f"{_SPAWN}, or keep the pool from starting before the fork (`OMP_NUM_THREADS=1`)."
     locations = path.here(depth=2) + place(path.job, process.origin, "forked here")
     found = blame(
         path.job, "fork-unsafe", summary, [process], locations, [had, "no thread in the child can wake it"], fix
     )
-    return PathEnd(Tier.DEAD_END, found, _LOST)
+    return PathEnd(Tier.DEAD_END, found, _LOST, fate=_LEFT_BEHIND)
 
 
 @PathRule
@@ -65,10 +68,9 @@ def thread_left_behind(path: WaitPath) -> PathEnd | None:
         fix = f"create the thread or pool in the child on first use, or {_SPAWN}."
     here, held = place(job, path.stack, depth=2), [location(job, frame, "held here at the fork")] if frame else []
     locations = here[:1] + held + place(job, process.origin, "forked here") + here[1:]
-    seen = f"at the fork, {name} was at {short(frame)}" if frame else None
-    evidence = [seen, "a fork copies locks and queues, but only the thread that called it"]
+    evidence = ["a fork copies locks and queues, but only the thread that called it"]
     found = blame(job, "fork-unsafe", summary, [process], locations, evidence, fix)
-    return PathEnd(Tier.DEAD_END, found, f"{name} (not in the child)")
+    return PathEnd(Tier.DEAD_END, found, name, fate=_LEFT_BEHIND)
 
 
 def _dates_from_the_fork(path: WaitPath) -> bool:
@@ -115,4 +117,4 @@ def forked_alone(path: WaitPath) -> PathEnd | None:
     summary = f"{path.who} was forked and waits for {wait.what}{at(stack)}, but the dump shows no thread to release it"
     evidence = ["a fork copies locks, queues and pools, but only the thread that called it"]
     fix = f"create the thread, pool or client in the child on first use, or {_SPAWN}."
-    return PathEnd(Tier.LIKELY, path.blame("fork-unsafe", summary, evidence, fix), _LOST)
+    return PathEnd(Tier.LIKELY, path.blame("fork-unsafe", summary, evidence, fix), _LOST, fate=_LEFT_BEHIND)

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from ...libraries import cpython, torch_core, users
+from ...libraries import cpython, is_users, torch_core, users
+from ...libraries.torch_data import awaits_work
 from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.events import Prompt
-from ...model.units import duration
 from .. import motion, work
 from ..job import Actor
 from ..names import at, doing, place, process_name, thread_name
 from .base import Candidate, Tier, quoting
-from .paths import PathEnd, PathRule, candidate_at
+from .paths import PathEnd, PathRule, candidate_at, only_serves
 from .scene import Scene, WaitPath
 
 _IO_FIXES = {
@@ -20,6 +20,8 @@ _IO_FIXES = {
     "file": "check the file system or whatever is at the other end of that path (`dmesg`, `mount`, `fuser`).",
     "pipe": "make sure that the other end keeps reading or writing, or closes the pipe when it stops.",
 }
+_INHERITED_LOCK_FIX = "unlock with `LOCK_UN` rather than by closing the file, or start the workers outside the lock."
+_STRAY_FIX = "have the command redirect the output of what it starts in the background (`>/dev/null 2>&1`)."
 
 
 def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
@@ -41,7 +43,7 @@ def suspended(path: WaitPath) -> PathEnd | None:
 
 def _prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
     """The summary and the fix for a question that nobody answers."""
-    summary = f"{who} is {'in a debugger' if debugger else 'at a prompt'}{at(stack)}, waiting for an answer"
+    summary = f"{who} waits for an answer {'in a debugger' if debugger else 'to a prompt'}{at(stack)}"
     ahead = "give the answer ahead, by a flag or a variable, or run with `< /dev/null` to fail at once."
     return summary, cpython.BREAKPOINT_FIX if debugger else ahead
 
@@ -74,13 +76,19 @@ def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], 
     return PathEnd(tier, path.blame(_unless_slow(path, "busy-loop"), summary, evidence, fix))
 
 
+def _was_just_woken(path: WaitPath) -> bool:
+    """Whether it is a library's thread beside the root, which slept in the look before: a server at a request."""
+    earlier = path.job.earlier(path.actor)
+    is_aside = len(path.actors) > 1 and not path.actor.is_main and not any(is_users(f.file) for f in path.stack)
+    return is_aside and earlier is not None and earlier.thread.state == "S"
+
+
 @PathRule
 def running(path: WaitPath) -> PathEnd | None:
     job, actor = path.job, path.actor
-    if path.wait.kind != "running" or path.scene.may_await_gpu(actor):
+    if path.wait.kind != "running" or path.scene.may_await_gpu(actor) or _was_just_woken(path):
         return None
-    quiet = f" for {duration(job.evidence.quiet_s)}" if job.evidence.quiet_s else ""
-    summary = f"{path.who} keeps running{at(path.stack)}, and the job has made no progress{quiet}"
+    summary = f"{path.who} keeps running{at(path.stack)}, and the job makes no progress"
     mute = "it holds the GIL, so no other Python thread can run" if actor.process.probe == "silent" else None
     fix = (
         "if this should be quick, look for a loop or a retry that never ends, and bound it. If it is only slow, "
@@ -100,36 +108,57 @@ def polling(path: WaitPath) -> PathEnd | None:
     loops = path.job.source(frame).loops if frame else ()
     if not loops or (path.guesses and not path.actor.is_main) or path.scene.may_await_gpu(path.actor):
         return None
-    summary = f"{path.who} keeps sleeping in a loop{at(path.stack)}, and the job has made no progress"
+    summary = f"{path.who} is asleep in a loop{at(path.stack)}, and the job makes no progress"
     fix = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
-    return _loop(path, Tier.POSSIBLE, summary, [f"it is asleep inside the loop that starts on line {loops[0][0]}"], fix)
+    return _loop(path, Tier.POSSIBLE, summary, [f"the loop starts on line {loops[0][0]}"], fix)
 
 
 @PathRule
 def blocked_call(path: WaitPath) -> PathEnd | None:
     """A read, a write or a file lock. Where its other end is in the job, what that is doing usually says more."""
-    job, wait = path.job, path.wait
+    wait = path.wait
     if wait.kind not in _IO_FIXES or torch_core.BUILD_LOCK.on(path.stack):
         return None
     peers = [each for each in (*wait.owners, *wait.possible_releasers) if isinstance(each, Actor)]
     listens = wait.resource == "listener"
-    if len(path.actors) > 1 and (listens or (peers and (path.stack or path.guesses) and not users(path.stack))):
-        return None  # it is merely serving
-    far_side = peers and (thread_name(job, peers[0]) if len(peers) == 1 else process_name(job, peers[0].process))
-    why = f"at the other end is {far_side}" if peers else wait.may_move_because or "nobody is left at the other end"
+    relays = len(path.actors) > 1 and peers and (path.stack or path.guesses) and not users(path.stack)
+    if relays or only_serves(path, path.actor):
+        return None
+    why, fix = _far_side(path, peers)
     summary = f"{path.who} waits for {wait.what}{at(path.stack)}"
     tier = Tier.POSSIBLE if peers or listens else Tier.LIKELY
-    return PathEnd(tier, path.blame(_unless_slow(path, "blocked-io"), summary, [why], _IO_FIXES[wait.kind]))
+    return PathEnd(tier, path.blame(_unless_slow(path, "blocked-io"), summary, [why], fix))
+
+
+def _far_side(path: WaitPath, peers: list[Actor]) -> tuple[str, str]:
+    """Who is at the other end of a wait on a descriptor, and the fix that follows from that."""
+    job, wait, process = path.job, path.wait, path.actor.process
+    if not peers:
+        return wait.may_move_because or "nobody is left at the other end", _IO_FIXES[wait.kind]
+    peer = next((each for each in peers if each not in path.actors and users(each.thread.stack)), peers[0])
+    name = thread_name(job, peer)
+    if wait.kind == "file-lock" and job.parent(peer.process) is process and awaits_work(peer.thread.stack):
+        return f"{name} is idle, and has had the lock since it was forked", _INHERITED_LOCK_FIX
+    if wait.kind == "file-lock":
+        return f"{name} has the lock", "release the lock sooner there, or take it here with a time-out."
+    ended = [each for each in job.children(process) if each.exit]
+    is_stray = peer.process is not process and job.parent(peer.process) is None
+    if wait.kind == "pipe" and cpython.SUBPROCESS.on(path.stack) and ended and is_stray:
+        return f"the command has ended, and {name}, which it left running, still has its output open", _STRAY_FIX
+    return f"at the other end is {name}", _IO_FIXES[wait.kind]
 
 
 @PathRule
 def not_understood(path: WaitPath) -> PathEnd | None:
     wait, pid = path.wait, path.actor.process.pid
-    if path.scene.may_await_gpu(path.actor):
+    if path.scene.may_await_gpu(path.actor) or only_serves(path, path.actor):
         return None
     summary = f"{path.who} {doing(wait)}{at(path.stack)}, for a reason that the evidence does not show"
     fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
-    evidence = [f"{path.who} {doing(wait)}", "nothing in the job can wake it" if path.stuck else None]
+    if wait.kind in ("lock", "signal", "semaphore"):
+        summary = f"{path.who} {doing(wait)}{at(path.stack)}, and nothing shows who should release it"
+        fix = "find the thread or process that should release it among the report's stacks, and see what keeps that."
+    evidence = ["nothing in the job can wake it" if path.stuck else "no fault was seen that would explain it"]
     return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.scene.next_step(fix)))
 
 

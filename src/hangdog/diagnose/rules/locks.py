@@ -3,12 +3,13 @@
 from ...libraries import cpython, is_users, library_top, torch_core, users
 from ...model.base import Stack
 from ...model.causes import Cause
-from ...model.report import Location
+from ...model.report import Link, Location
+from ...model.threads import Lock
 from ..job import Actor, JobIndex
 from ..names import at, location, place, thread_name
 from ..proof.graph import Graph, Kind, Node, Wait
 from .base import Tier, blame
-from .paths import PathEnd, PathRule
+from .paths import PathEnd, PathRule, only_serves
 from .scene import WaitPath
 
 LONGEST_CYCLE = 64
@@ -16,6 +17,15 @@ LONGEST_CYCLE = 64
 _FULL_PIPE_FIX = (
     "read what the other side writes before you wait for it: empty a queue before `join()`, use `communicate()`, or "
     "send output that nobody reads to a file or `DEVNULL`."
+)
+_FORK_HOOK_FIX = (
+    "do not fork while other threads use these locks: start workers with `spawn` or `forkserver` "
+    '(`multiprocessing_context="spawn"` for a DataLoader), or once only, with `persistent_workers=True`.'
+)
+_SEMAPHORE_FIX = "release the semaphore on every path, also where an item is skipped or raises: use a `finally`."
+_IMPORT_FIX = (
+    "do not wait for threads or pools while a module is being imported: move that work out of the module's top level, "
+    "into a function that is called after the import."
 )
 
 
@@ -30,16 +40,14 @@ def cycle(path: WaitPath) -> PathEnd | None:
         return None
     waits = {member: graph.waits[member] for member in (path.actor, *onward)}
     has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
-    if not path.stuck and not has_lock:
+    if not has_lock and (not path.stuck or (not firm and any(only_serves(path, each) for each in waits))):
         return None
     cause, summary, fix = _shape(job, waits, has_lock)
     if cause == "blocked-io":
         tier = Tier.FAULT if firm else Tier.LIKELY
     else:
         tier = Tier.POSSIBLE if not firm else Tier.DEAD_END if has_lock else Tier.LIKELY
-    evidence = [
-        f"{thread_name(job, each)} waits for {wait.what}{at(each.thread.stack)}" for each, wait in waits.items()
-    ]
+    evidence = _holdings(job, waits) or ["each can be released only by one of the others"]
     processes = list({id(member.process): member.process for member in waits}.values())
     return PathEnd(tier, blame(job, cause, summary, processes, _lines(job, list(waits)), evidence, fix), cycle=onward)
 
@@ -55,7 +63,26 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
         summary = f"{names[0]} waits for {next(iter(waits.values())).what}, which it holds itself"
         return "lock-cycle", summary, "release the lock before the inner call, or make it an `RLock`."
     summary = f"{', '.join(names[:-1])} and {names[-1]} wait for each other"
+    if forking := next((each for each in waits if cpython.is_in_fork_hook(each.thread.stack)), None):
+        return "lock-cycle", f"{summary}, while a fork hook takes locks{at(forking.thread.stack)}", _FORK_HOOK_FIX
+    if any(wait.resource == "import" for wait in waits.values()):
+        return "lock-cycle", summary, _IMPORT_FIX
+    if any(wait.resource == "semaphore" for wait in waits.values()):
+        return "lock-cycle", summary, _SEMAPHORE_FIX
     return "lock-cycle", summary, _fix({wait.kind for wait in waits.values()})
+
+
+def _holdings(job: JobIndex, waits: dict[Actor, Wait]) -> list[str]:
+    """Who holds each lock that is waited for."""
+    told = []
+    for waiter, wait in waits.items():
+        for holder in (each for each in waits if each in wait.owners and wait.kind in ("lock", "file-lock")):
+            lock = waiter.thread.subject(Lock)
+            hold = next((each for each in holder.thread.holds if lock and each.id == lock.id), None)
+            verb = "seems to hold" if hold and hold.guessed else "holds"
+            what = f"is running {wait.what}" if wait.resource == "import" else f"{verb} {wait.what}"
+            told.append(f"{thread_name(job, holder)} {what}" + (f" in `{hold.frame.function}`" if hold else ""))
+    return told
 
 
 def _lines(job: JobIndex, members: list[Actor]) -> list[Location]:
@@ -69,8 +96,10 @@ def _lines(job: JobIndex, members: list[Actor]) -> list[Location]:
 
 
 def _fix(kinds: set[Kind]) -> str:
-    if kinds & {"collective", "p2p"}:
+    if kinds & {"collective", "p2p"} and kinds & {"lock", "file-lock"}:
         return "release the lock before the collective: the other ranks need it in order to get there."
+    if kinds & {"collective", "p2p"}:
+        return "let every rank reach the collective before it waits for anything that comes only after it."
     if kinds <= {"lock", "file-lock"}:
         return "take these locks in one order everywhere, or release the first before taking the second."
     if kinds & {"lock", "file-lock"}:
@@ -91,6 +120,41 @@ def way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
                 seen.add(target)
                 paths.append((target, (*path, target) if isinstance(target, Actor) else path))
     return ()
+
+
+@PathRule
+def helper_locked_out(path: WaitPath) -> PathEnd | None:
+    """A thread polls while it holds a lock, and a helper that it has started waits for that lock.
+
+    No edge leads from a poll to the helper, so this cycle is never proved.
+    """
+    job, holder = path.job, path.actor
+    if path.stuck or path.guesses or path.wait.kind in ("lock", "stopped", "input"):
+        return None
+    for helper in (each for each in job.actors(holder.process) if each.thread.subject(Lock) and each is not holder):
+        wait = path.scene.graph.wait_of(helper)
+        if holder in wait.owners and not wait.may_move_because and _is_its_helper(path, helper):
+            name, imports = thread_name(job, helper), wait.resource == "import"
+            summary = f"{path.who} keeps polling{at(path.stack)}, and keeps {name} waiting for {wait.what}"
+            held = "is running that import" if imports else "holds that lock"
+            why = f"{path.who} {held}, and started the thread meanwhile"
+            lines = path.here(depth=2) + place(job, helper.thread.stack, "waits here")
+            fix = _IMPORT_FIX if imports else _fix({"lock", "signal"})
+            found = blame(job, "lock-cycle", summary, [holder.process], lines, [why], fix)
+            found.chain = [Link(path.who, name, "polling"), Link(name, path.who, wait.what, "cycle")]
+            return PathEnd(Tier.FAULT, found)
+    return None
+
+
+def _is_its_helper(path: WaitPath, helper: Actor) -> bool:
+    """Whether it was started by the call that the thread is still in, or in a `with` block around the thread's nap."""
+    job, started = path.job, next(iter(users(helper.thread.origin)), None)
+    if started is None or (path.wait.kind == "running" and not library_top(path.stack)):
+        return False
+    same_function = [each for each in path.stack if (each.file, each.function) == (started.file, started.function)]
+    in_block = any(set(job.source(started).within) & set(job.source(each).within) for each in same_function)
+    imports = (helper.thread.subject(Lock) or Lock(0)).module and started.function == "<module>" and same_function
+    return started in path.stack or in_block or bool(imports)
 
 
 @PathRule
@@ -115,7 +179,7 @@ def asyncio_lock(path: WaitPath) -> PathEnd | None:
         why = "no task is inside an `async with`, and none can run"
         fix = "take the lock with `async with`, so that it is released when its task raises or is cancelled."
     locations = [each for task in (*locking, *tasks) for each in place(job, task)]
-    return PathEnd(Tier.FAULT, blame(job, cause, summary, [path.actor.process], locations, [why], fix), "nobody")
+    return PathEnd(Tier.FAULT, blame(job, cause, summary, [path.actor.process], locations, [why], fix))
 
 
 @PathRule
@@ -128,9 +192,7 @@ def build_lock(path: WaitPath) -> PathEnd | None:
         return None
     summary = f"{path.who} waits for the `lock` file of an extension's build folder, and nothing in the job is building"
     evidence = ["torch polls for that file to go, and a build that was killed leaves it behind"]
-    return PathEnd(
-        Tier.FAULT, path.blame("orphaned-lock", summary, evidence, torch_core.BUILD_LOCK_FIX), "a build that is gone"
-    )
+    return PathEnd(Tier.FAULT, path.blame("orphaned-lock", summary, evidence, torch_core.BUILD_LOCK_FIX))
 
 
 @PathRule

@@ -7,6 +7,9 @@ heartbeat that happens to be running does not take the blame from the thread tha
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from ...libraries import cpython, is_users
 from ...model.report import Finding, Link
 from ..job import Actor
 from ..names import distinct, location, place, sentence, thread_name
@@ -20,9 +23,10 @@ class PathEnd:
 
     tier: Tier
     finding: Finding
-    missing: str | None = None  # who should have released its wait, and is gone
+    missing: str | None = None  # who should have released its wait, if that is known
     cycle: tuple[Actor, ...] = ()  # how the path goes on, until it meets itself
     explains: tuple[Hashable, ...] = ()
+    fate: str = "is gone"  # of the one that is missing
 
 
 class PathRule:
@@ -37,6 +41,18 @@ class PathRule:
                 yield candidate_at(*min(ends, key=_order))
 
 
+def only_serves(path: WaitPath, actor: Actor) -> bool:
+    """Whether a thread on a path is a server or a pool's thread that waits to be asked. It is never to blame."""
+    stack, wait = cpython.since_its_start(actor.thread.stack), path.scene.graph.waits[actor]
+    if actor is path.actors[0] or wait.resource in ("room", "import"):
+        return False
+    if wait.resource == "listener" or cpython.SERVER_LOOP.on(stack[:2]):
+        return True
+    awaits_a_request = wait.kind in ("socket", "pipe", "signal", "native", "unknown", "sleep")
+    serves = cpython.MANAGER_SERVER.on(stack) or (stack and not actor.is_main and cpython.is_only_standard(stack))
+    return bool(awaits_a_request and serves and not actor.thread.tasks)
+
+
 def _order(found: tuple[WaitPath, PathEnd]) -> tuple[Tier, int, bool]:
     """Among mere positions, the most telling is one where the chain goes no further."""
     path, end = found
@@ -46,8 +62,9 @@ def _order(found: tuple[WaitPath, PathEnd]) -> tuple[Tier, int, bool]:
 def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     """The candidate for a path's root, with the chain that leads to this end and the lines on the way."""
     job, finding, root = path.job, end.finding, path.actors[0]
-    finding.chain = _links(path, end)
-    on_the_way = (each for actor in reversed(path.actors) for each in place(job, actor.thread.stack))
+    finding.chain = [*_links(path, end), *finding.chain]
+    stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
+    on_the_way = (each for stack in stacks for each in place(job, stack))
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]
     if root not in path.scene.graph.stuck:
         finding.evidence += _what_could_wake(path, end.cycle)
@@ -55,20 +72,28 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
 
 
 def _links(path: WaitPath, end: PathEnd) -> list[Link]:
-    actors = (*path.actors, *end.cycle)
+    on_the_way = [each for each in path.actors[:-1] if each is path.actors[0] or not _only_relays(path, each)]
+    actors = (*on_the_way, path.actor, *end.cycle)
     names = [thread_name(path.job, actor) for actor in actors] + ([end.missing] if end.missing else [])
     whats = (path.scene.graph.waits[actor].what for actor in actors)
     links = [Link(*each) for each in zip(names, names[1:], whats, strict=False)]
     if links:
-        last, dead = links.pop(), end.missing or path.stuck
-        links.append(
-            Link(last.waiter, last.target, last.via, "cycle" if end.cycle else "dead-end" if dead else "may-move")
-        )
+        ending = "cycle" if end.cycle else "dead-end" if end.missing or path.stuck else "may-move"
+        links[-1] = replace(links[-1], end=ending, fate=end.fate if end.missing else "")
     return links
+
+
+def _only_relays(path: WaitPath, actor: Actor) -> bool:
+    """Whether it is a library's idle thread or process, which the path crosses only because it shares a pipe."""
+    stack = cpython.since_its_start(actor.thread.stack)
+    is_idle = path.scene.graph.waits[actor].kind in ("pipe", "socket") and actor.process.rank is None
+    return bool(stack) and is_idle and not any(is_users(frame.file) for frame in stack)
 
 
 def _what_could_wake(path: WaitPath, cycle: tuple[Actor, ...]) -> list[str]:
     job, graph, actors = path.job, path.scene.graph, (*path.actors, *cycle)
+    if path.wait.kind in ("stopped", "input", "file"):
+        return []  # that it could go on is plain from the cause
     for actor in actors:
         wait = graph.waits[actor]
         if wait.may_move_because and wait.kind not in ("running", "sleep", "unknown"):

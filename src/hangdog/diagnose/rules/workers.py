@@ -1,15 +1,15 @@
-"""Waits whose releaser is gone: a worker or a thread has ended, or what it sent was dropped."""
+"""Waits whose releaser is gone: a worker has ended, or what it sent was dropped."""
 
 from collections.abc import Iterator
 
-from ...libraries import cpython, message_of, users
+from ...libraries import cpython, message_of
 from ...libraries.base import Meaning
 from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.processes import Error, Process
-from ..names import at, past_name, place, process_name
+from ..names import at, place, process_name
 from ..proof.waits.loaders import is_fetching, owing_workers
 from .base import Candidate, Tier, blame
-from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of, raiser
+from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of
 from .paths import PathEnd, PathRule
 from .scene import Scene, WaitPath
 
@@ -41,19 +41,24 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
         death, lock = death_of(job, worker), path.wait.what if path.wait.kind == "lock" else "a manager's lock"
         summary = f"{path.who} waits for {lock}, and {name}, which could have held it, {death.what}"
         locations = place(job, death.stack, "failed here") + path.here() + place(job, worker.origin, "started here")
-        fix = "a lock is not released when its process dies. Let its holder finish, and take the lock with a time-out."
-        found = blame(job, "orphaned-lock", summary, [worker], locations, death.evidence or [summary], fix)
-    else:
-        fix = (
-            "have a worker say when it leaves."
-            if worker.exit and worker.exit.code == 0
-            else "mend what ended the worker."
+        fix = "let a process finish with a lock before it is ended: nothing releases the lock of one that dies."
+        found = blame(
+            job,
+            "orphaned-lock",
+            summary,
+            [worker],
+            locations,
+            [*death.evidence, "it is not recorded who holds this lock"],
+            fix,
         )
+    else:
+        left = worker.exit and worker.exit.code == 0
+        fix = "see that no worker returns while others still count on it." if left else "mend what ended the worker."
         torn = "it died while sending, so half a message is in the pipe" if _has_half_a_message(path) else None
         then = f", and {path.who} still waits for {path.wait.what}"
         found = death_finding(job, [worker], then, path.stack, [torn], fix)
         found.fix += f" {_noticing(path)}"
-    return PathEnd(tier, found, f"{name} (gone)", explains=accounts_for(job, worker))
+    return PathEnd(tier, found, name, explains=accounts_for(job, worker))
 
 
 def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, float, Process]]:
@@ -116,7 +121,7 @@ def vanished_worker(path: WaitPath) -> PathEnd | None:
         return None
     fix = f"look for `Killed process` in `dmesg`: lack of memory is the usual reason. {_noticing(path)}"
     found = blame(job, "worker-died", f"{path.who} {what}", [], path.here(), [why], fix)
-    return PathEnd(Tier.FAULT, found, "a worker (gone)")
+    return PathEnd(Tier.FAULT, found, "a worker")
 
 
 @PathRule
@@ -135,10 +140,11 @@ def dropped_item(path: WaitPath) -> PathEnd | None:
         if waiter is path.actor:
             return None
         summary = f"{process_name(job, process)} owes the next batch but is idle, so the batch was lost on its way"
+        why = "no exception was seen in the worker or in its queue"
         fix = path.scene.next_step(
             "look for a traceback from the worker in the job's output, and at the free space in /dev/shm."
         )
-        return PathEnd(Tier.POSITION, blame(job, "unknown", summary, [process], locations, [summary], fix), "nobody")
+        return PathEnd(Tier.POSITION, blame(job, "unknown", summary, [process], locations, [why], fix))
     sender, error = failures[-1]
     name = process_name(job, sender)
     evidence = [f"its queue's feeder thread raised {error.text}", "a feeder that fails drops the item and tells nobody"]
@@ -149,7 +155,7 @@ def dropped_item(path: WaitPath) -> PathEnd | None:
         summary = f"{name} could not send {item}, which was dropped"
         fix = "send only what can be pickled: tensors, arrays and plain containers, not lambdas, generators or locks."
         found = blame(job, "producer-gone", summary, [sender], locations, evidence, fix)
-    return PathEnd(Tier.FAULT, found, "nobody", explains=(kind_of(error),))
+    return PathEnd(Tier.FAULT, found, explains=(kind_of(error),))
 
 
 def _owes_a_batch(path: WaitPath) -> bool:
@@ -157,65 +163,6 @@ def _owes_a_batch(path: WaitPath) -> bool:
     if len(path.actors) < 2 or not awaits_work(path.stack) or not is_fetching(path.actors[-2]):
         return False
     return any(path.actor.process is owing for owing in owing_workers(path.job, path.actors[-2]))
-
-
-def thread_failure(process: Process) -> Error | None:
-    """The latest exception that ended a thread or a task in a process."""
-    ended = {thread.name for thread in process.ended_threads}
-    for error in reversed(process.errors):
-        if error.kind in ("thread", "future") or (error.thread in ended and users(error.stack)):
-            return error
-    return None
-
-
-def _lacks_a_thread(path: WaitPath) -> bool:
-    wait = path.wait
-    in_process = wait.kind in ("lock", "signal") or (wait.kind == "socket" and path.actor.thread.tasks)
-    idle_pool_thread = cpython.THREAD_POOL.on(path.stack[:1])
-    return bool(in_process) and not (wait.owners or idle_pool_thread or is_between_processes(path))
-
-
-def _is_left_alone(path: WaitPath) -> bool:
-    """Whether a dump shows a wait for another thread, and none. An event or a loader is often just a way to sleep."""
-    in_process = cpython.THREADING.on(path.stack[:1]) or cpython.LOGGING.on(path.stack[:1])
-    sleeps = path.wait.resource == "event" or is_fetching(path.actor)
-    return path.alone_in_dump and bool(in_process) and not sleeps
-
-
-@PathRule
-def dead_thread(path: WaitPath) -> PathEnd | None:
-    """A wait within a process that nobody owns, beside a thread that has raised or where none is left to end it."""
-    job, process = path.job, path.actor.process
-    if not _lacks_a_thread(path):
-        return None
-    ended = next((thread for thread in reversed(process.ended_threads) if users(thread.stack)), None)
-    if error := thread_failure(process):
-        tier, name = Tier.FAULT, raiser(job, process, error) if error.kind == "future" else past_name(error.thread)
-        fate = f"{name} raised {error.text}{at(error.stack)}"
-        locations = place(job, error.stack, "raised here") + path.here() + place(job, error.stack, depth=3)
-    elif not path.stuck and not _is_left_alone(path):
-        return None
-    elif ended:
-        tier, name, fate = Tier.LIKELY, past_name(ended), f"{past_name(ended)} has ended"
-        locations = (
-            path.here() + place(job, ended.stack, "this thread ended") + place(job, ended.origin, "started here")
-        )
-    else:
-        tier, name = Tier.POSSIBLE if path.wait.possible_releasers else Tier.LIKELY, ""
-        fate, locations = "no thread is left that could release it", path.here()
-    evidence = [fate, "no living thread can release it" if path.stuck and name else None]
-    if path.wait.kind == "lock":
-        summary = f"{path.who} waits for {path.wait.what}, which was never released: {fate}"
-        fix = "take the lock in a `with` block, so that it is released on every path."
-        found = blame(job, "orphaned-lock", summary, [process], locations, evidence, fix)
-    else:
-        summary = f"{path.who} waits for {'its tasks' if path.actor.thread.tasks else path.wait.what}, but {fate}"
-        fix = (
-            "have the other side signal its end in a `finally`, and pass its exception on, so that the waiter "
-            "raises too."
-        )
-        found = blame(job, "producer-gone", summary, [process], locations, evidence, fix)
-    return PathEnd(tier, found, f"{name} (gone)" if name else "nobody", explains=(kind_of(error),) if error else ())
 
 
 def lost_helper(scene: Scene) -> Iterator[Candidate]:

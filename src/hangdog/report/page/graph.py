@@ -19,6 +19,7 @@ class Box:
     y: int
     position: Position | None
     end: str | None
+    is_gone: bool
 
 
 @dataclass
@@ -72,7 +73,8 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> Graph | None
         path = f"M{edge} {leaves}H{lane}V{stop + 12}H{edge + side * 2}"
         arrows.append(Arrow(link, path, (edge + side * 10, leaves - 6), "start" if side > 0 else "end", in_cycle))
     left, right = (LABEL_ROOM + LANE * lanes[side] if lanes[side] else 2 for side in (-1, 1))
-    boxes = [Box(name, top, known.get(name), ends.get(name)) for name, top in tops.items()]
+    gone = {link.target for link in links if link.fate}
+    boxes = [Box(name, top, known.get(name), ends.get(name), name in gone) for name, top in tops.items()]
     return Graph(boxes, arrows, -left, left + BOX_WIDTH + max(right, 120), boxes[-1].y + BOX_HEIGHT + 4, left_out)
 
 

@@ -1,9 +1,11 @@
 """Waits on a futex: locks, queues, events, futures, joins, semaphores between processes, and native code."""
 
+from collections.abc import Callable, Iterable
+
 from ....libraries import cpython, library_top
 from ....libraries.openmp import is_openmp
 from ....model.base import Stack
-from ....model.threads import Joined, Lock, Signal, SignalKind, Syscall
+from ....model.threads import Hold, Joined, Lock, Signal, SignalKind, Syscall
 from ...job import Actor, JobIndex
 from ..assumptions import Assumption
 from ..graph import Blocked, Wait
@@ -53,14 +55,16 @@ class Reader:
     def _lock(self, actor: Actor, lock: Lock) -> Wait:
         job = self._job
         wait = Blocked("lock", lock_name(job, actor.thread.stack))
-        if lock.owner is not None:  # an RLock: if its owner is gone, nobody may release it
+        if lock.module:
+            wait.what, wait.resource = f"the import of `{lock.module}`", "import"
+        if lock.owner is not None:  # if its owner is gone, nobody may release it
             owner = job.by_ident(actor.process, lock.owner)
             unnamed = [each for each in job.actors(actor.process) if each.thread.ident is None]
             wait.owners = [owner] if owner else [each for each in unnamed if not each.thread.native]
             wait.assume(Assumption.OWNER)
             return wait
-        wait.owners = [each for each in job.actors(actor.process) if any(h.id == lock.id for h in each.thread.holds)]
-        if not wait.owners:
+        wait.owners, certain = _holders(job.actors(actor.process), lambda hold: hold.id == lock.id)
+        if not certain:
             return self._in_process(actor, wait, touch(lock.id))
         self._releasers.breakers(wait, [actor.process], touch(lock.id))
         return wait
@@ -76,8 +80,8 @@ class Reader:
             return wait
         sharing = [each for each in job.neighbours(actor.process) if each.semaphores is None or key in each.semaphores]
         threads = (each for process in sharing for each in job.actors(process))
-        wait.owners = [each for each in threads if any(hold.semaphore == key for hold in each.thread.holds)]
-        if wait.owners:
+        wait.owners, certain = _holders(threads, lambda hold: hold.semaphore == key)
+        if certain:
             self._releasers.breakers(wait, sharing, post(key))
             return wait
         for process in sharing:
@@ -106,7 +110,8 @@ class Reader:
             return None
         wait = self._in_process(actor, Blocked("lock", lock_name(job, stack)), WAKE)
         others = (each for each in job.actors(actor.process) if each is not actor)
-        wait.owners = [each for each in others if _seems_to_hold(job, each, stack)]
+        itself = [actor] if any(source.target in job.source(frame).within for frame in stack) else []
+        wait.owners = [each for each in others if _seems_to_hold(job, each, stack)] or itself
         return wait
 
     def _native(self, actor: Actor) -> Wait:
@@ -117,6 +122,13 @@ class Reader:
         natives = [each for each in self._job.actors(actor.process) if each is not actor and not each.thread.stack]
         wait.possible_releasers = sorted(dict.fromkeys([*natives, *wait.possible_releasers]), key=_is_parked)
         return wait
+
+
+def _holders(threads: Iterable[Actor], is_it: Callable[[Hold], bool]) -> tuple[list[Actor], bool]:
+    """Those who hold a lock, and whether that is certain. If it is only a guess, it rules nobody else out."""
+    found = [(each, hold.guessed) for each in threads for hold in each.thread.holds if is_it(hold)]
+    certain = [each for each, guessed in found if not guessed]
+    return list(dict.fromkeys(certain or [each for each, _ in found])), bool(certain)
 
 
 def _is_parked(node: object) -> bool:
@@ -147,4 +159,8 @@ def _seems_to_hold(job: JobIndex, holder: Actor, waiting: Stack) -> bool:
 
 def same_name(first: str | None, second: str) -> bool:
     """Whether two expressions are likely one lock, as `self.lock` in one method and `stats.lock` in another are."""
-    return first is not None and first.rpartition(".")[2] == second.rpartition(".")[2]
+    return first is not None and _last_name(first) == _last_name(second)
+
+
+def _last_name(expression: str) -> str:
+    return expression.partition("(")[0].rpartition(".")[2] or expression

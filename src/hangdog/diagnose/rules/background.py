@@ -1,0 +1,59 @@
+"""A rank waits for a thread of its own, which is in a collective that the other ranks have not issued."""
+
+from ...libraries import lone_call_fix, users
+from ...model.ranks import name_ranks
+from ..job import Actor
+from ..names import at, place, thread_name
+from ..proof.graph import Wait
+from .base import Tier, blame
+from .paths import PathEnd, PathRule
+from .scene import WaitPath
+
+_FIX = (
+    "start this work on every rank, at the same step: it communicates, though it runs in the background. If one rank "
+    "should do it alone, give it a group that has only that rank."
+)
+
+
+@PathRule
+def lone_collective(path: WaitPath) -> PathEnd | None:
+    job, graph, actor = path.job, path.scene.graph, path.actor
+    if not _is_in_the_background(path) or not (absent := _absent(path)):
+        return None
+    in_a_call = {root.process.rank: root for root in path.scene.waiting}
+    if not absent <= in_a_call.keys():
+        return None  # whatever holds up those ranks is the cause
+    other = in_a_call[min(absent)]
+    began = (*users(path.stack), *users(actor.thread.origin))
+    guarded = any(job.source(frame).rank_condition for frame in began)
+    group = job.now.groups.get(path.wait.group or "")
+    skipped = not guarded and group is not None and 2 * len(absent) < len(group.ranks)
+    summary = (
+        f"rank {actor.process.rank} waits for {path.wait.what}, which it began in the background{at(began)} "
+        f"and {name_ranks(absent)} never did"
+    )
+    evidence = [
+        f"the call was made by {thread_name(job, actor)}",
+        f"rank {other.process.rank} went on, and is in {graph.waits[other].what}{at(other.thread.stack)}",
+        "the work is started under a condition on the rank" if guarded else None,
+    ]
+    locations = place(job, path.stack) + place(job, actor.thread.origin, "started here")
+    culprits = [job.ranks[rank] for rank in sorted(absent)] if skipped else [actor.process]
+    found = blame(job, "collective-mismatch", summary, culprits, locations, evidence, lone_call_fix(path.stack) or _FIX)
+    return PathEnd(Tier.DEAD_END, found, cycle=(other, path.actors[0]) if path.stuck else ())
+
+
+def _is_in_the_background(path: WaitPath) -> bool:
+    """Whether it is a side thread in a collective, and its rank waits for nothing but its result."""
+    *waiters, last = path.actors
+    awaits_result = all(
+        each.process is last.process and path.scene.graph.waits[each].kind in ("signal", "join") for each in waiters
+    )
+    return bool(waiters) and awaits_result and last.role is None and path.wait.kind in ("collective", "p2p")
+
+
+def _absent(path: WaitPath) -> set[int]:
+    """The ranks that its call lacks."""
+    near = [node for node in path.wait.owners if not isinstance(node, Actor)]
+    arrivals = (*near, *(node for gate in near if gate.rank is None for node in gate.owners))
+    return {node.rank for node in arrivals if isinstance(node, Wait) and node.rank is not None}
