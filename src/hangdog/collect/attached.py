@@ -20,7 +20,7 @@ from ..model.evidence import FORMAT, Evidence, Snapshot
 from ..model.processes import Process
 from ..model.ranks import NUMBERED
 from ..probe import wire
-from . import output, procfs, ptrace, pyspy, spied_ranks, spied_threads
+from . import finished_ranks, output, procfs, ptrace, pyspy, spied_ranks, spied_threads
 from .gpu_use import GpuUse
 from .job import JobReader
 from .nvml import GpuWatcher
@@ -139,6 +139,8 @@ class _Observer:
         self._claims |= _for_each(spied_ranks.claim, nameless)
         if not spied_ranks.assign(snapshot.processes, self._claims):
             snapshot.gaps += (NUMBERED,)
+        else:
+            snapshot.processes += finished_ranks.find(snapshot.processes)
 
     def _add_gpus(self, snapshot: Snapshot, pids: list[int]) -> None:
         reading = self._gpus.sample(GPU_S)

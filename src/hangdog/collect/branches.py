@@ -1,7 +1,7 @@
 """Chooses the branches of the job's source that could have parted its ranks, and tells how each rank went there."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from ..libraries import SET_UP_NAMES, users
 from ..model.base import Frame, Source, Stack
 from ..model.branches import Ways
 from ..model.processes import Process
+from . import handovers
 from .outline import Fork, Outline
 from .source import DEADLINE_S, SourceReader
 from .ways import ways_at
@@ -52,7 +53,7 @@ class BranchReader:
             if ways:
                 process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
 
-    def sources(self, processes: Iterable[Process]) -> dict[str, Source]:
+    def sources(self, processes: Sequence[Process]) -> dict[str, Source]:
         """The lines that can explain the trouble of these processes: branches, and the calls that they decide."""
         wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
@@ -72,6 +73,8 @@ class BranchReader:
             branch, feeders = outlines[file].describe(outlines[file].forks[line])
             facts[Frame(file, line)] |= {"branch": branch, "fed_by": feeders}
             facts.setdefault(Frame(file, branch.exit_line or line), {})
+        for frame, more in handovers.facts(processes, self._read).items():
+            facts[frame] |= more
         self._outlines.clear()  # syntax trees are large
         return {frame.key: replace(line.source, **facts[frame]) for frame, line in self._source.read(facts).items()}
 

@@ -59,6 +59,7 @@ class _Place:
 
 class Outline:
     def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
         self._dependence = Dependence(tree)
         self._statements: dict[int, tuple[ast.stmt, Scope]] = {}
         self._talking: dict[Scope, list[int]] = {}

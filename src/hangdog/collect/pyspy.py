@@ -19,7 +19,7 @@ ATTEMPTS = 3  # a running thread can change its frames under the reader
 SAMPLES_PER_S = 200
 MOST_STACKS = 48
 _SAMPLED_FRAME = re.compile(r"(.+?) \((.+):(\d+)\)")
-_RANK_VARIABLES = ("rank", "global_rank", "world_size", "world", "i")
+_RANK_VARIABLES = ("rank", "global_rank", "world_size", "world", "i", "nprocs")
 
 
 class Unreadable(Exception):

@@ -12,6 +12,7 @@ JOB_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
 )
 RANK_HINTS = ("LOCAL_RANK", "SLURM_PROCID")  # variables that give the rank on one node, at least
+LOCAL_RANK, LOCAL_SIZE = "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 _AGENT = "torch/distributed/elastic/agent/server/api.py"
 AWAITS_NODES = Code(_AGENT, "_rendezvous")
@@ -22,6 +23,11 @@ _ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers
 def only_passes_rank_on(program: str) -> bool:
     """Whether a program that has a rank in its environment has it only for the command that it runs."""
     return program in WRAPPERS or program == "srun"
+
+
+def is_between_polls(stack: Stack) -> bool:
+    """Whether torchrun sleeps, which it does only once it has started all its ranks and while none has failed."""
+    return _MONITOR.on(stack[:1]) is not None
 
 
 def _monitors_workers(stack: Stack) -> bool:

@@ -1,6 +1,6 @@
 """torch itself: autograd, the compiler and the store."""
 
-from ..model.base import Frame
+from ..model.base import Frame, Stack
 from .base import Code, Library, Role
 
 TORCH = Code("torch/")
@@ -18,11 +18,17 @@ BUILD_LOCK_FIX = (
 )
 NATIVE_LIBRARY = "/libtorch"  # in the maps of a process that has imported torch
 RANK_ARGUMENT = "i"  # of the function that `starts_rank` knows
+RANKS_ARGUMENT = "nprocs"  # of `spawn`
 
 
 def starts_rank(frame: Frame) -> bool:
     """Whether a frame is the one from which `torch.multiprocessing.spawn` calls a rank's function."""
     return frame.function == "_wrap" and frame.file.endswith("spawn.py")
+
+
+def awaits_its_ranks(stack: Stack) -> bool:
+    """Whether `spawn` waits for any rank to end, which it does only while none has failed."""
+    return [frame.function for frame in stack[:2]] == ["select", "wait"] and SPAWN_JOIN.on(stack[2:3]) is not None
 
 
 LIBRARY = Library(

@@ -3,6 +3,7 @@
 import msgspec
 
 from .branches import Branch
+from .handovers import Release
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
@@ -41,6 +42,7 @@ class Source(Record):
     target: str | None = None  # what the line enters or calls a blocking method on, such as `self.lock`
     branch: Branch | None = None  # that begins on this line
     fed_by: tuple[int, ...] = ()  # the lines of the branches that decide whether something is set that it reads
+    released_at: tuple[Release, ...] | None = None  # what would end a wait on this line; None: not known
     sets_up: str = ""  # the name by which it asks for a framework's feature, such as `EarlyStopping`
     statement: str = ""  # the whole of it on one line, where it has several
     around: tuple[tuple[int, str], ...] = ()  # in the job's own files: the lines near it, with their numbers

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ...model.report import NOT_UNDERSTOOD
 from . import (
     background,
+    abandoned,
     endings,
     exiting,
     failures,
@@ -66,6 +67,8 @@ RULES: dict[str, Rule] = {
     "dead-thread": threads.dead_thread,
     "task-never-done": queues.task_never_done,
     "starved-pool": queues.starved_pool,
+    "nobody-provides": abandoned.nobody_provides,
+    "manager-lock": abandoned.manager_lock,
     "asyncio-lock": locks.asyncio_lock,
     "vanished-worker": workers.vanished_worker,
     "reentered-lock": locks.reentered_lock,

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from ...libraries import cpython, is_users
 from ...model.report import Finding, Link
+from ..handovers import lapses
 from ..job import Actor
 from ..names import distinct, location, place, sentence, thread_name
 from .base import Candidate, Tier
 from .scene import Scene, WaitPath
+
+MOST_LAPSES = 2
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     finding.chain = [*_links(path, end), *finding.chain]
     stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
     on_the_way = (each for stack in stacks for each in place(job, stack))
+    stranded = (path.actor, *end.cycle) if end.missing or end.cycle or finding.cause == "exit-blocked" else ()
+    skips = distinct(line for each in stranded for line in lapses(job, each, path.scene.graph.waits[each]))
+    finding.locations[1:1] = skips[:MOST_LAPSES]
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]
     if root not in path.scene.graph.stuck:
         finding.evidence += _what_could_wake(path, end.cycle)

@@ -16,6 +16,7 @@ from ...model.report import Finding, Location
 from ..devices import Device, devices
 from ..divergence import Parting, parting
 from ..divergence.parties import parties_of
+from ..handovers import providers
 from ..job import Actor, JobIndex
 from ..log_state import Ending, waits_in_cuda
 from ..names import place, thread_name
@@ -246,6 +247,8 @@ class Scene:
             wait = self.graph.waits[node]
             queue.extendleft((owner, path, guesses) for owner in reversed(wait.owners[:MOST_PLACES]))
             only = not wait.owners and len(wait.possible_releasers) == 1
+            expected = providers(self.job, node, wait) if isinstance(node, Actor) else []
+            queue.extendleft((other, path, guesses) for other in expected if not wait.owners)
             queue.extend((other, path, guesses if only else guesses + 1) for other in wait.possible_releasers)
 
     @cached_property

@@ -1,0 +1,37 @@
+"""Who the source says should end a wait for a queue, an event or a lock. It guides the blame, and never a proof."""
+
+from ..libraries import cpython, library_top, users
+from ..model.base import Frame
+from ..model.handovers import Release
+from ..model.report import Location
+from .job import Actor, JobIndex
+from .names import location, short
+from .proof.graph import Wait
+
+_KINDS = ("signal", "lock", "semaphore", "native", "pipe")
+
+
+def releases(job: JobIndex, actor: Actor, wait: Wait) -> tuple[Release, ...] | None:
+    """The calls that would end a thread's wait. None where they are not known."""
+    stack = actor.thread.stack
+    own = users(stack) if wait.kind in _KINDS and cpython.is_only_standard(library_top(stack)) else ()
+    return job.source(own[0]).released_at if own else None
+
+
+def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
+    """Those of its possible releasers that are in code which leads to such a call, and do not wait on the same line."""
+    leading = {name for each in releases(job, actor, wait) or () for name in each.run_by}
+    here = users(actor.thread.stack)[:1]
+    others = (each for each in wait.possible_releasers if leading and isinstance(each, Actor))
+    stacks = ((each, users(cpython.since_its_start(each.thread.stack))) for each in others)
+    return [each for each, own in stacks if own[:1] != here and any(frame.function in leading for frame in own)]
+
+
+def lapses(job: JobIndex, actor: Actor, wait: Wait) -> list[Location]:
+    """The branches that can have kept those calls from being made."""
+    found = () if wait.owners and wait.kind == "lock" else releases(job, actor, wait) or ()
+    skips = [(order, each, line) for each in found for order, line in enumerate(each.skipped_at)]
+    return [
+        location(job, Frame(*line), f"this can skip the release at {short(Frame(each.file, each.line))}")
+        for _, each, line in sorted(skips, key=lambda skip: skip[0])
+    ]
