@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Literal
 
-__all__ = ["phase", "progress", "watch"]
+__all__ = ["phase", "progress", "resume", "watch"]
 
 _phases: list[tuple[str, float, object]] = []  # that have begun and not ended, in any thread
 
@@ -39,6 +39,18 @@ def watch(
         options = {"DIR": dir and os.fspath(dir), "STALL_AFTER": stall_after, "GIVE_UP_AFTER": give_up_after}
         options |= {"ON_HANG": on_hang, "NOTIFY": notify}
         _companion.start({f"HANGDOG_{name}": str(value) for name, value in options.items() if value is not None})
+
+
+def resume(**objects: object) -> int:
+    """The steps that are finished, after loading the newest state of `hangdog run --resume` into these objects.
+
+    Pass `model`, `optimizer`, `loader`, and anything else that has a state dict, on every rank, just before the loop.
+    The random generators are restored, and the loader's next pass goes on where it stopped. From then on the objects
+    are saved whenever the job fails. It gives 0 if there is nothing to resume, and does nothing when unwatched.
+    A state that is damaged or does not fit raises RuntimeError.
+    """
+    remedy = sys.modules.get("_hangdog.remedy")
+    return int(remedy.resume_loop(objects)) if remedy else 0
 
 
 def progress() -> None:

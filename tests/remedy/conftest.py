@@ -5,7 +5,7 @@ from tests.remedy.lab import Lab, host
 
 @pytest.fixture(scope="package")
 def hosted():
-    with host(["heal", "rescue"]) as running:
+    with host(["heal", "rescue", "resume"]) as running:
         yield running
 
 

@@ -15,6 +15,7 @@ from hangdog.collect.job import JobReader
 from hangdog.collect.probes import injecting, probe_folder
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.supervise import remedies
+from hangdog.supervise.held import Held
 from tests.support.jobs import wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -79,6 +80,19 @@ class Lab:
 
     def rescue(self):
         return remedies.rescue(self.probes, self.evidence(), self.folder / "rescued.pt")
+
+    def save(self, is_moving=False):
+        """Have every rank save its share, and then end them all."""
+        self.probes.refresh()
+        outcome = Held(self.probes).save(self.folder / "state", is_moving, wakes=False)
+        self.close()
+        return outcome.action
+
+    def said(self, pid):
+        self.probes.refresh()
+        pages = (*self.probes.departed, *self.probes.pages.values())
+        notes = next(page.notes for page in pages if page.pid == pid)
+        return " ".join([*notes.get("said", ()), notes.get("outlook", "")])
 
     def notes(self, pid):
         self.probes.refresh()

@@ -15,6 +15,7 @@ from hangdog.model.processes import Process
 from hangdog.model.report import SCHEMA, Action, Finding, Report
 from hangdog.report import html
 from hangdog.supervise import examiner, member
+from hangdog.supervise.held import Alarm
 from hangdog.supervise.node import Books, Pulse
 from hangdog.supervise.options import Options
 from hangdog.supervise.supervisor import Supervisor
@@ -86,10 +87,30 @@ class FakeJob:
         return []
 
 
+class FakeHeld:
+    """No process holds its ending."""
+
+    def ranks(self):
+        return None
+
+    def sayings(self):
+        return []
+
+    def alarm(self, root, is_quiet):
+        return Alarm.NONE
+
+    def has_news(self, root, wakes):
+        return False
+
+    def release(self, is_final, until_term=False):
+        pass
+
+
 class FakeNode:
     def __init__(self, world):
         self._world, self._attempt, self._inside = world, len(world.job.attempts), False
         self._count, self._quiet_from = 0, world.clock.time
+        self.held = FakeHeld()
         self.probes = SimpleNamespace(folder=world.folder / "probes")
 
     def _take(self, name):

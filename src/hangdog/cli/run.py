@@ -51,7 +51,9 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
     "on-hang": ("on_hang", _on_hang, "report|kill|restart", "what to do with a hung job (default: report)"),
     "max-restarts": ("max_restarts", _count, "N", f"with --on-hang restart (default: {MAX_RESTARTS})"),
     "heal": ("heal", _switch, None, "rebuild a DataLoader's workers when they die or hang"),
-    "rescue": ("rescue", _switch, None, "save the model and optimizer from a hung job"),
+    "rescue": ("rescue", _switch, None, "save the model and optimizer from a job that hangs or fails"),
+    "resume": ("resume", _switch, None, "save each rank's state at any ending, and go on from the newest in DIR"),
+    "snapshot-every": ("snapshot_every", _count, "STEPS", "keep copies in memory that outlive a killed rank"),
     "notify": ("notify", str, "URL", "send each verdict to a webhook; HANGDOG_NOTIFY keeps it out of `ps`"),
     "metrics": ("metrics", Path, "FILE", "keep Prometheus metrics in this file"),
     "grace": ("grace_s", parse_duration, "TIME", f"between TERM and KILL (default: {GRACE_S:g}s)"),
@@ -83,6 +85,8 @@ def read_options(given: dict[str, Any]) -> Options:
     options = Options(**values, dir_is_shared=given.get("dir") is None)
     if options.nodes == 0:
         raise UsageError("--nodes: a job has at least 1")
+    if options.snapshot_every == 0:
+        raise UsageError("--snapshot-every: the least is 1")
     if options.requeue and options.on_hang == "report":
         raise UsageError("--requeue needs --on-hang kill or restart")
     if options.requeue and not (os.environ.get("SLURM_JOB_ID") and shutil.which("scontrol")):

@@ -88,6 +88,7 @@ class Answer(msgspec.Struct, omit_defaults=True):
     progress: int = 0  # differs between two answers if the node has moved
     attempt: int = 0
     saved: bool = False
+    rescued: bool = False  # there is a single rescued file for the next attempt
     timed_out: bool = False  # the time-out of one of its collectives has just passed
     actions: list[Action] = []
     ready: bool = False  # to start again

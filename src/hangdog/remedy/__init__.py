@@ -5,7 +5,9 @@ Unlike the probe, this changes what the job does, but only after a fault. Nothin
 
 from __future__ import annotations
 
-from ..probe import hooks
+from ..probe import hooks, page
+
+SAYINGS_KEPT = 8
 
 
 def start(wanted: list[str]) -> None:
@@ -15,6 +17,19 @@ def start(wanted: list[str]) -> None:
         hooks.after_import("torch", _start_counting)
     if "rescue" in wanted:
         hooks.after_import("torch", _start_rescuing)
+    if "resume" in wanted:
+        hooks.after_import("torch", _start_resuming)
+
+
+def say(text: str) -> None:
+    """Have the supervisor tell the user, once for all ranks."""
+    page.append("said", text, SAYINGS_KEPT)
+
+
+def resume_loop(objects: dict[str, object]) -> int:
+    from .resume import loops
+
+    return loops.resume(objects)
 
 
 def _start_healing(_torch: object) -> None:
@@ -30,8 +45,15 @@ def _start_counting(_torch: object) -> None:
 
 
 def _start_rescuing(_torch: object) -> None:
-    from .rescue import checkpoints, requests, steps
+    from .rescue import checkpoints, endings, requests, steps
 
     steps.install()
     checkpoints.install()
     requests.install()
+    endings.install()
+
+
+def _start_resuming(_torch: object) -> None:
+    from .resume import loops
+
+    loops.install()

@@ -57,6 +57,11 @@ def origin(optimizer: Any) -> Origin:
     return _origins.get(optimizer, Origin())
 
 
+def set_origin(optimizer: Any, step: int) -> None:
+    _origins[optimizer] = Origin(step)
+    page.note(resumed_at=max(0, step - page.counters[wire.STEPS]))
+
+
 def parts(value: Any) -> Iterator[Any]:
     """A checkpoint and what is in it, down to its tensors."""
     return islice(_parts(value, DEEPEST), MOST_PARTS)
@@ -122,12 +127,13 @@ def _settle(optimizer: Any) -> None:
     if optimizer in _origins:
         return
     _origins[optimizer] = Origin(None)  # in case of a failure below
-    found = _origins[optimizer] = _find_origin(optimizer)
+    found = _origins[optimizer] = find_origin(optimizer)
     if found.step and not page.counters[wire.STEPS]:
         page.note(resumed_at=found.step)
 
 
-def _find_origin(optimizer: Any) -> Origin:
+def find_origin(optimizer: Any) -> Origin:
+    """Where it stands by what the job has loaded so far."""
     file, loaded, counter = _file_of(optimizer), optimizer in _counters, _counters.get(optimizer)
     if file and file.rescued:
         return Origin(file.step)

@@ -19,10 +19,22 @@ def parameters(optimizer: Any) -> list[Any]:
 
 def chosen(optimizer: Any) -> list[Any]:
     """Some of the weights that it trains, from the first to the last."""
-    fit = [each for each in parameters(optimizer) if each.requires_grad and can_sample(each)]
+    return some([each for each in parameters(optimizer) if each.requires_grad])
+
+
+def some(tensors: list[Any]) -> list[Any]:
+    """A few of those that can be sampled, from the first to the last."""
+    if len(tensors) > 4 * TENSORS:
+        tensors = [tensors[number * (len(tensors) - 1) // (4 * TENSORS - 1)] for number in range(4 * TENSORS)]
+    fit = [each for each in tensors if can_sample(local(each))]
     if len(fit) <= TENSORS:
         return fit
     return [fit[number * (len(fit) - 1) // (TENSORS - 1)] for number in range(TENSORS)]
+
+
+def local(tensor: Any) -> Any:
+    """This rank's piece of a DTensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def can_sample(tensor: Any) -> bool:
@@ -41,4 +53,5 @@ def spread(tensor: Any) -> tuple[int, int]:
 
 def take(tensors: list[Any]) -> list[Any]:
     with torch.no_grad():
-        return [torch.as_strided_copy(each, (count,), (step,)) for each in tensors for count, step in [spread(each)]]
+        pieces = map(local, tensors)
+        return [torch.as_strided_copy(each, (count,), (step,)) for each in pieces for count, step in [spread(each)]]

@@ -45,7 +45,7 @@ class Attempt:
     ) -> None:
         self._options, self._job, self._member, self._responder = options, job, member, responder
         self._life, self._node, self._tracker, self._cluster = member.life, member.node, member.tracker, member.cluster
-        self._publisher, self._stacks = publisher, stacks
+        self._publisher, self._stacks, self._keeper = publisher, stacks, responder.keeper
         self._examiner = Examiner(options, member, responder, self._publish)
         self._ranks: list[RankStatus] = []
         self._next_sample = 0.0
@@ -57,10 +57,12 @@ class Attempt:
             while not cluster.end:
                 life.enter(State.WATCHING)
                 life.sleep(pause_s)
-                went_well = [self._try(step) for step in (self._take_stock, self._examine_if_due, self._publish)]
+                steps = (self._take_stock, self._keeper.attend, self._examine_if_due, self._publish)
+                went_well = [self._try(step) for step in steps]
                 pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
         if job.status == -signal.SIGTERM:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
+        self._try(lambda: self._keeper.wind_up(bool(cluster.end or job.terminated or job.status)))
         with contextlib.suppress(Cancelled):
             if job.terminated and not cluster.end:
                 life.enter(State.LAST_LOOK)
@@ -128,6 +130,7 @@ class Attempt:
         """Ends the job's processes if that has been decided or asked for. True if it is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(State.ENDING)
+        self._keeper.release(until_term=bool(end or job.terminated))
         if not (end or job.terminated):
             return False
         hung, used = [], set()

@@ -24,6 +24,7 @@ from .options import Options
 from .sharing import folder_within
 
 RUNS = Path("hangdog-runs")
+STATES = "state"
 WRITE_S, SLOWEST_BYTES_PER_S = 10.0, 20e6
 MOST_UNPACKED = 256  # processes: evidence of more is stored with each stack written once
 FIRST_KEPT, MOST_INCIDENTS, MOST_BYTES = 5, 100, 200 << 20

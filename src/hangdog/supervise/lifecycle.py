@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 LONGEST_PAUSE_S, SUSPENDED_S = 1.0, 5.0
 LAST_WORDS_S = 9.0  # and a pause: well inside the 30 s that Slurm and Kubernetes leave between TERM and KILL
+SAVING_S = 600.0  # a scheduler that allows less sends KILL
 NODE_S = 15.0  # for a call to the node in a state that the job's end does not cut short
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class State(Enum):
     WATCHING = auto()
     EXAMINING = auto()
     RESPONDING = auto()  # to a verdict, or to the node that leads
+    SAVING = auto()
     LAST_LOOK = auto()
     POST_MORTEM = auto()
     ENDING = auto()
@@ -54,6 +56,7 @@ _CUT_SHORT = {
     State.WATCHING: (_is_over, 0.0),
     State.EXAMINING: (_is_over, 0.0),
     State.RESPONDING: (_is_over, LAST_WORDS_S),
+    State.SAVING: (_is_asked_to_stop, SAVING_S),
     State.LAST_LOOK: (_is_over, LAST_WORDS_S),
     State.POST_MORTEM: (_is_asked_to_stop, LAST_WORDS_S),
     State.AGREEING: (_is_asked_to_stop, 0.0),
@@ -135,7 +138,7 @@ class Lifecycle:
             log.debug("attempt %d: dropped the late result of %s", self._attempt, earlier.name)
         self._node_call = call = self._clock.start(function, *args)
         self._node_is_stuck = False
-        return self._await(call, seconds)
+        return self._await(call, inf if self.state is State.SAVING else seconds)
 
     def _await(self, call: Call[T], seconds: float) -> T:
         self._wait_for(call, seconds)

@@ -61,7 +61,7 @@ class Member:
 
     def answer(self, request: Look, own: Evidence | None) -> Answer:
         tracker, size = self.tracker, self.cluster.identity.size
-        answer = Answer(attempt=self.restarts.attempt, timed_out=tracker.has_timed_out)
+        answer = Answer(attempt=self.restarts.attempt, rescued=self.restarts.rescued, timed_out=tracker.has_timed_out)
         if own and size > 1:
             own, digest = self.life.compute(essentials, own) if size > FULL_DETAIL_NODES else (own, None)
             answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed, digest)

@@ -33,6 +33,7 @@ from ..model.status import RankStatus
 from ..probe import wire
 from ..warnings.monitor import HealthMonitor
 from . import leaks, remedies, sessions
+from .held import Held
 from .job import Job
 from .options import Options
 from .outposts import Outposts
@@ -67,6 +68,7 @@ class LocalNode:
         self._started = time.time()
         self._cleanup = contextlib.ExitStack()
         self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
+        self.held = Held(probes)
         self._gpu_use = GpuUse(probes)
         self._activity = Activity(probes, self._gpu_use)
         self._work = WorkMeter(probes)
@@ -76,7 +78,7 @@ class LocalNode:
         self._health = HealthMonitor(probes, self._history)
         self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
         self.texts = self._reader.texts
-        self._progress_sampled = self._heals_asked = 0
+        self._progress_sampled = self._heals_asked = self._checkpoint_at_rescue = 0
         self._heals_seen = 0.0
         self._blind_reasons: set[str] = set()
         memory = cgroup.memory(os.getpid())
@@ -223,7 +225,17 @@ class LocalNode:
         return actions
 
     def rescue(self, evidence: Evidence, path: Path) -> Action:
-        return remedies.rescue(self.probes, evidence, path, is_cancelled)
+        action = remedies.rescue(self.probes, evidence, path, is_cancelled)
+        if action.done:
+            self._checkpoint_at_rescue = self._own_checkpoint()
+        return action
+
+    def _own_checkpoint(self) -> int:
+        pages = (*self.probes.departed, *self.probes.pages.values())
+        return max((page.notes.get("checkpoint_step", 0) for page in pages), default=0)
+
+    def has_saved_since_rescue(self) -> bool:
+        return self._own_checkpoint() != self._checkpoint_at_rescue
 
     def interrupt_tests(self) -> list[psutil.Process]:
         return sessions.interrupt(self.probes)

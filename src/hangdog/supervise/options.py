@@ -23,6 +23,12 @@ class Options:
     grace_s: float = GRACE_S
     nodes: int | None = None
     requeue: bool = False
+    resume: bool = False
+    snapshot_every: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "resume", self.resume or bool(self.snapshot_every))
+        object.__setattr__(self, "rescue", self.rescue or self.resume)
 
     @property
     def acts(self) -> bool:
@@ -30,5 +36,6 @@ class Options:
 
     @property
     def remedies(self) -> list[str]:
-        wanted = {"heal": self.heal, "rescue": self.rescue, "restart": self.on_hang == "restart"}
+        wanted = {"heal": self.heal, "rescue": self.rescue, "resume": self.resume}
+        wanted["restart"] = self.on_hang == "restart"
         return [name for name in wanted if wanted[name]]

@@ -15,6 +15,7 @@ from ..model.units import duration
 from ..report import words
 from . import remedies
 from .folder import RunFolder
+from .keeper import Keeper
 from .member import Member
 from .options import Options
 from .scheduler import Requeues
@@ -30,6 +31,7 @@ class Responder:
         self._options, self._member, self._folder, self._requeues = options, member, folder, requeues
         self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
         self._messenger, self._restarts = member.messenger, member.restarts
+        self.keeper = Keeper(options, member)
         self._shown = False  # the report at hand
 
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
@@ -40,7 +42,7 @@ class Responder:
         # Nodes that cannot agree still give up together, each by its own clock.
         obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
         goes_on = not crashed and self._try_remedies(report, evidence, incident, due)
-        if (earlier := self._tracker.told.rescue) and earlier not in report.actions:
+        if (earlier := self._tracker.told.rescue or (crashed and self.keeper.last)) and earlier not in report.actions:
             report.actions.append(earlier)
         if obstacle and not goes_on:
             report.actions.append(Action(self._options.on_hang, False, obstacle))
@@ -90,7 +92,9 @@ class Responder:
         return False
 
     def _rescue(self, evidence: Evidence) -> Action:
-        """One node at a time, so that there is one state."""
+        """Without a session, one node at a time, so that there is one state."""
+        if self.keeper.has_session:
+            return self.keeper.save_hung()
         action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
         supervised = {me, *self._cluster.others}  # a Ray worker's node has only an outpost
         for node in [each for each in remedies.best_nodes(evidence) if each in supervised] or [me]:
@@ -102,8 +106,9 @@ class Responder:
 
     def _decide(self, report: Report, stuck: bool) -> End:
         options, actions, restarts = self._options, report.actions, self._restarts
-        rescued = bool(self._tracker.told.rescue)
-        restarts.rescued |= rescued
+        rescued = bool(self._tracker.told.rescue or (self.keeper.last and self.keeper.last.done))
+        restarts.rescued |= bool(self._tracker.told.rescue) and not self.keeper.has_session
+        restarts.rescued |= any(each.rescued for each in self._cluster.answers.values())
         requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)

@@ -29,6 +29,7 @@ from .own_log import OwnLog
 from .publisher import Publisher
 from .responder import Responder
 from .restarts import Restarts
+from .resuming import Resuming
 from .tracker import StallTracker
 
 WE_ENDED_IT, WE_FAILED = 124, 125
@@ -57,6 +58,7 @@ class Supervisor:
         self._stacks = StackRequests(path, identity)
         self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
         self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
+        self._resuming = Resuming(options, self._folder.rescue_file(identity.launch), self._restarts)
         self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
         self._gpus = GpuWatcher(identity.node)
         # A thousand healthy nodes have nothing to add to what the first one says.
@@ -70,7 +72,11 @@ class Supervisor:
         try:
             log.log(self._routine, "watching as 1 of %d, with %s", self._identity.size, self._options)
             self._check_folder()
+            for line in self._life.finish(self._resuming.take_over):
+                self._messenger.say(line)
             outcome = self._attempts()
+            if outcome[0] == "finished" and not self._identity.index:
+                self._life.finish(self._resuming.clear)
         except CannotStart as error:
             self._messenger.say(str(error))
             outcome = ("crashed", error.status)
@@ -138,11 +144,9 @@ class Supervisor:
         except OSError as error:
             raise UsageError(f"could not set up the probe: {error}") from error
         rescue_file = self._folder.rescue_file(self._identity.launch)
-        variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt)}
+        variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt), **self._resuming.variables()}
         if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
             variables["NCCL_SET_THREAD_NAME"] = os.environ.get("NCCL_SET_THREAD_NAME", "1")
-        if self._restarts.rescued:
-            variables["HANGDOG_RESUME_FROM"] = str(rescue_file)
         try:
             self._job.start(node.probes, variables)
             tracker = StallTracker(options, life.now, messenger.say_recovered)
@@ -153,6 +157,8 @@ class Supervisor:
         finally:
             life.enter(State.ENDING)
             try:
+                if options.resume and life.ask(node.has_saved_since_rescue):
+                    life.finish(self._resuming.drop_stale)
                 life.ask(node.close)
             except TimeoutError:  # a look is stuck for good, and its descriptors must stay open
                 shutil.rmtree(node.probes.folder, ignore_errors=True)

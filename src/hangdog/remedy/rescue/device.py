@@ -12,12 +12,15 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from ..samples import local
 
 STAGING_BYTES = 8 << 20
 LAZY_LOADING = " (a kernel that CUDA is still loading can block the copy: try CUDA_MODULE_LOADING=EAGER)"
@@ -42,7 +45,7 @@ def _devices(tensors: list[Any]) -> set[Any]:
 def prepare(tensors: list[Any]) -> None:
     """Set up all that a copy needs, since the driver may do so only at the first one. It waits for nothing."""
     for device in _devices(tensors):
-        source = next(tensor for tensor in tensors if tensor.device == device)
+        source = local(next(tensor for tensor in tensors if tensor.device == device))
         with torch.cuda.stream(_stream(device)):
             head = raw_bytes(source)[:1]
             _staging()[: len(head)].copy_(head, non_blocking=True)
@@ -76,3 +79,10 @@ def to_host(raw: Any) -> Any:
         with _staging_lock:
             target.copy_(_staging()[: len(source)].copy_(source))
     return host
+
+
+def in_memory(raw: Any) -> Any:
+    """A buffer over bytes that are on the host, without a copy and without NumPy."""
+    view = (ctypes.c_char * len(raw)).from_address(raw.data_ptr())
+    view.owner = raw  # type: ignore[attr-defined]
+    return view

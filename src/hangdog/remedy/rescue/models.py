@@ -46,7 +46,7 @@ def refuse_shards(things: list[Any]) -> None:
         scheme = next((name for module, name in _SHARDING if is_a(thing, module, name)), None)
         scheme = scheme or next((_SHARD_MARKS[m] for m in _SHARD_MARKS if vars(thing).get(m, False) is not False), None)
         if scheme:
-            raise Refusal(f"its state is sharded ({scheme}), and gathering it would take a collective")
+            raise Refusal(f"its state is sharded ({scheme}), and one file cannot hold it")
 
 
 class Models:
@@ -58,7 +58,7 @@ class Models:
         replicated = [m for m in holders if isinstance(m, torch.nn.parallel.DistributedDataParallel)]
         roots = self._roots(holders, replicated)
         covered = {place for root in roots for place in self._holds[id(root)]}
-        self.found = list(map(_unwrap, roots))  # the outermost modules, without their wrappers
+        self.found = list(map(unwrap, roots))  # the outermost modules, without their wrappers
         self.loose = [parameter for place, parameter in enumerate(trained) if place not in covered]  # in no module
         self.local = _outside_ddp([*(p for root in roots for p in root.parameters()), *self.loose], replicated)
         _refuse_parts(roots, replicated)
@@ -106,7 +106,7 @@ def _is_the_compilers(module: Any) -> bool:
     return isinstance(module, torch.fx.GraphModule) and any(name.startswith(("self_", "L_", "G_")) for name in names)
 
 
-def _unwrap(module: Any) -> Any:
+def unwrap(module: Any) -> Any:
     if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
-        return _unwrap(module.module)
-    return _unwrap(module._orig_mod) if is_a(module, "torch._dynamo.eval_frame", "OptimizedModule") else module
+        return unwrap(module.module)
+    return unwrap(module._orig_mod) if is_a(module, "torch._dynamo.eval_frame", "OptimizedModule") else module

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from ...probe import helper, page, stacks
+from .. import samples
+from . import steps
 from .device import LAZY_LOADING, loads_kernels_lazily, own_streams
-from .models import Refusal
+from .models import Refusal, refuse_shards
 from .state import State
 
 _start_thread = _thread.start_new_thread  # from the probe's thread, so it too has every signal blocked
@@ -21,6 +23,19 @@ _answers: dict[bytes, dict[str, Any]] = {}
 
 def install() -> None:
     helper.handlers["rescue"] = _answer
+    steps.listeners.append(_note_outlook)
+
+
+def _note_outlook(optimizer: Any) -> None:
+    """After the first step, say what a fault would cost. A session says so itself."""
+    if "outlook" in page.notes or page.notes.get("session"):
+        return
+    try:
+        refuse_shards([*steps.records, *samples.parameters(optimizer)])
+        text = "the weights, optimizer and scheduler can be rescued, but not the generators or the place in the data"
+    except Refusal as refusal:
+        text = f"this job cannot be rescued: {refusal}"
+    page.note(outlook=f"{text}. For an exact resume, use --resume and call hangdog.resume() before the loop")
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +51,7 @@ def _work(request: dict[str, Any]) -> None:
         state = State()
         with own_streams(state.trained):
             answer = _write(state, request) if request["do"] == "write" else state.summary()
-            state.check_unchanged()
+            state.pause.check_unchanged()
         answer["world_size"] = page.notes.get("world_size", 1)
     except Refusal as refusal:
         answer = {"refused": stacks.text(refusal)}

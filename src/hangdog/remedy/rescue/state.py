@@ -9,13 +9,12 @@ import torch
 
 from .. import resumes, samples
 from . import steps, weights
-from .device import raw_bytes, to_host
 from .models import Models, Refusal, instances, refuse_shards
+from .pause import Pause
 from .plain import Copier, NotPlain
 from .schedules import Settings
 
 VERSION = 1
-COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 _Scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
@@ -30,40 +29,13 @@ class State:
         if not self._records:
             raise Refusal("it has no optimizer that has finished a step")
         refuse_shards([optimizer for optimizer, _ in known])
-        self._began_at = self._position()
-        self._ahead = self._steps_ahead()
-        if any(record.period and steps.leader().steps - record.turn == record.period for _, record in known):
-            raise Refusal("only some of its optimizers have taken this step, so the state is torn")
+        self.pause = Pause(self._records, [record for _, record in known])
+        self._ahead = self.pause.ahead
         self.trained = list({id(p): p for optimizer in self._records for p in samples.parameters(optimizer)}.values())
         refuse_shards(self.trained)
         found = instances(torch.nn.Module, _Scaler)
         self.models = Models([each for each in found if isinstance(each, torch.nn.Module)], self.trained)
         self._scalers = [each for each in found if isinstance(each, _Scaler) and each._enabled]
-
-    def _position(self) -> list[tuple[int, bool, int]]:
-        return [(record.steps, record.updating, len(record.unfinished())) for record in self._records.values()]
-
-    def check_unchanged(self) -> None:
-        """Refuse what has been read, if the job has trained or swapped its weights meanwhile."""
-        if self._position() != self._began_at:
-            raise Refusal("it trained on while its state was being copied")
-        weights.doubts(self._records, self._ahead)
-
-    def _steps_ahead(self) -> int:
-        """How many steps Python has finished that the device has not begun."""
-        counts = set()
-        for record in self._records.values():
-            if record.captured:
-                raise Refusal("its optimizer runs in a CUDA graph, whose steps cannot be told apart")
-            unfinished = record.unfinished()
-            untouched = bool(unfinished) and not unfinished[0].begun.query()
-            queued = [flight for flight in unfinished if flight.ended is not None]
-            if (queued or record.updating) and not untouched:
-                raise Refusal("it is in the middle of an optimizer step, so the state is torn")
-            counts.add(len(queued))
-        if len(counts) > 1:
-            raise Refusal("the GPU has taken this step for only some of the optimizers, so the state is torn")
-        return counts.pop()
 
     def step(self) -> int:
         """The steps finished since the start of training."""
@@ -99,8 +71,8 @@ class State:
         return {
             "step": self.step(),
             "layout": zlib.crc32(repr(layout).encode()),
-            "weights": _digest(self.trained),
-            "local": _digest(self.models.local) if self.models.local else None,
+            "weights": weights.digest(self.trained),
+            "local": weights.digest(self.models.local) if self.models.local else None,
             "bytes": sum(tensor.numel() * tensor.element_size() for tensor in held),
         }
 
@@ -147,13 +119,3 @@ class State:
             "trained tensors that are in no module are under `parameters`": bool(self.models.loose),
         }
         return [doubt for doubt in doubts if doubts[doubt]] + [resumes.origin(each).doubt for each in self._records]
-
-
-def _digest(tensors: list[Any]) -> int:
-    """A checksum of the beginnings of some of them."""
-    digest = 0
-    for tensor in tensors[:: len(tensors) // COMPARED_TENSORS + 1]:
-        start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
-        head = raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)]
-        digest = zlib.crc32(bytes(to_host(head).tolist()), digest)
-    return digest

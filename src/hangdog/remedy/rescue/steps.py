@@ -12,6 +12,7 @@ import operator
 import types
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ...probe import hooks, progress
 from .. import resumes, samples
+from . import gate
 from .device import prepare
 
 MOST_IN_FLIGHT = 1024  # CUDA's own queue of launches is no longer than this
@@ -32,6 +34,7 @@ _schedulers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _stepped: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()  # in order of the first step
 _trainers: list[tuple[list[weakref.ref[Any]], Count]] = []  # sampled weights that still live, and who trained them
 _ticks = itertools.count(1)
+listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose update is ending
 
 
 class Flight:
@@ -145,6 +148,11 @@ def leader() -> Record:
     return next(iter(_stepped.values()))
 
 
+def is_mid_round(among: Iterable[Record]) -> bool:
+    """Whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
+    return bool(_stepped) and any(each.period and leader().steps - each.turn == each.period for each in among)
+
+
 def _created(optimizer: Any) -> None:
     _record(optimizer)
 
@@ -216,7 +224,11 @@ def _outside_update(closure: Any, optimizer: Any, record: Record) -> Any:
 
 
 def _start_update(optimizer: Any, record: Record) -> None:
-    record.updating = True
+    was_updating, record.updating = record.updating, True  # set first, so that whoever shuts the gate sees it
+    if gate.shut_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
+        record.updating = False
+        gate.wait()
+        record.updating = True
     device = _first_weight(optimizer).device
     if device.type != "cuda":
         return
@@ -235,7 +247,6 @@ def _start_update(optimizer: Any, record: Record) -> None:
 
 def _end(optimizer: Any) -> None:
     record = _record(optimizer)
-    now = versions(optimizer)
     if record.updating:  # not so the second time, where one optimizer's step calls its base class's
         if not record.steps:
             record.count.origin = resumes.origin(optimizer).step
@@ -243,6 +254,9 @@ def _end(optimizer: Any) -> None:
         _stepped.setdefault(optimizer, record)
         clock = leader().steps
         record.turn, record.period = clock, clock - record.turn
+        for listener in listeners:
+            hooks.quietly(listener, optimizer)
+    now = versions(optimizer)
     record.tick = next(_ticks)
     record.samples = None if record.captured else hooks.quietly(samples.take, record.sampled)
     if record.flights and not record.captured:

@@ -9,12 +9,15 @@ Holes: a change that spares every sampled number.
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 from .. import samples
-from .device import raw_bytes, to_host
+from .device import in_memory, raw_bytes, to_host
 from .models import Refusal
 from .steps import Record
+
+COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
 def doubts(records: dict[Any, Record], ahead: int) -> list[str]:
@@ -29,9 +32,12 @@ def doubts(records: dict[Any, Record], ahead: int) -> list[str]:
             if id(weight) in stepped_later:
                 continue
             checked.add(id(weight))
-            if _sample_now(weight) != _bytes(sample):
+            if sample_now(weight) != sample_bytes(sample):
                 changed.add(id(weight))
-                if any(_bytes(after[place]) != _bytes(before[place]) for after, before in record.finished_gaps()):
+                if any(
+                    sample_bytes(after[place]) != sample_bytes(before[place])
+                    for after, before in record.finished_gaps()
+                ):
                     habitual.add(id(weight))
         stepped_later.update(map(id, samples.parameters(optimizer)))
     if changed and (changed - habitual or changed == checked):
@@ -42,12 +48,22 @@ def doubts(records: dict[Any, Record], ahead: int) -> list[str]:
     return ["the job changes some weights after each step, and may not have finished doing so"] if changed else []
 
 
-def _sample_now(weight: Any) -> list[int]:
+def sample_now(weight: Any) -> list[int]:
     """What `samples.take` would give, without the kernel that a stuck GPU could not run."""
+    weight = samples.local(weight)
     (count, step), size, raw = samples.spread(weight), weight.element_size(), raw_bytes(weight)
     starts = (size * (weight.storage_offset() + number * step) for number in range(count))
     return [byte for start in starts for byte in to_host(raw[start : start + size]).tolist()]
 
 
-def _bytes(sample: Any) -> list[int]:
+def sample_bytes(sample: Any) -> list[int]:
     return list(to_host(raw_bytes(sample)).tolist())
+
+
+def digest(tensors: list[Any]) -> int:
+    """A checksum of the beginnings of some of them."""
+    found = 0
+    for tensor in map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]):
+        start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
+        found = zlib.crc32(in_memory(to_host(raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)])), found)
+    return found

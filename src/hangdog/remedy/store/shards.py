@@ -1,0 +1,88 @@
+"""A file of named byte strings: the data, an index in JSON, the index's length, and a checksum of all before it."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ALIGNMENT = 64
+_TRAILER = struct.Struct("<QI8s")
+_MAGIC = b"hangdog2"
+
+
+class Item(NamedTuple):
+    key: str
+    facts: dict[str, Any]
+    chunks: Iterable[Any]  # buffers, each of which is used before the next is asked for
+
+
+class Damaged(Exception):
+    """Names a file that is missing or not as it was written."""
+
+
+def write(path: Path, items: Iterable[Item], durable: bool = True) -> None:
+    """Write over the file in place. One that need not be `durable` gets no checksum, and is not flushed."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        index, checksum = {}, 0
+
+        def put(chunk: Any) -> None:
+            nonlocal checksum
+            file.write(chunk)
+            if durable:
+                if len(chunk) > 1 << 20:  # starts the write-back, which then runs while we compute
+                    os.posix_fadvise(file.fileno(), file.tell() - len(chunk), len(chunk), os.POSIX_FADV_DONTNEED)
+                checksum = zlib.crc32(chunk, checksum)
+
+        for key, facts, chunks in items:
+            put(bytes(-file.tell() % ALIGNMENT))
+            start = file.tell()
+            for chunk in chunks:
+                put(chunk)
+            index[key] = {**facts, "start": start, "end": file.tell()}
+        put(text := json.dumps(index).encode())
+        file.write(_TRAILER.pack(len(text), checksum, _MAGIC))
+        file.truncate()
+        if durable:
+            os.fsync(file.fileno())
+
+
+def seal(path: Path) -> list[int]:
+    """Its size and checksum, by which a manifest knows it."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _TRAILER.size))
+        trailer = file.read()
+    if len(trailer) < _TRAILER.size or not trailer.endswith(_MAGIC):
+        raise Damaged(f"{path} is cut short")
+    return [size, _TRAILER.unpack(trailer)[1]]
+
+
+class Shard:
+    def __init__(self, path: Path, sealed: list[int] | None = None) -> None:
+        """With `sealed`, every byte is checked against it."""
+        try:
+            found = seal(path)
+            with open(path, "rb") as file:
+                # Writable only so that torch will take it: no page is ever copied.
+                self._data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        except OSError as error:
+            raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+        body = self._data[: -_TRAILER.size]
+        if sealed and (found != sealed or zlib.crc32(body) != sealed[1]):
+            raise Damaged(f"{path} is damaged: it is not what was written")
+        try:
+            self.index: dict[str, Any] = json.loads(bytes(body[-_TRAILER.unpack(self._data[len(body) :])[0] :]))
+        except ValueError:
+            raise Damaged(f"{path} is damaged: its index cannot be read") from None
+
+    def __getitem__(self, key: str) -> memoryview:
+        return self._data[self.index[key]["start"] : self.index[key]["end"]]
+
+    def items(self) -> list[Item]:
+        return [Item(key, facts, [self[key]]) for key, facts in self.index.items()]
