@@ -7,18 +7,21 @@ without a probe, get its text.
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from .secrets import scrub_source
-from .syntax import Function, own_nodes
+from .syntax import Function, dotted, own_nodes
 
 _BLOCKING = {"acquire", "__enter__", "get", "wait"}
+_CONSTRUCTORS = {"__init__", "__post_init__", "__setstate__", "_at_fork_reinit", "_after_fork", "_reset"}
 _LIKE_A_LOCK = re.compile(r"(?i)(?<![bc])lock|mutex")
 
 
 class LockSite:
-    def __init__(self, statements: list[ast.AST], number: int) -> None:
+    def __init__(self, tree: ast.Module, statements: list[ast.AST], number: int) -> None:
         """`statements` are those that span the line, outermost first."""
+        self._tree = tree
         scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
         self._class = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
         self._around, self._number = statements[scope:], number
@@ -40,11 +43,12 @@ class LockSite:
         return next(iter(self._spelled(entered + [method.value for method in methods])), None)
 
     def for_probe(self) -> dict[str, Any]:
+        moved = [each for each in self._within if not _rebound(self._tree).isdisjoint(dotted(each).split("."))]
         site: dict[str, Any] = {
-            "within": self._paths(self._within),
+            "within": self._paths([each for each in self._within if each not in moved]),
             "calls": self._paths(self._callees),
             "managers": self._paths([each.func for each in self._within if isinstance(each, ast.Call)]),
-            "acquired": self._paths(self._acquired()),
+            "acquired": self._paths([*self._acquired(), *moved]),
         }
         if entering := self._entering:
             site["entering"] = [_path(item.context_expr, self._class) for item in entering.items]
@@ -72,6 +76,20 @@ class LockSite:
         """The text of those that are paths, or that read like a lock."""
         texts = ((each, scrub_source(ast.unparse(each))) for each in expressions)
         return tuple(text for each, text in texts if _path(each, self._class) or _LIKE_A_LOCK.search(text))
+
+
+@lru_cache(maxsize=64)
+def _rebound(tree: ast.Module) -> frozenset[str]:
+    """Attributes and shared variables that a function assigns: one may no longer be the lock that a `with` took."""
+    names: set[str] = set()
+    for function in ast.walk(tree):
+        if isinstance(function, Function) and function.name not in _CONSTRUCTORS:
+            for node in ast.walk(function):
+                if isinstance(node, ast.Global | ast.Nonlocal):
+                    names.update(node.names)
+                elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    names.add(node.attr)
+    return frozenset(names)
 
 
 def _header_end(node: ast.With | ast.AsyncWith) -> int:

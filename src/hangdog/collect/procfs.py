@@ -239,7 +239,8 @@ def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descripto
                 found.kind, found.hangs_up = "terminal", target.endswith("/ptmx")
             elif target.startswith("/"):
                 found.kind, found.path = "file", target
-                found.locked = not target.startswith("/dev/") and "\nlock:" in (read(f"{folder}/fdinfo/{fd}") or "")
+                locks = "" if target.startswith("/dev/") else read(f"{folder}/fdinfo/{fd}") or ""
+                found.locked, found.record_lock = "\nlock:" in locks, " POSIX " in locks
                 if fd not in in_use and not found.locked:
                     continue
             elif not target.startswith("socket:") and fd not in in_use:

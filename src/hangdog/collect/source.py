@@ -91,7 +91,7 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Lin
     """What the file's syntax says about one of its lines."""
     statements = list(_statements_around(tree, number))
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
-    in_function, locks = statements[scope:], LockSite(statements, number)
+    in_function, locks = statements[scope:], LockSite(tree, statements, number)
     loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
     excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
     source = Source(

@@ -103,6 +103,7 @@ class Descriptor(Record):
     peer: str | None = None  # `channel` of a socket's other end, where that is on this node
     outside: bool = False  # a process that is not part of the job has it too
     locked: bool = False  # a file lock is held through it
+    record_lock: bool = False  # that lock ends when its process closes any descriptor of the file
     local: str = ""  # TCP: address and port
     remote: str = ""
     state: str = ""  # TCP: established, syn-sent, listen and so on

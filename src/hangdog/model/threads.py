@@ -52,6 +52,7 @@ class Child(Subject, tag="child"):
 class Polled(Subject, tag="descriptors"):
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
+    id: int | None = None  # of the object that holds the set: with epoll, another thread may add to it meanwhile
 
 
 class Fetch(Subject, tag="loader"):

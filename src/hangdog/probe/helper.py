@@ -131,6 +131,7 @@ def _serve(address: str, busy: Any) -> None:
         while True:
             _serve_one(address, busy)
     except BaseException as error:
+        _resume_collection()
         hooks.count_failure("its thread", type(error).__name__)
         _close()
 
@@ -138,8 +139,9 @@ def _serve(address: str, busy: Any) -> None:
 def _serve_one(address: str, busy: Any) -> None:
     """Answer the next request, after replacing any descriptor that the job has closed."""
     try:
-        request, asker = _with_socket(lambda channel: channel.recvfrom(LONGEST_REQUEST))
+        request, asker = _with_socket(_receive)
     except OSError:
+        _resume_collection()
         if _has_socket():
             raise
         sleep(SETTLE_S)  # the job is closing descriptors right now, and may count on the numbers that it gets next
@@ -148,15 +150,15 @@ def _serve_one(address: str, busy: Any) -> None:
     with busy:
         if not _has_socket():
             _listen(address)
+        _pause_collection()
         hooks.quietly(dumps.mend)
         reply = _answer(request)
-    if asker:
-        hooks.attempt(_send, reply, asker)  # it may have given up
+        if asker:
+            hooks.attempt(_send, reply, asker)  # it may have given up
 
 
 def _answer(data: bytes) -> bytes:
     """The reply to a request. If its handler fails, the reply says so."""
-    _pause_collection()
     ask = "unreadable"
     try:
         request = marshal.loads(data)
@@ -165,8 +167,11 @@ def _answer(data: bytes) -> bytes:
     except Exception as error:
         hooks.count_failure(f"the {ask} request", type(error).__name__)
         return marshal.dumps({"failed": type(error).__name__}, wire.MARSHAL_VERSION)
-    finally:
-        _resume_collection()
+
+
+def _receive(channel: Any) -> Any:
+    _resume_collection()  # at the last moment: one is overdue by now, and the next new object would set it off here
+    return channel.recvfrom(LONGEST_REQUEST)
 
 
 def _send(reply: bytes, asker: str) -> None:

@@ -66,6 +66,7 @@ _PROTOCOLS = _words("forward write writelines flush read readline readinto close
 _ROLES = (
     ("threading", "Condition", "waitable"),
     ("_queue", "SimpleQueue", "waitable"),
+    ("select", "epoll", "waitable"),
     ("_multiprocessing", "SemLock", "semaphore"),
     ("torch._C._distributed_c10d", "ProcessGroup", "group"),
     ("_io", "FileIO", "channel"),
@@ -94,6 +95,7 @@ _RUNS_PROGRAMS = _words("subprocess system popen Popen check_call check_output c
 _BUILDS_NAMES = _words("getattr vars __dict__ __getattribute__ methodcaller attrgetter getmembers")
 _FINDS_MODULES = _words("import_module __import__")
 _FINDS_ANYTHING = _words("get_objects get_referrers f_locals f_globals")
+_PICKLERS = _words("pickle cloudpickle dill marshal")
 _SILENT = ("get_", "is_", "_")  # get_rank, is_initialized, torch's own excepthook: these talk to nobody
 _GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather recv reduce scatter send")
 
@@ -176,6 +178,8 @@ class _Search:
         self.flag_if("builds names", _BUILDS_NAMES | _FINDS_MODULES, names)
         self.flag_if("cut short", _FINDS_ANYTHING, names)
         self.flag_if("cut short", ("eval", "exec"), read)
+        if not _PICKLERS.isdisjoint(names):  # what it loads may be any function
+            self.flag_if("cut short", ("load", "loads", "Unpickler"), names)
         if "globals" in read:
             self.flags.add("builds names")
             self.open(scope, own=True)

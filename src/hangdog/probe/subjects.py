@@ -144,7 +144,7 @@ def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict
     if module == "selectors" and function == "select":
         keys = list(this._fd_to_key.values())
         reads, writes = ([int(key.fd) for key in keys if key.events & event] for event in (1, 2))
-        return [{"type": "descriptors", "reads": reads, "writes": writes}]
+        return [{"type": "descriptors", "reads": reads, "writes": writes, "id": id(attribute(this, "_selector"))}]
     if (module, function) in _AWAIT_A_CHILD:
         return [{"type": "child", "pid": int(this.pid)}]
     if function == "_get_data" and is_a(this, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):

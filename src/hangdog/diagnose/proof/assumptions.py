@@ -38,6 +38,7 @@ class Assumption(Enum):
         Basis.SEARCH,
         "A live thread joins no collective and ends no process, though not all that it runs could be read.",
     )
+    HELPERS_LIVE = Basis.SEARCH, "No live thread brings about the end of a helper process that the job waits for."
     NATIVE_THREAD = Basis.SEARCH, "An unknown native thread releases nothing and ends no process."
     HANDLERS = Basis.SEARCH, "The job's signal handlers cannot release this wait, since a search found no way to it."
     READ_FROM_STACK = Basis.SEARCH, "With no Flight Recorder, each rank's collective was read from its stack."

@@ -126,9 +126,14 @@ class Releasers:
     def breakers(self, wait: Wait, processes: Iterable[Process], need: Need) -> None:
         """Of a lock that has an owner: add only the threads that are seen to reach it and to release locks by hand."""
         wait.assume(Assumption.OWNER)
-        for actor in (each for process in processes for each in self._job.actors(process)):
-            reach = actor.thread.reach
-            if reach and reach.unlocks and need.shows_in(reach) and actor not in wait.owners:
+        actors = (each for process in processes for each in self._job.actors(process))
+        self.if_seen(wait, (each for each in actors if each.thread.reach and each.thread.reach.unlocks), need)
+
+    def if_seen(self, wait: Wait, actors: Iterable[Actor], need: Need) -> None:
+        """Add those that are seen to be able to, for a wait whose other threads have been sorted by another need."""
+        for actor in actors:
+            known = actor in wait.owners or actor in wait.possible_releasers
+            if actor.thread.reach and need.shows_in(actor.thread.reach) and not known:
                 wait.possible_releasers = [*wait.possible_releasers, actor]
 
     def trackers_called(self, waiter: Actor) -> list[Actor]:

@@ -58,7 +58,9 @@ class _Trial:
         self._graph, self._roots = graph, roots
         self._facts = {Assumption.NO_OUTSIDER}
         self._ways_out: dict[Actor, Answer] = {}
-        for actor, answer in ways_out(job, releasers):
+        helpers = _helpers(job, graph, roots)
+        for actor, plain in ways_out(job, releasers):
+            answer = _beside_helpers(actor, plain, helpers) if helpers else plain
             if isinstance(answer, Assumption) and answer.basis is Basis.FACT:
                 self._facts.add(answer)
             else:
@@ -145,6 +147,30 @@ def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answe
                 yield actor, Could.YES if timed else Could.UNKNOWN
             else:
                 yield actor, releasers.could(actor, INTERRUPT)
+
+
+def _helpers(job: JobIndex, graph: Graph, roots: list[Actor]) -> dict[int, Process]:
+    """The processes that the roots wait for, other than ranks: loader workers, pools and programs."""
+    own = {id(root.process) for root in job.roots}
+    awaited = (node.process for node in graph.beyond(roots) if isinstance(node, Actor))
+    return {id(each): each for each in awaited if id(each) not in own and each.rank is None}
+
+
+def _beside_helpers(actor: Actor, answer: Answer, helpers: dict[int, Process]) -> Answer:
+    """A job often survives a helper's death, and that takes no call that reading could find.
+
+    Its own threads can run it into a limit or a broken pipe. If one that was started with it fails, their pool or
+    loader ends them all. Any other thread can close what it depends on.
+    """
+    process = actor.process
+    if not isinstance(answer, Assumption) or actor.role is not None or actor.thread.native:
+        return answer
+    if actor.is_main and process.rank is not None:
+        return answer
+    kin = (each for each in helpers.values() if (each.node, each.parent) == (process.node, process.parent))
+    if id(process) in helpers or (actor.is_main and any(each.origin == process.origin for each in kin)):
+        return Could.UNKNOWN
+    return Assumption.HELPERS_LIVE if answer is Assumption.READ_IN_FULL else answer
 
 
 def _of_launcher(job: JobIndex, launcher: Process) -> Answer:

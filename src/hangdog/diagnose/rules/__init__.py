@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ...model.report import NOT_UNDERSTOOD
 from . import (
-    background,
     abandoned,
+    background,
     endings,
     exiting,
     failures,

@@ -7,7 +7,7 @@ from ....model.processes import Descriptor, Process
 from ....model.threads import Polled, Syscall
 from ...job import Actor, JobIndex
 from ..graph import Blocked, Node, Wait
-from ..releasers import Releasers, use
+from ..releasers import WAKE, Releasers, touch, use
 
 _READS_INPUT = re.compile(r"\b(input|breakpoint)\(|sys\.stdin")
 
@@ -49,7 +49,7 @@ class Reader:
         if not (waits := [self._on(actor, fd, reading) for fd, reading in ends]):
             return None
         only_its_own_socket = actor.thread.tasks and len(ends) == 1  # an event loop that nothing else can wake
-        return Blocked(
+        whole = Blocked(
             waits[-1].kind,
             "its tasks" if only_its_own_socket else waits[-1].what,
             [node for wait in waits for node in wait.owners],
@@ -58,6 +58,10 @@ class Reader:
             exclusions=[each for wait in waits for each in wait.exclusions],
             resource=waits[-1].resource,
         )
+        if polled.id is not None:
+            others = (each for each in self._job.actors(actor.process) if each is not actor)
+            self._releasers.if_seen(whole, others, touch(polled.id))
+        return whole
 
     def _is_prompting(self, actor: Actor) -> bool:
         stack, call = actor.thread.stack, actor.thread.syscall
@@ -114,7 +118,7 @@ class Reader:
             for number, found in (process.descriptors or {}).items():
                 if found.locked and channel in (None, found.channel):
                     mains.append(self._job.main(process))
-                    self._releasers.fill(wait, None, process, use(number))
+                    self._releasers.fill(wait, None, process, WAKE if found.record_lock else use(number))
         wait.owners, wait.possible_releasers = list(dict.fromkeys([*mains, *wait.possible_releasers])), ()
         return wait
 

@@ -40,7 +40,9 @@ def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
     if (pid := told.pid if told else call.child if call else None) is not None:
         child = job.processes.get((actor.process.node, pid))
         return _for_any(_mains(job, [child] if child else []))
-    return _for_any(_not_just_utilities(job, actor))
+    wait = _for_any(_not_just_utilities(job, actor))
+    wait.possible_releasers = [each for each in job.active(actor.process) if each is not actor and each.thread.stack]
+    return wait  # any of those could start a child that ends
 
 
 def _not_just_utilities(job: JobIndex, parent: Actor) -> list[Actor]:
