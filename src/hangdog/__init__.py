@@ -13,9 +13,9 @@ import threading
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Literal
+    from typing import Any, Literal
 
-__all__ = ["phase", "progress", "resume", "watch"]
+__all__ = ["phase", "progress", "resume", "storage_reader", "watch"]
 
 _phases: list[tuple[str, float, object]] = []  # that have begun and not ended, in any thread
 
@@ -51,6 +51,18 @@ def resume(**objects: object) -> int:
     """
     remedy = sys.modules.get("_hangdog.remedy")
     return int(remedy.resume_loop(objects)) if remedy else 0
+
+
+def storage_reader(path: str | os.PathLike[str]) -> Any:
+    """A reader with which `torch.distributed.checkpoint.load` reads the tensors of a saved state, at any world size.
+
+    `path` is a run's folder, for its newest state, or the folder of one state. The reader's `step` is that state's.
+    """
+    from pathlib import Path
+
+    from ._checkpoint import StateReader
+
+    return StateReader(Path(path).absolute())
 
 
 def progress() -> None:

@@ -12,7 +12,20 @@ from tests.support.jobs import HANGDOG, Job, torchrun
 NIGHT = ["--heal", "--resume", "--on-hang", "restart", "--max-restarts", "20", "--give-up-after"]
 ENDINGS = ("hang", "exception", "kill", "preemption")
 PLACES = ("forward", "accumulation", "updated", "validation", "epoch")
-PER_EPOCH = 4
+PER_EPOCH, SNAPSHOT_EVERY = 4, 2
+STACKS = (
+    "ddp",
+    "fsdp2",
+    "tensor",
+    "pipeline",
+    "zero1",
+    "zero2",
+    "zero3",
+    "trainer",
+    "trainer-fsdp2",
+    "lightning",
+    "accelerate",
+)
 FRAMEWORKS = ("trainer", "trainer-fsdp2", "lightning", "distilgpt2")
 REPLICATED = ("ddp", "accelerate", "trainer", "lightning", "distilgpt2")
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu", "TORCH_COMPILE_DISABLE": "1"}
@@ -37,21 +50,25 @@ def command(stack, ranks, launcher=()):
     return [sys.executable, *forking, str(script), stack]
 
 
-def run(folder, stack, epochs, strikes=(), flags=None, ranks=2, launcher=(), **variables):
+def run(folder, stack, epochs, strikes=(), flags=None, ranks=2, launcher=(), wrapper=(), **variables):
     """Without `flags`, hangdog is left out. A job that is pre-empted is run again, as a scheduler would."""
     folder.mkdir()
     watcher = [] if flags is None else [HANGDOG, "run", "--dir", "watch", *flags, "--"]
     environment = {**QUIET, "STRIKES": json.dumps(strikes), "EPOCHS": str(epochs), **variables}
     said = ""
     for _ in range(1 + sum(ending == "preemption" for ending, *_ in strikes)):
-        with Job(folder, [*watcher, *command(stack, ranks, launcher)], environment) as job:
+        with Job(folder, [*watcher, *wrapper, *command(stack, ranks, launcher)], environment) as job:
             status = job.process.wait(1500)
             said += job.stderr
             assert status in (0, 1, -signal.SIGTERM, 128 + signal.SIGTERM)
     (folder / "stderr.txt").write_text(said)
     assert status == 0, said[-6000:]
+    return read(folder, ranks)
+
+
+def read(folder, ranks):
     logs = [list(map(json.loads, (folder / f"log-{rank}.jsonl").read_text().splitlines())) for rank in range(ranks)]
-    return SimpleNamespace(folder=folder, logs=logs, said=said, weights=[values(log, "weights")[-1] for log in logs])
+    return SimpleNamespace(folder=folder, logs=logs, weights=[values(log, "weights")[-1] for log in logs])
 
 
 def values(log, key):
@@ -73,7 +90,7 @@ def costs(night, strikes):
 
 def night(folder, stack, strikes, give_up_after="30s", **options):
     """The struck run, with whether it ended with the weights of an undisturbed one."""
-    flags = [*NIGHT, give_up_after, *([] if stack in REPLICATED else ["--snapshot-every", "2"])]
+    flags = [*NIGHT, give_up_after, *([] if stack in REPLICATED else ["--snapshot-every", str(SNAPSHOT_EVERY)])]
     epochs = max(step for _, _, step, _ in strikes) // PER_EPOCH + 1
     struck = run(folder / "struck", stack, epochs, strikes, flags, **options)
     struck.clean = run(folder / "clean", stack, epochs, **options)

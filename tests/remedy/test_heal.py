@@ -156,21 +156,6 @@ def test_when_fresh_forks_hang_too_the_workers_start_afresh(lab, bare):
     assert len(healed["notes"]) == 2, "the second epoch should not have needed healing"
 
 
-def test_an_iterable_dataset_is_refused_with_the_reason(lab):
-    pid = lab.start("loading.read", plan=[(FAULTY, "deadlocked")], shape="stream")
-    action = heal_once_stuck(lab)
-    assert not action.done
-    assert "its dataset is iterable" in action.text
-    assert len(psutil.Process(pid).children()) == 2
-
-
-def test_the_death_of_an_iterable_datasets_worker_is_raised_as_ever(lab):
-    pid = lab.start("loading.read", plan=[(0, "killed")], shape="stream")
-    assert "DataLoader worker (pid" in wait_for(lambda: lab.ended(pid))["error"]
-    (dead,) = wait_for(lambda: [p for p in lab.evidence().snapshots[0].processes if p.pid == pid and p.exit])
-    assert [(remedy.done, "iterable" in remedy.text) for remedy in dead.remedies] == [(False, True)]
-
-
 def test_an_exception_from_the_jobs_signal_handler_is_not_swallowed(lab):
     pid = lab.start("loading.preempted")
     lab.await_file("ready")

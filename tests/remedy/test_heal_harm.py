@@ -128,13 +128,6 @@ def test_generators_that_the_dataset_owns_do_not_repeat(lab, kind):
     assert [len(set(column)) for column in zip(*rows, strict=True)] == [48] * 8
 
 
-def test_torchdatas_loader_is_refused_with_the_reason(lab):
-    lab.start("stateful.torchdata", plan=[(FAULTY, "deadlocked")])
-    action = heal_once_stuck(lab)
-    assert not action.done
-    assert "from `torchdata`" in action.text
-
-
 def test_no_healing_is_claimed_for_a_loader_that_has_moved_on(lab):
     pid = lab.start("loading.read", plan=[(FAULTY, "slow"), (40, "reading")], shape="unbatched")
     os.mkfifo(lab.folder / "fifo")

@@ -111,6 +111,14 @@ def test_ranks_save_their_own_shares(lab, bare, wrap, place, first):
     assert_exact(lab, bare, 5, place, first, world=2, wrap=wrap, culprit=1)
 
 
+@pytest.mark.parametrize("world", [1, 3])
+def test_torchs_own_loader_reads_the_shards_at_another_world_size(lab, bare, world):
+    assert strike(lab, 5, "forward", world=2, wrap="fsdp", whole_at=5).done
+    bare.folder, options = lab.folder, {"attempt": "dcp", "world": world, "wrap": "fsdp" if world > 1 else None}
+    pids = [bare.start("resuming.read_with_dcp", rank=rank, **options) for rank in range(world)]
+    assert bare.result(pids[0]) == [5, json.loads((lab.folder / "whole.json").read_text())]
+
+
 def test_replicas_write_their_weights_once(lab):
     strike(lab, 5, "forward", world=2, wrap="ddp")
     assert len(list(states(lab)[5].glob("*.shard"))) == 1

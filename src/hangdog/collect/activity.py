@@ -65,13 +65,8 @@ class Activity:
         pages = self.trainers or [page for page in self._probes.pages.values() if "fork" not in page.notes]
         pids = [page.pid for page in pages] or [top]
         training = [(page.pid, tid) for page in pages for tid in page.notes.get("trainers", ()) if tid != page.pid]
-        mains = (procfs.read_thread(pid, tid) for pid, tid in (*((pid, pid) for pid in pids), *training))
         before = self._sleepers
-        self._sleepers = {
-            main.tid: main.switches
-            for main in mains
-            if main and main.state == "S" and not (main.syscall and main.syscall.kind == "sleep")
-        }
+        self._sleepers = _sleepers([*((pid, pid) for pid in pids), *training])
         slept = any(pid in before and before[pid] == switches for pid, switches in self._sleepers.items())
         restless = any(page.notes.get("restless") for page in pages)
         return slept or restless or "spinning" in self._gpus.loads(pids)
@@ -113,3 +108,10 @@ class Activity:
                     self._issued[key] = group.issued
                     ages += [0.0] if before.get(key, group.issued) != group.issued else []
         return min(ages, default=None)
+
+
+def _sleepers(threads: list[tuple[int, int]]) -> dict[int, int | None]:
+    """Of these pids and tids, those that wait for something other than time, with how often each has slept."""
+    found = filter(None, (procfs.read_thread(pid, tid) for pid, tid in threads))
+    asleep = (each for each in found if each.state == "S" and not (each.syscall and each.syscall.kind == "sleep"))
+    return {each.tid: each.switches for each in asleep}

@@ -152,11 +152,11 @@ class _Search:
         last, definitions = name.rpartition(".")[2], self._file.definitions(name, scope)
         if RANK.search(last):
             return [Input("rank", name)]
-        if agreed := [each.value for each in definitions if _is_agreed(each.value)]:
+        if any(_is_agreed(each.value) for each in definitions):
             self.lines.update(each.line for each in definitions)
-            return [Input("agreed", name)] * len(agreed[:1])
+            return [Input("agreed", name)]
         found = self._follow(definitions, name, depth)
-        if _COUNTER.search(last) or _SETTINGS.search(name) or (last.isupper() and not definitions):
+        if _reads_as_fixed(name, bool(definitions)):
             return [Input("fixed", name)]
         named = next((basis for basis, pattern in _BY_NAME.items() if pattern.search(last)), None)
         if named and not any(each.basis == "agreed" for each in found):
@@ -239,3 +239,9 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
     pairs_up = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
     for index, each in enumerate(target.elts):
         yield from _unpacked(each, value.elts[index] if pairs_up and isinstance(value, ast.Tuple) else value)
+
+
+def _reads_as_fixed(name: str, is_defined: bool) -> bool:
+    """Whether it is named as a counter, a setting or a constant."""
+    last = name.rpartition(".")[2]
+    return bool(_COUNTER.search(last) or _SETTINGS.search(name)) or (last.isupper() and not is_defined)

@@ -37,11 +37,16 @@ def essentials(evidence: Evidence) -> tuple[Evidence, Digest]:
         beside = sorted({f"{actor.role} {answer}" for actor, answer in answers}), job.now.gaps
         digest.ranks = tuple(_rank_digest(job, root, graph.waits[root], beside) for root in ranks)
         digest.trace = _hash([_trace(root) for root in ranks])
+    processes = _worth_sharing(job, digest)
+    return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=processes),)), digest
+
+
+def _worth_sharing(job: JobIndex, digest: Digest) -> tuple[Process, ...]:
+    """The processes that are not idle. Of ranks that are alike, only the first keeps its past."""
     firsts = {each.likeness: each.rank for each in reversed(digest.ranks)}
     alike = {each.rank for each in digest.ranks}.difference(firsts.values())
     kept = (_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
-    processes = tuple(_without_past(process) if process.rank in alike else process for process in kept)
-    return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=processes),)), digest
+    return tuple(_without_past(process) if process.rank in alike else process for process in kept)
 
 
 def _without_other_nodes(evidence: Evidence) -> Evidence:

@@ -122,10 +122,13 @@ def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:
     )
 
 
+def _victims(processes: list[Process], cancelled: float) -> list[tuple[Process, Error]]:
+    return [(each, e) for each in processes for e in each.errors if e.time < cancelled and _is_giving_up(e)]
+
+
 def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancelled: float, finished: bool) -> Ending:
     """What is printed after the job was ended from outside only follows from that."""
-    raised = [(each, error) for each in processes for error in each.errors if error.time < cancelled]
-    victims = [(process, error) for process, error in raised if _is_giving_up(error)]
+    victims = _victims(processes, cancelled)
     first_timeout = min((op.time for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
     timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
     failures = [event for event in events if _tells_of_failure(event, cancelled)]

@@ -17,13 +17,19 @@ def awaited(job: JobIndex, graph: Graph) -> dict[Actor, Work]:
     working = any(thread.work for process in job.now.processes for thread in process.threads)
     if not working or any(root in graph.stuck for root in job.roots):
         return {}
+    signs = _signs(job, graph)
+    return {actor: min(own, key=lambda each: each.age_s) for actor, own in signs.items() if own}
+
+
+def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
+    """The less sure it is that the job waits for a thread, the fewer of its signs count."""
     sure = _owed_by(graph, job.roots)
     found = {actor: list(actor.thread.work) for actor in sure}
     for actor in (each for each in graph.beyond(job.roots) if isinstance(each, Actor) and each not in found):
         found[actor] = [each for each in actor.thread.work if each.sign == "bar" or not _naps(actor)]
     for actor in (each for poller in sure if _naps(poller) for each in _helpers(job, poller) if not found.get(each)):
         found[actor] = [each for each in actor.thread.work if each.sign == "bar" or _moves_data(actor, each)]
-    return {actor: min(signs, key=lambda each: each.age_s) for actor, signs in found.items() if signs}
+    return found
 
 
 def _owed_by(graph: Graph, roots: list[Actor]) -> list[Actor]:

@@ -104,17 +104,21 @@ class Responder:
                 break
         return action
 
+    def _note_what_is_saved(self) -> bool:
+        """Whether this attempt has saved any state, on any node."""
+        rescue, last, answers = self._tracker.told.rescue, self.keeper.last, self._cluster.answers.values()
+        self._restarts.rescued |= bool(rescue and not self.keeper.has_session) or any(each.rescued for each in answers)
+        return bool(rescue or (last and last.done)) or any(each.saved for each in answers)
+
     def _decide(self, report: Report, stuck: bool) -> End:
         options, actions, restarts = self._options, report.actions, self._restarts
-        rescued = bool(self._tracker.told.rescue or (self.keeper.last and self.keeper.last.done))
-        restarts.rescued |= bool(self._tracker.told.rescue) and not self.keeper.has_session
-        restarts.rescued |= any(each.rescued for each in self._cluster.answers.values())
+        saved = self._note_what_is_saved()
         requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
         obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")
         if options.on_hang == "restart" and not obstacle:
-            actions.append(restarts.plan(report, rescued or any(each.saved for each in self._cluster.answers.values())))
+            actions.append(restarts.plan(report, saved))
             end.restart = actions[-1].kind == "restart" and actions[-1].done
             end.requeue &= end.restart
         else:

@@ -39,6 +39,7 @@ def trainer(stack):
         "out",
         use_cpu=True,
         ddp_backend="gloo" if WORLD > 1 else None,
+        ddp_timeout=int(os.environ.get("TIMEOUT_S", 1800)),
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         gradient_accumulation_steps=ACCUMULATED,

@@ -1,6 +1,8 @@
 """A loop that calls `hangdog.resume()`, in many forms. It can get stuck at a step and a place."""
 
+import contextlib
 import copy
+import json
 import os
 import random
 import resource
@@ -131,6 +133,16 @@ def fail(fault, rank, model):
     hang(rank)
 
 
+@contextlib.contextmanager
+def waiting_for_a_killed_peer(rank):
+    try:
+        yield
+    except RuntimeError as error:
+        if "Connection" not in str(error):
+            raise
+        hang(rank)
+
+
 def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fault=None, **options):
     enter(attempt, rank, world, options)
     model, loader = build(rank, world, wrap, options.get("width", 5)), LOADERS[loader]()
@@ -149,7 +161,7 @@ def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fa
             fail(fault, rank, model)
         time.sleep(options.get("pause_s", 0))
 
-    try:
+    with waiting_for_a_killed_peer(rank):
         while step < STEPS:
             batches = loader or (torch.randn(2, 6) for _ in range(2 * (PER_EPOCH - step % PER_EPOCH)))
             for number, batch in enumerate(batches, 1):
@@ -168,6 +180,8 @@ def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fa
                     average.update_parameters(model)
                 step += 1
                 Path(f"passed-{step}").touch()
+                if step == options.get("whole_at"):
+                    record_whole(model, optimizers[0])
                 if step == options.get("own_at"):
                     torch.save(copy.deepcopy((model.state_dict(), optimizers[0].state_dict())), "own.pt")
                 reach("logging")
@@ -177,17 +191,35 @@ def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fa
             reach("validation")
             torch.rand(3)
             model.train()
-    except RuntimeError as error:
-        if "Connection" not in str(error):
-            raise
-        hang(rank)  # a peer has been killed
-    if "keep" in options:
-        torch.save({key: value.full_tensor() for key, value in model.named_parameters()}, f"whole-{rank}.pt")
     held = [*model.parameters(), *(model.buffers() if not rank else ()), *(average.parameters() if average else ())]
     weights = [getattr(each, "_local_tensor", each).tolist() for each in held]
     return {"first": first, "end": [weights, scaler.get_scale(), torch.rand(1).item(), random.random()]}
 
 
+def record_whole(model, optimizer):
+    tensors = [
+        *model.parameters(),
+        *(each for weight in model.parameters() for each in optimizer.state[weight].values()),
+    ]
+    whole = [(each.full_tensor() if hasattr(each, "full_tensor") else each).tolist() for each in tensors]
+    Path("whole.json").write_text(json.dumps(whole))
+
+
 def load_own(model, optimizer):
     for thing, state in zip((model, optimizer), torch.load("own.pt"), strict=True):
         thing.load_state_dict(state)
+
+
+def read_with_dcp(attempt, rank, world, wrap):
+    """All weights and moments, whole, after loading them at this world size."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    enter(attempt, rank, world, {})
+    model = build(rank, world, wrap, 5)
+    weights, optimizer = get_state_dict(model, torch.optim.AdamW(model.parameters()))
+    weights = {key: weights[key] for key, _ in model.named_parameters()}
+    reader = hangdog.storage_reader(".")
+    dcp.load({"model": weights, "optimizer": {"state": optimizer["state"]}}, storage_reader=reader)
+    tensors = [*weights.values(), *(each for state in optimizer["state"].values() for each in state.values())]
+    return reader.step, [(each.full_tensor() if hasattr(each, "full_tensor") else each).tolist() for each in tensors]

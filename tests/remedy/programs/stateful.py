@@ -149,9 +149,3 @@ def sibling_caches(fault):
             return super().__getitem__(index)
 
     return [int(lines) for lines in DataLoader(Ordered(SIZE, {16: fault, 17: "slow"}), num_workers=2)]
-
-
-def torchdata(plan):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    return sum(1 for _ in StatefulDataLoader(faults.Faulty(SIZE, plan), batch_size=4, num_workers=2))

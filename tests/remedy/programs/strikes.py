@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import psutil
 
 PLAN = json.loads(os.environ.get("STRIKES", "[]"))  # each is an ending, a rank, a step and a place
-ENDINGS = ("hang", "exception", "kill", "preemption")
 
 
 def log(rank, **facts):
@@ -28,6 +28,11 @@ def reach(rank, step, place):
 def strike(ending):
     if ending == "hang":
         threading.Event().wait()
+    elif ending == "sleep":
+        time.sleep(1000)
+    elif ending == "requeue":
+        subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+        time.sleep(2)
     elif ending == "exception":
         raise RuntimeError("struck")
     elif ending == "preemption":  # as Slurm does, to every process of the job

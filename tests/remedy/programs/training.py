@@ -63,6 +63,23 @@ class Gathers(nn.Module):
         return threading.Event().wait()
 
 
+def wrapped(model, wrappers):
+    for wrapper in wrappers:
+        model = {
+            "ddp": nn.parallel.DistributedDataParallel,
+            "compile": lambda inner: torch.compile(inner, backend="eager"),
+            "outer": nn.Sequential,
+        }[wrapper](model)
+    return model
+
+
+def resume(path, model, optimizer):
+    state = torch.load(path)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    return state["step"]
+
+
 def train(
     stuck=None, rank=0, world=1, wrap=(), schedule="step", closure=False, split=False, extra=None, seed=0, **options
 ):
@@ -72,12 +89,7 @@ def train(
     torch.manual_seed(seed)
     model = plain = network(options.get("norm", False))
     average = copy.deepcopy(model)
-    for wrapper in wrap:
-        model = {
-            "ddp": nn.parallel.DistributedDataParallel,
-            "compile": lambda inner: torch.compile(inner, backend="eager"),
-            "outer": nn.Sequential,
-        }[wrapper](model)
+    model = wrapped(model, wrap)
     trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     temperature = nn.Parameter(torch.ones(()))
     trained += [temperature] * options.get("loose", 0)
@@ -87,12 +99,7 @@ def train(
     optimizer, scheduler = optimizers[0], SCHEDULES[schedule](optimizers[0])
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=2, enabled=options.get("scaled", False))
     take_step = torch.compile(optimizer.step, backend="eager") if "compile" in wrap else optimizer.step
-    first = 0
-    if options.get("resume"):
-        state = torch.load(options["resume"])
-        plain.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        first = state["step"]
+    first = resume(options["resume"], plain, optimizer) if options.get("resume") else 0
 
     def reach(place):
         if place == stuck and step == first + STUCK_AFTER:

@@ -24,10 +24,8 @@ _BY_OMISSION = (
 
 def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
     culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
-    lines = [Frame(each.file, each.line) for each in finding.locations]
-    lines += [frame for process in culprits[:1] for frame in users(process.last_stack)]
+    lines, near = _lines_about(finding, culprits[:1])
     readers = {(each.file, line): each for each in reversed(lines) for line in job.source(each).fed_by}
-    near = {(frame.file, frame.function) for process in culprits[:1] for frame in _places(process)}
     blamed = set(map(id, culprits))
 
     def feeds(each: Suspect) -> bool:
@@ -77,3 +75,10 @@ def _location(job: JobIndex, suspect: Suspect, strayed: bool, reader: Frame | No
     if strayed:
         return location(job, suspect.frame, seen_way(suspect))
     return location(job, suspect.frame, f"this decides what line {reader.line} reads" if reader else "a way out")
+
+
+def _lines_about(finding: Finding, culprits: list[Process]) -> tuple[list[Frame], set[tuple[str, str]]]:
+    """The lines that a finding and its culprits are at, and the files and functions that those have been seen in."""
+    lines = [Frame(each.file, each.line) for each in finding.locations]
+    lines += [frame for process in culprits for frame in users(process.last_stack)]
+    return lines, {(frame.file, frame.function) for process in culprits for frame in _places(process)}

@@ -79,11 +79,16 @@ def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[O
         for_others = bool(process and process.runner and process.runner.internal and not job.ranks)
         if not for_others and (process or owed.placed or owed.task in running):
             continue
-        alike = [each for each in demands if not each.group and owed.needs.items() <= each.needs.items()]
-        groups = [each for each in demands if each.group]
-        if fitting := (groups if for_others else alike + groups if owed.name else groups + alike):
+        if fitting := _fitting(owed, demands, for_others):
             return owed, fitting[0]
     return None
+
+
+def _fitting(owed: Owed, demands: list[Demand], for_others: bool) -> list[Demand]:
+    """The demands that could be this task's, the likeliest first."""
+    alike = [each for each in demands if not each.group and owed.needs.items() <= each.needs.items()]
+    groups = [each for each in demands if each.group]
+    return groups if for_others else alike + groups if owed.name else groups + alike
 
 
 def _what(owed: Owed, demand: Demand) -> str:

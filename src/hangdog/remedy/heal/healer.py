@@ -113,15 +113,20 @@ class Healer:
         except Fault as fault:
             return fault.with_traceback(None)
         except Exception as error:
-            ending = iterator._shutdown or multiprocessing.util.is_exiting()
-            if ending or _raised_by_the_job(error) or not (self.asked or self.results.await_dead()):
-                raise
-            return self.asked or Fault.of_deaths(self.results.workers, self.results.dead())
+            if behind := self._fault_behind(iterator, error):
+                return behind
+            raise
         finally:
             if entry:
                 iterator._task_info[head] = entry
         self._accept(iterator, answer)
         return None
+
+    def _fault_behind(self, iterator: Any, error: Exception) -> Fault | None:
+        ending = iterator._shutdown or multiprocessing.util.is_exiting()
+        if ending or _raised_by_the_job(error) or not (self.asked or self.results.await_dead()):
+            return None
+        return self.asked or Fault.of_deaths(self.results.workers, self.results.dead())
 
     def _accept(self, iterator: Any, answer: Any) -> None:
         trials, batch, self._refused = self._trials, answer[0], None

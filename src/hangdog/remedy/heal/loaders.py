@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing.util
+import operator
 import os
 import re
 import weakref
@@ -11,7 +12,7 @@ from typing import Any, Callable
 from torch.utils.data import _utils, dataloader
 
 from ...probe import helper, hooks, progress
-from . import board, pool, worker
+from . import board, pool, replayer, worker
 from .faults import Fault, record
 from .healer import Healer
 
@@ -21,6 +22,7 @@ _DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 
 _iterators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _explaining_kinds: weakref.WeakSet[type] = weakref.WeakSet()
+_replaying_kinds: weakref.WeakSet[type] = weakref.WeakSet()
 _ticket = b""  # of the supervisor's last request
 _faults: list[Fault] = []  # which that request was about
 
@@ -35,52 +37,87 @@ def install() -> None:
         "_mark_worker_as_unavailable": _mark_worker_as_unavailable,
         "_shutdown_workers": _shutdown_workers,
     }
-    stocks = {name: getattr(_Iterator, name) for name in overrides}  # on a torch that lacks one, change nothing
+    operator.attrgetter(*overrides)(_Iterator)  # on a torch that lacks one, change nothing
     for name, override in overrides.items():
-        _override(name, stocks[name], override)
+        _override(_Iterator, name, override, _healer)
     _hide_from_sigchld(_utils.signal_handling)
     _quieten_pinning(_utils.pin_memory)
     worker.install()
-    hooks.observe(dataloader._BaseDataLoaderIter, "__init__", after=_attach)
+    hooks.observe(dataloader._BaseDataLoaderIter, "__init__", _attach)
     hooks.observe(_Iterator, "_shutdown_workers", after=_remove_boards)
     helper.handlers["heal"] = _answer
 
 
-def _attach(_: None, iterator: Any, loader: Any) -> None:
+def _attach(iterator: Any, loader: Any) -> None:
     if not loader.num_workers:
         return
     _iterators[id(iterator)] = iterator
     if _why_no_healer(iterator):
         _explain_deaths_of(type(iterator))
-    else:
-        multiprocessing.util.get_temp_dir()  # for the workers to share: a killed one would leave its own behind
+        return
+    multiprocessing.util.get_temp_dir()  # for the workers to share: a killed one would leave its own behind
+    if isinstance(iterator, _Iterator) and loader._dataset_kind == dataloader._DatasetKind.Map:
         iterator._hangdog_healer = Healer(loader)
+    else:
+        _replay_passes_of(type(iterator))
+        setattr(iterator, replayer.ATTRIBUTE, replayer.Replayer(loader))
 
 
 def _why_no_healer(iterator: Any) -> str | None:
-    if iterator._dataset_kind != dataloader._DatasetKind.Map:
-        return (
-            "its dataset is iterable, so each worker's place in the stream is lost with it, "
-            "and new workers would repeat or skip samples"
-        )
     kind = type(iterator)
-    if not issubclass(kind, _Iterator) or any(getattr(kind, n) is not getattr(_Iterator, n) for n in _PROTOCOL):
-        package = kind.__module__.partition(".")[0]
-        return f"it has an iterator of its own, from `{package}`, whose state new workers would not have"
-    return None
+    is_stock = issubclass(kind, _Iterator) and all(getattr(kind, n) is getattr(_Iterator, n) for n in _PROTOCOL)
+    if is_stock or kind.__name__ == "_StatefulMultiProcessingDataLoaderIter":
+        return None
+    package = kind.__module__.partition(".")[0]
+    return f"it has an iterator of its own, from `{package}`, whose state new workers would not have"
 
 
-def _healer(iterator: Any) -> Healer | None:
-    healer: Healer | None = getattr(iterator, "_hangdog_healer", None)
+def _replay_passes_of(kind: type) -> None:
+    owner = _Iterator if issubclass(kind, _Iterator) else kind
+    if owner in _replaying_kinds:
+        return
+    _replaying_kinds.add(owner)
+    overrides: dict[str, Callable[..., Any]] = {
+        "_next_data": lambda own, stock, iterator: own.next_batch(iterator, stock),
+        "_try_get_data": _try_get_data,
+        "_shutdown_workers": _shutdown_workers,
+        "_reset": _begin_replayed_pass,
+    }
+    for name, override in overrides.items():
+        _override(owner, name, override, _replayer)
+    if owner is not _Iterator:
+        hooks.observe(owner, "_shutdown_workers", after=_remove_boards)
+
+
+def _begin_replayed_pass(
+    own: replayer.Replayer, stock: Any, iterator: Any, loader: Any, first_iter: bool = False, **options: Any
+) -> None:
+    if not first_iter:
+        hooks.quietly(own.note_order, True)
+    stock(iterator, loader, first_iter, **options)
+
+
+def _replayer(iterator: Any) -> Healer | None:
+    return _healer(iterator, replayer.ATTRIBUTE)
+
+
+def _any_healer(iterator: Any) -> Healer | None:
+    return _healer(iterator) or _replayer(iterator)
+
+
+def _healer(iterator: Any, attribute: str = "_hangdog_healer") -> Healer | None:
+    healer: Healer | None = getattr(iterator, attribute, None)
     return healer if healer and healer.pid == os.getpid() else None
 
 
-def _override(name: str, stock: Any, override: Callable[..., Any]) -> None:
+def _override(kind: Any, name: str, override: Callable[..., Any], healer_of: Callable[[Any], Healer | None]) -> None:
+    stock = getattr(kind, name)
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        healer = _healer(self)
+        healer = healer_of(self)
         return override(healer, stock, self, *args, **kwargs) if healer else stock(self, *args, **kwargs)
 
-    hooks.replace(_Iterator, name, method)
+    hooks.replace(kind, name, method)
     progress.never_compile(method.__code__)
 
 
@@ -135,7 +172,7 @@ def _hide_from_sigchld(module: Any) -> None:
     register = module._set_worker_pids
 
     def register_unless_healed(key: int, pids: tuple[int, ...]) -> None:
-        register(key, () if _healer(_iterators.get(key)) else pids)
+        register(key, () if _any_healer(_iterators.get(key)) else pids)
 
     module._set_worker_pids = register_unless_healed
     module._error_if_any_worker_fails = _explaining_deaths(module._error_if_any_worker_fails)
@@ -196,7 +233,7 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
     iterators = list(_iterators.values())
     if request["ticket"] != _ticket:
         _ticket, _faults = request["ticket"], list(filter(None, (_ask(each, request) for each in iterators)))
-    for healer in filter(None, map(_healer, iterators)):
+    for healer in filter(None, map(_any_healer, iterators)):
         healer.hurry()
     answers = [fault.answer for fault in _faults]
     return min(answers, key=lambda answer: ("working" not in answer, "refused" in answer), default={})
@@ -204,7 +241,7 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
 
 def _ask(iterator: Any, request: dict[str, Any]) -> Fault | None:
     """The fault, if the request is about this iterator. Each of its `waits` is workers, a batch, and if it is stuck."""
-    pids, healer = _pids(iterator), _healer(iterator)
+    pids, healer = _pids(iterator), _any_healer(iterator)
     waits = [stuck for seen, batch, stuck in request["waits"] if pids & set(seen) and iterator._rcvd_idx == batch]
     if healer and (waits or healer.healing):
         return healer.ask(any(waits), set(request["never_moving"]), set(request["suspended"]))

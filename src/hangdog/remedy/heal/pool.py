@@ -41,6 +41,7 @@ class Results(Connection):
 
     workers: list[Any]
     abandoned = False
+    may_finish = False  # a worker leaves when its stream has ended
 
     def _recv(self, size: int) -> Any:
         return Connection._recv(self, size, self._read_while_alive)  # type: ignore[attr-defined]
@@ -59,7 +60,8 @@ class Results(Connection):
 
     def dead(self) -> list[int]:
         """The places of the dead workers."""
-        return [number for number, worker in enumerate(self.workers) if not worker.is_alive()]
+        sound = (None, 0) if self.may_finish else (None,)
+        return [number for number, worker in enumerate(self.workers) if worker.exitcode not in sound]
 
     def await_dead(self) -> list[int]:
         """`dead`, after a short wait: a worker's sockets close a moment before its parent can tell that it ended."""
@@ -69,10 +71,10 @@ class Results(Connection):
         return self.dead()
 
 
-def adopt(iterator: Any) -> Results:
+def adopt(iterator: Any, may_finish: bool = False) -> Results:
     """The iterator's result pipe, turned into one that notices a dead worker."""
     reader = iterator._worker_result_queue._reader
-    reader.workers = iterator._workers
+    reader.workers, reader.may_finish = iterator._workers, may_finish
     reader.__class__ = Results
     return reader  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""Runs in each worker of a map-style loader, and keeps its board. It changes nothing until a worker has failed."""
+"""Runs in each worker of a loader, and keeps its board. It changes nothing until a worker has failed."""
 
 from __future__ import annotations
 
@@ -27,24 +27,27 @@ _half_written: list[Version] = []
 
 
 def install() -> None:
-    hooks.observe(_utils.fetch._MapDatasetFetcher, "__init__", after=_attach)
+    for kind in (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher):
+        hooks.observe(kind, "__init__", after=_attach)
 
 
 def _attach(_: None, fetcher: Any, *_arguments: object) -> None:
     """A persistent worker makes a fetcher for each pass. Those that the dataset makes itself are not ours."""
     global _watcher
     callers = [frame.f_code for frame in stacks.walk(sys._getframe())[:2]]
-    if _utils.worker._worker_loop.__code__ not in callers:
+    if all(code.co_name != "_worker_loop" for code in callers):
         return
     if _watcher is None or _watcher.board.pid != os.getpid():
-        _watcher = _Watcher(fetcher.dataset, fetcher.collate_fn)
+        by_index = _utils.worker._worker_loop.__code__ in callers and not hasattr(fetcher, "dataset_iter")
+        _watcher = _Watcher(fetcher.dataset, fetcher.collate_fn, by_index)
     fetcher.fetch = _watcher.watching(fetcher.fetch)
 
 
 class _Watcher:
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self._roots = dataset, collate
-        survey = hooks.quietly(Survey, *self._roots)
+    def __init__(self, dataset: Any, collate: Any, by_index: bool) -> None:
+        """`by_index`: new workers would be sent only the indices that are owed, so any state of this one matters."""
+        self._roots, self._by_index = (dataset, collate), by_index
+        survey = hooks.quietly(Survey, *self._roots) if by_index else None
         self._generators = survey.generators if survey else []
         self._fingerprint = survey and survey.fingerprint
         self._fetches, self._next_survey = 0, 0.0
@@ -56,7 +59,7 @@ class _Watcher:
             self.board.begin_fetch()
             self._fetches += 1
             began = time.monotonic()
-            due = not self._fetches & (self._fetches - 1) or began > self._next_survey
+            due = self._by_index and (not self._fetches & (self._fetches - 1) or began > self._next_survey)
             before = due and hooks.quietly(self._before, indices)
             try:
                 batch = stock(indices)
@@ -91,8 +94,8 @@ class _Watcher:
 class _Digester(pickle.Pickler):
     """Pickles into a checksum, with tensors by value and without regard to which objects are the same one."""
 
-    def __init__(self) -> None:
-        self.sum = 0
+    def __init__(self, most: int | None) -> None:
+        self.sum, self._most = 0, most
         super().__init__(self, pickle.HIGHEST_PROTOCOL)
         self.fast = True
 
@@ -102,13 +105,15 @@ class _Digester(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        dense = value.detach().cpu().to_dense().contiguous()
+        dense = value.detach().cpu().to_dense().reshape(-1)
+        dense = dense[:: len(dense) // self._most + 1 if self._most else 1].contiguous()
         contents = (ctypes.c_char * (dense.numel() * dense.element_size())).from_address(dense.data_ptr())
-        return str, (f"{dense.dtype} {dense.shape} {zlib.crc32(contents)}",)
+        return str, (f"{dense.dtype} {value.shape} {zlib.crc32(contents)}",)
 
 
-def digest(batch: Any) -> int:
-    digester = _Digester()
+def digest(batch: Any, most: int | None = None) -> int:
+    """With `most`, of about so many elements of each tensor, evenly spaced."""
+    digester = _Digester(most)
     digester.dump(batch)
     return digester.sum
 

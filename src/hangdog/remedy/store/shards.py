@@ -22,7 +22,7 @@ class Item(NamedTuple):
     chunks: Iterable[Any]  # buffers, each of which is used before the next is asked for
 
 
-class Damaged(Exception):
+class Damaged(RuntimeError):
     """Names a file that is missing or not as it was written."""
 
 

@@ -53,6 +53,15 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> Graph | None
     tops = {name: row * (BOX_HEIGHT + GAP) for row, name in enumerate(names)}
     ends = {link.target: link.end for link in links if link.end in ("dead-end", "may-move")}
     known = {position.who: position for position in reversed(positions)}
+    arrows, lanes = _arrows(links, tops)
+    left, right = (LABEL_ROOM + LANE * lanes[side] if lanes[side] else 2 for side in (-1, 1))
+    gone = {link.target for link in links if link.fate}
+    boxes = [Box(name, top, known.get(name), ends.get(name), name in gone) for name, top in tops.items()]
+    return Graph(boxes, arrows, -left, left + BOX_WIDTH + max(right, 120), boxes[-1].y + BOX_HEIGHT + 4, left_out)
+
+
+def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], Counter[int]]:
+    """An arrow for each link, and how many lanes they take up on the left (-1) and the right (1)."""
     closed = any(link.end == "cycle" for link in links)
     lanes: Counter[int] = Counter()
     exits: Counter[tuple[int, int]] = Counter()
@@ -72,10 +81,7 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> Graph | None
         exits[start, side] += 1
         path = f"M{edge} {leaves}H{lane}V{stop + 12}H{edge + side * 2}"
         arrows.append(Arrow(link, path, (edge + side * 10, leaves - 6), "start" if side > 0 else "end", in_cycle))
-    left, right = (LABEL_ROOM + LANE * lanes[side] if lanes[side] else 2 for side in (-1, 1))
-    gone = {link.target for link in links if link.fate}
-    boxes = [Box(name, top, known.get(name), ends.get(name), name in gone) for name, top in tops.items()]
-    return Graph(boxes, arrows, -left, left + BOX_WIDTH + max(right, 120), boxes[-1].y + BOX_HEIGHT + 4, left_out)
+    return arrows, lanes
 
 
 def _shorten(chain: Sequence[Link]) -> tuple[list[Link], int]:

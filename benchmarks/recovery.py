@@ -1,0 +1,98 @@
+"""What `--resume` saves and costs, for docs/resume.md. From the root: python -m benchmarks.recovery [PART...]"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.remedy import nights
+from tests.support.jobs import HANGDOG
+
+LARGE = [sys.executable, str(Path(__file__).with_name("jobs") / "large.py")]
+SAVE_STEPS = 8
+
+
+def describe(strikes, costs):
+    pairs = sorted(zip(strikes, costs, strict=True), key=lambda pair: nights.ENDINGS.index(pair[0][0]))
+    return "; ".join(f"{s[0]} ({s[3]}): {steps} steps, {seconds:.1f} s" for s, (steps, seconds) in pairs)
+
+
+def matrix(folder, stacks=nights.STACKS):
+    for stack in stacks:
+        (own := folder / stack).mkdir()
+        strikes = nights.plan(seed=nights.STACKS.index(stack))
+        night = nights.night(own, stack, strikes)
+        print(f"{stack}: exact: {night.is_exact}; {describe(strikes, night.costs)}", flush=True)
+
+
+def pretrained(folder):
+    strikes = nights.plan(seed=0, endings=(nights.ENDINGS * 3)[:10])
+    night = nights.night(folder, "distilgpt2", strikes)
+    curves = [nights.values(each.logs[0], "history")[-1] for each in (night, night.clean)]
+    print(f"same weights: {night.is_exact}; same {len(curves[1])} losses: {curves[0] == curves[1]}")
+    print(describe(strikes, night.costs))
+
+
+def launch(folder):
+    """From the fault until hangdog has started the command again."""
+    strikes = nights.plan(seed=0, endings=nights.ENDINGS[:3] * 2)
+    wrapper = ["sh", "-c", 'date +%s.%N >> launches; exec "$@"', "sh"]
+    nights.run(folder / "job", "ddp", len(strikes) + 1, strikes, [*nights.NIGHT, "30s"], wrapper=wrapper)
+    launches = map(float, (folder / "job" / "launches").read_text().split()[1:])
+    for number, (strike, launched) in enumerate(zip(strikes, launches, strict=True)):
+        print(f"{strike[0]}: {launched - float((folder / 'job' / f'struck-{number}').read_text()):.1f} s")
+
+
+def trainer(folder):
+    """The Trainer under torchrun: with hangdog, and with its own checkpoints and torchrun's restarts."""
+    strikes = [["exception", 1, 11, "forward"], ["kill", 0, 21, "accumulation"], ["hang", 1, 30, "forward"]]
+    ours = nights.run(folder / "ours", "trainer", 8, strikes, [*nights.NIGHT, "30s"], launcher=["--max-restarts=0"])
+    print("hangdog:", describe(strikes, nights.costs(ours, strikes)), flush=True)
+    settings = {"SAVE_STEPS": str(SAVE_STEPS), "OWN_RESUME": "1", "TIMEOUT_S": "30"}
+    theirs = nights.run(folder / "theirs", "trainer", 8, strikes, launcher=["--max-restarts=3"], **settings)
+    print("its own checkpoints:", describe(strikes, nights.costs(theirs, strikes)))
+
+
+def seconds(folder, task, size, *flags):
+    watcher = [HANGDOG, "run", "--dir", "watch", *flags, "--"] if flags else []
+    return float(subprocess.run([*watcher, *LARGE, task, str(size)], cwd=folder, capture_output=True).stdout)
+
+
+def write(folder):
+    for number in range(3):
+        plain, root = seconds(folder, "write", 2), folder / str(number)
+        command = [HANGDOG, "run", "--dir", root, "--resume", "--", *LARGE, "fail", "2"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+            rank, began = psutil.Process(int(job.stdout.readline())), None
+            before = peak = rank.memory_info().rss
+            while not (manifests := list(root.glob("state/*/manifest.json"))):
+                began = began or (time.time() if (root / "state").exists() else None)
+                peak = max(peak, rank.memory_info().rss)
+                time.sleep(0.02)
+        took = json.loads(manifests[0].read_text())["time"] - began
+        print(f"2 GB: {took:.2f} s, {took / plain:.2f} times a plain write; {(peak - before) >> 20} MB more memory")
+
+
+def snapshot(folder):
+    plain, pause = seconds(folder, "copy", 2), seconds(folder, "snapshot", 2, "--snapshot-every", "1")
+    print(f"a snapshot of 2 GB: {pause:.2f} s, {pause / plain:.2f} times a plain copy")
+
+
+def steps(folder):
+    added = [seconds(folder, "steps", 0, "--resume") - seconds(folder, "steps", 0) for _ in range(3)]
+    print(
+        f"--resume adds {statistics.median(added) * 1e6:.0f} µs to a step ({statistics.median(added) / 0.01:.1%} of 10 ms)"
+    )
+
+
+if __name__ == "__main__":
+    for part in (matrix, pretrained, launch, trainer, write, snapshot, steps):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            print(f"== {part.__name__}", flush=True)
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))
