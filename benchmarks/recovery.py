@@ -1,4 +1,4 @@
-"""What `--resume` saves and costs, for docs/resume.md. From the root: python -m benchmarks.recovery [PART...]"""
+"""What `--resume` saves and costs, for docs/remedies.md. From the root: python -m benchmarks.recovery [PART...]"""
 
 import json
 import statistics
@@ -85,9 +85,8 @@ def snapshot(folder):
 
 def steps(folder):
     added = [seconds(folder, "steps", 0, "--resume") - seconds(folder, "steps", 0) for _ in range(3)]
-    print(
-        f"--resume adds {statistics.median(added) * 1e6:.0f} µs to a step ({statistics.median(added) / 0.01:.1%} of 10 ms)"
-    )
+    usual = statistics.median(added)
+    print(f"--resume adds {usual * 1e6:.0f} µs to a step ({usual / 0.01:.1%} of 10 ms)")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A job with as many GB of weights as its second argument says, which prints the seconds of what its first one names."""
+"""A job that prints how many seconds a task takes: python large.py TASK GIGABYTES_OF_WEIGHTS"""
 
 import os
 import statistics

@@ -36,6 +36,7 @@ class Lab:
         self.pids = []
 
     def start(self, scenario, **options):
+        self.probes.refresh()  # as a supervisor would have, so that pages depart in the order of their processes
         request = {"scenario": scenario, "options": options, "folder": str(self.folder)}
         self._host.stdin.write(json.dumps(request).encode() + b"\n")
         self._host.stdin.flush()

@@ -163,8 +163,8 @@ def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fa
 
     with waiting_for_a_killed_peer(rank):
         while step < STEPS:
-            batches = loader or (torch.randn(2, 6) for _ in range(2 * (PER_EPOCH - step % PER_EPOCH)))
-            for number, batch in enumerate(batches, 1):
+            drawn = (torch.randn(2, 6) for _ in range(2 * (PER_EPOCH - step % PER_EPOCH)))
+            for number, batch in enumerate(drawn if loader is None else loader, 1):
                 reach("forward" if number % 2 else "accumulation")
                 scaler.scale(model(batch).square().mean() * (float("nan") if fault == "nan" else 1)).backward()
                 if number % 2:

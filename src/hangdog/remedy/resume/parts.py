@@ -24,11 +24,13 @@ class Entry(NamedTuple):
     key: str
     value: Any  # a tensor, or plain data with tensors in it
     like: Any = None  # the weight that is held by the same ranks
+    is_extra: bool = False  # only for readers other than us, so replicas need not agree on it
 
 
 class Part:
     changes_in_update = False  # so its mark is also taken when an update ends
     is_alike_everywhere = False
+    is_trained = False  # a module with weights that an optimizer changes
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -93,6 +95,7 @@ class Weights(Part):
                 each.reshard()  # after a forward pass it may hold the gathered weights
         self.weights = {f"{at}.{k}": p for at, each in modules for k, p in each._parameters.items() if p is not None}
         self._frozen = {key: weight for key, weight in self.weights.items() if id(weight) not in trained}
+        self.is_trained = len(self._frozen) < len(self.weights)
         self._buffers = {
             f"{at}.{key}": (each, key)
             for at, each in modules
@@ -136,8 +139,8 @@ class Weights(Part):
     def entries(self, ahead: int) -> Iterator[Entry]:
         first = next(iter(self.weights.values()), None)
         yield from (Entry(key, weight, weight) for key, weight in self.weights.items())
-        for key, buffer in self._buffers_now().items():  # the small ones only for readers other than us
-            yield Entry(key, buffer, buffer if key in self._large else first)
+        for key, buffer in self._buffers_now().items():
+            yield Entry(key, buffer, buffer) if key in self._large else Entry(key, buffer, first, is_extra=True)
 
     def load(self, saved: Saved) -> None:
         for key, tensor in {**self.weights, **self._buffers_now()}.items():
@@ -242,7 +245,8 @@ class Scaler(Part):
         self._scaler = scaler
 
     def mark(self) -> Any:
-        return None if self._scaler._scale is None else (self._scaler._scale, self._scaler._growth_tracker)
+        scale = getattr(self._scaler, "_scale", None)  # a disabled one has none
+        return None if scale is None else (scale, self._scaler._growth_tracker)
 
     def go_to(self, mark: Any) -> None:
         self._scaler.load_state_dict(

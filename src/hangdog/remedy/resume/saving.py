@@ -127,13 +127,16 @@ class Share:
         self._session, self._update = session, update
         self._values: dict[str, dict[str, Any]] = {}
         everyone = replicas.name_of(list(range(session.training.world)))
+        extras = set()
         for part in session.parts:
             for entry in part.entries(ahead):
+                if entry.is_extra:
+                    extras.add(id(entry.value))
                 known = everyone if part.is_alike_everywhere else session.holders.get(id(entry.like))
                 self._values.setdefault(known or agreement.OWN + part.name, {}).update(_flattened(entry))
         held = {part: [v for v in values.values() if torch.is_tensor(v)] for part, values in self._values.items()}
         self.size = sum(tensors.size_of(tensor) for each in held.values() for tensor in each)
-        self.digests = {part: weights.digest(each) for part, each in held.items()}
+        self.digests = {part: weights.digest([v for v in each if id(v) not in extras]) for part, each in held.items()}
         self.files = {part: self._file_name(part) for part in held}
 
     def _file_name(self, part: str) -> str:
@@ -219,7 +222,7 @@ def _begin_without_loader(session: Session) -> marks.Taken | None:
     for part in session.parts:
         if isinstance(part, (Optimizer, Scaler)) or (isinstance(part, Stateful) and part.is_schedule):
             values[part.name] = part.mark()
-        elif not part.changes_in_update and packing.pack(part.mark())[0] != packing.pack(values[part.name])[0]:
+        elif not part.is_trained and packing.pack(part.mark())[0] != packing.pack(values[part.name])[0]:
             return None  # nothing tells on which side of the step's beginning it changed
     taken = marks.take(BEGIN, session.update, session.step, session.update, values)
     return None if taken.copies else taken
