@@ -1,4 +1,4 @@
-"""What `--resume` saves and costs, for docs/remedies.md. From the root: python -m benchmarks.recovery [PART...]"""
+"""What the remedies save and cost, for docs/remedies.md. From the root: python -m benchmarks.recovery [PART...]"""
 
 import json
 import statistics
@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from tests.remedy import nights
+from tests.remedy.programs.faults import DEATHS, HANGS
+from tests.remedy.whole_jobs import chaos
 from tests.support.jobs import HANGDOG
 
 LARGE = [sys.executable, str(Path(__file__).with_name("jobs") / "large.py")]
@@ -58,6 +60,15 @@ def trainer(folder):
     print("its own checkpoints:", describe(strikes, nights.costs(theirs, strikes)))
 
 
+def heal(folder):
+    run = chaos(folder / "chaos", 100, 20).result
+    same = run["batches"] == chaos(folder / "clean", 0, 0).result["batches"]
+    print(f"same batches: {same}; repeated random draws: {run['repeats']}; leaks: {run['leaks']}")
+    for name, kinds in {"any death": DEATHS, **{kind: [kind] for kind in HANGS}}.items():
+        lost = [seconds for kind, seconds in run["lost"] if kind in kinds]
+        print(f"{name}: {len(lost)} faults, median {statistics.median(lost):.1f} s, worst {max(lost):.1f} s")
+
+
 def seconds(folder, task, size, *flags):
     watcher = [HANGDOG, "run", "--dir", "watch", *flags, "--"] if flags else []
     return float(subprocess.run([*watcher, *LARGE, task, str(size)], cwd=folder, capture_output=True).stdout)
@@ -90,7 +101,7 @@ def steps(folder):
 
 
 if __name__ == "__main__":
-    for part in (matrix, pretrained, launch, trainer, write, snapshot, steps):
+    for part in (matrix, pretrained, launch, trainer, write, snapshot, steps, heal):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             print(f"== {part.__name__}", flush=True)
             with tempfile.TemporaryDirectory() as scratch:

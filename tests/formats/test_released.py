@@ -1,6 +1,7 @@
 """Each folder here is a run folder as one format version stored it. Never edit one: add a folder.
 
-Incident 1 is plain, and incident 2 is packed, as those of large jobs are.
+Incident 1 is plain, and incident 2 is packed, as those of large jobs are. The states of `--resume` are opened by
+tests/remedy/test_resume.py.
 """
 
 import json
@@ -15,7 +16,7 @@ from hangdog.model.packing import pack
 from hangdog.model.report import Report
 from tests.support.jobs import hangdog
 
-RUNS = sorted(Path(__file__).parent.glob("[0-9]*"))
+RUNS = sorted(status.parent for status in Path(__file__).parent.glob("[0-9]*/status"))
 INCIDENTS = [incident for run in RUNS for incident in sorted(run.glob("incidents/*"))]
 
 

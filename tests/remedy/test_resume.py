@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import stat
 import uuid
+from pathlib import Path
 
+import numpy
 import pytest
 
 from tests.support.jobs import wait_for
@@ -118,6 +121,15 @@ def test_torchs_own_loader_reads_the_shards_at_another_world_size(lab, bare, wor
     bare.folder, options = lab.folder, {"attempt": "dcp", "world": world, "wrap": "fsdp" if world > 1 else None}
     pids = [bare.start("resuming.read_with_dcp", rank=rank, **options) for rank in range(world)]
     assert bare.result(pids[0]) == [5, json.loads((lab.folder / "whole.json").read_text())]
+
+
+def test_a_stored_state_of_format_2_is_resumed(lab, bare):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "2" / "state", lab.folder / "state")
+    first, ends = finish(lab, world=2, wrap="fsdp")
+    assert first == 5
+    for (weights, *draws), (clean, *clean_draws) in zip(ends, finish(bare, world=2, wrap="fsdp")[1], strict=True):
+        assert draws == clean_draws
+        assert numpy.allclose(weights[0], clean[0], atol=1e-4)  # another CPU may round otherwise
 
 
 def test_replicas_write_their_weights_once(lab):

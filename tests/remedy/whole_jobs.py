@@ -1,4 +1,4 @@
-"""The whole jobs that both the tests and benchmarks/remedies.py run."""
+"""The whole jobs that the tests run, and benchmarks/recovery.py too."""
 
 import json
 import sys
@@ -20,9 +20,8 @@ def finish(folder, command, flags, result):
     return SimpleNamespace(result=json.loads((folder / result).read_text()), reports=job.reports(), stdout=job.stdout)
 
 
-def ddp(folder, flags, *arguments, launcher=()):
-    *command, script = torchrun(2, PROGRAMS / "resumable.py")
-    run = finish(folder, [*command, *launcher, script, *arguments], flags, "weights.json")
+def ddp(folder, flags, *arguments):
+    run = finish(folder, [*torchrun(2, PROGRAMS / "resumable.py"), *arguments], flags, "weights.json")
     run.steps = [
         (int(step), float(time)) for step, time in map(str.split, (folder / "steps.log").read_text().splitlines())
     ]
