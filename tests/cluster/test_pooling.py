@@ -139,7 +139,9 @@ def test_a_large_incident_is_stored_packed_and_replays(tmp_path):
 def test_the_first_failure_is_found_on_a_node_whose_clock_is_ahead():
     pool = Pool(Unpacker())
     for rank, when, ahead_s in ((0, 1002.0, 0.0), (1, 1000.0, 3600.0)):
-        error = Error("uncaught", "ValueError", stack=(Frame("/src/train.py", 5),), time=when + ahead_s)
+        error = Error(
+            "uncaught", ("KeyError", "OSError")[rank], stack=(Frame("/src/train.py", 5),), time=when + ahead_s
+        )
         process = Process(7, f"n{rank}", rank=rank, errors=(error,), exit=Exit(1, when + ahead_s))
         pool.add(f"n{rank}", share(Evidence(FORMAT, "run", (Snapshot(processes=(process,)),)), 2, False), ahead_s)
     assert diagnose(replace(pool.evidence(), exit_status=1)).findings[0].ranks == [1]

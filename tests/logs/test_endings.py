@@ -4,6 +4,8 @@ import pytest
 
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.proof.waits import members
+from hangdog.model.evidence import FORMAT, Evidence, Series, Snapshot
+from hangdog.model.processes import Exit, Process
 from hangdog.report import words
 from tests.support.jobs import hangdog
 from tests.support.logs import LOGS, read, read_text
@@ -213,3 +215,60 @@ def test_ranks_that_each_wait_under_their_own_number_are_compared_a_bounded_numb
     line = "[rank{0}]:[E x.cpp:1] [Rank {0}] WorkNCCL(SeqNum={1}, OpType=ALLREDUCE, Timeout(ms)=9) ran for 9\n"
     assert explain("".join(line.format(rank, rank + 1) for rank in range(300))).verdict == "crashed"
     assert 0 < len(calls) <= 2000
+
+
+def barrier_timeout(rank):
+    words = f"Timed out initializing process group in store based barrier on rank: {rank}, for key: barrier_key:1"
+    return f"RuntimeError: {words} (world_size=3, worker_count=2, timeout=0:30:00)"
+
+
+def test_a_labelled_traceback_goes_on_however_much_the_others_print(explain):
+    lines = traceback(barrier_timeout(0), prefix="0: ").splitlines(keepends=True)
+    chatter = "1: reading the next shard\n" * 500
+    first = explain(chatter.join(lines) + traceback(barrier_timeout(1), prefix="1: ")).findings[0]
+    assert (first.cause, first.ranks) == ("rendezvous-incomplete", [2])
+
+
+def test_ranks_that_died_in_hydras_set_up_are_those_that_never_joined(explain):
+    waits = traceback(barrier_timeout(0)) + traceback(barrier_timeout(2))
+    first = explain(traceback("ConstructorError: duplicate key", root="run_and_report") + waits).findings[0]
+    assert (first.cause, first.ranks) == ("rank-exception", [1])
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("RuntimeError: Ran out of memory in memory space hbm. Used 40G of 32G hbm.", "resource-exhausted"),
+        ("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB.", "resource-exhausted"),
+        ("ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.", "worker-died"),
+        ("RuntimeError: One of the subprocesses has abruptly died during map operation.", "worker-died"),
+        (
+            "RuntimeError: One of the subprocesses has abruptly died during map operation.\n"
+            "slurmstepd: error: Detected 4 oom_kill events in StepId=7.batch. Some of the step tasks have been OOM Killed.",
+            "resource-exhausted",
+        ),
+    ],
+)
+def test_an_exception_that_only_reports_a_death_or_a_lack_is_named_for_that(explain, ending, cause):
+    assert explain(traceback(ending)).findings[0].cause == cause
+
+
+def test_rays_greeting_begins_a_launch(explain):
+    greeting = "2026-05-12 10:20:00,1 INFO worker.py:1927 -- Started a local Ray instance.\n"
+    report = explain(greeting + traceback() + greeting + traceback(OOM))
+    assert [each.cause for each in report.findings] == ["resource-exhausted"]
+
+
+@pytest.mark.parametrize(
+    "ending", ["Training time 6:57:19\n", "{'train_runtime': 49.0}\n100%|███| 900/900 [00:49<00:00, 1.5it/s]\n"]
+)
+def test_a_job_that_sums_up_has_finished(explain, ending):
+    assert explain(STEPS + ending).ended_by == "finished"
+
+
+@pytest.mark.parametrize(("seconds", "is_told"), [(40, False), (600, True)])
+def test_growth_is_told_only_if_it_went_on_after_the_start(seconds, is_told):
+    killed = Process(7, "node", rank=0, exit=Exit(-9))
+    growth = Series("rss", tuple((float(at), 1e8 * (1 + at)) for at in range(0, seconds, 10)), "node", pid=7)
+    evidence = Evidence(FORMAT, "run", (Snapshot(processes=(killed,)),), history=(growth,), exit_status=-9)
+    assert ("had grown from" in " ".join(diagnose(evidence).findings[0].evidence)) == is_told

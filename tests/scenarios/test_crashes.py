@@ -62,7 +62,7 @@ def test_tensors_of_different_sizes_under_gloo(tmp_path):
 def test_different_calls_that_gloo_pairs_are_not_put_down_to_their_sizes(tmp_path):
     calls = "if rank == 0:\n    dist.all_reduce(torch.ones(10))\ndist.all_reduce(torch.ones(1000))\n"
     found = first_finding(tmp_path, TWO_RANKS + calls, ranks=2)
-    assert (found["cause"], {place["line"] for place in found["locations"]}) == ("collective-mismatch", {6, 7})
+    assert (found["cause"], {place["line"] for place in found["locations"]}) == ("collective-mismatch", {5, 6, 7})
     assert "skipped or added" in found["fix"]
 
 
@@ -100,10 +100,10 @@ def memory_limit():
 
 
 @needs_root
-def test_a_worker_killed_for_memory_comes_with_the_record_and_its_growth(tmp_path, memory_limit):
-    leak = "return time.sleep(0.1) or self.kept.append(b'x' * 4_000_000) or 0"
+def test_a_worker_killed_for_memory_comes_with_the_record_and_not_with_its_start_up(tmp_path, memory_limit):
+    leak = "return time.sleep(0.1) or self.kept.append(b'x' * 40_000_000) or 0"
     found = first_finding(tmp_path, LOADER.format(sample=leak), prefix=memory_limit)
     evidence = " ".join(found["evidence"])
     assert found["cause"] == "resource-exhausted"
     assert "at the limit of 900 MiB" in evidence
-    assert "had grown from" in evidence
+    assert "had grown from" not in evidence

@@ -21,4 +21,4 @@ def test_installed_from(tmp_path, origin):
     done = subprocess.run([tmp_path / "venv/bin/hangdog", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0
     assert "hangdog: hung [worker-died]" in done.stderr
-    assert "dead end" in (Path(done.stdout.split()[-1]) / "report.html").read_text()
+    assert ">gone<" in (Path(done.stdout.split()[-1]) / "report.html").read_text()

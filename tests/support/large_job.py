@@ -102,6 +102,7 @@ class LargeJob:
         side += [thread(pid + 20 + n, "QueueFeederThread", FEEDER, origin=FETCH) for n in (0, 1)]
         loader = Loader(OUTER[-1:], OUTER[-1:], 5000, 2, training=True, passes=1, served=901, total=901)
         common = {"node": f"node{node}", "name": "python train.py", "probe": "answered", "rss": 1 << 31} | SEEN_IN_FULL
+        del common["descriptors"]
         yield Process(
             pid,
             rank=rank,

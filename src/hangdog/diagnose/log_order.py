@@ -35,7 +35,10 @@ class Order:
         self.stale_s = STALE_S + (evidence.quiet_s or 0)
         self.last_step = max((step.time for step in steps), default=NEVER)
         self.recent = min(times[-RECENT_STEPS:]) if len(times) >= RECENT_STEPS else NEVER
-        self.finished = max((time for time in _said_done(evidence, steps) if time >= self.last_step), default=NEVER)
+        # A bar that is full is drawn again when it is closed, which may be after the job's last word.
+        moved = max((step.time for step in steps if not (step.unit == "bar" and step.final)), default=NEVER)
+        said = max((time for time in _said_done(evidence, steps) if time >= moved), default=NEVER)
+        self.finished = max(said, self.last_step + 0.25) if moved < said < self.last_step else said
         self.connected = _connected(evidence)
         self.restart = _last_exit_before(now, min(times[-2:], default=NEVER))
         self.restarted = self.restart > NEVER

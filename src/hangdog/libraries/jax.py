@@ -3,7 +3,7 @@
 import re
 
 from ..model.base import Stack
-from .base import Code, Library
+from .base import Code, Library, Meaning, Message
 
 MODULE = "jax"
 COMPUTATION = "a compiled computation"  # which may hold any collective, or none
@@ -30,4 +30,18 @@ def collective_on(inside: Stack, line: str) -> str | None:
     return f"jax.distributed.{joining.function}" if joining else COMPUTATION
 
 
-LIBRARY = Library(name="JAX", checked="0.10", packages=("jax", "jaxlib"), is_plumbing=True, modules=(MODULE,))
+LIBRARY = Library(
+    name="JAX",
+    checked="0.10",
+    packages=("jax", "jaxlib"),
+    is_plumbing=True,
+    modules=(MODULE,),
+    messages=(
+        Message(  # XLA's words, under torch too
+            r"Ran out of memory in memory space|RESOURCE_EXHAUSTED: .{0,80}(?:memory|allocat)",
+            Meaning.EXHAUSTED,
+            "device memory",
+            "use a smaller batch, rematerialise activations, or shard the model further.",
+        ),
+    ),
+)

@@ -128,7 +128,7 @@ LIBRARY = Library(
             "gpu-fault",
         ),
         Message(
-            r"CUDA out of memory|CUDA error: out of memory",
+            r"(?:CUDA|HIP|XPU|NPU|MPS backend) (?:error: )?out of memory",
             Meaning.EXHAUSTED,
             "GPU memory",
             "use a smaller batch, gradient checkpointing or mixed precision.",

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from ..model.base import Stack
-from .base import Code, Library
+from .base import Code, Library, Meaning, Message
 
 _POLLING = (
     Code("joblib/parallel.py", "_retrieve", "retrieve"),
@@ -26,5 +26,16 @@ def is_idle_worker(stack: Stack) -> bool:
 
 
 LIBRARY = Library(
-    name="a pool", checked="joblib 1.6 and submitit 1.5", packages=("joblib", "loky", "submitit"), is_plumbing=True
+    name="a pool",
+    checked="joblib 1.6 and submitit 1.5",
+    packages=("joblib", "loky", "submitit"),
+    is_plumbing=True,
+    messages=(
+        Message(  # joblib's, and that of the pool in `datasets.map`
+            r"TerminatedWorkerError|subprocesses has abruptly died",
+            Meaning.WORKER_GONE,
+            "a pool's worker",
+            "find what ended the worker: most often it is lack of memory, and with one process a crash shows directly.",
+        ),
+    ),
 )

@@ -5,7 +5,7 @@ import re
 from ..model.base import Stack
 from ..model.processes import Process
 from ..model.threads import Thread
-from .base import Code, Library, Role
+from .base import Code, Library, Meaning, Message, Role
 
 _WORKER = "ray/_private/worker.py"
 _MAIN_LOOP = Code(_WORKER, "main_loop")
@@ -56,6 +56,14 @@ LIBRARY = Library(
     waiting_threads={awaits_a_task: Role.IDLE},
     training_threads=(Code(_RUNNER, "_run_target"), Code("ray/air/_internal/util.py", "run")),
     programs=dict.fromkeys(("raylet", "gcs_server"), Role.HOUSEKEEPING),
+    messages=(
+        Message(
+            r"(?:ActorDied|RayActor)Error: The actor died unexpectedly|WorkerCrashedError",
+            Meaning.WORKER_GONE,
+            "a Ray worker",
+            "find what ended it, in `dmesg` and in its `worker-*.err` among Ray's logs; most often it is lack of memory.",
+        ),
+    ),
     daemons=(
         r"\S*/(raylet|gcs_server) ",
         r"ray(::(Dashboard|RuntimeEnv)Agent|-dashboard)",

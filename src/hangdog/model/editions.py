@@ -22,6 +22,7 @@ def from_first_edition(process: Process) -> None:
     for thread in process.threads:
         foreign = listed and thread.ident is None and thread.tid != process.pid
         thread.native = foreign and not _may_be_watchdog(thread)
+        thread.has_children = thread.tid == process.pid
         if answered and thread.stack and thread.reach is None:
             thread.reach = Reach(complete=False)
 

@@ -72,7 +72,8 @@ def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
 def _is_readable(tables: dict[str, Any]) -> bool:
     """Whether a sample's counters say what we know it to have done."""
     scope: dict[str, Any] = {}
-    exec("def sample(one):\n if one:\n  return one - one\n return one - one", scope)
+    source = "def sample(one):\n if one:\n  return one - one\n return one - one"
+    exec(compile(source, "<sample>", "exec"), scope)  # to run the text itself would make Python forget a Ctrl-C
     sample, counts = scope["sample"], []
     if "_all_opname" not in tables or not hasattr(sample.__code__, "_co_code_adaptive"):
         return False

@@ -133,7 +133,7 @@ def outcome(action: Action) -> str:
 def facts(finding: Finding) -> list[str]:
     """Its evidence, but for what its summary or another line says already."""
     plain = {line: line.lower().rstrip(".") for line in finding.evidence}
-    said = [finding.summary.lower(), *plain.values()]
+    said = [finding.summary.lower().rstrip("."), *plain.values()]
     return [line for line, text in plain.items() if not any(text in other and text != other for other in said)]
 
 

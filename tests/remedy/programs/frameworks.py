@@ -77,6 +77,7 @@ def sharded(model):
     mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (WORLD,))
     for part in (model.net[0], model.net[3], model):
         fully_shard(part, mesh=mesh)
+    model._is_accelerate_prepared = True
     return model
 
 

@@ -11,7 +11,7 @@ from .lines import Line, Stream
 
 GREETINGS = (
     b"setting omp_num_threads", b"dist_world_size=", b"nohup: ignoring input", b"were not passed to `accelerate",
-    b"gpu available: ", b"tracking run with wandb", b"using world size: ",
+    b"gpu available: ", b"tracking run with wandb", b"using world size: ", b"started a local ray instance",
 )  # fmt: skip
 _GREETING = re.compile(b"|".join(map(re.escape, GREETINGS)).decode(), re.IGNORECASE)
 _OF_EACH_NODE = ("setting omp_num_threads", "dist_world_size=", "were not passed to `accelerate")

@@ -34,10 +34,10 @@ _FINISHED = re.compile(
     r"(?:training|run|job|fit) (?:is |has )?(?:complete|finished|done|ended)|(?:finished|done|completed) training"
     r"|fit` stopped: `max_|^\W*(?:rank\W{0,2}\d+\W+)?(?:all )?(?:finished|done)\W*(?:exiting\W*)?$"
 )
-# By the Hugging Face Trainer, wandb, LSF and submitit.
+# By the Hugging Face Trainer, wandb, LSF, submitit, and the many scripts that descend from torchvision's.
 _SUMMED_UP = re.compile(
     r"['\"]train_runtime['\"]: |process to finish\.\.\. \(success\)"
-    r"|^successfully completed\.$|job completed successfully"
+    r"|^successfully completed\.$|job completed successfully|(?:^|\] )training time:? \d[\d:, days]*$"
 )
 _COMPLAINT = re.compile(r"\.cpp:\d|warning\b|error[:(]")
 _DEBUGGER = re.compile(r"> (\S{1,400})\((\d{1,9})\)([\w<>]{1,100})\(\)$")
@@ -49,7 +49,7 @@ class Progress(Parser):
     TRIGGERS = (
         b"step", b"iter", b"it ", b"it/s", b"s/it", b"batch", b"epoch", b"update", b"loss", b"rank", b"world",
         b"finished", b"complete", b"done", b"exhausted", b"of data", b"pdb", b"()\n", b" 20",
-        b"y/n", b"your choice", b"api key", b"train_runtime", b"(success)",
+        b"y/n", b"your choice", b"api key", b"train_runtime", b"(success)", b"training time",
     )  # fmt: skip
     ROUTINE = True
 

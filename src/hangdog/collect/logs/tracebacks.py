@@ -14,6 +14,7 @@ from .job import LOOKS_KEPT, MOST_EVENTS, Draft, Job, Parser, keep, put, signal_
 from .lines import Line, Stream, shorten
 
 STALE_LINES = 200  # a traceback that gets no line for this long was cut off
+STALE_IF_LABELLED = 50_000  # hundreds of ranks may print theirs at once
 MOST_CHANNELS = 1024
 
 _HEADER = "Traceback (most recent call last)"
@@ -35,12 +36,14 @@ _THROWN = re.compile(r"terminate called after throwing an instance of '([\w:]{1,
 _WHAT = re.compile(r"\s*what\(\): +(.*)")
 _MENTIONED = re.compile(r"\b([A-Z]\w{1,60}Error)(?:: |\()(.+)")
 _RANK = re.compile(r"(?i)\brank[ =:_]{0,2}(\d{1,7})\b")
+_OWN_RANK = re.compile(r"store based barrier on rank:? (\d{1,7})\b")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _THREAD = re.compile(r"Exception in thread (.{1,200}):$")
 _SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
 _SPAWN_EXIT = re.compile(r"process (\d{1,7}) terminated with (?:signal (\w+)|exit code (\d{1,3}))")
 _RELAYED = ("ChildFailedError", "SignalException", "ProcessRaisedException", "ProcessExitedException")
 _FATAL = ("Error executing job with overrides", "Submitted job triggered an exception")  # Hydra and submitit then exit
+_EXITS_AFTER_PRINTING = "run_and_report"  # Hydra's, for an error in the configuration
 _IGNORED = ("Exception ignored ", "--- Logging error ---", "Error in atexit")  # Python goes on after these
 _CLEANING_UP = frozenset({"__del__", "_run_finalizers", "_exitfunc"})
 _GROUPED = re.compile(r" {2,20}\| ")  # the margin within an exception group
@@ -80,7 +83,8 @@ class Tracebacks(Parser):
             return False
         key = (line.stream, line.rank)
         channel = self._channels.get(key) or put(self._channels, key, _Channel(), MOST_CHANNELS)
-        if line.number - channel.number > STALE_LINES:
+        goes_on = channel.open.traces and (line.stream.label or line.rank is not None) and _HEADER not in line.text
+        if line.number - channel.number > (STALE_IF_LABELLED if goes_on else STALE_LINES):
             self._abandon(channel)
         whole, line.text = line.text, _without_margin(channel, line.text)
         readers = (self._header, self._structure, self._frames, self._more_of_the_message, self._rest, self._native)
@@ -235,6 +239,8 @@ class Tracebacks(Parser):
             return
         if _is_relayed(name, message) or trace.announced == "ignored" or _root(trace) in _CLEANING_UP:
             return
+        if own := _OWN_RANK.search(message):
+            trace.owner = self.job.of_rank(int(own[1]))
         error = Error(_kind(trace), name or "Exception", shorten(message), trace.stack, quotes=quotes)
         error.thread = trace.title
         channel.ended = (self._owner(trace), error)
@@ -303,5 +309,5 @@ def _kind(trace: Trace) -> ErrorKind:
     if root in cpython.QUEUE_FEEDER.functions:
         return "feeder"
     # A traceback starts at the frame that caught the exception; only torch's exception hook prefixes the rank.
-    whole = root in ROOTS or trace.start.rank is not None or not trace.headed
+    whole = root in (*ROOTS, _EXITS_AFTER_PRINTING) or trace.start.rank is not None or not trace.headed
     return "uncaught" if trace.announced == "fatal" or (whole and not trace.logged) else "logged"

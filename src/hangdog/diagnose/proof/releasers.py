@@ -72,7 +72,7 @@ class Releasers:
         if answer := _by_role(actor, need):
             return answer
         thread, process = actor.thread, actor.process
-        if need is INTERRUPT and (thread.has_children or _holds_a_terminal(process)):
+        if need is INTERRUPT and (self._may_have_children(actor) or _may_hold_a_terminal(process)):
             return Could.UNKNOWN  # just by ending, or by closing a file
         if thread.native:
             return self._of_native(actor, need)
@@ -143,6 +143,12 @@ class Releasers:
         threads = (each for process in self._job.neighbours(waiter.process) for each in self._job.actors(process))
         return [each for each in threads if each is not waiter and is_in_tracker(each.thread.stack)]
 
+    def _may_have_children(self, actor: Actor) -> bool:
+        """Where no thread is seen to have started a living child of its process, any may have."""
+        if actor.thread.has_children or any(each.has_children for each in actor.process.threads):
+            return actor.thread.has_children
+        return not actor.thread.native and any(not child.exit for child in self._job.children(actor.process))
+
     def _of_native(self, actor: Actor, need: Need) -> Answer:
         """It gets at Python only through callbacks. One that is new may be a Python thread that the probe missed."""
         if self._two_looks and not ((earlier := self._job.earlier(actor)) and earlier.thread.native):
@@ -163,8 +169,9 @@ def _by_role(actor: Actor, need: Need) -> Answer | None:
         return _of_tracker(actor, need)
     if role is Role.COMMUNICATION:
         in_flight = any(each.pending for each in actor.process.memberships)
-        idle = need is INTERRUPT or (need is COMMUNICATE and not in_flight) or actor.process.probe == "absent"
-        return Assumption.LIBRARY_THREAD if idle else None
+        if need is INTERRUPT or (need is COMMUNICATE and not in_flight):
+            return Assumption.LIBRARY_THREAD
+        return Assumption.NOT_SEARCHED if actor.process.probe == "absent" else None
     if need in (INTERRUPT, OBTAIN) and role in (Role.UTILITY, Role.TIMER):
         return Assumption.LIBRARY_THREAD
     return Could.YES if need is INTERRUPT and role is Role.WATCHDOG else None
@@ -172,15 +179,17 @@ def _by_role(actor: Actor, need: Need) -> Answer | None:
 
 def _of_tracker(actor: Actor, need: Need) -> Answer:
     """Its role is enough, unless it has been handed something of the job's, which a search may show."""
-    if need in (COMMUNICATE, WAKE, OBTAIN) or actor.process.probe == "absent":
+    reach = actor.thread.reach
+    if need in (COMMUNICATE, OBTAIN) or (actor.process.probe == "absent" and not actor.thread.stack):
         return Assumption.TRACKER
-    if actor.thread.reach is None:
+    if reach is None or actor.process.probe == "absent":
         return Assumption.NOT_SEARCHED
-    return Could.YES if need.shows_in(replace(actor.thread.reach, raw_io=False)) else Assumption.TRACKER
+    is_seen_to = bool(reach.objects) if need is WAKE else need.shows_in(replace(reach, raw_io=False))
+    return Could.YES if is_seen_to else Assumption.TRACKER
 
 
-def _holds_a_terminal(process: Process) -> bool:
-    return any(each.hangs_up for each in (process.descriptors or {}).values())
+def _may_hold_a_terminal(process: Process) -> bool:
+    return process.descriptors is None or any(each.hangs_up for each in process.descriptors.values())
 
 
 def _searched(reach: Reach | None, need: Need) -> Answer:

@@ -63,7 +63,9 @@ def first_failure(scene: Scene) -> Iterator[Candidate]:
     error, ending, explains = uncaught(process), process.exit, accounts_for(job, process)
     if error and (worker := _dead_worker(job, process, error)):
         evidence = [f"{process_name(job, process)} then raised {error.text}"]
-        found = death_finding(job, [worker], "", error.stack, evidence, _WORKER_FIX, told=error)
+        message = message_of(error, Meaning.WORKER_GONE)
+        fix = (message and message.fix) or _WORKER_FIX
+        found = death_finding(job, [worker], "", error.stack, evidence, fix, told=error)
         explains += accounts_for(job, worker)
     elif error:
         found = _raised(job, failed, error)

@@ -88,8 +88,13 @@ def _holdings(job: JobIndex, waits: dict[Actor, Wait]) -> list[str]:
 def _lines(job: JobIndex, members: list[Actor]) -> list[Location]:
     stacks = [stack for member in members for stack in (*member.thread.tasks, member.thread.stack)]
     holds = [hold.frame for member in members for hold in member.thread.holds if is_users(hold.frame.file)]
+    importers = {lock.owner for each in members if (lock := each.thread.subject(Lock)) and lock.module}
+    threads = (member.thread for member in members)
+    # In a fork hook or a module's top level, the line that forked or imported matters as much.
+    entered = [each.stack for each in threads if cpython.is_in_fork_hook(each.stack) or each.ident in importers]
     return [
         *(each for stack in stacks for each in place(job, stack)),
+        *(each for stack in entered for each in place(job, stack, depth=2)[1:]),
         *(location(job, frame, "holds a lock here") for frame in holds),
         *(each for m in members[1:] for each in place(job, m.thread.origin or m.process.origin, "started here")),
     ]

@@ -41,8 +41,12 @@ class Reader:
         wait = Blocked("file-lock", f"a lock on {_file_name(actor)}")
         if found := _descriptor(actor.process, fd):
             self._with_holders(actor, wait, found.channel)
-        wait.may_move_because = wait.may_move_because if wait.owners else "its holder is not part of the job"
+        if not wait.owners or self._has_unread_descriptors(actor):
+            wait.may_move_because = "its holder is not part of the job"
         return wait
+
+    def _has_unread_descriptors(self, actor: Actor) -> bool:
+        return any(process.descriptors is None for process in self._job.neighbours(actor.process))
 
     def _polling(self, actor: Actor, polled: Polled) -> Wait | None:
         ends = [(fd, True) for fd in polled.reads] + [(fd, False) for fd in polled.writes]
@@ -94,8 +98,7 @@ class Reader:
         return wait
 
     def _why_open(self, actor: Actor, found: Descriptor, has_ends: bool, reading: bool) -> str | None:
-        unread = any(process.descriptors is None for process in self._job.neighbours(actor.process))
-        if found.outside or not has_ends or unread:
+        if found.outside or not has_ends or self._has_unread_descriptors(actor):
             return "its other end is outside the job"
         return "data is still on its way" if found.unsent and reading else None
 

@@ -189,7 +189,7 @@ class Members:
             return Standing.ISSUED if theirs else Standing.ABSENT if membership.recorded else Standing.UNSEEN, theirs
         timed_out = (each.name for own in process.memberships for each in own.pending if each.timed_out)
         calls = (called(actor.thread.stack) for actor in self.job.actors(process))
-        is_in = operation.name in timed_out or any(each in (operation.name, "") for each in calls)
+        is_in = theirs or operation.name in timed_out or any(each in (operation.name, "") for each in calls)
         return Standing.ISSUED if is_in else Standing.ABSENT, None
 
     def _compare(self, key: str, ours: Operation, theirs: Operation) -> Standing:

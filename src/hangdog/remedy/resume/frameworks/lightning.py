@@ -78,7 +78,8 @@ def _parts(trainer: Any) -> list[Part]:
     objects = {"model": trainer.lightning_module, "optimizer": list(trainer.optimizers), "data": _Data(trainer)}
     objects["scheduler"] = [config.scheduler for config in trainer.lr_scheduler_configs]
     objects.update(scaler=getattr(trainer.precision_plugin, "scaler", None), _progress=_Progress(trainer))
-    objects["_callback"] = [each for each in (*trainer.callbacks, trainer.datamodule) if each and each.state_dict()]
+    helpers = (each for each in (*trainer.callbacks, trainer.datamodule) if each is not None)
+    objects["_callback"] = [each for each in helpers if each.state_dict()]
     return loops.parts_of({name: thing for name, thing in objects.items() if thing is not None})
 
 
@@ -95,7 +96,7 @@ def _data() -> _Data | None:
 
 def _open(stock: Callable[..., Any], fetcher: Any) -> Any:
     if (data := _data()) and fetcher is data.fetcher:
-        data.position = {"order": hooks.quietly(places.order_of, data.loaders), "first": None, "served": 0}
+        data.position = {"order": hooks.quietly(lambda: places.order_of(data.loaders)), "first": None, "served": 0}
     return stock(fetcher)
 
 
@@ -126,7 +127,7 @@ class _Data(Part):
     @property
     def loaders(self) -> list[Any]:
         combined = self._trainer.fit_loop._combined_loader
-        return list(combined.flattened) if combined else []
+        return [] if combined is None else list(combined.flattened)
 
     def doubts(self) -> list[str]:
         module = self._trainer.lightning_module
