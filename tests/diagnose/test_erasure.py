@@ -31,8 +31,8 @@ WHOLE = (
     "Results",
 )
 NAMES = ("node", "p2p")  # part of the name of a process, and of an operation
-# A tracker's thread and a rank's main thread are ruled out by their role, and a search can only overrule that. It is cut
-# short in most real jobs, so that cannot count against the role. In these jobs, nothing else shows the way out.
+# A tracker's thread and a rank's main thread are ruled out by their role, and a search can only overrule that. It is
+# cut short in most real jobs, so that cannot count against the role. In these jobs, nothing else shows the way out.
 SAVED_BY_A_SEARCH = (
     "healthy-dashboard-column-ends-cooldown",
     "healthy-progress-bar-monitor-skips-stuck-decoder",

@@ -244,7 +244,7 @@ def test_ranks_that_died_in_hydras_set_up_are_those_that_never_joined(explain):
         ("RuntimeError: One of the subprocesses has abruptly died during map operation.", "worker-died"),
         (
             "RuntimeError: One of the subprocesses has abruptly died during map operation.\n"
-            "slurmstepd: error: Detected 4 oom_kill events in StepId=7.batch. Some of the step tasks have been OOM Killed.",
+            "slurmstepd: error: Detected 4 oom_kill events in StepId=7.batch.",
             "resource-exhausted",
         ),
     ],

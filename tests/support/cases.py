@@ -145,7 +145,9 @@ def worth(incident):
     """How much a healthy job's incident shows. On a busy machine, the job's start and its exit are stalls too."""
     snapshot = decode_evidence((incident / "evidence.json").read_bytes(), incident.name).snapshots[-1]
     memberships = [each for process in snapshot.processes for each in process.memberships]
-    return any(each.pending for each in memberships), bool(memberships), int(incident.name)
+    trainers = [each.main for each in snapshot.processes if each.main and each.progress and each.progress.steps]
+    waits = any(main.stack and main.state == "S" for main in trainers)
+    return waits, any(each.pending for each in memberships), bool(memberships), int(incident.name)
 
 
 def attach(case, folder, python=sys.executable):

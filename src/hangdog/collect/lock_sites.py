@@ -15,6 +15,19 @@ from .syntax import Function, dotted, own_nodes
 
 _BLOCKING = {"acquire", "__enter__", "get", "wait"}
 _CONSTRUCTORS = {"__init__", "__post_init__", "__setstate__", "_at_fork_reinit", "_after_fork", "_reset"}
+_REARRANGES = {
+    "reverse",
+    "sort",
+    "rotate",
+    "shuffle",
+    "insert",
+    "appendleft",
+    "pop",
+    "popleft",
+    "remove",
+    "clear",
+    "update",
+}
 _LIKE_A_LOCK = re.compile(r"(?i)(?<![bc])lock|mutex")
 
 
@@ -28,6 +41,8 @@ class LockSite:
         withs = [node for node in self._around if isinstance(node, ast.With | ast.AsyncWith)]
         on_the_line = [node for node in withs if number <= _header_end(node)]
         self._within = [item.context_expr for node in withs if node not in on_the_line for item in node.items]
+        bodies = (node for each in withs for statement in each.body for node in ast.walk(statement))
+        self._assigned_inside = {n.id for n in bodies if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         self._entering = next((node for node in on_the_line if isinstance(node, ast.With)), None)
         self._callees = [callee for node in dict.fromkeys([*on_the_line, statements[-1]]) for callee in _callees(node)]
 
@@ -43,7 +58,8 @@ class LockSite:
         return next(iter(self._spelled(entered + [method.value for method in methods])), None)
 
     def for_probe(self) -> dict[str, Any]:
-        moved = [each for each in self._within if not _rebound(self._tree).isdisjoint(dotted(each).split("."))]
+        changed = _rebound(self._tree) | _rearranged(self._tree) | self._assigned_inside
+        moved = [each for each in self._within if not changed.isdisjoint(_names(each))]
         site: dict[str, Any] = {
             "within": self._paths([each for each in self._within if each not in moved]),
             "calls": self._paths(self._callees),
@@ -90,6 +106,25 @@ def _rebound(tree: ast.Module) -> frozenset[str]:
                 elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                     names.add(node.attr)
     return frozenset(names)
+
+
+@lru_cache(maxsize=64)
+def _rearranged(tree: ast.Module) -> frozenset[str]:
+    """Collections whose items may have changed places, other than in a constructor."""
+    constructors = (each for each in ast.walk(tree) if isinstance(each, Function) and each.name in _CONSTRUCTORS)
+    built = {id(node) for each in constructors for node in ast.walk(each)}
+    changed: list[ast.expr] = []
+    for node in (each for each in ast.walk(tree) if id(each) not in built):
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            changed.append(node.value)
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _REARRANGES:
+            changed += node.args[:1] if node.func.attr == "shuffle" else [node.func.value]
+    return frozenset(dotted(each).rpartition(".")[2] for each in changed)
+
+
+def _names(expression: ast.expr) -> set[str]:
+    nodes = list(ast.walk(expression))
+    return {n.id for n in nodes if isinstance(n, ast.Name)} | {n.attr for n in nodes if isinstance(n, ast.Attribute)}
 
 
 def _header_end(node: ast.With | ast.AsyncWith) -> int:

@@ -61,7 +61,7 @@ LIBRARY = Library(
             r"(?:ActorDied|RayActor)Error: The actor died unexpectedly|WorkerCrashedError",
             Meaning.WORKER_GONE,
             "a Ray worker",
-            "find what ended it, in `dmesg` and in its `worker-*.err` among Ray's logs; most often it is lack of memory.",
+            "find what ended it, in `dmesg` and its `worker-*.err` among Ray's logs; most often it is lack of memory.",
         ),
     ),
     daemons=(

@@ -71,7 +71,16 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
 def _kernel_may_interrupt() -> bool:
     """Whether a timer is running, or a handler waits for a descriptor to be ready, so that no sender is needed."""
     by_descriptor = any(callable(_signal.getsignal(number)) for number in (_signal.SIGIO, _signal.SIGURG))
-    return _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed or by_descriptor
+    by_timer = _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed
+    return by_timer or by_descriptor or _has_a_signalling_descriptor()
+
+
+def _has_a_signalling_descriptor() -> bool:
+    """A notice of a folder's change, a lease or asynchronous I/O may send any signal to a descriptor's owner."""
+    fcntl = sys.modules.get("fcntl")
+    if fcntl is None:
+        return False
+    return any(hooks.attempt(fcntl.fcntl, int(fd), fcntl.F_GETOWN) for fd in os.listdir("/proc/self/fd"))
 
 
 def _handled_by_main() -> list[dict[str, Any]]:

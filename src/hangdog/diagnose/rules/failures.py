@@ -151,7 +151,7 @@ def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | Non
     message = message_of(error, Meaning.WORKER_GONE)
     if not message or not (match := re.search(message.pattern, error.text)):
         return _dead_sender(job, process, error)
-    pid = int(match[1]) if match.groups() else -1
+    pid = int(match[1]) if match.groups() else 0  # which no process has, not even in a log
     dead = (each for each in job.children(process) if each.exit and each.exit.code and not each.exit.asked)
     worker = job.processes.get((process.node, pid)) or next(dead, None) or Process(pid, process.node, process.pid)
     return replace(worker, threads=(Thread(worker.pid, message.text),))  # so that it is named as what it was

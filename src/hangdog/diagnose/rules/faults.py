@@ -84,8 +84,9 @@ def death_of(job: JobIndex, process: Process) -> Death:
     ending = process.exit
     if error := uncaught(process):
         return Death(f"raised {error.text}", error.stack)
-    if ending is None:
+    if ending is None and not oom_kill(job, process):
         return Death("died")
+    ending = ending or Exit(-signal.SIGKILL)
     what = ending_text(ending)
     if ending.code == -signal.SIGBUS:
         why = "a bus error is what writing to full shared memory gives"

@@ -28,7 +28,7 @@ REARM_AFTER_S = 60.0  # the job was expected to end, and has not
 _set_action = ctypes.CDLL(None).signal  # `signal.signal` is for the main thread alone
 _set_action.argtypes = ctypes.c_int, ctypes.c_void_p
 
-_armed_pid = 0
+_armed_pid = _parent = 0
 _jobs_handler: Any = signal.SIG_DFL
 _signals: descriptors.Owned | None = None
 _stood_down_at = 0.0  # 0: endings are held
@@ -45,12 +45,12 @@ def install() -> None:
 
 def arm() -> None:
     """Begin to hold endings. For after each update, by which time the job has set its own handlers."""
-    global _armed_pid, _stood_down_at
+    global _armed_pid, _parent, _stood_down_at
     if _armed_pid and not (_stood_down_at and time.monotonic() > _stood_down_at + REARM_AFTER_S):
         return
     if not _armed_pid:
         _watch_exits()
-    _armed_pid, _stood_down_at = os.getpid(), 0.0
+    _armed_pid, _parent, _stood_down_at = os.getpid(), os.getppid(), 0.0
     if threading.current_thread() is threading.main_thread():
         _take_term()
     page.note(armed=True)
@@ -135,7 +135,8 @@ def _exiting(status: object = None) -> None:
 
 def _at_exit() -> None:
     if _armed_pid == os.getpid():
-        if _has_failed or hasattr(sys, "last_value") or any(e["kind"] == "uncaught" for e in _errors()):
+        is_orphan = os.getppid() != _parent  # torch's `spawn` ends its ranks without an error when it dies itself
+        if _has_failed or is_orphan or hasattr(sys, "last_value") or any(e["kind"] == "uncaught" for e in _errors()):
             hold_failure()
         await_saving()
 

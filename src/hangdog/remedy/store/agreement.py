@@ -101,7 +101,7 @@ def _refusals(reports: Mapping[int, Document]) -> str:
     by_reason: dict[str, list[int]] = {}
     for rank in sorted(reports):
         by_reason.setdefault(reports[rank]["refused"], []).append(rank)
-    return "; ".join(f"{_ranks(ranks)}: {reason}" for reason, ranks in by_reason.items())
+    return "; ".join(f"{_ranks(ranks)} could not save ({reason})" for reason, ranks in by_reason.items())
 
 
 def _ranks(ranks: list[int]) -> str:
