@@ -83,7 +83,7 @@ def read_thread(pid: int, tid: int) -> Thread | None:
         cpu_s=found.cpu_s,
         io_bytes=sum(map(int, moved)) if moved else None,
         syscall=syscalls.from_wchan(read(f"{folder}/wchan") or ""),
-        has_children=tid != pid and bool(read(f"{folder}/children")),
+        has_children=bool(read(f"{folder}/children")),
     )
 
 

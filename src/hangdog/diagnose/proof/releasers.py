@@ -144,8 +144,10 @@ class Releasers:
         return [each for each in threads if each is not waiter and is_in_tracker(each.thread.stack)]
 
     def _may_have_children(self, actor: Actor) -> bool:
-        """Where no thread is seen to have started a living child of its process, any may have."""
-        if actor.thread.has_children or any(each.has_children for each in actor.process.threads):
+        """Of a side thread. Where no thread is seen to have started a living child of its process, any may have."""
+        if actor.is_first:
+            return False
+        if any(each.has_children for each in actor.process.threads):
             return actor.thread.has_children
         return not actor.thread.native and any(not child.exit for child in self._job.children(actor.process))
 
