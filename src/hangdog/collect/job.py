@@ -131,6 +131,7 @@ class JobReader:
         requests = {
             pid: {
                 "ask": "inspect",
+                "search_s": SLOW_ANSWER_S / 2,
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
                 "reach": _worth_searching(pid, survey, thorough),
                 "callbacks": thorough and _may_run_callbacks(pid, survey),

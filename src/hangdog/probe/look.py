@@ -8,11 +8,13 @@ import _thread
 import gc
 import os
 import sys
+import time
 
 from . import callbacks, distributed, errors, family, holders, hooks, page, plugins, reach, runs, stacks, subjects, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
     from typing import Any
 
@@ -99,19 +101,24 @@ def _failed_tasks() -> list[dict[str, Any]]:
 
 def inspect(request: dict[str, Any]) -> dict[str, Any]:
     """What each thread waits on and holds; for those listed under `reach`, also what they could touch."""
-    sites = request["sites"]
+    sites, search_until = request["sites"], time.monotonic() + request["search_s"]
+
+    def search(function: Callable[..., Any], *args: Any) -> Any:
+        """On a starved machine it is left out, so that the rest of the answer is in time."""
+        return hooks.quietly(function, *args) if time.monotonic() < search_until else None
+
     threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
     runners = subjects.running_futures(threads)
     found = {ident: _waits_and_holds(stack, sites, runners) for ident, stack in threads.items()}
     wanted = request["reach"]  # each with whether its role vouches for the libraries that it runs
     for ident, told in found.items():  # last, since it is slow enough for the threads to move meanwhile
-        told["reach"] = hooks.quietly(reach.of_thread, threads[ident], wanted[ident]) if ident in wanted else None
+        told["reach"] = search(reach.of_thread, threads[ident], wanted[ident]) if ident in wanted else None
     handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
     return {
         "threads": found,
         "handlers": hooks.quietly(_reach_of_handlers, handlers),
         "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
-        "callbacks": hooks.quietly(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
+        "callbacks": search(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
         "runs": hooks.quietly(runs.of_threads, frames().values()) if request.get("runs") else None,
     }
 

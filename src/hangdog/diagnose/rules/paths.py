@@ -49,7 +49,7 @@ def only_serves(path: WaitPath, actor: Actor) -> bool:
     stack, wait = cpython.since_its_start(actor.thread.stack), path.scene.graph.waits[actor]
     if actor is path.actors[0] or wait.resource in ("room", "import"):
         return False
-    if wait.resource == "listener" or cpython.SERVER_LOOP.on(stack[:2]):
+    if wait.resource == "listener" or cpython.SERVER_LOOP.on(stack[:2]) or cpython.ACCEPT.on(stack[:1]):
         return True
     awaits_a_request = wait.kind in ("socket", "pipe", "signal", "native", "unknown", "sleep")
     serves = cpython.MANAGER_SERVER.on(stack) or (stack and not actor.is_main and cpython.is_only_standard(stack))
