@@ -67,6 +67,7 @@ class Case:
         checks = {
             f"diverged at {split}": not self.split_lines or split in self.split_lines,
             f"the fix: {first['fix']}": not any(words in first["fix"] for words in self.truth.get("wrong_fix", ())),
+            f"another fix: {first['fix']}": self.truth.get("fix_says", "") in first["fix"],
             f"verdict {report['verdict']}": provable is None or provable == is_called_hung(report),
             f"cause {first['cause']}": first["cause"] in self.truth["causes"],
             f"ranks {sorted(ranks)}": not guilty or (ranks and ranks <= guilty),

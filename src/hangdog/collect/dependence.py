@@ -38,6 +38,7 @@ _TRANSPARENT = {
     *("len", "int", "float", "bool", "abs", "min", "max", "sum", "round", "any", "all", "range", "enumerate", "zip"),
     *("sorted", "list", "iter", "next", "isinstance", "hasattr", "getattr", "reversed", "tqdm"),
 }
+_VIEWS = ("items", "keys", "values", "set")
 _MODULES = {"torch", "math", "np", "numpy", "os", "itertools", "dist"}
 _FILLING = {"append", "extend", "add", "update", "put"}
 _ONLY_READING = {"print", "debug", "info", "warning", "save", "dump", "write"}
@@ -90,6 +91,15 @@ class Dependence:
         local = [each for each in dict.fromkeys(found) if each is first[each.basis] and each.basis not in _NO_CAUSE]
         rest = [first[basis] for basis in _NO_CAUSE if basis in first][:1]
         return Reading(tuple(local[:MOST_INPUTS] or rest or [Input("fixed")]), search.lines)
+
+    def keys_in(self, over: ast.expr, scope: Scope) -> Input | None:
+        """The set or the dictionary that a loop goes over, if it does."""
+        while isinstance(over, ast.Call) and dotted(over) in _TRANSPARENT and over.args:
+            over = over.args[0]
+        if isinstance(over, ast.Call):
+            return Input("keys", f"{dotted(over)}()") if last_name(over) in _VIEWS else None
+        is_filled = any(_is_empty_mapping(each.value) for each in self.definitions(dotted(over), scope))
+        return Input("keys", dotted(over)) if is_filled else None
 
     def body_of(self, scope: Scope) -> list[ast.stmt]:
         return (scope or self._module).body
@@ -178,6 +188,12 @@ class _Search:
                 self._visited.add(id(each.value))
                 found += self.inputs(each.value, each.scope, depth - 1)
         return found
+
+
+def _is_empty_mapping(value: ast.expr | Input | None) -> bool:
+    if isinstance(value, ast.Call):
+        return last_name(value) == "defaultdict" or (last_name(value) in ("dict", "set", "Counter") and not value.args)
+    return isinstance(value, ast.Dict) and not value.keys
 
 
 def _is_agreed(value: ast.expr | Input | None) -> bool:

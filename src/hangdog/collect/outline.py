@@ -18,7 +18,6 @@ _ONLY_OUTPUT = re.compile(
     r"print|debug|info|warn(ing)?|error|exception|log|write\w*|flush|close|open|dumps?|save\w*|makedirs|mkdir|add_\w+|set_"
     r"(postfix|description)\w*|state_dict|item|tolist|format|join|len|str|float|int|round|time|perf_counter|get_last_lr"
 )
-_UNORDERED = ("items", "keys", "values", "set")
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -69,11 +68,25 @@ class Outline:
     def describe(self, fork: Fork) -> tuple[Branch, tuple[int, ...]]:
         """Its branch, now with its inputs, and the lines of the branches that feed it."""
         reading = self._dependence.read(fork.tests, fork.scope)
-        keys = [each for each in fork.tests if fork.branch.kind == "for" and last_name(each) in _UNORDERED]
-        fork.branch.inputs = tuple(Input("keys", f"{dotted(each)}()") for each in keys) or reading.inputs
+        feeders = self._deciding(reading.lines, fork.line)
+        keys = self._dependence.keys_in(fork.tests[0], fork.scope) if fork.branch.kind == "for" else None
         if fork.branch.kind == "except":
             fork.branch.inputs = ()
-        return fork.branch, self._deciding(reading.lines, fork.line)
+        elif keys:
+            fork.branch.inputs = (keys,)
+        else:
+            is_fixed = reading.inputs[0].basis == "fixed"
+            fork.branch.inputs = (is_fixed and self._inputs_of_setters(feeders, reading.lines)) or reading.inputs
+        return fork.branch, feeders
+
+    def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
+        """A value that would be the same everywhere is not, if each rank decides for itself whether to set it."""
+        for fork in (self.forks[line] for line in feeders):
+            if any(fork.branch.side(line) == "inside" for line in lines):
+                inputs = self._dependence.read(fork.tests, fork.scope).inputs
+                if inputs[0].basis in ("clock", "files", "random", "metric", "data"):
+                    return inputs
+        return ()
 
     def feeders(self, line: int) -> tuple[int, ...]:
         """The lines of the branches that decide whether something is set that this line reads."""

@@ -74,7 +74,7 @@ def backend_named(name: str) -> Backend | None:
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     """Whether a file is the job's own, and neither Python's nor a library's."""
-    if installed_path(file) or _ENTRY_SCRIPT.search(file) or library_of(file):
+    if installed_path(file) or _ENTRY_SCRIPT.search(file) or library_of(file) or file.endswith(".pyx"):
         return False
     return not (is_standard(path := module_path(file)) or package_of(path) in _PACKAGES)
 

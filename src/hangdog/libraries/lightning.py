@@ -69,6 +69,7 @@ LIBRARY = Library(
         Call(
             "all_gather", "self.all_gather()", fix="call `self.all_gather()` on every rank, then use the result on one."
         ),
+        Call("log_dir", "trainer.log_dir", fix="read `trainer.log_dir` on every rank, since it is broadcast."),
         Call("_broadcast_sigterm_tensor", "the Trainer's check for SIGTERM before each batch"),
         Call("backward", "the backward pass"),
         Call("barrier", "strategy.barrier()"),

@@ -3,7 +3,7 @@
 import re
 
 from ..model.base import Stack
-from ..model.processes import Process
+from ..model.processes import Error, Process
 from ..model.threads import Thread
 from .base import Code, Library, Meaning, Message, Role
 
@@ -16,6 +16,8 @@ _NATIVE = re.compile(
     r"|lifeguard|timer_manager|nexting_thread|global\.accessor|worker\.(io|user_obj)|task_event_buff|jemalloc_bg"
 )
 
+TRAIN_BARRIER = Code("ray/train/v2/_internal/execution/context.py", "report")
+
 CYCLE_FIX = (
     "an actor runs one call at a time, so it must not wait in `ray.get` for a call that needs it. Return the reference "
     "and get it in the caller, pass the value along, or give the actor `max_concurrency`."
@@ -23,12 +25,24 @@ CYCLE_FIX = (
 UNCALLED_FIX = (
     "submit the call to every rank before waiting for any: `ray.get([worker.step.remote() for worker in workers])`."
 )
+UNFETCHED_FIX = (
+    "mend that exception. So that the next one ends the job, wait with a time-out and check the producer's result "
+    "meanwhile, with `ray.wait([result], timeout=0)`."
+)
+REPORT_FIX = (
+    "call `ray.train.report()` on every rank at the same step: outside any test on the rank, and after the same number "
+    "of batches, as `streaming_split(equal=True)` gives."
+)
 BUSY_FIX = "ask for less (`num_cpus=0` suits an actor that mostly waits), end actors that are done, or add a node."
 TOO_SMALL_FIX = "ask for less, or add a node that has it; `ray status` shows what each node offers."
 
 
 def awaits_a_task(stack: Stack) -> bool:
     return bool(stack) and stack[0] in _MAIN_LOOP
+
+
+def ended_a_task(error: Error) -> bool:
+    return any(frame.function.endswith("execute_task") for frame in error.stack)
 
 
 def is_own_thread(name: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
-from ...libraries import users
+from ...libraries import call_on, users
 from ...model.base import Frame, Stack
 from ...model.branches import Basis, Branch, Side
 from ...model.processes import Process
@@ -13,7 +13,7 @@ from ..job import JobIndex
 from . import traces
 from .histories import Difference
 from .parties import Party
-from .traces import Trace
+from .traces import USUAL_TIMES, Trace
 
 MOST_COMPARED = 128  # processes of one party
 
@@ -72,6 +72,12 @@ class Suspect:
         """Whether it is in a function that one of the calls was made from."""
         here = (self.frame.file, self.frame.function)
         return any((frame.file, frame.function) == here for call, _ in self.sides for frame in users(call.stack))
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether it is in a function that all the ranks are still in."""
+        here = (self.frame.file, self.frame.function)
+        return all(any((frame.file, frame.function) == here for frame in call.stack) for call, _ in self.sides)
 
     def separates(self, first: bool) -> bool:
         return len({side for call, side in self.sides if call.is_first_difference == first}) > 1
@@ -136,6 +142,12 @@ def _walks_data(each: Suspect) -> bool:
     return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
 
 
+def _is_seen_at_the_call(each: Suspect) -> bool:
+    """A helper in which ranks have gone their own ways many times may well be meant so."""
+    is_habit = each.trace.steady and each.trace.times not in range(USUAL_TIMES) and not each.is_shared
+    return each.is_seen and not is_habit and bool(each.is_between or (each.decided and each.is_lapse))
+
+
 def _by_position(each: Suspect) -> bool:
     skips_both = bool(each.decided) and each.is_local and (bool(each.branch.exit) or "keys" in each.bases)
     return each.is_open and (each.is_between or skips_both)
@@ -143,8 +155,10 @@ def _by_position(each: Suspect) -> bool:
 
 def _by_its_test(each: Suspect) -> bool:
     """Not where all ranks are seen in one call, which can fail by its arguments alone."""
-    in_one_call = len({users(call.stack) for call, _ in each.sides}) == 1 < sum(len(c.processes) for c, _ in each.sides)
-    steers = each.branch.effect == "collective" and not each.branch.balanced and not each.branch.is_loop
+    places = {(users(call.stack), call_on(call.stack)) for call, _ in each.sides}
+    in_one_call = len(places) == 1 < sum(len(call.processes) for call, _ in each.sides)
+    steers = each.branch.effect == "collective" and not each.branch.balanced
+    steers = steers and (not each.branch.is_loop or "keys" in each.bases)
     return each.is_open and each.is_local and steers and not in_one_call
 
 
@@ -154,9 +168,11 @@ def _is_possible(each: Suspect) -> bool:
 
 
 _TESTS: dict[Grade, Callable[[Suspect], object]] = {
-    Grade.SEEN_AT_THE_CALL: lambda each: each.is_seen and (each.is_between or (each.decided and each.is_lapse)),
+    Grade.SEEN_AT_THE_CALL: _is_seen_at_the_call,
     Grade.SEEN_UPSTREAM: lambda each: (
-        each.is_lapse and (each.bears_on_a_call or each.decided) and (each.is_seen or not each.trace.others)
+        each.is_lapse
+        and (each.bears_on_a_call or each.decided)
+        and (each.is_seen or not (each.trace.others or each.trace.by_all))
     ),
     Grade.BY_THE_SOURCE: lambda each: each.is_open and each.is_between and each.is_local and not _walks_data(each),
     Grade.SEEN_ONCE: lambda each: (
@@ -215,6 +231,7 @@ def _order(each: Suspect) -> tuple[object, ...]:
         not each.separates(first=True),
         not each.is_between,
         not (each.is_local or each.branch.kind == "except"),
+        not (each.is_between and each.is_shared),
         not each.feeds,
         not each.is_near,
         min((_distance(each, call.stack) for call in each.decided), default=(0, 0)),

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...libraries import users
 from ...model.base import Frame
@@ -22,6 +22,7 @@ class Trace:
     times: int = SOME  # at most
     others: tuple[Process, ...] = ()  # those that came there and never went that way
     steady: bool = False  # the takers never went the other way
+    by_all: bool = False  # several ranks were asked, and all are takers
     alike: bool = False  # every rank is seen to have gone only one way, and the same
     brief: bool = False  # but on few visits, and Python 3.11 misses the first ones
 
@@ -39,7 +40,8 @@ def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> Trace:
     """`ranks` is how many processes were asked."""
     traces = [_of_way(seen, entered) for entered in (True, False)]
     if standing_out := [each for each in traces if each.takers]:
-        return min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
+        best = min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
+        return replace(best, by_all=len(best.takers) == ranks > 1)
     alike = len(seen) == ranks and any(len(each.others) == ranks for each in traces)
     return Trace(alike=alike, brief=all(max(ways.entered or 0, ways.passed or 0) < MANY_VISITS for _, ways in seen))
 

@@ -57,6 +57,8 @@ RULES: dict[str, Rule] = {
     "thread-lost-in-fork": forks.thread_left_behind,
     "actor-cycle": tasks.actor_cycle,
     "never-placed": tasks.never_placed,
+    "reports-alone": tasks.reports_alone,
+    "failed-unfetched": tasks.failed_unfetched,
     "uncalled-rank": tasks.uncalled_rank,
     "background-collective": background.lone_collective,
     "wait-cycle": locks.cycle,

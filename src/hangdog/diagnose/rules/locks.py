@@ -22,6 +22,10 @@ _FORK_HOOK_FIX = (
     "do not fork while other threads use these locks: start workers with `spawn` or `forkserver` "
     '(`multiprocessing_context="spawn"` for a DataLoader), or once only, with `persistent_workers=True`.'
 )
+_OUTLIVED_FIX = (
+    "let TERM end the pool's workers, which inherit the parent's handler for it: pass an `initializer` that calls "
+    "`signal.signal(signal.SIGTERM, signal.SIG_DFL)`."
+)
 _SEMAPHORE_FIX = "release the semaphore on every path, also where an item is skipped or raises: use a `finally`."
 _IMPORT_FIX = (
     "do not wait for threads or pools while a module is being imported: move that work out of the module's top level, "
@@ -69,7 +73,19 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
         return "lock-cycle", summary, _IMPORT_FIX
     if any(wait.resource == "semaphore" for wait in waits.values()):
         return "lock-cycle", summary, _SEMAPHORE_FIX
-    return "lock-cycle", summary, _fix({wait.kind for wait in waits.values()})
+    if any(cpython.POOL_TERMINATE.on(each.thread.stack) and wait.kind == "child" for each, wait in waits.items()):
+        return "lock-cycle", f"{summary}: a worker has outlived its pool's `terminate()`", _OUTLIVED_FIX
+    return "lock-cycle", summary, _joined_too_soon(job, waits) or _fix({wait.kind for wait in waits.values()})
+
+
+def _joined_too_soon(job: JobIndex, waits: dict[Actor, Wait]) -> str | None:
+    """The fix where one of two waits for the other's end, and that one for what only the first can give."""
+    awaited = [each for each, wait in waits.items() if wait.kind in ("signal", "semaphore", "pipe")]
+    if len(waits) != 2 or len(awaited) != 1 or not any(wait.kind in ("join", "child") for wait in waits.values()):
+        return None
+    name, what = thread_name(job, awaited[0]), waits[awaited[0]].what
+    how = "empty its queue" if what.startswith("room") else "send it an end marker, or close what it reads from"
+    return f"wake {name} before joining it, since it waits for {what}: {how}."
 
 
 def _holdings(job: JobIndex, waits: dict[Actor, Wait]) -> list[str]:

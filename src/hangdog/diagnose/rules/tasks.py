@@ -7,8 +7,9 @@ from ...libraries import ray
 from ...model.tasks import Demand, Owed
 from ...model.threads import Results
 from ..job import Actor, JobIndex
-from ..names import at, place, ranks_name, thread_name
+from ..names import at, place, process_name, ranks_name, thread_name
 from .base import Candidate, Tier, blame
+from .faults import exception_finding, kind_of
 from .locks import way_back
 from .paths import PathEnd, PathRule
 from .scene import Scene, WaitPath
@@ -39,6 +40,25 @@ def actor_cycle(path: WaitPath) -> PathEnd | None:
 def _in_call(actor: Actor) -> str:
     tasks = actor.process.runner.tasks if actor.process.runner else ()
     return next((f", in {each.name}," for each in tasks if each.thread == actor.thread.ident), "")
+
+
+@PathRule
+def failed_unfetched(path: WaitPath) -> PathEnd | None:
+    """A wait on the runtime's own actor, such as a queue, after a task has raised into a result that nobody gets."""
+    job, results = path.job, path.actor.thread.subject(Results)
+    awaited = [job.by_actor.get(each.actor) for each in results.owed] if results else []
+    if not awaited or not all(each and each.runner and each.runner.internal for each in awaited):
+        return None
+    idle = (each for each in job.runners if each.runner and not (each.runner.tasks or each.runner.driver))
+    raised = [(each, error) for each in idle for error in each.errors if ray.ended_a_task(error)]
+    if not raised:
+        return None
+    process, error = max(raised, key=lambda pair: pair[1].time)
+    then = f", and {path.who} still waits for {path.wait.what}"
+    why = "it has no call running, and Ray shows a task's exception only to whoever gets its result"
+    found = exception_finding(job, [process], error, then, [why], ray.UNFETCHED_FIX)
+    found.cause = "producer-gone" if found.cause == "rank-exception" else found.cause
+    return PathEnd(Tier.LIKELY, found, process_name(job, process), explains=(kind_of(error),), fate="has raised")
 
 
 @PathRule
@@ -120,3 +140,18 @@ def uncalled_rank(scene: Scene) -> Iterator[Candidate]:
     lines = [*place(job, driver.thread.stack), *place(job, call.stack)]
     found = blame(job, "collective-mismatch", summary, call.processes, lines, evidence, ray.UNCALLED_FIX)
     yield Candidate(Tier.FAULT, found, idle[0], tuple(idle))
+
+
+def reports_alone(scene: Scene) -> Iterator[Candidate]:
+    """Some ranks wait at Ray Train's own barrier, while the others wait for them in a collective."""
+    job = scene.job
+    reporting = [root for root in scene.apart if ray.TRAIN_BARRIER.on(root.thread.stack)]
+    if not (reporting and scene.calls):
+        return
+    call, stack, culprits = scene.calls[0], reporting[0].thread.stack, [root.process for root in reporting]
+    summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, "
+    summary += f"and {call.who} cannot get past {call.what}{at(call.stack)}"
+    evidence = ["`ray.train.report()` is a barrier, though no process group sees it"]
+    lines = [*place(job, stack), *place(job, call.stack)]
+    found = blame(job, "collective-mismatch", summary, culprits, lines, evidence, ray.REPORT_FIX)
+    yield Candidate(Tier.FAULT, found, reporting[0], tuple(reporting))
