@@ -123,14 +123,20 @@ def test_the_launcher_ends_the_other_ranks_when_one_fails(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("printed", "ran", "queued", "hangs"),
-    [(0, 0, 0, True), (0, 0.002, 0.4, True), (1, 0, 0, False), (0, 0.03, 0.9, False), (0, 1, 0, False)],
-    ids=["asleep", "polling-in-a-crowd", "printing", "starved", "working"],
+    ("printed", "shares", "hangs"),
+    [
+        pytest.param(0, (0, 0, 0), True, id="asleep"),
+        pytest.param(0, (0.002, 0.4, 0.4), True, id="polling-in-a-crowd"),
+        pytest.param(1, (0, 0, 0), False, id="printing"),
+        pytest.param(0, (0.03, 0.9, 0.4), False, id="starved"),
+        pytest.param(0, (0, 0, 1), False, id="waiting-for-the-disk"),
+        pytest.param(0, (1, 0, 1), False, id="working"),
+    ],
 )
-def test_a_job_hangs_only_if_it_neither_prints_nor_works(printed, ran, queued, hangs):
+def test_a_job_hangs_only_if_it_neither_prints_nor_works(printed, shares, hangs):
     motion = Motion(job=None)
     for second in range(HELD_S + 1):
-        motion.samples.append((second, printed * second, {"1": (ran * second, queued * second)}))
+        motion.samples.append((second, printed * second, {"1": [share * second for share in shares]}))
         assert motion.hangs == (hangs and second == HELD_S)
 
 
