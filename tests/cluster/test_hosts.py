@@ -92,6 +92,7 @@ def test_a_cut_link_is_named_and_is_no_proof(hosts):
     assert "hung" not in {each["verdict"] for each in first.reports()}
 
 
+@pytest.mark.slow
 def test_a_frozen_node_is_named_and_obeys_the_kill_when_it_wakes(hosts):
     first, second = hosts.training("--on-hang restart --give-up-after 30s --grace 2s")
     signal_all(second, signal.SIGSTOP)
@@ -106,6 +107,7 @@ def test_a_frozen_node_is_named_and_obeys_the_kill_when_it_wakes(hosts):
     assert "attempt 1" not in first.stdout + second.stdout
 
 
+@pytest.mark.slow
 def test_when_the_first_supervisor_is_killed_another_writes_the_verdict_and_nobody_restarts(hosts):
     first, second, third = hosts.counting("--on-hang restart --grace 2s", size=3)
     wait_for(lambda: len(list(hosts.folder.glob("watch/cluster/*/members/*"))) == 3)
@@ -146,6 +148,7 @@ def test_without_a_shared_folder_a_node_says_that_its_view_is_partial_and_does_n
     assert (first.process.poll(), second.process.poll(), first.reports()) == (None, None, [])
 
 
+@pytest.mark.slow
 def test_a_second_launch_in_the_same_folder_starts_from_nothing(hosts):
     for launch in (1, 2):
         jobs = hosts.counting("--on-hang restart --grace 2s")

@@ -44,6 +44,7 @@ def test_a_mismatch_across_nodes_is_one_incident_and_one_restart_from_one_state(
         ]
 
 
+@pytest.mark.slow
 def test_a_loader_hang_on_one_node_restarts_both(slurm, tmp_path):
     with slurm.job(
         tmp_path, "srun", "-N2", *WATCH, "--on-hang", "restart", "--", sys.executable, TRAIN, "loader"
@@ -63,6 +64,7 @@ def test_a_loader_is_healed_on_the_node_that_does_not_lead(slurm, tmp_path):
         assert "attempt 1" not in job.stdout
 
 
+@pytest.mark.slow
 def test_a_crash_with_a_supervisor_for_each_rank_of_one_node(slurm, tmp_path):
     command = (
         "srun",

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.jobs import HANGDOG, Job, torchrun
 
@@ -41,20 +42,27 @@ def test_a_slow_worker_is_not_healed(tmp_path, script, result):
     assert not any(action["done"] for action in ran.actions)
 
 
-@pytest.mark.parametrize(
-    ("script", "reason"),
-    [("heal_stateful_map.py", "keeps state in its workers"), ("stateful_loader_worker_killed.py", "`torchdata`")],
-)
-def test_a_death_that_cannot_be_healed_is_named_with_the_reason(tmp_path, script, reason):
-    ran = run(tmp_path, script, "--heal")
+def test_a_death_that_cannot_be_healed_is_named_with_the_reason(tmp_path):
+    ran = run(tmp_path, "heal_stateful_map.py", "--heal")
     assert (ran.status, [report["findings"][0]["cause"] for report in ran.reports]) == (1, ["worker-died"])
-    assert_refused(ran, "heal", reason)
+    assert_refused(ran, "heal", "keeps state in its workers")
+
+
+def test_torchdatas_loader_is_healed(tmp_path):
+    ran = run(tmp_path, "stateful_loader_worker_killed.py", "--heal")
+    assert (ran.status, ran.stdout, [done for done, _ in outcomes(ran, "heal")]) == (0, "done 50\n", [True])
+
+
+def test_a_killed_ranks_replica_saves_the_step(tmp_path):
+    ran = run(tmp_path, "killed_rank.py", "--rescue --on-hang restart", ranks=2)
+    assert (ran.status, "attempt 1 HANGDOG_RESUME_FROM = /" in ran.stdout) == (0, True)
+    assert torch.load(tmp_path / "watch" / "rescued.pt")["step"] == 20
 
 
 def test_a_loader_that_cannot_be_healed_is_left_to_the_other_remedies(tmp_path):
     ran = run(tmp_path, "stateful_loader_deadlock.py", "--heal --on-hang kill --give-up-after 40s")
     assert (ran.status, ran.reports[-1]["findings"][0]["cause"]) == (124, "fork-unsafe")
-    assert_refused(ran, "heal", "`torchdata`")
+    assert_refused(ran, "heal", "nothing could show that its data comes out the same")
 
 
 def test_an_ema_is_not_saved_as_the_model(tmp_path):

@@ -39,6 +39,7 @@ def test_a_busy_program_that_a_forked_python_became_is_working(tmp_path):
         assert (job.wait(), job.reports()) == (0, [])
 
 
+@pytest.mark.slow
 def test_time_spent_suspended_is_not_quiet_even_in_the_middle_of_a_look(tmp_path):
     source = """
         import ctypes, hangdog, os

@@ -95,6 +95,7 @@ def test_a_stall_is_killed_once_it_outlasts_give_up_after(tmp_path):
     assert last["quiet_s"] >= 4
 
 
+@pytest.mark.slow
 def test_a_job_stopped_by_its_scheduler_while_quiet_leaves_evidence(tmp_path):
     with watched(tmp_path, "print('ready', flush=True)\ninput()", "--stall-after", "1h") as job:
         job.wait_for_output("ready")

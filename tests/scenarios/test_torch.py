@@ -94,6 +94,7 @@ def test_a_missing_private_api_costs_a_detail_and_not_the_diagnosis(tmp_path):
     assert "no Flight Recorder" in " ".join(report["assumptions"])
 
 
+@pytest.mark.slow
 def test_collectives_are_progress_but_a_side_threads_are_not(tmp_path):
     source = """
         import threading, time, torch, torch.distributed as dist

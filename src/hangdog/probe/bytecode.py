@@ -13,15 +13,17 @@ if TYPE_CHECKING:
     from types import CodeType
 
 
+_learnt: dict[str, frozenset[int]] = {}  # when first needed, since a process's first `compile()` is slow
+
+
 def _opcodes(source: str, less: str) -> frozenset[int]:
-    codes = [compile(each, "", "exec") for each in (source, less)]
-    inner = [next((each for each in code.co_consts if type(each) is type(code)), code) for code in codes]
-    return frozenset(inner[0].co_code[::2]) - frozenset(inner[1].co_code[::2]) - {0}  # 0 is an inline cache
+    if source not in _learnt:
+        codes = [compile(each, "", "exec") for each in (source, less)]
+        inner = [next((each for each in code.co_consts if type(each) is type(code)), code) for code in codes]
+        _learnt[source] = frozenset(inner[0].co_code[::2]) - frozenset(inner[1].co_code[::2]) - {0}  # 0 is a cache
+    return _learnt[source]
 
 
-_LOAD_GLOBAL = _opcodes("lambda b: a", less="lambda b: b")
-_LOAD_NAME = _opcodes("b = a", less="b = None")
-_IMPORT = _opcodes("import a", less="a = 0; b = None")
 _GLOBAL_SHIFT = 1 if sys.version_info >= (3, 11) else 0
 _IMPORT_SHIFT = 2 if sys.version_info >= (3, 15) else 0
 
@@ -37,9 +39,10 @@ def _operands(code: CodeType, opcodes: frozenset[int], shift: int) -> set[str]:
 
 def globals_read(code: CodeType) -> set[str]:
     """The globals and built-ins that it reads: `eval` for `eval(text)`, but not for `model.eval()`."""
-    return _operands(code, _LOAD_GLOBAL, _GLOBAL_SHIFT) | _operands(code, _LOAD_NAME, 0)
+    in_functions, at_the_top = _opcodes("lambda b: a", less="lambda b: b"), _opcodes("b = a", less="b = None")
+    return _operands(code, in_functions, _GLOBAL_SHIFT) | _operands(code, at_the_top, 0)
 
 
 def imports(code: CodeType) -> set[str]:
     """The modules in its import statements, without the dots of a relative one."""
-    return _operands(code, _IMPORT, _IMPORT_SHIFT)
+    return _operands(code, _opcodes("import a", less="a = 0; b = None"), _IMPORT_SHIFT)
