@@ -59,10 +59,10 @@ def test_a_killed_ranks_replica_saves_the_step(tmp_path):
     assert torch.load(tmp_path / "watch" / "rescued.pt")["step"] == 20
 
 
-def test_a_loader_that_cannot_be_healed_is_left_to_the_other_remedies(tmp_path):
+def test_a_deadlock_in_torchdatas_loader_is_healed(tmp_path):
     ran = run(tmp_path, "stateful_loader_deadlock.py", "--heal --on-hang kill --give-up-after 40s")
-    assert (ran.status, ran.reports[-1]["findings"][0]["cause"]) == (124, "fork-unsafe")
-    assert_refused(ran, "heal", "nothing could show that its data comes out the same")
+    assert (ran.status, ran.reports[-1]["findings"][0]["cause"]) == (0, "fork-unsafe")
+    assert [done for done, _ in outcomes(ran, "heal")] == [True]
 
 
 def test_an_ema_is_not_saved_as_the_model(tmp_path):

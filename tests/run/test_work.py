@@ -13,7 +13,8 @@ from hangdog.collect.probes import injecting, probe_folder
 from hangdog.collect.work import WorkMeter
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import FORMAT, Evidence
-from hangdog.model.threads import Syscall
+from hangdog.model.threads import Syscall, Work
+from tests.support.cases import recorded
 from tests.support.jobs import PATIENCE_S, wait_for, watched, write_script
 from tests.support.probed import every_python, look, started
 
@@ -176,3 +177,12 @@ def test_the_taps_change_no_output_and_take_themselves_out(version, tmp_path):
         assert job.stdout.readline() == "tapped True\n"
         assert printed()[0].startswith("tapped True")
         assert job.communicate("\n")[0] == "lease over\nFalse\n"
+
+
+def test_the_log_that_a_librarys_own_thread_keeps_is_not_the_jobs_work():
+    evidence = recorded("ray-train-barrier-on-rank0")
+    threads = [each for process in evidence.snapshots[-1].processes for each in process.threads]
+    for thread in (each for each in threads if each.name == "worker.io"):
+        thread.work = (Work("output", 0.1),)
+    assert any(each.work for each in threads)
+    assert diagnose(evidence).worked_s is None

@@ -1,3 +1,5 @@
+import pytest
+
 from benchmarks.cost import looks
 
 

@@ -96,7 +96,7 @@ def cluster():
         started.start(0, "--head", "--port=6399", "--include-dashboard=false", "--num-cpus=0")
         (home / "driver").mkdir()
         without_the_script = ["sh", "-c", f'mount -t tmpfs none {home}/driver && exec "$@"', "sh"]
-        started.start(1, f"--address={HEAD}", "--num-cpus=1", '--resources={"far": 2}', prefix=without_the_script)
+        started.start(1, f"--address={HEAD}", "--num-cpus=2", '--resources={"far": 2}', prefix=without_the_script)
         yield started
         for log in (*home.glob("*/stderr.txt"), *home.glob("ray/session_latest/logs/raylet*.err")):
             print(log, log.read_text()[-3000:], sep="\n")  # shown if the test has failed

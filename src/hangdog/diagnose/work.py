@@ -26,7 +26,8 @@ def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
     sure = _owed_by(graph, job.roots)
     found = {actor: list(actor.thread.work) for actor in sure}
     for actor in (each for each in graph.beyond(job.roots) if isinstance(each, Actor) and each not in found):
-        found[actor] = [each for each in actor.thread.work if each.sign == "bar" or not _naps(actor)]
+        is_routine = _naps(actor) or actor.role is not None  # a library's own thread keeps its own log
+        found[actor] = [each for each in actor.thread.work if each.sign == "bar" or not is_routine]
     for actor in (each for poller in sure if _naps(poller) for each in _helpers(job, poller) if not found.get(each)):
         found[actor] = [each for each in actor.thread.work if each.sign == "bar" or _moves_data(actor, each)]
     return found
