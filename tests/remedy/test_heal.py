@@ -110,8 +110,9 @@ def test_the_loaders_own_time_out_counts_as_a_stall(lab, bare):
     assert "timed out after 3 seconds" in healed["notes"][0]["text"]
 
 
-def test_persistent_workers_may_die_between_epochs_and_after_the_last(lab):
-    assert lab.run("loading.killed_between_epochs") == [[*range(48), *range(12), *range(48)], 0]
+@pytest.mark.parametrize("scenario", ["killed_between_epochs", "healed_by_a_slow_parent"])
+def test_persistent_workers_may_die_between_epochs_and_after_the_last(lab, scenario):
+    assert lab.run(f"loading.{scenario}") == [[*range(48), *range(12), *range(48)], 0]
 
 
 def test_a_feeder_blocked_on_a_dead_worker_is_not_leaked(lab):

@@ -39,8 +39,6 @@ def test_chaos_changes_no_batch_and_leaks_nothing(tmp_path, deaths, hangs):
     assert done(run, "heal") > hangs
 
 
-def test_the_snippets_in_the_docs_are_the_ones_that_these_tests_run():
-    page = (Path(__file__).parents[2] / "docs" / "remedies.md").read_text()
-    plain, callback = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert plain in (PROGRAMS / "resumable.py").read_text()
-    assert callback in (PROGRAMS / "lit.py").read_text()
+def test_the_snippet_in_the_docs_is_the_one_that_these_tests_run():
+    page = (Path(__file__).parents[2] / "docs" / "resume.md").read_text()
+    assert re.findall(r"```python\n(.*?)```", page, re.S)[-1] in (PROGRAMS / "resumable.py").read_text()

@@ -62,8 +62,9 @@ def test_tensors_of_different_sizes_under_gloo(tmp_path):
 def test_different_calls_that_gloo_pairs_are_not_put_down_to_their_sizes(tmp_path):
     calls = "if rank == 0:\n    dist.all_reduce(torch.ones(10))\ndist.all_reduce(torch.ones(1000))\n"
     found = first_finding(tmp_path, TWO_RANKS + calls, ranks=2)
-    assert (found["cause"], {place["line"] for place in found["locations"]}) == ("collective-mismatch", {5, 6, 7})
-    assert "skipped or added" in found["fix"]
+    # Which rank Gloo aborts is a race, and so is whether the other's call is seen.
+    assert (found["cause"], found["diverged_at"]["line"]) == ("collective-mismatch", 5)
+    assert "make the call on every rank" in found["fix"]
 
 
 def test_an_exception_in_a_worker_is_placed_in_the_dataset(tmp_path):

@@ -120,6 +120,14 @@ def killed_between_epochs():
     return seen, len(multiprocessing.active_children())
 
 
+def healed_by_a_slow_parent():
+    """The new workers are up before the parent has gone on."""
+    pool = sys.modules["_hangdog.remedy.heal.pool"]
+    launch = pool._launch
+    pool._launch = lambda *args: (launch(*args), time.sleep(0.5))[0]
+    return killed_between_epochs()
+
+
 def long_index_lists():
     """They fill the pipe to a dead worker, and so block the thread that feeds it."""
     before = faults.holdings()

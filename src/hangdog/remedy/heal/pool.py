@@ -165,6 +165,7 @@ def start(iterator: Any, context: Any, init: Any, seed: int, device: int) -> Non
     with torch.cuda.device(device):
         donor = _launch(iterator, context, init, seed, iterator._pin_memory)
     vars(iterator).update({name: value for name, value in vars(donor).items() if name in _PARTS})
+    donor._workers = []  # or its finalizer would remove their boards
 
 
 def run_aside(iterator: Any, context: Any, init: Any, seconds: float) -> list[int | None]:

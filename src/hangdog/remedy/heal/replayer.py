@@ -128,7 +128,7 @@ class Replayer(Healer):
         else:
             vars(iterator).update({name: value for name, value in vars(donor).items() if "_hangdog" not in name})
         finally:
-            donor._shutdown = True
+            donor._shutdown, donor._workers = True, []  # or its finalizer would remove their boards
             torch._C._remove_worker_pids(id(donor))
         return read
 

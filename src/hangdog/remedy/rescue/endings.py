@@ -134,11 +134,24 @@ def _exiting(status: object = None) -> None:
 
 
 def _at_exit() -> None:
-    if _armed_pid == os.getpid():
-        is_orphan = os.getppid() != _parent  # torch's `spawn` ends its ranks without an error when it dies itself
-        if _has_failed or is_orphan or hasattr(sys, "last_value") or any(e["kind"] == "uncaught" for e in _errors()):
-            hold_failure()
-        await_saving()
+    while _armed_pid == os.getpid():
+        try:
+            raised = hasattr(sys, "last_value") or any(each["kind"] == "uncaught" for each in _errors())
+            if _has_failed or raised or _is_orphan():
+                hold_failure()
+            return await_saving()
+        except KeyboardInterrupt:
+            if not _is_orphan():
+                raise
+
+
+def _is_orphan() -> bool:
+    """torch's `spawn` has the kernel send INT as each thread of the parent dies, and takes that for a clean end."""
+    try:
+        with open(f"/proc/{_parent}/stat", "rb") as stat:
+            return os.getppid() != _parent or stat.read().rpartition(b") ")[2][:1] == b"Z"
+    except OSError:
+        return os.getppid() != _parent
 
 
 def _errors() -> list[dict[str, Any]]:
