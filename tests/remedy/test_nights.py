@@ -29,7 +29,7 @@ def test_every_ending_is_survived(tmp_path, stack):
     assert_nothing_lost(nights.night(tmp_path, stack, strikes), strikes, stack)
 
 
-@pytest.mark.parametrize("stack", ["trainer", "lightning"])
+@pytest.mark.parametrize("stack", [pytest.param("trainer", marks=pytest.mark.slow), "lightning"])
 def test_a_framework_resumes_with_no_edit(tmp_path, stack):
     strikes = [["exception", 0, 6, "accumulation"]]
     night = nights.night(tmp_path, stack, strikes, ranks=1)

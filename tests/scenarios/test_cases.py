@@ -8,7 +8,6 @@ from tests.support import cases, stacks
 
 IN_EVERY_RUN = {
     "iter-runner-eval-exception",
-    "iter-runner-eval-loader-stuck",
     "prefetcher-worker-killed-holding-write-lock",
     "train-vs-eval-iteration-cap",
     "lightning-sync-log-rank0",

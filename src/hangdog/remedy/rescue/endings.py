@@ -139,7 +139,8 @@ def _at_exit() -> None:
             raised = hasattr(sys, "last_value") or any(each["kind"] == "uncaught" for each in _errors())
             if _has_failed or raised or _is_orphan():
                 hold_failure()
-            return await_saving()
+            await_saving()
+            break
         except KeyboardInterrupt:
             if not _is_orphan():
                 raise
