@@ -13,7 +13,7 @@ def done(run, kind):
     return sum(action["kind"] == kind and action["done"] for report in run.reports for action in report["actions"])
 
 
-@pytest.mark.parametrize("faults", [1, pytest.param(20, marks=long)])
+@pytest.mark.parametrize("faults", [pytest.param(1, marks=pytest.mark.slow), pytest.param(20, marks=long)])
 def test_a_ddp_job_that_hangs_is_rescued_and_restarted_to_the_same_weights(tmp_path, faults):
     steps = 7 * faults + 5
     run = ddp(tmp_path / "hangs", [*RESTARTING, "--max-restarts", str(faults)], steps, list(range(7, steps, 7)))
