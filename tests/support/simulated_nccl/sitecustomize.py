@@ -1,6 +1,6 @@
 """Puts the simulated backend in place of the one named by SIMULATED_BACKEND, once a job has imported torch."""
 
-import importlib.util
+import importlib.machinery
 import os
 import sys
 
@@ -18,8 +18,7 @@ class Finder:
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
+        spec = importlib.machinery.PathFinder.find_spec(name)  # a library may look torch up long before its import
         if spec is not None:
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (execute(module), register(module.distributed.distributed_c10d))
