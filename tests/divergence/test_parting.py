@@ -99,6 +99,32 @@ BY_THE_SOURCE = {
         """,
         "keep every rank in the loop",
     ),
+    "a test of a value that is reduced only afterwards": (
+        """
+        def average(loss):
+            mean = Tensor(loss.item())
+            if mean.item() > 0:  # split
+                dist.all_reduce(mean)
+        average(Tensor(dist.get_rank()))
+        dist.barrier()
+        """,
+        "all_reduce the result of the test",
+    ),
+    "an exit before the first step, in a function that no rank is still in": (
+        """
+        import os, sys
+        def open_data(path):
+            if not os.path.exists(path):  # split
+                sys.exit(0)
+        def main():
+            open_data(["/", "/missing"][dist.get_rank()])
+            for step in range(3):
+                dist.all_reduce()
+        if __name__ == "__main__":
+            main()
+        """,
+        "look on one rank",
+    ),
     "a handler that swallows": (
         """
         def evaluate():

@@ -137,7 +137,7 @@ class _Search:
         if isinstance(node, ast.Call):
             return self._of_call(node, scope, depth)
         if isinstance(node, ast.Name | ast.Attribute) and dotted(node):
-            return self._of_name(dotted(node), scope, depth)
+            return self._of_name(dotted(node), scope, depth, node.lineno)
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and RANK.fullmatch(node.value):
             return [Input("rank", node.value)]
         return [each for child in ast.iter_child_nodes(node) for each in self.inputs(child, scope, depth)]
@@ -158,8 +158,8 @@ class _Search:
             return found + self.inputs(call.func.value, scope, depth)
         return [*found, Input("unknown", f"{name}()")]
 
-    def _of_name(self, name: str, scope: Scope, depth: int) -> list[Input]:
-        last, definitions = name.rpartition(".")[2], self._file.definitions(name, scope)
+    def _of_name(self, name: str, scope: Scope, depth: int, line: int) -> list[Input]:
+        last, definitions = name.rpartition(".")[2], _in_force(self._file.definitions(name, scope), scope, line)
         if RANK.search(last):
             return [Input("rank", name)]
         if any(_is_agreed(each.value) for each in definitions):
@@ -172,7 +172,7 @@ class _Search:
         if named and not any(each.basis == "agreed" for each in found):
             return [Input(named, name)]
         if not any(each.value for each in definitions) and "." in name and not name.startswith("self."):
-            return self._of_name(name.rpartition(".")[0], scope, depth)
+            return self._of_name(name.rpartition(".")[0], scope, depth, line)
         # The variable in the test says more to its reader than what it was computed from.
         return [Input(each.basis, name) if each.basis in _BY_NAME else each for each in found]
 
@@ -188,6 +188,14 @@ class _Search:
                 self._visited.add(id(each.value))
                 found += self.inputs(each.value, each.scope, depth - 1)
         return found
+
+
+def _in_force(definitions: list[_Definition], scope: Scope, line: int) -> list[_Definition]:
+    """Without the collectives below this line, if the function has set the value above it: they come too late."""
+    own = [each for each in definitions if each.scope is scope]
+    if not any(each.value and 0 < each.line < line for each in own):
+        return definitions
+    return [each for each in definitions if not (each in own and each.line > line and _is_agreed(each.value))]
 
 
 def _is_empty_mapping(value: ast.expr | Input | None) -> bool:
@@ -212,7 +220,7 @@ def _results(function: Function) -> Iterator[tuple[ast.stmt, ast.expr | None]]:
         elif isinstance(statement, ast.If) and any(isinstance(each, ast.Return) for each in statement.body):
             yield statement, statement.test
         elif any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(statement)):
-            yield statement, ast.Name("batch")
+            yield statement, ast.copy_location(ast.Name("batch"), statement)
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | Input | None]]:

@@ -38,10 +38,15 @@ def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) ->
     def could_have(each: Suspect) -> bool:
         return finding.cause in _BY_OMISSION and each.is_open and (each.is_local or each.branch.kind == "except")
 
+    def is_named(each: Suspect) -> bool:
+        """As by a framework, of a hook that gave it nothing."""
+        return any(f"`{each.frame.function}`" in error.message for process in culprits for error in process.errors)
+
     tests: list[Callable[[Suspect], object]] = [
         lambda each: strayed(each) and each.trace.times < 2 and (feeds(each) or _cuts_short(each) or each.is_local),
         lambda each: could_have(each) and feeds(each),
         lambda each: could_have(each) and _cuts_short(each) and (each.frame.file, each.frame.function) in near,
+        lambda each: finding.cause == "rank-exception" and _may_return_early(each) and (feeds(each) or is_named(each)),
     ]
     branches = [each for each in all_branches(job, processes, []) if not each.branch.is_loop]
     for test in tests:
@@ -63,6 +68,10 @@ def _places(process: Process) -> list[Frame]:
 
 def _cuts_short(each: Suspect) -> bool:
     return bool(each.branch.exit) or each.branch.kind == "except"
+
+
+def _may_return_early(each: Suspect) -> bool:
+    return each.is_open and each.branch.exit == "return"
 
 
 def _order(each: Suspect, lines: list[Frame]) -> tuple[object, ...]:

@@ -142,6 +142,11 @@ def _walks_data(each: Suspect) -> bool:
     return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
 
 
+def _guards_main(each: Suspect) -> bool:
+    """A rank that has finished is no longer inside `if __name__ == "__main__"`, but it was."""
+    return [read.name for read in each.branch.inputs] == ["__name__"]
+
+
 def _is_seen_at_the_call(each: Suspect) -> bool:
     """A helper in which ranks have gone their own ways many times may well be meant so."""
     is_habit = each.trace.steady and each.trace.times not in range(USUAL_TIMES) and not each.is_shared
@@ -150,7 +155,8 @@ def _is_seen_at_the_call(each: Suspect) -> bool:
 
 def _by_position(each: Suspect) -> bool:
     skips_both = bool(each.decided) and each.is_local and (bool(each.branch.exit) or "keys" in each.bases)
-    return each.is_open and (each.is_between or skips_both)
+    ended_one = each.branch.exit == "exit" and each.is_local and any(not call.stack for call, _ in each.sides)
+    return each.is_open and (each.is_between or skips_both or ended_one)
 
 
 def _by_its_test(each: Suspect) -> bool:
@@ -180,7 +186,7 @@ _TESTS: dict[Grade, Callable[[Suspect], object]] = {
     ),
     Grade.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
     Grade.BY_POSITION: _by_position,
-    Grade.ONLY_APPARENT: lambda each: each.is_between and not each.trace.alike,
+    Grade.ONLY_APPARENT: lambda each: each.is_between and not (each.trace.alike or _guards_main(each)),
     Grade.BY_ITS_TEST: _by_its_test,
     Grade.POSSIBLE: _is_possible,
 }

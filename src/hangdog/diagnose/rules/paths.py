@@ -18,6 +18,7 @@ from .base import Candidate, Tier
 from .scene import Scene, WaitPath
 
 MOST_LAPSES = 2
+_FOR_WANT_OF_A_CALL = ("exit-blocked", "producer-gone")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     finding.chain = [*_links(path, end), *finding.chain]
     stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
     on_the_way = (each for stack in stacks for each in place(job, stack))
-    stranded = (path.actor, *end.cycle) if end.missing or end.cycle or finding.cause == "exit-blocked" else ()
+    stranded = (path.actor, *end.cycle) if end.missing or end.cycle or finding.cause in _FOR_WANT_OF_A_CALL else ()
     skips = distinct(line for each in stranded for line in lapses(job, each, path.scene.graph.waits[each]))
     finding.locations[1:1] = skips[:MOST_LAPSES]
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]

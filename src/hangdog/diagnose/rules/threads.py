@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 from ...libraries import cpython, library_top, users
 from ...model.causes import Cause
-from ...model.processes import Error, Process
+from ...model.processes import Error, PastThread, Process
 from ...model.report import Location
+from .. import handovers
 from ..job import JobIndex
 from ..names import at, doing, past_name, place
 from ..proof.waits.loaders import is_fetching
@@ -40,9 +41,9 @@ def dead_thread(path: WaitPath) -> PathEnd | None:
     error = thread_failure(path.actor.process)
     if error and (tier := _depends_on_it(path, error)):
         return _after_an_exception(path, error, tier)
-    if _lacks_a_thread(path) and (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor):
-        return _after_an_end(path)
-    return None
+    if not _lacks_a_thread(path) or handovers.providers(path.job, path.actor, path.wait):
+        return None
+    return _after_an_end(path) if (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor) else None
 
 
 def _lacks_a_thread(path: WaitPath) -> bool:
@@ -50,6 +51,13 @@ def _lacks_a_thread(path: WaitPath) -> bool:
     in_process = wait.kind in ("lock", "signal") or (wait.kind == "socket" and path.actor.thread.tasks)
     idle_pool_thread = cpython.THREAD_POOL.on(path.stack[:1])
     return bool(in_process) and not (wait.owners or idle_pool_thread or is_between_processes(path))
+
+
+def _could_have_released(path: WaitPath, ended: PastThread) -> bool:
+    """Whether the source leaves it open that this was the thread to end the wait."""
+    releases = handovers.releases(path.job, path.actor, path.wait)
+    leading = {name for each in releases or () for name in each.run_by}
+    return any(releases is None or frame.function in leading for frame in users(ended.stack))
 
 
 def _is_left_alone(path: WaitPath) -> bool:
@@ -104,10 +112,12 @@ def _sent_from(job: JobIndex, process: Process, error: Error) -> list[Location]:
 
 def _after_an_end(path: WaitPath) -> PathEnd:
     job, why = path.job, "no living thread can release it"
-    ended = next((each for each in reversed(path.actor.process.ended_threads) if users(each.stack)), None)
+    ended = next(
+        (each for each in reversed(path.actor.process.ended_threads) if _could_have_released(path, each)), None
+    )
     if ended is None:
         tier = Tier.POSSIBLE if path.wait.possible_releasers else Tier.LIKELY
-        why = "no thread was seen to raise an exception or to end"
+        why = "no thread that could release it was seen to raise an exception or to end"
         return _dead_end(path, tier, "no thread is left that could release it", path.here(), why, _SIGNAL_THE_END)
     name = past_name(ended)
     locations = path.here() + place(job, ended.stack, "this thread ended") + place(job, ended.origin, "started here")
