@@ -56,7 +56,9 @@ def trainer(folder):
     ours = nights.run(folder / "ours", "trainer", 8, strikes, [*nights.NIGHT, "30s"], launcher=["--max-restarts=0"])
     print("hangdog:", describe(strikes, nights.costs(ours, strikes)), flush=True)
     settings = {"SAVE_STEPS": str(SAVE_STEPS), "OWN_RESUME": "1", "TIMEOUT_S": "30"}
-    theirs = nights.run(folder / "theirs", "trainer", 8, strikes, launcher=["--max-restarts=3"], **settings)
+    settings["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or new ranks read the addresses of the old ones
+    launcher = ["--max-restarts=3", "--standalone", "--local-addr=127.0.0.1"]
+    theirs = nights.run(folder / "theirs", "trainer", 8, strikes, launcher=launcher, **settings)
     print("its own checkpoints:", describe(strikes, nights.costs(theirs, strikes)))
 
 

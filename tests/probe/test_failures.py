@@ -83,6 +83,17 @@ def test_a_request_that_fails_is_counted(probes, tmp_path):
     assert "the inspect request (KeyError) once" in gap
 
 
+def test_a_process_that_dies_of_a_request_is_not_waited_for(probes, tmp_path):
+    source = """
+        import os, sys
+        sys.modules["_hangdog.probe.helper"].handlers["die"] = lambda _: os._exit(1)
+        print()
+        input()
+    """
+    with started(probes, tmp_path, source) as job:
+        assert probes.ask({job.pid: {"ask": "die"}}, deadline_s=86_400) == {job.pid: None}
+
+
 @pytest.mark.parametrize("parameters", ["number, frame", "*arguments"])
 @every_python
 def test_what_a_signal_handler_raises_inside_a_hook_reaches_the_job(probes, tmp_path, version, parameters):

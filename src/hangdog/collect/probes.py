@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from ..probe import wire
+from . import procfs
 
 BOOT = "boot"
 PROBE_VARIABLE = "HANGDOG_PROBE"  # the same folder as on PYTHONPATH, for `hangdog.pth`
@@ -24,6 +25,7 @@ LONGEST_NOTES = 1 << 20
 FAILED_KEPT, FINISHED_KEPT = 48, 8
 MOST_PIDS = 1 << 22
 ABANDONED_AFTER_S = 3600
+DEATH_NOTICED_S = 0.2  # a process may end of the request itself, as when it is let take a TERM
 
 Message = dict[str, Any]
 
@@ -180,7 +182,7 @@ class Probes:
     def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
         """Each process's answer to its request, all asked at once.
 
-        None for one whose probe did not answer in time, and no entry for one without a probe that listens.
+        None for one that died or did not answer in time, and no entry for one without a probe that listens.
         """
         answers: dict[int, Message | None] = {}
         with self._reply_socket() as channel:
@@ -195,14 +197,18 @@ class Probes:
                 answers[pid] = None
             parts = {pid: bytearray() for pid in answers}
             deadline = time.monotonic() + deadline_s
-            with contextlib.suppress(TimeoutError):
-                while parts and (left := deadline - time.monotonic()) > 0:
-                    channel.settimeout(left)
+            while parts and (left := deadline - time.monotonic()) > 0:
+                channel.settimeout(min(left, DEATH_NOTICED_S))
+                try:
                     chunk, sender = channel.recvfrom(wire.CHUNK)
-                    pid = int(Path(sender).stem)
-                    parts[pid] += chunk
-                    if len(chunk) < wire.CHUNK:
-                        answers[pid] = marshal.loads(parts.pop(pid))
+                except TimeoutError:
+                    if any(map(_lives, parts)):
+                        continue
+                    break
+                pid = int(Path(sender).stem)
+                parts[pid] += chunk
+                if len(chunk) < wire.CHUNK:
+                    answers[pid] = marshal.loads(parts.pop(pid))
         return answers
 
     @contextlib.contextmanager
@@ -216,6 +222,11 @@ class Probes:
                 yield channel
             finally:
                 address.unlink(missing_ok=True)
+
+
+def _lives(pid: int) -> bool:
+    main = procfs.read_stat(f"/proc/{pid}")
+    return main is not None and main.state != "Z"
 
 
 @contextlib.contextmanager
