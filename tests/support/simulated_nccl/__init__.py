@@ -84,7 +84,9 @@ def environment(folder, python, backend="nccl"):
 
 
 def has_ranks(case):
-    return case.ranks > 1 or bool(re.search(r"init_process_group|strategy=", case.source))
+    """And can run here: a real kernel needs a GPU, and DeepSpeed's launcher is not installed."""
+    can_run = "torch.cuda._sleep" not in case.source and "launcher" not in case.truth
+    return can_run and (case.ranks > 1 or bool(re.search(r"init_process_group|strategy=", case.source)))
 
 
 def adapted(case):

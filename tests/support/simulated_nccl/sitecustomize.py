@@ -12,6 +12,7 @@ def register(c10d):
     backends._ensure_backend_registered(name)
     backends._plugins[name.upper()] = backends._BackendPlugin(simulated_nccl_backend.create, True)
     backends.backend_capability[name] = ["cpu"]
+    backends.backend_type_map[name] = backends.backend_type_map["nccl"]  # DDP casts whatever is of Gloo's type to it
 
 
 class Finder:

@@ -24,13 +24,14 @@ class Party:
         return next(known, self.processes[0])
 
 
-def parties_of(job: JobIndex, call_sites: Mapping[int, Stack]) -> list[Party]:
-    """The smallest first, and always the largest. `call_sites` has, by rank, the calls that ranks wait in."""
+def parties_of(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]) -> list[Party]:
+    """The smallest first, and always the largest. `call_sites` has, by rank, the call that it waits in and its lead."""
     found: dict[object, Party] = {}
     for rank, process in sorted(job.ranks.items()):
-        stack = call_sites.get(rank) or process.last_stack
+        site, lead = call_sites.get(rank, ((), 0))
+        stack = site or process.last_stack
         placed = bool(stack or (process.exit.code == 0 if process.exit else process.probe == "answered"))
-        key = (users(stack), stack[:1], placed)
+        key = (users(stack), stack[:1], placed, lead)
         if key not in found:
             found[key] = Party([], stack, placed)
         found[key].processes.append(process)

@@ -126,11 +126,14 @@ class Suspect:
 
     @property
     def strays(self) -> Sequence[Process]:
-        """Those that went the unusual way, where that is known: against their own habit, or out by an early exit."""
+        """Those that went the unusual way, where that is known: against their own habit, out by an early exit, or to
+        a call of their own under a test on the rank.
+        """
         if self.is_seen and self.is_lapse:
             return self.trace.takers
         leaves = self.branch.exit and self.branch.side(self.branch.exit_line) == "inside"
-        return self.inferred_ways.get(True, ()) if leaves and self.grade <= Grade.BY_THE_SOURCE else ()
+        calls_alone = self.bases == ["rank"] and self.separates(first=True) and not self.branch.otherwise
+        return self.inferred_ways.get(True, ()) if (leaves or calls_alone) and self.grade <= Grade.BY_THE_SOURCE else ()
 
     @cached_property
     def grade(self) -> Grade:

@@ -21,6 +21,7 @@ class RanksAtCall:
     wait: Wait
     stack: Stack
     roots: list[Actor]
+    lead: int = 0  # in collectives, over other members that wait at the same place
 
     @cached_property
     def processes(self) -> list[Process]:
@@ -68,4 +69,19 @@ def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
         if (group := groups.get(key)) is None:
             group = groups[key] = RanksAtCall(wait, stack, [])
         group.roots.append(root)
-    return sorted(groups.values(), key=lambda each: (each.count, min(p.rank or 0 for p in each.processes)))
+    calls = [each for group in groups.values() for each in _by_lead(graph, group)]
+    return sorted(calls, key=lambda each: (each.count, min(p.rank or 0 for p in each.processes)))
+
+
+def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
+    """Under NCCL, a rank that has made extra calls runs on to the others' line, and waits under a later number."""
+    waits = [graph.waits[root] for root in call.roots]
+    if call.wait.kind != "collective" or not users(call.stack):
+        return [call]
+    numbers = [(wait.group, (wait.operation and wait.operation.seq) or 0) for wait in waits]
+    lowest = dict(sorted(numbers, key=lambda pair: -pair[1]))
+    parts: dict[int, RanksAtCall] = {}
+    for root, wait, (group, number) in zip(call.roots, waits, numbers, strict=True):
+        lead = number - lowest[group] if lowest[group] else 0
+        parts.setdefault(lead, RanksAtCall(wait, call.stack, [], lead)).roots.append(root)
+    return list(parts.values())

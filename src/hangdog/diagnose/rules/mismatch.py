@@ -64,6 +64,8 @@ def left_the_loop(scene: Scene) -> Iterator[Candidate]:
     looping = next((each for each in reversed(calls) if each.in_backward), None)
     if not looping or any(p.progress and p.progress.loaders for p in looping.processes) or _guarded(job, calls):
         return
+    if (fork := scene.parting.at) and fork.separates(first=True) and not (fork.branch.is_loop or fork.branch.exit):
+        return  # an extra call put them out of step, and only that let one get ahead
     if early := [each for each in calls if _is_past_a_loop(job, each.stack, looping.stack)]:
         first, culprits = early[0], [process for each in early for process in each.processes]
         summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"

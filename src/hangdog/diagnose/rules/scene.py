@@ -145,7 +145,8 @@ class Scene:
 
     @cached_property
     def parting(self) -> Parting:
-        sites = {rank: each.stack for each in self.calls for p in each.processes if (rank := p.rank) is not None}
+        calls = ((process.rank, each) for each in self.calls for process in each.processes)
+        sites = {rank: (each.stack, each.lead) for rank, each in calls if rank is not None}
         return parting(self.job, parties_of(self.job, sites))
 
     @property
