@@ -1,5 +1,6 @@
 """The training of stacks.py under the Trainer or Lightning. Nothing in it is for hangdog."""
 
+import datetime
 import os
 import sys
 
@@ -35,11 +36,12 @@ def trainer(stack):
     model, train, valid = pretrained() if stack == "distilgpt2" else small()
     if stack == "trainer-fsdp2":
         model = sharded(model)
+    elif "TIMEOUT_S" in os.environ:  # on the CPU, `ddp_timeout` does not reach the group
+        torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(os.environ["TIMEOUT_S"])))
     arguments = hf.TrainingArguments(
         "out",
         use_cpu=True,
         ddp_backend="gloo" if WORLD > 1 else None,
-        ddp_timeout=int(os.environ.get("TIMEOUT_S", 1800)),
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         gradient_accumulation_steps=ACCUMULATED,
