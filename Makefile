@@ -30,7 +30,7 @@ test-newest: newest
 
 # Every job with several ranks, on the simulated NCCL backend. FLAGS=--record renews their recordings.
 bench-nccl: newest
-	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python accelerate datasets mmengine transformers
+	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python accelerate datasets mmengine torchdata transformers
 	$(NEWEST)/python -m benchmarks.cases --nccl $(FLAGS) tests/gpu/shapes tests/gpu/cases tests/cases
 
 # The torch that people install today. It takes 6 GB, which uv unpacks much faster than pip.
