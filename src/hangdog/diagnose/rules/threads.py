@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 from ...libraries import cpython, library_top, users
 from ...model.causes import Cause
-from ...model.processes import Error, PastThread, Process
+from ...model.processes import Error, Process
 from ...model.report import Location
+from ...model.threads import PastThread
 from .. import handovers
 from ..job import JobIndex
 from ..names import at, doing, past_name, place
