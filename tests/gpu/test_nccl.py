@@ -156,6 +156,14 @@ def test_a_peer_that_has_finished_with_another_size_is_a_mismatch_instead():
     assert outcome(evidence([ahead, rank(1, entry("all_reduce", 7))]))[:2] == ("likely", "collective-mismatch")
 
 
+@pytest.mark.parametrize("lead", [1, 6, 7, 40])
+def test_a_root_that_has_run_ahead_alone_is_a_mismatch_however_far(lead):
+    alone = (entry("broadcast", 7 + n, at=31, done=True) for n in range(lead))
+    ahead = rank(0, *alone, entry("all_reduce", 7 + lead, at=40), history=True)
+    behind = [rank(n, entry("all_reduce", 7), history=True) for n in (1, 2)]
+    assert outcome(evidence([ahead, *behind])) == ("likely", "collective-mismatch", [0])
+
+
 def test_without_records_nothing_is_proved_and_peer_to_peer_is_not_blamed():
     unseen = tuple(Membership(key, 9, recorded=False, unrecorded_because="off") for key in ("0", "1"))
     calls = [inside("barrier", 40, group="0"), inside("broadcast", 30, group="1")]

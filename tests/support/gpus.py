@@ -54,10 +54,12 @@ def entry(name, seq, at=30, *, group="0", done=False, age_s=20, sizes=(1024,), b
     } | fields
 
 
-def rank(number, *entries, stack=(ITEM,), call=("item", 15.0), thread=None, side=(), groups=("0",), **fields):
+def rank(
+    number, *entries, stack=(ITEM,), call=("item", 15.0), thread=None, side=(), groups=("0",), history=False, **fields
+):
     """By default it has spun in `.item()` for a while, and all_reduce #6 is the last that it finished."""
     recorded = [entry("all_reduce", 6, done=True, age_s=21), *entries]
-    found = {each.group: each for each in flight_recorder.memberships(recorded, NOW * 10**9)}
+    found = {each.group: each for each in flight_recorder.memberships(recorded, NOW * 10**9, history)}
     own = {
         "ident": 1,
         "state": "R",

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..model.base import Source
-from ..model.collectives import Group
+from ..model.collectives import Group, Operation
 from ..model.digests import EVERYONE, Digest
 from ..model.events import AnyEvent
 from ..model.evidence import FORMAT, Evidence, Series, Snapshot
@@ -45,13 +45,15 @@ def share(evidence: Evidence, nodes: int, history: bool, digest: Digest | None =
 
 
 def _slim(process: Process, brief: bool) -> Process:
-    kept = slice(-FEW_FINISHED if brief else 0, None)
-    memberships = tuple(
-        replace(each, finished=tuple(replace(operation, stack=()) for operation in each.finished[kept]))
-        for each in process.memberships
-    )
+    memberships = tuple(replace(each, finished=_slim_finished(each.finished, brief)) for each in process.memberships)
     descriptors = None if process.descriptors is None else dict(_telling(process, process.descriptors))
     return replace(process, memberships=memberships, descriptors=descriptors)
+
+
+def _slim_finished(finished: tuple[Operation, ...], brief: bool) -> tuple[Operation, ...]:
+    """Those on a GPU all stay: a peer may still wait under one of their numbers, in an operation of another kind."""
+    kept = finished[-FEW_FINISHED:] if brief and not any(each.on_gpu for each in finished) else finished
+    return tuple(replace(operation, stack=()) for operation in kept)
 
 
 def _telling(process: Process, descriptors: dict[int, Descriptor]) -> Iterator[tuple[int, Descriptor]]:

@@ -176,9 +176,17 @@ class Members:
             return standing, theirs if standing is Standing.ISSUED else None
         if operation.on_gpu and any(each.seq < operation.seq and not each.p2p for each in membership.pending):
             return Standing.ISSUED, operation  # a list that was cut short
-        done = _numbered(membership.finished, operation) if operation.on_gpu else None
+        done = self._finished_in_place_of(membership, operation) if operation.on_gpu else None
         is_past = done is None or self._compare(key, operation, done) is Standing.ISSUED
         return Standing.PAST if is_past else Standing.UNEQUAL, None
+
+    def _finished_in_place_of(self, membership: Membership, operation: Operation) -> Operation | None:
+        """A sender can run further ahead than its list of finished operations reaches. Its history has their names."""
+        if done := _numbered(membership.finished, operation):
+            return done
+        site = membership.history.by_number().get(operation.seq) if membership.history else None
+        recalled = Operation(operation.seq, site.name) if site else None
+        return recalled if recalled and self.is_one_sided(membership.group, recalled) else None
 
     def _standing_by_name(
         self, process: Process, membership: Membership, operation: Operation
