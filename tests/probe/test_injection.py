@@ -115,6 +115,21 @@ def test_where_it_cannot_that_is_said_at_the_start_and_first_in_a_report_with_a_
     assert done.stdout == "True\n"
 
 
+def test_one_that_starts_once_the_job_is_under_way_is_told_of_too(tmp_path):
+    source = """
+        import itertools, subprocess, sys, time, hangdog
+        for step in itertools.count():
+            hangdog.progress()
+            time.sleep(0.05)
+            if step == 40:
+                late = subprocess.Popen([sys.executable, "-I", "-c", "import time; time.sleep(600)"])
+    """
+    command = [HANGDOG, "run", "--stall-after", "3s", "--", sys.executable, write_script(tmp_path, source)]
+    with Job(tmp_path, command) as job:
+        job.wait_for_output("as it was started with -I")
+        assert job.stderr.count("warning: No probe reported") == 1
+
+
 def test_a_working_job_without_a_probe_is_not_accused(tmp_path):
     source = "import time\nend = time.monotonic() + 8\nwhile time.monotonic() < end: pass"
     done = hangdog("run", "--stall-after", "4s", "--", sys.executable, "-I", "-c", source, cwd=tmp_path)

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,10 @@ class Page:
         self._fd = os.open(path, os.O_RDONLY)
         self.inode = os.fstat(self._fd).st_ino
         self._revision = 0
-        self._dump_path = os.readlink(f"/proc/self/fd/{self._fd}").rpartition(wire.PAGE)[0] + wire.DUMP
+
+    @cached_property
+    def _dump_path(self) -> str:
+        return os.readlink(f"/proc/self/fd/{self._fd}").rpartition(wire.PAGE)[0] + wire.DUMP
 
     @property
     def progress(self) -> int:
@@ -63,14 +67,14 @@ class Page:
         except OSError:
             return None
 
-    def refresh(self) -> None:
+    def refresh(self, alive: bool = True) -> None:
         """Read the counters again, and the notes if they have changed."""
         data = os.pread(self._fd, wire.COUNTER_BYTES, 0)
         if len(data) == wire.COUNTER_BYTES:
             self.counters = memoryview(data).cast("q")
         revision = self.counters[wire.NOTES_REVISION]
         # A note is counted before it is written, and a read can meet a write halfway: agree twice, or try again later.
-        if revision != self._revision and (notes := self._read_notes()) and notes == self._read_notes():
+        if revision != self._revision and (notes := self._read_notes()) and (not alive or notes == self._read_notes()):
             with contextlib.suppress(ValueError, EOFError, TypeError):
                 self.notes = marshal.loads(notes)
                 self._revision = self.notes["revision"]
@@ -92,6 +96,7 @@ class Probes:
         self.saved = False  # some process has called torch.save
         self.past_progress = 0  # of the processes that have gone
         self._owner = owner
+        self._prefix = f"{folder}/"
         self._seen = bytearray(MOST_PIDS // 8)  # a bit each, so that a month of short-lived workers costs no more
         self._ranks: dict[int, Page] = {}
         self._failed: deque[Page] = deque(maxlen=FAILED_KEPT)
@@ -106,8 +111,8 @@ class Probes:
         """Bring every page up to date, and notice the processes that have come or gone."""
         for pid, page in list(self.pages.items()):
             has_dump_file = page.has_dump_file()
-            alive = has_dump_file or os.path.exists(f"/proc/{pid}")
-            page.refresh()
+            alive = has_dump_file or _exists(pid)
+            page.refresh(alive)
             self.saved |= page.counters[wire.SAVES] > 0
             if not alive:
                 self._retire(self.pages.pop(pid))
@@ -135,8 +140,8 @@ class Probes:
             self._seen[pid // 8] |= 1 << pid % 8
             if known:  # the process has exec'd another Python
                 self.pages.pop(pid).close()
-            alive = os.path.exists(f"/proc/{pid}")
-            page.refresh()
+            alive = _exists(pid)
+            page.refresh(alive)
             if alive:
                 self.pages[pid] = page
             else:
@@ -169,12 +174,12 @@ class Probes:
 
     def file(self, pid: int, suffix: str) -> str:
         """The path of a process's file. Not a Path: building those was a third of the supervisor's work."""
-        return f"{self.folder}/{pid}{suffix}"
+        return f"{self._prefix}{pid}{suffix}"
 
     def read_dump(self, pid: int) -> str:
         """What faulthandler has printed in that process; empty if nothing."""
         try:
-            with open(self.file(pid, wire.DUMP), "rb") as dump:
+            with open(self.file(pid, wire.DUMP), "rb", buffering=0) as dump:
                 return dump.read(1 << 16).decode(errors="replace")
         except OSError:
             return ""
@@ -222,6 +227,10 @@ class Probes:
                 yield channel
             finally:
                 address.unlink(missing_ok=True)
+
+
+def _exists(pid: int) -> bool:
+    return os.access(f"/proc/{pid}", os.F_OK)
 
 
 def _lives(pid: int) -> bool:

@@ -39,6 +39,7 @@ from .options import Options
 from .outposts import Outposts
 
 GPU_ANSWER_S, IDLE_ANSWER_S = 2.0, 0.5
+RAREST_CENSUS_S = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,7 @@ class LocalNode:
         self._progress_sampled = self._heals_asked = self._checkpoint_at_rescue = 0
         self._heals_seen = 0.0
         self._blind_reasons: set[str] = set()
+        self._first_life = self._next_census = 0.0
         memory = cgroup.memory(os.getpid())
         self._oom_kills_before = memory.oom_kills if memory else None
 
@@ -124,10 +126,22 @@ class LocalNode:
 
     def _new_blind_spots(self) -> list[str]:
         """One warning for each reason. A process that began before `watch()` is known to have no probe."""
-        found = dict(unprobed.blind_spots(self.probes, self._watched()).values()) if self._job.command else {}
+        if not (self._job.command and self._census_is_due()):
+            return []
+        found = dict(unprobed.blind_spots(self.probes, self._watched()).values())
         new = [told for reason, told in found.items() if reason not in self._blind_reasons]
         self._blind_reasons.update(found)
         return new
+
+    def _census_is_due(self) -> bool:
+        """Listing the job's processes reads every process of the host, so it gets rarer once the job is under way."""
+        now = time.monotonic()
+        if now < self._next_census:
+            return False
+        if self._activity.life:
+            self._first_life = self._first_life or now
+            self._next_census = now + min(now - self._first_life, RAREST_CENSUS_S)
+        return True
 
     def _sample(self) -> None:
         trainers = self._activity.trainers
