@@ -77,7 +77,7 @@ def test_each_compiled_call_of_jax_is_progress_and_its_check_for_nans_still_work
         for _ in range(100):
             step(1.0)
         jax.config.update("jax_debug_nans", True)
-        step(0.0)
+        step(jax.numpy.zeros(()))
     """
     assert "FloatingPointError" in run(probes, [sys.executable, "-c", source], {"JAX_PLATFORMS": "cpu"}).stderr
     ((marks, failures),) = marks_and_failures(probes)

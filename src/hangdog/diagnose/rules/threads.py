@@ -106,8 +106,10 @@ def _after_an_exception(path: WaitPath, error: Error, tier: Tier) -> PathEnd:
 
 
 def _sent_from(job: JobIndex, process: Process, error: Error) -> list[Location]:
-    """Where a child raised the exception whose class the error names."""
-    sent = (each for child in job.children(process) for each in child.errors if each.type in error.message)
+    """Where a child raised the exception whose class the error names. Python 3.9 names none: then the only one."""
+    raised = [each for child in job.children(process) for each in child.errors]
+    is_alone = error.message.startswith("__init__()") and len({each.type for each in raised}) == 1
+    sent = (each for each in raised if is_alone or each.type in error.message)
     return [line for each in sent for line in place(job, each.stack, f"a worker raised {each.type} here")][:1]
 
 
