@@ -44,3 +44,14 @@ def test_a_mismatch_is_told_the_same_in_whatever_order_the_processes_were_found(
         snapshot.processes = snapshot.processes[::-1]
     after = diagnose(evidence).findings[0]
     assert (after.summary, after.locations) == (before.summary, before.locations)
+
+
+def test_an_exception_that_cannot_be_unpickled_is_found_when_python_does_not_name_its_class():
+    evidence = recorded("pool-error-cannot-be-unpickled")
+    before = diagnose(evidence).findings[0].locations
+    errors = (error for snapshot in evidence.snapshots for p in snapshot.processes for error in p.errors)
+    naming = [error for error in errors if error.message.startswith("BadMolecule.__init__()")]
+    assert naming
+    for error in naming:
+        error.message = error.message.removeprefix("BadMolecule.")  # as Python 3.9 words it
+    assert diagnose(evidence).findings[0].locations == before

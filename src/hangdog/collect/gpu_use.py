@@ -6,7 +6,6 @@ have been taken, since the job began, by someone we cannot see.
 """
 
 import contextlib
-import os
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
@@ -87,7 +86,7 @@ class GpuUse:
     def _is_taken(self, gpu: Gpu) -> bool:
         first = self._first.get(gpu.uuid, gpu)
         if gpu.pids:
-            return any(not os.path.exists(f"/proc/{pid}") for pid in set(gpu.pids) - set(first.pids))
+            return any(not procfs.exists(pid) for pid in set(gpu.pids) - set(first.pids))
         return (gpu.memory_used or 0) - (first.memory_used or 0) >= CONTEXT_BYTES
 
     def _askable(self, pids: Collection[int]) -> list[int]:

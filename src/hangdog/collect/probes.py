@@ -111,7 +111,7 @@ class Probes:
         """Bring every page up to date, and notice the processes that have come or gone."""
         for pid, page in list(self.pages.items()):
             has_dump_file = page.has_dump_file()
-            alive = has_dump_file or _exists(pid)
+            alive = has_dump_file or procfs.exists(pid)
             page.refresh(alive)
             self.saved |= page.counters[wire.SAVES] > 0
             if not alive:
@@ -140,7 +140,7 @@ class Probes:
             self._seen[pid // 8] |= 1 << pid % 8
             if known:  # the process has exec'd another Python
                 self.pages.pop(pid).close()
-            alive = _exists(pid)
+            alive = procfs.exists(pid)
             page.refresh(alive)
             if alive:
                 self.pages[pid] = page
@@ -229,10 +229,6 @@ class Probes:
                 address.unlink(missing_ok=True)
 
 
-def _exists(pid: int) -> bool:
-    return os.access(f"/proc/{pid}", os.F_OK)
-
-
 def _lives(pid: int) -> bool:
     main = procfs.read_stat(f"/proc/{pid}")
     return main is not None and main.state != "Z"
@@ -265,7 +261,7 @@ def _clear_abandoned(parent: Path) -> None:
             stack.callback(os.close, guard)
             fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
             status = os.fstat(guard)
-            in_use = any(os.path.exists(f"/proc/{page.stem}") for page in folder.glob(f"*{wire.PAGE}"))
+            in_use = any(procfs.exists(page.stem) for page in folder.glob(f"*{wire.PAGE}"))
             if status.st_uid == os.getuid() and time.time() - status.st_mtime > ABANDONED_AFTER_S and not in_use:
                 shutil.rmtree(folder)
 

@@ -31,6 +31,11 @@ def read(path: str) -> str | None:
         return None
 
 
+def exists(pid: int | str) -> bool:
+    """A zombie does too."""
+    return os.access(f"/proc/{pid}", os.F_OK)
+
+
 @dataclass(frozen=True)
 class Stat:
     name: str

@@ -86,6 +86,11 @@ def is_polling(stack: Stack) -> bool:
     return stack[0].function in ("select", "wait", "poll", "_poll", "get", "__enter__")
 
 
+def omits_its_class(message: str) -> bool:
+    """Whether this is Python 3.9's error for a constructor's wrong arguments. Later ones put the class before it."""
+    return message.startswith("__init__()")
+
+
 def is_idle_pool_worker(stack: Stack) -> bool:
     """Whether this is the main thread of a `Pool`'s worker that waits for a task."""
     return any(inner in PROCESS_QUEUE_GET and outer in POOL_WORKER for inner, outer in pairwise(stack))

@@ -56,6 +56,15 @@ class History(Record):
         runs = self.runs[1:][-RUNS_COMPARED:]
         return tuple((self.sites[index], count) for index, count in runs if 0 <= index < len(self.sites))
 
+    def site_of(self, number: int) -> Site | None:
+        """One entry of `by_number`, without the cost of all the others."""
+        last = self.last
+        for index, count in reversed(self.runs):
+            if last - count < number <= last:
+                return self.sites[index] if 0 <= index < len(self.sites) else None
+            last -= count
+        return None
+
     def by_number(self) -> dict[int, Site]:
         indices = [index for index, count in self.runs for _ in range(count)]
         numbered = enumerate(indices, self.last - len(indices) + 1)

@@ -106,9 +106,9 @@ def _after_an_exception(path: WaitPath, error: Error, tier: Tier) -> PathEnd:
 
 
 def _sent_from(job: JobIndex, process: Process, error: Error) -> list[Location]:
-    """Where a child raised the exception whose class the error names. Python 3.9 names none: then the only one."""
+    """Where a child raised the exception whose class the error names. If it names none, the only one raised."""
     raised = [each for child in job.children(process) for each in child.errors]
-    is_alone = error.message.startswith("__init__()") and len({each.type for each in raised}) == 1
+    is_alone = cpython.omits_its_class(error.message) and len({each.type for each in raised}) == 1
     sent = (each for each in raised if is_alone or each.type in error.message)
     return [line for each in sent for line in place(job, each.stack, f"a worker raised {each.type} here")][:1]
 

@@ -184,7 +184,7 @@ class Members:
         """A sender can run further ahead than its list of finished operations reaches. Its history has their names."""
         if done := _numbered(membership.finished, operation):
             return done
-        site = membership.history.by_number().get(operation.seq) if membership.history else None
+        site = membership.history.site_of(operation.seq) if membership.history else None
         recalled = Operation(operation.seq, site.name) if site else None
         return recalled if recalled and self.is_one_sided(membership.group, recalled) else None
 
