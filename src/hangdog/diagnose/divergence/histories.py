@@ -25,19 +25,18 @@ def _in_each_group(one: Party, other: Party) -> Iterator[Difference]:
     theirs = {each.group: each.history for each in other.speaker.memberships}
     for membership in one.speaker.memberships:
         mine, yours = membership.history, theirs.get(membership.group)
-        if mine and yours and (number := _first_number(mine, yours)) is not None:
-            calls = ((one, mine.by_number()[number]), (other, yours.by_number()[number]))
-            oldest = max(min(mine.by_number()), min(yours.by_number()))
-            yield Difference(number, calls, min(mine.last, yours.last) - number, number == oldest > 1)
+        if mine and yours and (difference := _in_one_group(one, mine, other, yours)):
+            yield difference
 
 
-def _first_number(one: History, other: History) -> int | None:
-    mine, yours = one.by_number(), other.by_number()
-    shared, last = set(one.sites) & set(other.sites), min(one.last, other.last)
-    for number in sorted(mine.keys() & yours.keys()):
-        a, b = mine[number], yours[number]
+def _in_one_group(one: Party, mine: History, other: Party, yours: History) -> Difference | None:
+    my_sites, your_sites = mine.by_number(), yours.by_number()
+    shared, last = set(mine.sites) & set(yours.sites), min(mine.last, yours.last)
+    for number in sorted(my_sites.keys() & your_sites.keys()):
+        a, b = my_sites[number], your_sites[number]
         # One call may be written twice, for the rank that sends and for those that receive.
         by_design = a.name == b.name and a not in shared and b not in shared and number < last
         if a != b and a.stack and b.stack and not by_design:
-            return number
+            oldest = max(min(my_sites), min(your_sites))
+            return Difference(number, ((one, a), (other, b)), last - number, number == oldest > 1)
     return None
