@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from hangdog.collect import procfs
-from hangdog.collect.job import JobReader
-from hangdog.collect.probes import injecting, probe_folder
+from hangdog.collect.kernel import procfs
+from hangdog.collect.look import JobReader
+from hangdog.collect.probe_client.probes import injecting, probe_folder
 from tests.support.jobs import HANGDOG, free_port
 
 JOBS = Path(__file__).with_name("jobs")

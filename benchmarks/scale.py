@@ -19,7 +19,7 @@ import msgspec
 from hangdog.cluster.messages import Answer
 from hangdog.cluster.pooling import Pool, share
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.essentials import essentials
+from hangdog.diagnose.trim_evidence import essentials
 from hangdog.model import packing
 from hangdog.model.evidence import joined
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob

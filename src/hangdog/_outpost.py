@@ -48,7 +48,7 @@ def _start_unless_there(address: str, key: str) -> None:
 
 
 # It forks first, so that it is no child of the worker, which Ray would end with it.
-_OUTPOST = "import os; os.fork() and os._exit(0); from hangdog.supervise.outpost import main; main()"
+_OUTPOST = "import os; os.fork() and os._exit(0); from hangdog.supervise.ray.agent import main; main()"
 
 
 def _ask(address: str) -> str:

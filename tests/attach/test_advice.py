@@ -2,7 +2,7 @@
 
 import pytest
 
-from hangdog.collect.ptrace import advice
+from hangdog.collect.attach.ptrace import advice
 from tests.support.machine import write_tree
 
 YAMA = "proc/sys/kernel/yama/ptrace_scope"

@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from hangdog.collect import procfs
-from hangdog.collect.relatives import Machine
+from hangdog.collect.attach.relatives import Machine
+from hangdog.collect.kernel import procfs
 from tests.support.cases import UNPRIVILEGED
 from tests.support.jobs import HANGDOG, Job, hangdog, torchrun, wait_for, watched, write_script
 

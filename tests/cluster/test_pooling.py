@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hangdog.cluster.pooling import Pool, share
-from hangdog.collect.stored import read_evidence
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.essentials import essentials
+from hangdog.diagnose.trim_evidence import essentials
 from hangdog.model.base import Frame, UsageError
 from hangdog.model.collectives import Group
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence, joined
 from hangdog.model.packing import Unpacker, pack
 from hangdog.model.processes import Error, Exit, Process, Progress
 from hangdog.report import terminal
-from hangdog.supervise.folder import RunFolder
+from hangdog.runfolder.folder import RunFolder
+from hangdog.runfolder.stored import read_evidence
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
 
 RECORDED = sorted((Path(__file__).parent.parent / "diagnose" / "recorded").glob("*.json.gz"))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hangdog.supervise.scheduler import Requeues
+from hangdog.supervise.process.scheduler import Requeues
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from hangdog.model.grades import Grade
 from hangdog.model.processes import Process, Progress
 from hangdog.model.report import Action, Finding, Location, ProcessRef, Report
 from hangdog.model.status import RankStatus, Status
-from hangdog.supervise import publisher
-from hangdog.supervise.folder import RunFolder
-from hangdog.supervise.runs import survey
-from hangdog.supervise.sharing import folder_within
+from hangdog.runfolder.folder import RunFolder
+from hangdog.runfolder.runs import survey
+from hangdog.runfolder.sharing import folder_within
+from hangdog.supervise.output import publisher
 from tests.support.jobs import HANGDOG, Job, hangdog
 
 NOON = 1_780_000_000

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from hangdog.collect import cgroup, machine
+from hangdog.collect.kernel import cgroup, machine
 from tests.support.machine import bridge_config, cgroup_v2, plug_pci, write_tree
 
 PID = os.getpid()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hangdog.collect.news import News
+from hangdog.collect.activity.output_novelty import News
 
 LINES = 600
 

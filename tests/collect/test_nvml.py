@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from hangdog.collect.nvml import MOST_STARTS, GpuWatcher
+from hangdog.collect.gpu.nvml import MOST_STARTS, GpuWatcher
 from hangdog.model.gpus import Gpu, GpuReading
 from tests.support import nvml as stand_in
 from tests.support.nvml import BLOCK, DRIVER, nvml  # noqa: F401

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from hangdog.collect.secrets import scrub, scrub_source
-from hangdog.collect.source import SourceReader
+from hangdog.collect.source.reader import SourceReader
 from hangdog.model.base import Frame
 from tests.support.jobs import watched, write_script
 from tests.support.probed import run

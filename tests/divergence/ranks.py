@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 
 import hangdog
-from hangdog.collect.branches import BranchReader
-from hangdog.collect.call_history import history_of
-from hangdog.collect.source import SourceReader
+from hangdog.collect.collectives.call_history import history_of
+from hangdog.collect.source.branches import BranchReader
+from hangdog.collect.source.reader import SourceReader
 from hangdog.model.base import Stack
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
@@ -33,11 +33,11 @@ DRIVER = f"""
 import dis, marshal, os, sys, types
 package = sys.modules["_hangdog"] = types.ModuleType("_hangdog")
 package.__path__ = [{str(Path(hangdog.__file__).parent)!r}]
-from _hangdog.probe import runs, stacks
+from _hangdog.probe import line_counts, stacks
 script, rank, stop = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 calls = []
 def end(running):
-    os.write(1, marshal.dumps((calls, runs.of_threads(running)), 4))
+    os.write(1, marshal.dumps((calls, line_counts.of_threads(running)), 4))
     os._exit(0)
 def called(name):
     calls.append((name, [each for each in stacks.capture(sys._getframe()) if each[0] != "<string>"]))
@@ -50,7 +50,7 @@ dist = types.ModuleType("dist")
 dist.called, dist.get_rank = called, lambda: rank
 exec(compile({STAND_INS!r}, {C10D!r}, "exec"), vars(dist))
 code = compile(open(script).read(), script, "exec")
-runs._kept.append(code)
+line_counts._kept.append(code)
 try:
     exec(code, {{"dist": dist, "Tensor": Tensor, "__name__": "__main__"}})
 except SystemExit:

@@ -6,7 +6,7 @@ import pytest
 
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.divergence.telling import NOT_FOUND
-from hangdog.diagnose.essentials import essentials
+from hangdog.diagnose.trim_evidence import essentials
 from tests.divergence.ranks import hang_of, marked
 from tests.support.cases import recorded
 from tests.support.pythons import python

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from hangdog.collect import machine
+from hangdog.collect.kernel import machine
 from hangdog.doctor import limits, network
 from tests.support.machine import cgroup_v2, write_tree
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from hangdog.collect import nccl_ras
+from hangdog.collect.collectives import nccl_ras
 from tests.support.jobs import free_port
 
 ANSWER = """OK

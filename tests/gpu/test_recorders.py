@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from hangdog.collect.groups import apply_groups, unseen_backends
+from hangdog.collect.collectives.groups import apply_groups, unseen_backends
 from hangdog.model.collectives import BACKEND_THREAD
 from hangdog.model.processes import Process
 from hangdog.model.threads import Thread

@@ -11,11 +11,11 @@ import msgspec
 import pytest
 
 from hangdog.collect.logs import inputs, read_logs
-from hangdog.collect.stored import find_evidence, read_evidence
 from hangdog.model.base import Quote, UsageError
 from hangdog.model.events import Step, Xid
 from hangdog.model.evidence import decode_evidence
 from hangdog.model.packing import pack
+from hangdog.runfolder.stored import find_evidence, read_evidence
 from tests.support.logs import FOLDER, FORMS, LOGS, events, facts, mutate, ranks, read, read_text
 
 

@@ -86,7 +86,7 @@ def test_a_request_that_fails_is_counted(probes, tmp_path):
 def test_a_process_that_dies_of_a_request_is_not_waited_for(probes, tmp_path):
     source = """
         import os, sys
-        sys.modules["_hangdog.probe.helper"].handlers["die"] = lambda _: os._exit(1)
+        sys.modules["_hangdog.probe.server"].handlers["die"] = lambda _: os._exit(1)
         print()
         input()
     """

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from hangdog.collect import procfs
+from hangdog.collect.kernel import procfs
 from hangdog.probe import wire
 from tests.support.jobs import wait_for, watched, write_script
 from tests.support.probed import compare, every_python, look, run, started

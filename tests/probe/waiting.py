@@ -5,9 +5,9 @@ import os
 import textwrap
 import time
 
-from hangdog.collect import procfs
-from hangdog.collect.job import JobReader
-from hangdog.collect.probes import injecting, probe_folder
+from hangdog.collect.kernel import procfs
+from hangdog.collect.look import JobReader
+from hangdog.collect.probe_client.probes import injecting, probe_folder
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import FORMAT, Evidence
 from tests.support.jobs import Job, write_script

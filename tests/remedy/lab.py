@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from hangdog.collect.job import JobReader
-from hangdog.collect.probes import injecting, probe_folder
+from hangdog.collect.look import JobReader
+from hangdog.collect.probe_client.probes import injecting, probe_folder
 from hangdog.model.evidence import FORMAT, Evidence
-from hangdog.supervise import remedies
-from hangdog.supervise.held import Held
+from hangdog.supervise.recover import remedies
+from hangdog.supervise.recover.paused_trainers import Held
 from tests.support.jobs import wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")

@@ -5,7 +5,7 @@ from time import sleep
 import psutil
 import pytest
 
-from hangdog.supervise import remedies
+from hangdog.supervise.recover import remedies
 from tests.remedy.checks import assert_as_if_undisturbed
 from tests.support.jobs import wait_for
 

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from hangdog.supervise import remedies
+from hangdog.supervise.recover import remedies
 from tests.remedy.test_heal import FAULTY, heal_once_stuck, heal_when_still
 from tests.support.jobs import wait_for
 

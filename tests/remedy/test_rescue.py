@@ -5,7 +5,7 @@ import stat
 import pytest
 import torch
 
-from hangdog.supervise import remedies
+from hangdog.supervise.recover import remedies
 from tests.remedy.checks import assert_state
 from tests.support.jobs import wait_for
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hangdog.supervise import remedies
+from hangdog.supervise.recover import remedies
 from tests.remedy.checks import assert_state
 from tests.remedy.test_rescue import refusal, rescued
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hangdog.model.report import SCHEMA, Action, Finding, Location, Report
-from hangdog.supervise.restarts import SOUND_RUN_S, Restarts
+from hangdog.supervise.recover.restarts import SOUND_RUN_S, Restarts
 
 
 def failure(step, line=7, rescued=False, checkpoint_step=None):

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from hangdog.supervise import own_log
-from hangdog.supervise.own_log import OwnLog
+from hangdog.supervise.output import own_log
+from hangdog.supervise.output.own_log import OwnLog
 from tests.support.jobs import watched
 from tests.support.simulation import World
 

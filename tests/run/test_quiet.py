@@ -1,4 +1,4 @@
-from hangdog.supervise.quiet import Quiet
+from hangdog.supervise.detect.quiet import Quiet
 
 
 def stepping(times, stall_after_s=None):

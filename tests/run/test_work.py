@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from hangdog.collect import procfs
-from hangdog.collect.probes import injecting, probe_folder
-from hangdog.collect.work import WorkMeter
+from hangdog.collect.activity.work import WorkMeter
+from hangdog.collect.kernel import procfs
+from hangdog.collect.probe_client.probes import injecting, probe_folder
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.model.threads import Syscall, Work

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hangdog.collect import flight_recorder
+from hangdog.collect.collectives import flight_recorder
 from hangdog.model.base import Frame, Source
 from hangdog.model.collectives import Group, Membership
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot

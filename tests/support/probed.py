@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from hangdog.collect.job import JobReader
-from hangdog.collect.probes import injecting
+from hangdog.collect.look import JobReader
+from hangdog.collect.probe_client.probes import injecting
 from tests.support.jobs import PATIENCE_S, write_script
 from tests.support.pythons import SUPPORTED, python
 

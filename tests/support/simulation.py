@@ -14,10 +14,10 @@ from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.processes import Process
 from hangdog.model.report import SCHEMA, Action, Finding, Report
 from hangdog.report import html
-from hangdog.supervise import examiner, member
-from hangdog.supervise.held import Alarm
+from hangdog.supervise.detect import examiner, member
 from hangdog.supervise.node import Books, Pulse
 from hangdog.supervise.options import Options
+from hangdog.supervise.recover.paused_trainers import Alarm
 from hangdog.supervise.supervisor import Supervisor
 
 GRADES = {"hung": {}, "likely": {"likely_hung": True}, "way-out": {"way_out": "Its parent has a time limit."}}

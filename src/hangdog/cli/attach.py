@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ..collect.attached import observe
+from ..collect.attach.attached import observe
 from ..diagnose import diagnose
 from ..model.base import UsageError
 from ..model.units import parse_duration

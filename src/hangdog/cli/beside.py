@@ -5,7 +5,7 @@ import sys
 
 from .._companion import BAD_OPTION, READY
 from ..model.base import UsageError
-from ..supervise.job import Caller
+from ..supervise.process.job import Caller
 from ..supervise.supervisor import Supervisor
 from .run import read_options
 

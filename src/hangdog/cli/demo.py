@@ -10,10 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..collect.stored import incidents_in
 from ..model.base import UsageError
-from ..supervise.job import Child, end_like
+from ..runfolder.stored import incidents_in
 from ..supervise.options import Options
+from ..supervise.process.job import Child, end_like
 from ..supervise.supervisor import WE_ENDED_IT, Supervisor
 
 # name: the number of ranks under torchrun, and whether it needs torch

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from ..collect.logs import read_logs
-from ..collect.stored import find_evidence, read_evidence
 from ..diagnose import diagnose
 from ..model.base import UsageError
 from ..model.evidence import Evidence
+from ..runfolder.stored import find_evidence, read_evidence
 from . import output
 
 

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from ..model.base import UsageError
 from ..model.units import parse_duration
-from ..supervise.job import Child, end_like
 from ..supervise.options import GRACE_S, MAX_RESTARTS, OnHang, Options
+from ..supervise.process.job import Child, end_like
 from ..supervise.supervisor import Supervisor
 
 

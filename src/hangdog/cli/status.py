@@ -14,7 +14,6 @@ from rich.live import Live
 
 from ..cluster.stacks import ask_for_stacks
 from ..cluster.statuses import Roll, read_rolls
-from ..collect.stored import incidents_in
 from ..deadline import within
 from ..diagnose import every_stack
 from ..model.base import UsageError
@@ -25,8 +24,9 @@ from ..report import status as view
 from ..report import terminal
 from ..report.console import styled
 from ..report.text import printable
-from ..supervise.folder import RUNS
-from ..supervise.runs import holds_other_runs, survey
+from ..runfolder.folder import RUNS
+from ..runfolder.runs import holds_other_runs, survey
+from ..runfolder.stored import incidents_in
 
 READ_S, SURVEY_S = 60.0, 600.0
 WATCH_S = 2.0

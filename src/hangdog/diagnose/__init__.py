@@ -4,11 +4,9 @@ from ..model.events import NcclTrouble
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Finding, MergedStack, Report, Verdict
-from . import extent, motion, overview, work
-from .context import in_context
+from . import motion, work
 from .job import Actor, JobIndex
-from .log_state import Ending, rewind
-from .names import sentence
+from .logs.state import Ending, rewind
 from .proof import wording
 from .proof.graph import Graph
 from .proof.verdict import likely_stuck, prove
@@ -17,6 +15,9 @@ from .rank import rank
 from .rules import candidates
 from .rules.endings import how_it_ended
 from .rules.scene import Scene
+from .wording import extent, overview
+from .wording.context import in_context
+from .wording.names import sentence
 
 
 def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:

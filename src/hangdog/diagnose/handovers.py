@@ -5,8 +5,8 @@ from ..model.base import Frame
 from ..model.handovers import Release
 from ..model.report import Location
 from .job import Actor, JobIndex
-from .names import location, short
 from .proof.graph import Wait
+from .wording.names import location, short
 
 _KINDS = ("signal", "lock", "semaphore", "native", "pipe")
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..collect import machine
-from ..collect.nvml import GpuWatcher
+from ..collect.gpu.nvml import GpuWatcher
+from ..collect.kernel import machine
 from ..libraries.nvidia import NO_IOMMU, NO_P2P, REBOOT, RESET, bad_driver, no_acs
 from ..model.checks import Check
 from ..model.gpus import Gpu, GpuReading

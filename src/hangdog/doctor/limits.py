@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ..collect import cgroup, machine
+from ..collect.kernel import cgroup, machine
 from ..links import why_no_hard_links
 from ..model.checks import Check, Outcome
 from ..model.units import size

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from ..collect.groups import unseen_in
+from ..collect.collectives.groups import unseen_in
 from ..libraries.nvidia import NO_P2P
 from ..model.checks import Check
 from .limits import ENLARGE_SHM

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..collect.logs.formats.kernel import Kernel
 from ..collect.logs.job import Job
-from ..collect.logs.kernel import Kernel
 from ..collect.logs.lines import Line, Stream
 from ..libraries.nvidia import REBOOT, xid_meaning
 from ..model.checks import Check, Outcome

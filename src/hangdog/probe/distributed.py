@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import hooks, page, recorders, runs, stacks
+from . import hooks, line_counts, page, recorders, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _under_join(join: Any) -> None:
 def _joined(_: None, group: Any) -> None:
     if group is not None:
         page.note(rank=int(group.rank()), world_size=int(group.size()))
-        runs.keep_running_code()
+        line_counts.keep_running_code()
         if recorders.version() > NEWEST_KNOWN:
             page.note(newer_torch=".".join(map(str, recorders.version())))
 

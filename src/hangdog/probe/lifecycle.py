@@ -9,23 +9,23 @@ import sys
 import time
 
 from . import (
-    callbacks,
     distributed,
     dumps,
     errors,
     family,
     forks,
-    helper,
     hooks,
+    line_counts,
     look,
     page,
     plugins,
     progress,
-    runs,
+    server,
     stacks,
     taps,
     wire,
 )
+from .search import callbacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _folder = ""
 def start(folder: str) -> bool:
     """Start the probe. False if it runs already, or the supervisor that owns `folder` is gone."""
     global _folder
-    if _folder or not helper.supervisor_lives(os.path.join(folder, wire.SUPERVISOR)):
+    if _folder or not server.supervisor_lives(os.path.join(folder, wire.SUPERVISOR)):
         return False
     _folder = folder
     os.register_at_fork(
@@ -45,7 +45,7 @@ def start(folder: str) -> bool:
     )
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
-    hooks.quietly(helper.start, _file(wire.SOCKET))
+    hooks.quietly(server.start, _file(wire.SOCKET))
     for module in (dumps, errors, family, progress, distributed, callbacks, plugins, taps):
         hooks.quietly(module.install)
     return True
@@ -70,18 +70,18 @@ def _note_launch_variables() -> None:
 
 
 def _in_child() -> None:
-    for forget in (page.detach, dumps.detach, helper.detach, family.forget, progress.forget):
+    for forget in (page.detach, dumps.detach, server.detach, family.forget, progress.forget):
         hooks.quietly(forget)
     record = forks.take_record()
-    if forks.runs_a_command() or not helper.supervisor_lives(os.path.join(_folder, wire.SUPERVISOR)):
+    if forks.runs_a_command() or not server.supervisor_lives(os.path.join(_folder, wire.SUPERVISOR)):
         return
     _open_files(fork=record)
     if not hooks.quietly(forks.may_exec):
-        helper.start(_file(wire.SOCKET))
+        server.start(_file(wire.SOCKET))
 
 
 def _at_exit() -> None:
-    helper.stop()
+    server.stop()
     errors.record_uncaught()
     page.note(ended=time.time())
-    hooks.quietly(runs.note_at_exit)
+    hooks.quietly(line_counts.note_at_exit)

@@ -10,7 +10,8 @@ import os
 import sys
 import time
 
-from . import callbacks, distributed, errors, family, holders, hooks, page, plugins, reach, runs, stacks, subjects, wire
+from . import distributed, errors, family, holders, hooks, line_counts, page, plugins, stacks, subjects, wire
+from .search import callbacks, reach
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ def inspect(request: dict[str, Any]) -> dict[str, Any]:
         "handlers": hooks.quietly(_reach_of_handlers, handlers),
         "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
         "callbacks": search(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
-        "runs": hooks.quietly(runs.of_threads, frames().values()) if request.get("runs") else None,
+        "runs": hooks.quietly(line_counts.of_threads, frames().values()) if request.get("runs") else None,
     }
 
 

@@ -13,16 +13,16 @@ from ..cluster.stacks import StackRequests
 from ..deadline import Cancelled
 from ..diagnose import diagnose
 from ..model.status import RankStatus
-from . import sessions
-from .ending import KILL_WAIT_S
-from .examiner import Examiner
-from .job import Job
+from .detect.examiner import Examiner
+from .detect.member import Member
+from .detect.tracker import TICK_S
 from .lifecycle import State
-from .member import Member
 from .options import Options
-from .publisher import Publisher
-from .responder import Responder
-from .tracker import TICK_S
+from .output.publisher import Publisher
+from .process import pytest_shutdown
+from .process.ending import KILL_WAIT_S
+from .process.job import Job
+from .recover.responder import Responder
 
 SAMPLE_S = 5.0
 WORK_WATCHED_FROM = 1 / 6  # of the stall limit
@@ -138,7 +138,7 @@ class Attempt:
             with contextlib.suppress(OSError):
                 used = life.ask(node.shared_memory)
                 if testing := life.ask(node.interrupt_tests):
-                    life.wait(lambda: sessions.have_ended(testing), sessions.WRAP_UP_S)
+                    life.wait(lambda: pytest_shutdown.have_ended(testing), pytest_shutdown.WRAP_UP_S)
             if end.verdict == "hung":
                 hung = self._tracker.pulse.trainers or [job.pid]
             elif job.ended:

@@ -18,7 +18,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from ..deadline import Call, Cancelled
-from .job import Job
+from .process.job import Job
 
 T = TypeVar("T")
 

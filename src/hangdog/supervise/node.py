@@ -12,16 +12,18 @@ from pathlib import Path
 
 import psutil
 
-from ..collect import answers, cgroup, nccl_ras, procfs, unprobed
-from ..collect.activity import Activity
-from ..collect.gpu_use import GpuUse
-from ..collect.groups import RecorderCheck
-from ..collect.history import History
-from ..collect.job import JobReader
-from ..collect.notes import read_progress
-from ..collect.nvml import GpuWatcher
-from ..collect.probes import probe_folder
-from ..collect.work import WorkMeter
+from ..collect.activity.history import History
+from ..collect.activity.progress import Activity
+from ..collect.activity.work import WorkMeter
+from ..collect.collectives import nccl_ras
+from ..collect.collectives.groups import RecorderCheck
+from ..collect.gpu.gpu_use import GpuUse
+from ..collect.gpu.nvml import GpuWatcher
+from ..collect.kernel import cgroup, procfs
+from ..collect.look import JobReader
+from ..collect.probe_client import answers, unprobed
+from ..collect.probe_client.notes import read_progress
+from ..collect.probe_client.probes import probe_folder
 from ..deadline import is_cancelled
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
@@ -32,11 +34,12 @@ from ..model.report import Action
 from ..model.status import RankStatus
 from ..probe import wire
 from ..warnings.monitor import HealthMonitor
-from . import leaks, remedies, sessions
-from .held import Held
-from .job import Job
 from .options import Options
-from .outposts import Outposts
+from .process import leaks, pytest_shutdown
+from .process.job import Job
+from .ray.client import Outposts
+from .recover import remedies
+from .recover.paused_trainers import Held
 
 GPU_ANSWER_S, IDLE_ANSWER_S = 2.0, 0.5
 RAREST_CENSUS_S = 60.0
@@ -252,7 +255,7 @@ class LocalNode:
         return self._own_checkpoint() != self._checkpoint_at_rescue
 
     def interrupt_tests(self) -> list[psutil.Process]:
-        return sessions.interrupt(self.probes)
+        return pytest_shutdown.interrupt(self.probes)
 
     def shared_memory(self) -> set[str]:
         return leaks.in_use_by(self.pids())

@@ -12,25 +12,25 @@ from ..cluster.identity import identify
 from ..cluster.messages import Answer, End
 from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
-from ..collect.nvml import GpuWatcher
+from ..collect.gpu.nvml import GpuWatcher
 from ..deadline import Cancelled
 from ..model import status
 from ..model.base import UsageError
-from . import scheduler
+from ..runfolder.folder import open_run_folder
 from .attempt import Attempt
-from .folder import open_run_folder
-from .job import CannotStart, Job
+from .detect.member import Member
+from .detect.tracker import StallTracker
 from .lifecycle import Clock, Lifecycle, State
-from .member import Member
-from .messenger import Messenger
 from .node import LocalNode
 from .options import Options
-from .own_log import OwnLog
-from .publisher import Publisher
-from .responder import Responder
-from .restarts import Restarts
-from .resuming import Resuming
-from .tracker import StallTracker
+from .output.messenger import Messenger
+from .output.own_log import OwnLog
+from .output.publisher import Publisher
+from .process import scheduler
+from .process.job import CannotStart, Job
+from .recover.responder import Responder
+from .recover.restarts import Restarts
+from .recover.state_folder import Resuming
 
 WE_ENDED_IT, WE_FAILED = 124, 125
 
@@ -50,7 +50,9 @@ class Supervisor:
         self._options, self._job, self._open_node = options, job, open_node
         self._life = Lifecycle(job, clock or Clock(job))
         self._identity = identity = identify(os.environ, job.command, socket.gethostname(), options.nodes)
-        self._folder, elsewhere = open_run_folder(options, identity.job, job.command)
+        self._folder, elsewhere = open_run_folder(
+            options.dir, identity.job, job.command, is_shared=options.dir_is_shared, saves_state=options.rescue
+        )
         path = self._folder.path
         self._messenger = Messenger(options.notify, path.resolve().name)
         self._own_log = OwnLog(path, identity.node, options.notify, self._messenger.say_once)

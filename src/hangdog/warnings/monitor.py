@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from ..collect import cgroup, machine, procfs
-from ..collect.history import History
-from ..collect.notes import read_progress
-from ..collect.probes import Page, Probes
+from ..collect.activity.history import History
+from ..collect.kernel import cgroup, machine, procfs
+from ..collect.probe_client.notes import read_progress
+from ..collect.probe_client.probes import Page, Probes
 from ..deadline import each_within
 from ..model.gpus import Gpu
 from ..model.health import Health, Trainer

@@ -5,27 +5,27 @@ from collections.abc import Callable, Sequence
 from ...model.base import UsageError
 from ...model.evidence import Evidence
 from .assemble import assemble
-from .exits import Exits
-from .fault_dumps import FaultDumps
+from .formats.exits import Exits
+from .formats.fault_dumps import FaultDumps
+from .formats.kernel import Kernel
+from .formats.loaders import Loaders
+from .formats.nccl import Nccl
+from .formats.nccl_calls import NcclCalls
+from .formats.progress import Progress
+from .formats.pyspy import PySpy
+from .formats.recorder import is_dump, read_dump
+from .formats.remarks import Complaints, LastWords
+from .formats.schedulers import Schedulers
+from .formats.slurm import Slurm
+from .formats.smi import Smi
+from .formats.smi_query import SmiQuery
+from .formats.store import Store
+from .formats.torchrun import Torchrun
+from .formats.tracebacks import Tracebacks
+from .formats.watchdog import Watchdog
 from .inputs import Inputs, NotALog
 from .job import Job, Parser
-from .kernel import Kernel
-from .loaders import Loaders
-from .nccl import Nccl
-from .nccl_calls import NcclCalls
-from .progress import Progress
-from .pyspy import PySpy
-from .recorder import is_dump, read_dump
-from .remarks import Complaints, LastWords
 from .scan import Scanner
-from .schedulers import Schedulers
-from .slurm import Slurm
-from .smi import Smi
-from .smi_query import SmiQuery
-from .store import Store
-from .torchrun import Torchrun
-from .tracebacks import Tracebacks
-from .watchdog import Watchdog
 
 __all__ = ["read_excerpt", "read_logs"]
 

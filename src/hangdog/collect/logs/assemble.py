@@ -15,10 +15,10 @@ from ...model.gpus import Gpu
 from ...model.processes import Error, Exit, Process
 from ...model.threads import Thread
 from . import timing
+from .formats.watchdog import DEFAULT_GROUP
 from .identity import identify
 from .job import KEPT, LOOKS_KEPT, Draft, Job
 from .stacks import is_distributed
-from .watchdog import DEFAULT_GROUP
 
 LAST_LINES = 25  # of a file, in which an error is at its end
 T = TypeVar("T")

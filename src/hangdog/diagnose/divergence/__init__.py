@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..job import JobIndex
 from .histories import Difference, first_difference
-from .parties import Party
+from .rank_groups import Party
 from .suspects import Grade, Suspect, suspects
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.collectives import History, Site
-from .parties import Party
+from .rank_groups import Party
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ...model.processes import Process
 from ..job import JobIndex
 from . import traces
 from .histories import Difference
-from .parties import Party
+from .rank_groups import Party
 from .traces import USUAL_TIMES, Trace
 
 MOST_COMPARED = 128  # processes of one party

@@ -11,7 +11,7 @@ from ...model.collectives import Site
 from ...model.processes import Process
 from ...model.report import Divergence, Finding, Location, Route
 from ..job import JobIndex
-from ..names import at, distinct, location, place, ranks_name
+from ..wording.names import at, distinct, location, place, ranks_name
 from . import Parting
 from .histories import Difference
 from .suspects import Grade, Suspect

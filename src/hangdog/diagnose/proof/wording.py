@@ -3,7 +3,7 @@
 from ...libraries.base import Role
 from ...model.report import Report
 from ..job import Actor, JobIndex
-from ..names import at, sentence, thread_name
+from ..wording.names import at, sentence, thread_name
 from .assumptions import Assumption
 from .verdict import Proof
 

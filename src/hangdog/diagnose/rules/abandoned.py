@@ -6,7 +6,7 @@ from ...model.base import Frame
 from ...model.causes import Cause
 from .. import handovers
 from ..job import Actor
-from ..names import at, doing, location
+from ..wording.names import at, doing, location
 from .base import Tier, blame
 from .paths import PathEnd, PathRule
 from .scene import WaitPath

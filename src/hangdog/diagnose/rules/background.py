@@ -3,8 +3,8 @@
 from ...libraries import lone_call_fix, users
 from ...model.ranks import name_ranks
 from ..job import Actor
-from ..names import at, place, thread_name
 from ..proof.graph import Wait
+from ..wording.names import at, place, thread_name
 from .base import Tier, blame
 from .paths import PathEnd, PathRule
 from .scene import WaitPath

@@ -10,7 +10,7 @@ from ...model.events import Event
 from ...model.processes import Process
 from ...model.report import Finding, Location
 from ..job import JobIndex
-from ..names import distinct, place, reference, sentence
+from ..wording.names import distinct, place, reference, sentence
 
 MOST_PROCESSES = 64
 MOST_QUOTES = 8

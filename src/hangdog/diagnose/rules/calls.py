@@ -8,8 +8,8 @@ from ...libraries import c10d, torch_core, users
 from ...model.base import Stack
 from ...model.processes import Process
 from ..job import Actor
-from ..names import ranks_name
 from ..proof.graph import Graph, Wait
+from ..wording.names import ranks_name
 
 MOST_CALLS_SHOWN = 4
 

@@ -8,7 +8,7 @@ from ...model.events import Cancelled, Complaint, Milestone, Step, TaskExit
 from ...model.processes import Error, Exit, Process
 from ...model.report import Finding, ProcessRef
 from ...model.units import duration
-from ..log_state import NODE_FAILURE, SHORT_SILENCE_S
+from ..logs.state import NODE_FAILURE, SHORT_SILENCE_S
 from .base import WHILE_IT_HANGS, Candidate, Tier, quoting
 from .faults import death_finding
 from .scene import Scene

@@ -6,7 +6,7 @@ from ...libraries import c10d, cpython, is_users, users
 from ...model.processes import Error
 from ...model.report import Finding
 from ..job import Actor
-from ..names import distinct, doing, place, process_name, ranks_name, short, thread_name
+from ..wording.names import distinct, doing, place, process_name, ranks_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .faults import exception_finding, kind_of

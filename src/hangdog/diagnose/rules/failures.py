@@ -14,9 +14,9 @@ from ...model.processes import Error, Process
 from ...model.report import Finding, Location
 from ...model.threads import Thread
 from ..job import JobIndex
-from ..log_state import is_echo
-from ..names import at, place, process_name
+from ..logs.state import is_echo
 from ..proof.waits.members import called
+from ..wording.names import at, place, process_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .endings import with_complaints

@@ -14,8 +14,8 @@ from ...model.processes import Error, Exit, Process
 from ...model.report import Finding
 from ...model.units import duration, size
 from ..job import JobIndex
-from ..log_state import FROM_OUTSIDE, is_echo
-from ..names import at, ending_text, past_name, place, process_name, ranks_name
+from ..logs.state import FROM_OUTSIDE, is_echo
+from ..wording.names import at, ending_text, past_name, place, process_name, ranks_name
 from .base import Candidate, Tier, blame
 from .scene import Scene
 

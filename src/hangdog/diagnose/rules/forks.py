@@ -5,8 +5,8 @@ from ...libraries.openmp import is_openmp
 from ...model.base import Frame
 from ...model.threads import Lock, PastThread
 from ..job import is_forked
-from ..names import at, location, past_name, place
 from ..proof.waits.locks import same_name
+from ..wording.names import at, location, past_name, place
 from .base import Tier, blame
 from .paths import PathEnd, PathRule
 from .scene import WaitPath

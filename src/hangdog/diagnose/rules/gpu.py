@@ -16,7 +16,7 @@ from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..devices import Device, name_devices, users_of
 from ..job import JobIndex
-from ..names import at, distinct, place, process_name, ranks_name
+from ..wording.names import at, distinct, place, process_name, ranks_name
 from . import gpu_faults
 from .base import MOST_QUOTES, Candidate, Tier, blame
 from .calls import call_site

@@ -11,8 +11,8 @@ from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device
 from ..job import JobIndex
-from ..log_order import STALE_S
-from ..names import place
+from ..logs.order import STALE_S
+from ..wording.names import place
 from .base import MOST_QUOTES, Candidate, Tier, blame
 from .scene import Scene
 

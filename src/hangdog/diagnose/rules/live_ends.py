@@ -9,7 +9,7 @@ from ...model.causes import Cause
 from ...model.events import Prompt
 from .. import motion, work
 from ..job import Actor
-from ..names import at, doing, place, process_name, thread_name
+from ..wording.names import at, doing, place, process_name, thread_name
 from .base import Candidate, Tier, quoting
 from .paths import PathEnd, PathRule, candidate_at, only_serves
 from .scene import Scene, WaitPath

@@ -6,8 +6,8 @@ from ...model.causes import Cause
 from ...model.report import Link, Location
 from ...model.threads import Lock
 from ..job import Actor, JobIndex
-from ..names import at, location, place, thread_name
 from ..proof.graph import Graph, Kind, Node, Wait
+from ..wording.names import at, location, place, thread_name
 from .base import Tier, blame
 from .paths import PathEnd, PathRule, only_serves
 from .scene import WaitPath

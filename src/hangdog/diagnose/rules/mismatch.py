@@ -12,8 +12,8 @@ from ...model.base import Frame, Stack
 from ...model.processes import Error, Process
 from ..divergence.fixes import AGREE_ON_ERRORS, UNDER_A_RANK_TEST, for_uneven_data
 from ..job import JobIndex
-from ..names import at, place, process_name, short, thread_name
 from ..proof.waits.members import called
+from ..wording.names import at, place, process_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .calls import MOST_CALLS_SHOWN, RanksAtCall

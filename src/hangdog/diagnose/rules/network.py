@@ -13,7 +13,7 @@ from ...model.processes import Descriptor, Process
 from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
 from ..job import JobIndex
-from ..names import at, place
+from ..wording.names import at, place
 from .base import Candidate, Tier, blame
 from .scene import Scene
 

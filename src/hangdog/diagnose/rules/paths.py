@@ -13,7 +13,7 @@ from ...libraries import cpython, is_users
 from ...model.report import Finding, Link
 from ..handovers import lapses
 from ..job import Actor
-from ..names import distinct, location, place, sentence, thread_name
+from ..wording.names import distinct, location, place, sentence, thread_name
 from .base import Candidate, Tier
 from .scene import Scene, WaitPath
 

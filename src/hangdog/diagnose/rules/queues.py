@@ -2,7 +2,7 @@
 
 from ...libraries import cpython, library_top
 from ..job import Actor
-from ..names import at, place, thread_name
+from ..wording.names import at, place, thread_name
 from .base import Tier, blame
 from .paths import PathEnd, PathRule
 from .scene import WaitPath

@@ -14,8 +14,8 @@ from ...model.ranks import name_ranks
 from ...model.report import Finding, Link, ProcessRef
 from ...model.threads import Call
 from ..job import Actor, JobIndex
-from ..names import at, place, ranks_name, reference, short
 from ..proof.waits.rendezvous import expected_ranks, joining
+from ..wording.names import at, place, ranks_name, reference, short
 from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
 from .mismatch import rank_condition
 from .network import port_of, sockets_of

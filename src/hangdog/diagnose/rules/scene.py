@@ -15,12 +15,12 @@ from ...model.processes import Error, Process
 from ...model.report import Finding, Location
 from ..devices import Device, devices
 from ..divergence import Parting, parting
-from ..divergence.parties import parties_of
+from ..divergence.rank_groups import parties_of
 from ..handovers import providers
 from ..job import Actor, JobIndex
-from ..log_state import Ending, waits_in_cuda
-from ..names import place, thread_name
+from ..logs.state import Ending, waits_in_cuda
 from ..proof.graph import Graph, Node, Wait
+from ..wording.names import place, thread_name
 from .base import WHILE_IT_HANGS, blame
 from .calls import RanksAtCall, by_call
 

@@ -7,7 +7,7 @@ from ...libraries import ray
 from ...model.tasks import Demand, Owed
 from ...model.threads import Results
 from ..job import Actor, JobIndex
-from ..names import at, place, process_name, ranks_name, thread_name
+from ..wording.names import at, place, process_name, ranks_name, thread_name
 from .base import Candidate, Tier, blame
 from .faults import exception_finding, kind_of
 from .locks import way_back

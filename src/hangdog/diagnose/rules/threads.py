@@ -9,8 +9,8 @@ from ...model.report import Location
 from ...model.threads import PastThread
 from .. import handovers
 from ..job import JobIndex
-from ..names import at, doing, past_name, place
 from ..proof.waits.loaders import is_fetching
+from ..wording.names import at, doing, past_name, place
 from .base import Tier, blame
 from .faults import kind_of, raiser
 from .paths import PathEnd, PathRule, only_serves

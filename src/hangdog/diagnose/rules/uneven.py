@@ -9,7 +9,7 @@ from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..divergence.fixes import SAME_BATCHES, for_uneven_data
 from ..job import JobIndex
-from ..names import place, ranks_name
+from ..wording.names import place, ranks_name
 from .base import Candidate, Tier, blame, quoting
 from .scene import Scene
 

@@ -8,7 +8,7 @@ from ...model.events import Absent, NcclTrouble
 from ...model.nodes import host_of, name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
-from ..names import at, place, process_name, ranks_name
+from ..wording.names import at, place, process_name, ranks_name
 from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
 from .scene import Scene
 

@@ -6,8 +6,8 @@ from ...libraries import cpython, message_of
 from ...libraries.base import Meaning
 from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.processes import Error, Process
-from ..names import at, place, process_name
 from ..proof.waits.loaders import is_fetching, owing_workers
+from ..wording.names import at, place, process_name
 from .base import Candidate, Tier, blame
 from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of
 from .paths import PathEnd, PathRule

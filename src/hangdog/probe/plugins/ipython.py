@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .. import helper, hooks, page, stacks
+from .. import hooks, page, server, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def install(shells: Any) -> None:
     running = shells.InteractiveShell._instance  # before hangdog.watch()
     for file, number in list(running.compile._filename_map.items()) if running else ():
         _name(file, number)
-    helper.handlers["cell"] = _text
+    server.handlers["cell"] = _text
 
 
 def _name(file: str, number: int) -> None:

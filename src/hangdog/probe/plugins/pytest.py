@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 
-from .. import helper, hooks, page, plugins, progress, stacks
+from .. import hooks, page, plugins, progress, server, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def install(runner: Any) -> None:
 
     runner.CallInfo.from_call = classmethod(from_call)
     plugins.facts["test"] = lambda _: stacks.text(_item.nodeid) if _item and "pytest" in page.notes else None
-    helper.handlers["end_test"] = _expect_interrupt
+    server.handlers["end_test"] = _expect_interrupt
     page.note(has_pytest=True)
 
 

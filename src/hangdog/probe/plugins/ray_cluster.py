@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import helper, hooks, page
+from .. import hooks, page, server
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def _before_connecting(worker: Any, node: Any, options: dict[str, Any]) -> None:
         config.set_runtime_env({**given, "env_vars": {**(given.get("env_vars") or {}), VARIABLE: key}})
         script = getattr(sys.modules["__main__"], "__file__", None)
         page.note(outposts=key, main_file=script and str(script))
-        if "mail" not in helper.handlers:
-            helper.handlers["mail"] = lambda request: _mail(worker.global_worker, request)
+        if "mail" not in server.handlers:
+            server.handlers["mail"] = lambda request: _mail(worker.global_worker, request)
             hooks.observe(worker.Worker, "deserialize_objects", _count_result)
 
 

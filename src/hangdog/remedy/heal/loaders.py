@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from torch.utils.data import _utils, dataloader
 
-from ...probe import helper, hooks, progress
+from ...probe import hooks, progress, server
 from . import board, pool, replayer, worker
 from .faults import Fault, record
 from .healer import Healer
@@ -45,7 +45,7 @@ def install() -> None:
     worker.install()
     hooks.observe(dataloader._BaseDataLoaderIter, "__init__", _attach)
     hooks.observe(_Iterator, "_shutdown_workers", after=_remove_boards)
-    helper.handlers["heal"] = _answer
+    server.handlers["heal"] = _answer
 
 
 def _attach(iterator: Any, loader: Any) -> None:

@@ -19,7 +19,7 @@ import threading
 import time
 from typing import Any
 
-from ...probe import descriptors, helper, hooks, lifecycle, page, wire
+from ...probe import descriptors, hooks, lifecycle, page, server, wire
 from ..store import SIGNALS
 from . import gate, steps
 
@@ -36,8 +36,8 @@ _term_is_owed = _has_failed = False
 
 
 def install() -> None:
-    helper.handlers["hold"] = _hold_as_asked
-    helper.handlers["release"] = _release_as_asked
+    server.handlers["hold"] = _hold_as_asked
+    server.handlers["release"] = _release_as_asked
     steps.listeners.append(lambda _: arm())
     gate.on_lapse = _pass_on_term
     os.register_at_fork(after_in_child=lambda: hooks.quietly(_disarm_child))
@@ -92,7 +92,7 @@ def _disarm_child() -> None:
 
 def _can_hold() -> bool:
     supervisor = os.path.join(lifecycle._folder, wire.SUPERVISOR)
-    return _armed_pid == os.getpid() and not _stood_down_at and helper.supervisor_lives(supervisor)
+    return _armed_pid == os.getpid() and not _stood_down_at and server.supervisor_lives(supervisor)
 
 
 def _on_term(number: int, frame: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...probe import helper, page, stacks
+from ...probe import page, server, stacks
 from .. import samples
 from . import steps
 from .device import LAZY_LOADING, loads_kernels_lazily, own_streams
@@ -22,7 +22,7 @@ _answers: dict[bytes, dict[str, Any]] = {}
 
 
 def install() -> None:
-    helper.handlers["rescue"] = _answer
+    server.handlers["rescue"] = _answer
     steps.listeners.append(_note_outlook)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...probe import helper, hooks
+from ...probe import hooks, server
 from ...probe.objects import is_a
 from .. import samples, say
 from ..rescue.models import unwrap
@@ -24,7 +24,7 @@ def install() -> None:
 
     for module in (replicas, places, session, lightning, transformers):
         hooks.quietly(module.install)
-    helper.handlers["save"] = lambda request: saving.answer(session.current, request)
+    server.handlers["save"] = lambda request: saving.answer(session.current, request)
 
 
 def resume(objects: dict[str, Any]) -> int:

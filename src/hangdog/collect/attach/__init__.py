@@ -1,0 +1,1 @@
+"""Collects evidence from a job that hangdog did not start, and that has no probe."""

@@ -1,0 +1,133 @@
+"""Python stacks from outside a process. `--nonblocking` only reads its memory, so the process is never paused."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from ...model.base import Frame, Stack
+from ..secrets import scrub
+
+DUMP_S = 2.0
+ATTEMPTS = 3  # a running thread can change its frames under the reader
+SAMPLES_PER_S = 200
+MOST_STACKS = 48
+_SAMPLED_FRAME = re.compile(r"(.+?) \((.+):(\d+)\)")
+_RANK_VARIABLES = ("rank", "global_rank", "world_size", "world", "i", "nprocs")
+
+
+class Unreadable(Exception):
+    """py-spy gave no stacks. `denied`: for lack of the right to trace the process."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.denied = bool(re.search(r"(?i)permission denied|not permitted", reason))
+
+
+class _Variable(msgspec.Struct):
+    name: str
+    repr: str | None = None
+
+
+class _Frame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+    locals: list[_Variable] | None = None
+
+
+class SpiedThread(msgspec.Struct):
+    """One thread of `py-spy dump --json`."""
+
+    thread_id: int
+    frames: list[_Frame]
+    thread_name: str | None = None
+    os_thread_id: int | None = None  # before Python 3.11, not without pausing the process
+
+    @property
+    def name(self) -> str:
+        return scrub(self.thread_name or "")
+
+    @property
+    def stack(self) -> Stack:
+        return tuple(_frame(each.name, each.filename, each.line) for each in self.frames)
+
+
+def dump(pid: int, *flags: str) -> list[SpiedThread]:
+    """Every Python thread of a process. Raises Unreadable."""
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return _dump(pid, flags)
+        except Unreadable as error:
+            if error.denied or isinstance(error.__cause__, subprocess.TimeoutExpired):
+                raise
+    return _dump(pid, flags)
+
+
+def rank_variables(pid: int) -> list[tuple[Frame, dict[str, int]]]:
+    """The main thread's frames, with those of their variables that may be a rank or a world size. No other is kept."""
+    threads = dump(pid, "--locals")
+    main = next((each for each in threads if each.os_thread_id == pid or each.thread_name == "MainThread"), None)
+    frames = main.frames if main else []
+    return [(_frame(each.name, each.filename, each.line), _rank_values(each)) for each in frames]
+
+
+def _rank_values(frame: _Frame) -> dict[str, int]:
+    shown = {variable.name: variable.repr or "" for variable in frame.locals or ()}
+    return {name: int(text) for name, text in shown.items() if name in _RANK_VARIABLES and text.isdecimal()}
+
+
+def sample(pid: int, seconds: int) -> tuple[Stack, ...]:
+    """The stacks in which the main thread was seen during that time, the most frequent first."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "samples"
+        flags = ["--idle", "--threads", "--format=raw", f"--rate={SAMPLES_PER_S}", f"--duration={seconds}"]
+        with contextlib.suppress(Unreadable):
+            _run("record", pid, (*flags, f"--output={output}"), seconds + DUMP_S)
+        lines = output.read_text(errors="replace").splitlines() if output.exists() else []
+    counts: Counter[Stack] = Counter()
+    for line in lines:
+        path, _, count = line.rpartition(" ")
+        thread, *frames = path.split(";")
+        found = [_SAMPLED_FRAME.fullmatch(frame) for frame in reversed(frames)]
+        if count.isdecimal() and found and all(found) and (f"({pid})" in thread or thread.endswith("MainThread")):
+            counts[tuple(_frame(each[1], each[2], int(each[3])) for each in found if each)] += int(count)
+    return tuple(stack for stack, _ in counts.most_common(MOST_STACKS))
+
+
+def _frame(function: str, file: str, line: int) -> Frame:
+    return Frame(file, line, function.rpartition(".")[2])  # py-spy puts the class in front
+
+
+def _dump(pid: int, flags: tuple[str, ...]) -> list[SpiedThread]:
+    try:
+        return msgspec.json.decode(_run("dump", pid, ("--json", *flags), DUMP_S), type=list[SpiedThread])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Unreadable("py-spy's output was not understood") from error
+
+
+def _run(command: str, pid: int, flags: tuple[str, ...], seconds: float) -> bytes:
+    """What py-spy printed. Raises Unreadable with its complaint."""
+    # Beside our Python first: under sudo or pipx, that folder is not on PATH.
+    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
+    try:
+        done = subprocess.run(
+            [program, command, "--nonblocking", "--full-filenames", f"--pid={pid}", *flags],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Unreadable(f"py-spy did not answer within {seconds:g} s") from error
+    except OSError as error:
+        raise Unreadable(f"py-spy could not be started: {error.strerror}") from error
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").partition("Stack backtrace")[0]
+        raise Unreadable(scrub(" ".join(said.removeprefix("Error:").split()))[:200])
+    return done.stdout

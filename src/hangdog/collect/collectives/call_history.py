@@ -1,0 +1,28 @@
+"""Boils a rank's Flight Recorder entries down to where in the job's code each collective was issued."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from ...libraries import telling_frames
+from ...model.base import Stack
+from ...model.collectives import UNRECORDED, History, Site
+
+MOST_SITES = 64
+MOST_RUNS = 600
+
+
+def history_of(calls: Iterable[tuple[int, str, Stack]]) -> History | None:
+    """From each collective's number, name and stack, oldest first. The oldest are left out if they are too varied."""
+    by_number = {number: (name, stack) for number, name, stack in calls}
+    if not any(stack for _, stack in by_number.values()):
+        return None
+    cut = {call: Site(call[0], telling_frames(call[1])) for call in set(by_number.values())}
+    last = max(by_number)
+    numbers = range(last, max(min(by_number), last - 2 * len(by_number)) - 1, -1)
+    sites: dict[Site, int] = {}
+    runs: list[tuple[int, int]] = []
+    for site, run in groupby(cut[by_number[number]] if number in by_number else None for number in numbers):
+        if len(runs) == MOST_RUNS or (len(sites) == MOST_SITES and site and site not in sites):
+            break
+        runs.append((sites.setdefault(site, len(sites)) if site else UNRECORDED, len(list(run))))
+    return History(last, tuple(sites), tuple(reversed(runs)))

@@ -1,0 +1,55 @@
+"""Gives a rank to processes that have not joined a group, from their launcher's variables."""
+
+from collections.abc import Iterator, Mapping
+
+from ...libraries.launchers import only_passes_rank_on
+from ...model.processes import Process
+from ...probe import wire
+
+Claim = tuple[int, int | None]  # rank and world size
+
+
+def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mapping[str, int]]) -> None:
+    """Set each process's rank, and the restarts that its launcher has left, from its launcher's variables.
+
+    Workers inherit RANK, and a launcher may have one of its own, so only one process in each line of descent gets it.
+    """
+    for pid in processes.keys() & variables.keys():
+        allowed, used = (variables[pid].get(name, 0) for name in wire.RESTART_VARIABLES)
+        processes[pid].restarts_left = allowed - used
+    claims = {pid: claim for pid, process in processes.items() if (claim := _claim(process, variables.get(pid, {})))}
+    launchers = _launchers(processes, claims)
+    for pid, claim in claims.items():
+        process = processes[pid]
+        above = _ancestors(process, processes)
+        inherited = any(processes[each].joined or (each in claims and each not in launchers) for each in above)
+        if process.joined or not (pid in launchers or inherited or process.fork or process.multiprocessing):
+            process.rank, process.world_size = claim
+
+
+def _claim(process: Process, variables: Mapping[str, int]) -> Claim | None:
+    """What its variables say; None if it has a rank already, or is a shell on the way to one."""
+    if process.rank is not None or only_passes_rank_on(process.name.partition(" ")[0]):
+        return None
+    return next(
+        ((variables[rank], variables.get(size)) for rank, size in wire.RANK_VARIABLES if rank in variables), None
+    )
+
+
+def _launchers(processes: Mapping[int, Process], claims: Mapping[int, Claim]) -> set[int]:
+    """The processes above one that has joined a group, or that claims something other than they do."""
+    return {
+        ancestor
+        for pid, process in processes.items()
+        for ancestor in _ancestors(process, processes)
+        if process.joined or (pid in claims and claims.get(ancestor) != claims[pid])
+    }
+
+
+def _ancestors(process: Process, processes: Mapping[int, Process]) -> Iterator[int]:
+    """The pids above it within the job, nearest first."""
+    seen = {process.pid}
+    while process.parent is not None and process.parent in processes and process.parent not in seen:
+        process = processes[process.parent]
+        seen.add(process.pid)
+        yield process.pid

@@ -1,0 +1,1 @@
+"""Reads the GPUs through NVML, and works out which process uses which."""

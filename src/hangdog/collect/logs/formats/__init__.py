@@ -1,0 +1,1 @@
+"""Holds one parser for each format that can turn up in a log."""

@@ -1,0 +1,61 @@
+"""Finds the job's Pythons that the probe has not reached, and says why, with what to change."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from itertools import takewhile
+
+import psutil
+
+from ...model.evidence import Snapshot
+from ..kernel import procfs
+from .probes import BOOT, PROBE_VARIABLE, Probes
+
+STARTED_S = 3.0  # a younger one may yet report, or be a command that is over before it matters
+
+_PYTHON = re.compile(r"python(?:(\d)\.(\d+))?[\d.t]*")
+_SKIPPING_FLAG = re.compile(r"-[bBdiOPqRsuvx]*([IES])")
+
+
+def blind_spots(probes: Probes, pids: Iterable[int]) -> dict[int, tuple[str, str]]:
+    """For each such process: why it has no probe, and the sentences that tell of it."""
+    found = {}
+    for pid in (each for each in pids if each not in probes.pages):
+        if why := _why_not_probed(pid, str(probes.folder / BOOT)):
+            reason, advice = why
+            who = f"pid {pid} ({procfs.name_of(pid)})"
+            told = f"No probe reported from {who}, as {reason}: its progress, lines and locks are not seen. {advice}"
+            found[pid] = reason, told
+    return found
+
+
+def add_to(snapshot: Snapshot, probes: Probes) -> None:
+    living = {process.pid: process for process in snapshot.processes if not process.exit}
+    for pid, (_, told) in blind_spots(probes, living).items():
+        living[pid].blind_spot = told
+
+
+def _why_not_probed(pid: int, boot: str) -> tuple[str, str] | None:
+    """The reason and the advice. None for another program, and for a Python that is meant to have no probe."""
+    try:
+        process = psutil.Process(pid)
+        python = _PYTHON.fullmatch(os.path.basename(process.exe()))
+        if not python or time.time() - process.create_time() < STARTED_S:
+            return None
+        options = takewhile(lambda word: word.startswith("-") and word not in ("-c", "-m"), process.cmdline()[1:])
+    except psutil.Error:
+        return None
+    variables = procfs.environment(pid)
+    if variables.get("HANGDOG_DISABLE") or variables.get(PROBE_VARIABLE, boot) != boot:  # or another run's
+        return None
+    if python[1] and (int(python[1]), int(python[2])) < (3, 9):
+        return "its Python is older than 3.9", "Use a newer one."
+    if flag := next(filter(None, map(_SKIPPING_FLAG.match, options)), None):
+        return f"it was started with -{flag[1]}", "Drop that flag."
+    if boot in variables.get("PYTHONPATH", "").split(os.pathsep):
+        return None
+    if PROBE_VARIABLE in variables:
+        line = f'export PYTHONPATH="${PROBE_VARIABLE}:$PYTHONPATH"'
+        return "its launch script has overwritten PYTHONPATH", f"Add this line after the one that does: `{line}`."
+    return "it was started with a new environment", f"Pass PYTHONPATH and {PROBE_VARIABLE} on to it."

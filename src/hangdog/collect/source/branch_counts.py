@@ -1,0 +1,53 @@
+"""Which way a process went at a branch, and how often, from the counts of the lines around it."""
+
+from collections.abc import Callable, Mapping
+
+from ...model.branches import SOME, Ways
+from ...probe import wire
+from .outline import Fork
+
+_Pending = Callable[[int], int]
+
+
+def ways_at(fork: Fork, runs: Mapping[int, int], at: int = 0) -> Ways | None:
+    """None if it is not seen to have come there. `at` is the line of that function at which the process has stopped."""
+    gauges, branch = fork.gauges, fork.branch
+
+    def in_arm(start: int) -> _Pending:
+        return lambda line: start <= at < line
+
+    reached = _count(gauges.before, runs, lambda line: -(line <= at <= fork.line))
+    reached = _best(reached, _count(gauges.after, runs, in_arm(fork.line + 1)))
+    entered = _count(gauges.entered, runs, in_arm(branch.inside[0]))
+    passed = _count(gauges.passed, runs, in_arm(branch.otherwise[0] if branch.otherwise else branch.inside[1] + 1))
+    tested = _count(gauges.tested, runs, lambda _: 0)
+    if not (reached or entered or passed or tested):
+        return None
+    if branch.kind == "except":
+        return Ways(fork.line, tested if entered is None else entered, reached or SOME)
+    return Ways(fork.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
+
+
+def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int | None:
+    """Of lines that run together. `pending` corrects a line's count for a pass that is under way."""
+    known = [line for line in lines if line in runs]
+    if counted := next((line for line in known if runs[line] > 0), None):
+        return runs[counted] + pending(counted)
+    if any(runs[line] == wire.UNCOUNTED or pending(line) > 0 for line in known):
+        return SOME
+    return 0 if known else None
+
+
+def _rest(whole: int | None, part: int | None) -> int | None:
+    if not whole or part is None or part == SOME:
+        return None
+    if whole == SOME or not part:
+        return None if part else whole
+    if whole >= wire.COUNTS_WRAP_FROM:
+        return (whole - part) % wire.COUNT_PERIOD or (None if part < wire.COUNTS_WRAP_FROM else 0)
+    return whole - part if whole >= part else None
+
+
+def _best(seen: int | None, derived: int | None) -> int | None:
+    """A line that is seen to have run, or never to have, outweighs a subtraction."""
+    return derived if seen is None or (seen == SOME and derived) else seen

@@ -1,0 +1,117 @@
+"""Chooses the branches of the job's source that could have parted its ranks, and tells how each rank went there."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ...deadline import each_within, stop_if_cancelled
+from ...libraries import SET_UP_NAMES, users
+from ...model.base import Frame, Source, Stack
+from ...model.branches import Ways
+from ...model.processes import Process
+from . import release_sites
+from .branch_counts import ways_at
+from .outline import Fork, Outline
+from .reader import DEADLINE_S, SourceReader
+
+MOST_FILES = 24
+MOST_BRANCHES = 200
+
+
+@dataclass
+class _Wanted:
+    """The lines of one file at which ranks are or have called, and those of the branches that they came by."""
+
+    lines: set[int]
+    reached: set[int]
+
+    def priority(self, fork: Fork) -> int | None:
+        if any(fork.branch.side(line) for line in self.lines):
+            return 0
+        if fork.branch.effect == "output" or (fork.branch.is_loop and fork.branch.effect != "collective"):
+            return None
+        return 1 + (fork.branch.effect != "collective") + 2 * (fork.line not in self.reached)
+
+
+class BranchReader:
+    def __init__(self, source: SourceReader) -> None:
+        self._source = source
+        self._outlines: dict[str, Outline | None] = {}
+
+    def add_ways(self, process: Process, runs: Mapping[str, Mapping[int, int]]) -> None:
+        """`runs` is what `probe.runs` has told."""
+        stacks = (process.last_stack, *(thread.stack for thread in process.threads))
+        here = [frame for stack in stacks for frame in users(stack)]
+        for file, outline in self._read([*(frame.file for frame in here if frame.file in runs), *runs]).items():
+            ways: list[Ways] = []
+            for fork in outline.forks.values():
+                same = (each for each in here if (each.file, each.function) == (file, fork.branch.function))
+                at = next((each.line for each in same if fork.span[0] <= each.line <= fork.span[1]), 0)
+                ways += filter(None, [ways_at(fork, runs[file], at)])
+            if ways:
+                process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
+
+    def sources(self, processes: Sequence[Process]) -> dict[str, Source]:
+        """The lines that can explain the trouble of these processes: branches, and the calls that they decide."""
+        wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
+        outlines = self._read(wanted)
+        ranked = [
+            (priority, file, fork.line)
+            for file, outline in outlines.items()
+            for fork in outline.forks.values()
+            if (priority := wanted[file].priority(fork)) is not None
+        ]
+        facts: dict[Frame, dict[str, object]] = defaultdict(dict)
+        for file, outline in outlines.items():
+            for line in wanted[file].lines:
+                facts[Frame(file, line)]["fed_by"] = outline.feeders(line)
+            for line, name in outline.calls_of(SET_UP_NAMES):
+                facts[Frame(file, line)]["sets_up"] = name
+        for _, file, line in sorted(ranked)[:MOST_BRANCHES]:
+            branch, feeders = outlines[file].describe(outlines[file].forks[line])
+            facts[Frame(file, line)] |= {"branch": branch, "fed_by": feeders}
+            facts.setdefault(Frame(file, branch.exit_line or line), {})
+        for frame, more in release_sites.facts(processes, self._read).items():
+            facts[frame] |= more
+        self._outlines.clear()  # syntax trees are large
+        return {frame.key: replace(line.source, **facts[frame]) for frame, line in self._source.read(facts).items()}
+
+    def _read(self, files: Iterable[str]) -> dict[str, Outline]:
+        chosen = list(dict.fromkeys(files))[:MOST_FILES]
+        for file in chosen:
+            if file not in self._outlines:
+                stop_if_cancelled()
+                found = each_within(DEADLINE_S, self._outline, [file])
+                self._outlines[file] = found.get(file)
+                if not found:  # its file system may be stuck
+                    break
+        return {file: outline for file in chosen if (outline := self._outlines.get(file))}
+
+    def _outline(self, file: str) -> Outline | None:
+        parsed = self._source.parse(file)
+        try:
+            return Outline(parsed[0]) if parsed else None
+        except RecursionError:
+            return None
+
+
+def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
+    wanted: dict[str, _Wanted] = defaultdict(lambda: _Wanted(set(), set()))
+    for frame in (frame for process in processes for stack in _stacks(process) for frame in users(stack)):
+        wanted[frame.file].lines.add(frame.line)
+    for process in processes:
+        for file, ways in process.ways.items():
+            wanted[file].reached.update(each.line for each in ways)
+    return wanted
+
+
+def _stacks(process: Process) -> Iterator[Stack]:
+    yield from (process.last_stack, process.origin, *(error.stack for error in process.errors))
+    yield from (thread.stack for thread in process.threads)
+    yield from (stack for past in process.ended_threads for stack in (past.stack, past.origin))
+    for membership in process.memberships:
+        yield from (operation.stack for operation in membership.pending)
+        yield from (site.stack for site in (membership.history.sites if membership.history else ()))
+    yield from (loader.iterated for loader in (process.progress.loaders if process.progress else ()))

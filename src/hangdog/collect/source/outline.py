@@ -1,0 +1,307 @@
+"""The branches of one source file: what each decides, what its test reads, and which lines show the way it went."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ...libraries import needs_all_ranks
+from ...model.branches import Branch, Input, Span
+from .dependence import Dependence, Scope
+from .syntax import RANK, Function, Loop, blocks_of, calls_in, dotted, last_line, last_name, own_nodes, statements_in
+
+MOST_FEEDERS = 12
+
+_ENDS_THE_PROCESS = ("sys.exit", "exit", "quit", "os._exit")
+_ONLY_OUTPUT = re.compile(
+    r"print|debug|info|warn(ing)?|error|exception|log|write\w*|flush|close|open|dumps?|save\w*|makedirs|mkdir|add_\w+|set_"
+    r"(postfix|description)\w*|state_dict|item|tolist|format|join|len|str|float|int|round|time|perf_counter|get_last_lr"
+)
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass
+class Gauges:
+    """Lines that each run exactly once whenever a branch is reached, is entered, or is passed by."""
+
+    before: list[int] = field(default_factory=list)
+    after: list[int] = field(default_factory=list)
+    entered: list[int] = field(default_factory=list)
+    passed: list[int] = field(default_factory=list)
+    tested: list[int] = field(default_factory=list)  # a handler's own line runs for an exception of any type
+
+
+@dataclass
+class Fork:
+    line: int
+    branch: Branch
+    scope: Scope
+    span: Span  # of its function
+    tests: list[ast.expr]
+    gauges: Gauges = field(default_factory=Gauges)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What lies around a statement, and so what each way out of it would skip."""
+
+    scope: Scope
+    span: Span
+    loops: tuple[Span, ...] = ()  # outermost first
+    guarded_to: int = 0  # the last line of the innermost `try` body
+
+    @property
+    def function(self) -> str:
+        return self.scope.name if self.scope else "<module>"
+
+
+class Outline:
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+        self._dependence = Dependence(tree)
+        self._statements: dict[int, tuple[ast.stmt, Scope]] = {}
+        self._talking: dict[Scope, list[int]] = {}
+        self.forks: dict[int, Fork] = {}
+        self._walk(tree.body, _Place(None, (1, last_line(tree.body[-1]) if tree.body else 1)))
+
+    def describe(self, fork: Fork) -> tuple[Branch, tuple[int, ...]]:
+        """Its branch, now with its inputs, and the lines of the branches that feed it."""
+        reading = self._dependence.read(fork.tests, fork.scope)
+        feeders = self._deciding(reading.lines, fork.line)
+        keys = self._dependence.keys_in(fork.tests[0], fork.scope) if fork.branch.kind == "for" else None
+        if fork.branch.kind == "except":
+            fork.branch.inputs = ()
+        elif keys:
+            fork.branch.inputs = (keys,)
+        else:
+            is_fixed = reading.inputs[0].basis == "fixed"
+            fork.branch.inputs = (is_fixed and self._inputs_of_setters(feeders, reading.lines)) or reading.inputs
+        return fork.branch, feeders
+
+    def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
+        """A value that would be the same everywhere is not, if each rank decides for itself whether to set it."""
+        for fork in (self.forks[line] for line in feeders):
+            if any(fork.branch.side(line) == "inside" for line in lines):
+                inputs = self._dependence.read(fork.tests, fork.scope).inputs
+                if inputs[0].basis in ("clock", "files", "random", "metric", "data"):
+                    return inputs
+        return ()
+
+    def feeders(self, line: int) -> tuple[int, ...]:
+        """The lines of the branches that decide whether something is set that this line reads."""
+        if line not in self._statements:
+            return ()
+        statement, scope = self._statements[line]
+        names: list[ast.expr] = [each for each in own_nodes(statement) if isinstance(each, ast.Name | ast.Attribute)]
+        return self._deciding(self._dependence.read(names, scope).lines, line)
+
+    def calls_of(self, names: tuple[str, ...]) -> Iterator[tuple[int, str]]:
+        """The lines that call one of these names, or pass it as a keyword."""
+        for statement in dict.fromkeys(statement for statement, _ in self._statements.values()):
+            for call in calls_in([statement]):
+                found = [(call.lineno, last_name(call)), *((each.lineno, each.arg or "") for each in call.keywords)]
+                yield from (pair for pair in found if pair[1] in names)
+
+    def _deciding(self, lines: set[int], reader: int) -> tuple[int, ...]:
+        forks = (each for each in self.forks.values() if not each.branch.is_loop and each.line != reader)
+        found = [each.line for each in forks if any(each.branch.side(line) for line in lines)]
+        return tuple(sorted(found, key=lambda line: abs(line - reader))[:MOST_FEEDERS])
+
+    def _walk(self, block: list[ast.stmt], place: _Place) -> None:
+        for index, statement in enumerate(block):
+            lines = range(statement.lineno, last_line(statement) + 1) if not blocks_of(statement) else ()
+            self._statements |= dict.fromkeys([statement.lineno, *lines], (statement, place.scope))
+            for fork in self._forks_at(statement, place, block[:index], block[index + 1 :]):
+                self.forks.setdefault(fork.line, fork)
+            for inner in blocks_of(statement):
+                self._walk(inner, _place_of(inner, statement, place))
+
+    def _forks_at(
+        self, statement: ast.stmt, place: _Place, before: list[ast.stmt], after: list[ast.stmt]
+    ) -> Iterator[Fork]:
+        whole = (statement.lineno, last_line(statement))
+        if isinstance(statement, ast.If):
+            yield self._if(statement, place, before, after)
+        elif isinstance(statement, Loop):
+            test = statement.test if isinstance(statement, ast.While) else statement.iter
+            branch = Branch("while" if isinstance(statement, ast.While) else "for", place.function, whole)
+            yield self._fork(statement.lineno, branch, place, [test], [statement.body])
+        elif isinstance(statement, Function):
+            for each in statement.decorator_list:
+                if RANK.search(last_name(each)):
+                    branch = Branch("if", statement.name, whole)
+                    yield self._fork(each.lineno, branch, place, [each], [statement.body])
+        elif isinstance(statement, ast.With):
+            if any(last_name(item.context_expr) == "suppress" for item in statement.items):
+                branch = Branch("except", place.function, (whole[0], whole[0]), _span(statement.body))
+                yield self._fork(statement.lineno, branch, place, [], [[], statement.body])
+        elif hasattr(statement, "handlers"):
+            yield from self._handlers(statement, place)
+        elif tests := _tests_within(statement):
+            yield self._fork(statement.lineno, Branch("if", place.function, whole), place, tests, [[statement]])
+
+    def _if(self, statement: ast.If, place: _Place, before: list[ast.stmt], after: list[ast.stmt]) -> Fork:
+        body, orelse = statement.body, statement.orelse
+        branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
+        _add_exit(branch, statement, [*body, *orelse], place)
+        fork = self._fork(statement.lineno, branch, place, [statement.test], [body, orelse])
+        always_leaves = bool(_exit_word(body[-1]))
+        fork.gauges = Gauges(
+            before=[statement.lineno, *_run_together(before[::-1], backwards=True)],
+            after=[] if _may_leave(statement) else _run_together(after),
+            entered=_run_together(body) if body[0].lineno > statement.lineno else [],
+            passed=_run_together(orelse or (after if always_leaves else [])),
+        )
+        return fork
+
+    def _handlers(self, statement: ast.stmt, place: _Place) -> Iterator[Fork]:
+        tried = blocks_of(statement)[0]
+        for handler in getattr(statement, "handlers", ()):
+            if isinstance(handler.body[-1], ast.Raise):
+                continue
+            cut_short = (statement.lineno, last_line((getattr(statement, "orelse", None) or tried)[-1]))
+            branch = Branch("except", place.function, (handler.lineno, last_line(handler)), cut_short)
+            _add_exit(branch, statement, handler.body, place)
+            fork = self._fork(handler.lineno, branch, place, [], [handler.body, tried])
+            own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
+            fork.gauges = Gauges(before=_run_together(tried), entered=_run_together(handler.body), tested=own_line)
+            yield fork
+
+    def _fork(
+        self, line: int, branch: Branch, place: _Place, tests: list[ast.expr], arms: list[list[ast.stmt]]
+    ) -> Fork:
+        statements = [each for arm in arms for each in statements_in(arm)]
+        talking = [any(map(self._communicates, statements_in(arm))) for arm in arms]
+        skipped = branch.beyond and any(branch.side(each) == "beyond" for each in self._talking_lines(place.scope))
+        branch.balanced = branch.kind == "if" and talking == [True, True]
+        if any(talking) or skipped or _runs_a_module(place, statements) or branch.exit == "exit":
+            branch.effect = "collective"
+        elif not branch.exit and all(map(_is_output, statements)):
+            branch.effect = "output"
+        return Fork(line, branch, place.scope, place.span, tests)
+
+    def _talking_lines(self, scope: Scope) -> list[int]:
+        if scope not in self._talking:
+            statements = statements_in(self._dependence.body_of(scope))
+            self._talking[scope] = [each.lineno for each in statements if self._communicates(each)]
+        return self._talking[scope]
+
+    def _communicates(self, statement: ast.stmt) -> bool:
+        return _communicates(statement, self._talking_functions)
+
+    @cached_property
+    def _talking_functions(self) -> set[str]:
+        """The file's functions that need other ranks, by themselves or through those that they call."""
+        found: set[str] = set()
+        while more := {
+            name
+            for name, functions in self._dependence.functions.items()
+            if name not in found and not name.startswith("__")
+            if any(_communicates(each, found) for function in functions for each in statements_in(function.body))
+        }:
+            found |= more
+        return found
+
+
+def _communicates(statement: ast.stmt, functions: set[str]) -> bool:
+    """Whether it makes a call that needs other ranks, or steers a loop or a framework that does."""
+    for node in own_nodes(statement):
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            return True
+        if isinstance(node, ast.Call) and (last_name(node) in functions or needs_all_ranks(dotted(node))):
+            return True
+        if isinstance(node, ast.keyword) and needs_all_ranks(node.arg or ""):
+            return True
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and needs_all_ranks(node.attr):
+            return True
+    return False
+
+
+def _runs_a_module(place: _Place, statements: list[ast.stmt]) -> bool:
+    """Which of a model's modules run decides which gradients are exchanged, and which weights are gathered."""
+    return place.function == "forward" and any(dotted(call).startswith("self.") for call in calls_in(statements))
+
+
+def _is_output(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Expr | ast.With | ast.If | ast.For | ast.Pass):
+        return all(_ONLY_OUTPUT.fullmatch(last_name(call)) for call in calls_in([statement]))
+    return False
+
+
+def _span(block: list[ast.stmt]) -> Span:
+    return block[0].lineno, last_line(block[-1])
+
+
+def _place_of(block: list[ast.stmt], statement: ast.stmt, outer: _Place) -> _Place:
+    whole = (statement.lineno, last_line(statement))
+    if isinstance(statement, Function):
+        return _Place(statement, whole)
+    if isinstance(statement, Loop) and block is statement.body:
+        return replace(outer, loops=(*outer.loops, (whole[0], last_line(block[-1]))))
+    if getattr(statement, "handlers", None) and block is blocks_of(statement)[0]:
+        return replace(outer, guarded_to=last_line(block[-1]))
+    return outer
+
+
+def _tests_within(statement: ast.stmt) -> list[ast.expr]:
+    """What decides whether a call inside one statement is made."""
+    tests: list[ast.expr] = []
+    for node in own_nodes(statement):
+        if isinstance(node, ast.IfExp) and any(map(_has_call, (node.body, node.orelse))):
+            tests.append(node.test)
+        elif isinstance(node, ast.BoolOp) and isinstance(statement, ast.Expr) and node is statement.value:
+            tests += node.values[:-1]
+    return tests
+
+
+def _has_call(node: ast.expr) -> bool:
+    return any(isinstance(each, ast.Call) for each in ast.walk(node))
+
+
+def _exit_word(statement: ast.stmt) -> str:
+    if isinstance(statement, ast.Return | ast.Continue | ast.Break | ast.Raise):
+        return type(statement).__name__.lower()
+    return "exit" if isinstance(statement, ast.Expr) and dotted(statement.value) in _ENDS_THE_PROCESS else ""
+
+
+def _exits(block: list[ast.stmt], in_own_loop: bool = False) -> Iterator[ast.stmt]:
+    """The statements by which a block can be left early."""
+    for statement in block:
+        if _exit_word(statement) and not (in_own_loop and isinstance(statement, ast.Continue | ast.Break)):
+            yield statement
+        elif not isinstance(statement, Function | ast.ClassDef):
+            for inner in blocks_of(statement):
+                yield from _exits(inner, in_own_loop or isinstance(statement, Loop))
+
+
+def _may_leave(statement: ast.stmt) -> bool:
+    return any(_exits([statement]))
+
+
+def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: _Place) -> None:
+    """Gives the branch the one of its early exits that skips the most."""
+    following, loop = last_line(statement) + 1, place.loops[-1] if place.loops else (0, 0)
+    to_the_end = (place.loops[0][0] if place.loops else following, place.span[1])
+    skips = {"return": to_the_end, "exit": to_the_end, "break": loop, "continue": (following, loop[1])}
+    skips |= {"raise": (following, place.guarded_to)} if place.guarded_to else {}
+    exits = [(skips[word], word, each.lineno) for each in _exits(arms) if (word := _exit_word(each)) in skips]
+    if exits:
+        branch.beyond, branch.exit, branch.exit_line = max(exits, key=lambda each: each[0][1] - each[0][0])
+
+
+def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:
+    """The lines, from the start of these statements, that run as often as the first."""
+    lines: list[int] = []
+    for statement in block:
+        if backwards and (_may_leave(statement) or isinstance(statement, Loop)):
+            break
+        if isinstance(statement, ast.With | ast.Try):
+            lines += _run_together(statement.body)[: 1 if isinstance(statement, ast.Try) else None]
+        elif isinstance(statement, ast.If | ast.For) or any(isinstance(n, _CONDITIONAL) for n in own_nodes(statement)):
+            lines += [] if isinstance(statement, ast.While) else [statement.lineno]
+        elif not blocks_of(statement):
+            lines += range(statement.lineno, last_line(statement) + 1)
+        if _may_leave(statement) or isinstance(statement, Loop):  # 3.11 may begin to count in the middle of a loop
+            break
+    return lines

@@ -1,0 +1,169 @@
+"""Reads the job's source for what a stack does not say: the `with` blocks, loops and conditions around a line."""
+
+import ast
+import functools
+import os
+import stat
+import tokenize
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...deadline import each_within
+from ...libraries import is_users
+from ...model.base import Frame, Source
+from .excerpts import Excerpt
+from .lock_sites import LockSite
+from .syntax import RANK, Function, own_nodes
+
+LARGEST_FILE = 2_000_000
+MOST_LINES_KEPT = 5000
+DEADLINE_S = 3
+# Their waits are known by their stacks, and their files are slow to parse.
+_NOT_PARSED = ("-packages/torch/", "-packages/ray/", "-packages/jax/")
+
+
+@dataclass
+class Line:
+    """One line of source: what a report stores of it, and what the probe needs to find its objects."""
+
+    source: Source
+    site: dict[str, Any] = field(default_factory=dict)  # the same expressions as paths, for the probe to look up
+
+
+class SourceReader:
+    """Reads and remembers lines. `gaps` says, by file, why one could not be trusted or read."""
+
+    def __init__(self, job_started: float, text_of: Callable[[str], str | None] = lambda _: None) -> None:
+        """`text_of` gives the text of a file that is not to be read from this node's disks, such as a cell."""
+        self._job_started, self._text_of = job_started, text_of
+        self._lines: dict[tuple[str, int], Line | None] = {}
+        self.gaps: dict[str, str] = {}
+
+    def read(self, frames: Iterable[Frame]) -> dict[Frame, Line]:
+        """The line of each frame whose file can be read in time, and has not changed since the job started."""
+        frames = set(frames)
+        if len(self._lines) > MOST_LINES_KEPT:
+            self._lines.clear()
+        missing = defaultdict(set)
+        for frame in frames:
+            if (frame.file, frame.line) not in self._lines:
+                missing[frame.file].add(frame.line)
+        for file, numbers in missing.items():  # one at a time: a syntax tree is large
+            found = each_within(DEADLINE_S, lambda file: self._read_file(file, missing[file]), [file])
+            self._lines.update({(file, number): found.get(file, {}).get(number) for number in numbers})
+            if not found:
+                self.gaps[file] = f"Reading {file} took over {DEADLINE_S} s, so its file system may be stuck."
+                break
+        return {frame: line for frame in frames if (line := self._lines.get((frame.file, frame.line)))}
+
+    def _read_file(self, file: str, numbers: set[int]) -> dict[int, Line]:
+        if not (parsed := self.parse(file)):
+            return {}
+        tree, lines = parsed
+        return {number: _describe(tree, lines, number, file) for number in numbers if 0 < number <= len(lines)}
+
+    def parse(self, file: str) -> tuple[ast.Module, list[str]] | None:
+        """A file's syntax and lines. It has no deadline of its own."""
+        try:
+            if not (text := self._text_of(file) or self._from_disk(file)):
+                return None
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse("" if any(each in file for each in _NOT_PARSED) else text), text.split("\n")
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            return None
+
+    def _from_disk(self, file: str) -> str | None:
+        status = os.stat(file)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
+            return None
+        if status.st_mtime > self._job_started + 1:
+            self.gaps[file] = f"{file} was written after the job started, so its lines are not shown."
+            return None
+        with tokenize.open(file) as stream:
+            return stream.read()
+
+
+def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Line:
+    """What the file's syntax says about one of its lines."""
+    statements = list(_statements_around(tree, number))
+    scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
+    in_function, locks = statements[scope:], LockSite(tree, statements, number)
+    loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
+    excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
+    source = Source(
+        text=excerpt.line,
+        rank_condition=_rank_condition(tree, in_function, number),
+        loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
+        within=locks.within,
+        target=locks.target,
+        statement=excerpt.whole_statement(),
+        around=excerpt.lines_around() if is_users(file) else (),
+    )
+    return Line(source, locks.for_probe())
+
+
+def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
+    """The node and each statement in it that spans the line, outermost first."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):
+            yield from _statements_around(child, number)
+            return
+
+
+def _rank_condition(tree: ast.Module, statements: list[ast.AST], number: int) -> int | None:
+    """The line of the innermost test on the rank that decides whether this line runs."""
+    tests = _deciding_tests(statements, number)
+    if not tests:
+        return None
+    derived = _derived_from_rank(tree)
+    return next(
+        (test.lineno for test in tests if any(name in derived or RANK.search(name) for name in _names(test))), None
+    )
+
+
+def _deciding_tests(statements: list[ast.AST], number: int) -> list[ast.expr]:
+    """Each `if` around the line, early exit before it and decorator above it, and its conditional expressions."""
+    tests: list[ast.expr] = []
+    for node in reversed(statements):
+        if isinstance(node, ast.If) and number >= node.body[0].lineno:
+            tests.append(node.test)
+        branches = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.If))
+        tests += [
+            branch.test
+            for branch in branches
+            if (branch.end_lineno or 0) < number and isinstance(branch.body[-1], ast.Return | ast.Continue)
+        ]
+        if isinstance(node, Function):
+            tests += node.decorator_list
+    return tests + [node.test for node in own_nodes(statements[-1]) if isinstance(node, ast.IfExp)]
+
+
+@functools.lru_cache(maxsize=1)
+def _derived_from_rank(tree: ast.Module) -> set[str]:
+    """The names that the file sets to a comparison of the rank, as in `verbose = rank == 0`."""
+    return {
+        name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign) and _compares_rank(node.value)
+        for target in node.targets
+        for name in _names(target) - {"self"}
+    }
+
+
+def _compares_rank(value: ast.expr) -> bool:
+    return isinstance(value, ast.Compare | ast.BoolOp) and any(RANK.search(name) for name in _names(value))
+
+
+def _names(expression: ast.AST) -> set[str]:
+    """The variables, attributes and string keys in an expression."""
+    found = set()
+    for node in ast.walk(expression):
+        name = node.id if isinstance(node, ast.Name) else getattr(node, "attr", None) or getattr(node, "value", None)
+        if isinstance(name, str):
+            found.add(name)
+    return found

@@ -1,0 +1,57 @@
+"""The exceptions of a log as the rules need them: the real one for its wrapper, and which one the job died of."""
+
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from ...libraries import message_of, torch_data
+from ...libraries.base import Meaning
+from ...model.events import AnyEvent, TaskExit
+from ...model.processes import Error, Process
+
+
+def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
+    """With the exception that says why in place of one that only passes it on."""
+    inner = {}
+    for first, second in pairwise(errors):
+        if (first.kind, second.kind) == ("uncaught", "loader"):
+            inner[id(first)] = replace(second, stack=second.stack + first.stack, kind=first.kind, time=first.time)
+        elif (first.kind, second.kind) == ("handling", "uncaught") and _ran_out(first) and not _ran_out(second):
+            inner[id(second)] = replace(first, kind=second.kind)
+    errors = tuple(inner.get(id(error), error) for error in errors)
+    # A loader says only that its pin-memory thread has gone.
+    own = next((e for e in errors if e.kind == "thread" and torch_data.PIN_MEMORY.on(e.stack)), None)
+    rest = tuple(error for error in errors if torch_data.PIN_MEMORY_GONE not in error.message)
+    if own is None or len(rest) == len(errors):
+        return errors
+    return tuple(replace(error, kind="uncaught") if error is own else error for error in rest)
+
+
+def _ran_out(error: Error) -> bool:
+    return message_of(error, Meaning.EXHAUSTED) is not None and not message_of(error, Meaning.WORKER_GONE)
+
+
+def with_last_words_fatal(processes: list[Process], events: tuple[AnyEvent, ...], since: float) -> list[Process]:
+    """With a printed exception made fatal, if no step follows it and the log or the job ends there.
+
+    Many programs catch one, print it and exit. Where a fatal exception, a dump or a time-out shows what
+    became of the job, nothing is changed.
+    """
+    if any(map(_shows_its_fate, processes)):
+        return processes
+    exits = [process.exit for process in processes if process.exit and not process.multiprocessing]
+    codes = {each.code for each in exits} | {event.code for event in events if isinstance(event, TaskExit)}
+    changed = []
+    for process in processes:
+        last = next((each for each in reversed(process.errors) if each.kind == "logged" and each.time > since), None)
+        if last and (1 in codes or (last.at_the_end and codes <= {None})):
+            errors = tuple(replace(each, kind="uncaught") if each is last else each for each in process.errors)
+            changed.append(replace(process, errors=errors))
+        else:
+            changed.append(process)
+    return changed
+
+
+def _shows_its_fate(process: Process) -> bool:
+    waits = any(operation.timed_out for each in process.memberships for operation in each.pending)
+    return waits or bool(process.threads) or any(error.kind == "uncaught" for error in process.errors)

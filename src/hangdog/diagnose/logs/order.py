@@ -1,0 +1,111 @@
+"""What a log's job got over: the errors, waits and ends that steps, or its own word that it is done, came after."""
+
+from msgspec.structs import replace
+
+from ...model.events import (
+    AnyEvent,
+    Cancelled,
+    Complaint,
+    KernelStall,
+    Milestone,
+    NcclCall,
+    NcclInit,
+    NcclTrouble,
+    OomKill,
+    Prompt,
+    Step,
+    StoreTimeout,
+    TaskExit,
+)
+from ...model.evidence import Evidence, Snapshot
+from ...model.processes import Error, Exit, Process
+
+NEVER = float("-inf")
+RECENT_STEPS = 3  # an error that this many step lines follow did not stop the job
+BUFFERED_LINES = 400  # that a process may have held back, and printed only after its traceback
+STALE_S = 24 * 3600  # what the kernel logged this long before its last line is of another job
+
+
+class Order:
+    """Up to which line the job is known to have gone on."""
+
+    def __init__(self, evidence: Evidence, now: Snapshot) -> None:
+        steps = [event for event in evidence.events if isinstance(event, Step)]
+        times = list({(step.unit, step.count): step.time for step in reversed(steps)}.values())[::-1]
+        self.stale_s = STALE_S + (evidence.quiet_s or 0)
+        self.last_step = max((step.time for step in steps), default=NEVER)
+        self.recent = min(times[-RECENT_STEPS:]) if len(times) >= RECENT_STEPS else NEVER
+        # A bar that is full is drawn again when it is closed, which may be after the job's last word.
+        moved = max((step.time for step in steps if not (step.unit == "bar" and step.final)), default=NEVER)
+        said = max((time for time in _said_done(evidence, steps) if time >= moved), default=NEVER)
+        self.finished = max(said, self.last_step + 0.25) if moved < said < self.last_step else said
+        self.connected = _connected(evidence)
+        self.restart = _last_exit_before(now, min(times[-2:], default=NEVER))
+        self.restarted = self.restart > NEVER
+        if self.restarted or self.finished == self.last_step:
+            self.restart = max(self.restart, self.recent)
+
+    def got_over(self, event: AnyEvent) -> bool:
+        if isinstance(event, OomKill | KernelStall) and (event.age_s or 0) > self.stale_s:
+            return True
+        return event.time < self._outdated_before(event)
+
+    def _outdated_before(self, event: AnyEvent) -> float:
+        went_on = max(self.last_step, self.finished)
+        match event:
+            case StoreTimeout() | NcclTrouble(kind="retry"):
+                return max(went_on, self.connected)
+            case Complaint(grave=False) if self.finished > NEVER:
+                return float("inf")
+            case NcclTrouble() | Prompt() | Complaint() | NcclInit(state="started"):
+                return went_on
+            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit(tasks=()):
+                return self.recent
+            case TaskExit() | Cancelled():
+                return self.restart + 0.25
+        return NEVER
+
+    def without_old_news(self, process: Process) -> Process:
+        interrupted = any(thread.signalled for thread in process.threads)
+        stale = process.seen <= self.restart if interrupted else process.seen < max(self.last_step, self.finished)
+        return replace(
+            process,
+            errors=tuple(filter(self._still_matters, process.errors)),
+            exit=self._exit_that_matters(process),
+            threads=() if stale else process.threads,
+            memberships=tuple(
+                replace(each, pending=tuple(map(replace, each.pending)))
+                for each in process.memberships
+                if not any(op.timed_out and op.time <= self.restart for op in each.pending)
+            ),
+        )
+
+    def _still_matters(self, error: Error) -> bool:
+        if error.kind == "uncaught":
+            return error.time > max(self.restart, self.recent - BUFFERED_LINES)
+        # A thread or a worker can be dead for some steps before it is missed.
+        return error.time > max(self.finished, self.restart if error.kind in ("thread", "feeder") else self.recent)
+
+    def _exit_that_matters(self, process: Process) -> Exit | None:
+        ending = process.exit
+        if not ending or ending.time <= self.restart:
+            return None
+        untidy = process.multiprocessing and ending.time > self.finished > NEVER  # as workers often are at exit
+        return None if untidy else ending
+
+
+def _said_done(evidence: Evidence, steps: list[Step]) -> list[float]:
+    """When the job said so, or printed its last step."""
+    done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
+    return done + [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
+
+
+def _connected(evidence: Evidence) -> float:
+    done = (each for each in evidence.events if isinstance(each, NcclInit) and each.state == "complete")
+    return max((each.time for each in done), default=NEVER)
+
+
+def _last_exit_before(now: Snapshot, steps: float) -> float:
+    """Steps after a traceback may be a buffer that was flushed at exit. After a launcher's word, they are a restart."""
+    exits = (process.exit.time for process in now.processes if process.exit and not process.multiprocessing)
+    return max((time for time in exits if time < steps), default=NEVER)

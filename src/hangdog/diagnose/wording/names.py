@@ -1,0 +1,126 @@
+"""How threads, processes, lines and failures are named in a report."""
+
+import re
+import signal
+from collections.abc import Iterable
+from itertools import accumulate
+
+from ...libraries import is_users, users
+from ...libraries.torch_data import is_loader_worker
+from ...model.base import Frame, Stack
+from ...model.nodes import host_of
+from ...model.processes import Exit, Process
+from ...model.ranks import name_ranks
+from ...model.report import Location, ProcessRef
+from ...model.tasks import Runner
+from ...model.threads import PastThread
+from ..job import Actor, JobIndex
+from ..proof.graph import Wait
+
+MOST_LOCATIONS = 6
+
+_STRING = re.compile(r"""(["']).*?\1""")
+
+
+def process_name(job: JobIndex, process: Process) -> str:
+    if process.rank is not None:
+        return f"rank {process.rank}"
+    if process.runner:
+        return _runner_name(job, process, process.runner)
+    rank = job.rank_of(process)
+    if rank is None and len(job.roots) == 1 and job.roots[0].process is process:
+        return "the main process"
+    role = "loader worker" if is_loader_worker(process) else "process"
+    label = f"{role} {process.pid}" if process.pid > 0 else f"a {role}"
+    return label if rank is None else f"{label} of rank {rank}"
+
+
+def _runner_name(job: JobIndex, process: Process, runner: Runner) -> str:
+    """`the driver`, `actor Learner` or `task load`, with its pid if it has a namesake, and its node if need be."""
+    if runner.driver:
+        return "the driver" if len(job.drivers) == 1 else f"driver {process.pid}"
+    title = _title(runner)
+    namesakes = sum(_title(each.runner) == title for each in job.runners if each.runner)
+    elsewhere = any(each.node != process.node for each in job.runners)
+    return title + (f" (pid {process.pid})" if namesakes > 1 else "") + (f" on {host_of(process.node)}" * elsewhere)
+
+
+def _title(runner: Runner) -> str:
+    if runner.actor:
+        return f'actor {runner.kind} "{runner.name}"' if runner.name else f"actor {runner.kind}"
+    return f"task {runner.tasks[0].name}" if runner.tasks else "an idle worker"
+
+
+def ranks_name(processes: Iterable[Process]) -> str:
+    return name_ranks(rank for process in processes for rank in process.ranks)
+
+
+def thread_name(job: JobIndex, actor: Actor) -> str:
+    owner = process_name(job, actor.process)
+    if actor.is_main:
+        return owner
+    name = f'thread "{actor.thread.name}"' if actor.thread.name else f"thread {actor.thread.tid}"
+    return name if owner == "the main process" else f"{name} in {owner}"
+
+
+def past_name(thread: PastThread | str) -> str:
+    name = thread if isinstance(thread, str) else thread.name
+    return f'thread "{name}"' if name else "a thread"
+
+
+def doing(wait: Wait) -> str:
+    """`is sleeping`, or `waits for a lock`."""
+    return f"is {wait.what}" if wait.kind in ("sleep", "unknown", "running", "stopped") else f"waits for {wait.what}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
+
+
+def ending_text(ending: Exit) -> str:
+    if ending.code is None:
+        return "disappeared without an orderly exit"
+    if ending.code >= 0:
+        return "finished" if ending.code == 0 else f"exited with status {ending.code}"
+    known = -ending.code in set(signal.Signals)
+    return f"was killed by {signal.Signals(-ending.code).name if known else f'signal {-ending.code}'}"
+
+
+def short(frame: Frame) -> str:
+    return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+
+
+def at(stack: Stack) -> str:
+    """` at train.py:12`, or nothing."""
+    own = users(stack)
+    return f" at {short(own[0])}" if own else ""
+
+
+def location(job: JobIndex, frame: Frame, note: str = "") -> Location:
+    source = job.source(frame)
+    return Location(frame.file, frame.line, frame.function, source.statement or _as_a_part(source.text), note)
+
+
+def _as_a_part(line: str) -> str:
+    """A line whose statement is not known, as in a traceback, with dots where it plainly goes on."""
+    depths = list(accumulate((char in "([{") - (char in ")]}") for char in _STRING.sub("", line))) or [0]
+    lowest = min(0, *depths)
+    return "... " * (lowest < 0 or line.startswith(".")) + line + " ..." * (depths[-1] > lowest)
+
+
+def place(job: JobIndex, stack: Stack, note: str = "", depth: int = 1) -> list[Location]:
+    """The innermost of the user's lines on a stack, and then their callers."""
+    return [location(job, frame, note if not index else "") for index, frame in enumerate(users(stack)[:depth])]
+
+
+def distinct(locations: Iterable[Location]) -> list[Location]:
+    kept: dict[tuple[str, int], Location] = {}
+    for each in locations:
+        kept.setdefault((each.file, each.line), each)
+    own = [each for each in kept.values() if is_users(each.file)]
+    return (own or list(kept.values()))[:MOST_LOCATIONS]
+
+
+def reference(job: JobIndex, process: Process) -> ProcessRef:
+    host, pid = host_of(process.node), process.pid if process.pid > 0 else None
+    return ProcessRef(host, pid, job.rank_of(process), "" if host == process.node else process.node)

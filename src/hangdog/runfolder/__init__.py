@@ -1,0 +1,1 @@
+"""Creates and reads run folders, which hold a job's incidents and status."""

@@ -1,0 +1,1 @@
+"""Notices that the job has gone quiet, and examines it."""

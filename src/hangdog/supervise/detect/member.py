@@ -1,0 +1,120 @@
+"""This node's part in an examination, whichever node leads it: it looks, answers, tries remedies and takes note."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...cluster.coordinator import Coordinator
+from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rescue, Rest
+from ...cluster.pooling import FULL_DETAIL_NODES, share
+from ...deadline import Cancelled
+from ...diagnose import diagnose
+from ...diagnose.trim_evidence import essentials
+from ...model.evidence import Evidence, joined
+from ...model.report import Action
+from ..lifecycle import Lifecycle, State
+from ..node import LocalNode
+from ..output.messenger import Messenger
+from ..recover.restarts import Restarts
+from .tracker import TICK_S, StallTracker
+
+
+def living(evidence: Evidence) -> int:
+    return sum(not process.exit for process in evidence.snapshots[-1].processes)
+
+
+@dataclass
+class Member:
+    life: Lifecycle
+    node: LocalNode
+    tracker: StallTracker
+    cluster: Coordinator
+    restarts: Restarts
+    messenger: Messenger
+    rescue_file: Path
+    _seen: Evidence | None = None  # in the examination that is under way
+
+    def poll(self) -> int:
+        """A count that changes when a trainer on this node makes progress."""
+        self.tracker.note(self.life.ask(self.node.poll))
+        return self.tracker.pulse.progress
+
+    def look(self, request: Look) -> Evidence:
+        """One look at this node."""
+        tracker, identity, last = self.tracker, self.cluster.identity, self.tracker.last_seen
+        if request.recall and last:
+            return last
+        began = self.life.now()
+        own, collective_s = self.life.ask(self.node.look, request.thorough, request.stalled)
+        if collective_s is not None and collective_s < tracker.own_quiet_s - TICK_S and not tracker.has_timed_out:
+            tracker.moved(self.life.now() - collective_s)
+        own.snapshots[-1].launches = {identity.node: identity.plan} if identity.size > 1 else {}
+        if self.life.is_watching and not request.crashed:
+            tracker.saw(own, began)
+        elif self.life.state is State.LAST_LOOK and last and not request.thorough and living(own) < living(last):
+            own = last  # the scheduler is signalling the job's processes itself, so the look before has to do
+        own = replace(own, quiet_s=tracker.own_quiet_s, overdue=tracker.due().overdue)
+        self._seen = joined(self._seen, own) if request.thorough and self._seen else own
+        return own
+
+    def answer(self, request: Look, own: Evidence | None) -> Answer:
+        tracker, size = self.tracker, self.cluster.identity.size
+        answer = Answer(attempt=self.restarts.attempt, rescued=self.restarts.rescued, timed_out=tracker.has_timed_out)
+        if own and size > 1:
+            own, digest = self.life.compute(essentials, own) if size > FULL_DETAIL_NODES else (own, None)
+            answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed, digest)
+        answer.progress = self.poll()
+        answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved
+        return answer
+
+    def heal(self) -> list[Action]:
+        return self.life.ask(self.node.heal, self._seen) if self._seen else []
+
+    def rescue(self) -> list[Action]:
+        return [self.life.ask(self.node.rescue, self._seen, self.rescue_file)] if self._seen else []
+
+    def follow(self) -> None:
+        """Does what the node that leads has asked for."""
+        for heard in self.cluster.news():
+            if isinstance(heard.entry, Rest | End):
+                self._take_note(heard.entry)
+                continue
+            if self.life.is_watching:  # an answer that is half made is finished, or this node would seem silent
+                self.life.enter(State.RESPONDING)
+            with contextlib.suppress(Cancelled):
+                if answer := self._answer_to(heard.entry):
+                    self.cluster.answer(heard, answer)
+
+    def _answer_to(self, entry: AnyEntry) -> Answer | None:
+        if isinstance(entry, Heal):
+            return Answer(actions=self.heal())
+        if isinstance(entry, Rescue) and entry.node == self.cluster.identity.node:
+            return Answer(actions=self.rescue())
+        if not isinstance(entry, Look):
+            return None
+        self.poll()
+        if self.tracker.is_moving and not entry.crashed and self.life.state is not State.POST_MORTEM:
+            return self.answer(entry, None)
+        own = self.look(entry)
+        if not entry.thorough:
+            self.tracker.note_waits(self.life.compute(diagnose, own, False))
+        return self.answer(entry, own)
+
+    def _take_note(self, entry: Rest | End) -> None:
+        tracker, restarts = self.tracker, self.restarts
+        if isinstance(entry, End):
+            restarts.attempt, restarts.last, restarts.rescued = entry.attempt, entry.failure, entry.rescued
+        else:
+            tracker.quiet.looked(self.life.now(), entry.took_s)
+            if entry.healing:
+                tracker.start_afresh()
+            else:
+                tracker.heard(entry.quiet_s, entry.limit_s)
+                tracker.tell(entry.told)
+                tracker.note_work(entry.worked_s)
+        if entry.headline:
+            self.messenger.headline = entry.headline
+            if not self.cluster.identity.shares_log:
+                self.messenger.say(f"{entry.headline} (the report is in the output of {entry.by})")

@@ -1,0 +1,1 @@
+"""Writes the supervisor's messages, status file and log, without ever holding it up."""

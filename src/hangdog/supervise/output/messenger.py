@@ -1,0 +1,112 @@
+"""Tells the user: on standard error and through --notify. A full pipe or a dead server holds up nobody."""
+
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...model.report import Report
+from ...model.units import duration
+from ...report import terminal, words
+
+if TYPE_CHECKING:
+    from ...report.notify import Event, Notifier
+
+MOST_WAITING = 100
+LAST_WORDS_S, LAST_NOTICE_S = 3.0, 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Outbox:
+    """Does things in order, on a thread of its own. What fails, or does not fit while one is stuck, is dropped."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.Queue[Callable[[], None]] = queue.Queue(MOST_WAITING)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def put(self, action: Callable[[], None]) -> None:
+        with contextlib.suppress(queue.Full):
+            self._waiting.put_nowait(action)
+
+    def drain(self, seconds: float) -> None:
+        self.put((done := threading.Event()).set)
+        done.wait(seconds)
+
+    def _work(self) -> None:
+        while True:
+            with contextlib.suppress(Exception):
+                self._waiting.get()()
+
+
+class Messenger:
+    def __init__(self, url: str | None, job_name: str) -> None:
+        self.headline = ""  # of the latest verdict
+        self._job_name = job_name
+        self._last_shown: tuple[Report, str] | None = None  # with the path of its page
+        self._notifier: Notifier | None = None
+        if url:
+            from ...report import notify
+
+            self._notifier = notify.Notifier(url, self.say)
+        self._said: set[str] = set()
+        self._outbox = Outbox()
+        # Not sys.stderr itself: Python aborts at exit if a daemon thread is blocked inside its buffer.
+        self._stream = sys.stderr and os.fdopen(2, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False)
+
+    def say(self, text: str) -> None:
+        if stream := self._stream:
+            self._outbox.put(lambda: terminal.print_line(text, stream))
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said and len(self._said) < MOST_WAITING:
+            self._said.add(text)
+            self.say(text)
+
+    def note_headline(self, report: Report) -> str:
+        self.headline = f"{words.title(report)}: {words.summary(report)}"
+        return self.headline
+
+    def show(self, report: Report, incident: Path | None) -> None:
+        page = str(incident / "report.html") if incident else ""
+        self._last_shown = report, page
+        if stream := self._stream:
+            self._outbox.put(lambda: terminal.print_report(report, stream, page))
+
+    def announce(self, report: Report, incident: Path | None, shown: bool) -> None:
+        """`shown`: the report has been printed already, without its actions."""
+        if not shown:
+            self.show(report, incident)
+        for action in report.actions if shown else ():
+            self.say(f"{words.outcome(action)}: {action.text}")
+        if report.faulty_nodes:
+            self.say(f"faulty nodes: --exclude={','.join(report.faulty_nodes)}")
+        if any(action.kind == "give-up" for action in report.actions):
+            self.notify("given-up", report)
+        elif report.verdict == "hung" or report.verdict == "stalled" or report.verdict == "crashed":
+            self.notify(report.verdict, report)
+
+    def say_recovered(self, report: Report, quiet_s: float) -> None:
+        log.info("the job is moving again, after %s", duration(quiet_s))
+        self.say(f"the job is moving again, after {duration(quiet_s)}")
+        self.notify("recovered", report)
+
+    def say_why_ended(self) -> None:
+        """A launcher's traceback, printed as it is ended, can push the report off the screen."""
+        if self._last_shown and (stream := self._stream):
+            report, page = self._last_shown
+            self._outbox.put(lambda: terminal.print_reminder(report, stream, page))
+
+    def notify(self, event: "Event", report: Report) -> None:
+        if self._notifier:
+            self._notifier.send(event, report, self._job_name)
+
+    def close(self) -> None:
+        if self._notifier:
+            self._notifier.close(LAST_NOTICE_S)
+        self._outbox.drain(LAST_WORDS_S)

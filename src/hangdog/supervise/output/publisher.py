@@ -1,0 +1,89 @@
+"""Writes this supervisor's status file and its metrics, from a thread of its own: the file system may be what hangs."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from ...cluster.files import write_atomically
+from ...cluster.identity import NodeIdentity
+from ...cluster.statuses import status_file, this_machine
+from ...model.grades import Grade
+from ...model.report import SCHEMA
+from ...model.status import RankStatus, State, Status
+from ...runfolder.folder import RunFolder
+
+INTERVAL_S = 30.0
+LAST_WRITE_S = 2.0
+MOST_WARNINGS = 20
+MOST_OUTAGES = 100
+
+
+class Publisher:
+    def __init__(self, folder: RunFolder, identity: NodeIdentity, metrics: Path | None) -> None:
+        self.status = Status(SCHEMA, identity.node, os.getpid(), time.time(), INTERVAL_S, "starting")
+        self.status.launch, self.status.nodes, self.status.machine = identity.launch, identity.size, this_machine()
+        self._file = status_file(folder.path, identity)
+        self._job_name = folder.path.resolve().name
+        self._metrics = metrics
+        self._changed = threading.Event()
+        self._closing = False
+        self._progressed = time.time()
+        self._grade = Grade.NONE
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._thread.start()
+
+    def update(
+        self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None, grade: Grade = Grade.NONE
+    ) -> None:
+        """A new state is written at once, and the rest with the next regular write."""
+        state = "hung" if grade is Grade.HUNG else "stalled" if grade else state
+        before, self._grade = (self.status.state, self._grade), grade
+        self.status.likely_hung = grade in (Grade.LIKELY, Grade.LIKELY_OVERDUE)
+        self.status.has_way_out = grade is Grade.WAY_OUT
+        self._note_outage(state, quiet_s)
+        self.status.state, self.status.quiet_s = state, quiet_s
+        if ranks:
+            self.status.ranks = ranks
+        if (state, grade) != before:
+            self._changed.set()
+
+    def _note_outage(self, state: State, quiet_s: float) -> None:
+        """One that is still open lasts until the status was written."""
+        outages, now = self.status.outages, time.time()
+        is_open = bool(outages) and outages[-1][1] is None
+        if state in ("stalled", "hung", "restarting") and not is_open:
+            began = self._progressed if state == "restarting" else now - quiet_s
+            self.status.outages = [*outages, (began, None)][-MOST_OUTAGES:]
+        elif state == "running":
+            self._progressed = now - quiet_s
+            if is_open:
+                self.status.outages = [*outages[:-1], (outages[-1][0], self._progressed)]
+
+    def warn(self, text: str) -> None:
+        self.status.warnings = [*self.status.warnings, text][-MOST_WARNINGS:]
+        self._changed.set()
+
+    def close(self, state: State, exit_status: int | None) -> None:
+        self.status.state, self.status.exit_status, self._closing = state, exit_status, True
+        self.status.likely_hung = self.status.has_way_out = False
+        self._changed.set()
+        self._thread.join(LAST_WRITE_S)
+
+    def _keep_writing(self) -> None:
+        while True:
+            self._changed.clear()
+            last, self.status.time = self._closing, time.time()
+            with contextlib.suppress(OSError):
+                write_atomically(self._file, msgspec.json.encode(self.status))
+            if self._metrics:
+                from ...report import metrics
+
+                with contextlib.suppress(OSError):  # readable by the exporter, which is another user
+                    write_atomically(self._metrics, metrics.render(self.status, self._job_name).encode(), 0o644)
+            if last:
+                return
+            self._changed.wait(INTERVAL_S)

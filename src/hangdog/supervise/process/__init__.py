@@ -1,0 +1,1 @@
+"""Starts, signals and ends the job's processes, and clears up after them."""

@@ -1,0 +1,63 @@
+"""The little that is said to Slurm and to Kubernetes."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+from ...deadline import within
+from ...report.text import printable
+
+REQUEUE_S, MARK_S = 30.0, 10.0
+TERMINATION_LOG = Path("/dev/termination-log")
+LONGEST_MESSAGE = 1024  # the kubelet keeps the last 4 KiB, and the job may have written there too
+
+
+class Requeues:
+    """Requeues of this Slurm job.
+
+    Slurm's count includes pre-emptions and failed nodes. So each run of the job leaves a mark, which a requeue of
+    ours takes away: an earlier run that still has one does not count. If the marks are lost, every run counts.
+    """
+
+    def __init__(self, run_folder: Path, wanted: bool, asked_to_stop: Callable[[], object]) -> None:
+        variable = os.environ.get
+        count = variable("SLURM_RESTART_COUNT", "")
+        self.used = number = int(count) if count.isdecimal() else 0
+        # One task of an array has the array's own id, and that id alone would requeue all of them.
+        task = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
+        self._job = "_".join(map(str, task)) if all(task) else variable("SLURM_JOB_ID", "")
+        self._mark, self._asked_to_stop = (
+            run_folder / "requeues" / f"{quote(self._job, safe='')}.{number}",
+            asked_to_stop,
+        )
+        if wanted:
+            with contextlib.suppress(OSError):
+                self.used -= within(MARK_S, self._leave_mark, number)
+
+    def _leave_mark(self, number: int) -> int:
+        """How many earlier runs still have theirs."""
+        self._mark.parent.mkdir(0o700, exist_ok=True)
+        self._mark.touch(0o600)
+        return sum(self._mark.with_suffix(f".{each}").exists() for each in range(number))
+
+    def request(self) -> str | None:
+        """What went wrong, if anything did. Only for the main thread: it would reap scontrol from under another."""
+        if self._asked_to_stop():
+            return "it has been asked to stop"
+        with contextlib.suppress(OSError):
+            within(MARK_S, self._mark.unlink)
+        command = ["scontrol", "requeue", self._job]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=REQUEUE_S)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        return (done.stderr.decode(errors="replace").strip() or "scontrol failed") if done.returncode else None
+
+
+def leave_termination_message(text: str) -> None:
+    """The file exists only where a kubelet has put it."""
+    with contextlib.suppress(OSError), open(os.open(TERMINATION_LOG, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        file.write(f"hangdog: {printable(text)}".encode()[:LONGEST_MESSAGE].decode(errors="ignore").encode() + b"\n")

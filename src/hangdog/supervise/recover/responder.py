@@ -1,0 +1,172 @@
+"""What happens once there is a verdict: store the evidence, tell the user, try the remedies, decide on the end."""
+
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...cluster.messages import End, Heal, Rescue
+from ...deadline import Cancelled
+from ...model.evidence import Evidence
+from ...model.grades import Grade, grade_of
+from ...model.ranks import name_ranks
+from ...model.report import Action, Report
+from ...model.units import duration
+from ...report import words
+from ...runfolder.folder import RunFolder
+from ..detect.member import Member
+from ..detect.tracker import Due
+from ..options import Options
+from ..process.scheduler import Requeues
+from . import remedies
+from .save_policy import Keeper
+
+RESCUE_S = 1800.0
+
+log = logging.getLogger(__name__)
+
+
+class Responder:
+    def __init__(self, options: Options, member: Member, folder: RunFolder, requeues: Requeues) -> None:
+        self._options, self._member, self._folder, self._requeues = options, member, folder, requeues
+        self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
+        self._messenger, self._restarts = member.messenger, member.restarts
+        self.keeper = Keeper(options, member)
+        self._shown = False  # the report at hand
+
+    def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
+        """The decision to end this attempt, if that is what the verdict calls for."""
+        incident, grade = self._store(report, evidence), grade_of(report, due.overdue)
+        stuck, crashed = grade >= Grade.LIKELY_OVERDUE, report.verdict == "crashed"
+        ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
+        # Nodes that cannot agree still give up together, each by its own clock.
+        obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
+        goes_on = not crashed and self._try_remedies(report, evidence, incident, due)
+        if (earlier := self._tracker.told.rescue or (crashed and self.keeper.last)) and earlier not in report.actions:
+            report.actions.append(earlier)
+        if obstacle and not goes_on:
+            report.actions.append(Action(self._options.on_hang, False, obstacle))
+        end = self._decide(report, stuck) if ends and not (goes_on or obstacle) else None
+        self._announce(report, evidence, incident)
+        if grade is Grade.LIKELY and self._options.acts and not report.actions:
+            self._messenger.say(f"nothing is done about it unless the quiet lasts {duration(self._tracker.limit_s)}")
+        return self._carry_out(end)
+
+    def respond_to_status(self, status: int, report: Report) -> End | None:
+        """For a job that has failed, where nothing says why."""
+        if self._options.on_hang != "restart":
+            return None
+        self._messenger.headline = f"the job ended with status {status}"
+        end = self._decide(report, stuck=False)
+        self._messenger.say("; ".join([self._messenger.headline, *(action.text for action in report.actions)]))
+        if any(action.kind == "give-up" for action in report.actions):
+            self._messenger.notify("given-up", report)
+        return self._carry_out(end)
+
+    def record(self, report: Report, evidence: Evidence) -> None:
+        """Writes an incident that calls for no action of ours."""
+        self._announce(report, evidence, self._store(report, evidence))
+
+    def _try_remedies(self, report: Report, evidence: Evidence, incident: Path | None, due: Due) -> bool:
+        """Whether the job is to be left to go on: it is being healed, or it has moved meanwhile."""
+        tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
+        grade = grade_of(report, due.overdue)
+        all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort
+        heals = grade is Grade.STALLED or (due.given_up if grade is Grade.WAY_OUT else all_are_due)
+        tracker.told = replace(tracker.told, remedied=tracker.told.remedied or all_are_due)
+        try:
+            if self._options.heal and heals:
+                report.actions += self._member.heal()
+                report.actions += self._cluster.order(Heal(), self._cluster.others, self._cluster.answer_s)
+                if any(action.done for action in report.actions):
+                    return True
+            if self._options.rescue and all_are_due and not tracker.told.rescue:
+                self._messenger.show(report, incident)  # a large state takes a while to write
+                self._shown, kind = True, "rescue"
+                report.actions.append(action := self._rescue(evidence))
+                # Kept with the quiet: if the job goes on after all, a later restart must not go back to this state.
+                tracker.told = replace(tracker.told, rescue=action if action.done else None)
+                return self._member.poll() != progress
+        except Cancelled:
+            report.actions.append(Action(kind, False, "called off, since the job has ended or was told to"))
+        return False
+
+    def _rescue(self, evidence: Evidence) -> Action:
+        """Without a session, one node at a time, so that there is one state."""
+        if self.keeper.has_session:
+            return self.keeper.save_hung()
+        action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
+        supervised = {me, *self._cluster.others}  # a Ray worker's node has only an outpost
+        for node in [each for each in remedies.best_nodes(evidence) if each in supervised] or [me]:
+            answers = self._member.rescue() if node == me else self._cluster.order(Rescue(node), [node], RESCUE_S)
+            action = answers[0] if answers else action
+            if action.done or not answers:  # a node that is silent may yet write the file
+                break
+        return action
+
+    def _note_what_is_saved(self) -> bool:
+        """Whether this attempt has saved any state, on any node."""
+        rescue, last, answers = self._tracker.told.rescue, self.keeper.last, self._cluster.answers.values()
+        self._restarts.rescued |= bool(rescue and not self.keeper.has_session) or any(each.rescued for each in answers)
+        return bool(rescue or (last and last.done)) or any(each.saved for each in answers)
+
+    def _decide(self, report: Report, stuck: bool) -> End:
+        options, actions, restarts = self._options, report.actions, self._restarts
+        saved = self._note_what_is_saved()
+        requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
+        may_requeue = requeues and self._requeues.used < options.max_restarts
+        end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
+        obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")
+        if options.on_hang == "restart" and not obstacle:
+            actions.append(restarts.plan(report, saved))
+            end.restart = actions[-1].kind == "restart" and actions[-1].done
+            end.requeue &= end.restart
+        else:
+            if options.on_hang == "restart":
+                actions.append(Action("restart", False, f"no node is restarted: {obstacle}"))
+            if report.verdict != "crashed":
+                actions.append(Action("kill", True, "ending every process of the job"))
+            if requeues:
+                text = "asking Slurm to requeue the job" if may_requeue else "all requeues are used up"
+                actions.append(Action("requeue", may_requeue, text))
+        return replace(end, attempt=restarts.attempt, failure=restarts.last, rescued=restarts.rescued)
+
+    def _carry_out(self, end: End | None) -> End | None:
+        if end:
+            log.info("decided to %s the job", "restart" if end.restart else "end")
+        if end and not end.restart:
+            self.requeue(end)  # before the others hear: with --kill-on-bad-exit, the first that exits ends us all
+        return end
+
+    def requeue(self, end: End) -> None:
+        if end.requeue and (failure := self._requeues.request()):
+            self._messenger.say(f"could not requeue the job: {failure}")
+
+    def _store(self, report: Report, evidence: Evidence) -> Path | None:
+        self._shown = False
+        try:
+            incident = self._life.finish(self._folder.open_incident, evidence)
+        except Exception as error:  # whatever it is, the user must still be told
+            self._complain(f"could not store the incident in {self._folder.path}", error)
+            return None
+        log.info("incident %s: %s %s", incident.name, words.title(report), words.timing(report))
+        return incident
+
+    def _announce(self, report: Report, evidence: Evidence, incident: Path | None) -> None:
+        for action in report.actions:
+            log.info("%s: %s", words.outcome(action), action.text)
+        if evidence.healed and report.actions[0].done:
+            ranks, where = report.findings[0].ranks, f" ({incident})" if incident else ""
+            self._messenger.say(f"healed{f' {name_ranks(ranks)}' if ranks else ''}: {report.actions[0].text}{where}")
+            self._messenger.notify("recovered", report)
+        else:
+            self._messenger.announce(report, incident, self._shown)
+        try:
+            if incident:
+                self._life.finish(self._folder.close_incident, incident, report, evidence)
+        except Exception as error:  # whatever it is, the job must still be ended or restarted
+            self._complain(f"could not finish {incident}", error)
+
+    def _complain(self, text: str, error: Exception) -> None:
+        log.warning(text, exc_info=error)
+        self._messenger.say(f"{text}: {getattr(error, 'strerror', None) or repr(error)}")
