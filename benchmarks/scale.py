@@ -42,7 +42,7 @@ def write_answers(folder, job):
 
 
 def judge(folder, nodes):
-    unpacker, decode = packing.Unpacker(), msgspec.json.Decoder(Answer).decode
+    unpacker, decode = packing.EvidenceUnpacker(), msgspec.json.Decoder(Answer).decode
     reading_s, pool = 0.0, None
 
     def read(name):

@@ -18,11 +18,11 @@ MOST_ABANDONED = 3  # of one call: any more fail at once, and other calls are no
 _abandoned: dict[threading.Thread, Hashable] = {}
 
 
-class Cancelled(BaseException):
+class CallAbandoned(BaseException):
     """Ends a call that nobody waits for any more. Code that carries on after any `Exception` lets it through."""
 
 
-class Call(threading.Thread, Generic[T]):
+class BackgroundCall(threading.Thread, Generic[T]):
     """One call, which starts at once on a thread of its own."""
 
     def __init__(self, function: Callable[..., T], *args: Any, on_done: Callable[[], None] = lambda: None) -> None:
@@ -35,7 +35,7 @@ class Call(threading.Thread, Generic[T]):
     def run(self) -> None:
         try:
             self._value = self._function(*self._arguments)
-        except (Exception, Cancelled) as error:
+        except (Exception, CallAbandoned) as error:
             self._error = error
         self.done = True
         self._on_done()
@@ -52,19 +52,19 @@ class Call(threading.Thread, Generic[T]):
 
 
 def is_cancelled() -> bool:
-    """Whether the `Call` that runs on this thread has been called off."""
+    """Whether the `BackgroundCall` that runs on this thread has been called off."""
     return getattr(threading.current_thread(), "cancelled", False)
 
 
 def stop_if_cancelled() -> None:
     if is_cancelled():
-        raise Cancelled
+        raise CallAbandoned
 
 
 def each_within(seconds: float, function: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
     """Its result for each key, all called at once. Calls that outlast the deadline are left behind, with no entry."""
     stuck, name = _still_stuck(), _name(function)
-    calls = {key: Call(function, key) for key in keys if stuck[name, key] < MOST_ABANDONED}
+    calls = {key: BackgroundCall(function, key) for key in keys if stuck[name, key] < MOST_ABANDONED}
     deadline = time.monotonic() + seconds
     for call in calls.values():
         call.join(max(0.0, deadline - time.monotonic()))
@@ -83,12 +83,12 @@ class Guard:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._stuck: Call[Any] | None = None
+        self._stuck: BackgroundCall[Any] | None = None
 
     def __call__(self, function: Callable[..., T], *args: Any) -> T:
         if self._stuck and not self._stuck.done:
             raise TimeoutError(f"no answer within {self.seconds:g} s")
-        call = Call(function, *args)
+        call = BackgroundCall(function, *args)
         try:
             return call.result(self.seconds)
         finally:

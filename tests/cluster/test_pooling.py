@@ -14,7 +14,7 @@ from hangdog.diagnose.trim_evidence import essentials
 from hangdog.model.base import Frame, UsageError
 from hangdog.model.collectives import Group
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence, joined
-from hangdog.model.packing import Unpacker, pack
+from hangdog.model.packing import EvidenceUnpacker, pack
 from hangdog.model.processes import Error, Exit, Process, Progress
 from hangdog.report import terminal
 from hangdog.runfolder.folder import RunFolder
@@ -26,7 +26,7 @@ replace = msgspec.structs.replace
 
 
 def pooled(job, without=(), pool=None, shares=None):
-    pool = pool or Pool(Unpacker())
+    pool = pool or Pool(EvidenceUnpacker())
     for node in set(range(job.nodes)) - set(without):
         pool.add(f"node{node}", (shares or {}).get(node) or shared(job, node))
     return replace(pool.evidence(silent=[f"node{node}" for node in without]), quiet_s=200.0, overdue=True)
@@ -53,7 +53,7 @@ def in_full(job):
 
 def two_passes(job, first=(), second=(), **shares):
     """`first` and `second` are the nodes that miss each. `shares` replace some of the second's."""
-    earlier = Pool(unpacker := Unpacker())
+    earlier = Pool(unpacker := EvidenceUnpacker())
     return joined(pooled(job, first, earlier), pooled(job, second, Pool(unpacker, earlier), **shares))
 
 
@@ -64,9 +64,9 @@ def gist(report):
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.name.partition(".")[0])
 def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
     whole = decode_evidence(gzip.decompress(path.read_bytes()), path.name)
-    assert Unpacker().unpack(pack(whole)) == whole
+    assert EvidenceUnpacker().unpack(pack(whole)) == whole
     looks = (essentials(replace(whole, snapshots=(snapshot,)))[0] for snapshot in whole.snapshots)
-    sent = functools.reduce(joined, (Unpacker().unpack(share(look, 1000, history=True)) for look in looks))
+    sent = functools.reduce(joined, (EvidenceUnpacker().unpack(share(look, 1000, history=True)) for look in looks))
     assert gist(diagnose(sent)) == gist(diagnose(whole))
 
 
@@ -74,7 +74,7 @@ def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
 @given(st.lists(st.integers(0, 40), max_size=30))
 def test_any_group_survives_packing(ranks):
     evidence = Evidence(FORMAT, "run", (Snapshot(groups={"g": Group(tuple(ranks))}),))
-    assert Unpacker().unpack(pack(evidence)) == evidence
+    assert EvidenceUnpacker().unpack(pack(evidence)) == evidence
 
 
 def test_a_share_holds_each_stack_once_and_does_not_grow_with_the_job():
@@ -137,7 +137,7 @@ def test_a_large_incident_is_stored_packed_and_replays(tmp_path):
 
 
 def test_the_first_failure_is_found_on_a_node_whose_clock_is_ahead():
-    pool = Pool(Unpacker())
+    pool = Pool(EvidenceUnpacker())
     for rank, when, ahead_s in ((0, 1002.0, 0.0), (1, 1000.0, 3600.0)):
         error = Error(
             "uncaught", ("KeyError", "OSError")[rank], stack=(Frame("/src/train.py", 5),), time=when + ahead_s
@@ -148,6 +148,6 @@ def test_the_first_failure_is_found_on_a_node_whose_clock_is_ahead():
 
 
 def test_a_share_that_cannot_be_read_counts_as_no_answer():
-    pool = Pool(Unpacker())
+    pool = Pool(EvidenceUnpacker())
     pool.add("n0", msgspec.Raw(b'{"format": 1}'))
     assert pool.nodes == set()

@@ -7,7 +7,7 @@ import pytest
 
 from hangdog.cluster import entries, files, shared_log
 from hangdog.cluster.identity import NodeIdentity
-from hangdog.cluster.messages import Answer, End, Hold, Look, Rest
+from hangdog.cluster.messages import Answer, End, KeepLead, Look, Rest
 from hangdog.cluster.shared_log import LostLead, SharedLog
 from hangdog.deadline import Guard
 from tests.support.jobs import wait_for
@@ -36,7 +36,7 @@ def test_racing_writers_make_one_log_and_lose_nothing_that_they_were_told_is_in_
     def write(name):
         won = []
         while (number := entries.last_number(tmp_path) + 1) <= entries.KEPT:
-            if entries.append(tmp_path, number, Hold(by=name)):
+            if entries.append(tmp_path, number, KeepLead(by=name)):
                 won.append((number, name))
         return won
 
@@ -48,9 +48,9 @@ def test_racing_writers_make_one_log_and_lose_nothing_that_they_were_told_is_in_
 
 def test_the_log_is_bounded_and_a_sleeper_cannot_write_in_the_part_that_was_cleared(tmp_path):
     for number in range(1, 3 * entries.KEPT):
-        assert entries.append(tmp_path, number, Hold())
+        assert entries.append(tmp_path, number, KeepLead())
     assert not entries.append(tmp_path, 2, End("hung", "", restart=False))
-    assert [type(entry) for _, entry in entries.read_after(tmp_path, 0)] == [Hold] * entries.KEPT
+    assert [type(entry) for _, entry in entries.read_after(tmp_path, 0)] == [KeepLead] * entries.KEPT
 
 
 def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch):
@@ -65,9 +65,9 @@ def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch)
 
 def test_a_node_that_has_not_heard_the_last_entry_cannot_write_the_next(join):
     first, second = join("a"), join("b")
-    first.post(Hold())
+    first.post(KeepLead())
     with pytest.raises(LostLead):
-        second.post(Hold())
+        second.post(KeepLead())
     assert next_entry(second).entry.by == "a"
     assert not second.lead_is_free()
     first.post(Rest())
@@ -79,10 +79,10 @@ def test_a_leader_that_stops_showing_life_is_replaced(join, monkeypatch):
     monkeypatch.setattr(shared_log, "LEASE_S", 0.2)
     monkeypatch.setattr(shared_log, "BEAT_S", 1000)
     first, second = join("a"), join("b")
-    first.post(Hold())
+    first.post(KeepLead())
     next_entry(second)
     wait_for(second.lead_is_free)
-    second.post(Hold())
+    second.post(KeepLead())
     with pytest.raises(LostLead):
         first.post(End("hung", "", restart=False))
 
@@ -106,8 +106,8 @@ def test_a_later_launch_hears_neither_the_orders_nor_the_farewells_of_an_earlier
     old.post(End("hung", "", restart=False))
     old.leave(Answer())
     new, other = join("b"), join("c")
-    other.post(Hold())
-    assert isinstance(next_entry(new).entry, Hold)
+    other.post(KeepLead())
+    assert isinstance(next_entry(new).entry, KeepLead)
     assert new.farewells() == {}
     other.leave(Answer(progress=3))
     assert {node: answer.progress for node, answer in new.farewells().items()} == {"c": 3}

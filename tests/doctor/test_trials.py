@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from hangdog.doctor import torch_checks
-from hangdog.doctor.trials import Step, Trials
+from hangdog.doctor.trials import TrialResults, TrialStep
 
 PATIENT_S = 120
 # Real torch, in which "cuda:N" is the CPU, NCCL is absent, and the second GPU's copies do what FAULT says.
@@ -57,11 +57,11 @@ def judged(trials, env=None, has_gpus=False):
 
 
 def run(seconds=PATIENT_S):
-    return judged(Trials.run(sys.executable, time.monotonic() + seconds))
+    return judged(TrialResults.run(sys.executable, time.monotonic() + seconds))
 
 
 def after(*steps, cut_at=None):
-    return Trials("python", {step.trial: step for step in (Step("torch", "passed"), *steps)}, cut_at)
+    return TrialResults("python", {step.trial: step for step in (TrialStep("torch", "passed"), *steps)}, cut_at)
 
 
 def test_real_torch_passes_on_loopback_whatever_interface_the_job_names(site, monkeypatch):
@@ -123,16 +123,19 @@ def test_the_trials_end_when_doctor_is_killed(site):
     ("state", "waited", "status"), [("trying", 12, "fail"), ("trying", 2, "unknown"), ("preparing", 12, "unknown")]
 )
 def test_only_an_operation_that_had_its_time_is_called_stuck(state, waited, status):
-    step = Step("peer-to-peer", state, "a copy from cuda:0 to cuda:1", since=100)
+    step = TrialStep("peer-to-peer", state, "a copy from cuda:0 to cuda:1", since=100)
     check = judged(after(step, cut_at=100 + waited))["peer-to-peer"]
     assert (check.status, "cuda:0 to cuda:1" in check.summary) == (status, True)
     assert ("NCCL_P2P_DISABLE=1" in check.fix) == (status == "fail")
 
 
 def test_gpus_that_are_full_or_that_torch_cannot_see():
-    assert judged(after(Step("nccl", "failed", "RuntimeError: CUDA error: out of memory")))["nccl"].status == "unknown"
-    assert judged(after(Step("nccl", "no-gpu")), has_gpus=True)["nccl"].status == "warn"
-    assert "nccl" not in judged(after(Step("nccl", "no-gpu")))
+    assert (
+        judged(after(TrialStep("nccl", "failed", "RuntimeError: CUDA error: out of memory")))["nccl"].status
+        == "unknown"
+    )
+    assert judged(after(TrialStep("nccl", "no-gpu")), has_gpus=True)["nccl"].status == "warn"
+    assert "nccl" not in judged(after(TrialStep("nccl", "no-gpu")))
 
 
 @pytest.mark.parametrize(
@@ -145,4 +148,4 @@ def test_gpus_that_are_full_or_that_torch_cannot_see():
     ],
 )
 def test_openmp_runtimes(libraries, env, status):
-    assert judged(after(Step("openmp", "passed", items=libraries)), env)["openmp"].status == status
+    assert judged(after(TrialStep("openmp", "passed", items=libraries)), env)["openmp"].status == status

@@ -8,7 +8,7 @@ import threading
 from math import inf
 from types import SimpleNamespace
 
-from hangdog.deadline import Call, is_cancelled
+from hangdog.deadline import BackgroundCall, is_cancelled
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.processes import Process
@@ -39,7 +39,7 @@ class FakeClock:
 
     def start(self, function, *args):
         self._busy += 1
-        return Call(function, *args, on_done=self._settled.release)
+        return BackgroundCall(function, *args, on_done=self._settled.release)
 
     def block(self, seconds):
         def resume():

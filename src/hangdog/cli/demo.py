@@ -13,7 +13,7 @@ from pathlib import Path
 from ..model.base import UsageError
 from ..runfolder.stored import incidents_in
 from ..supervise.options import Options
-from ..supervise.process.job import Child, end_like
+from ..supervise.process.job import ChildJob, end_like
 from ..supervise.supervisor import WE_ENDED_IT, Supervisor
 
 # name: the number of ranks under torchrun, and whether it needs torch
@@ -44,7 +44,7 @@ def execute(args: argparse.Namespace) -> int:
     launcher = ["-m", "torch.distributed.run", *shown[1:], f"--master-port={_free_port()}"] if ranks else []
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torchrun prints a notice that it has set this
-    status = Supervisor(Options(dir=folder, on_hang="kill"), Child([sys.executable, *launcher, str(script)])).run()
+    status = Supervisor(Options(dir=folder, on_hang="kill"), ChildJob([sys.executable, *launcher, str(script)])).run()
     if status != WE_ENDED_IT:
         return end_like(status)
     print("\nThe job was ended. To read the diagnosis again: hangdog explain", incidents_in(folder)[-1])

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from ..model.base import UsageError
 from ..model.units import parse_duration
 from ..supervise.options import GRACE_S, MAX_RESTARTS, OnHang, Options
-from ..supervise.process.job import Child, end_like
+from ..supervise.process.job import ChildJob, end_like
 from ..supervise.supervisor import Supervisor
 
 
@@ -105,4 +105,4 @@ def execute(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("name the job after --, as in: hangdog run -- torchrun train.py")
-    return end_like(Supervisor(options, Child(command)).run())
+    return end_like(Supervisor(options, ChildJob(command)).run())

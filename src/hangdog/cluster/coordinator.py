@@ -12,13 +12,13 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ..deadline import Cancelled
+from ..deadline import CallAbandoned
 from ..model.evidence import Evidence
 from ..model.nodes import name_nodes
-from ..model.packing import Unpacker
+from ..model.packing import EvidenceUnpacker
 from ..model.report import Action
 from .identity import NodeIdentity
-from .messages import Answer, AnyEntry, End, Hold, Rest, Start
+from .messages import Answer, AnyEntry, End, KeepLead, Rest, Start
 from .pooling import Pool
 from .shared_log import IDLE_POLL_S, Heard, LostLead, SharedLog
 
@@ -66,7 +66,7 @@ class Coordinator:
         self._begin_turn()
 
     def _begin_turn(self, alone: str = "") -> None:
-        self._unpacker, self.answers = Unpacker(), {}
+        self._unpacker, self.answers = EvidenceUnpacker(), {}
         self._pool: Pool | None = None  # of the last pass
         self._silent: set[str] = set()
         self._left: set[str] = set()
@@ -122,7 +122,7 @@ class Coordinator:
             with self._leading():
                 if self._led and not self._waiting.finish(self._led.lead_is_free):
                     raise LostLead
-            self.post(Hold())
+            self.post(KeepLead())
             return True
         return False
 
@@ -249,7 +249,7 @@ class Coordinator:
         answers: dict[str, Answer] = {}
         unready = self.others
         try:
-            with contextlib.suppress(Cancelled):
+            with contextlib.suppress(CallAbandoned):
                 self._gather(unready if ready else (), seconds, answers.__setitem__)
             unready -= {node for node, answer in answers.items() if answer.ready}
             refusal = self.why_not_end() or (f"the job was not seen to end on {name_nodes(unready)}" if unready else "")
@@ -263,7 +263,7 @@ class Coordinator:
     def _hear_start(self, seconds: float, on_refusal: Callable[[str], None]) -> bool:
         assert self._log
         deadline = self._waiting.now() + seconds
-        with contextlib.suppress(Cancelled):
+        with contextlib.suppress(CallAbandoned):
             while self._waiting.now() < deadline:
                 for heard in self._log.news():
                     return isinstance(heard.entry, Start) and heard.entry.go

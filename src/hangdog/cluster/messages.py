@@ -21,30 +21,30 @@ class Told(msgspec.Struct, frozen=True):
         return max((grade for grade, _ in self.reports), default=Grade.NONE)
 
 
-class Entry(msgspec.Struct, tag=True, kw_only=True):
+class LeaderEntry(msgspec.Struct, tag=True, kw_only=True):
     by: str = ""
 
 
-class Look(Entry):
+class Look(LeaderEntry):
     thorough: bool = False
     stalled: bool = False
     crashed: bool = False  # a node that is still moving should look too
     recall: bool = False  # give the last look from before the crash instead
 
 
-class Heal(Entry):
+class Heal(LeaderEntry):
     pass
 
 
-class Rescue(Entry):
+class Rescue(LeaderEntry):
     node: str
 
 
-class Hold(Entry):
+class KeepLead(LeaderEntry, tag="Hold"):
     """Asks nothing: writing it shows that its author still leads."""
 
 
-class Rest(Entry):
+class Rest(LeaderEntry):
     """Nobody leads any more."""
 
     told: Told = Told()
@@ -58,7 +58,7 @@ class Rest(Entry):
     crowded: bool = False  # more nodes answered than the job has, so two jobs share the folder
 
 
-class End(Entry):
+class End(LeaderEntry):
     """Every node ends its part of the job. For a restart, each then answers, and `Start` follows."""
 
     verdict: Verdict
@@ -70,11 +70,11 @@ class End(Entry):
     rescued: bool = False
 
 
-class Start(Entry):
+class Start(LeaderEntry):
     go: bool
 
 
-AnyEntry = Look | Heal | Rescue | Hold | Rest | End | Start
+AnyEntry = Look | Heal | Rescue | KeepLead | Rest | End | Start
 
 
 def frees_lead(entry: AnyEntry) -> bool:

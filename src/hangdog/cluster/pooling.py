@@ -14,7 +14,7 @@ from ..model.events import AnyEvent
 from ..model.evidence import FORMAT, Evidence, Series, Snapshot
 from ..model.gpus import Gpu
 from ..model.nodes import Launch
-from ..model.packing import Unpacker, pack
+from ..model.packing import EvidenceUnpacker, pack
 from ..model.processes import Descriptor, Process
 from ..model.threads import Polled
 from .folding import fold
@@ -84,7 +84,7 @@ def _thin(series: Series) -> Series:
 class Pool:
     """One pass over the job, put together share by share."""
 
-    def __init__(self, unpacker: Unpacker, earlier: "Pool | None" = None) -> None:
+    def __init__(self, unpacker: EvidenceUnpacker, earlier: "Pool | None" = None) -> None:
         """`earlier` is the pass before, whose evidence is given any node that turns out to matter in this one."""
         self.nodes: set[str] = set()
         self._earlier = earlier

@@ -12,7 +12,7 @@ import msgspec
 
 from ..deadline import Guard
 from ..model.evidence import Evidence
-from ..model.packing import Unpacker
+from ..model.packing import EvidenceUnpacker
 from .files import DEADLINE_S, listing, write_atomically
 from .identity import NodeIdentity
 from .pooling import Pool, share
@@ -64,7 +64,7 @@ def file_stem(node: str, launch: str) -> str:
 
 
 def ask_for_stacks(run_folder: Path, nodes: Collection[str], launch: str) -> Evidence:
-    guard, pool = Guard(DEADLINE_S), Pool(Unpacker())
+    guard, pool = Guard(DEADLINE_S), Pool(EvidenceUnpacker())
     request = Path(guard(tempfile.mkdtemp, "", "", run_folder / REQUESTS))
     waiting, deadline = {file_stem(node, launch): node for node in nodes}, time.monotonic() + ANSWER_S
     try:

@@ -5,17 +5,17 @@ import socket
 import time
 from collections.abc import Callable
 
-from ..deadline import Call
+from ..deadline import BackgroundCall
 from ..model.checks import SCHEMA, Check, Checkup
 from . import gpus, limits, network, torch_checks
-from .trials import Trials
+from .trials import TrialResults
 
 _GPU_MARGIN_S = 1  # so that a silent driver is reported as that, and not as a check that never ended
 
 
 class _Task:
     def __init__(self, name: str, make: Callable[[], list[Check]]) -> None:
-        self._name, self._call = name, Call(make)
+        self._name, self._call = name, BackgroundCall(make)
 
     def result(self, until: float) -> list[Check]:
         try:
@@ -41,7 +41,7 @@ def examine(python: str | None, until: float) -> Checkup:
         _Task("address", lambda: [network.address(env)]),
         _Task("gpus", lambda: gpus.check(node, env, until - _GPU_MARGIN_S)),
     ]
-    trials = Trials.run(python, until) if python else None
+    trials = TrialResults.run(python, until) if python else None
     checks = [check for task in tasks for check in task.result(until)]
     has_gpus = any(check.name == "driver" for check in checks)
     checks += torch_checks.judge(trials, env, has_gpus) if trials else torch_checks.without_python()

@@ -9,7 +9,7 @@ from ..collect.collectives.groups import unseen_in
 from ..libraries.nvidia import NO_P2P
 from ..model.checks import Check
 from .limits import ENLARGE_SHM
-from .trials import Step, Trials
+from .trials import TrialResults, TrialStep
 
 STUCK_AFTER_S = 8  # each operation takes milliseconds; with less time than this, a busy machine may be to blame
 
@@ -30,7 +30,7 @@ def without_python() -> list[Check]:
     return [Check("torch", "unknown", "There is no Python on PATH, so torch was not tried.", _NAME_PYTHON)]
 
 
-def judge(trials: Trials, env: Mapping[str, str], has_gpus: bool) -> list[Check]:
+def judge(trials: TrialResults, env: Mapping[str, str], has_gpus: bool) -> list[Check]:
     torch = trials.steps.get("torch")
     if not torch:
         why = "did not start in time" if trials.cut_at else "could not run the trials, which need Python 3.7 or later"
@@ -48,11 +48,11 @@ def judge(trials: Trials, env: Mapping[str, str], has_gpus: bool) -> list[Check]
             fix = "Check CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that this driver supports."
             checks += [Check(name, "warn", "This machine has GPUs, and torch sees none.", fix)] if has_gpus else []
         elif step or name != "peer-to-peer":  # that one takes two GPUs
-            checks.append(_verdict(step or Step(name, "preparing", "starting"), trials))
+            checks.append(_verdict(step or TrialStep(name, "preparing", "starting"), trials))
     return checks + _recorder(trials)
 
 
-def _recorder(trials: Trials) -> list[Check]:
+def _recorder(trials: TrialResults) -> list[Check]:
     """Whether the all-reduces that went through could be seen afterwards, as they would be in a watched job."""
     steps = [step for name, step in trials.steps.items() if name.endswith("-recorder")]
     gaps = [gap for step in steps for gap in _unseen(step)]
@@ -64,7 +64,7 @@ def _recorder(trials: Trials) -> list[Check]:
     return [Check("recorder", "pass", f"The Flight Recorder shows the all-reduce on {backends}.")] if steps else []
 
 
-def _unseen(step: Step) -> list[str]:
+def _unseen(step: TrialStep) -> list[str]:
     if step.state != "passed":
         return [f"The groups could not be read: {step.text}"]
     told = json.loads(step.items[0])
@@ -73,7 +73,7 @@ def _unseen(step: Step) -> list[str]:
     return unseen_in(told)
 
 
-def _verdict(step: Step, trials: Trials) -> Check:
+def _verdict(step: TrialStep, trials: TrialResults) -> Check:
     name, fix = step.trial, _FIXES.get(step.trial, "Reinstall NumPy in this environment.")
     if step.state == "passed":
         return Check(name, "pass", step.text, evidence=step.items)
@@ -91,7 +91,7 @@ def _verdict(step: Step, trials: Trials) -> Check:
     return Check(name, "unknown", f"Time ran out {waited:.0f} s into this step: {step.text}.", _RUN_AGAIN)
 
 
-def _last_words(trials: Trials) -> list[str]:
+def _last_words(trials: TrialResults) -> list[str]:
     return [trials.last_words] if trials.last_words else []
 
 

@@ -30,7 +30,7 @@ _LEFT_OUT = re.compile(r"NCCL_COMM_ID|(TORCH_FR|(TORCH_)?NCCL)_.*(DEBUG|DUMP).*_
 _LONGEST_LINE = 1 << 16
 
 
-class Step(msgspec.Struct):
+class TrialStep(msgspec.Struct):
     trial: str
     state: Literal["preparing", "trying", "passed", "failed", "skipped", "no-gpu"]
     text: str = ""
@@ -39,14 +39,14 @@ class Step(msgspec.Struct):
 
 
 @dataclass
-class Trials:
+class TrialResults:
     python: str
-    steps: dict[str, Step] = field(default_factory=dict)  # where each trial had come to
+    steps: dict[str, TrialStep] = field(default_factory=dict)  # where each trial had come to
     cut_at: float | None = None  # when the deadline ended them, if it did
     last_words: str = ""  # the last line on standard error
 
     @classmethod
-    def run(cls, python: str, until: float) -> "Trials":
+    def run(cls, python: str, until: float) -> "TrialResults":
         trials = cls(python)
         try:
             with tempfile.TemporaryDirectory(prefix="hangdog-", ignore_cleanup_errors=True) as scratch:
@@ -89,7 +89,7 @@ class Trials:
 
     def _note(self, line: bytes) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):  # a wrapper or a start-up file may print too
-            step = msgspec.json.decode(line, type=Step)
+            step = msgspec.json.decode(line, type=TrialStep)
             before = self.steps.get(step.trial)
             if not before or before.state != "failed":  # later failures follow from the first
                 self.steps[step.trial] = step

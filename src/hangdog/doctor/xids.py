@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..collect.logs.formats.kernel import Kernel
-from ..collect.logs.job import Job
-from ..collect.logs.lines import Line, Stream
+from ..collect.logs.job import LoggedJob
+from ..collect.logs.lines import LogLine, Stream
 from ..libraries.nvidia import REBOOT, xid_meaning
 from ..model.checks import Check, Outcome
 from ..model.events import Xid
@@ -49,12 +49,12 @@ def recent_xids(gpus: Sequence[Gpu], root: Path) -> Check:
 
 def _xids(log: str) -> list[Xid]:
     """The last of each code on each GPU."""
-    job, stream = Job(), Stream("kmsg", "", None)
+    job, stream = LoggedJob(), Stream("kmsg", "", None)
     parser = Kernel(job)
     lines = [(int(micros) / 1e6, text) for micros, text in _RECORD.findall(log)]
     # Ages count back from the last line, so add one for the present, on the log's own clock.
     for number, (uptime, text) in enumerate([*lines, (time.monotonic(), "")]):
-        parser.feed(Line(number, text, text, stream, uptime=uptime))
+        parser.feed(LogLine(number, text, text, stream, uptime=uptime))
     parser.close()
     return [xid for xid, _ in job.events.get(Xid, {}).values() if isinstance(xid, Xid) and not xid.switch]
 

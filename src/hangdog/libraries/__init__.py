@@ -37,7 +37,7 @@ from . import (
     trackers,
     transformers,
 )
-from .base import Backend, Call, Library, Meaning, Message, Role
+from .base import Backend, CollectiveWrapper, Library, Meaning, Message, Role
 from .base import once_per_stack as once_per_stack
 from .paths import installed_path, is_standard, module_path, package_of
 
@@ -151,7 +151,7 @@ def is_in_tracker(stack: Stack) -> bool:
 
 
 @once_per_stack
-def call_on(stack: Stack) -> Call | None:
+def call_on(stack: Stack) -> CollectiveWrapper | None:
     """The library call behind a wait: the first in its table among those that the user's line led into."""
     frames = {(library_of(frame.file), frame.function) for frame in library_top(stack)}
     return next((call for each in LIBRARIES for call in each.calls if (each, call.function) in frames), None)

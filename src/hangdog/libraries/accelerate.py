@@ -1,6 +1,6 @@
 """Hugging Face Accelerate."""
 
-from .base import Call, Library
+from .base import CollectiveWrapper, Library
 
 LIBRARY = Library(
     name="Accelerate",
@@ -11,24 +11,24 @@ LIBRARY = Library(
     phases={"save_state": "checkpoint", "save_model": "checkpoint", "backward": "training"},
     calls=(
         *(
-            Call(
+            CollectiveWrapper(
                 function,
                 f"accelerator.{function}()",
                 fix=f"call `accelerator.{function}()` on every process, even if only one uses its result.",
             )
             for function in ("gather_for_metrics", "gather", "reduce", "pad_across_processes", "get_state_dict")
         ),
-        Call(
+        CollectiveWrapper(
             "save_state",
             "accelerator.save_state()",
             fix="call `accelerator.save_state()` on every process; it chooses which of them writes.",
         ),
-        Call(
+        CollectiveWrapper(
             "wait_for_everyone",
             "accelerator.wait_for_everyone()",
             fix="call `accelerator.wait_for_everyone()` on every process.",
         ),
-        Call("backward", "accelerator.backward()"),
+        CollectiveWrapper("backward", "accelerator.backward()"),
     ),
     collective_names=r"gather_for_metrics|gather_object|accelerator\.(gather|reduce|prepare|accumulate)|save_state"
     r"|load_state|pad_across_processes|wait_for_everyone|main_process_first|check_trigger",

@@ -66,7 +66,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Call:
+class CollectiveWrapper:
     """A library's function that hides a collective."""
 
     function: str
@@ -132,10 +132,10 @@ class Library:
 
     backends: tuple[Backend, ...] = ()  # the first that matches a name counts
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
-    calls: tuple[Call, ...] = ()  # the first that is on a stack names the wait
+    calls: tuple[CollectiveWrapper, ...] = ()  # the first that is on a stack names the wait
     collective_names: str = ""  # a pattern for the names in a user's source that need all ranks, or steer what does
     work_waits: tuple[Callable[[Stack], object], ...] = ()  # for a collective that was started earlier, by the stack
-    lone_call_fixes: Mapping[Code, str] = field(default_factory=dict)  # as `Call.fix`, for any call into this code
+    lone_call_fixes: Mapping[Code, str] = field(default_factory=dict)  # for any call into this code on too few ranks
     fixes: Mapping[Cause, str] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()  # the first that matches counts
 

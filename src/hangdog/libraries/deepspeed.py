@@ -2,7 +2,7 @@
 
 from ..model.base import Stack
 from . import cpython
-from .base import Call, Code, Library, Meaning, Message, Role
+from .base import Code, CollectiveWrapper, Library, Meaning, Message, Role
 
 # The command starts one launcher on each node and waits for it. That starts the ranks, and polls them every second.
 _LAUNCHERS = (Code("deepspeed/launcher/runner.py", "main"), Code("deepspeed/launcher/launch.py", "main"))
@@ -38,7 +38,7 @@ LIBRARY = Library(
     | dict.fromkeys(("backward", "step", "train_batch"), "training"),
     calls=(
         *(
-            Call(
+            CollectiveWrapper(
                 function,
                 f"engine.{function}()",
                 fix=f"call `engine.{function}()` on every rank, with the same arguments: each has its own part of the "
@@ -47,11 +47,16 @@ LIBRARY = Library(
             for function in ("save_checkpoint", "save_16bit_model", "load_checkpoint")
         ),
         *(
-            Call(function, f"{function}()", fix=f"call `{function}()` on every rank, and use the result on one.")
+            CollectiveWrapper(
+                function, f"{function}()", fix=f"call `{function}()` on every rank, and use the result on one."
+            )
             for function in ("safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state")
         ),
-        Call("fetch_sub_module", "ZeRO-3's gathering of a module's weights", fix=_ALL_RANKS_FIX),
-        *(Call(function, f"engine.{function}()") for function in ("backward", "step", "train_batch", "eval_batch")),
+        CollectiveWrapper("fetch_sub_module", "ZeRO-3's gathering of a module's weights", fix=_ALL_RANKS_FIX),
+        *(
+            CollectiveWrapper(function, f"engine.{function}()")
+            for function in ("backward", "step", "train_batch", "eval_batch")
+        ),
     ),
     collective_names=r"save_16bit_model|load_checkpoint|safe_get_full_\w+|GatheredParameters|engine\.(step|\w+_batch)",
     work_waits=(_awaits_weights,),

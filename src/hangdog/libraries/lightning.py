@@ -1,6 +1,6 @@
 """Lightning, Fabric and TorchMetrics."""
 
-from .base import Call, Code, Library, Role
+from .base import Code, CollectiveWrapper, Library, Role
 
 _ROOTS = ("lightning/pytorch", "lightning/fabric", "pytorch_lightning", "lightning_fabric")
 
@@ -23,7 +23,7 @@ LIBRARY = Library(
     },
     calls=(  # a feature comes before the calls that it makes, which are then not the user's
         *(
-            Call(
+            CollectiveWrapper(
                 function,
                 "ModelCheckpoint",
                 fix="give every rank the same ModelCheckpoint, and log the value that it monitors on every rank.",
@@ -31,28 +31,28 @@ LIBRARY = Library(
             )
             for function in ("_save_topk_checkpoint", "_save_last_checkpoint", "file_exists")
         ),
-        Call(
+        CollectiveWrapper(
             "_run_early_stopping_check",
             "EarlyStopping",
             fix="give every rank the same EarlyStopping, and log the value that it monitors on every rank: a rank that "
             "lacks it skips the vote on stopping.",
             set_up_by=("EarlyStopping",),
         ),
-        Call(
+        CollectiveWrapper(
             "get_metrics",
             "the progress bar",
             fix="log the same values on every rank. The progress bar reads them on rank 0 alone, so a value that the "
             "others have not synchronised yet needs `prog_bar=False`.",
             set_up_by=("prog_bar",),
         ),
-        Call(
+        CollectiveWrapper(
             "save_checkpoint",
             "trainer.save_checkpoint()",
             fix="call `trainer.save_checkpoint()` on every rank: it ends in a barrier, and Lightning itself "
             "writes only on rank 0.",
         ),
         *(
-            Call(
+            CollectiveWrapper(
                 function,
                 "self.log(sync_dist=True)",
                 fix="call `self.log(..., sync_dist=True)` on every rank with the same keys, or log from one rank with "
@@ -61,18 +61,20 @@ LIBRARY = Library(
             )
             for function in ("log", "_get_cache")  # the second syncs a logged value at the end of an epoch
         ),
-        Call(
+        CollectiveWrapper(
             "compute",
             "Metric.compute()",
             fix="call the metric's `compute()` on every rank, or create it with `sync_on_compute=False`.",
         ),
-        Call(
+        CollectiveWrapper(
             "all_gather", "self.all_gather()", fix="call `self.all_gather()` on every rank, then use the result on one."
         ),
-        Call("log_dir", "trainer.log_dir", fix="read `trainer.log_dir` on every rank, since it is broadcast."),
-        Call("_broadcast_sigterm_tensor", "the Trainer's check for SIGTERM before each batch"),
-        Call("backward", "the backward pass"),
-        Call("barrier", "strategy.barrier()"),
+        CollectiveWrapper(
+            "log_dir", "trainer.log_dir", fix="read `trainer.log_dir` on every rank, since it is broadcast."
+        ),
+        CollectiveWrapper("_broadcast_sigterm_tensor", "the Trainer's check for SIGTERM before each batch"),
+        CollectiveWrapper("backward", "the backward pass"),
+        CollectiveWrapper("barrier", "strategy.barrier()"),
     ),
     collective_names=r"sync_dist|save_checkpoint|compute|should_stop|manual_backward|trainer\.(fit|validate|test)",
     fixes={

@@ -1,6 +1,6 @@
 """Megatron-LM and Megatron Core, which are mostly run from a checkout. The script at its top is the user's."""
 
-from .base import Call, Library
+from .base import CollectiveWrapper, Library
 
 LIBRARY = Library(
     name="Megatron",
@@ -12,42 +12,44 @@ LIBRARY = Library(
     | {"evaluate": "validation", "train_step": "training"},
     calls=(
         *(
-            Call(function, f"{function}()", fix=f"call `{function}()` on every rank: each has its own shard.")
+            CollectiveWrapper(
+                function, f"{function}()", fix=f"call `{function}()` on every rank: each has its own shard."
+            )
             for function in ("save_checkpoint", "load_checkpoint")
         ),
-        Call(
+        CollectiveWrapper(
             "initialize_model_parallel",
             "initialize_model_parallel()",
             fix="call `initialize_model_parallel()` on every rank, with the same sizes.",
         ),
-        Call(
+        CollectiveWrapper(
             "build_generic_dataset",
             "the building of the datasets",
             fix="build the datasets on every rank: Megatron itself has rank 0 write the index first.",
         ),
-        Call(
+        CollectiveWrapper(
             "_get_elapsed_time_all_ranks",
             "the timers' report",
             fix="log the timers on every rank, with the same names; Megatron prints them on one.",
         ),
-        Call(
+        CollectiveWrapper(
             "_communicate",
             "a transfer between pipeline stages",
             fix="give every stage the same number of microbatches. If their lengths vary, set "
             "`variable_seq_lengths`, so that the stages tell each other the shapes.",
         ),
         *(
-            Call(
+            CollectiveWrapper(
                 function,
                 f"{function}()",
                 fix=f"call `{function}()` on every rank of the tensor-parallel group, also on those without the data.",
             )
             for function in ("broadcast_data", "get_batch_on_this_tp_rank")
         ),
-        Call("finalize_model_grads", "the gradients' synchronisation"),
-        Call("training_log", "training_log()"),
-        Call("evaluate", "evaluate()"),
-        Call("train_step", "train_step()"),
+        CollectiveWrapper("finalize_model_grads", "the gradients' synchronisation"),
+        CollectiveWrapper("training_log", "training_log()"),
+        CollectiveWrapper("evaluate", "evaluate()"),
+        CollectiveWrapper("train_step", "train_step()"),
     ),
     fixes={
         "uneven-data": "give every data-parallel rank data for all of `--train-iters`: each must run the same number "

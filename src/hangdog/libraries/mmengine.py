@@ -1,6 +1,6 @@
 """OpenMMLab's runner."""
 
-from .base import Call, Library
+from .base import CollectiveWrapper, Library
 
 LIBRARY = Library(
     name="mmengine",
@@ -10,18 +10,18 @@ LIBRARY = Library(
     phases={"hooks/checkpoint_hook.py": "checkpoint", "save_checkpoint": "checkpoint", "val_step": "validation"}
     | {"evaluator/evaluator.py": "validation", "val": "validation", "train_step": "training", "train": "training"},
     calls=(
-        Call(
+        CollectiveWrapper(
             "evaluate",
             "Evaluator.evaluate()",
             fix="run validation on every rank: `collect_results` needs them all.",
         ),
-        Call(
+        CollectiveWrapper(
             "collect_results",
             "collect_results()",
             fix="call `collect_results()` on every rank, and use the result on one.",
         ),
-        Call("all_reduce_params", "SyncBuffersHook"),
-        Call("train_step", "model.train_step()"),
+        CollectiveWrapper("all_reduce_params", "SyncBuffersHook"),
+        CollectiveWrapper("train_step", "model.train_step()"),
     ),
     fixes={
         "uneven-data": "use `DefaultSampler(round_up=True)` or `InfiniteSampler` with `IterBasedTrainLoop`, so that "

@@ -1,6 +1,6 @@
 """The Hugging Face Trainer."""
 
-from .base import Call, Library
+from .base import CollectiveWrapper, Library
 
 LIBRARY = Library(
     name="the Hugging Face Trainer",
@@ -15,20 +15,24 @@ LIBRARY = Library(
         "train": "training",
     },
     calls=(
-        Call(  # before the calls that it makes, which are then not the user's
+        CollectiveWrapper(  # before the calls that it makes, which are then not the user's
             "_maybe_log_save_evaluate",
             "the Trainer's logging, evaluation and saving",
             fix="make callbacks set `control.should_log`, `should_evaluate`, `should_save` and `should_training_stop` "
             "alike on every rank.",
         ),
-        Call("evaluate", "trainer.evaluate()", fix="call `trainer.evaluate()` on every rank, and print on one."),
-        Call("predict", "trainer.predict()", fix="call `trainer.predict()` on every rank, and use the result on one."),
-        Call(
+        CollectiveWrapper(
+            "evaluate", "trainer.evaluate()", fix="call `trainer.evaluate()` on every rank, and print on one."
+        ),
+        CollectiveWrapper(
+            "predict", "trainer.predict()", fix="call `trainer.predict()` on every rank, and use the result on one."
+        ),
+        CollectiveWrapper(
             "save_model",
             "trainer.save_model()",
             fix="call `trainer.save_model()` on every rank; the Trainer itself writes only on the main process.",
         ),
-        Call("training_step", "Trainer.training_step()"),
+        CollectiveWrapper("training_step", "Trainer.training_step()"),
     ),
     collective_names=r"should_(log|evaluate|save|training_stop|epoch_stop)|trainer\.(train|evaluate|predict|save_model)",
     fixes={

@@ -28,7 +28,7 @@ Cause = Literal[
 
 
 @dataclass(frozen=True)
-class Entry:
+class CauseHelp:
     """What `hangdog causes CAUSE` says. Code is in backticks."""
 
     brief: str
@@ -38,8 +38,8 @@ class Entry:
     lookalikes: dict[Cause, str]  # and how that one differs
 
 
-CATALOGUE: dict[Cause, Entry] = {
-    "collective-mismatch": Entry(
+CATALOGUE: dict[Cause, CauseHelp] = {
+    "collective-mismatch": CauseHelp(
         "ranks wait in different collectives, orders or groups",
         "Every rank of a group must make the same collective calls in the same order. One rank made a call that the "
         "others did not, or skipped one, and now each waits for a partner that is waiting somewhere else. The call is "
@@ -63,7 +63,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "network-unreachable": "all ranks are in the same call",
         },
     ),
-    "uneven-data": Entry(
+    "uneven-data": CauseHelp(
         "ranks ran different numbers of batches",
         "One rank came to the end of its loop and went on to validation, a checkpoint or a barrier. The others have "
         "another batch, and wait for that rank's gradients. It strikes at the end of an epoch, and may spare the "
@@ -83,7 +83,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "rank-exited": "the rank with fewer batches has already ended",
         },
     ),
-    "rank-exception": Entry(
+    "rank-exception": CauseHelp(
         "a rank raised, perhaps into a handler that swallowed it",
         "One rank raised an exception and so missed a call that the others are waiting in. You may never have seen "
         "it: a handler logged it and carried on, or a thread kept the process from exiting, so the launcher saw no "
@@ -102,7 +102,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "producer-gone": "a helper thread raised, not the training loop",
         },
     ),
-    "rank-exited": Entry(
+    "rank-exited": CauseHelp(
         "a rank finished or died and the others wait",
         "A rank returned early, called `sys.exit`, crashed or was killed, and the others still expect it. They may "
         "not notice: a launcher takes exit status 0 for success, and a child that the rank forked keeps its sockets "
@@ -122,7 +122,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "rendezvous-incomplete": "the rank never joined",
         },
     ),
-    "rendezvous-incomplete": Entry(
+    "rendezvous-incomplete": CauseHelp(
         "a group or the store waits for a rank that never joins",
         "`init_process_group`, `new_group` or a read from the store waits until every expected rank has arrived, and "
         "one has not. It was never started, failed early, or is looking at another address.",
@@ -141,7 +141,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "blocked-io": "the missing rank is alive, and stuck on storage before it joins",
         },
     ),
-    "network-unreachable": Entry(
+    "network-unreachable": CauseHelp(
         "all are in the same collective and the link is dead",
         "The ranks agree on what to do, and the data does not arrive. The fault is in a link, a firewall or the "
         "choice of interface, not in the training code.",
@@ -159,7 +159,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "gpu-stuck": "one rank's GPU never reaches the collective",
         },
     ),
-    "worker-died": Entry(
+    "worker-died": CauseHelp(
         "a worker's result is awaited and the worker is gone",
         "A loader or pool worker was killed or crashed with work in hand, and nobody will do that work again. "
         "`multiprocessing.Pool` replaces the worker but not its task. A worker killed while sending leaves half a "
@@ -180,7 +180,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "resource-exhausted": "the worker is alive, and could not send its batch",
         },
     ),
-    "orphaned-lock": Entry(
+    "orphaned-lock": CauseHelp(
         "a lock's holder is gone",
         "A thread or a process ended while it held a lock, and nothing releases it. This may be a `threading.Lock` "
         "after an exception, the lock inside a `multiprocessing.Queue` after a kill, or a lock file from an earlier "
@@ -199,7 +199,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "lock-cycle": "the holder is alive, and waiting too",
         },
     ),
-    "fork-unsafe": Entry(
+    "fork-unsafe": CauseHelp(
         "a forked child waits on a lock or a thread pool that did not survive the fork",
         "A fork copies all of a process's memory but only one of its threads. A lock that another thread held at that "
         "instant stays locked in the child for ever, and an OpenMP pool waits for threads that are not there. With a "
@@ -221,7 +221,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "blocked-io": "the child waits on a connection that it shares with its parent",
         },
     ),
-    "lock-cycle": Entry(
+    "lock-cycle": CauseHelp(
         "threads or processes wait on each other",
         "Each holds something that the next one needs. Two locks taken in opposite orders are the classic case, but "
         "a link can also be a logging handler's lock, a full pipe, a `join()`, a file lock or a barrier.",
@@ -238,7 +238,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "collective-mismatch": "every link is a collective",
         },
     ),
-    "producer-gone": Entry(
+    "producer-gone": CauseHelp(
         "the thread at the other end of a queue, event or future is gone",
         "A thread waits for something that another thread was to deliver, and that thread has ended. Typically a "
         "prefetch thread raised on a bad record and never queued its end marker. The hang comes a little later, once "
@@ -252,7 +252,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"worker-died": "the producer was a process", "blocked-io": "the producer is alive, and waits for its input"},
     ),
-    "blocked-io": Entry(
+    "blocked-io": CauseHelp(
         "a read, write, connect or file lock does not return",
         "The job waits on a file system, a server, a pipe or a file lock, and gets no answer. Most network clients "
         "wait for ever unless they are given a time-out, and a write to a pipe blocks once nobody reads it.",
@@ -267,7 +267,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"awaiting-input": "the read is from standard input", "busy-loop": "the code keeps trying again"},
     ),
-    "busy-loop": Entry(
+    "busy-loop": CauseHelp(
         "code runs without progress",
         "A thread keeps running, and the job gets nowhere: a retry with no limit, a poll for something that never "
         "comes, or a regular expression that backtracks. In a distributed job the other ranks wait for it in a "
@@ -285,7 +285,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "orphaned-lock": "the loop polls a stale lock file",
         },
     ),
-    "process-stopped": Entry(
+    "process-stopped": CauseHelp(
         "a process is suspended",
         "A process was paused and never resumed: by Ctrl-Z, by SIGSTOP, by a debugger or a profiler, or because a "
         "background job touched the terminal. It still counts as alive, so whoever needs it goes on waiting.",
@@ -298,7 +298,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"awaiting-input": "the process waits at a prompt", "blocked-io": "the process is in state D"},
     ),
-    "awaiting-input": Entry(
+    "awaiting-input": CauseHelp(
         "a prompt or a debugger waits on standard input",
         "The job asked a question and nobody is there to answer: a forgotten `breakpoint()`, a tracker's login, or a "
         "request to trust remote code. The prompt may be buried in the log or never have been flushed.",
@@ -312,7 +312,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"blocked-io": "the read is from a file, a pipe or a socket", "process-stopped": "the process is suspended"},
     ),
-    "exit-blocked": Entry(
+    "exit-blocked": CauseHelp(
         "the work is done and the process cannot exit",
         "The script has reached its end, and Python is waiting for a thread that is not a daemon, for a child "
         "process, or for a `multiprocessing.Queue` to hand over items that nobody reads. The job keeps its GPUs all "
@@ -327,7 +327,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"rank-exception": "the script ended because it raised, so the work is not done"},
     ),
-    "resource-exhausted": Entry(
+    "resource-exhausted": CauseHelp(
         "memory, shared memory or descriptors ran out",
         "Something ran out where the error could not stop the job. A worker that cannot put a batch into shared "
         "memory drops it and lives on, and the loop waits for that batch. When memory runs out, the kernel kills a "
@@ -344,7 +344,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"worker-died": "a worker is gone, and nothing shows why", "rank-exited": "the same, for a rank"},
     ),
-    "gpu-stuck": Entry(
+    "gpu-stuck": CauseHelp(
         "a kernel never ends",
         "The job waits for work that it gave to a GPU, and that work does not finish. CUDA runs behind Python, so the "
         "line that waits (`.item()`, `.cpu()`, `synchronize()`) is seldom the line that launched the kernel.",
@@ -360,7 +360,7 @@ CATALOGUE: dict[Cause, Entry] = {
             "gpu-fault": "the driver reports an error",
         },
     ),
-    "gpu-fault": Entry(
+    "gpu-fault": CauseHelp(
         "the device or driver reports a fault",
         "A GPU has dropped off the bus, has a memory error that cannot be corrected, or has lost a link or its "
         "firmware. Its rank stops or crashes, and every other rank waits for it.",
@@ -374,7 +374,7 @@ CATALOGUE: dict[Cause, Entry] = {
         ),
         {"gpu-stuck": "the driver reports nothing", "network-unreachable": "the GPUs are well, and a link is not"},
     ),
-    "unknown": Entry(
+    "unknown": CauseHelp(
         "the finding says where the job waits and what to collect next",
         "The job is not moving, and the evidence fits no cause well enough to name one. hangdog says so rather than "
         "guess.",

@@ -48,7 +48,7 @@ def pack(evidence: Evidence) -> bytes:
             setattr(owner, field, stack)
 
 
-class Unpacker:
+class EvidenceUnpacker:
     """Everything that one of these unpacks shares its stacks and groups, so memory holds each once."""
 
     def __init__(self) -> None:

@@ -38,14 +38,14 @@ class Tally(msgspec.Struct):
     gpu_hours_lost: float
 
 
-class Damaged(msgspec.Struct):
+class DamagedFile(msgspec.Struct):
     dir: str
     reason: str
 
 
 class Overview(msgspec.Struct):
     runs: list[Run]  # the newest first
-    damaged: list[Damaged]
+    damaged: list[DamagedFile]
     total: Tally
     by_cause: list[Tally]  # each of these has the costliest first
     by_line: list[Tally]

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ..deadline import Call
+from ..deadline import BackgroundCall
 from ..model.base import UsageError
 from ..model.ranks import name_ranks
 from ..model.report import Report
@@ -85,7 +85,7 @@ class Notifier:
 
     def _attempt(self, message: _Message) -> _Failure | None:
         """On a thread that can be left behind: a socket's time-out covers neither DNS nor a server that trickles."""
-        call = Call(self._deliver, message)
+        call = BackgroundCall(self._deliver, message)
         try:
             return call.result(ATTEMPT_S)
         except Exception as error:

@@ -12,7 +12,7 @@ from ..cluster.statuses import file_system_time, rolls_of
 from ..model.base import UsageError
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Location, ProcessRef
-from ..model.runs import Damaged, Episode, Overview, Run, Tally
+from ..model.runs import DamagedFile, Episode, Overview, Run, Tally
 from ..model.status import Status
 from ..report.status import worst_state
 from ..report.text import printable
@@ -56,9 +56,9 @@ def survey(folder: Path) -> Overview:
                 raise problem
             runs.append(_read(path, now))
         except OSError as error:
-            damaged.append(Damaged(printable(path), printable(f"cannot read {error.filename}: {error.strerror}")))
+            damaged.append(DamagedFile(printable(path), printable(f"cannot read {error.filename}: {error.strerror}")))
         except UsageError as error:
-            damaged.append(Damaged(printable(path), printable(str(error))))
+            damaged.append(DamagedFile(printable(path), printable(str(error))))
     runs.sort(key=lambda run: (-run.time, run.dir))
     return Overview(
         runs,

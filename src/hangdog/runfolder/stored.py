@@ -7,7 +7,7 @@ import msgspec
 
 from ..model.base import UsageError
 from ..model.evidence import FORMAT, Evidence, decode_evidence
-from ..model.packing import Unpacker
+from ..model.packing import EvidenceUnpacker
 from ..model.units import size
 
 EVIDENCE = "evidence.json"
@@ -58,7 +58,11 @@ def read_evidence(path: Path) -> Evidence:
     data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     try:
         shape = msgspec.json.decode(data, type=_Shape)
-        return Unpacker().unpack(data) if shape.bare and shape.format == FORMAT else decode_evidence(data, str(path))
+        return (
+            EvidenceUnpacker().unpack(data)
+            if shape.bare and shape.format == FORMAT
+            else decode_evidence(data, str(path))
+        )
     except RecursionError as error:
         raise UsageError(f"{path} is not hangdog evidence: its JSON is nested too deep") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

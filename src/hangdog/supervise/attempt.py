@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from ..cluster.coordinator import Abandoned
 from ..cluster.messages import Answer, End, Look
 from ..cluster.stacks import StackRequests
-from ..deadline import Cancelled
+from ..deadline import CallAbandoned
 from ..diagnose import diagnose
 from ..model.status import RankStatus
 from .detect.examiner import Examiner
 from .detect.member import Member
 from .detect.tracker import TICK_S
-from .lifecycle import State
+from .lifecycle import Phase
 from .options import Options
 from .output.publisher import Publisher
 from .process import pytest_shutdown
@@ -53,9 +53,9 @@ class Attempt:
     def watch(self) -> End | None:
         """Returns when the job has ended or is to be ended, with the decision if one was taken."""
         life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
-        with contextlib.suppress(Cancelled):
+        with contextlib.suppress(CallAbandoned):
             while not cluster.end:
-                life.enter(State.WATCHING)
+                life.enter(Phase.WATCHING)
                 life.sleep(pause_s)
                 steps = (self._take_stock, self._keeper.attend, self._examine_if_due, self._publish)
                 went_well = [self._try(step) for step in steps]
@@ -63,12 +63,12 @@ class Attempt:
         if job.status == -signal.SIGTERM:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
         self._try(lambda: self._keeper.wind_up(bool(cluster.end or job.terminated or job.status)))
-        with contextlib.suppress(Cancelled):
+        with contextlib.suppress(CallAbandoned):
             if job.terminated and not cluster.end:
-                life.enter(State.LAST_LOOK)
+                life.enter(Phase.LAST_LOOK)
                 self._try(self._examiner.take_last_look)
             elif (status := job.status) and not (cluster.end or job.stop_signal):
-                life.enter(State.POST_MORTEM)
+                life.enter(Phase.POST_MORTEM)
                 self._try(lambda: self._examiner.look_into_crash(status))
         return cluster.end
 
@@ -100,7 +100,7 @@ class Attempt:
             self._member.messenger.say_once(f"warning: {warning}")
             self._publisher.warn(warning)
         if books.healed_itself:
-            life.enter(State.RESPONDING)
+            life.enter(Phase.RESPONDING)
             evidence = replace(self._member.look(Look()), healed=True)
             self._responder.record(life.compute(diagnose, evidence), evidence)
         if self._stacks.wanted:
@@ -129,7 +129,7 @@ class Attempt:
     def end(self, end: End | None) -> bool:
         """Ends the job's processes if that has been decided or asked for. True if it is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
-        life.enter(State.ENDING)
+        life.enter(Phase.ENDING)
         self._keeper.release(until_term=bool(end or job.terminated))
         if not (end or job.terminated):
             return False
@@ -161,7 +161,7 @@ class Attempt:
                 self._member.messenger.say(f"no node is restarted: {reason}")
             self._responder.requeue(end)
 
-        self._life.enter(State.AGREEING)
+        self._life.enter(Phase.AGREEING)
         return self._cluster.agree_to_restart(ready, self._options.grace_s + KILL_WAIT_S, refuse)
 
     def farewell(self) -> Answer:

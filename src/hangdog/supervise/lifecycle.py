@@ -4,7 +4,7 @@ A look or a rescue can take minutes, or never return, and meanwhile the job may 
 thread that shares state with the main one cannot be stopped in time, and then both act. An event loop with callbacks
 would scatter an examination, which is a plain sequence, over many handlers. So one thread runs straight-line code,
 hands each blocking call to a thread that decides nothing, and waits for it here. The state says which event ends the
-wait, which then raises `Cancelled`.
+wait, which then raises `CallAbandoned`.
 
 The hole: a call that is stuck in the kernel cannot be stopped. Its result is dropped, and that attempt's node is not
 used again until it returns.
@@ -17,7 +17,7 @@ from enum import Enum, auto
 from math import inf
 from typing import Any, TypeVar
 
-from ..deadline import Call, Cancelled
+from ..deadline import BackgroundCall, CallAbandoned
 from .process.job import Job
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ NODE_S = 15.0  # for a call to the node in a state that the job's end does not c
 log = logging.getLogger(__name__)
 
 
-class State(Enum):
+class Phase(Enum):
     STARTING = auto()
     WATCHING = auto()
     EXAMINING = auto()
@@ -53,14 +53,14 @@ def _is_asked_to_stop(job: Job) -> bool:
 
 # The event that ends a wait in each state, and how long after it.
 _CUT_SHORT = {
-    State.WATCHING: (_is_over, 0.0),
-    State.EXAMINING: (_is_over, 0.0),
-    State.RESPONDING: (_is_over, LAST_WORDS_S),
-    State.SAVING: (_is_asked_to_stop, SAVING_S),
-    State.LAST_LOOK: (_is_over, LAST_WORDS_S),
-    State.POST_MORTEM: (_is_asked_to_stop, LAST_WORDS_S),
-    State.AGREEING: (_is_asked_to_stop, 0.0),
-    State.BACKING_OFF: (_is_asked_to_stop, 0.0),
+    Phase.WATCHING: (_is_over, 0.0),
+    Phase.EXAMINING: (_is_over, 0.0),
+    Phase.RESPONDING: (_is_over, LAST_WORDS_S),
+    Phase.SAVING: (_is_asked_to_stop, SAVING_S),
+    Phase.LAST_LOOK: (_is_over, LAST_WORDS_S),
+    Phase.POST_MORTEM: (_is_asked_to_stop, LAST_WORDS_S),
+    Phase.AGREEING: (_is_asked_to_stop, 0.0),
+    Phase.BACKING_OFF: (_is_asked_to_stop, 0.0),
 }
 
 
@@ -81,13 +81,13 @@ class Clock:
         """Until a signal comes, a child ends or a call returns, and at most that long."""
         self._job.wait(min(seconds, LONGEST_PAUSE_S))
 
-    def start(self, function: Callable[..., T], *args: Any) -> Call[T]:
-        return Call(function, *args, on_done=self._job.wake)
+    def start(self, function: Callable[..., T], *args: Any) -> BackgroundCall[T]:
+        return BackgroundCall(function, *args, on_done=self._job.wake)
 
 
 class Lifecycle:
     def __init__(self, job: Job, clock: Clock) -> None:
-        self.state = State.STARTING
+        self.state = Phase.STARTING
         self.now = clock.now
         self._job, self._clock = job, clock
         self.begin(0)
@@ -95,17 +95,17 @@ class Lifecycle:
     def begin(self, attempt: int) -> None:
         self._attempt = attempt
         self._noticed: dict[object, float] = {}  # when each event was first seen
-        self._node_call: Call[Any] | None = None
+        self._node_call: BackgroundCall[Any] | None = None
         self._node_is_stuck = False
 
-    def enter(self, state: State) -> None:
+    def enter(self, state: Phase) -> None:
         if state is not self.state:
             log.debug("attempt %d: %s", self._attempt, state.name.lower())
             self.state = state
 
     @property
     def is_watching(self) -> bool:
-        return self.state in (State.WATCHING, State.EXAMINING, State.RESPONDING)
+        return self.state in (Phase.WATCHING, Phase.EXAMINING, Phase.RESPONDING)
 
     def wait(self, until: Callable[[], bool], seconds: float = inf) -> bool:
         """Whether it came true in time. Signals are passed on and children reaped meanwhile."""
@@ -118,7 +118,7 @@ class Lifecycle:
 
     def sleep(self, seconds: float) -> None:
         if self.wait(self._is_cut_short, seconds):
-            raise Cancelled
+            raise CallAbandoned
 
     def finish(self, function: Callable[..., T], *args: Any) -> T:
         """The result of a call that has deadlines of its own, and must not be cut short."""
@@ -138,18 +138,18 @@ class Lifecycle:
             log.debug("attempt %d: dropped the late result of %s", self._attempt, earlier.name)
         self._node_call = call = self._clock.start(function, *args)
         self._node_is_stuck = False
-        return self._await(call, inf if self.state is State.SAVING else seconds)
+        return self._await(call, inf if self.state is Phase.SAVING else seconds)
 
-    def _await(self, call: Call[T], seconds: float) -> T:
+    def _await(self, call: BackgroundCall[T], seconds: float) -> T:
         self._wait_for(call, seconds)
         return call.result()
 
-    def _wait_for(self, call: Call[Any], seconds: float) -> None:
+    def _wait_for(self, call: BackgroundCall[Any], seconds: float) -> None:
         in_time = self.wait(lambda: call.done or self._is_cut_short(), seconds)
         if not call.done:
             call.cancelled, self._node_is_stuck = True, not in_time
             log.debug("attempt %d: called off %s", self._attempt, call.name)
-            raise Cancelled if in_time else TimeoutError(f"{call.name} did not return within {NODE_S:g} s")
+            raise CallAbandoned if in_time else TimeoutError(f"{call.name} did not return within {NODE_S:g} s")
 
     def _is_cut_short(self) -> bool:
         event, after_s = _CUT_SHORT.get(self.state, (None, 0.0))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from ..collect.activity.history import History
+from ..collect.activity.history import UsageHistory
 from ..collect.activity.progress import Activity
 from ..collect.activity.work import WorkMeter
 from ..collect.collectives import nccl_ras
@@ -77,7 +77,7 @@ class LocalNode:
         self._activity = Activity(probes, self._gpu_use)
         self._work = WorkMeter(probes)
         self._outposts = Outposts(probes)
-        self._history = History(name)
+        self._history = UsageHistory(name)
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
         self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))

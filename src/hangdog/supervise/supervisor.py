@@ -13,14 +13,14 @@ from ..cluster.messages import Answer, End
 from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
 from ..collect.gpu.nvml import GpuWatcher
-from ..deadline import Cancelled
+from ..deadline import CallAbandoned
 from ..model import status
 from ..model.base import UsageError
 from ..runfolder.folder import open_run_folder
 from .attempt import Attempt
 from .detect.member import Member
 from .detect.tracker import StallTracker
-from .lifecycle import Clock, Lifecycle, State
+from .lifecycle import Clock, Lifecycle, Phase
 from .node import LocalNode
 from .options import Options
 from .output.messenger import Messenger
@@ -125,12 +125,12 @@ class Supervisor:
                 end, running = attempt.watch(), not job.ended
                 if not attempt.end(end):
                     if self._shared_log:
-                        life.enter(State.ENDING)
+                        life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
                     return self._outcome(end, running)
-            life.enter(State.BACKING_OFF)
+            life.enter(Phase.BACKING_OFF)
             self._publisher.update("restarting")
-            with contextlib.suppress(Cancelled):
+            with contextlib.suppress(CallAbandoned):
                 life.sleep(self._restarts.next_delay(life.now() - began))
             if job.stop_signal:
                 return "stopped", -job.stop_signal
@@ -140,7 +140,7 @@ class Supervisor:
     def _attempt(self) -> Iterator[Attempt]:
         life, options, messenger = self._life, self._options, self._messenger
         life.begin(self._restarts.attempt)
-        life.enter(State.STARTING)
+        life.enter(Phase.STARTING)
         try:
             node = self._open_node(self._identity.node, self._job, self._gpus, options)
         except OSError as error:
@@ -157,7 +157,7 @@ class Supervisor:
             responder = Responder(options, member, self._folder, self._requeues)
             yield Attempt(options, self._job, member, responder, self._publisher, self._stacks)
         finally:
-            life.enter(State.ENDING)
+            life.enter(Phase.ENDING)
             try:
                 if options.resume and life.ask(node.has_saved_since_rescue):
                     life.finish(self._resuming.drop_stale)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from ..collect.activity.history import History
+from ..collect.activity.history import UsageHistory
 from ..collect.kernel import cgroup, machine, procfs
 from ..collect.probe_client.notes import read_progress
 from ..collect.probe_client.probes import Page, Probes
@@ -28,7 +28,7 @@ PROC_S = 2.0
 
 
 class HealthMonitor:
-    def __init__(self, probes: Probes, history: History) -> None:
+    def __init__(self, probes: Probes, history: UsageHistory) -> None:
         self._probes, self._history = probes, history
         self._health = Health()
         self._given: set[str] = set()

@@ -48,7 +48,7 @@ class _Track:
         return (*(point for point in self.points if point[0] < start), *self._recent)
 
 
-class History:
+class UsageHistory:
     def __init__(self, node: str) -> None:
         self._node = node
         self._tracks: dict[_Key, _Track] = {}

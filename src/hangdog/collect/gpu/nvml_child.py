@@ -51,7 +51,7 @@ class Requests:
             return self._newest
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int, driver: str) -> None:
         self._index = index
         self._identity: dict[str, object] = {"uuid": f"unidentified-{index}", "index": index, "driver": driver}
@@ -147,7 +147,7 @@ def start(requests: Requests) -> None:
     if not count:
         os._exit(0)
     for index in range(count):
-        spawn(Device(index, driver).serve, requests)
+        spawn(NvmlDevice(index, driver).serve, requests)
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from .formats.kernel import Kernel
 from .formats.loaders import Loaders
 from .formats.nccl import Nccl
 from .formats.nccl_calls import NcclCalls
-from .formats.progress import Progress
+from .formats.progress import ProgressParser
 from .formats.pyspy import PySpy
 from .formats.recorder import is_dump, read_dump
 from .formats.remarks import Complaints, LastWords
@@ -24,7 +24,7 @@ from .formats.torchrun import Torchrun
 from .formats.tracebacks import Tracebacks
 from .formats.watchdog import Watchdog
 from .inputs import Inputs, NotALog
-from .job import Job, Parser
+from .job import LoggedJob, Parser
 from .scan import Scanner
 
 __all__ = ["read_excerpt", "read_logs"]
@@ -32,13 +32,13 @@ __all__ = ["read_excerpt", "read_logs"]
 # In the order in which they see a line: the job's own words come last, and only where no tool's format fits.
 PARSERS: tuple[type[Parser], ...] = (
     PySpy, FaultDumps, Tracebacks, SmiQuery, Smi, Kernel, Watchdog, Nccl, NcclCalls, Store, Loaders, Torchrun, Slurm,
-    Schedulers, Exits, Progress, Complaints, LastWords,
+    Schedulers, Exits, ProgressParser, Complaints, LastWords,
 )  # fmt: skip
 
 
 def read_logs(paths: Sequence[str], on_progress: Callable[[int, int | None], None]) -> Evidence:
     """Read the files, folders or `-` of one job. `on_progress` gets bytes read and, where known, bytes in all."""
-    inputs, job = Inputs(paths, on_progress), Job()
+    inputs, job = Inputs(paths, on_progress), LoggedJob()
     scanner = Scanner(job, PARSERS, len(inputs.files))
     skipped = []
     for file in inputs.files:
@@ -63,6 +63,6 @@ def read_logs(paths: Sequence[str], on_progress: Callable[[int, int | None], Non
 
 
 def read_excerpt(name: str, text: bytes) -> Evidence:
-    job = Job()
+    job = LoggedJob()
     Scanner(job, PARSERS, 1).read(name, iter([text]))
     return assemble(job)

@@ -17,7 +17,7 @@ from ...model.threads import Thread
 from . import timing
 from .formats.watchdog import DEFAULT_GROUP
 from .identity import identify
-from .job import KEPT, LOOKS_KEPT, Draft, Job
+from .job import KEPT, LOOKS_KEPT, Draft, LoggedJob
 from .stacks import is_distributed
 
 LAST_LINES = 25  # of a file, in which an error is at its end
@@ -25,12 +25,12 @@ T = TypeVar("T")
 Look = tuple[Thread, ...]
 
 
-def assemble(job: Job) -> Evidence:
+def assemble(job: LoggedJob) -> Evidence:
     return _Assembly(job).evidence()
 
 
 class _Assembly:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         self._job = job
         self._latest_step = max(job.last_step.values(), default=0)
         self._lengths = {file.name: file.lines for file in job.files}
@@ -245,7 +245,7 @@ def _separate_siblings(identities: list[list[Draft]]) -> None:
             draft.memberships[sibling] = replace(draft.memberships.pop(key), group=sibling)
 
 
-def _gpu_rounds(job: Job) -> list[tuple[Gpu, ...]]:
+def _gpu_rounds(job: LoggedJob) -> list[tuple[Gpu, ...]]:
     """The tables of all nodes, oldest first."""
     merged: list[list[Gpu]] = [[] for _ in range(max(map(len, job.gpu_rounds.values()), default=0))]
     for label, rounds in job.gpu_rounds.items():

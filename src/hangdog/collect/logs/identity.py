@@ -5,11 +5,11 @@ from collections.abc import Hashable
 
 from ...model.events import TaskExit
 from ...model.processes import Error, Exit
-from .job import MOST_RANKS, Draft, Job
+from .job import MOST_RANKS, Draft, LoggedJob
 from .lines import Stream
 
 
-def identify(job: Job) -> list[list[Draft]]:
+def identify(job: LoggedJob) -> list[list[Draft]]:
     """The drafts of each process."""
     drafts = [*job.named.values(), *job.nameless.values()]
     for draft in drafts:
@@ -59,7 +59,7 @@ def _rank_pids(drafts: list[Draft]) -> None:
                 (draft.rank,) = ranks
 
 
-def _rank_workers(job: Job, seen: set[int]) -> None:
+def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
     """torchrun's lines give local ranks, which are the global ones on the first node."""
     if len(job.launchers) != 1:
         return
@@ -78,7 +78,7 @@ def _rank_workers(job: Job, seen: set[int]) -> None:
             launcher.pids[pid].rank = rank
 
 
-def _rank_failures(job: Job, drafts: list[Draft]) -> None:
+def _rank_failures(job: LoggedJob, drafts: list[Draft]) -> None:
     """Before 2.2 a traceback names no rank. Where all such are alike, they are of the ranks that are left for them."""
     own = [draft for draft in drafts if not draft.child and not draft.name]
     unnamed = [(draft, error) for draft in own if draft.rank is None and (error := _fatal(draft))]
@@ -103,7 +103,7 @@ def _failed_by_themselves(drafts: list[Draft]) -> set[int]:
     return {rank for rank, end in exits if end.code == 1} - {rank for rank, end in exits if end.asked}
 
 
-def _stream_ranks(job: Job, drafts: list[Draft]) -> dict[Stream, int]:
+def _stream_ranks(job: LoggedJob, drafts: list[Draft]) -> dict[Stream, int]:
     """Where every stream that names a rank names only one, each stream is a rank's own."""
     heard = {stream: rank for stream, rank in job.stream_ranks.items() if rank is not None}
     ranks = heard if len(heard) == len(job.stream_ranks) and len(set(heard.values())) > 1 else {}
@@ -114,7 +114,7 @@ def _stream_ranks(job: Job, drafts: list[Draft]) -> dict[Stream, int]:
     return ranks
 
 
-def _task_exits(job: Job, ranks: dict[Stream, int]) -> list[Draft]:
+def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[Draft]:
     """srun's word on a task is about a rank only where the labelled tasks have proved to be ranks."""
     tasks = {stream.label: rank for stream, rank in ranks.items() if stream.label.isdecimal()}
     if not tasks or any(label != str(rank) for label, rank in tasks.items()):

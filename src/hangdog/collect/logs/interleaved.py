@@ -10,7 +10,7 @@ from typing import Literal
 
 from ...model.base import Frame, Quote
 from .job import MOST_FRAMES, Draft, keep, put
-from .lines import Line
+from .lines import LogLine
 from .stacks import frame_quotes
 
 MOST_OPEN = 64
@@ -23,10 +23,10 @@ Announced = Literal["fatal", "ignored"] | None  # what the line above a tracebac
 
 
 @dataclass(slots=True, eq=False)
-class Trace:
-    start: Line
+class OpenTraceback:
+    start: LogLine
     headed: bool = True  # False: the log starts in the middle of it
-    frames: list[tuple[Frame, Line]] = field(default_factory=list)  # outermost first
+    frames: list[tuple[Frame, LogLine]] = field(default_factory=list)  # outermost first
     code: str = ""  # of the last frame
     owner: Draft | None = None
     title: str = ""  # the name of its thread
@@ -42,7 +42,7 @@ class Trace:
     def stack(self) -> tuple[Frame, ...]:
         return tuple(frame for frame, _ in reversed(self.frames))
 
-    def quotes(self, end: Line | None) -> tuple[Quote, ...]:
+    def quotes(self, end: LogLine | None) -> tuple[Quote, ...]:
         return frame_quotes(self.frames[::-1], end)
 
 
@@ -50,16 +50,16 @@ class OpenTraces:
     """The unfinished tracebacks of one stream, the one that has waited longest for a line first."""
 
     def __init__(self) -> None:
-        self.traces: list[Trace] = []
+        self.traces: list[OpenTraceback] = []
         self._callees: dict[Frame | None, Frame] = {}
 
-    def begin(self, trace: Trace) -> Trace:
+    def begin(self, trace: OpenTraceback) -> OpenTraceback:
         keep(self.traces, trace, MOST_OPEN)
         return trace
 
-    def add(self, frame: Frame, line: Line) -> Trace:
+    def add(self, frame: Frame, line: LogLine) -> OpenTraceback:
         trace = max(self.traces, key=lambda trace: self._fit(trace, frame), default=None)
-        trace = trace or self.begin(Trace(line, headed=False))
+        trace = trace or self.begin(OpenTraceback(line, headed=False))
         put(self._callees, trace.last, frame, MOST_CALLS)
         if len(trace.frames) >= MOST_FRAMES:
             del trace.frames[MOST_FRAMES // 2]
@@ -69,14 +69,14 @@ class OpenTraces:
         self.traces.append(trace)
         return trace
 
-    def end(self, exception: str) -> Trace:
+    def end(self, exception: str) -> OpenTraceback:
         """Take out the one that the exception most likely ends."""
         raised = f"raise {exception.rpartition('.')[2]}"
         trace = max(self.traces, key=lambda t: (bool(t.frames), raised in t.code, t.last not in self._callees))
         self.traces.remove(trace)
         return trace
 
-    def _fit(self, trace: Trace, frame: Frame) -> int:
+    def _fit(self, trace: OpenTraceback, frame: Frame) -> int:
         if trace.last is None:
             return 5 if frame.function in ROOTS else 1
         if trace.last == frame:

@@ -12,7 +12,7 @@ from ...model.evidence import GapKind
 from ...model.gpus import Gpu
 from ...model.processes import Error, Exit
 from ...model.threads import Thread
-from .lines import Line, Stream
+from .lines import LogLine, Stream
 from .stamps import Stamp, find_stamp
 
 MOST_RANKS = 32_768
@@ -104,8 +104,8 @@ class LogFile:
     lines: int = 0
     world_before: int | None = None  # as the files before it told
     launches: str = ""  # a sentence on the earlier ones
-    failure: Line | None = None  # the first fatal exception, time-out or exit
-    last_word: Line | None = None  # of a launcher that has ended
+    failure: LogLine | None = None  # the first fatal exception, time-out or exit
+    last_word: LogLine | None = None  # of a launcher that has ended
     complaints: int = 0  # since its last step
     cancelled: bool = False
     cancelled_at: Stamp | None = None
@@ -121,7 +121,7 @@ class Launcher:
     local_ranks: dict[int, int] = field(default_factory=dict)  # by pid
 
 
-class Job:
+class LoggedJob:
     def __init__(self) -> None:
         self.named: dict[Hashable, Draft] = {}
         self.nameless: dict[Hashable, Draft] = {}
@@ -139,7 +139,7 @@ class Job:
         self.later_stamps: dict[str, Stamp] = {}  # by file: the last one since its last step
         self.waited_s: dict[Draft, float] = {}  # time that a timer has counted since the last step
         self.summarised: Draft | None = None  # the worker that torchrun's summary named last
-        self.heading: tuple[Line, int] | None = None  # a title that names a rank
+        self.heading: tuple[LogLine, int] | None = None  # a title that names a rank
         self.files: list[LogFile] = []
         self.file = LogFile()  # that is being read
         self._touched: dict[Hashable, Draft] = {}  # by that file
@@ -166,7 +166,7 @@ class Job:
             by_file.pop(name, None)
         self.begin_file(name)
 
-    def see(self, line: Line) -> None:
+    def see(self, line: LogLine) -> None:
         if line.rank is not None:
             self.heard(line.stream, line.rank)
             if "x across cluster]" in line.text:
@@ -184,10 +184,10 @@ class Job:
     def of_rank(self, rank: int) -> Draft:
         return self._draft(rank, rank=rank)
 
-    def of_pid(self, line: Line, pid: int, node: str = "") -> Draft:
+    def of_pid(self, line: LogLine, pid: int, node: str = "") -> Draft:
         return self._draft((node or line.stream, pid), pid=pid, node=node)
 
-    def of_line(self, line: Line) -> Draft:
+    def of_line(self, line: LogLine) -> Draft:
         """Whoever wrote the line, as far as its prefixes tell."""
         return self._draft(line.stream, stream=line.stream) if line.rank is None else self.of_rank(line.rank)
 
@@ -195,7 +195,7 @@ class Job:
         """A process that the log does not name."""
         return self._draft(key)
 
-    def rank_above(self, line: Line) -> int | None:
+    def rank_above(self, line: LogLine) -> int | None:
         """The rank in the title that someone wrote above a dump."""
         if self.heading is None:
             return None
@@ -214,17 +214,17 @@ class Job:
         if 0 < size <= MOST_RANKS:
             self.world_size = max(size, self.world_size or 0)
 
-    def note_time(self, line: Line) -> None:
+    def note_time(self, line: LogLine) -> None:
         """The line shows that the job had not moved on by its time stamp."""
         if stamp := self.file.cancelled_at or find_stamp(line.text) or find_stamp(line.stamp):
             self.later_stamps[line.stream.file] = stamp
 
-    def note_end(self, line: Line, final: bool = False) -> None:
+    def note_end(self, line: LogLine, final: bool = False) -> None:
         """The line tells of a failure. `final`: it is the word of a launcher that has ended the job."""
         self.file.failure = self.file.failure or line
         self.file.last_word = line if final else self.file.last_word
 
-    def cancel(self, line: Line, event: Cancelled) -> None:
+    def cancel(self, line: LogLine, event: Cancelled) -> None:
         """Records the first line that gives each reason for an end from outside."""
         event.quotes = (line.quote(),)
         if not self.earlier(Cancelled, (self.file.name, event.reason)):
@@ -247,10 +247,10 @@ class Parser:
     ROUTINE: ClassVar[bool] = False  # only the latest of its lines matter
     LOOKS_BACK: ClassVar[bool] = False  # it also gets the lines before its first, and the file's last lines
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         self.job = job
 
-    def feed(self, line: Line) -> bool | None:
+    def feed(self, line: LogLine) -> bool | None:
         """True asks for the next few lines too, whatever is in them."""
         raise NotImplementedError
 

@@ -6,8 +6,8 @@ is one after a fatal traceback, if the launch before had given it too: a rank ma
 
 import re
 
-from .job import Job
-from .lines import Line, Stream
+from .job import LoggedJob
+from .lines import LogLine, Stream
 
 GREETINGS = (
     b"setting omp_num_threads", b"dist_world_size=", b"nohup: ignoring input", b"were not passed to `accelerate",
@@ -20,12 +20,12 @@ _OF_EACH_NODE = ("setting omp_num_threads", "dist_world_size=", "were not passed
 class Launches:
     """Follows the launches of one file."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         self._job = job
         self._given: set[tuple[Stream, str]] = set()
         self._count = 1
 
-    def begin_at(self, line: Line) -> bool:
+    def begin_at(self, line: LogLine) -> bool:
         """Whether the line is the greeting of a new launch."""
         if not (found := _GREETING.search(line.text)):
             return False
@@ -36,7 +36,7 @@ class Launches:
             return again or not line.stream.label  # a labelled task may just be late
         return bool(file.failure) and (greeting.startswith("nohup") or (again and greeting not in _OF_EACH_NODE))
 
-    def turn_over(self, line: Line) -> None:
+    def turn_over(self, line: LogLine) -> None:
         """Drops what the file has told so far, but for a note of it."""
         failure, self._count = self._job.file.failure, self._count + 1
         self._job.forget_file()

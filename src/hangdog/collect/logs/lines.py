@@ -47,7 +47,7 @@ class Stream(NamedTuple):
 
 
 @dataclass(slots=True)
-class Line:
+class LogLine:
     number: int
     text: str  # without prefixes
     whole: str
@@ -78,9 +78,9 @@ class Cleaner:
     def __init__(self, file: str) -> None:
         named = _FILE_RANK.search(file)
         self._plain = Stream(file, "", int(named[1]) if named else None)
-        self._previous = Line(0, "", "", self._plain)
+        self._previous = LogLine(0, "", "", self._plain)
 
-    def split(self, number: int, raw: bytes) -> Iterator[Line]:
+    def split(self, number: int, raw: bytes) -> Iterator[LogLine]:
         text = _STRAY.sub("", raw.decode(errors="replace")).rstrip()
         while True:
             line = self._strip(number, text)
@@ -93,9 +93,9 @@ class Cleaner:
             if not text:
                 return
 
-    def _strip(self, number: int, text: str) -> Line:
+    def _strip(self, number: int, text: str) -> LogLine:
         stream = self._previous.stream if self._previous.number == number else self._plain
-        line = Line(number, text, text, stream)
+        line = LogLine(number, text, text, stream)
         position, labels, hint = 0, [], self._plain.hint
         while prefix := _PREFIX.match(text, position):
             position = prefix.end()

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from .budget import Budget
 from .inputs import NotALog
-from .job import Job, Parser
+from .job import LoggedJob, Parser
 from .launches import GREETINGS, Launches
 from .lines import Cleaner
 
@@ -31,7 +31,7 @@ _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrs
 
 
 class Scanner:
-    def __init__(self, job: Job, kinds: Sequence[type[Parser]], files: int) -> None:
+    def __init__(self, job: LoggedJob, kinds: Sequence[type[Parser]], files: int) -> None:
         self._job, self._kinds, self._files = job, kinds, files
         self._triggers: dict[bytes, set[int]] = defaultdict(set)
         for index, kind in enumerate(kinds):

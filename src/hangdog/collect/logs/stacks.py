@@ -2,10 +2,10 @@
 
 from ...libraries import c10d, is_users, runs_helper
 from ...model.base import Frame, Quote, Stack
-from .lines import Line
+from .lines import LogLine
 
 
-def frame_quotes(frames: list[tuple[Frame, Line]], title: Line | None) -> tuple[Quote, ...]:
+def frame_quotes(frames: list[tuple[Frame, LogLine]], title: LogLine | None) -> tuple[Quote, ...]:
     """Of a stack, innermost first: its title, where it stands, and the innermost line of the user's own."""
     own = next((line for frame, line in frames if is_users(frame.file)), None)
     lines = (title, frames[0][1] if frames else None, own)

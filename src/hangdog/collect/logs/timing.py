@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from ...model.events import Cancelled
-from .job import Job
+from .job import LoggedJob
 from .stamps import Stamp
 
 SHORTEST_STALL_S = 120
@@ -12,7 +12,7 @@ SHORTEST_SILENCE_S = 1800  # where no steps show the job's pace
 PAUSE_FACTOR = 3
 
 
-def quiet(job: Job) -> tuple[float | None, bool]:
+def quiet(job: LoggedJob) -> tuple[float | None, bool]:
     """The seconds for which the log shows no step, and whether that is overdue."""
     timers = [seconds for seconds in job.waited_s.values() if seconds]
     stamps = list(job.step_stamps.values())
@@ -23,7 +23,7 @@ def quiet(job: Job) -> tuple[float | None, bool]:
     return float(seconds), seconds >= max(SHORTEST_STALL_S, PAUSE_FACTOR * _longest_pause(stamps))
 
 
-def add_silence(job: Job, cancelled: Cancelled) -> None:
+def add_silence(job: LoggedJob, cancelled: Cancelled) -> None:
     """Says in the event how long before it the job last printed anything, if every file's last line has a stamp."""
     lasts = [file.last_own for file in job.files if file.last_own]
     at = next((file.cancelled_at for file in job.files if file.cancelled_at), None)

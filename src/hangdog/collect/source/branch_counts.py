@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 from ...model.branches import SOME, Ways
 from ...probe import wire
-from .outline import Fork
+from .outline import BranchNode
 
 _Pending = Callable[[int], int]
 
 
-def ways_at(fork: Fork, runs: Mapping[int, int], at: int = 0) -> Ways | None:
+def ways_at(fork: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | None:
     """None if it is not seen to have come there. `at` is the line of that function at which the process has stopped."""
     gauges, branch = fork.gauges, fork.branch
 

@@ -13,7 +13,7 @@ from ...model.branches import Ways
 from ...model.processes import Process
 from . import release_sites
 from .branch_counts import ways_at
-from .outline import Fork, Outline
+from .outline import BranchNode, Outline
 from .reader import DEADLINE_S, SourceReader
 
 MOST_FILES = 24
@@ -27,7 +27,7 @@ class _Wanted:
     lines: set[int]
     reached: set[int]
 
-    def priority(self, fork: Fork) -> int | None:
+    def priority(self, fork: BranchNode) -> int | None:
         if any(fork.branch.side(line) for line in self.lines):
             return 0
         if fork.branch.effect == "output" or (fork.branch.is_loop and fork.branch.effect != "collective"):

@@ -33,7 +33,7 @@ class Gauges:
 
 
 @dataclass
-class Fork:
+class BranchNode:
     line: int
     branch: Branch
     scope: Scope
@@ -62,10 +62,10 @@ class Outline:
         self._dependence = Dependence(tree)
         self._statements: dict[int, tuple[ast.stmt, Scope]] = {}
         self._talking: dict[Scope, list[int]] = {}
-        self.forks: dict[int, Fork] = {}
+        self.forks: dict[int, BranchNode] = {}
         self._walk(tree.body, _Place(None, (1, last_line(tree.body[-1]) if tree.body else 1)))
 
-    def describe(self, fork: Fork) -> tuple[Branch, tuple[int, ...]]:
+    def describe(self, fork: BranchNode) -> tuple[Branch, tuple[int, ...]]:
         """Its branch, now with its inputs, and the lines of the branches that feed it."""
         reading = self._dependence.read(fork.tests, fork.scope)
         feeders = self._deciding(reading.lines, fork.line)
@@ -119,7 +119,7 @@ class Outline:
 
     def _forks_at(
         self, statement: ast.stmt, place: _Place, before: list[ast.stmt], after: list[ast.stmt]
-    ) -> Iterator[Fork]:
+    ) -> Iterator[BranchNode]:
         whole = (statement.lineno, last_line(statement))
         if isinstance(statement, ast.If):
             yield self._if(statement, place, before, after)
@@ -141,7 +141,7 @@ class Outline:
         elif tests := _tests_within(statement):
             yield self._fork(statement.lineno, Branch("if", place.function, whole), place, tests, [[statement]])
 
-    def _if(self, statement: ast.If, place: _Place, before: list[ast.stmt], after: list[ast.stmt]) -> Fork:
+    def _if(self, statement: ast.If, place: _Place, before: list[ast.stmt], after: list[ast.stmt]) -> BranchNode:
         body, orelse = statement.body, statement.orelse
         branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
         _add_exit(branch, statement, [*body, *orelse], place)
@@ -155,7 +155,7 @@ class Outline:
         )
         return fork
 
-    def _handlers(self, statement: ast.stmt, place: _Place) -> Iterator[Fork]:
+    def _handlers(self, statement: ast.stmt, place: _Place) -> Iterator[BranchNode]:
         tried = blocks_of(statement)[0]
         for handler in getattr(statement, "handlers", ()):
             if isinstance(handler.body[-1], ast.Raise):
@@ -170,7 +170,7 @@ class Outline:
 
     def _fork(
         self, line: int, branch: Branch, place: _Place, tests: list[ast.expr], arms: list[list[ast.stmt]]
-    ) -> Fork:
+    ) -> BranchNode:
         statements = [each for arm in arms for each in statements_in(arm)]
         talking = [any(map(self._communicates, statements_in(arm))) for arm in arms]
         skipped = branch.beyond and any(branch.side(each) == "beyond" for each in self._talking_lines(place.scope))
@@ -179,7 +179,7 @@ class Outline:
             branch.effect = "collective"
         elif not branch.exit and all(map(_is_output, statements)):
             branch.effect = "output"
-        return Fork(line, branch, place.scope, place.span, tests)
+        return BranchNode(line, branch, place.scope, place.span, tests)
 
     def _talking_lines(self, scope: Scope) -> list[int]:
         if scope not in self._talking:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..job import JobIndex
 from .histories import Difference, first_difference
 from .rank_groups import Party
-from .suspects import Grade, Suspect, suspects
+from .suspects import Suspect, Suspicion, suspects
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Parting:
     @property
     def at(self) -> Suspect | None:
         """The branch at which they parted, if any is likely enough to be called that."""
-        return next((each for each in self.suspects[:1] if each.grade < Grade.POSSIBLE), None)
+        return next((each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE), None)
 
 
 def parting(job: JobIndex, parties: Sequence[Party]) -> Parting:

@@ -7,7 +7,7 @@ from ...libraries import c10d, torch_core
 from ...model.base import Stack
 from ...model.branches import Basis
 from ...model.processes import Process
-from .suspects import Grade, Suspect
+from .suspects import Suspect, Suspicion
 
 SAME_BATCHES = (
     "give every rank the same number of batches: cut each rank's data to the shortest, or all_reduce a flag before "
@@ -32,7 +32,7 @@ _BY_BASIS: dict[Basis, str] = {
 def fix_at(fork: Suspect, ranks: Iterable[Process]) -> str | None:
     """None where the branch does not say enough to choose one."""
     fix = _for_its_reason(fork, ranks)
-    return f"if that is where they parted, {fix}" if fix and fork.grade > Grade.SEEN_ALWAYS else fix
+    return f"if that is where they parted, {fix}" if fix and fork.grade > Suspicion.SEEN_ALWAYS else fix
 
 
 def _for_its_reason(fork: Suspect, ranks: Iterable[Process]) -> str | None:

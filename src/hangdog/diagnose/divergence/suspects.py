@@ -18,7 +18,7 @@ from .traces import USUAL_TIMES, Trace
 MOST_COMPARED = 128  # processes of one party
 
 
-class Grade(IntEnum):
+class Suspicion(IntEnum):
     SEEN_AT_THE_CALL = auto()  # ranks went different ways at a branch that decides one of the differing calls
     SEEN_UPSTREAM = auto()  # a rank strayed from its habit at one that feeds such a branch, or decides another call
     BY_THE_SOURCE = (
@@ -34,7 +34,7 @@ class Grade(IntEnum):
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSite:
     """Where some ranks are, or what they issued at the first difference."""
 
     processes: Sequence[Process]
@@ -47,7 +47,7 @@ class Suspect:
     frame: Frame
     branch: Branch
     trace: Trace
-    sides: list[tuple[Call, Side | None]]
+    sides: list[tuple[CallSite, Side | None]]
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
 
     @cached_property
@@ -64,7 +64,7 @@ class Suspect:
         return bool(self.bases) and not self.is_uniform and self.bases != ["unknown"]
 
     @cached_property
-    def decided(self) -> list[Call]:
+    def decided(self) -> list[CallSite]:
         return [call for call, side in self.sides if side]
 
     @property
@@ -133,11 +133,15 @@ class Suspect:
             return self.trace.takers
         leaves = self.branch.exit and self.branch.side(self.branch.exit_line) == "inside"
         calls_alone = self.bases == ["rank"] and self.separates(first=True) and not self.branch.otherwise
-        return self.inferred_ways.get(True, ()) if (leaves or calls_alone) and self.grade <= Grade.BY_THE_SOURCE else ()
+        return (
+            self.inferred_ways.get(True, ())
+            if (leaves or calls_alone) and self.grade <= Suspicion.BY_THE_SOURCE
+            else ()
+        )
 
     @cached_property
-    def grade(self) -> Grade:
-        return next((grade for grade, test in _TESTS.items() if test(self)), Grade.CLEARED)
+    def grade(self) -> Suspicion:
+        return next((grade for grade, test in _TESTS.items() if test(self)), Suspicion.CLEARED)
 
 
 def _walks_data(each: Suspect) -> bool:
@@ -176,26 +180,26 @@ def _is_possible(each: Suspect) -> bool:
     return unseen or ((each.is_seen or each.is_lapse) and each.branch.effect != "output")
 
 
-_TESTS: dict[Grade, Callable[[Suspect], object]] = {
-    Grade.SEEN_AT_THE_CALL: _is_seen_at_the_call,
-    Grade.SEEN_UPSTREAM: lambda each: (
+_TESTS: dict[Suspicion, Callable[[Suspect], object]] = {
+    Suspicion.SEEN_AT_THE_CALL: _is_seen_at_the_call,
+    Suspicion.SEEN_UPSTREAM: lambda each: (
         each.is_lapse
         and (each.bears_on_a_call or each.decided)
         and (each.is_seen or not (each.trace.others or each.trace.by_all))
     ),
-    Grade.BY_THE_SOURCE: lambda each: each.is_open and each.is_between and each.is_local and not _walks_data(each),
-    Grade.SEEN_ONCE: lambda each: (
+    Suspicion.BY_THE_SOURCE: lambda each: each.is_open and each.is_between and each.is_local and not _walks_data(each),
+    Suspicion.SEEN_ONCE: lambda each: (
         each.is_seen and each.is_lapse and each.trace.times < 2 and each.branch.effect != "output"
     ),
-    Grade.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
-    Grade.BY_POSITION: _by_position,
-    Grade.ONLY_APPARENT: lambda each: each.is_between and not (each.trace.alike or _guards_main(each)),
-    Grade.BY_ITS_TEST: _by_its_test,
-    Grade.POSSIBLE: _is_possible,
+    Suspicion.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
+    Suspicion.BY_POSITION: _by_position,
+    Suspicion.ONLY_APPARENT: lambda each: each.is_between and not (each.trace.alike or _guards_main(each)),
+    Suspicion.BY_ITS_TEST: _by_its_test,
+    Suspicion.POSSIBLE: _is_possible,
 }
 
 
-def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Call]) -> list[Suspect]:
+def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CallSite]) -> list[Suspect]:
     """Each branch in the evidence, with the ways that these processes went and the sides that the calls are on."""
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
@@ -214,15 +218,15 @@ def compared(parties: Sequence[Party]) -> list[Process]:
 
 
 def suspects(job: JobIndex, parties: Sequence[Party], difference: Difference | None) -> list[Suspect]:
-    calls = [Call(party.processes, site.stack, True) for party, site in (difference.calls if difference else ())]
-    calls += [Call(party.processes, party.stack) for party in parties if party.placed]
+    calls = [CallSite(party.processes, site.stack, True) for party, site in (difference.calls if difference else ())]
+    calls += [CallSite(party.processes, party.stack) for party in parties if party.placed]
     found = all_branches(job, compared(parties), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
     readers += [each.frame for each in found if each.is_between or (each.decided and each.branch.is_loop)]
     feeders = {(frame.file, line) for frame in readers for line in job.source(frame).fed_by}
     for each in found:
         each.feeds = (each.frame.file, each.frame.line) in feeders
-    return sorted((each for each in found if each.grade < Grade.CLEARED), key=_order)
+    return sorted((each for each in found if each.grade < Suspicion.CLEARED), key=_order)
 
 
 def _side(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:

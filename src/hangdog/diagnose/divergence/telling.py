@@ -14,7 +14,7 @@ from ..job import JobIndex
 from ..wording.names import at, distinct, location, place, ranks_name
 from . import Parting
 from .histories import Difference
-from .suspects import Grade, Suspect
+from .suspects import Suspect, Suspicion
 
 NOT_FOUND = "No branch in the source that was read shows where the ranks parted."
 _RIVAL = "this could also have parted them"
@@ -56,13 +56,13 @@ def seen_way(suspect: Suspect) -> str:
 
 def divergence(job: JobIndex, parting: Parting, fork: Suspect) -> Divergence:
     alone = all(each.grade > fork.grade for each in parting.suspects[1:])
-    by_rank = fork.grade is Grade.BY_THE_SOURCE and fork.bases == ["rank"] and alone
+    by_rank = fork.grade is Suspicion.BY_THE_SOURCE and fork.bases == ["rank"] and alone
     reads = (f"{_READS[each.basis]} (`{each.name}`)" for each in fork.branch.inputs if each.basis in _READS)
     return Divergence(
         **asdict(location(job, fork.frame)),
         routes=tuple(_seen_routes(fork) if fork.trace.takers else _inferred_routes(fork)),
         depends_on=tuple(reads),
-        certain=fork.grade is Grade.SEEN_AT_THE_CALL
+        certain=fork.grade is Suspicion.SEEN_AT_THE_CALL
         or (fork.is_seen and (alone or fork.branch.is_loop))
         or fork.in_both_arms
         or by_rank,
@@ -75,7 +75,7 @@ def _rivals(job: JobIndex, parting: Parting, fork: Suspect, certain: bool) -> li
     for each in parting.suspects[1:]:
         if (each.frame.file, each.frame.line) in feeders:
             return [location(job, each.frame, f"this decides what line {fork.frame.line} reads")]
-        if not certain or each.grade <= max(fork.grade, Grade.SEEN_UPSTREAM):
+        if not certain or each.grade <= max(fork.grade, Suspicion.SEEN_UPSTREAM):
             return [location(job, each.frame, _RIVAL)]
     return []
 

@@ -32,7 +32,7 @@ NOTICE_S = 1.0  # a waiting thread that has not taken up a fault by then is itse
 class Healer:
     """It refers to its iterator only during a wait: in a cycle, the iterator would be finalized in some worker."""
 
-    results: pool.Results
+    results: pool.ResultPipe
 
     def __init__(self, loader: Any) -> None:
         self.pid = os.getpid()

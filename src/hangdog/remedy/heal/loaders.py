@@ -217,7 +217,7 @@ def _quieten_pinning(module: Any) -> None:
             stock(results, *rest)
         except Exception:
             reader = results._reader
-            if not isinstance(reader, pool.Results) or not (reader.await_dead() or reader.abandoned):
+            if not isinstance(reader, pool.ResultPipe) or not (reader.await_dead() or reader.abandoned):
                 raise
 
     hooks.replace(module, "_pin_memory_loop", loop)

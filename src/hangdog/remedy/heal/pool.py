@@ -36,7 +36,7 @@ _PARTS = (
 )
 
 
-class Results(Connection):
+class ResultPipe(Connection):
     """The reading end of the result queue. The stock one waits for ever for the rest of a torn message."""
 
     workers: list[Any]
@@ -71,11 +71,11 @@ class Results(Connection):
         return self.dead()
 
 
-def adopt(iterator: Any, may_finish: bool = False) -> Results:
+def adopt(iterator: Any, may_finish: bool = False) -> ResultPipe:
     """The iterator's result pipe, turned into one that notices a dead worker."""
     reader = iterator._worker_result_queue._reader
     reader.workers, reader.may_finish = iterator._workers, may_finish
-    reader.__class__ = Results
+    reader.__class__ = ResultPipe
     return reader  # type: ignore[no-any-return]
 
 

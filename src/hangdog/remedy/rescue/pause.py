@@ -9,7 +9,7 @@ from .models import Refusal
 
 
 class Pause:
-    def __init__(self, records: dict[Any, steps.Record], expected: list[steps.Record]) -> None:
+    def __init__(self, records: dict[Any, steps.OptimizerRecord], expected: list[steps.OptimizerRecord]) -> None:
         """`records` are those of the optimizers that have stepped. `expected` has those that are yet to as well."""
         self._records = records
         self._began_at = self._position()

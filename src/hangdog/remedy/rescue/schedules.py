@@ -12,7 +12,7 @@ from .plain import Copier, NotPlain
 
 
 class Settings:
-    def __init__(self, optimizer: Any, record: steps.Record, step: int, ahead: int) -> None:
+    def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int, ahead: int) -> None:
         """`ahead`: how many steps Python has finished that the device has not begun."""
         self.doubts: list[str] = []
         self._optimizer, self._ahead = optimizer, ahead

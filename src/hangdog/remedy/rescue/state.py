@@ -43,7 +43,7 @@ class State:
             raise Refusal("the GPU has not finished a step")
         return max(self._step_of(optimizer, record) for optimizer, record in self._records.items())
 
-    def _step_of(self, optimizer: Any, record: steps.Record) -> int:
+    def _step_of(self, optimizer: Any, record: steps.OptimizerRecord) -> int:
         own, before = self._own_count(optimizer), record.count.before()
         if own is not None and (record.reloaded or before is None):
             return own

@@ -29,9 +29,9 @@ GAPS_KEPT = 4
 _CLOSURES = (types.FunctionType, types.MethodType, functools.partial)
 _version = operator.attrgetter("_version")
 
-records: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()
+records: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()
 _schedulers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-_stepped: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()  # in order of the first step
+_stepped: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()  # in order of the first step
 _trainers: list[tuple[list[weakref.ref[Any]], Count]] = []  # sampled weights that still live, and who trained them
 _ticks = itertools.count(1)
 listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose update is ending
@@ -40,7 +40,7 @@ listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose
 class Flight:
     """A step that the device may not have finished, and what Python had before it."""
 
-    def __init__(self, optimizer: Any, record: Record, device: Any) -> None:
+    def __init__(self, optimizer: Any, record: OptimizerRecord, device: Any) -> None:
         self.settings, self.samples = settings(optimizer), record.samples
         self.stream = torch.cuda.current_stream(device)
         self.begun = self.stream.record_event()
@@ -64,7 +64,7 @@ class Count:
         return None if count.origin is None else count.origin + inherited
 
 
-class Record:
+class OptimizerRecord:
     """All that is known of one optimizer."""
 
     def __init__(self) -> None:
@@ -143,12 +143,12 @@ def _first_weight(optimizer: Any) -> Any:
     return next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
 
 
-def leader() -> Record:
+def leader() -> OptimizerRecord:
     """The optimizer that begins each round of steps."""
     return next(iter(_stepped.values()))
 
 
-def is_mid_round(among: Iterable[Record]) -> bool:
+def is_mid_round(among: Iterable[OptimizerRecord]) -> bool:
     """Whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
     return bool(_stepped) and any(each.period and leader().steps - each.turn == each.period for each in among)
 
@@ -162,8 +162,8 @@ def _loading(optimizer: Any, *_: object) -> None:
     record.reloaded = record.steps > 0
 
 
-def _record(optimizer: Any) -> Record:
-    return records.get(optimizer) or records.setdefault(optimizer, Record())
+def _record(optimizer: Any) -> OptimizerRecord:
+    return records.get(optimizer) or records.setdefault(optimizer, OptimizerRecord())
 
 
 def _before(optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -190,7 +190,7 @@ def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _meet(optimizer: Any, record: Record) -> None:
+def _meet(optimizer: Any, record: OptimizerRecord) -> None:
     """Before its first step, find out whether it works inside another optimizer or takes over from one."""
     record.sampled, weights = samples.chosen(optimizer), set(map(id, samples.parameters(optimizer)))
     _trainers[:] = [(refs, count) for refs, count in _trainers if any(ref() is not None for ref in refs)]
@@ -201,7 +201,7 @@ def _meet(optimizer: Any, record: Record) -> None:
     _trainers[:] = [*_trainers[-63:], (list(map(weakref.ref, record.sampled)), record.count)]
 
 
-def _outside_update(closure: Any, optimizer: Any, record: Record) -> Any:
+def _outside_update(closure: Any, optimizer: Any, record: OptimizerRecord) -> Any:
     """The closure, with its first call left out of the update: Lightning runs the forward and backward passes there."""
     before: int | None = versions(optimizer)
 
@@ -223,7 +223,7 @@ def _outside_update(closure: Any, optimizer: Any, record: Record) -> Any:
     return watched
 
 
-def _start_update(optimizer: Any, record: Record) -> None:
+def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
     was_updating, record.updating = record.updating, True  # set first, so that whoever shuts the gate sees it
     if gate.shut_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
         record.updating = False

@@ -15,12 +15,12 @@ from typing import Any
 from .. import samples
 from .device import in_memory, raw_bytes, to_host
 from .models import Refusal
-from .steps import Record
+from .steps import OptimizerRecord
 
 COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
-def doubts(records: dict[Any, Record], ahead: int) -> list[str]:
+def doubts(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
     """What may not be exact about the weights. Raises a refusal if they may not be the trained ones at all."""
     checked, changed, habitual = set(), set(), set()
     stepped_later: set[int] = set()  # by another optimizer

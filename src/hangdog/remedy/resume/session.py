@@ -180,7 +180,7 @@ class Session:
 
     # As an update ends.
 
-    def records(self) -> dict[Any, steps.Record]:
+    def records(self) -> dict[Any, steps.OptimizerRecord]:
         """Of the optimizers that have stepped."""
         steppers = (part.stepper for part in self.optimizers.values())
         return {each: steps.records[each] for each in steppers if each in steps.records and steps.records[each].steps}

@@ -17,7 +17,7 @@ MOST_OPERATIONS = 4  # of the finished, and again of the pending
 
 
 @dataclass
-class Call:
+class CollectiveCell:
     operation: Operation
     pending: bool
     location: Location | None
@@ -28,7 +28,9 @@ class Column:
     who: str
     culprit: bool
     membership: Membership
-    calls: dict[tuple[bool, int], list[Call]] = field(default_factory=dict)  # sends and receives are numbered apart
+    calls: dict[tuple[bool, int], list[CollectiveCell]] = field(
+        default_factory=dict
+    )  # sends and receives are numbered apart
 
     def has_not_reached(self, seq: int) -> bool:
         last = max((number for p2p, number in self.calls if not p2p), default=self.membership.issued)
@@ -38,7 +40,7 @@ class Column:
 @dataclass
 class Row:
     label: str
-    cells: list[tuple[list[Call], bool]]  # the calls, and whether the rank has yet to get there
+    cells: list[tuple[list[CollectiveCell], bool]]  # the calls, and whether the rank has yet to get there
     differs: bool
 
 
@@ -108,7 +110,7 @@ def _table(
     for ranks in ordered:
         column = Column(name_ranks(ranks), all(rank in culprits for rank in ranks), members[ranks[0]])
         for operation, pending in _shown(column.membership):
-            call = Call(operation, pending, _location(operation, evidence) if pending else None)
+            call = CollectiveCell(operation, pending, _location(operation, evidence) if pending else None)
             column.calls.setdefault((operation.p2p, operation.seq), []).append(call)
         columns.append(column)
     rows = [_row(p2p, seq, columns) for p2p, seq in sorted({at for column in columns for at in column.calls})]

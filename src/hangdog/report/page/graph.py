@@ -32,7 +32,7 @@ class Arrow:
 
 
 @dataclass
-class Graph:
+class GraphLayout:
     """The boxes' left edge is at x = 0."""
 
     boxes: list[Box]
@@ -45,7 +45,7 @@ class Graph:
     box_height: int = BOX_HEIGHT
 
 
-def layout(chain: Sequence[Link], positions: Sequence[Position]) -> Graph | None:
+def layout(chain: Sequence[Link], positions: Sequence[Position]) -> GraphLayout | None:
     if not chain:
         return None
     links, left_out = _shorten(chain)
@@ -57,7 +57,7 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> Graph | None
     left, right = (LABEL_ROOM + LANE * lanes[side] if lanes[side] else 2 for side in (-1, 1))
     gone = {link.target for link in links if link.fate}
     boxes = [Box(name, top, known.get(name), ends.get(name), name in gone) for name, top in tops.items()]
-    return Graph(boxes, arrows, -left, left + BOX_WIDTH + max(right, 120), boxes[-1].y + BOX_HEIGHT + 4, left_out)
+    return GraphLayout(boxes, arrows, -left, left + BOX_WIDTH + max(right, 120), boxes[-1].y + BOX_HEIGHT + 4, left_out)
 
 
 def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], Counter[int]]:

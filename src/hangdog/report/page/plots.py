@@ -32,7 +32,7 @@ Tick = tuple[float, str]
 
 
 @dataclass
-class Line:
+class PlotLine:
     name: str
     points: str
     culprit: bool = False
@@ -44,7 +44,7 @@ class Plot:
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     quiet_from: float | None
-    lines: list[Line] = field(default_factory=list)
+    lines: list[PlotLine] = field(default_factory=list)
     band: str = ""
     culprits: str = ""  # these two are the legend
     others: str = ""
@@ -118,9 +118,9 @@ class _Painter:
         def trace(points: Iterable[Point]) -> str:
             return " ".join(f"{self.x(t):.1f},{HEIGHT * (1 - v / unit / step / steps):.1f}" for t, v in points)
 
-        def line(series: Series, culprit: bool) -> Line:
+        def line(series: Series, culprit: bool) -> PlotLine:
             points = series.points[:: len(series.points) // (2 * WIDTH) + 1]
-            return Line(self.name([series]), trace((*points, series.points[-1])), culprit)
+            return PlotLine(self.name([series]), trace((*points, series.points[-1])), culprit)
 
         culprits = [series for series in group if self.blamed(series)]
         others = [series for series in group if not self.blamed(series)]
@@ -130,7 +130,7 @@ class _Painter:
         if len(others) > MOST_LINES:
             lows, middles, highs = self.spread(others)
             plot.band = trace([*highs, *reversed(lows)])
-            plot.lines.append(Line("median", trace(middles)))
+            plot.lines.append(PlotLine("median", trace(middles)))
             plot.others += " (median and range)"
         else:
             plot.lines += [line(series, False) for series in others]

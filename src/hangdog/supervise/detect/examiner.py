@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from ...cluster.coordinator import CROWDED, WAIT_S, Abandoned, Moving
-from ...cluster.messages import End, Hold, Look, Rest
+from ...cluster.messages import End, KeepLead, Look, Rest
 from ...diagnose import diagnose
 from ...model.evidence import FORMAT, Evidence, joined
 from ...model.grades import Grade, grade_of
 from ...model.report import SCHEMA, Action, Report
 from ...report import words
-from ..lifecycle import State
+from ..lifecycle import Phase
 from ..options import Options
 from ..recover.responder import Responder
 from .member import Member, living
@@ -40,7 +40,7 @@ class Examiner:
         pause_s = float("inf") if insist else quiet.since_progress(self._life.now())
         if not (self._cluster.may_try(pause_s, quiet.usual_pause_s) and self._cluster.take_turn()):
             return
-        self._life.enter(State.EXAMINING)
+        self._life.enter(Phase.EXAMINING)
         with self._turn():
             glance = self._look(Look())
             forecast = self._life.compute(diagnose, glance, False)
@@ -60,7 +60,7 @@ class Examiner:
             due = tracker.due()
             grade = self._grade(report, due)
             if grade and (due.given_up or tracker.owes_remedies(due) or self._is_new(report, grade)):
-                self._life.enter(State.RESPONDING)
+                self._life.enter(Phase.RESPONDING)
                 self._tell(report, grade)
                 self._end = self._responder.respond(report, evidence, due)
                 self._rest.healing = any(action.kind == "heal" and action.done for action in report.actions)
@@ -125,7 +125,7 @@ class Examiner:
             except Exception as error:  # the job must still be restarted
                 log.warning("the look into the crash failed", exc_info=True)
                 self._member.messenger.say(f"could not tell why the job failed: {type(error).__name__}")
-            self._cluster.post(Hold())
+            self._cluster.post(KeepLead())
             if report.findings:
                 self._rest.headline = self._member.messenger.note_headline(report)
                 self._end = self._responder.respond(report, evidence, Due())
@@ -195,11 +195,11 @@ class Examiner:
         return joined(first, self._look(Look(thorough=True, stalled=stalled)))
 
     def _check_still_quiet(self) -> None:
-        if self._life.state is not State.POST_MORTEM and self._member.poll() != self._progress:
+        if self._life.state is not Phase.POST_MORTEM and self._member.poll() != self._progress:
             raise Abandoned
 
     def _tell(self, report: Report, grade: Grade) -> None:
-        self._cluster.post(Hold())  # only the node that still leads writes an incident
+        self._cluster.post(KeepLead())  # only the node that still leads writes an incident
         told = self._tracker.told
         self._tracker.tell(replace(told, reports=(*told.reports, (grade, report.findings[0].cause))), report)
         self._rest.headline = self._member.messenger.note_headline(report)

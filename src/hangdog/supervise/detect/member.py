@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from ...cluster.coordinator import Coordinator
 from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rescue, Rest
 from ...cluster.pooling import FULL_DETAIL_NODES, share
-from ...deadline import Cancelled
+from ...deadline import CallAbandoned
 from ...diagnose import diagnose
 from ...diagnose.trim_evidence import essentials
 from ...model.evidence import Evidence, joined
 from ...model.report import Action
-from ..lifecycle import Lifecycle, State
+from ..lifecycle import Lifecycle, Phase
 from ..node import LocalNode
 from ..output.messenger import Messenger
 from ..recover.restarts import Restarts
@@ -53,7 +53,7 @@ class Member:
         own.snapshots[-1].launches = {identity.node: identity.plan} if identity.size > 1 else {}
         if self.life.is_watching and not request.crashed:
             tracker.saw(own, began)
-        elif self.life.state is State.LAST_LOOK and last and not request.thorough and living(own) < living(last):
+        elif self.life.state is Phase.LAST_LOOK and last and not request.thorough and living(own) < living(last):
             own = last  # the scheduler is signalling the job's processes itself, so the look before has to do
         own = replace(own, quiet_s=tracker.own_quiet_s, overdue=tracker.due().overdue)
         self._seen = joined(self._seen, own) if request.thorough and self._seen else own
@@ -82,8 +82,8 @@ class Member:
                 self._take_note(heard.entry)
                 continue
             if self.life.is_watching:  # an answer that is half made is finished, or this node would seem silent
-                self.life.enter(State.RESPONDING)
-            with contextlib.suppress(Cancelled):
+                self.life.enter(Phase.RESPONDING)
+            with contextlib.suppress(CallAbandoned):
                 if answer := self._answer_to(heard.entry):
                     self.cluster.answer(heard, answer)
 
@@ -95,7 +95,7 @@ class Member:
         if not isinstance(entry, Look):
             return None
         self.poll()
-        if self.tracker.is_moving and not entry.crashed and self.life.state is not State.POST_MORTEM:
+        if self.tracker.is_moving and not entry.crashed and self.life.state is not Phase.POST_MORTEM:
             return self.answer(entry, None)
         own = self.look(entry)
         if not entry.thorough:

@@ -103,7 +103,7 @@ class Job(ABC):
         return not gently or self.ended or pid == self.pid
 
 
-class Child(Job):
+class ChildJob(Job):
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()
         self.command = command

@@ -13,7 +13,7 @@ from ...collect.probe_client.probes import Page, Probes
 from ...deadline import stop_if_cancelled
 from ...model.evidence import Evidence
 from ...model.nodes import name_nodes
-from ...model.packing import Unpacker
+from ...model.packing import EvidenceUnpacker
 from ...model.status import RankStatus
 from .messages import Orders, Script, Sighting, Tidings, address
 
@@ -97,7 +97,7 @@ class Outposts:
 
     def add_to(self, evidence: Evidence) -> list[float]:
         """Adds what the outposts saw to a look of this node. Gives how long ago their ranks' last collectives began."""
-        snapshot, unpacker, ages = evidence.snapshots[-1], Unpacker(), []
+        snapshot, unpacker, ages = evidence.snapshots[-1], EvidenceUnpacker(), []
         sightings = dict(self._gather()) if self._heard else {}
         for _, sighting in sorted(sightings.items()):
             theirs = unpacker.unpack(sighting.evidence)

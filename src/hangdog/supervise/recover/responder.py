@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...cluster.messages import End, Heal, Rescue
-from ...deadline import Cancelled
+from ...deadline import CallAbandoned
 from ...model.evidence import Evidence
 from ...model.grades import Grade, grade_of
 from ...model.ranks import name_ranks
@@ -87,7 +87,7 @@ class Responder:
                 # Kept with the quiet: if the job goes on after all, a later restart must not go back to this state.
                 tracker.told = replace(tracker.told, rescue=action if action.done else None)
                 return self._member.poll() != progress
-        except Cancelled:
+        except CallAbandoned:
             report.actions.append(Action(kind, False, "called off, since the job has ended or was told to"))
         return False
 

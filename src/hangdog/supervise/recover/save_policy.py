@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterator
 
 from ...cluster.messages import Look
-from ...deadline import Cancelled
+from ...deadline import CallAbandoned
 from ...model.report import Action
 from ...runfolder.folder import STATES
 from ..detect.member import Member
-from ..lifecycle import State
+from ..lifecycle import Phase
 from ..options import Options
 from .paused_trainers import Alarm
 
@@ -56,7 +56,7 @@ class Keeper:
     def wind_up(self, is_ending_badly: bool) -> None:
         """Once the watching is over. The trainers then stay where they are until `release`."""
         if self._is_wanted:
-            with contextlib.suppress(Cancelled), self._saving():
+            with contextlib.suppress(CallAbandoned), self._saving():
                 if is_ending_badly:
                     self._save_if_due(is_moving=True, wakes=True)
                 self._life.ask(self._member.node.poll)
@@ -70,7 +70,7 @@ class Keeper:
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         before = self._life.state
-        self._life.enter(State.SAVING)
+        self._life.enter(Phase.SAVING)
         try:
             yield
         finally:

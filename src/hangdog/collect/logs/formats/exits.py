@@ -5,8 +5,8 @@ import signal
 
 from ....model.events import Cancelled, TaskExit
 from ....model.processes import Exit
-from ..job import MOST_NAMELESS, MOST_RANKS, Job, Parser, keep, put, signal_code
-from ..lines import Line
+from ..job import MOST_NAMELESS, MOST_RANKS, LoggedJob, Parser, keep, put, signal_code
+from ..lines import LogLine
 
 _SIGNAL = r"(?P<signal>\d{1,2})\b"
 _CODE = r"(?P<code>-?\d{1,3})\b"
@@ -52,11 +52,11 @@ class Exits(Parser):
         b"point exception", b"(failed ", b"killing subprocess",
     )  # fmt: skip
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._killed: dict[int, None] = {}
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if killing := _KILLING.search(line.text):  # DeepSpeed lists all its workers, the dead one too
             put(self._killed, int(killing[1]), None, MOST_NAMELESS)
             self.job.world(len(self._killed))
@@ -68,7 +68,7 @@ class Exits(Parser):
                 line.claimed = True
                 return
 
-    def _ended(self, line: Line, told: dict[str, str | None]) -> None:
+    def _ended(self, line: LogLine, told: dict[str, str | None]) -> None:
         code, quotes = _code(told), (line.quote(),)
         if (rank := told.get("rank")) and int(rank) < MOST_RANKS:
             keep(self.job.of_rank(int(rank)).exits, Exit(code, asked=code == -signal.SIGTERM, quotes=quotes))

@@ -7,8 +7,8 @@ from ....libraries import runs_helper
 from ....model.base import Frame
 from ....model.processes import Exit
 from ....model.threads import Thread
-from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_NAMELESS, MOST_THREADS, Draft, Job, Parser, keep, put, signal_code
-from ..lines import Line, Stream, shorten
+from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_NAMELESS, MOST_THREADS, Draft, LoggedJob, Parser, keep, put, signal_code
+from ..lines import LogLine, Stream, shorten
 from ..stacks import frame_quotes
 
 _TITLE = re.compile(r"Timeout \((\d{1,5}):(\d\d):(\d\d)[.\d]*\)!|Fatal Python error: (.{1,60})")
@@ -18,11 +18,11 @@ _FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}) in (\S{1,100})')
 
 @dataclass(slots=True)
 class _Dump:
-    start: Line
+    start: LogLine
     rank: int | None
     timer_s: int = 0
     fatal: str = ""
-    threads: list[tuple[re.Match[str] | None, Line, list[tuple[Frame, Line]]]] = field(default_factory=list)
+    threads: list[tuple[re.Match[str] | None, LogLine, list[tuple[Frame, LogLine]]]] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -34,13 +34,13 @@ class _Dump:
 class FaultDumps(Parser):
     TRIGGERS = (b"most recent call", b'file "', b"timeout (", b"error")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._open: dict[tuple[Stream, int | None], _Dump] = {}
         self._first: dict[Draft, int | None] = {}  # the first main thread seen in each stream
         self._forks = 0  # dumps of forked children since their parent's, whose address they share
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         dump = self._open.get((line.stream, line.rank))
         if frame := _FRAME.search(line.text):
             dump = dump or self._begin(line)
@@ -67,7 +67,7 @@ class FaultDumps(Parser):
         for dump in self._open.values():
             self._finish(dump)
 
-    def _begin(self, line: Line) -> _Dump:
+    def _begin(self, line: LogLine) -> _Dump:
         if before := self._open.get((line.stream, line.rank)):
             self._finish(before)
         self.job.note_time(line)

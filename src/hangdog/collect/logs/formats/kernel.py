@@ -8,8 +8,8 @@ from ....libraries.torch_data import WORKER_NAME
 from ....model.events import IommuFault, KernelStall, OomKill, Xid
 from ....model.gpus import pci_slot
 from ....model.processes import Exit
-from ..job import MOST_EVENTS, Job, Parser, keep, put
-from ..lines import Line, shorten
+from ..job import MOST_EVENTS, LoggedJob, Parser, keep, put
+from ..lines import LogLine, shorten
 from ..stamps import find_stamp
 
 FELL_OFF_THE_BUS = 79
@@ -38,17 +38,17 @@ class Kernel(Parser):
         b"nfs: server", b"soft lockup", b"segfault at", b"link up", b"link down", b"link is ", b"nvidia 0000:",
     )  # fmt: skip
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._gpu = ""  # the last that the driver spoke of
         self._memory: tuple[int, int] | None = None
         self._blocked: KernelStall | None = None
-        self._latest: Line | None = None
+        self._latest: LogLine | None = None
         self._idle = 0
         self._gpus: dict[str, None] = {}
-        self._dated: dict[Hashable, tuple[Xid | OomKill | KernelStall, Line]] = {}
+        self._dated: dict[Hashable, tuple[Xid | OomKill | KernelStall, LogLine]] = {}
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         text = line.text
         own = line.uptime is not None or bool(line.host or _DMESG_STAMP.match(line.stamp))
         self._latest = line if own else self._latest
@@ -62,7 +62,7 @@ class Kernel(Parser):
         self._idle += own
         return "NVRM: " in text or (own and self._idle < MOST_IDLE_LINES)  # its end shows how old the rest is
 
-    def _device(self, line: Line) -> bool:
+    def _device(self, line: LogLine) -> bool:
         """Whether the line tells of a fault of a GPU or another device."""
         if found := _XID.search(line.text):
             self._xid(line, Xid(int(found[3]), pci_slot(found[2]), int(found[4]) if found[4] else None, bool(found[1])))
@@ -75,7 +75,7 @@ class Kernel(Parser):
             return False
         return True
 
-    def _death(self, line: Line) -> bool:
+    def _death(self, line: LogLine) -> bool:
         """Whether the line tells of a process that the kernel ended."""
         if found := _MEMORY.search(line.text):
             self._memory = (int(found[1]) * 1024, int(found[2]) * 1024)
@@ -90,7 +90,7 @@ class Kernel(Parser):
             keep(dead.exits, Exit(-signal.SIGSEGV, quotes=(line.quote(),)))
         return bool(found)
 
-    def _stall(self, line: Line, own: bool) -> bool:
+    def _stall(self, line: LogLine, own: bool) -> bool:
         """Whether the line tells of a link, a file server or a task that stands still."""
         if own and (found := _LINK.search(line.text)):
             self._link(line, found[1], up=found[2].lower() == "up")
@@ -119,12 +119,12 @@ class Kernel(Parser):
             elif latest and (end := find_stamp(latest.stamp)) and (start := find_stamp(line.stamp)):
                 event.age_s = max(0, end.since(start))
 
-    def _xid(self, line: Line, xid: Xid) -> None:
+    def _xid(self, line: LogLine, xid: Xid) -> None:
         xid.node, xid.quotes = line.host, (line.quote(),)
         put(self._dated, (xid.gpu, xid.code), (xid, line), MOST_EVENTS)
         self.job.add(xid, (xid.node, xid.gpu, xid.code))
 
-    def _link(self, line: Line, name: str, up: bool) -> None:
+    def _link(self, line: LogLine, name: str, up: bool) -> None:
         """A port without a cable also says that it is down, but at boot, and without having been up."""
         key = (line.host, "link", name)
         if up or key in self._dated or (line.uptime or 0) > BOOT_S:
@@ -132,7 +132,7 @@ class Kernel(Parser):
             self.job.add(stall, key)
             put(self._dated, key, (stall, line), MOST_EVENTS)
 
-    def _iommu(self, line: Line, device: str | None) -> None:
+    def _iommu(self, line: LogLine, device: str | None) -> None:
         named = _DRIVER.search(line.text)
         device = pci_slot(device or named[2]) if named else pci_slot(device) if device else ""
         fault = IommuFault(device, named[1] if named else "", node=line.host, quotes=(line.quote(),))
@@ -140,7 +140,7 @@ class Kernel(Parser):
             fault.count += before.count
         self.job.add(fault, (line.host, device))
 
-    def _symbol(self, line: Line, stall: KernelStall, module: str) -> None:
+    def _symbol(self, line: LogLine, stall: KernelStall, module: str) -> None:
         leftover = "? " in line.text  # an address that merely lay on the stack
         if not stall.subsystem and not leftover and module.startswith(("nvidia", *_FILE_SYSTEMS)):
             stall.subsystem = "gpu" if module.startswith("nvidia") else "file-system"

@@ -6,7 +6,7 @@ import signal
 from ....libraries.torch_data import WORKER_NAME
 from ....model.processes import Exit
 from ..job import KEPT, Draft, Parser, keep, signal_code
-from ..lines import Line
+from ..lines import LogLine
 
 _DIED = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? ([\d, ]{1,200})\) "
@@ -19,7 +19,7 @@ _SIGNALS = {"b": signal.SIGBUS, "s": signal.SIGSEGV, "f": signal.SIGFPE}
 class Loaders(Parser):
     TRIGGERS = (b"dataloader worker", b"encountered in worker")
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if found := _DIED.search(line.text):
             code = int(found[3]) if found[3] else signal_code(found[2]) if found[2] else None
             for pid in re.findall(r"\d{1,9}", found[1])[:KEPT]:
@@ -32,6 +32,6 @@ class Loaders(Parser):
             code = -_SIGNALS[found[1][0]]
             self._died(line, self.job.of_key((line.stream.file, "worker", code)), code)
 
-    def _died(self, line: Line, worker: Draft, code: int | None) -> None:
+    def _died(self, line: LogLine, worker: Draft, code: int | None) -> None:
         worker.name, worker.child, worker.parent = WORKER_NAME, True, self.job.of_line(line)
         keep(worker.exits, Exit(code, quotes=(line.quote(),)))

@@ -4,7 +4,7 @@ import re
 
 from ....model.events import NcclCall
 from ..job import Parser
-from ..lines import Line
+from ..lines import LogLine
 from .nccl import ORIGIN
 
 CALLS_KEPT = 16
@@ -18,7 +18,7 @@ class NcclCalls(Parser):
     TRIGGERS = (b": opcount ",)
     ROUTINE = True
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if not (found := _CALL.search(line.text)) or not (origin := ORIGIN.search(line.text)):
             return
         line.claimed = True

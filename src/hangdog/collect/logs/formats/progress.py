@@ -4,8 +4,8 @@ import re
 
 from ....model.base import Frame, Stack
 from ....model.events import Milestone, Prompt, Step
-from ..job import STAMPS_KEPT, Draft, Job, Parser, keep
-from ..lines import Line, shorten
+from ..job import STAMPS_KEPT, Draft, LoggedJob, Parser, keep
+from ..lines import LogLine, shorten
 from ..stamps import Stamp, find_stamp
 
 STEPS_KEPT = 3
@@ -45,7 +45,7 @@ _QUESTION = re.compile(r"(?i)(?:[\[(]y/n[\])]|enter your choice|api key .{0,80}c
 _DATE = re.compile(r"\s*\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d (?:\w+ )?\d{4}$")
 
 
-class Progress(Parser):
+class ProgressParser(Parser):
     TRIGGERS = (
         b"step", b"iter", b"it ", b"it/s", b"s/it", b"batch", b"epoch", b"update", b"loss", b"rank", b"world",
         b"finished", b"complete", b"done", b"exhausted", b"of data", b"pdb", b"()\n", b" 20",
@@ -53,13 +53,13 @@ class Progress(Parser):
     )  # fmt: skip
     ROUTINE = True
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._stopped: Stack = ()  # where a debugger last said that it is
         self._counts: dict[str, int] = {}  # the last of each unit
-        self._left_over: list[tuple[Line, Draft, Step]] = []
+        self._left_over: list[tuple[LogLine, Draft, Step]] = []
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if line.claimed:
             return
         if _DATE.match(line.text) or (line.stamp and not line.text):  # above nvidia-smi's table, or from `date`
@@ -71,7 +71,7 @@ class Progress(Parser):
         if not _COMPLAINT.search(text):
             self._read(line, text)
 
-    def _read(self, line: Line, text: str) -> None:
+    def _read(self, line: LogLine, text: str) -> None:
         named = _RANK.search(text) if "rank" in text else None
         owner = self.job.of_rank(int(named[1])) if named and line.rank is None else self.job.of_line(line)
         if step := _step(text):
@@ -82,7 +82,7 @@ class Progress(Parser):
             self.job.world(int(found[found.lastindex or 0]))
         self._remark(line, text, owner, stepped=bool(step))
 
-    def _remark(self, line: Line, text: str, owner: Draft, stepped: bool) -> None:
+    def _remark(self, line: LogLine, text: str, owner: Draft, stepped: bool) -> None:
         if "(pdb)" in text or "ipdb>" in text:
             self.job.add(Prompt(stack=self._stopped, quotes=(line.quote(),)), owner=owner)
         elif _QUESTION.search(line.text[-READ:]):
@@ -96,7 +96,7 @@ class Progress(Parser):
         if self._left_over and not self.job.file.cancelled:
             self.job.gap("The steps below the failure are older than it: several writers wrote over each other.")
 
-    def _step(self, line: Line, owner: Draft, step: Step) -> None:
+    def _step(self, line: LogLine, owner: Draft, step: Step) -> None:
         if not self._left_over and not self._is_left_over(line, step):
             self._count(line, owner, step)
             return
@@ -105,7 +105,7 @@ class Progress(Parser):
             while self._left_over:
                 self._count(*self._left_over.pop(0))
 
-    def _count(self, line: Line, owner: Draft, step: Step) -> None:
+    def _count(self, line: LogLine, owner: Draft, step: Step) -> None:
         job, file, stamp = self.job, line.stream.file, _stamp(line, step)
         job.file.cancelled, job.file.cancelled_at = False, None  # if it was, it has been started again
         step.quotes = (line.quote(),)
@@ -121,7 +121,7 @@ class Progress(Parser):
         elif (stamps := job.step_stamps.setdefault(file, []))[-1:] != [stamp]:
             keep(stamps, stamp, STAMPS_KEPT)
 
-    def _is_left_over(self, line: Line, step: Step) -> bool:
+    def _is_left_over(self, line: LogLine, step: Step) -> bool:
         """Whether a step below a launcher's last word was printed before it, as when nodes write over each other.
 
         A new launch would first print its start-up, and would not be ahead of the one that failed.
@@ -133,7 +133,7 @@ class Progress(Parser):
         stamp, ended = _stamp(line, step), self.job.later_stamps.get(file.name)
         return ahead or bool(stamp and ended and stamp.since(ended) < 0)
 
-    def _identity(self, line: Line, text: str, owner: Draft, named: re.Match[str]) -> None:
+    def _identity(self, line: LogLine, text: str, owner: Draft, named: re.Match[str]) -> None:
         if len(_RANK.findall(text)) > 1:
             return
         self.job.world(int(named[2] or 0))
@@ -165,7 +165,7 @@ def _step(text: str) -> Step | None:
     return step
 
 
-def _stamp(line: Line, step: Step) -> Stamp | None:
+def _stamp(line: LogLine, step: Step) -> Stamp | None:
     return (None if step.unit == "bar" else find_stamp(line.text)) or find_stamp(line.stamp)
 
 

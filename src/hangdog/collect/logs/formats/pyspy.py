@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from ....libraries import runs_helper
 from ....model.base import Frame
 from ....model.threads import Syscall, SyscallKind, Thread
-from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_THREADS, Draft, Job, Parser, keep
-from ..lines import Line, shorten
+from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_THREADS, Draft, LoggedJob, Parser, keep
+from ..lines import LogLine, shorten
 from ..stacks import frame_quotes
 
 _PROCESS = re.compile(r"\s*(Parent )?Process (\d{1,9}): (.+)")
@@ -30,16 +30,16 @@ _CALLS: dict[SyscallKind, re.Pattern[str]] = {
 class PySpy(Parser):
     TRIGGERS = (b"process ", b"thread ")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._process: Draft | None = None
         self._threads: list[Thread] = []
-        self._title: Line | None = None  # of the thread being read
-        self._frames: list[tuple[Frame, Line]] = []
-        self._native: list[tuple[str, str, Line]] = []  # the frames below the innermost one of Python
+        self._title: LogLine | None = None  # of the thread being read
+        self._frames: list[tuple[Frame, LogLine]] = []
+        self._native: list[tuple[str, str, LogLine]] = []  # the frames below the innermost one of Python
         self._variables: int | None = None  # indent of the `Locals:` that is being passed over
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         if self._variables is not None and line.indent > self._variables:
             line.claimed = True
             return True
@@ -69,7 +69,7 @@ class PySpy(Parser):
             process.child = runs_helper(main.stack)
         keep(process.looks, tuple(threads), LOOKS_KEPT)
 
-    def _begin_process(self, line: Line, pid: int, command: str, parent: bool) -> None:
+    def _begin_process(self, line: LogLine, pid: int, command: str, parent: bool) -> None:
         if parent:
             if self._process:
                 self._process.parent = self.job.of_pid(line, pid)
@@ -84,7 +84,7 @@ class PySpy(Parser):
         process.rank = process.rank if rank is None else rank
         self.job.note_time(line)
 
-    def _begin_thread(self, line: Line, found: re.Match[str]) -> None:
+    def _begin_thread(self, line: LogLine, found: re.Match[str]) -> None:
         self._end_thread()
         address = found[1].startswith("0x")
         tid = int(found[1], 16 if address else 10)
@@ -100,7 +100,7 @@ class PySpy(Parser):
             self._threads.append(Thread(tid, name, tid if address else None, state))
             self._title = line
 
-    def _frame(self, line: Line, title: Line) -> bool:
+    def _frame(self, line: LogLine, title: LogLine) -> bool:
         found = _FRAME.match(line.text)
         if not found or (line.indent <= title.indent and not found[3]):
             return False

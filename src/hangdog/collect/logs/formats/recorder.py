@@ -22,7 +22,7 @@ from ...collectives.flight_recorder import (
     tells_completion,
 )
 from ..inputs import NotALog
-from ..job import MOST_FRAMES, Job
+from ..job import MOST_FRAMES, LoggedJob
 from ..lines import shorten
 from .watchdog import DEFAULT_GROUP
 
@@ -38,7 +38,7 @@ def is_dump(head: bytes) -> bool:
     return bool(_START.match(head))
 
 
-def read_dump(job: Job, name: str, blocks: Iterator[bytes]) -> None:
+def read_dump(job: LoggedJob, name: str, blocks: Iterator[bytes]) -> None:
     data = bytearray()
     for block in blocks:
         data += block

@@ -4,7 +4,7 @@ import re
 
 from ....model.events import Complaint
 from ..job import KEPT, STAMPS_KEPT, Parser, keep
-from ..lines import Line, shorten
+from ..lines import LogLine, shorten
 from ..stamps import find_stamp
 
 READ = 200  # characters: further on, the words are a sample's or a setting's
@@ -35,7 +35,7 @@ class Complaints(Parser):
     )  # fmt: skip
     ROUTINE = True
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         text = line.text.strip()[:READ]
         if line.claimed or line.mentioned or _HARMLESS.search(text):
             return
@@ -53,7 +53,7 @@ class LastWords(Parser):
     TRIGGERS = (b"cancelled at", b"death signal")
     LOOKS_BACK = True
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         file = self.job.file
         if line.claimed or file.cancelled or not line.text.strip() or _OF_THE_SCHEDULER.match(line.text):
             return

@@ -4,7 +4,7 @@ import re
 
 from ....model.events import Cancelled, OomKill
 from ..job import Parser
-from ..lines import Line
+from ..lines import LogLine
 
 _REASONS = {
     "time limit": re.compile(r"PBS: job killed: (?:walltime|cput)|^TERM_(?:RUN|CPU)LIMIT|Reason: +DeadlineExceeded"),
@@ -20,7 +20,7 @@ _OOM = re.compile(
 class Schedulers(Parser):
     TRIGGERS = (b"job killed", b"term_", b"deadlineexceeded", b"oomkilled", b"memory limit", b"killed due to")
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if _OOM.search(line.text):
             self.job.add(OomKill(quotes=(line.quote(),)))
             line.claimed = True

@@ -4,7 +4,7 @@ import re
 
 from ....model.events import Cancelled, OomKill, TaskExit
 from ..job import MOST_RANKS, Parser, signal_code
-from ..lines import Line
+from ..lines import LogLine
 from .exits import as_signal
 
 _TASKS = re.compile(
@@ -22,7 +22,7 @@ class Slurm(Parser):
     TELLING = (b"kill event", b"cancelled at")
     TRIGGERS = (b"srun: error", b"memory limit")
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if found := _TASKS.search(line.text):
             self._tasks_ended(line, found)
         elif found := _CANCELLED.search(line.text):
@@ -36,7 +36,7 @@ class Slurm(Parser):
             return
         line.claimed = True
 
-    def _tasks_ended(self, line: Line, found: re.Match[str]) -> None:
+    def _tasks_ended(self, line: LogLine, found: re.Match[str]) -> None:
         spans = re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", found[2])
         runs = [range(int(first), min(int(last or first) + 1, MOST_RANKS))[:MOST_TASKS] for first, last in spans]
         tasks = tuple(task for run in runs for task in run)[:MOST_TASKS]

@@ -4,8 +4,8 @@ import re
 
 from ....model.events import GpuSetup
 from ....model.gpus import Gpu, pci_slot
-from ..job import LOOKS_KEPT, MOST_NAMELESS, Job, Parser, keep, put
-from ..lines import Line, shorten
+from ..job import LOOKS_KEPT, MOST_NAMELESS, LoggedJob, Parser, keep, put
+from ..lines import LogLine, shorten
 
 MOST_GPUS = 64
 MIB = 2**20
@@ -27,7 +27,7 @@ class Smi(Parser):
         b"# gpu", b"#date", b"#time",
     )  # fmt: skip
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._driver = ""
         self._row: Gpu | None = None  # it awaits its second line
@@ -35,7 +35,7 @@ class Smi(Parser):
         self._rows = 0
         self._dmon: list[str] = []  # its columns, by their names in the CSV
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         if line.claimed:
             return False
         text = line.text.strip()
@@ -64,13 +64,13 @@ class Smi(Parser):
         numeric = len(values) == len(self._dmon) and all(each == "-" or each.isdecimal() for each in values)
         return dict(zip(self._dmon, values, strict=True)) if numeric else {}
 
-    def _setup(self, line: Line) -> None:
+    def _setup(self, line: LogLine) -> None:
         driver, models = _DRIVER.search(line.text), tuple(_MODEL.findall(line.text)[:MOST_GPUS])
         if driver or models:
             event = GpuSetup(models, driver[1] if driver else "", quotes=(line.quote(),))
             self.job.add(event, (models, event.driver))
 
-    def _table(self, line: Line, text: str) -> None:
+    def _table(self, line: LogLine, text: str) -> None:
         if found := _DRIVER.search(text):
             self._driver = found[1]
         elif found := _DEVICE.match(text):
@@ -91,7 +91,7 @@ class Smi(Parser):
                 process.name = process.name or shorten(found[3].rpartition("/")[2])
                 process.quotes = process.quotes or [line.quote()]
 
-    def _csv(self, line: Line, row: dict[str, str]) -> None:
+    def _csv(self, line: LogLine, row: dict[str, str]) -> None:
         index, bus = whole(row.get("index", "")), re.fullmatch(BUS, row.get("pci.bus_id", ""))
         identity = f"GPU-{index}" if index is not None else row.get("uuid") or (bus and bus[0]) or f"GPU-{self._rows}"
         self._rows += 1
@@ -116,7 +116,7 @@ class Smi(Parser):
         self.job.note_time(line)
 
 
-def add_gpu(job: Job, line: Line, gpu: Gpu) -> None:
+def add_gpu(job: LoggedJob, line: LogLine, gpu: Gpu) -> None:
     rounds = job.gpu_rounds.get(line.stream.label) or [{}]
     put(job.gpu_rounds, line.stream.label, rounds, MOST_NAMELESS)
     if gpu.uuid in rounds[-1]:

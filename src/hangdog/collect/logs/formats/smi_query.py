@@ -3,8 +3,8 @@
 import re
 
 from ....model.gpus import Gpu, pci_slot
-from ..job import Job, Parser
-from ..lines import Line, shorten
+from ..job import LoggedJob, Parser
+from ..lines import LogLine, shorten
 from .smi import BUS, MIB, add_gpu, number, whole
 
 _GPU = re.compile(rf"GPU ({BUS})$")
@@ -15,13 +15,13 @@ _ADVICE = {"Drain P2P": "peer-to-peer traffic must be drained", "Drain and Reset
 class SmiQuery(Parser):
     TRIGGERS = (b"nvsmi log", b"gpu 0000")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._driver = ""
         self._gpu: Gpu | None = None
         self._headings: list[tuple[int, str]] = []  # with their indents, the GPU's own first
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         name, colon, value = (part.strip() for part in line.text.partition(" : "))
         if found := _GPU.match(name):
             self._gpu = Gpu(pci_slot(found[1]), bus_id=pci_slot(found[1]), driver=self._driver, quotes=(line.quote(),))

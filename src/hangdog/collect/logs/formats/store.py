@@ -4,8 +4,8 @@ import re
 
 from ....model.events import Absent, StoreTimeout
 from ....model.processes import Error, ErrorKind
-from ..job import MOST_RANKS, Job, Parser, keep
-from ..lines import Line, shorten
+from ..job import MOST_RANKS, LoggedJob, Parser, keep
+from ..lines import LogLine, shorten
 from ..stamps import Stamp, find_stamp
 
 UNRESOLVED_S = 120  # a job that goes on to connect often warns of it for a moment
@@ -34,15 +34,15 @@ class Store(Parser):
         b"processes registered",
     )  # fmt: skip
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._unresolved: Stamp | None = None  # since when
 
-    def feed(self, line: Line) -> None:
+    def feed(self, line: LogLine) -> None:
         if (not line.claimed or "Rank" in line.text) and not self._connecting(line) and not self._joining(line):
             self._collective(line)
 
-    def _connecting(self, line: Line) -> bool:
+    def _connecting(self, line: LogLine) -> bool:
         """Whether the line tells of a store that cannot be reached."""
         if found := _CONNECT.search(line.text):
             self._timeout(line, StoreTimeout("connect", shorten(f"{found[1]}:{found[2]}") if found[1] else ""))
@@ -52,7 +52,7 @@ class Store(Parser):
                 self._timeout(line, StoreTimeout("connect", shorten(f"{found[1]}:{found[2]}")))
         return bool(found)
 
-    def _joining(self, line: Line) -> bool:
+    def _joining(self, line: LogLine) -> bool:
         """Whether the line tells of a wait for the other ranks at the store."""
         text = line.text
         if (found := _JOINING.search(text)) and int(found[2]) <= MOST_RANKS:
@@ -73,7 +73,7 @@ class Store(Parser):
             return False
         return True
 
-    def _collective(self, line: Line) -> None:
+    def _collective(self, line: LogLine) -> None:
         text = line.text
         if found := _ABSENT.search(text):
             ranks = tuple(map(int, re.findall(r"\d{1,7}", found[1])))
@@ -85,7 +85,7 @@ class Store(Parser):
             keep(owner.errors, Error(kind, "RuntimeError", shorten(text[found.start() :]), quotes=(line.quote(),)))
             self.job.note_time(line)
 
-    def _timeout(self, line: Line, event: StoreTimeout) -> None:
+    def _timeout(self, line: LogLine, event: StoreTimeout) -> None:
         named = _BARRIER_RANK.search(line.text)
         if (event.expected or 0) > MOST_RANKS:
             return

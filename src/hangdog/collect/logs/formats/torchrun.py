@@ -5,8 +5,8 @@ import signal
 
 from ....model.events import Cancelled
 from ....model.processes import Exit
-from ..job import MOST_NAMELESS, Draft, Job, Launcher, Parser, keep, put, signal_code
-from ..lines import Line, Stream
+from ..job import MOST_NAMELESS, Draft, Launcher, LoggedJob, Parser, keep, put, signal_code
+from ..lines import LogLine, Stream
 
 _CLOSING = re.compile(r"(?:Sending process|shutdown process|Terminating process) (\d{1,9}) (?:closing signal|via)(.*)")
 _FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,7}) \(pid: (\d{1,9})\)")
@@ -19,11 +19,11 @@ _FIELD = re.compile(r"\s*(host|rank|exitcode) *: (-?[\w.-]{1,100})(?: \((?:local
 class Torchrun(Parser):
     TRIGGERS = (b"process ", b"exitcode", b"death signal", b"root cause (", b"failures:")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._entries: dict[Stream, dict[str, str]] = {}  # the summary's fields so far
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         text = line.text
         if found := _CLOSING.search(text):
             sent = re.findall(r"SIG[A-Z]+", found[2])
@@ -47,7 +47,7 @@ class Torchrun(Parser):
         line.claimed = True
         return False
 
-    def _summary(self, line: Line, found: re.Match[str]) -> None:
+    def _summary(self, line: LogLine, found: re.Match[str]) -> None:
         entry = put(self._entries, line.stream, self._entries.get(line.stream, {}), MOST_NAMELESS)
         entry[found[1]] = found[2]
         line.claimed = bool(found[3])
@@ -59,10 +59,10 @@ class Torchrun(Parser):
             self._ended(line, worker, code, asked=code == -signal.SIGTERM and entry.get("section") == "Failures:")
             self.job.note_end(line, final=True)
 
-    def _worker(self, line: Line, pid: int) -> Draft:
+    def _worker(self, line: LogLine, pid: int) -> Draft:
         launcher = put(self.job.launchers, line.stream, self.job.launchers.get(line.stream, Launcher()), MOST_NAMELESS)
         return put(launcher.pids, pid, self.job.of_pid(line, pid), MOST_NAMELESS)
 
-    def _ended(self, line: Line, worker: Draft, code: int | None, asked: bool = False) -> None:
+    def _ended(self, line: LogLine, worker: Draft, code: int | None, asked: bool = False) -> None:
         keep(worker.exits, Exit(code, asked=asked, quotes=(line.quote(),)))
         self.job.note_time(line)

@@ -8,9 +8,9 @@ from ....model.base import Frame, Source
 from ....model.processes import Error, ErrorKind, Exit
 from ....model.threads import Thread
 from ...secrets import scrub_source
-from ..interleaved import MOST_OPEN, ROOTS, Announced, OpenTraces, Trace
-from ..job import LOOKS_KEPT, MOST_EVENTS, Draft, Job, Parser, keep, put, signal_code
-from ..lines import Line, Stream, shorten
+from ..interleaved import MOST_OPEN, ROOTS, Announced, OpenTraceback, OpenTraces
+from ..job import LOOKS_KEPT, MOST_EVENTS, Draft, LoggedJob, Parser, keep, put, signal_code
+from ..lines import LogLine, Stream, shorten
 from .exits import is_relayed
 
 STALE_LINES = 200  # a traceback that gets no line for this long was cut off
@@ -57,7 +57,7 @@ class _Channel:
 
     open: OpenTraces = field(default_factory=OpenTraces)
     number: int = 0  # of the last line that belonged to a traceback
-    framed: Trace | None = None  # its last frame still lacks the source line
+    framed: OpenTraceback | None = None  # its last frame still lacks the source line
     ended: tuple[Draft, Error] | None = None  # the last error, which the next traceback may continue
     owner: Draft | None = None  # of the next traceback
     title: str = ""
@@ -73,12 +73,12 @@ class Tracebacks(Parser):
     TELLING = (b"most recent call",)
     TRIGGERS = (b'file "', b"error", b"exception", b"keyboardinterrupt", b"terminate called")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._channels: dict[tuple[Stream, int | None], _Channel] = {}
         self._interrupted = False
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         if line.claimed:
             return False
         key = (line.stream, line.rank)
@@ -100,7 +100,7 @@ class Tracebacks(Parser):
         for channel in self._channels.values():
             self._abandon(channel)
 
-    def _header(self, channel: _Channel, line: Line) -> bool:
+    def _header(self, channel: _Channel, line: LogLine) -> bool:
         text = line.text
         if _HEADER not in text:
             return False
@@ -113,12 +113,14 @@ class Tracebacks(Parser):
         channel.unfinished, logged = None, bool(channel.margin) and f"] {_HEADER}" in line.whole
         for _ in range(min(text.count(_HEADER), MOST_OPEN)):
             announced = channel.announced.pop() if channel.announced else None
-            channel.open.begin(Trace(line, owner=owner, title=channel.title, original=original, announced=announced))
+            channel.open.begin(
+                OpenTraceback(line, owner=owner, title=channel.title, original=original, announced=announced)
+            )
             channel.open.traces[-1].logged = logged
             channel.owner, channel.title, owner = None, "", None
         return not _FRAME.search(text)
 
-    def _structure(self, channel: _Channel, line: Line) -> bool:
+    def _structure(self, channel: _Channel, line: LogLine) -> bool:
         """Whether the line says something of the traceback that follows it."""
         text = line.text.lstrip()
         if text.startswith(_CHAINED):
@@ -138,7 +140,7 @@ class Tracebacks(Parser):
             return False
         return True
 
-    def _frames(self, channel: _Channel, line: Line) -> bool:
+    def _frames(self, channel: _Channel, line: LogLine) -> bool:
         for found in _FRAME.finditer(line.text):
             file = shorten(found["file"] or found["path"] or found["cell"] or found["boxed"])
             function = found["function"] or (found["name"] or found["inside"] or "<module>").rpartition(".")[2]
@@ -147,7 +149,7 @@ class Tracebacks(Parser):
             line.claimed = True
         return line.claimed
 
-    def _more_of_the_message(self, channel: _Channel, line: Line) -> bool:
+    def _more_of_the_message(self, channel: _Channel, line: LogLine) -> bool:
         """Whether the line goes on from an exception that ended in a colon. It may be the one that was wrapped."""
         error = channel.unfinished
         if not error or not line.text.strip():
@@ -162,7 +164,7 @@ class Tracebacks(Parser):
         error.quotes += (line.quote(),)
         return True
 
-    def _rest(self, channel: _Channel, line: Line) -> bool:
+    def _rest(self, channel: _Channel, line: LogLine) -> bool:
         """Whether the line is a source line, or the exception that ends a traceback."""
         if not channel.open.traces:
             return False
@@ -173,7 +175,7 @@ class Tracebacks(Parser):
             self._finish(channel, channel.open.end(ending[1]), ending[1], ending[2] or "", line)
         return True
 
-    def _source(self, channel: _Channel, line: Line) -> bool:
+    def _source(self, channel: _Channel, line: LogLine) -> bool:
         trace, arrow = channel.framed, _ARROW.match(line.text)
         if not arrow and not line.indent:
             return line.text.startswith(("│", "╰", "ray.exceptions.RayTaskError"))  # the traceback goes on after these
@@ -184,7 +186,7 @@ class Tracebacks(Parser):
             put(self.job.sources, trace.last.key, Source(trace.code), MOST_EVENTS)
         return True
 
-    def _native(self, channel: _Channel, line: Line) -> bool:
+    def _native(self, channel: _Channel, line: LogLine) -> bool:
         """Whether the line tells of a C++ exception that aborted its process. The backends' own are read elsewhere."""
         if thrown := _THROWN.search(line.text):
             channel.thrown = thrown[1]
@@ -196,7 +198,7 @@ class Tracebacks(Parser):
             keep(owner.errors, Error("uncaught", channel.thrown, shorten(what[1]), quotes=(line.quote(),)))
         return True
 
-    def _bare(self, line: Line) -> None:
+    def _bare(self, line: LogLine) -> None:
         """An exception that a rank printed without its traceback."""
         found = _MENTIONED.search(line.text) if "Error" in line.text else None
         if not found or "what():" in line.text or "ProcessGroupNCCL" in line.text or self._spawn_exit(line):
@@ -206,7 +208,7 @@ class Tracebacks(Parser):
             owner = self.job.of_rank(int(named[1])) if named and line.rank is None else self.job.of_line(line)
             keep(owner.errors, Error("logged", found[1], shorten(found[2]), quotes=(line.quote(),)))
 
-    def _spawn_exit(self, line: Line) -> bool:
+    def _spawn_exit(self, line: LogLine) -> bool:
         if found := _SPAWN_EXIT.search(line.text):
             code = int(found[3]) if found[3] else signal_code(found[2])
             keep(self.job.of_rank(int(found[1])).exits, Exit(code, quotes=(line.quote(),)))
@@ -223,7 +225,9 @@ class Tracebacks(Parser):
         channel.framed = channel.ended = channel.owner = channel.unfinished = None
         channel.announced.clear()
 
-    def _finish(self, channel: _Channel, trace: Trace, exception: str, message: str, end: Line | None) -> None:
+    def _finish(
+        self, channel: _Channel, trace: OpenTraceback, exception: str, message: str, end: LogLine | None
+    ) -> None:
         channel.ended, channel.last_announced = None, trace.announced
         name, quotes = exception.rpartition(".")[2], trace.quotes(end)
         if name == "KeyboardInterrupt":
@@ -250,7 +254,7 @@ class Tracebacks(Parser):
             if error.kind == "uncaught":
                 self.job.note_end(end)
 
-    def _owner(self, trace: Trace) -> Draft:
+    def _owner(self, trace: OpenTraceback) -> Draft:
         if trace.owner:
             return trace.owner
         writer = self.job.of_line(trace.start)
@@ -276,7 +280,7 @@ def _without_margin(channel: _Channel, text: str) -> str:
     return text[grouped.end() :] if (grouped := _GROUPED.match(text)) else text
 
 
-def _ending(channel: _Channel, line: Line) -> re.Match[str] | None:
+def _ending(channel: _Channel, line: LogLine) -> re.Match[str] | None:
     """The type and the message of the exception that the line ends a traceback with."""
     traces, text = channel.open.traces, line.text
     if len(traces) > 1 and (together := _RUN_TOGETHER.search(text)) and "raise " not in text[: together.start()]:
@@ -296,11 +300,11 @@ def _is_relayed(name: str, message: str) -> bool:
     return name in _RELAYED or (name == "CalledProcessError" and is_relayed(message))
 
 
-def _root(trace: Trace) -> str:
+def _root(trace: OpenTraceback) -> str:
     return trace.frames[0][0].function if trace.frames else ""
 
 
-def _kind(trace: Trace) -> ErrorKind:
+def _kind(trace: OpenTraceback) -> ErrorKind:
     root = _root(trace)
     if trace.original:
         return "loader"

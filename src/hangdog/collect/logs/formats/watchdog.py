@@ -11,8 +11,8 @@ from ....model.collectives import Group, Membership, Operation
 from ....model.events import Absent, NcclTrouble
 from ....model.processes import Error
 from ...collectives.flight_recorder import operation_name
-from ..job import KEPT, MOST_EVENTS, MOST_FRAMES, MOST_RANKS, Draft, Job, Parser, put
-from ..lines import Line, shorten
+from ..job import KEPT, MOST_EVENTS, MOST_FRAMES, MOST_RANKS, Draft, LoggedJob, Parser, put
+from ..lines import LogLine, shorten
 
 DEFAULT_GROUP = "0"
 UNNAMED_GROUP = "sub-group"
@@ -44,14 +44,14 @@ class Watchdog(Parser):
     TELLING = (b"worknccl(", b"last enqueued", b"[tc][rank=")
     TRIGGERS = (b"processgroupnccl", b"finished collective")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._unplaced: dict[Draft, tuple[str, Operation]] = {}  # a time-out, and the group assumed for it
         self._gathered: dict[Draft, tuple[Operation, int]] = {}  # an all-gather, and from how many ranks
         self._said: dict[tuple[int, str, int], None] = {}
         self._failed: Operation | None = None  # whose stack is being printed
 
-    def feed(self, line: Line) -> bool:
+    def feed(self, line: LogLine) -> bool:
         text = line.text
         if self._failed and (frame := _FRAME.search(text)):
             self._failed.stack = (*self._failed.stack, Frame(shorten(frame[2]), int(frame[3]), frame[1]))[:MOST_FRAMES]
@@ -72,7 +72,7 @@ class Watchdog(Parser):
             self._read_member(line, int(member[1]))
         return False
 
-    def _read_member(self, line: Line, member: int) -> None:
+    def _read_member(self, line: LogLine, member: int) -> None:
         text, named = line.text, _GROUP.search(line.text)
         group = named[1] if named else None
         work, counters = _WORK.search(text), _COUNTERS.search(text)
@@ -91,7 +91,7 @@ class Watchdog(Parser):
         else:
             self.job.add(NcclTrouble("watchdog-stuck", quotes=(line.quote(),)), "watchdog-stuck", owner)
 
-    def _read_nccl2(self, line: Line, found: re.Match[str]) -> None:
+    def _read_nccl2(self, line: LogLine, found: re.Match[str]) -> None:
         member, group = int(found["member"]), found["group"] or DEFAULT_GROUP
         owner = self._owner(line, member, group)
         self.job.note_time(line)
@@ -106,7 +106,7 @@ class Watchdog(Parser):
     def _note_group(self, key: str, description: str) -> None:
         put(self.job.groups, key, self.job.groups.get(key) or Group((), shorten(description), "nccl"), MOST_EVENTS)
 
-    def _fail(self, line: Line, owner: Draft, message: str) -> None:
+    def _fail(self, line: LogLine, owner: Draft, message: str) -> None:
         if not owner.errors:
             owner.errors.append(Error("uncaught", "DistBackendError", shorten(message), quotes=(line.quote(),)))
 
@@ -119,7 +119,7 @@ class Watchdog(Parser):
         if len(sizes) == 1:
             self.job.world(sizes.pop())
 
-    def _owner(self, line: Line, member: int, group: str | None) -> Draft:
+    def _owner(self, line: LogLine, member: int, group: str | None) -> Draft:
         """Before 2.2 no prefix gives the global rank, and only in the default group is it the member's number."""
         if line.rank is not None:
             return self.job.of_rank(line.rank)
@@ -129,7 +129,7 @@ class Watchdog(Parser):
             return self.job.of_rank(member)
         return self.job.of_key((line.stream, group, member))
 
-    def _work(self, line: Line, owner: Draft, member: int, group: str | None, work: re.Match[str]) -> None:
+    def _work(self, line: LogLine, owner: Draft, member: int, group: str | None, work: re.Match[str]) -> None:
         seq, name = int(work["seq"] or 0), operation_name(work["name"])
         for key, membership in owner.memberships.items():
             if owner.members.get(key) == member and any((op.seq, op.name) == (seq, name) for op in membership.pending):
@@ -148,7 +148,7 @@ class Watchdog(Parser):
         if name == "all_gather" and given and not gathered % given:
             put(self._gathered, owner, (operation, gathered // given), MOST_RANKS)
 
-    def _counters(self, line: Line, owner: Draft, member: int, group: str, found: re.Match[str]) -> None:
+    def _counters(self, line: LogLine, owner: Draft, member: int, group: str, found: re.Match[str]) -> None:
         issued, done = max(0, int(found["issued"])), int(found["done"])
         done = done if 0 <= done <= issued else 0  # -1, or uninitialised, before the first has completed
         seq = int(found["seq"]) if found["seq"] else done + 1
@@ -184,7 +184,7 @@ class Watchdog(Parser):
         return put(owner.memberships, group, owner.memberships.get(group) or Membership(group), MOST_GROUPS)
 
 
-def _operation(line: Line, work: re.Match[str]) -> Operation:
+def _operation(line: LogLine, work: re.Match[str]) -> Operation:
     name = operation_name(work["name"])
     return Operation(
         int(work["seq"] or 0),

@@ -19,15 +19,15 @@ def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (
     members = Members(job, releasers)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
-        tasks.Reader(job, releasers).read,
-        exchanges.Reader(job, releasers).read,
+        tasks.TaskWaits(job, releasers).read,
+        exchanges.ExchangeWaits(job, releasers).read,
         partial(loaders.read, job),
-        rendezvous.Reader(job, releasers).read,
-        gpu.Reader(members).read,
-        collectives.Reader(members).read,
+        rendezvous.RendezvousWaits(job, releasers).read,
+        gpu.GpuWaits(members).read,
+        collectives.CollectiveWaits(members).read,
         partial(children.read, job),
-        channels.Reader(job, releasers).read,
-        locks.Reader(job, releasers).read,
+        channels.ChannelWaits(job, releasers).read,
+        locks.LockWaits(job, releasers).read,
     )
 
     def wait_of(actor: Actor) -> Wait:

@@ -12,7 +12,7 @@ from ..releasers import WAKE, Releasers, touch, use
 _READS_INPUT = re.compile(r"\b(input|breakpoint)\(|sys\.stdin")
 
 
-class Reader:
+class ChannelWaits:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers
 

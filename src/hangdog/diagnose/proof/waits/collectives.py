@@ -17,7 +17,7 @@ MOST_PEERS = 64  # the ranks of a larger group share one node for "any of us"
 EXCHANGING = "ranks may still be exchanging data"
 
 
-class Reader:
+class CollectiveWaits:
     def __init__(self, members: Members) -> None:
         self._job, self._members = members.job, members
 

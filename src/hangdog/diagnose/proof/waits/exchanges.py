@@ -16,7 +16,7 @@ from .members import label, transfer_label
 UNSEEN_DATA = "ranks may still be exchanging data"
 
 
-class Reader:
+class ExchangeWaits:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers
         self._arrivals: dict[int, Wait] = {}

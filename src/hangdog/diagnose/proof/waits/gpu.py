@@ -27,7 +27,7 @@ LAUNCH_S = 5.0
 _SYNC_IN_SOURCE = re.compile(r"\.(item|tolist|cpu|synchronize)\(")
 
 
-class Reader:
+class GpuWaits:
     def __init__(self, members: Members) -> None:
         self._job, self._members, self._streams = members.job, members, Streams(members)
         self._set_ups: dict[str, Wait] = {}

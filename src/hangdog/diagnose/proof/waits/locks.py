@@ -17,7 +17,7 @@ _SHARED = (
 )
 
 
-class Reader:
+class LockWaits:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers
 

@@ -29,7 +29,7 @@ def expected_ranks(job: JobIndex, actor: Actor) -> list[int]:
     return list(_members(actor) or range(actor.process.world_size or max(job.ranks, default=-1) + 1))
 
 
-class Reader:
+class RendezvousWaits:
     """Ranks in the same call share one node, so that the graph grows in step with the job."""
 
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:

@@ -16,7 +16,7 @@ from ..graph import Blocked, Wait
 from ..releasers import WAKE, Releasers
 
 
-class Reader:
+class TaskWaits:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers
 
