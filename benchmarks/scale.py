@@ -19,7 +19,7 @@ import msgspec
 from hangdog.cluster.messages import Answer
 from hangdog.cluster.pooling import Pool, share
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.trim_evidence import essentials
+from hangdog.diagnose.trim_evidence import trim_evidence
 from hangdog.model import packing
 from hangdog.model.evidence import joined
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
@@ -33,7 +33,7 @@ def write_answers(folder, job):
     with mock.patch.object(packing, "_runs", functools.cache(packing._runs)):  # it is the same on every node
         for node in range(job.nodes):
             look, began = job.look(node), time.process_time()
-            look, digest = essentials(look)
+            look, digest = trim_evidence(look)
             for name in PASSES:
                 answer = Answer(share(look, job.nodes, name == "second", digest))
                 (folder / f"{name}-{node}").write_bytes(msgspec.json.encode(answer))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hangdog.cluster.pooling import Pool, share
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.trim_evidence import essentials
+from hangdog.diagnose.trim_evidence import trim_evidence
 from hangdog.model.base import Frame, UsageError
 from hangdog.model.collectives import Group
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence, joined
@@ -43,12 +43,12 @@ def shared(job, node):
 
 
 def sealed(look, nodes):
-    evidence, digest = essentials(look)
+    evidence, digest = trim_evidence(look)
     return share(evidence, nodes, True, digest)
 
 
 def in_full(job):
-    return {node: share(essentials(job.look(node))[0], job.nodes, history=True) for node in range(job.nodes)}
+    return {node: share(trim_evidence(job.look(node))[0], job.nodes, history=True) for node in range(job.nodes)}
 
 
 def two_passes(job, first=(), second=(), **shares):
@@ -65,7 +65,7 @@ def gist(report):
 def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
     whole = decode_evidence(gzip.decompress(path.read_bytes()), path.name)
     assert EvidenceUnpacker().unpack(pack(whole)) == whole
-    looks = (essentials(replace(whole, snapshots=(snapshot,)))[0] for snapshot in whole.snapshots)
+    looks = (trim_evidence(replace(whole, snapshots=(snapshot,)))[0] for snapshot in whole.snapshots)
     sent = functools.reduce(joined, (EvidenceUnpacker().unpack(share(look, 1000, history=True)) for look in looks))
     assert gist(diagnose(sent)) == gist(diagnose(whole))
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import msgspec
 
 from ..deadline import each_within, stop_if_cancelled
-from ..libraries import TELLING_MODULES, native_role, ray, role_on
+from ..libraries import FRAMEWORK_MODULES, native_role, ray, role_on
 from ..libraries.base import Role
 from ..libraries.torch_data import runs_worker
 from ..model.base import Frame, Source, Stack
@@ -117,7 +117,7 @@ class JobReader:
                 self._branches.add_ways(processes[pid], told)
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
-        base = {"ask": "survey", "modules": TELLING_MODULES, "thorough": thorough}
+        base = {"ask": "survey", "modules": FRAMEWORK_MODULES, "thorough": thorough}
         surveys = _usable(self.probes.ask(dict.fromkeys(pids, base), ANSWER_S))
         ranks = [pid for pid in closely if (survey := surveys.get(pid)) and survey["distributed"]]
         request = {**base, "recorder": True, "frames": thorough}

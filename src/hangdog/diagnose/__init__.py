@@ -13,10 +13,10 @@ from .proof.verdict import likely_stuck, prove
 from .proof.waits import build_graph
 from .rank import rank
 from .rules import candidates
+from .rules.context import RuleContext
 from .rules.endings import how_it_ended
-from .rules.scene import Scene
 from .wording import extent, overview
-from .wording.context import in_context
+from .wording.details import with_details
 from .wording.names import sentence
 
 
@@ -25,21 +25,21 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     evidence, ending = rewind(evidence)
     job, two_looks = JobIndex(evidence), two_looks and ending.remains is None
     graph = build_graph(job, two_looks)
-    scene = Scene(job, graph, ending, _stopped(job, graph, ending))
+    context = RuleContext(job, graph, ending, _stopped(job, graph, ending))
     report = _blank_report(job)
     if _is_over(job, ending):
-        _judge_the_end(scene, report)
+        _judge_the_end(context, report)
     elif evidence.is_partial or ending.remains is not None:
-        _judge_the_past(scene, report)
+        _judge_the_past(context, report)
     elif job.roots:
-        _judge_a_look(scene, report, two_looks)
+        _judge_a_look(context, report, two_looks)
     report.faulty_nodes = _faulty_nodes(job, report)
     extent.describe(job, report)
     return report
 
 
-def _findings(scene: Scene) -> list[Finding]:
-    return [in_context(scene, each) for each in rank(candidates(scene))]
+def _findings(context: RuleContext) -> list[Finding]:
+    return [with_details(context, each) for each in rank(candidates(context))]
 
 
 def _is_over(job: JobIndex, ending: Ending) -> bool:
@@ -66,28 +66,28 @@ def _blank_report(job: JobIndex) -> Report:
     return report
 
 
-def _judge_the_end(scene: Scene, report: Report) -> None:
-    ending = scene.ending
-    if (ending.failed or ending.healed) and (findings := _findings(scene)):
+def _judge_the_end(context: RuleContext, report: Report) -> None:
+    ending = context.ending
+    if (ending.failed or ending.healed) and (findings := _findings(context)):
         report.verdict, report.findings = "crashed", findings
     if ending.healed:
         _, remedy = ending.healed
         report.actions = [Action(remedy.kind, remedy.done, remedy.text)]
     elif report.findings and report.findings[0].cause in ("worker-died", "resource-exhausted"):
-        refusals = [each for process in scene.job.now.processes for each in process.remedies if not each.done]
+        refusals = [each for process in context.job.now.processes for each in process.remedies if not each.done]
         report.actions = [Action(each.kind, False, each.text) for each in refusals[-1:]]
 
 
-def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:
-    job, graph, evidence = scene.job, scene.graph, scene.job.evidence
+def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None:
+    job, graph, evidence = context.job, context.graph, context.job.evidence
     proof = prove(job, graph, two_looks)
-    seems_stopped = evidence.is_glance and (scene.proved or not motion.is_moving(job))
+    seems_stopped = evidence.is_glance and (context.proved or not motion.is_moving(job))
     report.verdict, report.unseen = "healthy", overview.unseen(job, graph)
     if proof.grade or proof.way_out_is_known or evidence.overdue or seems_stopped:
-        report.verdict, report.findings = "stalled", _findings(scene)
+        report.verdict, report.findings = "stalled", _findings(context)
     wording.state(job, proof, report)
     report.worked_s = min((each.age_s for each in work.awaited(job, graph).values()), default=None)
-    if seems_stopped and not scene.proved and motion.is_brief(job):
+    if seems_stopped and not context.proved and motion.is_brief(job):
         report.verdict = "inconclusive" if report.findings[0].cause == "unknown" else report.verdict
         report.unseen.append(motion.BRIEFLY.format(job.now.time - evidence.snapshots[0].time))
     if blind := overview.blind_spot(job, report):
@@ -96,28 +96,28 @@ def _judge_a_look(scene: Scene, report: Report, two_looks: bool) -> None:
     report.stacks = overview.merged_stacks(job, graph) if two_looks else []
 
 
-def _judge_the_past(scene: Scene, report: Report) -> None:
+def _judge_the_past(context: RuleContext, report: Report) -> None:
     """A log, or the last look before an abort, shows where a job waited but not that it could not have gone on."""
-    job, graph = scene.job, scene.graph
-    report.verdict, report.findings, report.unseen = "healthy", _findings(scene), overview.unseen(job, graph)
-    if ended := how_it_ended(scene):
-        report.ended_by, report.ending = scene.ending.ended_by, sentence(ended)
+    job, graph = context.job, context.graph
+    report.verdict, report.findings, report.unseen = "healthy", _findings(context), overview.unseen(job, graph)
+    if ended := how_it_ended(context):
+        report.ended_by, report.ending = context.ending.ended_by, sentence(ended)
     for first in report.findings[:1]:
-        report.verdict = _verdict_on_the_past(scene, first)
-        if scene.ending.cancellation and report.ending != first.summary:
+        report.verdict = _verdict_on_the_past(context, first)
+        if context.ending.cancellation and report.ending != first.summary:
             first.evidence.append(report.ending)
         report.positions = [each for each in overview.positions(job, graph, first) if each.doing != "not seen"]
         report.stacks = overview.merged_stacks(job, graph)
 
 
-def _verdict_on_the_past(scene: Scene, first: Finding) -> Verdict:
-    ending = scene.ending
+def _verdict_on_the_past(context: RuleContext, first: Finding) -> Verdict:
+    ending = context.ending
     if ending.remains is not None and not ending.failed:  # some of its ranks still run
         return "stalled"
     if ending.timed_out or ending.failed:
         return "crashed"
-    watchdog_stuck = any(each.kind == "watchdog-stuck" for each in scene.events(NcclTrouble))
-    stopped = scene.job.evidence.overdue or ending.victims or watchdog_stuck
+    watchdog_stuck = any(each.kind == "watchdog-stuck" for each in context.events(NcclTrouble))
+    stopped = context.job.evidence.overdue or ending.victims or watchdog_stuck
     return "stalled" if stopped or first.cause != "unknown" else "inconclusive"
 
 

@@ -22,7 +22,7 @@ from .proof.waits import build_graph
 _BETWEEN_RANKS = ("collective", "p2p", "rendezvous")
 
 
-def essentials(evidence: Evidence) -> tuple[Evidence, Digest]:
+def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
     """What to share of one look at one node, and its digest."""
     job = JobIndex(_without_other_nodes(evidence))
     answers = _not_ruled_out(job)

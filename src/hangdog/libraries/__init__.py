@@ -48,7 +48,7 @@ _MODULES = (
     *(launchers, c10d, gloo, nccl, nvidia, torch_data, torch_core, trackers, storage, openmp, cpython),
 )
 LIBRARIES: tuple[Library, ...] = tuple(module.LIBRARY for module in _MODULES)
-TELLING_MODULES = [module for library in LIBRARIES for module in library.modules]
+FRAMEWORK_MODULES = [module for library in LIBRARIES for module in library.modules]
 SET_UP_NAMES = tuple(name for library in LIBRARIES for call in library.calls for name in call.set_up_by)
 
 _COLLECTIVE_NAMES = re.compile(
@@ -211,7 +211,7 @@ def needs_all_ranks(name: str) -> bool:
     return _COLLECTIVE_NAMES.search(name) is not None
 
 
-def telling_frames(stack: Stack) -> Stack:
+def identifying_frames(stack: Stack) -> Stack:
     """The stack without those of the libraries' frames that say nothing of which call it is."""
     kept = {*stack[:1], *users(stack)}
     codes = [torch_core.BACKWARD, *(code for library in LIBRARIES for code in library.lone_call_fixes)]

@@ -36,15 +36,15 @@ def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
 class Code:
     """Some functions of a library's file, or any of them. A path that ends in `/` stands for all files below it."""
 
-    def __init__(self, path: str, *functions: str, twin: str = "") -> None:
-        """`twin` is a file that was copied from this one, and has the same functions."""
-        self.path, self.functions, self.twin = path, functions, twin
+    def __init__(self, path: str, *functions: str, copy: str = "") -> None:
+        """`copy` is a file that was copied from this one, and has the same functions."""
+        self.path, self.functions, self.copy = path, functions, copy
 
     def __contains__(self, frame: Frame) -> bool:
         if self.functions and frame.function not in self.functions:
             return False
         own = module_path(frame.file)
-        return own.startswith(self.path) if self.path.endswith("/") else own in (self.path, self.twin or self.path)
+        return own.startswith(self.path) if self.path.endswith("/") else own in (self.path, self.copy or self.path)
 
     def on(self, stack: Stack) -> Frame | None:
         """The innermost frame of a stack that is in this code."""

@@ -11,7 +11,7 @@ _POLLING = (
     Code("submitit/helpers.py", "as_completed", "monitor_jobs"),
 )
 _WORKER_LOOPS = (
-    Code("joblib/externals/loky/process_executor.py", "_process_worker", twin="loky/process_executor.py"),
+    Code("joblib/externals/loky/process_executor.py", "_process_worker", copy="loky/process_executor.py"),
     Code("concurrent/futures/process.py", "_process_worker"),
 )
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from .branches import Branch
-from .handovers import Release
+from .release_sites import Release
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):

@@ -57,11 +57,11 @@ class _Kind:
 
     counts: list[_Count]
     complaints: int  # that had been seen at its last line
-    news_at: float | None
+    novel_at: float | None
     repeated: bool = False
 
 
-class News:
+class OutputNovelty:
     """Of one thread's lines. It keeps their words only in memory."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class News:
     @property
     def last(self) -> float | None:
         """When the latest news came."""
-        return max((kind.news_at for kind in self._kinds.values() if kind.news_at is not None), default=None)
+        return max((kind.novel_at for kind in self._kinds.values() if kind.novel_at is not None), default=None)
 
     def read(self, text: str, now: float) -> None:
         for line in text.splitlines():
@@ -89,9 +89,9 @@ class News:
             pairs = zip(kind.counts, numbers, strict=True)
             advances = sum(count.advances_to(number, self._complaints > 0) for count, number in pairs)
             if advances and kind.complaints == self._complaints:
-                kind.news_at = now
+                kind.novel_at = now
             elif not kind.repeated:
-                kind.news_at = None  # its first line was only the first that we saw
+                kind.novel_at = None  # its first line was only the first that we saw
             kind.complaints, kind.repeated = self._complaints, True
         self._kinds[key] = kind
         if len(self._kinds) > MOST_KINDS:

@@ -18,7 +18,7 @@ from ...model.evidence import Snapshot
 from ...model.threads import Work, WorkSign
 from ..kernel import procfs
 from ..probe_client.probes import Probes
-from .output_novelty import News, complains
+from .output_novelty import OutputNovelty, complains
 
 ANSWER_S = 0.3
 READ_S = 1.0
@@ -45,27 +45,27 @@ class _Open:
 
 
 @dataclass
-class _Stretch:
+class _QuietPeriod:
     """What has been seen in one stretch of quiet."""
 
     life: int
     moved: dict[int, Moved] = field(default_factory=dict)  # by pid
     furthest: dict[tuple[str, bool], int] = field(default_factory=dict)  # by path, and whether it is written
-    news: dict[int, News] = field(default_factory=lambda: defaultdict(News))
+    novelty: dict[int, OutputNovelty] = field(default_factory=lambda: defaultdict(OutputNovelty))
     signs: dict[int, dict[WorkSign, float]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class WorkMeter:
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self._seen = _Stretch(life=-1)
+        self._seen = _QuietPeriod(life=-1)
         self._limit_s = 0.0
 
     def sample(self, pids: Collection[int], life: int, limit_s: float) -> None:
         """`life` changes with any progress, which ends the quiet. Work that is older than `limit_s` is not told."""
         first, self._limit_s = life != self._seen.life, limit_s
         if first:
-            self._seen = _Stretch(life)
+            self._seen = _QuietPeriod(life)
         seen, now = self._seen, time.monotonic()
         heard = self._listen(pids, now)
         for (path, writes), file in self._files(pids, heard).items():
@@ -74,7 +74,7 @@ class WorkMeter:
             if not first and (tid := _mover(file.movers, file.offset - before)):
                 self._note_file(tid, file, before, writes, now)
         living = {tid for threads in seen.moved.values() for tid in threads}
-        for table in (seen.news, seen.signs):
+        for table in (seen.novelty, seen.signs):
             for tid in table.keys() - living:
                 del table[tid]
         for key in list(seen.furthest)[:-MOST_FILES]:
@@ -88,7 +88,7 @@ class WorkMeter:
         seen, now = self._seen, time.monotonic()
         for thread in (thread for process in snapshot.processes for thread in process.threads):
             signs = dict(seen.signs.get(thread.tid, {}))
-            if thread.tid in seen.news and (printed := seen.news[thread.tid].last):
+            if thread.tid in seen.novelty and (printed := seen.novelty[thread.tid].last):
                 signs["output"] = printed
             thread.work = tuple(Work(sign, now - when) for sign, when in signs.items() if now - when < self._limit_s)
 
@@ -97,7 +97,7 @@ class WorkMeter:
         answers = self._probes.ask({pid: {"ask": "listen"} for pid in pids if pid in self._probes.pages}, ANSWER_S)
         for answer in filter(None, answers.values()):
             for tid, text in answer.get("printed", {}).items():
-                self._seen.news[tid].read(_DRAWN_BAR.sub("", _whole_lines(text)), now)
+                self._seen.novelty[tid].read(_DRAWN_BAR.sub("", _whole_lines(text)), now)
             for tid, age_s in answer.get("bars", {}).items():
                 self._seen.signs[tid]["bar"] = now - age_s
         return set(answers)
@@ -128,7 +128,7 @@ class WorkMeter:
             added = within(READ_S, _tail, file.link, before, file.offset)
         text = added.decode(errors="replace")
         if file.is_output and b"\0" not in added:
-            self._seen.news[tid].read(_whole_lines(text), now)
+            self._seen.novelty[tid].read(_whole_lines(text), now)
         elif not text.strip() or b"\0" in added or not all(map(complains, _whole_lines(text).splitlines() or [""])):
             self._seen.signs[tid]["writing"] = now
 

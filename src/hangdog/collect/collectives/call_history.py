@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from ...libraries import telling_frames
+from ...libraries import identifying_frames
 from ...model.base import Stack
 from ...model.collectives import UNRECORDED, History, Site
 
@@ -16,7 +16,7 @@ def history_of(calls: Iterable[tuple[int, str, Stack]]) -> History | None:
     by_number = {number: (name, stack) for number, name, stack in calls}
     if not any(stack for _, stack in by_number.values()):
         return None
-    cut = {call: Site(call[0], telling_frames(call[1])) for call in set(by_number.values())}
+    cut = {call: Site(call[0], identifying_frames(call[1])) for call in set(by_number.values())}
     last = max(by_number)
     numbers = range(last, max(min(by_number), last - 2 * len(by_number)) - 1, -1)
     sites: dict[Site, int] = {}

@@ -9,23 +9,23 @@ from .outline import BranchNode
 _Pending = Callable[[int], int]
 
 
-def ways_at(fork: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | None:
+def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | None:
     """None if it is not seen to have come there. `at` is the line of that function at which the process has stopped."""
-    gauges, branch = fork.gauges, fork.branch
+    counted, branch = point.counted, point.branch
 
     def in_arm(start: int) -> _Pending:
         return lambda line: start <= at < line
 
-    reached = _count(gauges.before, runs, lambda line: -(line <= at <= fork.line))
-    reached = _best(reached, _count(gauges.after, runs, in_arm(fork.line + 1)))
-    entered = _count(gauges.entered, runs, in_arm(branch.inside[0]))
-    passed = _count(gauges.passed, runs, in_arm(branch.otherwise[0] if branch.otherwise else branch.inside[1] + 1))
-    tested = _count(gauges.tested, runs, lambda _: 0)
+    reached = _count(counted.before, runs, lambda line: -(line <= at <= point.line))
+    reached = _best(reached, _count(counted.after, runs, in_arm(point.line + 1)))
+    entered = _count(counted.entered, runs, in_arm(branch.inside[0]))
+    passed = _count(counted.passed, runs, in_arm(branch.otherwise[0] if branch.otherwise else branch.inside[1] + 1))
+    tested = _count(counted.tested, runs, lambda _: 0)
     if not (reached or entered or passed or tested):
         return None
     if branch.kind == "except":
-        return Ways(fork.line, tested if entered is None else entered, reached or SOME)
-    return Ways(fork.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
+        return Ways(point.line, tested if entered is None else entered, reached or SOME)
+    return Ways(point.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
 
 
 def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int | None:

@@ -27,12 +27,12 @@ class _Wanted:
     lines: set[int]
     reached: set[int]
 
-    def priority(self, fork: BranchNode) -> int | None:
-        if any(fork.branch.side(line) for line in self.lines):
+    def priority(self, point: BranchNode) -> int | None:
+        if any(point.branch.side(line) for line in self.lines):
             return 0
-        if fork.branch.effect == "output" or (fork.branch.is_loop and fork.branch.effect != "collective"):
+        if point.branch.effect == "output" or (point.branch.is_loop and point.branch.effect != "collective"):
             return None
-        return 1 + (fork.branch.effect != "collective") + 2 * (fork.line not in self.reached)
+        return 1 + (point.branch.effect != "collective") + 2 * (point.line not in self.reached)
 
 
 class BranchReader:
@@ -46,10 +46,10 @@ class BranchReader:
         here = [frame for stack in stacks for frame in users(stack)]
         for file, outline in self._read([*(frame.file for frame in here if frame.file in runs), *runs]).items():
             ways: list[Ways] = []
-            for fork in outline.forks.values():
-                same = (each for each in here if (each.file, each.function) == (file, fork.branch.function))
-                at = next((each.line for each in same if fork.span[0] <= each.line <= fork.span[1]), 0)
-                ways += filter(None, [ways_at(fork, runs[file], at)])
+            for point in outline.points.values():
+                same = (each for each in here if (each.file, each.function) == (file, point.branch.function))
+                at = next((each.line for each in same if point.span[0] <= each.line <= point.span[1]), 0)
+                ways += filter(None, [ways_at(point, runs[file], at)])
             if ways:
                 process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
 
@@ -58,10 +58,10 @@ class BranchReader:
         wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
         ranked = [
-            (priority, file, fork.line)
+            (priority, file, point.line)
             for file, outline in outlines.items()
-            for fork in outline.forks.values()
-            if (priority := wanted[file].priority(fork)) is not None
+            for point in outline.points.values()
+            if (priority := wanted[file].priority(point)) is not None
         ]
         facts: dict[Frame, dict[str, object]] = defaultdict(dict)
         for file, outline in outlines.items():
@@ -70,7 +70,7 @@ class BranchReader:
             for line, name in outline.calls_of(SET_UP_NAMES):
                 facts[Frame(file, line)]["sets_up"] = name
         for _, file, line in sorted(ranked)[:MOST_BRANCHES]:
-            branch, feeders = outlines[file].describe(outlines[file].forks[line])
+            branch, feeders = outlines[file].describe(outlines[file].points[line])
             facts[Frame(file, line)] |= {"branch": branch, "fed_by": feeders}
             facts.setdefault(Frame(file, branch.exit_line or line), {})
         for frame, more in release_sites.facts(processes, self._read).items():

@@ -22,7 +22,7 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, 
 
 
 @dataclass
-class Gauges:
+class CountedLines:
     """Lines that each run exactly once whenever a branch is reached, is entered, or is passed by."""
 
     before: list[int] = field(default_factory=list)
@@ -39,7 +39,7 @@ class BranchNode:
     scope: Scope
     span: Span  # of its function
     tests: list[ast.expr]
-    gauges: Gauges = field(default_factory=Gauges)
+    counted: CountedLines = field(default_factory=CountedLines)
 
 
 @dataclass(frozen=True)
@@ -61,29 +61,29 @@ class Outline:
         self.tree = tree
         self._dependence = Dependence(tree)
         self._statements: dict[int, tuple[ast.stmt, Scope]] = {}
-        self._talking: dict[Scope, list[int]] = {}
-        self.forks: dict[int, BranchNode] = {}
+        self._communicating: dict[Scope, list[int]] = {}
+        self.points: dict[int, BranchNode] = {}
         self._walk(tree.body, _Place(None, (1, last_line(tree.body[-1]) if tree.body else 1)))
 
-    def describe(self, fork: BranchNode) -> tuple[Branch, tuple[int, ...]]:
+    def describe(self, point: BranchNode) -> tuple[Branch, tuple[int, ...]]:
         """Its branch, now with its inputs, and the lines of the branches that feed it."""
-        reading = self._dependence.read(fork.tests, fork.scope)
-        feeders = self._deciding(reading.lines, fork.line)
-        keys = self._dependence.keys_in(fork.tests[0], fork.scope) if fork.branch.kind == "for" else None
-        if fork.branch.kind == "except":
-            fork.branch.inputs = ()
+        reading = self._dependence.read(point.tests, point.scope)
+        feeders = self._deciding(reading.lines, point.line)
+        keys = self._dependence.keys_in(point.tests[0], point.scope) if point.branch.kind == "for" else None
+        if point.branch.kind == "except":
+            point.branch.inputs = ()
         elif keys:
-            fork.branch.inputs = (keys,)
+            point.branch.inputs = (keys,)
         else:
             is_fixed = reading.inputs[0].basis == "fixed"
-            fork.branch.inputs = (is_fixed and self._inputs_of_setters(feeders, reading.lines)) or reading.inputs
-        return fork.branch, feeders
+            point.branch.inputs = (is_fixed and self._inputs_of_setters(feeders, reading.lines)) or reading.inputs
+        return point.branch, feeders
 
     def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
         """A value that would be the same everywhere is not, if each rank decides for itself whether to set it."""
-        for fork in (self.forks[line] for line in feeders):
-            if any(fork.branch.side(line) == "inside" for line in lines):
-                inputs = self._dependence.read(fork.tests, fork.scope).inputs
+        for point in (self.points[line] for line in feeders):
+            if any(point.branch.side(line) == "inside" for line in lines):
+                inputs = self._dependence.read(point.tests, point.scope).inputs
                 if inputs[0].basis in ("clock", "files", "random", "metric", "data"):
                     return inputs
         return ()
@@ -104,20 +104,20 @@ class Outline:
                 yield from (pair for pair in found if pair[1] in names)
 
     def _deciding(self, lines: set[int], reader: int) -> tuple[int, ...]:
-        forks = (each for each in self.forks.values() if not each.branch.is_loop and each.line != reader)
-        found = [each.line for each in forks if any(each.branch.side(line) for line in lines)]
+        points = (each for each in self.points.values() if not each.branch.is_loop and each.line != reader)
+        found = [each.line for each in points if any(each.branch.side(line) for line in lines)]
         return tuple(sorted(found, key=lambda line: abs(line - reader))[:MOST_FEEDERS])
 
     def _walk(self, block: list[ast.stmt], place: _Place) -> None:
         for index, statement in enumerate(block):
             lines = range(statement.lineno, last_line(statement) + 1) if not blocks_of(statement) else ()
             self._statements |= dict.fromkeys([statement.lineno, *lines], (statement, place.scope))
-            for fork in self._forks_at(statement, place, block[:index], block[index + 1 :]):
-                self.forks.setdefault(fork.line, fork)
+            for point in self._points_at(statement, place, block[:index], block[index + 1 :]):
+                self.points.setdefault(point.line, point)
             for inner in blocks_of(statement):
                 self._walk(inner, _place_of(inner, statement, place))
 
-    def _forks_at(
+    def _points_at(
         self, statement: ast.stmt, place: _Place, before: list[ast.stmt], after: list[ast.stmt]
     ) -> Iterator[BranchNode]:
         whole = (statement.lineno, last_line(statement))
@@ -126,34 +126,34 @@ class Outline:
         elif isinstance(statement, Loop):
             test = statement.test if isinstance(statement, ast.While) else statement.iter
             branch = Branch("while" if isinstance(statement, ast.While) else "for", place.function, whole)
-            yield self._fork(statement.lineno, branch, place, [test], [statement.body])
+            yield self._point(statement.lineno, branch, place, [test], [statement.body])
         elif isinstance(statement, Function):
             for each in statement.decorator_list:
                 if RANK.search(last_name(each)):
                     branch = Branch("if", statement.name, whole)
-                    yield self._fork(each.lineno, branch, place, [each], [statement.body])
+                    yield self._point(each.lineno, branch, place, [each], [statement.body])
         elif isinstance(statement, ast.With):
             if any(last_name(item.context_expr) == "suppress" for item in statement.items):
                 branch = Branch("except", place.function, (whole[0], whole[0]), _span(statement.body))
-                yield self._fork(statement.lineno, branch, place, [], [[], statement.body])
+                yield self._point(statement.lineno, branch, place, [], [[], statement.body])
         elif hasattr(statement, "handlers"):
             yield from self._handlers(statement, place)
         elif tests := _tests_within(statement):
-            yield self._fork(statement.lineno, Branch("if", place.function, whole), place, tests, [[statement]])
+            yield self._point(statement.lineno, Branch("if", place.function, whole), place, tests, [[statement]])
 
     def _if(self, statement: ast.If, place: _Place, before: list[ast.stmt], after: list[ast.stmt]) -> BranchNode:
         body, orelse = statement.body, statement.orelse
         branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
         _add_exit(branch, statement, [*body, *orelse], place)
-        fork = self._fork(statement.lineno, branch, place, [statement.test], [body, orelse])
+        point = self._point(statement.lineno, branch, place, [statement.test], [body, orelse])
         always_leaves = bool(_exit_word(body[-1]))
-        fork.gauges = Gauges(
+        point.counted = CountedLines(
             before=[statement.lineno, *_run_together(before[::-1], backwards=True)],
             after=[] if _may_leave(statement) else _run_together(after),
             entered=_run_together(body) if body[0].lineno > statement.lineno else [],
             passed=_run_together(orelse or (after if always_leaves else [])),
         )
-        return fork
+        return point
 
     def _handlers(self, statement: ast.stmt, place: _Place) -> Iterator[BranchNode]:
         tried = blocks_of(statement)[0]
@@ -163,35 +163,39 @@ class Outline:
             cut_short = (statement.lineno, last_line((getattr(statement, "orelse", None) or tried)[-1]))
             branch = Branch("except", place.function, (handler.lineno, last_line(handler)), cut_short)
             _add_exit(branch, statement, handler.body, place)
-            fork = self._fork(handler.lineno, branch, place, [], [handler.body, tried])
+            point = self._point(handler.lineno, branch, place, [], [handler.body, tried])
             own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
-            fork.gauges = Gauges(before=_run_together(tried), entered=_run_together(handler.body), tested=own_line)
-            yield fork
+            point.counted = CountedLines(
+                before=_run_together(tried), entered=_run_together(handler.body), tested=own_line
+            )
+            yield point
 
-    def _fork(
+    def _point(
         self, line: int, branch: Branch, place: _Place, tests: list[ast.expr], arms: list[list[ast.stmt]]
     ) -> BranchNode:
         statements = [each for arm in arms for each in statements_in(arm)]
-        talking = [any(map(self._communicates, statements_in(arm))) for arm in arms]
-        skipped = branch.beyond and any(branch.side(each) == "beyond" for each in self._talking_lines(place.scope))
-        branch.balanced = branch.kind == "if" and talking == [True, True]
-        if any(talking) or skipped or _runs_a_module(place, statements) or branch.exit == "exit":
+        communicating = [any(map(self._communicates, statements_in(arm))) for arm in arms]
+        skipped = branch.beyond and any(
+            branch.side(each) == "beyond" for each in self._communicating_lines(place.scope)
+        )
+        branch.balanced = branch.kind == "if" and communicating == [True, True]
+        if any(communicating) or skipped or _runs_a_module(place, statements) or branch.exit == "exit":
             branch.effect = "collective"
         elif not branch.exit and all(map(_is_output, statements)):
             branch.effect = "output"
         return BranchNode(line, branch, place.scope, place.span, tests)
 
-    def _talking_lines(self, scope: Scope) -> list[int]:
-        if scope not in self._talking:
+    def _communicating_lines(self, scope: Scope) -> list[int]:
+        if scope not in self._communicating:
             statements = statements_in(self._dependence.body_of(scope))
-            self._talking[scope] = [each.lineno for each in statements if self._communicates(each)]
-        return self._talking[scope]
+            self._communicating[scope] = [each.lineno for each in statements if self._communicates(each)]
+        return self._communicating[scope]
 
     def _communicates(self, statement: ast.stmt) -> bool:
-        return _communicates(statement, self._talking_functions)
+        return _communicates(statement, self._communicating_functions)
 
     @cached_property
-    def _talking_functions(self) -> set[str]:
+    def _communicating_functions(self) -> set[str]:
         """The file's functions that need other ranks, by themselves or through those that they call."""
         found: set[str] = set()
         while more := {

@@ -26,7 +26,7 @@ _NOT_PARSED = ("-packages/torch/", "-packages/ray/", "-packages/jax/")
 
 
 @dataclass
-class Line:
+class SourceLine:
     """One line of source: what a report stores of it, and what the probe needs to find its objects."""
 
     source: Source
@@ -39,10 +39,10 @@ class SourceReader:
     def __init__(self, job_started: float, text_of: Callable[[str], str | None] = lambda _: None) -> None:
         """`text_of` gives the text of a file that is not to be read from this node's disks, such as a cell."""
         self._job_started, self._text_of = job_started, text_of
-        self._lines: dict[tuple[str, int], Line | None] = {}
+        self._lines: dict[tuple[str, int], SourceLine | None] = {}
         self.gaps: dict[str, str] = {}
 
-    def read(self, frames: Iterable[Frame]) -> dict[Frame, Line]:
+    def read(self, frames: Iterable[Frame]) -> dict[Frame, SourceLine]:
         """The line of each frame whose file can be read in time, and has not changed since the job started."""
         frames = set(frames)
         if len(self._lines) > MOST_LINES_KEPT:
@@ -59,7 +59,7 @@ class SourceReader:
                 break
         return {frame: line for frame in frames if (line := self._lines.get((frame.file, frame.line)))}
 
-    def _read_file(self, file: str, numbers: set[int]) -> dict[int, Line]:
+    def _read_file(self, file: str, numbers: set[int]) -> dict[int, SourceLine]:
         if not (parsed := self.parse(file)):
             return {}
         tree, lines = parsed
@@ -87,7 +87,7 @@ class SourceReader:
             return stream.read()
 
 
-def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Line:
+def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> SourceLine:
     """What the file's syntax says about one of its lines."""
     statements = list(_statements_around(tree, number))
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
@@ -103,7 +103,7 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Lin
         statement=excerpt.whole_statement(),
         around=excerpt.lines_around() if is_users(file) else (),
     )
-    return Line(source, locks.for_probe())
+    return SourceLine(source, locks.for_probe())
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:

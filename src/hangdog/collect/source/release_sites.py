@@ -12,8 +12,8 @@ from ...libraries import library_top, users
 from ...libraries.cpython import is_only_standard
 from ...model.base import Frame
 from ...model.branches import Branch
-from ...model.handovers import Line, Release
 from ...model.processes import Process
+from ...model.release_sites import Line, Release
 from .outline import Outline
 from .syntax import Function, calls_in, last_line, last_name, own_nodes, statements_in
 
@@ -49,18 +49,18 @@ def facts(
     if not waiting:
         return {}
     found: dict[Frame, dict[str, object]] = defaultdict(dict)
-    handovers = Handovers(
+    index = ReleaseIndex(
         read(frame.file for stack in (sorted(waiting, key=str), *map(users, stacks)) for frame in stack)
     )
     for frame in waiting:
-        if (releases := handovers.releases(frame.file, frame.line)) is not None:
+        if (releases := index.releases(frame.file, frame.line)) is not None:
             found[Frame(frame.file, frame.line)]["released_at"] = releases
         for file, line in (line for each in releases or () for line in ((each.file, each.line), *each.skipped_at)):
             found.setdefault(Frame(file, line), {})
     return found
 
 
-class Handovers:
+class ReleaseIndex:
     def __init__(self, outlines: Mapping[str, Outline]) -> None:
         self._outlines = outlines
         self._waits: dict[Line, list[tuple[str, str]]] = defaultdict(list)  # objects and methods
@@ -137,13 +137,13 @@ class Handovers:
     def _skipping(self, site: _Site, waiting: Line) -> Iterator[tuple[int, Line]]:
         """The branches that decide whether a line runs, each with how unlikely it is to be the one."""
         outline = self._outlines[site.file]
-        for fork in reversed(outline.forks.values()):
-            side = fork.branch.side(site.line)
-            if not side or fork.branch.is_loop or fork.branch.function != site.function:
+        for point in reversed(outline.points.values()):
+            side = point.branch.side(site.line)
+            if not side or point.branch.is_loop or point.branch.function != site.function:
                 continue
-            with_the_wait = side == "inside" and site.file == waiting[0] and fork.branch.side(waiting[1]) == side
-            if not with_the_wait and (doubt := _doubt(outline.describe(fork)[0])) is not None:
-                yield doubt, (site.file, fork.line)
+            with_the_wait = side == "inside" and site.file == waiting[0] and point.branch.side(waiting[1]) == side
+            if not with_the_wait and (doubt := _doubt(outline.describe(point)[0])) is not None:
+                yield doubt, (site.file, point.line)
 
 
 def _doubt(branch: Branch) -> int | None:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from ..job import JobIndex
 from .histories import Difference, first_difference
-from .rank_groups import Party
+from .rank_groups import RankGroup
 from .suspects import Suspect, Suspicion, suspects
 
 
 @dataclass(frozen=True)
-class Parting:
-    parties: Sequence[Party]
+class Comparison:
+    groups: Sequence[RankGroup]
     difference: Difference | None
     suspects: Sequence[Suspect]  # the likeliest first
 
@@ -26,6 +26,6 @@ class Parting:
         return next((each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE), None)
 
 
-def parting(job: JobIndex, parties: Sequence[Party]) -> Parting:
-    difference = first_difference(parties)
-    return Parting(parties, difference, suspects(job, parties, difference))
+def compare_ranks(job: JobIndex, groups: Sequence[RankGroup]) -> Comparison:
+    difference = first_difference(groups)
+    return Comparison(groups, difference, suspects(job, groups, difference))

@@ -29,35 +29,35 @@ _BY_BASIS: dict[Basis, str] = {
 }
 
 
-def fix_at(fork: Suspect, ranks: Iterable[Process]) -> str | None:
+def fix_at(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
     """None where the branch does not say enough to choose one."""
-    fix = _for_its_reason(fork, ranks)
-    return f"if that is where they parted, {fix}" if fix and fork.grade > Suspicion.SEEN_ALWAYS else fix
+    fix = _for_its_reason(suspect, ranks)
+    return f"if that is where they parted, {fix}" if fix and suspect.grade > Suspicion.SEEN_ALWAYS else fix
 
 
-def _for_its_reason(fork: Suspect, ranks: Iterable[Process]) -> str | None:
-    branch, stacks = fork.branch, [call.stack for call in fork.decided]
+def _for_its_reason(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
+    branch, stacks = suspect.branch, [call.stack for call in suspect.decided]
     if branch.kind == "except":
         return AGREE_ON_ERRORS
-    if basis := next((each for each in fork.bases if each in _BY_BASIS), None):
+    if basis := next((each for each in suspect.bases if each in _BY_BASIS), None):
         return _BY_BASIS[basis]
-    if branch.kind == "for" and "rank" not in fork.bases:
+    if branch.kind == "for" and "rank" not in suspect.bases:
         return None
-    if fork.bases == ["rank"] and not fork.is_lapse and not branch.is_loop:
-        return _for_a_rank_test(fork, stacks)
+    if suspect.bases == ["rank"] and not suspect.took_rare_path and not branch.is_loop:
+        return _for_a_rank_test(suspect, stacks)
     in_a_model = branch.function == "forward" and not branch.is_loop and branch.exit != "break"
     if in_a_model and (fix := c10d.skipped_module_fix([*stacks, *stacks_of(ranks)])):
         return fix
-    if fork.is_uniform:
+    if suspect.is_uniform:
         return (
             "what this test reads should be the same on every rank. Print it on each, and find where one falls behind."
         )
-    return _for_a_local_test(fork, stacks)
+    return _for_a_local_test(suspect, stacks)
 
 
-def _for_a_rank_test(fork: Suspect, stacks: list[Stack]) -> str:
-    branch, sides = fork.branch, {side for _, side in fork.sides}
-    if fork.in_both_arms:
+def _for_a_rank_test(suspect: Suspect, stacks: list[Stack]) -> str:
+    branch, sides = suspect.branch, {side for _, side in suspect.sides}
+    if suspect.in_both_arms:
         return "make both arms issue the same collectives, on the same groups, in the same order."
     if branch.exit and "inside" not in sides:
         return f"let every rank reach the collective: move it above the `{branch.exit}`, or skip only the local work."
@@ -70,15 +70,15 @@ def _for_a_rank_test(fork: Suspect, stacks: list[Stack]) -> str:
     return UNDER_A_RANK_TEST
 
 
-def _for_a_local_test(fork: Suspect, stacks: list[Stack]) -> str:
-    branch = fork.branch
+def _for_a_local_test(suspect: Suspect, stacks: list[Stack]) -> str:
+    branch = suspect.branch
     if branch.is_loop or branch.exit == "break":
         return "keep every rank in the loop until all can leave it: all_reduce the decision to stop at each turn."
     if any(torch_core.BACKWARD.on(stack) for stack in stacks):
         return f"skip a backward pass on all ranks or on none: {_AGREE}."
-    if "rank" in fork.bases and (fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None)):
+    if "rank" in suspect.bases and (fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None)):
         return fix
-    if "rank" in fork.bases:
+    if "rank" in suspect.bases:
         return (
             "make every rank go the same way here: take the rank out of the test, or the collective out of its reach."
         )

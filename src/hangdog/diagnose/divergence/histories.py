@@ -4,32 +4,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.collectives import History, Site
-from .rank_groups import Party
+from .rank_groups import RankGroup
 
 
 @dataclass(frozen=True)
 class Difference:
     number: int
-    calls: tuple[tuple[Party, Site], tuple[Party, Site]]
+    calls: tuple[tuple[RankGroup, Site], tuple[RankGroup, Site]]
     paired_since: int  # how many collectives both have issued after it
     is_oldest: bool  # the records go back no further, so the first may be earlier
 
 
-def first_difference(parties: Sequence[Party]) -> Difference | None:
+def first_difference(groups: Sequence[RankGroup]) -> Difference | None:
     """Between the largest party and another. Of several groups, the one in which they have been apart for longest."""
-    found = [difference for party in parties[:-1] for difference in _in_each_group(party, parties[-1])]
+    found = [difference for group in groups[:-1] for difference in _in_each_group(group, groups[-1])]
     return max(found, key=lambda each: each.paired_since, default=None)
 
 
-def _in_each_group(one: Party, other: Party) -> Iterator[Difference]:
-    theirs = {each.group: each.history for each in other.speaker.memberships}
-    for membership in one.speaker.memberships:
+def _in_each_group(one: RankGroup, other: RankGroup) -> Iterator[Difference]:
+    theirs = {each.group: each.history for each in other.representative.memberships}
+    for membership in one.representative.memberships:
         mine, yours = membership.history, theirs.get(membership.group)
         if mine and yours and (difference := _in_one_group(one, mine, other, yours)):
             yield difference
 
 
-def _in_one_group(one: Party, mine: History, other: Party, yours: History) -> Difference | None:
+def _in_one_group(one: RankGroup, mine: History, other: RankGroup, yours: History) -> Difference | None:
     my_sites, your_sites = mine.by_number(), yours.by_number()
     shared, last = set(mine.sites) & set(yours.sites), min(mine.last, yours.last)
     for number in sorted(my_sites.keys() & your_sites.keys()):

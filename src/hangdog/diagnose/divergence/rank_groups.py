@@ -8,32 +8,32 @@ from ...model.base import Stack
 from ...model.processes import Process
 from ..job import JobIndex
 
-MOST_PARTIES = 6
+MOST_GROUPS = 6
 
 
 @dataclass(eq=False)
-class Party:
+class RankGroup:
     processes: list[Process]
     stack: Stack  # empty for those that have finished, and for those that are not `placed`
     placed: bool = True
 
     @property
-    def speaker(self) -> Process:
+    def representative(self) -> Process:
         """The first whose history is known. In a large job, that of most is left out."""
         known = (process for process in self.processes if any(each.history for each in process.memberships))
         return next(known, self.processes[0])
 
 
-def parties_of(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]) -> list[Party]:
+def group_by_position(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]) -> list[RankGroup]:
     """The smallest first, and always the largest. `call_sites` has, by rank, the call that it waits in and its lead."""
-    found: dict[object, Party] = {}
+    found: dict[object, RankGroup] = {}
     for rank, process in sorted(job.ranks.items()):
         site, lead = call_sites.get(rank, ((), 0))
         stack = site or process.last_stack
         placed = bool(stack or (process.exit.code == 0 if process.exit else process.probe == "answered"))
         key = (users(stack), stack[:1], placed, lead)
         if key not in found:
-            found[key] = Party([], stack, placed)
+            found[key] = RankGroup([], stack, placed)
         found[key].processes.append(process)
     ordered = sorted(found.values(), key=lambda each: sum(len(process.ranks) for process in each.processes))
-    return ordered[:-1][: MOST_PARTIES - 1] + ordered[-1:]
+    return ordered[:-1][: MOST_GROUPS - 1] + ordered[-1:]

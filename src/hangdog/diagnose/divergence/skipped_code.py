@@ -11,8 +11,8 @@ from ...model.processes import Process
 from ...model.report import Finding, Location
 from ..job import JobIndex
 from ..wording.names import distinct, location
+from .describe import seen_way
 from .suspects import Suspect, all_branches
-from .telling import seen_way
 
 PLACE = 2  # it comes after so many of the finding's own lines
 # Of these, something that was left undone is a likely origin.
@@ -22,7 +22,7 @@ _BY_OMISSION = (
 )
 
 
-def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
+def add_skipped_code(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
     culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
     lines, near = _lines_about(finding, culprits[:1])
     readers = {(each.file, line): each for each in reversed(lines) for line in job.source(each).fed_by}
@@ -33,7 +33,7 @@ def tell_lapse(job: JobIndex, finding: Finding, processes: Sequence[Process]) ->
 
     def strayed(each: Suspect) -> bool:
         by_a_culprit = not blamed or not blamed.isdisjoint(map(id, each.trace.takers))
-        return each.is_lapse and by_a_culprit and each.branch.effect != "output"
+        return each.took_rare_path and by_a_culprit and each.branch.effect != "output"
 
     def could_have(each: Suspect) -> bool:
         return finding.cause in _BY_OMISSION and each.is_open and (each.is_local or each.branch.kind == "except")

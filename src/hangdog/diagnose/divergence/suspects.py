@@ -12,8 +12,8 @@ from ...model.processes import Process
 from ..job import JobIndex
 from . import traces
 from .histories import Difference
-from .rank_groups import Party
-from .traces import USUAL_TIMES, Trace
+from .rank_groups import RankGroup
+from .traces import USUAL_TIMES, BranchTrace
 
 MOST_COMPARED = 128  # processes of one party
 
@@ -46,7 +46,7 @@ class CallSite:
 class Suspect:
     frame: Frame
     branch: Branch
-    trace: Trace
+    trace: BranchTrace
     sides: list[tuple[CallSite, Side | None]]
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
 
@@ -98,7 +98,7 @@ class Suspect:
         return differs and (self.in_both_arms or not (self.branch.balanced and self.trace.steady))
 
     @property
-    def is_lapse(self) -> bool:
+    def took_rare_path(self) -> bool:
         """Whether a rank left its own usual way."""
         return bool(self.trace.takers) and not self.trace.steady and not self.is_uniform
 
@@ -125,11 +125,11 @@ class Suspect:
         return ways if all(ways.values()) else {}
 
     @property
-    def strays(self) -> Sequence[Process]:
+    def outliers(self) -> Sequence[Process]:
         """Those that went the unusual way, where that is known: against their own habit, out by an early exit, or to
         a call of their own under a test on the rank.
         """
-        if self.is_seen and self.is_lapse:
+        if self.is_seen and self.took_rare_path:
             return self.trace.takers
         leaves = self.branch.exit and self.branch.side(self.branch.exit_line) == "inside"
         calls_alone = self.bases == ["rank"] and self.separates(first=True) and not self.branch.otherwise
@@ -157,7 +157,7 @@ def _guards_main(each: Suspect) -> bool:
 def _is_seen_at_the_call(each: Suspect) -> bool:
     """A helper in which ranks have gone their own ways many times may well be meant so."""
     is_habit = each.trace.steady and each.trace.times not in range(USUAL_TIMES) and not each.is_shared
-    return each.is_seen and not is_habit and bool(each.is_between or (each.decided and each.is_lapse))
+    return each.is_seen and not is_habit and bool(each.is_between or (each.decided and each.took_rare_path))
 
 
 def _by_position(each: Suspect) -> bool:
@@ -177,19 +177,19 @@ def _by_its_test(each: Suspect) -> bool:
 
 def _is_possible(each: Suspect) -> bool:
     unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
-    return unseen or ((each.is_seen or each.is_lapse) and each.branch.effect != "output")
+    return unseen or ((each.is_seen or each.took_rare_path) and each.branch.effect != "output")
 
 
 _TESTS: dict[Suspicion, Callable[[Suspect], object]] = {
     Suspicion.SEEN_AT_THE_CALL: _is_seen_at_the_call,
     Suspicion.SEEN_UPSTREAM: lambda each: (
-        each.is_lapse
+        each.took_rare_path
         and (each.bears_on_a_call or each.decided)
         and (each.is_seen or not (each.trace.others or each.trace.by_all))
     ),
     Suspicion.BY_THE_SOURCE: lambda each: each.is_open and each.is_between and each.is_local and not _walks_data(each),
     Suspicion.SEEN_ONCE: lambda each: (
-        each.is_seen and each.is_lapse and each.trace.times < 2 and each.branch.effect != "output"
+        each.is_seen and each.took_rare_path and each.trace.times < 2 and each.branch.effect != "output"
     ),
     Suspicion.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
     Suspicion.BY_POSITION: _by_position,
@@ -213,14 +213,14 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Ca
     return found
 
 
-def compared(parties: Sequence[Party]) -> list[Process]:
-    return [process for party in parties for process in party.processes[:MOST_COMPARED]]
+def compared(groups: Sequence[RankGroup]) -> list[Process]:
+    return [process for group in groups for process in group.processes[:MOST_COMPARED]]
 
 
-def suspects(job: JobIndex, parties: Sequence[Party], difference: Difference | None) -> list[Suspect]:
-    calls = [CallSite(party.processes, site.stack, True) for party, site in (difference.calls if difference else ())]
-    calls += [CallSite(party.processes, party.stack) for party in parties if party.placed]
-    found = all_branches(job, compared(parties), calls)
+def suspects(job: JobIndex, groups: Sequence[RankGroup], difference: Difference | None) -> list[Suspect]:
+    calls = [CallSite(group.processes, site.stack, True) for group, site in (difference.calls if difference else ())]
+    calls += [CallSite(group.processes, group.stack) for group in groups if group.placed]
+    found = all_branches(job, compared(groups), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
     readers += [each.frame for each in found if each.is_between or (each.decided and each.branch.is_loop)]
     feeders = {(frame.file, line) for frame in readers for line in job.source(frame).fed_by}
@@ -239,8 +239,8 @@ def _order(each: Suspect) -> tuple[object, ...]:
         each.grade,
         _walks_data(each),
         each.trace.alike,
-        not each.is_lapse,
-        each.is_lapse and each.trace.times > 1,
+        not each.took_rare_path,
+        each.took_rare_path and each.trace.times > 1,
         not each.separates(first=True),
         not each.is_between,
         not (each.is_local or each.branch.kind == "except"),

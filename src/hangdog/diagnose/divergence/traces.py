@@ -14,7 +14,7 @@ MANY_VISITS = 50
 
 
 @dataclass(frozen=True)
-class Trace:
+class BranchTrace:
     """If `takers` is empty, nothing stands out. For a loop, they are those whose loader ran out first."""
 
     takers: tuple[Process, ...] = ()  # those that went the way that stands out
@@ -36,17 +36,19 @@ def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[t
     return found
 
 
-def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> Trace:
+def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> BranchTrace:
     """`ranks` is how many processes were asked."""
     traces = [_of_way(seen, entered) for entered in (True, False)]
     if standing_out := [each for each in traces if each.takers]:
         best = min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
         return replace(best, by_all=len(best.takers) == ranks > 1)
     alike = len(seen) == ranks and any(len(each.others) == ranks for each in traces)
-    return Trace(alike=alike, brief=all(max(ways.entered or 0, ways.passed or 0) < MANY_VISITS for _, ways in seen))
+    return BranchTrace(
+        alike=alike, brief=all(max(ways.entered or 0, ways.passed or 0) < MANY_VISITS for _, ways in seen)
+    )
 
 
-def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> Trace:
+def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> BranchTrace:
     counts = [(p, ways.entered, ways.passed) if entered else (p, ways.passed, ways.entered) for p, ways in seen]
     others = tuple(process for process, times, _ in counts if times == 0)
     took = [(process, times, rest) for process, times, rest in counts if times]
@@ -54,7 +56,7 @@ def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> Trace:
         took = [each for each in took if _is_rare(each[1], each[2])]
     times = [each[1] for each in took]
     steady = all(rest == 0 for _, _, rest in took)
-    return Trace(
+    return BranchTrace(
         tuple(each[0] for each in took), entered, SOME if SOME in times else max(times, default=0), others, steady
     )
 
@@ -64,7 +66,7 @@ def _is_rare(times: int, rest: int | None) -> bool:
     return (times == 1 and rest == SOME) or (times in (1, SOME) and (rest or 0) >= USUAL_TIMES)
 
 
-def of_loop(loop: Frame, processes: Sequence[Process]) -> Trace:
+def of_loop(loop: Frame, processes: Sequence[Process]) -> BranchTrace:
     """By the DataLoader that the loop goes over, if it has one."""
     pairs = [
         (process, loader)
@@ -77,8 +79,8 @@ def of_loop(loop: Frame, processes: Sequence[Process]) -> Trace:
     short = tuple(process for process, size in sizes if size is not None and size < longest)
     rest = tuple(process for process, size in sizes if size is None or size == longest)
     if short and rest:
-        return Trace(short, entered=False, others=rest)
-    return Trace(alike=len(sizes) == len(processes) and all(size == longest for _, size in sizes))
+        return BranchTrace(short, entered=False, others=rest)
+    return BranchTrace(alike=len(sizes) == len(processes) and all(size == longest for _, size in sizes))
 
 
 def _size(loader: Loader) -> int | None:

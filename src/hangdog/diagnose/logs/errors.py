@@ -31,7 +31,7 @@ def _ran_out(error: Error) -> bool:
     return message_of(error, Meaning.EXHAUSTED) is not None and not message_of(error, Meaning.WORKER_GONE)
 
 
-def with_last_words_fatal(processes: list[Process], events: tuple[AnyEvent, ...], since: float) -> list[Process]:
+def with_final_exception_fatal(processes: list[Process], events: tuple[AnyEvent, ...], since: float) -> list[Process]:
     """With a printed exception made fatal, if no step follows it and the log or the job ends there.
 
     Many programs catch one, print it and exit. Where a fatal exception, a dump or a time-out shows what

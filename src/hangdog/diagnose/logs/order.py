@@ -26,7 +26,7 @@ BUFFERED_LINES = 400  # that a process may have held back, and printed only afte
 STALE_S = 24 * 3600  # what the kernel logged this long before its last line is of another job
 
 
-class Order:
+class LogOrder:
     """Up to which line the job is known to have gone on."""
 
     def __init__(self, evidence: Evidence, now: Snapshot) -> None:
@@ -45,7 +45,7 @@ class Order:
         if self.restarted or self.finished == self.last_step:
             self.restart = max(self.restart, self.recent)
 
-    def got_over(self, event: AnyEvent) -> bool:
+    def recovered_from(self, event: AnyEvent) -> bool:
         if isinstance(event, OomKill | KernelStall) and (event.age_s or 0) > self.stale_s:
             return True
         return event.time < self._outdated_before(event)
@@ -65,7 +65,7 @@ class Order:
                 return self.restart + 0.25
         return NEVER
 
-    def without_old_news(self, process: Process) -> Process:
+    def without_outdated(self, process: Process) -> Process:
         interrupted = any(thread.signalled for thread in process.threads)
         stale = process.seen <= self.restart if interrupted else process.seen < max(self.last_step, self.finished)
         return replace(

@@ -22,8 +22,8 @@ from ...model.ranks import NUMBERED
 from ...model.report import EndedBy
 from ...model.threads import Thread
 from ..proof.waits.members import called
-from .errors import unwrapped, with_last_words_fatal
-from .order import NEVER, Order
+from .errors import unwrapped, with_final_exception_fatal
+from .order import NEVER, LogOrder
 
 NOT_YET = float("inf")
 SHORT_SILENCE_S = 120
@@ -58,7 +58,7 @@ class Ending:
     remains: tuple[Process, ...] | None = None  # what was left of a watched job once a time-out had aborted it
 
 
-def is_echo(error: Error) -> bool:
+def is_secondary(error: Error) -> bool:
     """Whether an exception only says that some other process failed or fell silent."""
     return message_of(error, Meaning.RELAYED, Meaning.PEER_GONE, Meaning.TIMED_OUT) is not None
 
@@ -79,12 +79,12 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
 
 
 def _rewind_log(evidence: Evidence, now: Snapshot) -> tuple[Evidence, Ending]:
-    order = Order(evidence, now)
-    events = tuple(event for event in evidence.events if not order.got_over(event))
+    order = LogOrder(evidence, now)
+    events = tuple(event for event in evidence.events if not order.recovered_from(event))
     cancelled = min((event.time for event in events if isinstance(event, Cancelled)), default=NOT_YET)
-    processes = [order.without_old_news(process) for process in now.processes]
+    processes = [order.without_outdated(process) for process in now.processes]
     if order.finished == NEVER:
-        processes = with_last_words_fatal(processes, events, order.last_step)
+        processes = with_final_exception_fatal(processes, events, order.last_step)
     ending = _ending_told(processes, events, cancelled, finished=order.finished > NEVER)
     ending, overdue = _with_its_pace(ending, evidence)
     lost_peer = min((error.time for _, error in ending.victims), default=NOT_YET)
@@ -116,7 +116,7 @@ def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:
     raised = ((each, error) for each in now.processes if evidence.exit_status for error in each.errors)
     remedies = ((each, remedy) for each in now.processes if evidence.healed for remedy in each.remedies)
     return Ending(
-        victims=[(each, error) for each, error in raised if error.kind == "uncaught" and is_echo(error)],
+        victims=[(each, error) for each, error in raised if error.kind == "uncaught" and is_secondary(error)],
         failed=bool(evidence.exit_status),
         healed=max(remedies, key=lambda pair: pair[1].time, default=None),
     )
@@ -192,7 +192,7 @@ def _pending(process: Process) -> list[Operation]:
 
 
 def _is_giving_up(error: Error) -> bool:
-    return error.kind in ("uncaught", "logged") and (is_echo(error) or bool(message_of(error, Meaning.GAVE_UP)))
+    return error.kind in ("uncaught", "logged") and (is_secondary(error) or bool(message_of(error, Meaning.GAVE_UP)))
 
 
 def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float, lost_peer: float) -> Process:

@@ -16,7 +16,6 @@ from . import (
     forks,
     gpu,
     gpu_faults,
-    live_ends,
     locks,
     machine,
     mismatch,
@@ -24,6 +23,7 @@ from . import (
     network,
     queues,
     rendezvous,
+    still_moving,
     tasks,
     threads,
     uneven,
@@ -31,9 +31,9 @@ from . import (
     workers,
 )
 from .base import Candidate
-from .scene import Scene
+from .context import RuleContext
 
-Rule = Callable[[Scene], Iterable[Candidate]]
+Rule = Callable[[RuleContext], Iterable[Candidate]]
 
 # The ids go into reports, so they stay as they are. The order decides only within a tier.
 RULES: dict[str, Rule] = {
@@ -50,7 +50,7 @@ RULES: dict[str, Rule] = {
     "finished-early": exiting.finished_early,
     "oom-kill": machine.out_of_memory,
     "nccl-trouble": nccl.trouble,
-    "printed-prompt": live_ends.printed_prompt,
+    "printed-prompt": still_moving.printed_prompt,
     # Where a rank's waits end
     "cannot-exit": exiting.cannot_exit,
     "pool-lost-in-fork": forks.pool_left_behind,
@@ -63,7 +63,7 @@ RULES: dict[str, Rule] = {
     "background-collective": background.lone_collective,
     "wait-cycle": locks.cycle,
     "helper-locked-out": locks.helper_locked_out,
-    "suspended": live_ends.suspended,
+    "suspended": still_moving.suspended,
     "dropped-item": workers.dropped_item,
     "dead-worker": workers.dead_worker,
     "dead-thread": threads.dead_thread,
@@ -76,12 +76,12 @@ RULES: dict[str, Rule] = {
     "reentered-lock": locks.reentered_lock,
     "unread-queue": locks.unread_queue,
     "build-lock": locks.build_lock,
-    "prompt": live_ends.prompt,
+    "prompt": still_moving.prompt,
     "forked-alone": forks.forked_alone,
-    "at-work": live_ends.at_work,
-    "running": live_ends.running,
-    "blocked-call": live_ends.blocked_call,
-    "polling": live_ends.polling,
+    "at-work": still_moving.at_work,
+    "running": still_moving.running,
+    "blocked-call": still_moving.blocked_call,
+    "polling": still_moving.polling,
     # How the ranks differ
     "gpu-left-behind": gpu.left_behind,
     "swallowed-exception": mismatch.swallowed_exception,
@@ -103,7 +103,7 @@ RULES: dict[str, Rule] = {
     "group-incomplete": rendezvous.group_incomplete,
     "peer-gone": waiting.peer_gone,
     "nccl-watchdog-stuck": nccl.watchdog_stuck,
-    "wait-not-understood": live_ends.not_understood,
+    "wait-not-understood": still_moving.not_understood,
     "suspect-gpu": gpu_faults.suspect_gpu,
     "own-kernel": gpu.own_kernel,
     "gpu-pattern": gpu.pattern,
@@ -120,9 +120,9 @@ RULES: dict[str, Rule] = {
 }
 
 
-def candidates(scene: Scene) -> Iterator[Candidate]:
+def candidates(context: RuleContext) -> Iterator[Candidate]:
     """What all the rules offer, in their order, each finding marked with its rule's id."""
     for name, rule in RULES.items():
-        for candidate in rule(scene):
+        for candidate in rule(context):
             candidate.finding.rule = name
             yield candidate

@@ -4,12 +4,12 @@ from ...libraries import cpython, users
 from ...libraries.torch_data import awaits_work
 from ...model.base import Frame
 from ...model.causes import Cause
-from .. import handovers
+from .. import release_sites
 from ..job import Actor
 from ..wording.names import at, doing, location
 from .base import Tier, blame
+from .context import WaitPath
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
 
 _LOCK_FIX = "take the lock in a `with` block, so that it is released on every path."
 _SIGNAL_FIX = "have the other side answer on every path, in a `finally`, and wait with a time-out."
@@ -18,10 +18,10 @@ _SIGNAL_FIX = "have the other side answer on every path, in a `finally`, and wai
 @PathRule
 def nobody_provides(path: WaitPath) -> PathEnd | None:
     job, wait = path.job, path.wait
-    releases = handovers.releases(job, path.actor, wait)
+    releases = release_sites.releases(job, path.actor, wait)
     if releases is None or path.guesses or wait.owners or not _seems_for_good(path):
         return None
-    if handovers.providers(job, path.actor, wait):
+    if release_sites.providers(job, path.actor, wait):
         return None
     functions = " or ".join(dict.fromkeys(f"`{each.function}`" for each in releases))
     why = f"no other thread is in {functions}, or in a caller" if releases else "no line that was read releases it"
@@ -38,7 +38,7 @@ def _seems_for_good(path: WaitPath) -> bool:
     if path.stuck or path.wait.may_move_because or path.actor.process.probe != "absent":
         return path.stuck
     others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
-    return not any(path.scene.graph.waits[each].may_move_because and _may_call_anything(each) for each in others)
+    return not any(path.context.graph.waits[each].may_move_because and _may_call_anything(each) for each in others)
 
 
 def _may_call_anything(actor: Actor) -> bool:

@@ -6,8 +6,8 @@ from ..job import Actor
 from ..proof.graph import Wait
 from ..wording.names import at, place, thread_name
 from .base import Tier, blame
+from .context import WaitPath
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
 
 _FIX = (
     "start this work on every rank, at the same step: it communicates, though it runs in the background. If one rank "
@@ -17,10 +17,10 @@ _FIX = (
 
 @PathRule
 def lone_collective(path: WaitPath) -> PathEnd | None:
-    job, graph, actor = path.job, path.scene.graph, path.actor
+    job, graph, actor = path.job, path.context.graph, path.actor
     if not _is_in_the_background(path) or not (absent := _absent(path)):
         return None
-    in_a_call = {root.process.rank: root for root in path.scene.waiting}
+    in_a_call = {root.process.rank: root for root in path.context.waiting}
     if not absent <= in_a_call.keys():
         return None  # whatever holds up those ranks is the cause
     other = in_a_call[min(absent)]
@@ -47,7 +47,7 @@ def _is_in_the_background(path: WaitPath) -> bool:
     """Whether it is a side thread in a collective, and its rank waits for nothing but its result."""
     *waiters, last = path.actors
     awaits_result = all(
-        each.process is last.process and path.scene.graph.waits[each].kind in ("signal", "join") for each in waiters
+        each.process is last.process and path.context.graph.waits[each].kind in ("signal", "join") for each in waiters
     )
     return bool(waiters) and awaits_result and last.role is None and path.wait.kind in ("collective", "p2p")
 

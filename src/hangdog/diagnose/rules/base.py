@@ -83,7 +83,7 @@ def blame(
     )
 
 
-def quoting(
+def from_events(
     cause: Cause,
     summary: str,
     events: Sequence[Event],

@@ -9,9 +9,9 @@ from ...model.processes import Error, Exit, Process
 from ...model.report import Finding, ProcessRef
 from ...model.units import duration
 from ..logs.state import NODE_FAILURE, SHORT_SILENCE_S
-from .base import WHILE_IT_HANGS, Candidate, Tier, quoting
+from .base import WHILE_IT_HANGS, Candidate, Tier, from_events
+from .context import RuleContext
 from .faults import death_finding
-from .scene import Scene
 
 MOST_COMPLAINTS = 3
 HOUR_S = 3600
@@ -31,9 +31,9 @@ _NOT_UNDERSTOOD = (
 )
 
 
-def how_it_ended(scene: Scene) -> str:
+def how_it_ended(context: RuleContext) -> str:
     """`the job was cancelled 4 s after its last step`; empty where the log does not say how it ended."""
-    ending, quiet_s = scene.ending, scene.job.evidence.quiet_s
+    ending, quiet_s = context.ending, context.job.evidence.quiet_s
     if not ending.ended_by:
         return ""
     what = f"the job {_ENDED[ending.ended_by]}"
@@ -52,35 +52,35 @@ def how_it_ended(scene: Scene) -> str:
     return f"{what}, and no time stamps show whether it was still moving then"
 
 
-def node_failure(scene: Scene) -> Iterator[Candidate]:
-    for failure in [each for each in scene.events(Cancelled) if each.reason == NODE_FAILURE][:1]:
+def node_failure(context: RuleContext) -> Iterator[Candidate]:
+    for failure in [each for each in context.events(Cancelled) if each.reason == NODE_FAILURE][:1]:
         summary = f"{f'the node {failure.node}' if failure.node else 'a node'} failed, and the job was ended"
         fix = "submit it again, and tell whoever runs the cluster: `sacct -j JOB` and slurmctld's log name the node."
-        found = quoting("rank-exited", summary, [failure], ["the scheduler says so"], fix)
+        found = from_events("rank-exited", summary, [failure], ["the scheduler says so"], fix)
         found.processes = [ProcessRef(failure.node, None, None)] if failure.node else []
         yield Candidate(Tier.FAILURE, found)
 
 
-def launcher_exit(scene: Scene) -> Iterator[Candidate]:
+def launcher_exit(context: RuleContext) -> Iterator[Candidate]:
     """A launcher or a shell says that a process failed, and not which."""
-    if (ended := scene.ending.task_failure) and ended.code is not None:
+    if (ended := context.ending.task_failure) and ended.code is not None:
         dead = Process(-1, exit=Exit(ended.code, quotes=ended.quotes))
-        found = death_finding(scene.job, [dead])
+        found = death_finding(context.job, [dead])
         found.processes = []
-        yield Candidate(Tier.POSITION, with_complaints(scene, found))
+        yield Candidate(Tier.POSITION, with_complaints(context, found))
 
 
-def with_complaints(scene: Scene, found: Finding) -> Finding:
+def with_complaints(context: RuleContext, found: Finding) -> Finding:
     """The finding for a death, with the errors that were printed before it."""
-    complaints = _complaints(scene)
+    complaints = _complaints(context)
     found.evidence += [f"The log also says: {each.text}" for each in complaints]
     found.quotes = [*(quote for each in complaints for quote in each.quotes), *found.quotes]
     return _if_exhausted(found, complaints)
 
 
-def _complaints(scene: Scene) -> list[Complaint]:
+def _complaints(context: RuleContext) -> list[Complaint]:
     """The gravest and then the latest, each wording once."""
-    ordered = sorted(scene.events(Complaint), key=lambda each: (not each.grave, not each.at_the_end, each.time))
+    ordered = sorted(context.events(Complaint), key=lambda each: (not each.grave, not each.at_the_end, each.time))
     return list({each.text: each for each in ordered}.values())[:MOST_COMPLAINTS]
 
 
@@ -91,55 +91,57 @@ def _if_exhausted(found: Finding, complaints: list[Complaint]) -> Finding:
     return found
 
 
-def error_not_understood(scene: Scene) -> Iterator[Candidate]:
+def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
     """An error that no progress follows."""
-    ending = scene.ending
-    if ending.was_moving or scene.job.evidence.overdue:
+    ending = context.ending
+    if ending.was_moving or context.job.evidence.overdue:
         return
-    if complaints := [each for each in _complaints(scene) if each.grave or not ending.ended_by]:
+    if complaints := [each for each in _complaints(context) if each.grave or not ending.ended_by]:
         summary = f"the log has an error that hangdog does not understand: {complaints[0].text}"
-        found = quoting("unknown", summary, complaints, ["no step follows it"], _NOT_UNDERSTOOD)
+        found = from_events("unknown", summary, complaints, ["no step follows it"], _NOT_UNDERSTOOD)
         yield Candidate(Tier.POSITION, _if_exhausted(found, complaints) if ending.failed else found)
 
 
-def nothing_shown(scene: Scene) -> Iterator[Candidate]:
+def nothing_shown(context: RuleContext) -> Iterator[Candidate]:
     """The last resort: what little is known of a job that is not known to be well."""
-    evidence, ending = scene.job.evidence, scene.ending
+    evidence, ending = context.job.evidence, context.ending
     if not evidence.is_partial:
-        if scene.stopped:
+        if context.stopped:
             summary, fix = "nothing shows what the job waits for", "collect stacks with `py-spy dump --pid PID`."
-            yield Candidate(Tier.POSITION, quoting("unknown", summary, [], [summary], fix))
+            yield Candidate(Tier.POSITION, from_events("unknown", summary, [], [summary], fix))
         return
     last = [event for event in evidence.events if isinstance(event, Step | Milestone)][-1:]
     ends = [event for event in evidence.events if isinstance(event, Cancelled | TaskExit)]
     if ending.finished and evidence.overdue and ends:
         summary = f"the job said that it was done, and was still there {duration(evidence.quiet_s or 0)} later"
-        yield Candidate(Tier.POSITION, quoting("exit-blocked", summary, [*last, *ends], [summary], WHILE_IT_HANGS))
+        yield Candidate(Tier.POSITION, from_events("exit-blocked", summary, [*last, *ends], [summary], WHILE_IT_HANGS))
     elif ending.failed:
         summary = "the job was ended or failed, and the log does not say why"
-        yield Candidate(Tier.POSITION, quoting("unknown", summary, ends, [], _MORE_LOGS))
+        yield Candidate(Tier.POSITION, from_events("unknown", summary, ends, [], _MORE_LOGS))
     elif not ending.finished and not ending.was_moving:
-        found = quoting("unknown", how_it_ended(scene) or _how_it_stops(scene), [*last, *ends], [], WHILE_IT_HANGS)
-        yield Candidate(Tier.POSITION, _with_what_came_last(scene, found))
+        found = from_events(
+            "unknown", how_it_ended(context) or _how_it_stops(context), [*last, *ends], [], WHILE_IT_HANGS
+        )
+        yield Candidate(Tier.POSITION, _with_what_came_last(context, found))
 
 
-def _how_it_stops(scene: Scene) -> str:
-    evidence = scene.job.evidence
+def _how_it_stops(context: RuleContext) -> str:
+    evidence = context.job.evidence
     if evidence.overdue:
         return f"the log shows no step for {duration(evidence.quiet_s or 0)}, and no reason"
-    if scene.job.steps:
+    if context.job.steps:
         return "the log stops with no error after its last step, and does not show whether the job went on"
     return "the log shows neither a step nor an error that hangdog knows, so it cannot tell how the job fared"
 
 
-def _with_what_came_last(scene: Scene, found: Finding) -> Finding:
-    found.quotes += [quote for _, error in scene.ending.victims[:1] for quote in error.quotes]
-    if cancel := scene.ending.cancellation:
+def _with_what_came_last(context: RuleContext, found: Finding) -> Finding:
+    found.quotes += [quote for _, error in context.ending.victims[:1] for quote in error.quotes]
+    if cancel := context.ending.cancellation:
         found.quotes = list(dict.fromkeys([*cancel.last_line, *found.quotes]))
         found.fix = f"{_HUNG_UP} If it had stopped before, {found.fix}" if cancel.reason == "SIGHUP" else found.fix
-        seconds = scene.job.evidence.quiet_s or cancel.silent_s or 0
+        seconds = context.job.evidence.quiet_s or cancel.silent_s or 0
         if HOUR_S <= seconds <= WIDEST_TIME_ZONE_S + SHORT_SILENCE_S and seconds % HOUR_S < SHORT_SILENCE_S:
             found.evidence.append("That is close to whole hours: check that the two lines are in one time zone.")
-    if scene.job.evidence.overdue:
-        found.evidence += [f"The log also says: {each.text}" for each in _complaints(scene)]
+    if context.job.evidence.overdue:
+        found.evidence += [f"The log also says: {each.text}" for each in _complaints(context)]
     return found

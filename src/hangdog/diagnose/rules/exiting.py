@@ -9,38 +9,38 @@ from ..job import Actor
 from ..wording.names import distinct, doing, place, process_name, ranks_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
+from .context import RuleContext, WaitPath
 from .faults import exception_finding, kind_of
 from .paths import PathEnd, candidate_at
-from .scene import Scene, WaitPath
 
 
-def _is_exiting(scene: Scene, actor: Actor) -> bool:
+def _is_exiting(context: RuleContext, actor: Actor) -> bool:
     stack = actor.thread.stack
     if any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
         return True
-    return _is_in_exit_handler(scene, actor) if stack else actor.process.probe == "answered"  # past all Python
+    return _is_in_exit_handler(context, actor) if stack else actor.process.probe == "answered"  # past all Python
 
 
-def _is_in_exit_handler(scene: Scene, actor: Actor) -> bool:
+def _is_in_exit_handler(context: RuleContext, actor: Actor) -> bool:
     """In a job that said it was done, a main thread with no program beneath it is in one."""
     stack = actor.thread.stack
     in_program = any(is_users(frame.file) or frame.function == "<module>" for frame in stack)
-    return scene.ending.finished and actor.is_main and bool(stack) and not in_program
+    return context.ending.finished and actor.is_main and bool(stack) and not in_program
 
 
-def _held_back(scene: Scene) -> Iterator[tuple[WaitPath, Error | None]]:
+def _held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
     """For each root that is on its way out, its longest sure path, and the exception that sent it there."""
-    for root, paths in scene.paths.items():
-        exiting = _is_exiting(scene, root)
+    for root, paths in context.paths.items():
+        exiting = _is_exiting(context, root)
         kinds = ("uncaught", "handling") if exiting else ("uncaught",)
         error = next((error for error in reversed(root.process.errors) if error.kind in kinds), None)
         if error or (exiting and not any(path.wait.kind in ("stopped", "input") for path in paths)):
             yield max(paths, key=lambda path: (-path.guesses, len(path.actors), bool(users(path.stack)))), error
 
 
-def cannot_exit(scene: Scene) -> Iterator[Candidate]:
+def cannot_exit(context: RuleContext) -> Iterator[Candidate]:
     """What keeps it from exiting matters less than that it is trying to."""
-    for path, error in _held_back(scene):
+    for path, error in _held_back(context):
         found, explains = _finding(path, error), (kind_of(error),) if error else ()
         # A rank that waits for the others to leave too may just be ahead of one that is in real trouble.
         tier = Tier.POSSIBLE if c10d.LEAVING.on(path.actors[0].thread.stack) else Tier.DEAD_END
@@ -49,7 +49,7 @@ def cannot_exit(scene: Scene) -> Iterator[Candidate]:
 
 def _finding(path: WaitPath, error: Error | None) -> Finding:
     job, process, blocker = path.job, path.actors[0].process, path.actors[:2][-1]
-    held = f"it cannot exit while {thread_name(job, blocker)} {doing(path.scene.graph.waits[blocker])}"
+    held = f"it cannot exit while {thread_name(job, blocker)} {doing(path.context.graph.waits[blocker])}"
     started = blocker.thread.origin or (blocker.process.origin if blocker.is_main else ())
     locations = place(job, blocker.thread.stack) + place(job, started, "started here")
     if cpython.QUEUE_FEEDER.on(blocker.thread.stack):
@@ -57,7 +57,7 @@ def _finding(path: WaitPath, error: Error | None) -> Finding:
         gone = [child for child in job.children(process) if child.exit]
         locations += [each for child in gone[-1:] for each in place(job, child.origin, "this process has ended")]
         fix = "empty the queue before the end, or call `cancel_join_thread()` on it if its last items may be lost."
-    elif _is_in_exit_handler(path.scene, blocker):
+    elif _is_in_exit_handler(path.context, blocker):
         held = f"it is in an exit handler, at {short(blocker.thread.stack[-1])}"
         fix = "close whatever registered that handler before the script ends, with a time-out."
     elif users(blocker.thread.stack) and not blocker.is_main:
@@ -73,11 +73,17 @@ def _finding(path: WaitPath, error: Error | None) -> Finding:
     return found
 
 
-def finished_early(scene: Scene) -> Iterator[Candidate]:
+def finished_early(context: RuleContext) -> Iterator[Candidate]:
     """Awaited ranks are on their way out. That they cannot exit is why the job hangs, but not what went wrong."""
-    paths = [path for path, error in _held_back(scene) if not error and path.actors[0].process.rank in scene.awaited]
+    paths = [
+        path for path, error in _held_back(context) if not error and path.actors[0].process.rank in context.awaited
+    ]
     if paths:
-        job, early, blocked = scene.job, [path.actors[0].process for path in paths], _finding(paths[0], None)
+        job, early, blocked = context.job, [path.actors[0].process for path in paths], _finding(paths[0], None)
         summary = f"{ranks_name(early)} reached the end of the program, while the other ranks still needed it"
-        found = blame(job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], uneven.SAME_WAY_OUT)
-        yield Candidate(Tier.FAILURE, uneven.finding(job, [*early, *(root.process for root in scene.waiting)]) or found)
+        found = blame(
+            job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], uneven.STOP_TOGETHER_FIX
+        )
+        yield Candidate(
+            Tier.FAILURE, uneven.finding(job, [*early, *(root.process for root in context.waiting)]) or found
+        )

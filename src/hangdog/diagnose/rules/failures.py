@@ -14,23 +14,23 @@ from ...model.processes import Error, Process
 from ...model.report import Finding, Location
 from ...model.threads import Thread
 from ..job import JobIndex
-from ..logs.state import is_echo
+from ..logs.state import is_secondary
 from ..proof.waits.members import called
 from ..wording.names import at, place, process_name
 from . import uneven
 from .base import Candidate, Tier, blame
+from .context import RuleContext
 from .endings import with_complaints
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
-from .scene import Scene
 
 _WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the dataset directly."
 
 
-def library_message(scene: Scene) -> Iterator[Candidate]:
+def library_message(context: RuleContext) -> Iterator[Candidate]:
     """The first exception, if its library names a cause in it."""
-    job = scene.job
-    processes = (*scene.principals, *(root.process for root in scene.apart))
-    raised = [(each, error) for each in processes if (error := uncaught(each))] or scene.ending.victims
+    job = context.job
+    processes = (*context.essential, *(root.process for root in context.not_in_collective))
+    raised = [(each, error) for each in processes if (error := uncaught(each))] or context.ending.victims
     if not raised:
         return
     process, error = min(raised, key=lambda pair: pair[1].time)
@@ -42,11 +42,11 @@ def library_message(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.STATED, found, kind_of(error))
 
 
-def healed_worker(scene: Scene) -> Iterator[Candidate]:
+def healed_worker(context: RuleContext) -> Iterator[Candidate]:
     """The death of a loader worker that the job has already replaced."""
-    if not scene.ending.healed:
+    if not context.ending.healed:
         return
-    job, (process, remedy) = scene.job, scene.ending.healed
+    job, (process, remedy) = context.job, context.ending.healed
     if worker := next((each for each in job.children(process) if each.pid in remedy.dead), None):
         found = death_finding(job, [worker], waiter=remedy.stack, fix=_WORKER_FIX)
         yield Candidate(Tier.FAILURE, found, explains=accounts_for(job, worker))
@@ -55,11 +55,11 @@ def healed_worker(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.FAILURE, blame(job, "worker-died", summary, [process], locations, [summary], _WORKER_FIX))
 
 
-def first_failure(scene: Scene) -> Iterator[Candidate]:
+def first_failure(context: RuleContext) -> Iterator[Candidate]:
     """The exception or the signal that began it. None where the job just returned a status of its own choosing."""
-    if not (failed := _failed(scene)):
+    if not (failed := _failed(context)):
         return
-    job, process = scene.job, failed[0]
+    job, process = context.job, failed[0]
     error, ending, explains = uncaught(process), process.exit, accounts_for(job, process)
     if error and (worker := _dead_worker(job, process, error)):
         evidence = [f"{process_name(job, process)} then raised {error.text}"]
@@ -73,8 +73,8 @@ def first_failure(scene: Scene) -> Iterator[Candidate]:
     elif ending and ending.code == -signal.SIGABRT and ending.native and called(ending.stack) is not None:
         found = _aborted_by_gloo(job, process, ending.stack)
     else:
-        found = with_complaints(scene, _ended(job, process, scene.departed))
-    found.locations = found.locations or _noticed_at(scene)
+        found = with_complaints(context, _ended(job, process, context.exited))
+    found.locations = found.locations or _noticed_at(context)
     yield Candidate(Tier.FAILURE, found, kind_of(process), explains)
 
 
@@ -97,29 +97,33 @@ def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
     return exception_finding(job, culprits, error, "", [f"{process_name(job, first)} was the first to fail"], fix)
 
 
-def rank_gone(scene: Scene) -> Iterator[Candidate]:
+def rank_gone(context: RuleContext) -> Iterator[Candidate]:
     """A rank that has ended without failing, while the others still needed it."""
-    finished = [p for p in scene.principals if p.rank is not None and p.exit and p.exit.code == 0 and scene.bereft]
-    if (gone := scene.departed or finished) and not _failed(scene):
+    finished = [
+        p for p in context.essential if p.rank is not None and p.exit and p.exit.code == 0 and context.lost_a_peer
+    ]
+    if (gone := context.exited or finished) and not _failed(context):
         first = min(gone, key=lambda process: process.exit.time if process.exit else 0)
-        others = [root.process for root in scene.waiting] or [process for process, _ in scene.bereft]
-        short = uneven.finding(scene.job, [first, *others]) if first.exit and first.exit.code == 0 else None
-        found = short or _ended(scene.job, first, gone)
-        found.locations += [each for each in _noticed_at(scene) if each not in found.locations]
-        yield Candidate(Tier.FAILURE, found, explains=accounts_for(scene.job, first))
+        others = [root.process for root in context.waiting] or [process for process, _ in context.lost_a_peer]
+        short = uneven.finding(context.job, [first, *others]) if first.exit and first.exit.code == 0 else None
+        found = short or _ended(context.job, first, gone)
+        found.locations += [each for each in _noticed_at(context) if each not in found.locations]
+        yield Candidate(Tier.FAILURE, found, explains=accounts_for(context.job, first))
 
 
-def _noticed_at(scene: Scene) -> list[Location]:
+def _noticed_at(context: RuleContext) -> list[Location]:
     return [
-        each for _, error in scene.ending.victims[:1] for each in place(scene.job, error.stack, "a peer noticed here")
+        each
+        for _, error in context.ending.victims[:1]
+        for each in place(context.job, error.stack, "a peer noticed here")
     ]
 
 
-def _failed(scene: Scene) -> list[Process]:
+def _failed(context: RuleContext) -> list[Process]:
     """The principals that have failed by themselves, the one to blame first."""
-    job = scene.job
-    any_raised = any(uncaught(process) for process in scene.principals)
-    failures = [(when, p) for p in scene.principals if (when := _failed_at(job, p, any_raised)) is not None]
+    job = context.job
+    any_raised = any(uncaught(process) for process in context.essential)
+    failures = [(when, p) for p in context.essential if (when := _failed_at(job, p, any_raised)) is not None]
     # A side process that failed long ago was survived; the one that the job ended with was not.
     last_counts = not job.ranks and not job.evidence.is_partial
     return [process for _, process in sorted(failures, key=lambda pair: pair[0], reverse=last_counts)]
@@ -127,7 +131,7 @@ def _failed(scene: Scene) -> list[Process]:
 
 def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> float | None:
     if error := uncaught(process):
-        return None if is_echo(error) and not _dead_sender(job, process, error) else error.time
+        return None if is_secondary(error) and not _dead_sender(job, process, error) else error.time
     ending = process.exit
     if not ending or not has_died(ending):
         return None
@@ -143,7 +147,9 @@ def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:
     then = f" after {first.progress.steps} steps" if first.progress and first.progress.steps else ""
     if first.rank is not None:
         then += f", while the other ranks still needed {'it' if len(alike) == 1 else 'them'}"
-    return death_finding(job, alike, then, fix=uneven.SAME_WAY_OUT) if code == 0 else death_finding(job, alike, then)
+    return (
+        death_finding(job, alike, then, fix=uneven.STOP_TOGETHER_FIX) if code == 0 else death_finding(job, alike, then)
+    )
 
 
 def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:

@@ -14,10 +14,10 @@ from ...model.processes import Error, Exit, Process
 from ...model.report import Finding
 from ...model.units import duration, size
 from ..job import JobIndex
-from ..logs.state import FROM_OUTSIDE, is_echo
+from ..logs.state import FROM_OUTSIDE, is_secondary
 from ..wording.names import at, ending_text, past_name, place, process_name, ranks_name
 from .base import Candidate, Tier, blame
-from .scene import Scene
+from .context import RuleContext
 
 START_UP_S = 60
 OF_A_HELPER = ("thread", "future", "feeder")  # the kinds of error that end less than the process
@@ -149,24 +149,24 @@ def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | N
     """Each exception that ended something and is no echo, and, with None, each death of a rank or a worker."""
     for process in processes:
         for error in process.errors:
-            if error.kind in ("uncaught", *OF_A_HELPER) and not is_echo(error):
+            if error.kind in ("uncaught", *OF_A_HELPER) and not is_secondary(error):
                 yield process, error
         is_ours = process.rank is not None or process.multiprocessing
         if is_ours and process.exit and process.exit.code and has_died(process.exit) and not uncaught(process):
             yield process, None
 
 
-def other_faults(scene: Scene) -> Iterator[Candidate]:
+def other_faults(context: RuleContext) -> Iterator[Candidate]:
     """One candidate for each kind of fault, so that none is left out of a report."""
     first: dict[Hashable, tuple[Process, Error | None]] = {}
     # That a rank which was waiting fails at the time-out is no further fault.
-    waited = {root.process.rank for root in scene.waiting} if scene.ending.remains else set()
-    later = (process for process in scene.ending.remains or () if scene.job.rank_of(process) not in waited)
-    for process, error in _observed((*scene.job.now.processes, *later)):
+    waited = {root.process.rank for root in context.waiting} if context.ending.remains else set()
+    later = (process for process in context.ending.remains or () if context.job.rank_of(process) not in waited)
+    for process, error in _observed((*context.job.now.processes, *later)):
         first.setdefault(kind_of(error or process), (process, error))
     aside = ["nothing shows whether this has a part in the trouble"]
     for kind, (process, error) in first.items():
         if error:
-            yield Candidate(Tier.ASIDE, exception_finding(scene.job, [process], error, evidence=aside), kind)
+            yield Candidate(Tier.ASIDE, exception_finding(context.job, [process], error, evidence=aside), kind)
         else:
-            yield Candidate(Tier.ASIDE, death_finding(scene.job, [process], evidence=aside), kind)
+            yield Candidate(Tier.ASIDE, death_finding(context.job, [process], evidence=aside), kind)

@@ -8,8 +8,8 @@ from ..job import is_forked
 from ..proof.waits.locks import same_name
 from ..wording.names import at, location, past_name, place
 from .base import Tier, blame
+from .context import WaitPath
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
 from .threads import thread_failure
 from .workers import is_between_processes
 

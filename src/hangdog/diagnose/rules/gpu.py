@@ -20,8 +20,8 @@ from ..wording.names import at, distinct, place, process_name, ranks_name
 from . import gpu_faults
 from .base import MOST_QUOTES, Candidate, Tier, blame
 from .calls import call_site
+from .context import RuleContext
 from .gpu_faults import Hazard, as_fix
-from .scene import Scene
 
 MOST_OUTLIERS_TOLD = 3
 
@@ -37,12 +37,12 @@ _RECORDER_FIX = "compare the ranks' stacks, and let `hangdog doctor` say why the
 _NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`). To rule out those inside a node, "
 
 
-def left_behind(scene: Scene) -> Iterator[Candidate]:
+def left_behind(context: RuleContext) -> Iterator[Candidate]:
     """Peers have finished the collective that is still a rank's oldest, so it lacks nobody: that GPU has stopped."""
-    job, waits = scene.job, scene.graph.waits
-    queued = (root for root in scene.waiting if waits[root].on_gpu and not scene.proved)
+    job, waits = context.job, context.graph.waits
+    queued = (root for root in context.waiting if waits[root].on_gpu and not context.proved)
     behind = [root for root in queued if any(waits[gate].kind == "gpu" for gate in waits[root].owners)]
-    if behind and not any(device.load == "working" for root in behind for device in scene.devices_of(root.process)):
+    if behind and not any(device.load == "working" for root in behind for device in context.devices_of(root.process)):
         first, culprits = behind[0], [root.process for root in behind]
         summary = (
             f"the GPU of {ranks_name(culprits)} does not get past a collective that the other members have finished"
@@ -53,40 +53,42 @@ def left_behind(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.LIKELY, blame(job, "gpu-stuck", summary, culprits, locations, evidence, fix))
 
 
-def own_kernel(scene: Scene) -> Iterator[Candidate]:
+def own_kernel(context: RuleContext) -> Iterator[Candidate]:
     """All GPUs spin, but the recorder shows that these ranks, unlike the rest, are in no collective."""
-    seen = (root.process for root in scene.on_kernel if not _lacks_records(scene.job, root.process))
+    seen = (root.process for root in context.on_kernel if not _lacks_records(context.job, root.process))
     recorded = (process for process in seen if any(each.recorded for each in process.memberships))
-    theirs = list({id(device): device for process in recorded for device in scene.devices_of(process)}.values())
-    if theirs and len(scene.on_kernel) < len(scene.job.roots) and all(each.load == "spinning" for each in theirs):
-        found = _spinning_alone(scene.job, theirs, [])
+    theirs = list({id(device): device for process in recorded for device in context.devices_of(process)}.values())
+    if theirs and len(context.on_kernel) < len(context.job.roots) and all(each.load == "spinning" for each in theirs):
+        found = _spinning_alone(context.job, theirs, [])
         found.evidence.append(
             f"No recorded collective is unfinished on {name_ranks(found.ranks)}, so the kernel is the job's own, "
             "unless a CUDA graph replays a collective."
         )
-        yield _offer(scene, found)
+        yield _offer(context, found)
 
 
-def pattern(scene: Scene) -> Iterator[Candidate]:
+def pattern(context: RuleContext) -> Iterator[Candidate]:
     """Which GPUs spin, idle or compute. With no GPU to read, the machine's hazards count only if no rank stands out."""
-    job = scene.job
-    speaks = job.evidence.exit_status is None and (job.now.gpus or not (scene.apart or scene.silent))
-    if speaks and (found := _by_load(job, scene.devices)):
+    job = context.job
+    speaks = job.evidence.exit_status is None and (job.now.gpus or not (context.not_in_collective or context.silent))
+    if speaks and (found := _by_load(job, context.devices)):
         if found.cause == "gpu-stuck" and any(_lacks_records(job, each) for each in job.ranks.values()):
             found.cause, found.ranks, found.processes, found.fix = "unknown", [], [], _RECORDER_FIX
             found.evidence.append("Ranks in different collectives look the same, and their calls could not be seen.")
-        yield _offer(scene, found)
+        yield _offer(context, found)
 
 
-def awaits_gpu(scene: Scene) -> Iterator[Candidate]:
+def awaits_gpu(context: RuleContext) -> Iterator[Candidate]:
     """A thread waits for its GPU, or may, and the readings do not show for what."""
-    job = scene.job
-    if first := next(iter(scene.on_kernel or filter(scene.may_await_gpu, scene.apart)), None):
-        stack, doing = first.thread.stack, "waits" if scene.on_kernel else "may be waiting"
+    job = context.job
+    if first := next(iter(context.on_kernel or filter(context.may_await_gpu, context.not_in_collective)), None):
+        stack, doing = first.thread.stack, "waits" if context.on_kernel else "may be waiting"
         summary = f"{process_name(job, first.process)} {doing} for its GPU{at(stack)}"
         evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
         fix = _SPINNING_FIX if job.evidence.is_partial else KERNEL_FIX
-        yield _offer(scene, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix))
+        yield _offer(
+            context, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix)
+        )
 
 
 def _lacks_records(job: JobIndex, process: Process) -> bool:
@@ -97,16 +99,16 @@ def _lacks_records(job: JobIndex, process: Process) -> bool:
     return any(backend is None or backend.on_stream for backend in backends)
 
 
-def _offer(scene: Scene, found: Finding) -> Candidate:
+def _offer(context: RuleContext, found: Finding) -> Candidate:
     """The candidate for a finding about GPUs, with what NCCL says of it and where the work was issued."""
-    job = scene.job
-    operations = (call.wait.operation for call in scene.calls if not found.ranks)
+    job = context.job
+    operations = (call.wait.operation for call in context.calls if not found.ranks)
     issued = [each for op in operations if op for each in place(job, op.stack, f"{op.name} was issued here")]
-    called_at = [each for call in scene.calls[-1:] for each in place(job, call.stack)]
+    called_at = [each for call in context.calls[-1:] for each in place(job, call.stack)]
     found.locations = distinct([*issued, *found.locations, *called_at])
-    if issued and scene.in_one_call:
+    if issued and context.in_one_call:
         found.evidence.append("No rank is missing from it.")
-    _add_outliers(job, found, list({(each.pid, each.address): each for each in scene.events(NcclOutlier)}.values()))
+    _add_outliers(job, found, list({(each.pid, each.address): each for each in context.events(NcclOutlier)}.values()))
     return Candidate(Tier.POSITION if found.cause == "unknown" else Tier.CIRCUMSTANCE, found)
 
 

@@ -14,7 +14,7 @@ from ..job import JobIndex
 from ..logs.order import STALE_S
 from ..wording.names import place
 from .base import MOST_QUOTES, Candidate, Tier, blame
-from .scene import Scene
+from .context import RuleContext
 
 BEFORE_THE_QUIET_S = 120
 RECENT_S = 3600  # where nobody counted the quiet: longer than the time-out that ends a hung job
@@ -27,10 +27,10 @@ class Hazard(NamedTuple):
     observed: bool = False  # it has been seen to strike, and is not only a risk
 
 
-def driver_fault(scene: Scene) -> Iterator[Candidate]:
+def driver_fault(context: RuleContext) -> Iterator[Candidate]:
     """A fault that stops a GPU's work, whatever else the job shows."""
-    job, devices = scene.job, scene.devices
-    if xids := [xid for xid in scene.events(Xid) if _counts(job, xid, devices)]:
+    job, devices = context.job, context.devices
+    if xids := [xid for xid in context.events(Xid) if _counts(job, xid, devices)]:
         xid = min(xids, key=lambda each: (meaning_of(each).harm == "job", meaning_of(each).action != REBOOT, each.time))
         device = _device_of(xid, devices) or Device([Gpu(xid.gpu, xid.node)], [])
         told = [f"{'SXid' if each.switch else 'Xid'} {each.code}: {meaning_of(each).text}" for each in (xid, *xids)]
@@ -44,9 +44,9 @@ def driver_fault(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.HARDWARE, _finding(job, failed, "has failed", evidence, fix))
 
 
-def suspect_gpu(scene: Scene) -> Iterator[Candidate]:
+def suspect_gpu(context: RuleContext) -> Iterator[Candidate]:
     """A silent GPU, or memory errors. These can be old or pass by themselves."""
-    for device in scene.devices if scene.job.evidence.exit_status is None else ():
+    for device in context.devices if context.job.evidence.exit_status is None else ():
         if len(device.looks) > 1 and all(gpu.silent for gpu in device.looks):
             what, why = "does not answer", f"the driver missed its deadline for it in {len(device.looks)} looks"
             fix = f"Check `dmesg -T | grep Xid`. {REBOOT}"
@@ -54,7 +54,7 @@ def suspect_gpu(scene: Scene) -> Iterator[Candidate]:
             what, why, fix = "has uncorrected memory errors", f"it has counted {errors} since it was last reset", RESET
         else:
             continue
-        yield Candidate(Tier.CIRCUMSTANCE, _finding(scene.job, device, what, [why], fix))
+        yield Candidate(Tier.CIRCUMSTANCE, _finding(context.job, device, what, [why], fix))
         return
 
 

@@ -9,8 +9,8 @@ from ..job import Actor, JobIndex
 from ..proof.graph import Graph, Kind, Node, Wait
 from ..wording.names import at, location, place, thread_name
 from .base import Tier, blame
+from .context import WaitPath
 from .paths import PathEnd, PathRule, only_serves
-from .scene import WaitPath
 
 LONGEST_CYCLE = 64
 
@@ -36,7 +36,7 @@ _IMPORT_FIX = (
 @PathRule
 def cycle(path: WaitPath) -> PathEnd | None:
     """A way from a thread's wait round to itself. It is firm if each step leads to an owner."""
-    job, graph = path.job, path.scene.graph
+    job, graph = path.job, path.context.graph
     if path.wait.kind in ("collective", "p2p", "loader"):
         return None
     firm = way_back(graph, path.actor, guessing=False)
@@ -153,7 +153,7 @@ def helper_locked_out(path: WaitPath) -> PathEnd | None:
     if path.stuck or path.guesses or path.wait.kind in ("lock", "stopped", "input"):
         return None
     for helper in (each for each in job.actors(holder.process) if each.thread.subject(Lock) and each is not holder):
-        wait = path.scene.graph.wait_of(helper)
+        wait = path.context.graph.wait_of(helper)
         if holder in wait.owners and not wait.may_move_because and _is_its_helper(path, helper):
             name, imports = thread_name(job, helper), wait.resource == "import"
             summary = f"{path.who} keeps polling{at(path.stack)}, and keeps {name} waiting for {wait.what}"

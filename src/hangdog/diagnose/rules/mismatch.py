@@ -17,8 +17,8 @@ from ..wording.names import at, place, process_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .calls import MOST_CALLS_SHOWN, RanksAtCall
+from .context import RuleContext
 from .faults import OF_A_HELPER, exception_finding, kind_of
-from .scene import Scene
 
 RECENT_S = 60
 _WHY_IS_UNKNOWN = (
@@ -27,10 +27,10 @@ _WHY_IS_UNKNOWN = (
 )
 
 
-def swallowed_exception(scene: Scene) -> Iterator[Candidate]:
+def swallowed_exception(context: RuleContext) -> Iterator[Candidate]:
     """Some ranks raised an exception just before they parted from the rest, and the rest did not."""
-    job = scene.job
-    raised = [(process, error) for process in scene.suspects if (error := _recent_error(job, process))]
+    job = context.job
+    raised = [(process, error) for process in context.suspects if (error := _recent_error(job, process))]
     if not raised or all(_recent_error(job, process) for process in job.ranks.values()):
         return
     process, error = raised[0]
@@ -58,13 +58,17 @@ def _recent_error(job: JobIndex, process: Process) -> Error | None:
     return None
 
 
-def left_the_loop(scene: Scene) -> Iterator[Candidate]:
+def left_the_loop(context: RuleContext) -> Iterator[Candidate]:
     """With no DataLoader to ask, the stacks show that some ranks are past a loop in which others still train."""
-    job, calls = scene.job, scene.calls if scene.at_odds else []
+    job, calls = context.job, context.calls if context.calls_mismatch else []
     looping = next((each for each in reversed(calls) if each.in_backward), None)
     if not looping or any(p.progress and p.progress.loaders for p in looping.processes) or _guarded(job, calls):
         return
-    if (fork := scene.parting.at) and fork.separates(first=True) and not (fork.branch.is_loop or fork.branch.exit):
+    if (
+        (suspect := context.comparison.at)
+        and suspect.separates(first=True)
+        and not (suspect.branch.is_loop or suspect.branch.exit)
+    ):
         return  # an extra call put them out of step, and only that let one get ahead
     if early := [each for each in calls if _is_past_a_loop(job, each.stack, looping.stack)]:
         first, culprits = early[0], [process for each in early for process in each.processes]
@@ -84,13 +88,13 @@ def _is_past_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
     return False
 
 
-def different_calls(scene: Scene) -> Iterator[Candidate]:
+def different_calls(context: RuleContext) -> Iterator[Candidate]:
     """The calls cannot pair up. Not where a rank waits for a kernel, since ranks stop on any line for those."""
-    if not scene.at_odds or scene.on_kernel:
+    if not context.calls_mismatch or context.on_kernel:
         return
-    job, calls = scene.job, scene.calls
+    job, calls = context.job, context.calls
     guarded = _guarded(job, calls)
-    culprits, reason = _strayed(scene) or _odd_ones(calls, guarded)
+    culprits, reason = _outliers(context) or _odd_ones(calls, guarded)
     first, blamed = culprits[0], set(culprits)
     rest = [each for each in calls if each not in blamed] or calls[1:]
     others = f"while {_waits_in(rest[-1])}" if rest else "and no rank makes the matching call"
@@ -117,14 +121,17 @@ def _guarded(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame
     return found if len(found) < len(calls) else {}
 
 
-def _strayed(scene: Scene) -> tuple[list[RanksAtCall], str | None] | None:
+def _outliers(context: RuleContext) -> tuple[list[RanksAtCall], str | None] | None:
     """The calls of the ranks that went the unusual way at the branch where they parted."""
-    fork = scene.parting.at
-    strays = set(map(id, fork.strays if fork else ()))
-    calls = [each for each in scene.calls if id(each.processes[0]) in strays]
-    if not (fork and calls):
+    suspect = context.comparison.at
+    outliers = set(map(id, suspect.outliers if suspect else ()))
+    calls = [each for each in context.calls if id(each.processes[0]) in outliers]
+    if not (suspect and calls):
         return None
-    return calls, None if scene.parting.difference else f"only {calls[0].who} went that way at {short(fork.frame)}"
+    return (
+        calls,
+        None if context.comparison.difference else f"only {calls[0].who} went that way at {short(suspect.frame)}",
+    )
 
 
 def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tuple[list[RanksAtCall], str]:
@@ -169,11 +176,11 @@ def _stepped_without(ahead: RanksAtCall, behind: RanksAtCall) -> bool:
     return bool(under_ddp and mine and theirs and mine.steps > theirs.steps)
 
 
-def rival_threads(scene: Scene) -> Iterator[Candidate]:
+def rival_threads(context: RuleContext) -> Iterator[Candidate]:
     """All ranks are in one call, and a side thread in another. No recorder shows that their groups differ."""
-    if not scene.in_one_call or (scene.calls[0].wait.operation and scene.calls[0].wait.operation.seq):
+    if not context.in_one_call or (context.calls[0].wait.operation and context.calls[0].wait.operation.seq):
         return
-    job, call = scene.job, scene.calls[0]
+    job, call = context.job, context.calls[0]
     side = (each for process in call.processes for each in job.active(process)[1:])
     if rival := next((each for each in side if called(each.thread.stack)), None):
         summary = f"two threads are in collectives at once on {call.who}, so ranks can issue them in different orders"

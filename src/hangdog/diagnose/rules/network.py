@@ -15,7 +15,7 @@ from ...model.report import Link, ProcessRef
 from ..job import JobIndex
 from ..wording.names import at, place
 from .base import Candidate, Tier, blame
-from .scene import Scene
+from .context import RuleContext
 
 LEAST_RETRIES = 3
 MOST_SOCKETS_SHOWN = 2
@@ -43,12 +43,12 @@ def port_of(end: str) -> int:
     return int(end.rpartition(":")[2] or 0)
 
 
-def dead_link(scene: Scene) -> Iterator[Candidate]:
+def dead_link(context: RuleContext) -> Iterator[Candidate]:
     """Ranks behind one stop in whatever calls they had reached, which looks like a mismatch."""
-    job = scene.job
-    if scene.proved or not (dead := _dead_sockets(job, [root.process for root in scene.waiting])):
+    job = context.job
+    if context.proved or not (dead := _dead_sockets(job, [root.process for root in context.waiting])):
         return
-    call, ends = scene.calls[-1], {(host_of(each.process.node), host_of(each.far)) for each in dead}
+    call, ends = context.calls[-1], {(host_of(each.process.node), host_of(each.far)) for each in dead}
     seen = {host_of(process.node) for process in job.now.processes}
     silent = sorted(set(map(host_of, job.now.silent_nodes))) if any(far not in seen for _, far in ends) else []
     hosts, what = (set[str](), f"{name_nodes(silent)} cannot be reached") if silent else _cut_off(ends)
@@ -60,7 +60,7 @@ def dead_link(scene: Scene) -> Iterator[Candidate]:
     found = blame(job, "network-unreachable", what, culprits, place(job, call.stack, depth=2), evidence, fix)
     found.summary = f"{call.what}{at(call.stack)} cannot finish: {what}."  # the name of a call keeps its case
     if silent:
-        found.ranks = sorted(scene.awaited - job.ranks.keys())
+        found.ranks = sorted(context.awaited - job.ranks.keys())
         found.processes = [ProcessRef(host, None, None) for host in silent]
     target = name_ranks(found.ranks) if silent and found.ranks else "the network"
     found.chain = [Link(call.who, target, call.what, "may-move")]

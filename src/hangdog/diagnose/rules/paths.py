@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from ...libraries import cpython, is_users
 from ...model.report import Finding, Link
-from ..handovers import lapses
 from ..job import Actor
+from ..release_sites import skipping_branches
 from ..wording.names import distinct, location, place, sentence, thread_name
 from .base import Candidate, Tier
-from .scene import Scene, WaitPath
+from .context import RuleContext, WaitPath
 
-MOST_LAPSES = 2
+MOST_SKIPPING_BRANCHES = 2
 _FOR_WANT_OF_A_CALL = ("exit-blocked", "producer-gone")
 
 
@@ -39,15 +39,15 @@ class PathRule:
     def __init__(self, read: Callable[[WaitPath], PathEnd | None]) -> None:
         self.read = read
 
-    def __call__(self, scene: Scene) -> Iterator[Candidate]:
-        for paths in scene.paths.values():
+    def __call__(self, context: RuleContext) -> Iterator[Candidate]:
+        for paths in context.paths.values():
             if ends := [(path, end) for path in paths if (end := self.read(path))]:
                 yield candidate_at(*min(ends, key=_order))
 
 
 def only_serves(path: WaitPath, actor: Actor) -> bool:
     """Whether a thread on a path is a server or a pool's thread that waits to be asked. It is never to blame."""
-    stack, wait = cpython.since_its_start(actor.thread.stack), path.scene.graph.waits[actor]
+    stack, wait = cpython.since_its_start(actor.thread.stack), path.context.graph.waits[actor]
     if actor is path.actors[0] or wait.resource in ("room", "import"):
         return False
     if wait.resource == "listener" or cpython.SERVER_LOOP.on(stack[:2]) or cpython.ACCEPT.on(stack[:1]):
@@ -70,10 +70,10 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
     on_the_way = (each for stack in stacks for each in place(job, stack))
     stranded = (path.actor, *end.cycle) if end.missing or end.cycle or finding.cause in _FOR_WANT_OF_A_CALL else ()
-    skips = distinct(line for each in stranded for line in lapses(job, each, path.scene.graph.waits[each]))
-    finding.locations[1:1] = skips[:MOST_LAPSES]
+    skips = distinct(line for each in stranded for line in skipping_branches(job, each, path.context.graph.waits[each]))
+    finding.locations[1:1] = skips[:MOST_SKIPPING_BRANCHES]
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]
-    if root not in path.scene.graph.stuck:
+    if root not in path.context.graph.stuck:
         finding.evidence += _what_could_wake(path, end.cycle)
     return Candidate(end.tier, finding, root, end.explains, path.guesses)
 
@@ -82,7 +82,7 @@ def _links(path: WaitPath, end: PathEnd) -> list[Link]:
     on_the_way = [each for each in path.actors[:-1] if each is path.actors[0] or not _only_relays(path, each)]
     actors = (*on_the_way, path.actor, *end.cycle)
     names = [thread_name(path.job, actor) for actor in actors] + ([end.missing] if end.missing else [])
-    whats = (path.scene.graph.waits[actor].what for actor in actors)
+    whats = (path.context.graph.waits[actor].what for actor in actors)
     links = [Link(*each) for each in zip(names, names[1:], whats, strict=False)]
     if links:
         ending = "cycle" if end.cycle else "dead-end" if end.missing or path.stuck else "may-move"
@@ -93,12 +93,12 @@ def _links(path: WaitPath, end: PathEnd) -> list[Link]:
 def _only_relays(path: WaitPath, actor: Actor) -> bool:
     """Whether it is a library's idle thread or process, which the path crosses only because it shares a pipe."""
     stack = cpython.since_its_start(actor.thread.stack)
-    is_idle = path.scene.graph.waits[actor].kind in ("pipe", "socket") and actor.process.rank is None
+    is_idle = path.context.graph.waits[actor].kind in ("pipe", "socket") and actor.process.rank is None
     return bool(stack) and is_idle and not any(is_users(frame.file) for frame in stack)
 
 
 def _what_could_wake(path: WaitPath, cycle: tuple[Actor, ...]) -> list[str]:
-    job, graph, actors = path.job, path.scene.graph, (*path.actors, *cycle)
+    job, graph, actors = path.job, path.context.graph, (*path.actors, *cycle)
     if path.wait.kind in ("stopped", "input", "file"):
         return []  # that it could go on is plain from the cause
     for actor in actors:

@@ -4,8 +4,8 @@ from ...libraries import cpython, library_top
 from ..job import Actor
 from ..wording.names import at, place, thread_name
 from .base import Tier, blame
+from .context import WaitPath
 from .paths import PathEnd, PathRule
-from .scene import WaitPath
 
 
 @PathRule
@@ -35,7 +35,7 @@ def _is_in_a_queues(actor: Actor, method: str) -> bool:
 @PathRule
 def starved_pool(path: WaitPath) -> PathEnd | None:
     """Each thread of an executor waits for a future that no thread has taken up."""
-    job, graph, name = path.job, path.scene.graph, path.actor.thread.name.rpartition("_")[0]
+    job, graph, name = path.job, path.context.graph, path.actor.thread.name.rpartition("_")[0]
     if not path.stuck or not cpython.THREAD_POOL.on(path.stack) or path.actor.process.errors:
         return None
     pool = [each for each in job.actors(path.actor.process) if each.thread.name.rpartition("_")[0] == name]

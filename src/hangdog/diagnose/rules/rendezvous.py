@@ -16,10 +16,10 @@ from ...model.threads import Call
 from ..job import Actor, JobIndex
 from ..proof.waits.rendezvous import expected_ranks, joining
 from ..wording.names import at, place, ranks_name, reference, short
-from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
+from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, from_events
+from .context import RuleContext
 from .mismatch import rank_condition
 from .network import port_of, sockets_of
-from .scene import Scene
 
 _LATE_FIX = "find out why it has not started: is it still queued, pulling its image, or failing before this point?"
 _START_FIX = (
@@ -28,12 +28,12 @@ _START_FIX = (
 )
 
 
-def group_incomplete(scene: Scene) -> Iterator[Candidate]:
-    if not scene.joining:
+def group_incomplete(context: RuleContext) -> Iterator[Candidate]:
+    if not context.joining:
         return
-    job, waiting = scene.job, _in_agreement(scene.joining)
+    job, waiting = context.job, _in_agreement(context.joining)
     first, call = waiting[0], joining(waiting[0])
-    processes, what = [root.process for root in waiting], scene.graph.waits[first].what
+    processes, what = [root.process for root in waiting], context.graph.waits[first].what
     who = ranks_name(processes) if first.process.rank is not None else "the job"
     present = {process.rank for process in processes if process.rank is not None}
     expected = expected_ranks(job, first)
@@ -47,7 +47,7 @@ def group_incomplete(scene: Scene) -> Iterator[Candidate]:
     elif not missing and not job.evidence.is_partial:  # all are seen and nothing separates them, so all are named
         found.ranks = sorted(present)
     if missing:
-        found.chain = [Link(who, name_ranks(missing), what, "dead-end" if first in scene.graph.stuck else "may-move")]
+        found.chain = [Link(who, name_ranks(missing), what, "dead-end" if first in context.graph.stuck else "may-move")]
     yield Candidate(Tier.CIRCUMSTANCE, found)
 
 
@@ -106,11 +106,11 @@ def _unreported(job: JobIndex) -> list[str]:
     return ([never] if absent else []) + ([f"{name_nodes(silent)} started, and no longer answers"] if silent else [])
 
 
-def _waiting_launchers(scene: Scene) -> list[Process]:
+def _waiting_launchers(context: RuleContext) -> list[Process]:
     """Those that wait for the other nodes, and have started no rank."""
-    job = scene.job
+    job = context.job
     training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
-    processes = job.now.processes if scene.stopped and not scene.proved else ()
+    processes = job.now.processes if context.stopped and not context.proved else ()
     return [each for each in processes if each.node not in training and _is_launcher_waiting(each)]
 
 
@@ -124,11 +124,13 @@ def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
     return job.now.launches[process.node].ranks if process.node in job.now.launches else ()
 
 
-def wrong_address(scene: Scene) -> Iterator[Candidate]:
+def wrong_address(context: RuleContext) -> Iterator[Candidate]:
     """A process at the rendezvous has no connection to the store, which is open or should be by now."""
-    job = scene.job
-    connecting = [root.process for root in scene.joining if c10d.CONNECTING.on(root.thread.stack) and not scene.proved]
-    waiting = _waiting_launchers(scene) or connecting
+    job = context.job
+    connecting = [
+        root.process for root in context.joining if c10d.CONNECTING.on(root.thread.stack) and not context.proved
+    ]
+    waiting = _waiting_launchers(context) or connecting
     hosts = [each for process in waiting for each in (process, *job.ancestors(process))]
     stores = {port_of(s.local): each for each in hosts for s in sockets_of(each) if s.state == "listen"}
     strays = [process for process in waiting if _is_unconnected(process, stores)]
@@ -162,10 +164,10 @@ def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) ->
     return found
 
 
-def late_node(scene: Scene) -> Iterator[Candidate]:
+def late_node(context: RuleContext) -> Iterator[Candidate]:
     """torchrun starts no rank until all nodes are there, so the missing ranks are known only from its options."""
-    job = scene.job
-    if not job.now.launches or not (launchers := _waiting_launchers(scene)):
+    job = context.job
+    if not job.now.launches or not (launchers := _waiting_launchers(context)):
         return
     here = {process.node for process in launchers}
     busy = sorted(job.now.launches.keys() - here)
@@ -189,8 +191,8 @@ def late_node(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(Tier.FAILURE, found)
 
 
-def store_timeout(scene: Scene) -> Iterator[Candidate]:
-    job, waits = scene.job, [each for each in scene.events(StoreTimeout) if not _only_began(each)]
+def store_timeout(context: RuleContext) -> Iterator[Candidate]:
+    job, waits = context.job, [each for each in context.events(StoreTimeout) if not _only_began(each)]
     if not waits:
         return
     first = min(reversed(waits), key=lambda each: ("clients", "connect", "key").index(each.kind))
@@ -210,7 +212,7 @@ def store_timeout(scene: Scene) -> Iterator[Candidate]:
         summary, fix = "a wait in the store for another rank or node timed out", _START_FIX
     evidence = [f"nothing was heard of {name_ranks(missing)}" if missing else "the log does not say who is missing"]
     alike = [each for each in waits if each.kind == first.kind]
-    found = quoting("rendezvous-incomplete", summary, alike, evidence, fix, missing)
+    found = from_events("rendezvous-incomplete", summary, alike, evidence, fix, missing)
     found.locations = place(job, job.roots[0].thread.stack, "waited here") if job.roots else []
     yield Candidate(Tier.CIRCUMSTANCE, found)
 
@@ -219,36 +221,36 @@ def _only_began(wait: StoreTimeout) -> bool:
     return wait.kind == "clients" and wait.joined is None
 
 
-def roll_call(scene: Scene) -> Iterator[Candidate]:
+def roll_call(context: RuleContext) -> Iterator[Candidate]:
     """Each rank says that it is joining, and rank 0 would have said that all had."""
-    began = list(filter(_only_began, scene.events(StoreTimeout)))
+    began = list(filter(_only_began, context.events(StoreTimeout)))
     present = {each.rank for each in began if each.rank is not None}
-    if 0 not in present or scene.events(NcclInit) or any(p.memberships for p in scene.job.ranks.values()):
+    if 0 not in present or context.events(NcclInit) or any(p.memberships for p in context.job.ranks.values()):
         return
     if missing := {*range(began[0].expected or 0)} - present:
         summary = f"{name_ranks(present)} began to join the group, and nothing was heard of {name_ranks(missing)}"
         evidence = ["rank 0 never said that all had joined"]
         yield Candidate(
-            Tier.CIRCUMSTANCE, quoting("rendezvous-incomplete", summary, began, evidence, _START_FIX, missing)
+            Tier.CIRCUMSTANCE, from_events("rendezvous-incomplete", summary, began, evidence, _START_FIX, missing)
         )
 
 
-def _unfinished(scene: Scene) -> list[NcclInit]:
+def _unfinished(context: RuleContext) -> list[NcclInit]:
     """The starts of the first communicator that no member completed."""
     states: dict[tuple[str, int], list[NcclInit]] = defaultdict(list)
-    for event in scene.events(NcclInit):
+    for event in context.events(NcclInit):
         if event.state != "closed":
             states[event.communicator, event.size].append(event)
     return next((each for each in states.values() if all(event.state == "started" for event in each)), [])
 
 
-def cannot_connect(scene: Scene) -> Iterator[Candidate]:
+def cannot_connect(context: RuleContext) -> Iterator[Candidate]:
     """NCCL has chosen an interface that leads nowhere, or keeps retrying."""
-    retries = [each for each in scene.events(NcclTrouble) if each.kind == "retry"]
-    chosen = list({each.node: each for each in scene.events(NcclInterface)}.values())
+    retries = [each for each in context.events(NcclTrouble) if each.kind == "retry"]
+    chosen = list({each.node: each for each in context.events(NcclInterface)}.values())
     users = Counter(each.address for each in chosen)
     local = [each for each in chosen if _is_loopback(each.address) or users[each.address] > 1]
-    if local and len(chosen) > 1 and (_unfinished(scene) or not scene.events(NcclInit)) and not scene.job.steps:
+    if local and len(chosen) > 1 and (_unfinished(context) or not context.events(NcclInit)) and not context.job.steps:
         summary = f"NCCL chose {local[0].name} ({local[0].address}), over which the nodes cannot reach each other"
         told, why = [*local[:2], *retries[:1]], f"the job spans {len(chosen)} nodes, and NCCL's set-up never completed"
     elif retries:
@@ -256,7 +258,7 @@ def cannot_connect(scene: Scene) -> Iterator[Candidate]:
         told, why = [*retries, *chosen], "its set-up never completed"
     else:
         return
-    yield Candidate(Tier.CIRCUMSTANCE, quoting("network-unreachable", summary, told, [why], INTERFACE_FIX))
+    yield Candidate(Tier.CIRCUMSTANCE, from_events("network-unreachable", summary, told, [why], INTERFACE_FIX))
 
 
 def _is_loopback(address: str) -> bool:
@@ -266,17 +268,17 @@ def _is_loopback(address: str) -> bool:
         return False
 
 
-def unfinished_set_up(scene: Scene) -> Iterator[Candidate]:
-    if not (starts := _unfinished(scene)):
+def unfinished_set_up(context: RuleContext) -> Iterator[Candidate]:
+    if not (starts := _unfinished(context)):
         return
     size, members = starts[0].size, {each.member for each in starts}
     whole_world = all(each.rank == each.member for each in starts)
     if not whole_world or not len(members) < size < 2 * len(members):  # more likely, the log of one node of several
         summary = "NCCL's set-up began and never completed"
-        yield Candidate(Tier.POSITION, quoting("unknown", summary, starts, [], WHILE_IT_HANGS))
+        yield Candidate(Tier.POSITION, from_events("unknown", summary, starts, [], WHILE_IT_HANGS))
         return
     missing = [rank for rank in range(size) if rank not in members]
     summary = f"{name_ranks(members)} began NCCL's set-up, and {name_ranks(missing)} never did"
     fix = f"find what keeps {name_ranks(missing)} from the first collective: {WHILE_IT_HANGS}"
     evidence = [f"the communicator needs {size} ranks"]
-    yield Candidate(Tier.CIRCUMSTANCE, quoting("rendezvous-incomplete", summary, starts, evidence, fix, missing))
+    yield Candidate(Tier.CIRCUMSTANCE, from_events("rendezvous-incomplete", summary, starts, evidence, fix, missing))

@@ -9,18 +9,18 @@ from ...model.threads import Results
 from ..job import Actor, JobIndex
 from ..wording.names import at, place, process_name, ranks_name, thread_name
 from .base import Candidate, Tier, blame
+from .context import RuleContext, WaitPath
 from .faults import exception_finding, kind_of
 from .locks import way_back
 from .paths import PathEnd, PathRule
-from .scene import Scene, WaitPath
 
 MOST_HOLDERS = 3
 
 
 @PathRule
 def actor_cycle(path: WaitPath) -> PathEnd | None:
-    job, waits = path.job, path.scene.graph.waits
-    members = way_back(path.scene.graph, path.actor, guessing=False) if path.wait.kind == "task" else ()
+    job, waits = path.job, path.context.graph.waits
+    members = way_back(path.context.graph, path.actor, guessing=False) if path.wait.kind == "task" else ()
     if not members or any(waits[each].kind != "task" for each in members):
         return None
     in_order = (members[-1], *members[:-1])
@@ -125,16 +125,16 @@ def _holders(job: JobIndex, resource: str) -> str | None:
     return f"{resource} is held by {', '.join(named)}, and an actor keeps its share while it lives" if named else None
 
 
-def uncalled_rank(scene: Scene) -> Iterator[Candidate]:
+def uncalled_rank(context: RuleContext) -> Iterator[Candidate]:
     """Ranks wait in a collective for one that has no call to run, while the driver waits for them."""
-    job, waits = scene.job, scene.graph.waits
-    idle = [root for root in scene.apart if root.process.runner and not root.process.runner.tasks]
+    job, waits = context.job, context.graph.waits
+    idle = [root for root in context.not_in_collective if root.process.runner and not root.process.runner.tasks]
     idle = [root for root in idle if ray.awaits_a_task(root.thread.stack)]
     drivers = (main for main in map(job.main, job.drivers) if main in waits)
-    driver = next((each for each in drivers if set(waits[each].owners) & set(scene.waiting)), None)
+    driver = next((each for each in drivers if set(waits[each].owners) & set(context.waiting)), None)
     if not idle or driver is None:
         return
-    call, who = scene.calls[0], ranks_name(root.process for root in idle)
+    call, who = context.calls[0], ranks_name(root.process for root in idle)
     summary = f"the driver waits for {call.who} alone{at(driver.thread.stack)}, and {call.what} also needs {who}"
     evidence = [f"no call is running on {who}", f"the driver waits for {waits[driver].what}"]
     lines = [*place(job, driver.thread.stack), *place(job, call.stack)]
@@ -142,13 +142,13 @@ def uncalled_rank(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(Tier.FAULT, found, idle[0], tuple(idle))
 
 
-def reports_alone(scene: Scene) -> Iterator[Candidate]:
+def reports_alone(context: RuleContext) -> Iterator[Candidate]:
     """Some ranks wait at Ray Train's own barrier, while the others wait for them in a collective."""
-    job = scene.job
-    reporting = [root for root in scene.apart if ray.TRAIN_BARRIER.on(root.thread.stack)]
-    if not (reporting and scene.calls):
+    job = context.job
+    reporting = [root for root in context.not_in_collective if ray.TRAIN_BARRIER.on(root.thread.stack)]
+    if not (reporting and context.calls):
         return
-    call, stack, culprits = scene.calls[0], reporting[0].thread.stack, [root.process for root in reporting]
+    call, stack, culprits = context.calls[0], reporting[0].thread.stack, [root.process for root in reporting]
     summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, "
     summary += f"and {call.who} cannot get past {call.what}{at(call.stack)}"
     evidence = ["`ray.train.report()` is a barrier, though no process group sees it"]

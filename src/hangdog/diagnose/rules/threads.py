@@ -7,14 +7,14 @@ from ...model.causes import Cause
 from ...model.processes import Error, Process
 from ...model.report import Location
 from ...model.threads import PastThread
-from .. import handovers
+from .. import release_sites
 from ..job import JobIndex
 from ..proof.waits.loaders import is_fetching
 from ..wording.names import at, doing, past_name, place
 from .base import Tier, blame
+from .context import WaitPath
 from .faults import kind_of, raiser
 from .paths import PathEnd, PathRule, only_serves
-from .scene import WaitPath
 from .workers import is_between_processes
 
 JUST_BEFORE_S = 60
@@ -42,7 +42,7 @@ def dead_thread(path: WaitPath) -> PathEnd | None:
     error = thread_failure(path.actor.process)
     if error and (tier := _depends_on_it(path, error)):
         return _after_an_exception(path, error, tier)
-    if not _lacks_a_thread(path) or handovers.providers(path.job, path.actor, path.wait):
+    if not _lacks_a_thread(path) or release_sites.providers(path.job, path.actor, path.wait):
         return None
     return _after_an_end(path) if (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor) else None
 
@@ -56,7 +56,7 @@ def _lacks_a_thread(path: WaitPath) -> bool:
 
 def _could_have_released(path: WaitPath, ended: PastThread) -> bool:
     """Whether the source leaves it open that this was the thread to end the wait."""
-    releases = handovers.releases(path.job, path.actor, path.wait)
+    releases = release_sites.releases(path.job, path.actor, path.wait)
     leading = {name for each in releases or () for name in each.run_by}
     return any(releases is None or frame.function in leading for frame in users(ended.stack))
 

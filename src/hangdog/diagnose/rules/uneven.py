@@ -10,10 +10,10 @@ from ...model.report import Finding
 from ..divergence.fixes import SAME_BATCHES, for_uneven_data
 from ..job import JobIndex
 from ..wording.names import place, ranks_name
-from .base import Candidate, Tier, blame, quoting
-from .scene import Scene
+from .base import Candidate, Tier, blame, from_events
+from .context import RuleContext
 
-SAME_WAY_OUT = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
+STOP_TOGETHER_FIX = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
 _EVALUATION_FIX = (
     "give every rank the same number of validation batches, or gather once after the loop instead of in it."
 )
@@ -34,8 +34,8 @@ def _same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Load
     return sorted(shared, key=lambda pairs: not any(loader.training for _, loader in pairs))
 
 
-def loader_ran_out(scene: Scene) -> Iterator[Candidate]:
-    if scene.at_odds and (found := finding(scene.job, [root.process for root in scene.waiting])):
+def loader_ran_out(context: RuleContext) -> Iterator[Candidate]:
+    if context.calls_mismatch and (found := finding(context.job, [root.process for root in context.waiting])):
         yield Candidate(Tier.DISAGREEMENT, found)
 
 
@@ -108,14 +108,14 @@ def _state(ahead: Loader, count: int, several: bool) -> str:
     return f"ran {ahead.served}" if is_over(ahead) else f"{'are' if several else 'is'} in batch {ahead.served}"
 
 
-def printed_end(scene: Scene) -> Iterator[Candidate]:
+def printed_end(context: RuleContext) -> Iterator[Candidate]:
     """Some ranks said that they had finished, or had no more data, and the others then waited for them."""
-    suspects = {process.rank for process in scene.suspects} if scene.job.evidence.events else set()
-    said = [event for event in scene.events(Milestone) if event.rank in suspects]
+    suspects = {process.rank for process in context.suspects} if context.job.evidence.events else set()
+    said = [event for event in context.events(Milestone) if event.rank in suspects]
     short: list[Milestone | Step] = [each for each in said if each.kind == "data-ended"]
-    short += [step for step in _short_counts(scene.job.steps) if step.rank in suspects]
+    short += [step for step in _short_counts(context.job.steps) if step.rank in suspects]
     ranks = {each.rank for each in short or said if each.rank is not None}
-    if 0 < len(ranks) < len(scene.job.ranks):
+    if 0 < len(ranks) < len(context.job.ranks):
         yield Candidate(Tier.DISAGREEMENT, _ended_first(ranks, [*short, *said], ran_out=bool(short)))
 
 
@@ -131,5 +131,5 @@ def _ended_first(ranks: set[int], told: list[Milestone | Step], ran_out: bool) -
     summary += " while the other ranks went on to another collective"
     evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
     if ran_out:
-        return quoting("uneven-data", summary, told, evidence, SAME_BATCHES, ranks)
-    return quoting("rank-exited", summary, told, evidence, SAME_WAY_OUT, ranks)
+        return from_events("uneven-data", summary, told, evidence, SAME_BATCHES, ranks)
+    return from_events("rank-exited", summary, told, evidence, STOP_TOGETHER_FIX, ranks)

@@ -9,18 +9,22 @@ from ...model.nodes import host_of, name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
 from ..wording.names import at, place, process_name, ranks_name
-from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, quoting
-from .scene import Scene
+from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, from_events
+from .context import RuleContext
 
 
-def peer_gone(scene: Scene) -> Iterator[Candidate]:
+def peer_gone(context: RuleContext) -> Iterator[Candidate]:
     """A rank's peer has gone, and only that rank tells of it."""
-    for process, error in scene.bereft[:1]:
-        job, silent = scene.job, scene.silent if scene.could_all_be_right else []
-        who = ranks_name(each for each, _ in scene.bereft) if process.rank is not None else process_name(job, process)
+    for process, error in context.lost_a_peer[:1]:
+        job, silent = context.job, context.silent if context.one_absence_explains else []
+        who = (
+            ranks_name(each for each, _ in context.lost_a_peer)
+            if process.rank is not None
+            else process_name(job, process)
+        )
         summary = f"{who} lost the connection to a peer, and nothing shows whether it died or the network failed"
         summary = f"{name_ranks(silent)} went away, and nothing shows why" if silent else summary
-        peers = sorted({each.peer for each in scene.events(NcclTrouble) if each.kind == "peer-closed"} - {""})
+        peers = sorted({each.peer for each in context.events(NcclTrouble) if each.kind == "peer-closed"} - {""})
         evidence = [f"{process_name(job, process)} is a victim: it raised {error.text}"]
         evidence += [f"at the other end: {', '.join(peers[:4])}"] if peers else []
         fix = "give `hangdog explain` the logs of all ranks, and that node's `dmesg -T`."
@@ -29,11 +33,11 @@ def peer_gone(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.CIRCUMSTANCE if silent else Tier.POSITION, found)
 
 
-def ranks_unseen(scene: Scene) -> Iterator[Candidate]:
+def ranks_unseen(context: RuleContext) -> Iterator[Candidate]:
     """Ranks wait in a collective for others, of which nothing was seen."""
-    if not scene.only_waits or not scene.could_all_be_right:
+    if not context.only_waits or not context.one_absence_explains:
         return
-    job, call, silent = scene.job, scene.calls[-1], scene.silent
+    job, call, silent = context.job, context.calls[-1], context.silent
     here, who, nodes = place(job, call.stack, depth=2), name_ranks(silent), job.now.silent_nodes
     if not silent:
         summary = f"{call.who} waited in {call.what}{at(call.stack)}, and nothing shows where the other ranks were"
@@ -52,23 +56,26 @@ def ranks_unseen(scene: Scene) -> Iterator[Candidate]:
     yield Candidate(Tier.POSITION, found)
 
 
-def all_in_one_call(scene: Scene) -> Iterator[Candidate]:
-    if scene.in_one_call:
-        job, call = scene.job, min(scene.calls, key=lambda each: each.wait.operation.seq if each.wait.operation else 0)
+def all_in_one_call(context: RuleContext) -> Iterator[Candidate]:
+    if context.in_one_call:
+        job, call = (
+            context.job,
+            min(context.calls, key=lambda each: each.wait.operation.seq if each.wait.operation else 0),
+        )
         summary = f"all ranks are in {call.what}{at(call.stack)}, and it does not finish"
-        if scene.senders_ran_ahead:
+        if context.senders_ran_ahead:
             summary = f"{call.what}{at(call.stack)} does not reach {call.who}, though the others have sent their part"
-        fix = scene.next_step(
+        fix = context.next_step(
             "check that every rank passes the same `src` or `dst`, and then the network between them."
         )
         here = place(job, call.stack, depth=2)
         yield Candidate(Tier.POSITION, blame(job, "unknown", summary, [], here, ["no rank is missing from it"], fix))
 
 
-def gave_up(scene: Scene) -> Iterator[Candidate]:
+def gave_up(context: RuleContext) -> Iterator[Candidate]:
     """A process raised because its wait ran out, and nothing shows what kept the other side."""
-    job = scene.job
-    for process, error in [pair for pair in scene.ending.victims if not message_of(pair[1], Meaning.RELAYED)][:1]:
+    job = context.job
+    for process, error in [pair for pair in context.ending.victims if not message_of(pair[1], Meaning.RELAYED)][:1]:
         summary = (
             f"{process_name(job, process)} gave up waiting{at(error.stack)}, and nothing shows what kept the other side"
         )
@@ -77,9 +84,9 @@ def gave_up(scene: Scene) -> Iterator[Candidate]:
         yield Candidate(Tier.POSITION, found)
 
 
-def named_absent(scene: Scene) -> Iterator[Candidate]:
-    if told := scene.events(Absent):
+def named_absent(context: RuleContext) -> Iterator[Candidate]:
+    if told := context.events(Absent):
         ranks = {rank for each in told for rank in each.ranks}
         summary = f"{name_ranks(ranks)} did not come to a call that the others made"
         evidence = [f"torch itself names {name_ranks(ranks)}"]
-        yield Candidate(Tier.POSITION, quoting("unknown", summary, told, evidence, WHILE_IT_HANGS, ranks))
+        yield Candidate(Tier.POSITION, from_events("unknown", summary, told, evidence, WHILE_IT_HANGS, ranks))

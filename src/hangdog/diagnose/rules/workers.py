@@ -9,9 +9,9 @@ from ...model.processes import Error, Process
 from ..proof.waits.loaders import is_fetching, owing_workers
 from ..wording.names import at, place, process_name
 from .base import Candidate, Tier, blame
+from .context import RuleContext, WaitPath
 from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of
 from .paths import PathEnd, PathRule
-from .scene import Scene, WaitPath
 
 OLD_NEWS_S = 600  # a death this long before the last progress did not stop the job
 JUST_BEFORE_S = 5
@@ -141,7 +141,7 @@ def dropped_item(path: WaitPath) -> PathEnd | None:
             return None
         summary = f"{process_name(job, process)} owes the next batch but is idle, so the batch was lost on its way"
         why = "no exception was seen in the worker or in its queue"
-        fix = path.scene.next_step(
+        fix = path.context.next_step(
             "look for a traceback from the worker in the job's output, and at the free space in /dev/shm."
         )
         return PathEnd(Tier.POSITION, blame(job, "unknown", summary, [process], locations, [why], fix))
@@ -165,17 +165,17 @@ def _owes_a_batch(path: WaitPath) -> bool:
     return any(path.actor.process is owing for owing in owing_workers(path.job, path.actors[-2]))
 
 
-def lost_helper(scene: Scene) -> Iterator[Candidate]:
+def lost_helper(context: RuleContext) -> Iterator[Candidate]:
     """A worker or a thread failed, and no step came after it. Only where no waits are known that could lead to it."""
-    job, then = scene.job, ", and the job went no further"
+    job, then = context.job, ", and the job went no further"
     last_step = max((step.time for step in job.steps), default=float("-inf"))
 
     def stopped_it(error: Error) -> bool:
         fatal = error.kind == "feeder" or message_of(error, Meaning.EXHAUSTED) is not None
-        return bool(scene.stopped) or job.evidence.overdue or (fatal and error.time > last_step)
+        return bool(context.stopped) or job.evidence.overdue or (fatal and error.time > last_step)
 
     for process in job.now.processes if job.evidence.is_partial else ():
-        if process.multiprocessing and process.exit and (scene.stopped or process.exit.time > last_step):
+        if process.multiprocessing and process.exit and (context.stopped or process.exit.time > last_step):
             found = death_finding(job, [process], then, fix="mend what ended the worker.")
             yield Candidate(Tier.DISAGREEMENT, found, explains=accounts_for(job, process))
             return

@@ -11,7 +11,7 @@ from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rescue, Rest
 from ...cluster.pooling import FULL_DETAIL_NODES, share
 from ...deadline import CallAbandoned
 from ...diagnose import diagnose
-from ...diagnose.trim_evidence import essentials
+from ...diagnose.trim_evidence import trim_evidence
 from ...model.evidence import Evidence, joined
 from ...model.report import Action
 from ..lifecycle import Lifecycle, Phase
@@ -63,7 +63,7 @@ class Member:
         tracker, size = self.tracker, self.cluster.identity.size
         answer = Answer(attempt=self.restarts.attempt, rescued=self.restarts.rescued, timed_out=tracker.has_timed_out)
         if own and size > 1:
-            own, digest = self.life.compute(essentials, own) if size > FULL_DETAIL_NODES else (own, None)
+            own, digest = self.life.compute(trim_evidence, own) if size > FULL_DETAIL_NODES else (own, None)
             answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed, digest)
         answer.progress = self.poll()
         answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved

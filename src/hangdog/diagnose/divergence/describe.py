@@ -12,7 +12,7 @@ from ...model.processes import Process
 from ...model.report import Divergence, Finding, Location, Route
 from ..job import JobIndex
 from ..wording.names import at, distinct, location, place, ranks_name
-from . import Parting
+from . import Comparison
 from .histories import Difference
 from .suspects import Suspect, Suspicion
 
@@ -30,21 +30,29 @@ _READS: dict[Basis, str] = {
 }
 
 
-def tell_parting(job: JobIndex, parting: Parting, finding: Finding) -> None:
+def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> None:
     """For a finding that the ranks have parted."""
-    fork, known, set_up = parting.at, finding.locations, _set_up(job, parting)
-    finding.evidence += _first_difference(parting.difference)
-    if fork is None:
+    suspect, known, set_up = comparison.at, finding.locations, _set_up(job, comparison)
+    finding.evidence += _first_difference(comparison.difference)
+    if suspect is None:
         has_source = any(source.branch for source in job.evidence.sources.values())
-        finding.evidence += [NOT_FOUND] if has_source and len(parting.parties) > 1 else []
-        rivals = [location(job, each.frame, _RIVAL) for each in parting.suspects[:2]]
+        finding.evidence += [NOT_FOUND] if has_source and len(comparison.groups) > 1 else []
+        rivals = [location(job, each.frame, _RIVAL) for each in comparison.suspects[:2]]
         finding.locations = distinct([*known[:1], *set_up, *rivals[:1], *known[:2], *rivals, *known])
         return
-    finding.diverged_at = divergence(job, parting, fork)
+    finding.diverged_at = divergence(job, comparison, suspect)
     raised = known[:1] if finding.cause == "rank-exception" else []
-    calls = [line for call in fork.decided[:1] for line in place(job, call.stack)]
-    rivals = _rivals(job, parting, fork, finding.diverged_at.certain)
-    lines = [*raised, location(job, fork.frame), *rivals, *set_up, *(calls or known[:1]), *_exit(job, fork), *known]
+    calls = [line for call in suspect.decided[:1] for line in place(job, call.stack)]
+    rivals = _rivals(job, comparison, suspect, finding.diverged_at.certain)
+    lines = [
+        *raised,
+        location(job, suspect.frame),
+        *rivals,
+        *set_up,
+        *(calls or known[:1]),
+        *_exit(job, suspect),
+        *known,
+    ]
     finding.locations = distinct(lines)
 
 
@@ -54,40 +62,40 @@ def seen_way(suspect: Suspect) -> str:
     return f"{route.who} {route.did}"
 
 
-def divergence(job: JobIndex, parting: Parting, fork: Suspect) -> Divergence:
-    alone = all(each.grade > fork.grade for each in parting.suspects[1:])
-    by_rank = fork.grade is Suspicion.BY_THE_SOURCE and fork.bases == ["rank"] and alone
-    reads = (f"{_READS[each.basis]} (`{each.name}`)" for each in fork.branch.inputs if each.basis in _READS)
+def divergence(job: JobIndex, comparison: Comparison, suspect: Suspect) -> Divergence:
+    alone = all(each.grade > suspect.grade for each in comparison.suspects[1:])
+    by_rank = suspect.grade is Suspicion.BY_THE_SOURCE and suspect.bases == ["rank"] and alone
+    reads = (f"{_READS[each.basis]} (`{each.name}`)" for each in suspect.branch.inputs if each.basis in _READS)
     return Divergence(
-        **asdict(location(job, fork.frame)),
-        routes=tuple(_seen_routes(fork) if fork.trace.takers else _inferred_routes(fork)),
+        **asdict(location(job, suspect.frame)),
+        routes=tuple(_seen_routes(suspect) if suspect.trace.takers else _inferred_routes(suspect)),
         depends_on=tuple(reads),
-        certain=fork.grade is Suspicion.SEEN_AT_THE_CALL
-        or (fork.is_seen and (alone or fork.branch.is_loop))
-        or fork.in_both_arms
+        certain=suspect.grade is Suspicion.SEEN_AT_THE_CALL
+        or (suspect.is_seen and (alone or suspect.branch.is_loop))
+        or suspect.in_both_arms
         or by_rank,
     )
 
 
-def _rivals(job: JobIndex, parting: Parting, fork: Suspect, certain: bool) -> list[Location]:
+def _rivals(job: JobIndex, comparison: Comparison, suspect: Suspect, certain: bool) -> list[Location]:
     """The next suspect that is worth a look: one that sets what the first reads, or that may be the one instead."""
-    feeders = {(fork.frame.file, line) for line in job.source(fork.frame).fed_by}
-    for each in parting.suspects[1:]:
+    feeders = {(suspect.frame.file, line) for line in job.source(suspect.frame).fed_by}
+    for each in comparison.suspects[1:]:
         if (each.frame.file, each.frame.line) in feeders:
-            return [location(job, each.frame, f"this decides what line {fork.frame.line} reads")]
-        if not certain or each.grade <= max(fork.grade, Suspicion.SEEN_UPSTREAM):
+            return [location(job, each.frame, f"this decides what line {suspect.frame.line} reads")]
+        if not certain or each.grade <= max(suspect.grade, Suspicion.SEEN_UPSTREAM):
             return [location(job, each.frame, _RIVAL)]
     return []
 
 
-def _exit(job: JobIndex, fork: Suspect) -> list[Location]:
-    frame = Frame(fork.frame.file, fork.branch.exit_line, fork.frame.function)
-    return [location(job, frame, "the way out")] if fork.branch.exit else []
+def _exit(job: JobIndex, suspect: Suspect) -> list[Location]:
+    frame = Frame(suspect.frame.file, suspect.branch.exit_line, suspect.frame.function)
+    return [location(job, frame, "the way out")] if suspect.branch.exit else []
 
 
-def _set_up(job: JobIndex, parting: Parting) -> list[Location]:
+def _set_up(job: JobIndex, comparison: Comparison) -> list[Location]:
     """The user's line that set up the framework's feature which a rank waits in."""
-    calls = [call for party in parting.parties if (call := libraries.call_on(party.stack)) and call.set_up_by]
+    calls = [call for group in comparison.groups if (call := libraries.call_on(group.stack)) and call.set_up_by]
     found = (
         location(job, Frame(key.rpartition(":")[0], int(key.rpartition(":")[2])), f"this sets up {call.name}")
         for call in calls
@@ -113,8 +121,8 @@ def _route(processes: Iterable[Process], did: str) -> Route:
     return Route(ranks_name(processes) if ranks else "the job", did, ranks)
 
 
-def _seen_routes(fork: Suspect) -> list[Route]:
-    trace, branch = fork.trace, fork.branch
+def _seen_routes(suspect: Suspect) -> list[Route]:
+    trace, branch = suspect.trace, suspect.branch
     if branch.is_loop:
         return [_route(trace.takers, "ran out of batches first"), _route(trace.others, "had more")]
     often = {1: " once", 2: " twice"}.get(trace.times, "") if not trace.steady else ""
@@ -123,8 +131,8 @@ def _seen_routes(fork: Suspect) -> list[Route]:
     return [_route(processes, did) for processes, did in routes if processes]
 
 
-def _inferred_routes(fork: Suspect) -> list[Route]:
-    return [_route(processes, _did(fork.branch, entered)) for entered, processes in fork.inferred_ways.items()]
+def _inferred_routes(suspect: Suspect) -> list[Route]:
+    return [_route(processes, _did(suspect.branch, entered)) for entered, processes in suspect.inferred_ways.items()]
 
 
 def _first_difference(difference: Difference | None) -> list[str]:
@@ -133,7 +141,7 @@ def _first_difference(difference: Difference | None) -> list[str]:
     number, since = f"#{difference.number}", difference.paired_since
     if not since:
         return [f"Their collectives come from the same lines up to {number}."]
-    calls = " with ".join(f"{_site(site)} on {ranks_name(party.processes)}" for party, site in difference.calls)
+    calls = " with ".join(f"{_site(site)} on {ranks_name(group.processes)}" for group, site in difference.calls)
     opening = (
         f"already differ at {number}, the oldest on record" if difference.is_oldest else f"first differ at {number}"
     )

@@ -14,12 +14,12 @@ from ...model.events import Absent, Event
 from ...model.processes import Error, Process
 from ...model.report import Finding, Location
 from ..devices import Device, devices
-from ..divergence import Parting, parting
-from ..divergence.rank_groups import parties_of
-from ..handovers import providers
+from ..divergence import Comparison, compare_ranks
+from ..divergence.rank_groups import group_by_position
 from ..job import Actor, JobIndex
 from ..logs.state import Ending, waits_in_cuda
 from ..proof.graph import Graph, Node, Wait
+from ..release_sites import providers
 from ..wording.names import place, thread_name
 from .base import WHILE_IT_HANGS, blame
 from .calls import RanksAtCall, by_call
@@ -34,13 +34,13 @@ MOST_PLACES = 400  # on the paths from one rank
 class WaitPath:
     """The threads from a root to one that it waits for, directly or not. The properties are of that last one."""
 
-    scene: "Scene"
+    context: "RuleContext"
     actors: tuple[Actor, ...]
     guesses: int  # as in `Candidate`
 
     @property
     def job(self) -> JobIndex:
-        return self.scene.job
+        return self.context.job
 
     @property
     def actor(self) -> Actor:
@@ -52,11 +52,11 @@ class WaitPath:
 
     @property
     def wait(self) -> Wait:
-        return self.scene.graph.waits[self.actor]
+        return self.context.graph.waits[self.actor]
 
     @property
     def stuck(self) -> bool:
-        return self.actor in self.scene.graph.stuck
+        return self.actor in self.context.graph.stuck
 
     @property
     def who(self) -> str:
@@ -80,7 +80,7 @@ class WaitPath:
 
 
 @dataclass
-class Scene:
+class RuleContext:
     job: JobIndex
     graph: Graph
     ending: Ending
@@ -122,7 +122,7 @@ class Scene:
         return [root for root in self.waiting if self.graph.waits[root].kind == "gpu"]
 
     @cached_property
-    def apart(self) -> list[Actor]:
+    def not_in_collective(self) -> list[Actor]:
         """The roots that were seen to do something else: first those that are awaited, and then the unusual ones."""
         others = self._involved.difference(self.waiting)
         found = [root for root in self.job.roots if root in others and (root.thread.state or root.thread.stack)]
@@ -130,7 +130,7 @@ class Scene:
         return sorted(found, key=lambda root: (root.process.rank not in self.awaited, alike[root.thread.stack[:1]]))
 
     @cached_property
-    def departed(self) -> list[Process]:
+    def exited(self) -> list[Process]:
         """The awaited ranks that have ended."""
         return [process for rank in sorted(self.awaited) if (process := self.job.ranks.get(rank)) and process.exit]
 
@@ -144,18 +144,18 @@ class Scene:
         return by_call(self.graph, self.waiting)
 
     @cached_property
-    def parting(self) -> Parting:
+    def comparison(self) -> Comparison:
         calls = ((process.rank, each) for each in self.calls for process in each.processes)
         sites = {rank: (each.stack, each.lead) for rank, each in calls if rank is not None}
-        return parting(self.job, parties_of(self.job, sites))
+        return compare_ranks(self.job, group_by_position(self.job, sites))
 
     @property
     def only_waits(self) -> bool:
         """Whether all that is known of the ranks is that they wait in collectives."""
-        return bool(self.waiting) and not (self.apart or self.departed or self.joining or self.bereft)
+        return bool(self.waiting) and not (self.not_in_collective or self.exited or self.joining or self.lost_a_peer)
 
     @cached_property
-    def could_all_be_right(self) -> bool:
+    def one_absence_explains(self) -> bool:
         """Whether a missing rank would explain all the calls. Two under one number in one group it does not."""
         operations = [(each.wait.group, each.wait.operation) for each in self.calls]
         slots = {(group, operation.seq) for group, operation in operations if operation and operation.seq}
@@ -179,13 +179,13 @@ class Scene:
     @property
     def in_one_call(self) -> bool:
         """Whether all ranks wait in the same call, which lacks nobody."""
-        return self.only_waits and not self.could_all_be_right and not self.at_odds
+        return self.only_waits and not self.one_absence_explains and not self.calls_mismatch
 
     @property
-    def at_odds(self) -> bool:
+    def calls_mismatch(self) -> bool:
         """Whether the ranks wait in calls that cannot pair up."""
         differ = bool(self.awaited) or len(self.calls) > 1
-        return self.only_waits and not self.could_all_be_right and differ and not self.senders_ran_ahead
+        return self.only_waits and not self.one_absence_explains and differ and not self.senders_ran_ahead
 
     @cached_property
     def _all_rooted(self) -> bool:
@@ -206,25 +206,25 @@ class Scene:
     def suspects(self) -> list[Process]:
         """The ranks that are missing from the others' calls, or, where all are in one and at odds, all."""
         odd = {rank for each in self.events(Absent) for rank in each.ranks}
-        odd.update(self.unseen, (root.process.rank for root in self.apart if root.process.rank is not None))
+        odd.update(self.unseen, (root.process.rank for root in self.not_in_collective if root.process.rank is not None))
         if self.job.evidence.is_partial and self.waiting:
             odd.update(self.job.ranks.keys() - {root.process.rank for root in self.waiting})
-        if self.at_odds:
+        if self.calls_mismatch:
             odd.update(root.process.rank for root in self.waiting if root.process.rank is not None)
         return [process for rank, process in self.job.ranks.items() if rank in odd]
 
     @cached_property
-    def principals(self) -> list[Process]:
+    def essential(self) -> list[Process]:
         """The processes whose failure, if they have failed, is the job's."""
         processes = self.job.now.processes
         if self.job.evidence.is_partial:  # a traceback need not say which rank it is from
             return [process for process in processes if not process.multiprocessing]
         if self.job.evidence.exit_status is None:
-            return self.departed
+            return self.exited
         return [process for process in processes if process.rank is not None] or list(processes)
 
     @cached_property
-    def bereft(self) -> list[tuple[Process, Error]]:
+    def lost_a_peer(self) -> list[tuple[Process, Error]]:
         """The victims whose peer went away before any wait had timed out."""
         victims = () if self.ending.timed_out else self.ending.victims
         return [(process, error) for process, error in victims if message_of(error, Meaning.PEER_GONE)]
@@ -232,7 +232,7 @@ class Scene:
     @cached_property
     def paths(self) -> dict[Actor, list[WaitPath]]:
         """For each root that is apart, the path with the fewest guesses to each thread that it waits for."""
-        return {root: list(self._paths_from(root)) for root in self.apart[:MOST_RANKS_TRACED]}
+        return {root: list(self._paths_from(root)) for root in self.not_in_collective[:MOST_RANKS_TRACED]}
 
     def _paths_from(self, root: Actor) -> Iterator[WaitPath]:
         queue: deque[tuple[Node, tuple[Actor, ...], int]] = deque([(root, (), 0)])
@@ -282,10 +282,10 @@ class Scene:
     def _spinning(self) -> set[Actor]:
         """The roots that run at a line where one waits for its GPU. In a log, also where most ranks run."""
         by_line: dict[Stack, list[Actor]] = {}
-        for root in self.apart:
+        for root in self.not_in_collective:
             if self.graph.waits[root].kind == "running":
                 by_line.setdefault(users(root.thread.stack)[:1], []).append(root)
-        shown = len(self.apart) + len(self.waiting)
+        shown = len(self.not_in_collective) + len(self.waiting)
 
         def spin(roots: list[Actor]) -> bool:
             most = self.job.evidence.is_partial and 2 * len(roots) > shown > 1

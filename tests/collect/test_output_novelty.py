@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hangdog.collect.activity.output_novelty import News
+from hangdog.collect.activity.output_novelty import OutputNovelty
 
 LINES = 600
 
@@ -39,7 +39,7 @@ NO_WORK = {
 
 
 def last_news(line, seed):
-    news, chance = News(), random.Random(seed)
+    news, chance = OutputNovelty(), random.Random(seed)
     for number in range(1, LINES):
         news.read(line(number, chance) + "\n", float(number))
     return news.last or 0

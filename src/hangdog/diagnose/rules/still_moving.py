@@ -10,9 +10,9 @@ from ...model.events import Prompt
 from .. import motion, work
 from ..job import Actor
 from ..wording.names import at, doing, place, process_name, thread_name
-from .base import Candidate, Tier, quoting
+from .base import Candidate, Tier, from_events
+from .context import RuleContext, WaitPath
 from .paths import PathEnd, PathRule, candidate_at, only_serves
-from .scene import Scene, WaitPath
 
 _IO_FIXES = {
     "socket": "give the connection a time-out and retry, and check the server at the other end.",
@@ -26,7 +26,7 @@ _STRAY_FIX = "have the command redirect the output of what it starts in the back
 
 def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
     """The cause, or `unknown` where a brief look shows work that gets on."""
-    slow = not path.scene.proved and motion.may_only_be_slow(path.job, path.actor.process, cause)
+    slow = not path.context.proved and motion.may_only_be_slow(path.job, path.actor.process, cause)
     return "unknown" if slow else cause
 
 
@@ -56,10 +56,10 @@ def prompt(path: WaitPath) -> PathEnd | None:
     return PathEnd(Tier.FAULT, path.blame("awaiting-input", summary, ["it is reading standard input"], fix))
 
 
-def at_work(scene: Scene) -> Iterator[Candidate]:
+def at_work(context: RuleContext) -> Iterator[Candidate]:
     """Work that takes so long that the others' time-out is near, or has passed. Otherwise it is not reported at all."""
-    working = work.awaited(scene.job, scene.graph)
-    for paths in scene.paths.values() if working else ():
+    working = work.awaited(context.job, context.graph)
+    for paths in context.paths.values() if working else ():
         for path in [each for each in paths if each.actor in working][:1]:
             summary = f"{path.who} is at work{at(path.stack)}, and takes no step meanwhile"
             fix = "do this work before the job or on every rank, or raise `timeout=` in `init_process_group`."
@@ -86,7 +86,7 @@ def _was_just_woken(path: WaitPath) -> bool:
 @PathRule
 def running(path: WaitPath) -> PathEnd | None:
     job, actor = path.job, path.actor
-    if path.wait.kind != "running" or path.scene.may_await_gpu(actor) or _was_just_woken(path):
+    if path.wait.kind != "running" or path.context.may_await_gpu(actor) or _was_just_woken(path):
         return None
     summary = f"{path.who} keeps running{at(path.stack)}, and the job makes no progress"
     mute = "it holds the GIL, so no other Python thread can run" if actor.process.probe == "silent" else None
@@ -106,7 +106,7 @@ def polling(path: WaitPath) -> PathEnd | None:
     """A sleep inside a loop of the user's."""
     frame = next(iter(users(path.stack)), None) if path.wait.kind == "sleep" else None
     loops = path.job.source(frame).loops if frame else ()
-    if not loops or (path.guesses and not path.actor.is_main) or path.scene.may_await_gpu(path.actor):
+    if not loops or (path.guesses and not path.actor.is_main) or path.context.may_await_gpu(path.actor):
         return None
     summary = f"{path.who} is asleep in a loop{at(path.stack)}, and the job makes no progress"
     fix = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
@@ -151,7 +151,7 @@ def _far_side(path: WaitPath, peers: list[Actor]) -> tuple[str, str]:
 @PathRule
 def not_understood(path: WaitPath) -> PathEnd | None:
     wait, pid = path.wait, path.actor.process.pid
-    if path.scene.may_await_gpu(path.actor) or only_serves(path, path.actor):
+    if path.context.may_await_gpu(path.actor) or only_serves(path, path.actor):
         return None
     summary = f"{path.who} {doing(wait)}{at(path.stack)}, for a reason that the evidence does not show"
     fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
@@ -159,14 +159,14 @@ def not_understood(path: WaitPath) -> PathEnd | None:
         summary = f"{path.who} {doing(wait)}{at(path.stack)}, and nothing shows who should release it"
         fix = "find the thread or process that should release it among the report's stacks, and see what keeps that."
     evidence = ["nothing in the job can wake it" if path.stuck else "no fault was seen that would explain it"]
-    return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.scene.next_step(fix)))
+    return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.context.next_step(fix)))
 
 
-def printed_prompt(scene: Scene) -> Iterator[Candidate]:
+def printed_prompt(context: RuleContext) -> Iterator[Candidate]:
     """A question that no step follows."""
-    for asked in scene.events(Prompt)[-1:]:
+    for asked in context.events(Prompt)[-1:]:
         who = "the job" if asked.rank is None else f"rank {asked.rank}"
         summary, fix = _prompt_words(who, asked.stack, asked.debugger)
-        found = quoting("awaiting-input", summary, [asked], ["no step follows its prompt"], fix, [asked.rank])
-        found.locations = place(scene.job, asked.stack)
+        found = from_events("awaiting-input", summary, [asked], ["no step follows its prompt"], fix, [asked.rank])
+        found.locations = place(context.job, asked.stack)
         yield Candidate(Tier.FAILURE, found)

@@ -2,7 +2,7 @@
 
 from ..libraries import cpython, library_top, users
 from ..model.base import Frame
-from ..model.handovers import Release
+from ..model.release_sites import Release
 from ..model.report import Location
 from .job import Actor, JobIndex
 from .proof.graph import Wait
@@ -27,7 +27,7 @@ def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
     return [each for each, own in stacks if own[:1] != here and any(frame.function in leading for frame in own)]
 
 
-def lapses(job: JobIndex, actor: Actor, wait: Wait) -> list[Location]:
+def skipping_branches(job: JobIndex, actor: Actor, wait: Wait) -> list[Location]:
     """The branches that can have kept those calls from being made."""
     found = () if wait.owners and wait.kind == "lock" else releases(job, actor, wait) or ()
     skips = [(order, each, line) for each in found for order, line in enumerate(each.skipped_at)]

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from hangdog.diagnose import diagnose
-from hangdog.diagnose.divergence.telling import NOT_FOUND
-from hangdog.diagnose.trim_evidence import essentials
+from hangdog.diagnose.divergence.describe import NOT_FOUND
+from hangdog.diagnose.trim_evidence import trim_evidence
 from tests.divergence.ranks import hang_of, marked
 from tests.support.cases import recorded
 from tests.support.pythons import python
@@ -303,14 +303,14 @@ def test_ranks_whose_histories_differ_are_not_twins(tmp_path):
                 dist.all_reduce()
         (dist.barrier, dist.barrier, dist.barrier, dist.all_gather)[dist.get_rank()]()
         """
-    _, digest = essentials(hang_of(tmp_path, source, ranks=4))
+    _, digest = trim_evidence(hang_of(tmp_path, source, ranks=4))
     first, odd, alike, _ = (each.likeness for each in digest.ranks)
     assert first == alike != odd
 
 
 def test_a_large_job_keeps_one_history_for_ranks_that_are_alike(tmp_path):
     source = BY_THE_COUNTERS["one of three ways to skip a batch"]
-    shared, _ = essentials(hang_of(tmp_path, source, ranks=6))
+    shared, _ = trim_evidence(hang_of(tmp_path, source, ranks=6))
     kept = [each.rank for each in shared.snapshots[0].processes if each.ways or each.memberships[0].history]
     assert kept == [0, 1]
     finding = diagnose(shared).findings[0]
