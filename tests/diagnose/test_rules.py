@@ -69,10 +69,18 @@ def test_ranks_with_the_same_trouble_make_one_finding():
     assert only.finding.ranks == [0, 1, 2]
 
 
-def test_no_rule_asks_where_the_evidence_came_from():
-    sources = list(Path(hangdog.diagnose.__file__).parent.rglob("*.py"))
-    assert len(sources) > 20
-    assert [path.name for path in sources if "evidence.origin" in path.read_text()] == []
+@pytest.mark.parametrize(
+    ("origin", "facts"),
+    [("run", (True, True, True, False)), ("attach", (True, True, True, True)), ("logs", (False, False, False, False))],
+)
+def test_stored_evidence_gets_the_facts_that_its_origin_implied(origin, facts):
+    stored = decode_evidence(b'{"format": 1, "edition": 2, "origin": "%s"}' % origin.encode(), "stored")
+    assert (stored.has_clock, stored.lists_processes, stored.has_kernel_state, stored.sampled_only) == facts
+
+
+def test_the_origin_changes_no_diagnosis():
+    for evidence in [*map(read, LOGS.values()), recorded("ring-send-before-recv")]:
+        assert diagnose(replace(evidence, origin="attach")) == diagnose(evidence)
 
 
 def plant(evidence, rng):
@@ -80,7 +88,7 @@ def plant(evidence, rng):
     now = evidence.snapshots[-1]
     host = rng.choice([each for each in now.processes if not each.exit] or now.processes)
     steps = [event.time for event in evidence.events]
-    when = now.time if evidence.has_clock else max(steps, default=0) + 0.25
+    when = now.time if evidence.has_clock else max(steps, default=0) + 0.5
     kind = rng.choice(["thread", "future", "feeder", "uncaught", "death"])
     if kind in ("uncaught", "death"):
         ending = Exit(1 if kind == "uncaught" else -signal.SIGILL, when)

@@ -1,4 +1,4 @@
-"""Scripts whose ranks part at the line marked `# split`, under each Python."""
+"""Scripts whose ranks diverge at the line marked `# split`, under each Python."""
 
 import random
 
@@ -40,6 +40,15 @@ BY_THE_SOURCE = {
         dist.all_reduce()
         """,
         "above the `return`",
+    ),
+    "a flag that is set from the rank, and named like a metric": (
+        """
+        log_metrics = dist.get_rank() == 0
+        if log_metrics:  # split
+            dist.all_gather()
+        dist.barrier()
+        """,
+        "make the call on every rank",
     ),
     "a decorator": (
         """
@@ -226,6 +235,13 @@ def test_the_ways_that_ranks_went_tell_like_branches_apart(name, version, tmp_pa
     assert [finding.diverged_at.line] == marked(source, "split")
     assert [route.ranks for route in finding.diverged_at.routes] == [(1,), (0, 2)]
     assert (finding.diverged_at.certain, finding.ranks) == (True, [1])
+
+
+def test_a_call_is_marked_with_the_test_on_the_rank_that_it_runs_under(tmp_path):
+    source = BY_THE_SOURCE["a test on the rank, two calls up"][0]
+    sources = hang_of(tmp_path, source).sources
+    guarded = {each.text: each.rank_condition for each in sources.values() if each.rank_condition}
+    assert guarded == {"evaluate()": marked(source, "split")[0]}
 
 
 def test_without_counters_a_choice_among_like_branches_is_not_called_certain(tmp_path):

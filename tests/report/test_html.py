@@ -13,7 +13,7 @@ from hangdog.report.page import collectives, graph, plots
 from tests.support.reports import HOSTILE, filled, uneven, uneven_evidence
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-NO_EVIDENCE = Evidence(1, "logs")
+NO_EVIDENCE = Evidence(1, "logs", has_clock=False)
 
 
 @pytest.fixture(scope="module")

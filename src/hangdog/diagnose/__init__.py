@@ -29,7 +29,7 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     report = _blank_report(job)
     if _is_over(job, ending):
         _judge_the_end(context, report)
-    elif evidence.is_partial or ending.remains is not None:
+    elif not evidence.has_kernel_state or ending.remains is not None:
         _judge_the_past(context, report)
     elif job.roots:
         _judge_a_look(context, report, two_looks)
@@ -51,7 +51,7 @@ def _stopped(job: JobIndex, graph: Graph, ending: Ending) -> list[Actor]:
     """The roots whose standstill is to be explained."""
     if _is_over(job, ending):
         return []
-    if not job.evidence.is_partial:
+    if job.evidence.has_kernel_state:
         return [root for root in job.roots if root in graph.stuck] or job.roots
     shown = any(root.thread.stack or graph.waits[root].operation for root in job.roots)
     return job.roots if shown and (ending.timed_out or not motion.is_moving(job)) else []
@@ -81,7 +81,7 @@ def _judge_the_end(context: RuleContext, report: Report) -> None:
 def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None:
     job, graph, evidence = context.job, context.graph, context.job.evidence
     proof = prove(job, graph, two_looks)
-    seems_stopped = evidence.is_glance and (context.proved or not motion.is_moving(job))
+    seems_stopped = evidence.sampled_only and (context.proved or not motion.is_moving(job))
     report.verdict, report.unseen = "healthy", overview.unseen(job, graph)
     if proof.grade or proof.way_out_is_known or evidence.overdue or seems_stopped:
         report.verdict, report.findings = "stalled", _findings(context)

@@ -45,7 +45,7 @@ class Device:
 
 def devices(job: JobIndex) -> list[Device]:
     """On a live node the other GPUs are other jobs'. A log seldom says, so there every GPU in use counts."""
-    partial = job.evidence.is_partial
+    partial = not job.evidence.lists_processes
     last_step = max((event.time for event in job.evidence.events if isinstance(event, Step)), default=None)
     looks, users = defaultdict(list), defaultdict(list)
     for snapshot in job.evidence.snapshots:

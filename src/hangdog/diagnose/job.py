@@ -170,7 +170,7 @@ class JobIndex:
         """The first process on each node; in a log, all that have no parent."""
         orphans = [each for each in living if not (parent := self.parent(each)) or parent.exit]
         first_on_each_node = {each.node: each for each in reversed(orphans)}
-        return orphans if self.evidence.is_partial else list(first_on_each_node.values())[::-1]
+        return list(first_on_each_node.values())[::-1] if self.evidence.lists_processes else orphans
 
     @cached_property
     def _children(self) -> dict[Key, list[Process]]:

@@ -50,7 +50,7 @@ def _seen_at(job: JobIndex, actor: Actor) -> list[Stack]:
 
 def is_brief(job: JobIndex) -> bool:
     """Whether the quiet is known for a few seconds only, which make a stall only if something is visibly wrong."""
-    return job.evidence.is_glance and (job.evidence.quiet_s or 0) < LONG_QUIET_S
+    return job.evidence.sampled_only and (job.evidence.quiet_s or 0) < LONG_QUIET_S
 
 
 def may_only_be_slow(job: JobIndex, process: Process, cause: Cause) -> bool:

@@ -8,6 +8,7 @@ import hashlib
 
 from msgspec.structs import replace
 
+from ..libraries import gloo
 from ..model.digests import EVERYONE, Digest, RankDigest
 from ..model.evidence import Evidence
 from ..model.gpus import load_of
@@ -133,8 +134,8 @@ def _bare(job: JobIndex, process: Process) -> Process:
     side = (each for each in job.actors(process) if not each.is_first)
     busy = [each.thread for each in side if each.thread.state == "R" or not (each.is_inert or is_parked(each))]
     # Gloo's threads are read only for whether any of them moves bytes.
-    gloo = [thread for thread in process.threads if "gloo" in thread.name and thread.tid != process.pid]
-    moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in gloo)) for first in gloo[:1]]
-    threads = (*filter(None, [process.main]), *(thread for thread in busy if thread not in gloo), *moved)
+    carriers = [thread for thread in process.threads if gloo.owns_thread(thread) and thread.tid != process.pid]
+    moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in carriers)) for first in carriers[:1]]
+    threads = (*filter(None, [process.main]), *(thread for thread in busy if thread not in carriers), *moved)
     sockets = process.descriptors and {fd: each for fd, each in process.descriptors.items() if each.kind == "tcp"}
     return replace(process, threads=threads, descriptors=sockets)

@@ -79,6 +79,11 @@ def is_users(file: str) -> bool:
     return not (is_standard(path := module_path(file)) or package_of(path) in _PACKAGES)
 
 
+def is_known_by_stacks(file: str) -> bool:
+    """Whether a file belongs to a library whose waits its stacks alone show. Such files are also slow to parse."""
+    return package_of(installed_path(file) or "") in ("torch", "ray", jax.MODULE)
+
+
 @once_per_stack
 def library_top(stack: Stack) -> Stack:
     """The frames inside the innermost call that the user's code has made."""

@@ -13,6 +13,11 @@ WHY_IT_ABORTS = (
 WORKERS_PER_GROUP = 2
 
 
+def owns_thread(thread: Thread) -> bool:
+    """Whether the kernel's name for a thread marks it as one of Gloo's."""
+    return "gloo" in thread.name
+
+
 def _polls(thread: Thread) -> bool:
     return thread.native and thread.syscall is not None and thread.syscall.kind == "poll" and bool(thread.syscall.timed)
 

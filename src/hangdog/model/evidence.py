@@ -13,7 +13,7 @@ from .nodes import Launch
 from .processes import Process
 
 FORMAT = 1
-EDITION = 2  # rises where a field that is left out changes its meaning; `editions` brings older evidence up to date
+EDITION = 3  # rises where a field that is left out changes its meaning; `editions` brings older evidence up to date
 
 # lines-missing: a rank may have printed more than was read. ranks-invented: their numbers are our own.
 GapKind = Literal["lines-missing", "ranks-invented"]
@@ -60,21 +60,10 @@ class Evidence(Record, omit_defaults=False):
     edition: int = EDITION
     timed_out: bool = False  # a collective's time-out has passed, and the first snapshot is from before that
     job: str = ""  # as in `Report`
-
-    @property
-    def has_clock(self) -> bool:
-        """Whether its times are read from a clock. Otherwise they only keep the order of what happened."""
-        return self.origin != "logs"
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether it has only what happened to be printed, so that any process, pipe or GPU may be missing from it."""
-        return self.origin == "logs"
-
-    @property
-    def is_glance(self) -> bool:
-        """Whether the job was watched for a few seconds only, so that its usual pace is not known."""
-        return self.origin == "attach"
+    has_clock: bool = True  # False: its times only keep the order of what happened
+    lists_processes: bool = True  # False: any process, and the GPU of any process, may be missing from it
+    has_kernel_state: bool = True  # False: no thread's state or pipe was read from /proc, so no wait can be proved
+    sampled_only: bool = False  # only a few seconds of samples show whether the job moves
 
 
 def joined(earlier: Evidence, later: Evidence) -> Evidence:
@@ -88,7 +77,10 @@ class _Stamp(msgspec.Struct):
 
 
 def brought_up_to_date(evidence: Evidence, edition: int) -> Evidence:
-    if edition < EDITION:
+    if edition < 3:  # the origin implied these facts
+        evidence.has_clock = evidence.lists_processes = evidence.has_kernel_state = evidence.origin != "logs"
+        evidence.sampled_only = evidence.origin == "attach"
+    if edition < 2:
         for snapshot in evidence.snapshots:
             for process in snapshot.processes:
                 from_first_edition(process)

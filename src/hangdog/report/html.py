@@ -50,7 +50,7 @@ def render(report: Report, evidence: Evidence) -> str:
     whole = replace(evidence, snapshots=evidence.snapshots[:1]) if evidence.timed_out else evidence
     tables, other_groups = collectives.compare(whole, set(finding.ranks if finding else ()))
     # A log's times only keep the order of its lines.
-    dated = evidence.origin != "logs" and evidence.snapshots and evidence.snapshots[-1].time
+    dated = evidence.has_clock and evidence.snapshots and evidence.snapshots[-1].time
     return environment.get_template("report.html").render(
         report=report,
         finding=finding,

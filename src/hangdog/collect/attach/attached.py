@@ -113,6 +113,7 @@ class _Observer:
             (first, last),
             sources=self._reader.sources((first, last)),
             quiet_s=slept_s + last.time - first.time if slept_s > watch_s else None,
+            sampled_only=True,
         )
 
     def _look(self) -> Snapshot:

@@ -53,7 +53,8 @@ class _Assembly:
                 process.parent = parent.pid
         events = self._events([draft for drafts in identities for draft in drafts])
         quiet_s, overdue = timing.quiet(job)
-        return Evidence(FORMAT, "logs", self._snapshots(), events, job.sources, quiet_s=quiet_s, overdue=overdue)
+        evidence = Evidence(FORMAT, "logs", self._snapshots(), events, job.sources, quiet_s=quiet_s, overdue=overdue)
+        return replace(evidence, has_clock=False, lists_processes=False, has_kernel_state=False)
 
     def _is_at_the_end(self, quotes: Iterable[Quote]) -> bool:
         return any(self._lengths.get(quote.file, 0) - quote.line <= LAST_LINES for quote in quotes)

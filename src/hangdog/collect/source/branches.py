@@ -66,7 +66,10 @@ class BranchReader:
         facts: dict[Frame, dict[str, object]] = defaultdict(dict)
         for file, outline in outlines.items():
             for line in wanted[file].lines:
-                facts[Frame(file, line)]["fed_by"] = outline.feeders(line)
+                facts[Frame(file, line)] |= {
+                    "fed_by": outline.feeders(line),
+                    "rank_condition": outline.rank_condition(line),
+                }
             for line, name in outline.calls_of(SET_UP_NAMES):
                 facts[Frame(file, line)]["sets_up"] = name
         for _, file, line in sorted(ranked)[:MOST_BRANCHES]:
@@ -109,7 +112,7 @@ def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
 
 def _stacks(process: Process) -> Iterator[Stack]:
     yield from (process.last_stack, process.origin, *(error.stack for error in process.errors))
-    yield from (thread.stack for thread in process.threads)
+    yield from (stack for thread in process.threads for stack in (thread.stack, thread.origin))
     yield from (stack for past in process.ended_threads for stack in (past.stack, past.origin))
     for membership in process.memberships:
         yield from (operation.stack for operation in membership.pending)

@@ -166,6 +166,9 @@ class _Search:
             self.lines.update(each.line for each in definitions)
             return [Input("agreed", name)]
         found = self._follow(definitions, name, depth)
+        is_flag = any(isinstance(each.value, ast.Compare | ast.BoolOp) for each in definitions)
+        if is_flag and any(each.basis == "rank" for each in found):  # as in `log_metrics = rank == 0`
+            return found
         if _reads_as_fixed(name, bool(definitions)):
             return [Input("fixed", name)]
         named = next((basis for basis, pattern in _BY_NAME.items() if pattern.search(last)), None)

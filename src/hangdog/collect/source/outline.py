@@ -96,6 +96,14 @@ class Outline:
         names: list[ast.expr] = [each for each in own_nodes(statement) if isinstance(each, ast.Name | ast.Attribute)]
         return self._deciding(self._dependence.read(names, scope).lines, line)
 
+    def rank_condition(self, line: int) -> int | None:
+        """Return the line of the innermost test on the rank that decides whether this line runs."""
+        for point in reversed(self.points.values()):
+            decides = point.branch.kind == "if" and point.line <= line and point.branch.side(line)
+            if decides and any(each.basis == "rank" for each in self._dependence.read(point.tests, point.scope).inputs):
+                return point.line
+        return None
+
     def calls_of(self, names: tuple[str, ...]) -> Iterator[tuple[int, str]]:
         """The lines that call one of these names, or pass it as a keyword."""
         for statement in dict.fromkeys(statement for statement, _ in self._statements.values()):

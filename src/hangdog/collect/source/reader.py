@@ -1,7 +1,6 @@
 """Reads the job's source for what a stack does not say: the `with` blocks, loops and conditions around a line."""
 
 import ast
-import functools
 import os
 import stat
 import tokenize
@@ -12,17 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...deadline import each_within
-from ...libraries import is_users
+from ...libraries import is_known_by_stacks, is_users
 from ...model.base import Frame, Source
 from .excerpts import Excerpt
 from .lock_sites import LockSite
-from .syntax import RANK, Function, own_nodes
+from .syntax import Function
 
 LARGEST_FILE = 2_000_000
 MOST_LINES_KEPT = 5000
 DEADLINE_S = 3
-# Their waits are known by their stacks, and their files are slow to parse.
-_NOT_PARSED = ("-packages/torch/", "-packages/ray/", "-packages/jax/")
 
 
 @dataclass
@@ -72,7 +69,7 @@ class SourceReader:
                 return None
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return ast.parse("" if any(each in file for each in _NOT_PARSED) else text), text.split("\n")
+                return ast.parse("" if is_known_by_stacks(file) else text), text.split("\n")
         except (OSError, SyntaxError, ValueError, RecursionError):
             return None
 
@@ -96,7 +93,6 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Sou
     excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
     source = Source(
         text=excerpt.line,
-        rank_condition=_rank_condition(tree, in_function, number),
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
         within=locks.within,
         target=locks.target,
@@ -113,57 +109,3 @@ def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):
             yield from _statements_around(child, number)
             return
-
-
-def _rank_condition(tree: ast.Module, statements: list[ast.AST], number: int) -> int | None:
-    """The line of the innermost test on the rank that decides whether this line runs."""
-    tests = _deciding_tests(statements, number)
-    if not tests:
-        return None
-    derived = _derived_from_rank(tree)
-    return next(
-        (test.lineno for test in tests if any(name in derived or RANK.search(name) for name in _names(test))), None
-    )
-
-
-def _deciding_tests(statements: list[ast.AST], number: int) -> list[ast.expr]:
-    """Each `if` around the line, early exit before it and decorator above it, and its conditional expressions."""
-    tests: list[ast.expr] = []
-    for node in reversed(statements):
-        if isinstance(node, ast.If) and number >= node.body[0].lineno:
-            tests.append(node.test)
-        branches = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.If))
-        tests += [
-            branch.test
-            for branch in branches
-            if (branch.end_lineno or 0) < number and isinstance(branch.body[-1], ast.Return | ast.Continue)
-        ]
-        if isinstance(node, Function):
-            tests += node.decorator_list
-    return tests + [node.test for node in own_nodes(statements[-1]) if isinstance(node, ast.IfExp)]
-
-
-@functools.lru_cache(maxsize=1)
-def _derived_from_rank(tree: ast.Module) -> set[str]:
-    """The names that the file sets to a comparison of the rank, as in `verbose = rank == 0`."""
-    return {
-        name
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assign) and _compares_rank(node.value)
-        for target in node.targets
-        for name in _names(target) - {"self"}
-    }
-
-
-def _compares_rank(value: ast.expr) -> bool:
-    return isinstance(value, ast.Compare | ast.BoolOp) and any(RANK.search(name) for name in _names(value))
-
-
-def _names(expression: ast.AST) -> set[str]:
-    """The variables, attributes and string keys in an expression."""
-    found = set()
-    for node in ast.walk(expression):
-        name = node.id if isinstance(node, ast.Name) else getattr(node, "attr", None) or getattr(node, "value", None)
-        if isinstance(name, str):
-            found.add(name)
-    return found

@@ -38,16 +38,19 @@ class LogOrder:
         # A bar that is full is drawn again when it is closed, which may be after the job's last word.
         moved = max((step.time for step in steps if not (step.unit == "bar" and step.final)), default=NEVER)
         said = max((time for time in _said_done(evidence, steps) if time >= moved), default=NEVER)
-        self.finished = max(said, self.last_step + 0.25) if moved < said < self.last_step else said
+        self.finished = max(said, self.last_step) if said > moved else said
+        ended_on_a_step = said == self.last_step
         self.connected = _connected(evidence)
         self.restart = _last_exit_before(now, min(times[-2:], default=NEVER))
         self.restarted = self.restart > NEVER
-        if self.restarted or self.finished == self.last_step:
+        if self.restarted or ended_on_a_step:
             self.restart = max(self.restart, self.recent)
 
     def recovered_from(self, event: AnyEvent) -> bool:
         if isinstance(event, OomKill | KernelStall) and (event.age_s or 0) > self.stale_s:
             return True
+        if isinstance(event, Cancelled) or (isinstance(event, TaskExit) and event.tasks):
+            return event.time <= self.restart
         return event.time < self._outdated_before(event)
 
     def _outdated_before(self, event: AnyEvent) -> float:
@@ -59,10 +62,8 @@ class LogOrder:
                 return float("inf")
             case NcclTrouble() | Prompt() | Complaint() | NcclInit(state="started"):
                 return went_on
-            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit(tasks=()):
+            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit():
                 return self.recent
-            case TaskExit() | Cancelled():
-                return self.restart + 0.25
         return NEVER
 
     def without_outdated(self, process: Process) -> Process:

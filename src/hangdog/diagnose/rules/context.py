@@ -67,7 +67,7 @@ class WaitPath:
         """Whether a dump lists every thread, and none could release the wait. A live look would have proved it."""
         thread, wait = self.actor.thread, self.wait
         lists_all = not thread.signalled and bool(thread.ident or self.actor.process.name)
-        return self.job.evidence.is_partial and lists_all and not wait.owners and not wait.possible_releasers
+        return lists_all and not (self.job.evidence.has_kernel_state or wait.owners or wait.possible_releasers)
 
     def blame(self, cause: Cause, summary: str, evidence: Iterable[str | None], fix: str) -> Finding:
         """A finding against this thread's process, at the lines where it waits."""
@@ -91,7 +91,7 @@ class RuleContext:
 
     def next_step(self, while_it_is_there: str) -> str:
         """What to collect next. Advice on a process is of no use to someone who has only a log."""
-        return WHILE_IT_HANGS if self.job.evidence.is_partial else while_it_is_there
+        return while_it_is_there if self.job.evidence.has_kernel_state else WHILE_IT_HANGS
 
     @property
     def proved(self) -> bool:
@@ -159,14 +159,14 @@ class RuleContext:
         """Whether a missing rank would explain all the calls. Two under one number in one group it does not."""
         operations = [(each.wait.group, each.wait.operation) for each in self.calls]
         slots = {(group, operation.seq) for group, operation in operations if operation and operation.seq}
-        lacks_a_view = self.unseen or (self.job.evidence.is_partial and len(self.waiting) == 1)
+        lacks_a_view = self.unseen or (not self.job.evidence.lists_processes and len(self.waiting) == 1)
         return bool(lacks_a_view) and (len(self.calls) == 1 or len(slots) == len(self.calls))
 
     @cached_property
     def silent(self) -> list[int]:
         """The unseen ranks that can be blamed. A log may lack some ranks' lines, so there it takes more."""
         job, unseen = self.job, self.unseen
-        if not job.evidence.is_partial:
+        if job.evidence.lists_processes:
             return unseen
         if answered := [rank for rank in unseen if rank in job.ranks and job.ranks[rank].memberships]:
             return answered
@@ -207,7 +207,7 @@ class RuleContext:
         """The ranks that are missing from the others' calls, or, where all are in one and at odds, all."""
         odd = {rank for each in self.events(Absent) for rank in each.ranks}
         odd.update(self.unseen, (root.process.rank for root in self.not_in_collective if root.process.rank is not None))
-        if self.job.evidence.is_partial and self.waiting:
+        if not self.job.evidence.lists_processes and self.waiting:
             odd.update(self.job.ranks.keys() - {root.process.rank for root in self.waiting})
         if self.calls_mismatch:
             odd.update(root.process.rank for root in self.waiting if root.process.rank is not None)
@@ -217,7 +217,7 @@ class RuleContext:
     def essential(self) -> list[Process]:
         """The processes whose failure, if they have failed, is the job's."""
         processes = self.job.now.processes
-        if self.job.evidence.is_partial:  # a traceback need not say which rank it is from
+        if not self.job.evidence.lists_processes:  # a traceback need not say which rank it is from
             return [process for process in processes if not process.multiprocessing]
         if self.job.evidence.exit_status is None:
             return self.exited
@@ -288,7 +288,7 @@ class RuleContext:
         shown = len(self.not_in_collective) + len(self.waiting)
 
         def spin(roots: list[Actor]) -> bool:
-            most = self.job.evidence.is_partial and 2 * len(roots) > shown > 1
+            most = not self.job.evidence.lists_processes and 2 * len(roots) > shown > 1
             return most or any(waits_in_cuda(root.thread) or self._has_busy_gpu(root.process) for root in roots)
 
         return {root for roots in by_line.values() if spin(roots) for root in roots}

@@ -105,7 +105,7 @@ def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
 def nothing_shown(context: RuleContext) -> Iterator[Candidate]:
     """The last resort: what little is known of a job that is not known to be well."""
     evidence, ending = context.job.evidence, context.ending
-    if not evidence.is_partial:
+    if evidence.has_kernel_state:
         if context.stopped:
             summary, fix = "nothing shows what the job waits for", "collect stacks with `py-spy dump --pid PID`."
             yield Candidate(Tier.POSITION, from_events("unknown", summary, [], [summary], fix))

@@ -93,7 +93,7 @@ def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
         found.ranks, found.processes = [], []
         return found
     fix = "mend the exception" + ("; what the other ranks report follows from it." if job.ranks else ".")
-    culprits = alike if first.rank is not None and job.evidence.is_partial else [first]
+    culprits = alike if first.rank is not None and not job.evidence.lists_processes else [first]
     return exception_finding(job, culprits, error, "", [f"{process_name(job, first)} was the first to fail"], fix)
 
 
@@ -125,7 +125,7 @@ def _failed(context: RuleContext) -> list[Process]:
     any_raised = any(uncaught(process) for process in context.essential)
     failures = [(when, p) for p in context.essential if (when := _failed_at(job, p, any_raised)) is not None]
     # A side process that failed long ago was survived; the one that the job ended with was not.
-    last_counts = not job.ranks and not job.evidence.is_partial
+    last_counts = not job.ranks and job.evidence.lists_processes
     return [process for _, process in sorted(failures, key=lambda pair: pair[0], reverse=last_counts)]
 
 

@@ -85,7 +85,7 @@ def awaits_gpu(context: RuleContext) -> Iterator[Candidate]:
         stack, doing = first.thread.stack, "waits" if context.on_kernel else "may be waiting"
         summary = f"{process_name(job, first.process)} {doing} for its GPU{at(stack)}"
         evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
-        fix = _SPINNING_FIX if job.evidence.is_partial else KERNEL_FIX
+        fix = KERNEL_FIX if job.evidence.has_kernel_state else _SPINNING_FIX
         yield _offer(
             context, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix)
         )

@@ -30,7 +30,7 @@ def out_of_memory(context: RuleContext) -> Iterator[Candidate]:
     evidence = [f"the limit was {size(kill.limit)}" if kill.limit else None, "whatever waits for it is a victim"]
     ranks = context.silent if kill.rank is None else [kill.rank]
     found = from_events("resource-exhausted", summary, [*kills[:2], *tasks[:1]], evidence, torch_data.MEMORY_FIX, ranks)
-    yield Candidate(Tier.FAILURE if context.job.evidence.is_partial else Tier.ASIDE, found, OUT_OF_MEMORY)
+    yield Candidate(Tier.ASIDE if context.job.evidence.lists_processes else Tier.FAILURE, found, OUT_OF_MEMORY)
 
 
 def kernel_stall(context: RuleContext) -> Iterator[Candidate]:

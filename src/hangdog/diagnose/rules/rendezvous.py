@@ -44,7 +44,7 @@ def group_incomplete(context: RuleContext) -> Iterator[Candidate]:
     if call == "new_group" and missing and (condition := rank_condition(job, first.thread.stack)):
         found.evidence.insert(0, f"The call on {who} is under a condition on the rank, at {short(condition)}.")
         found.ranks, found.processes = sorted(present), [reference(job, each) for each in processes[:MOST_PROCESSES]]
-    elif not missing and not job.evidence.is_partial:  # all are seen and nothing separates them, so all are named
+    elif not missing and job.evidence.lists_processes:  # all are seen and nothing separates them, so all are named
         found.ranks = sorted(present)
     if missing:
         found.chain = [Link(who, name_ranks(missing), what, "dead-end" if first in context.graph.stuck else "may-move")]

@@ -70,7 +70,7 @@ def at_work(context: RuleContext) -> Iterator[Candidate]:
 def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], fix: str) -> PathEnd:
     """A busy loop, or only a position where the thread was seen once and nobody has timed the quiet."""
     job = path.job
-    if job.evidence.is_partial and not job.evidence.overdue and len(job.evidence.snapshots) < 2:
+    if not (job.evidence.has_clock or job.evidence.overdue) and len(job.evidence.snapshots) < 2:
         fix = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
         return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, fix))
     return PathEnd(tier, path.blame(_unless_slow(path, "busy-loop"), summary, evidence, fix))

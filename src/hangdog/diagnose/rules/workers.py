@@ -174,7 +174,7 @@ def lost_helper(context: RuleContext) -> Iterator[Candidate]:
         fatal = error.kind == "feeder" or message_of(error, Meaning.EXHAUSTED) is not None
         return bool(context.stopped) or job.evidence.overdue or (fatal and error.time > last_step)
 
-    for process in job.now.processes if job.evidence.is_partial else ():
+    for process in job.now.processes if not job.evidence.has_kernel_state else ():
         if process.multiprocessing and process.exit and (context.stopped or process.exit.time > last_step):
             found = death_finding(job, [process], then, fix="mend what ended the worker.")
             yield Candidate(Tier.DISAGREEMENT, found, explains=accounts_for(job, process))

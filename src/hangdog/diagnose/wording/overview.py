@@ -120,7 +120,7 @@ def blind_spot(job: JobIndex, report: Report) -> str:
     if owed := next(_owed_by_unseen_actors(job), None):
         return UNSEEN_ACTOR.format(owed.name or "an awaited call")
     counted = any(each.progress and each.progress.count for each in processes)
-    is_a_guess = report.verdict == "stalled" and not (report.likely_hung or report.way_out or job.evidence.is_glance)
+    is_a_guess = report.verdict == "stalled" and not (report.likely_hung or report.way_out or job.evidence.sampled_only)
     may_be_work = bool(report.findings) and report.findings[0].cause in ("busy-loop", "unknown")
     return NO_PROGRESS_SEEN if is_a_guess and may_be_work and not counted else ""
 
@@ -141,7 +141,7 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         "absent": "No probe reported from {}, so progress, exceptions and lock holders there were not seen.",
         "silent": "The probe in {} did not answer, so other threads and lock holders there were not seen.",
     }
-    for state, reason in reasons.items() if not job.evidence.is_partial else ():
+    for state, reason in reasons.items() if job.evidence.has_kernel_state else ():
         if lacking := [process for process in involved if process.probe == state and not process.blind_spot]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             notes.append(reason.format(f"{process_name(job, lacking[0])} ({lacking[0].name}){more}"))

@@ -61,7 +61,7 @@ def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
     stopped = [main for main in _mains(job, job.children(process)) if main.thread.state == "T" and not thread.stack]
     counts = process.progress
     trains = process.rank is not None or (counts and (counts.steps or counts.batches))
-    if trains or wait.owners or wait.kind not in ("sleep", "unknown", "signal") or job.evidence.is_partial:
+    if trains or wait.owners or wait.kind not in ("sleep", "unknown", "signal") or not job.evidence.has_kernel_state:
         return stopped
     return stopped or _at_work(job, process)
 
