@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from hangdog.collect.logs import inputs, read_logs
+from hangdog.collect.secrets import scrub
 from hangdog.model.base import Quote, UsageError
 from hangdog.model.events import Step, Xid
 from hangdog.model.evidence import decode_evidence
@@ -46,7 +47,7 @@ def test_quotes_are_the_lines_that_they_number(name):
     lines, found = LOGS[name].read_text().split("\n"), list(quotes(read(LOGS[name])))
     assert found
     for quote in found:
-        assert quote.text.startswith("Process ") or quote.text.rstrip("…") in lines[quote.line - 1]
+        assert quote.text.startswith("Process ") or quote.text.rstrip("…") in scrub(lines[quote.line - 1])
 
 
 @pytest.mark.parametrize("seed", range(4))

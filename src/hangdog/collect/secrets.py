@@ -1,124 +1,185 @@
-"""Keeps the job's secrets out of what we store. All text taken from a job or a log passes through here.
+"""Keeps the job's secrets out of what we store, print or send. All text from a job or a log passes through here.
 
-In prose, such as a message or a thread's name, a secret is known by its label (`password=`, `--api-key`, a header),
-by its own shape (a vendor's prefix, a long random run), or by being the value of a secret-looking variable. In source
-code nothing marks one, as in `login("bob", "swordfish")`, so there the rule is reversed: a string is hidden unless
-its place or its text shows it to be harmless. The report's file and line lead the reader to the rest.
+A list of what secrets look like always misses the next one, so the rule is the reverse: keep what is plainly harmless,
+and mask the rest.
 
-Hole: a short secret that a message quotes without a label. Every pattern is bounded, since logs are not trusted.
+- Of a URL, the scheme, host and port are kept. Of a command, the program is.
+- Any other word is kept if it is short, or reads as words, numbers, a file path or an address.
+- A short password reads like any word, so a value whose label says that it is secret is masked too.
+- In source code nothing marks a secret, as in `login("bob", "swordfish")`. There a string is kept only if its place or
+  its text shows it to be harmless. The report's file and line lead the reader to the rest.
+
+What still gets through is a short secret, or one made of words, that a message quotes without a label.
+Logs are not trusted, so no pattern searches far ahead without consuming what it passes.
 """
 
 import os
 import re
 from functools import cache
+from itertools import pairwise
 
 from ..probe import wire
 
 HIDDEN = "***"
 
-_PASSWORD = r"pass(?:w(?:or)?d|[_-]?phrase|code)|(?<![a-z])(?:pwd|pw|db[_-]?pass)|(?<=[_-])pass"
-_KEY = r"token|secret|(?:api|access|private|secret|account|auth)[_-]?key|credentials?|signature|(?<![a-z])auth"
-_ASSIGNED = r"""\\?["']?\]?\s{0,3}(?:==?|=>|:)\s{0,3}"""
-_QUOTED = r"""(?:(?<=')[^']+|(?<=")[^"]+)"""
-_OPENING = r"""[rbu]?\\?["']"""
-_NEXT_WORD = r"""(?:[= ]|["'],\s?)["']?"""  # on a command line, or in a list of its words
-_VALUE = rf"""(?:{_QUOTED}|[^\s"'&]+)"""
-_LIKE_A_KEY = r"(?=[\w%+/.~-]{0,64}\d)(?=\S{8})|(?=[\w%+/.~-]{16})"
+_URL = re.compile(
+    r"""(?P<scheme>(?<=\w)(?<!file)://)(?P<user>[^\s"']{1,512}@)?"""
+    r"""(?P<host>\[[\w:.%]*\](?::\d+)?|[\w.-]*(?::\d{1,5}(?!\w))?)(?P<rest>[^\s"']*[^\s"'.,:;)\]>])?"""
+)
+_MANUALS = ("pytorch.org", "docs.pytorch.org", "docs.python.org", "docs.nvidia.com")  # error messages link to these
+_PASSWORD = r"pass(?:w(?:or)?d|[_-]?phrase|code)|(?<![a-z])(?:pwd|pw)|(?<=[a-z][_-])(?<!ward.)pass"
+_SECRET = rf"{_PASSWORD}|secret|credentials?|(?:api|access|private|secret|account|auth|licen[cs]e)[ _-]?key"
+_TOKEN = r"(?<!pad_)(?<![be]os_)(?<!unk_)token|(?<![a-z])(?:auth|bearer|basic|sig)|signature|session[_-]?id"
+_IS = r"""\\?["']?\]? {0,3}(?:==?|=>|:) {0,3}"""
+_QUOTE = r"""[rbu]?\\?["']"""
+_VALUE = r"""(?:(?<=')[^']+|(?<=")[^"]+|[^\s"'=>\\]\S*)"""
+_NO_PLAIN_WORD = r"""(?!(?-i:[A-Za-z][a-z_-]*|and/or|[A-Z]+|[\d.]{1,7})[.,:;)"']*(?:\s|$)|[<(\[`]|\w+[(\[])"""
+# Each pair is what stays, and what follows it and is masked whatever it looks like.
+_URL_PARTS = (  # of one that lacks its scheme, or its host too
+    (r"""(?:\burl:? ["']?|(?-i:GET|POST|PUT|PATCH|HEAD|DELETE) )/""", r"""[^\s"']+"""),
+    (r"(?<![\w./-])[\w.-]{1,100}\.(?:com|org|net|io|ai|co)(?::\d{1,5})?/(?<!pytorch\.org/)", r"""[^\s"']+"""),
+    (r"\?(?=[\w-]{1,64}=)", r"""[^\s"']+"""),
+    (r"(?<![\w./:-])[\w.-]{1,64}:(?!//)", r"""[^\s"']{1,128}(?=@[\w.-])"""),
+)
+_ARGUMENTS = (  # as `subprocess` quotes them, in a list that holds an option, and of programs that log in
+    (r"\bCommand '(?:[\[(][^,]{1,300}, |[^\s'\[(]{1,200} )", r"(?s:.+?)(?=[\])]?' (?:returned|died|timed)|$)"),
+    (r"""\[(?=["']--?[a-z])|\[["'][^,\]]{1,200}, (?=(?:[^,\]]{0,200}, ){0,8}?["']--?[a-z])""", r".+(?=\])|.+"),
+    (r"\b(?:curl|wget|sshpass|mysql\w{0,5}|psql|redis-cli|docker login) (?=-)", r"[^\n`]+"),
+)
+_LABELLED_VALUES = (  # a word such as "token" also stands in harmless sentences, where a plain word follows it
+    (rf"(?<![\w-])--[\w-]{{0,40}}(?:{_SECRET}|token|auth|key)[= ](?:{_QUOTE})?(?!-)", _VALUE),
+    (rf"(?:authorization|cookie){_IS}(?:{_QUOTE})?", r"""[^\s"'][^"'\n]*"""),
+    (rf"(?:{_SECRET})(?:{_IS}(?:{_QUOTE})?| (?:is |was )?{_QUOTE}| provided: )", _VALUE),
+    (rf"(?:{_TOKEN}|(?-i:_KEY))(?:=(?:{_QUOTE})?|{_IS}{_QUOTE})(?=[\w%+/-]{{8}})", _VALUE),
+    (rf"(?:{_SECRET}|{_TOKEN})(?:{_IS}| is | was | )(?:{_QUOTE})?{_NO_PLAIN_WORD}(?=\S{{6}})", _VALUE),
+    (r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----", r"(?s:.+)"),
+)
+# Every label holds one of these. Most lines of a log hold none, and are spared the slowest patterns.
+_PART_OF_A_LABEL = re.compile("pass|pw|secret|credential|key|token|auth|bearer|basic|sig|session|cookie")
 
-# Each is a label, which stays, and what follows it, which is hidden.
-_LABELLED = (
-    (r"""\bCommand\ '(?:[\[(]'[^']{1,200}',\ |[^\s'\[(]{1,200}\ )""", r".+?(?=[\])]?'\ (?:returned|died|timed)|$)"),
-    (rf"(?:{_PASSWORD})(?:{_ASSIGNED}|\ (?:is\ )?){_OPENING}", _QUOTED),
-    (rf"(?:{_PASSWORD}){_ASSIGNED}", r"""[^\s"'=>\\]\S*"""),
-    (rf"(?:{_PASSWORD})\ (?:is\ |was\ )?(?=\S{{0,64}}\d)", r"\S{6,}"),
-    (rf"""(?:{_KEY}|\bkey){_ASSIGNED}{_OPENING}(?=[^"']{{6}})""", _QUOTED),
-    (rf"(?:{_KEY}|[?&]key|[?&]sig)=(?=[\w%+/-]{{8}})", _VALUE),
-    (rf"""(?:{_KEY})(?:{_ASSIGNED}|\ (?:is\ )?["']?)(?:{_LIKE_A_KEY})""", _VALUE),
-    (rf"--[\w-]{{0,30}}(?:{_PASSWORD}|{_KEY}|(?<=-)key){_NEXT_WORD}(?!-)", _VALUE),
-    (rf"""(?<![\w-])(?:-u|--user|--proxy-user){_NEXT_WORD}[^\s:"']{{1,64}}:""", r"""[^\s"']+"""),
-    (r"\b(?:sshpass|mysql\w{0,5}|docker\ login)\ (?:\S{1,64}\ ){0,8}?(?-i:-p)\ ?", _VALUE),
-    (rf"""\b(?:authorization|cookie){_ASSIGNED}["']?(?:(?:basic|bearer|token)\ )?""", r"""[^\s"'][^"']*"""),
-    (r"\bbearer\ (?=[\w.+/=-]{12})", _VALUE),
-    (r"://[^\s:/@]{0,64}:", r"[^\s/]{1,256}(?=@)"),
-    (r"://(?:hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot)", r"""[^\s"']+"""),
-    (r"-----BEGIN\ [A-Z\ ]{0,30}PRIVATE\ KEY-----", r"(?s:.+)"),
+SHORTEST_RANDOM = 16  # characters: container ids and the names of pods and temporary files have fewer
+_IN_A_WORD = "[A-Za-z0-9_+/.~!@#$%^&*-]"
+_LONG_WORD = re.compile(rf"(?<!{_IN_A_WORD}){_IN_A_WORD}{{{SHORTEST_RANDOM},}}(?<![.!])")
+# An address in memory, a GPU's UUID, or a C++ symbol.
+_IDENTIFIER = re.compile(r"0x[\da-f]{1,16}\b|^(?:0000|ffff)?[\da-f]{12}\b(?!-)|^(?:GPU|MIG)-[\da-f-]{36}|^_Z[A-Z\d]\w+")
+_FILE_PATH = re.compile(r"(?:~|\.\.?|hangdog-runs|/(?:tmp|home|root|dev|proc|run|var|opt|usr|mnt|data|scratch))/")
+_ANY_PATH = re.compile(r"/?[a-z._][a-z_-]{2}[a-z\d._-]{0,12}/|.*/[^/]*\.[a-z]\w{0,11}$")
+_HASH = re.compile(r"[a-z\d._-]+")  # caches name their folders and files by one
+_UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.I)
+_WORD_START = re.compile(r"(?=[A-Z][a-z]{2})")
+_LONGER_THAN_A_WORD = re.compile(r"[a-z]{24}|[A-Z]{24}|\d{24}")
+# For each letter, those that commonly follow it. They make up 94% of the pairs in the words of torch's source.
+_FOLLOWERS = (
+    "a:bcdgiklmnprstuvy b:aeilorsu c:acehiklorstu d:adeilosu e:acdefgilmnpqrstvwx f:aefilortu g:aehinorsu h:aeiort "
+    "i:abcdefglmnoprstvz k:eis l:adeilostuy m:abeimopsu n:acdefgiknopstuv o:abcdfgiklmnoprstuvw p:aeiloprstuy q:u "
+    "r:acdefgiklmnorstuy s:acehilopstuy t:acehiloprstuy u:abceilmnprst v:aei w:aehior x:ipt y:np z:e"
 )
-_LABELLED_SECRETS = [re.compile(f"({label})(?:{secret})", re.I | re.X) for label, secret in _LABELLED]
-# Every label holds one of these. Most lines of a log hold none, and are spared the patterns.
-_PART_OF_A_LABEL = re.compile("command '|pass|pw|token|secret|key|credential|sig|auth|-u|mysql|login|cookie|bearer|://")
-_VENDORS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|(?:sk|glpat|pypi)-[\w-]{20,}|(?:gh[pousr]|github_pat|[sr]k_live|wandb_v1)_\w{20,}"
-    r"|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|eyJ[\w-]{8,}\.[\w.-]{8,})"
-)
-_LONG_RUN = re.compile(r"(?<![\w+/])[\w+/]{20,}")
-_HEX = re.compile(r"[0-9a-f]{32}", re.I)
-_CHANGE_OF_KIND = re.compile(r"(?=(?:[a-z][A-Z0-9]|[A-Z][0-9]|[0-9][A-Za-z])(?![a-z]{3}))")
-_RANDOM_SHARE = 0.2  # of its characters at which a run changes kind, other than to start a word: 0.5 in a random key
+_COMMON_PAIRS = frozenset(row[0] + second for row in _FOLLOWERS.split() for second in row[2:])
+_MOST_ODD_PAIRS = 0.35  # of those in a word; a random key has 0.6 to 0.8
 
-_STRING_OR_COMMENT = re.compile(
-    r"""\#.*|(?P<prefix>\b[rRbBuUfF]{1,2})?(?P<quote>'''|\"\"\"|'|")(?P<body>(?:\\.?|[^\\])*?)(?P<end>(?P=quote)|$)"""
+_STRING = (
+    r"""(?P<prefix>\b(?:(?P<f>[rR]?[fF][rR]?)|[rRbBuU]{1,2}))?(?P<quote>'''|\"\"\"|'|")"""
+    r"""(?P<body>(?:(?(f)\{[\w.]{1,80}\["\w{1,80}"\]|(?!))|\\.?|[^\\])*?)(?P<end>(?P=quote)|$)"""
 )
-_FIELD = re.compile(r"""(\{[\w.()\[\]!:, ]{1,80}\})""")
-_NAMES_A_SECRET = re.compile(rf"(?i)(?:{_PASSWORD}|{_KEY}|key)\W{{0,8}}$")
+_STRING_OR_COMMENT = re.compile(rf"\#.*|{_STRING}")
+_FIELD = re.compile(r"((?<!\{)\{[^{}]{1,200}\})")
+_NAMES_A_SECRET = re.compile(rf"(?i)(?:{_SECRET}|{_TOKEN}|key)\W{{0,8}}$")
 _NUMBER_AS_SECRET = re.compile(rf"(?i)((?:{_PASSWORD}|\bpin|secret)\s?=\s?)\d+")
-_BEFORE_A_KEY = re.compile(r"(?:[\w\])]\[|\.(?:get|pop|getenv|setdefault)\(|(?:get|has)attr\([\w.]+, )$")
-_BEFORE_A_MESSAGE = re.compile(
-    r"(?:\b(?:print|input|phase|warn|warning|info|debug|error|exception|critical)|(?:Error|Exception))\($"
+_BEFORE_A_NAME = re.compile(
+    r"(?:[\w\])]\[|\.(?:get|pop|getenv|setdefault)\(|(?:get|has|set)attr\([\w.]+, |(?:add_\w+|record_function)\("
+    r"|\b(?:mode|reduction|backend|device|device_type|split|monitor|strategy|precision|desc)=)$"
 )
-_HARMLESS = re.compile(
+_NAME = re.compile(r"[A-Za-z_./-]{1,40}\d{0,2}")
+_BEFORE_A_MESSAGE = re.compile(
+    r"(?:\b(?:print|input|phase|log|warn|warning|info|debug|error|exception|critical)|Error|Exception)\($"
+)
+_HARMLESS_STRING = re.compile(
     r"[\w.-]{0,3}|\W{1,8}|(?:cuda|cpu|xpu|mps)(?::\d*)?|(?:cpu:)?(?:gloo|nccl|mpi)(?:,cuda:nccl)?|env://|localhost"
-    r"|spawn|fork|forkserver|file_system|file_descriptor|utf-?8|__main__|train|valid|validation|eval|test|mean|none"
+    r"|spawn|fork|forkserver|file_system|file_descriptor|utf-?8|__main__|train|valid|validation|eval|test|mean|none|loss"
     r"|[\w./*-]*\.(?:pt|pth|ckpt|safetensors|bin|jsonl?|ya?ml|txt|csv|log|lock|npy|npz|h5|parquet|tar|gz|py|sh|mp4)"
+    rf"|{_FILE_PATH.pattern}[\w./*-]*"
+    r"|[\w ,.()]{0,80}->[\w ,.()]{0,80}"  # the equation of an einsum, or a pattern of einops
+    r"|tcp://[\w.-]*:?\d*"
 )
 
 
 def scrub(text: str) -> str:
-    """Prose with everything hidden that looks like a secret."""
-    for value in _known():
+    """Return a message or a name with `***` in place of everything that could be a secret."""
+    for value in _secrets_in_environment():
         text = text.replace(value, HIDDEN)
-    if _PART_OF_A_LABEL.search(text.lower()):
-        for pattern in _LABELLED_SECRETS:
-            text = pattern.sub(rf"\1{HIDDEN}", text)
-    return _LONG_RUN.sub(_unless_random, _VENDORS.sub(HIDDEN, text))
+    text = _URL.sub(_masked_url, text)
+    labelled = _LABELLED_VALUES if _PART_OF_A_LABEL.search(text.lower()) else ()
+    for kept, masked in (*_ARGUMENTS, *_URL_PARTS, *labelled):
+        text = _pattern(kept, masked).sub(rf"\1{HIDDEN}", text)
+    return _LONG_WORD.sub(_masked_word, text)
 
 
 def scrub_source(line: str) -> str:
-    """A line of Python without its comment, and with each string hidden that could be a secret."""
-    return _NUMBER_AS_SECRET.sub(rf"\1{HIDDEN}", _STRING_OR_COMMENT.sub(_shown_string, line)).rstrip()
+    """Return a line of Python without its comment, and with `***` in place of each string that could be a secret."""
+    return _NUMBER_AS_SECRET.sub(rf"\1{HIDDEN}", _STRING_OR_COMMENT.sub(_masked_string, line)).rstrip()
 
 
 @cache
-def _known() -> tuple[str, ...]:
-    """The values of secret-looking variables, which the job inherits from us."""
+def _secrets_in_environment() -> tuple[str, ...]:
+    """Return the values of variables such as `HF_TOKEN`, which the job inherits from us."""
     return tuple(wire.secret_values(os.environ))
 
 
-def _unless_random(match: re.Match[str]) -> str:
-    run = match[0]
-    if run.startswith(("_Z", "0x")):  # a C++ symbol, an address
-        return run
-    in_url = "://" in match.string[max(0, match.start() - 200) : match.start() + 2].rpartition(" ")[2]
-    if run.startswith("/") and not in_url:  # a path, in which a hash names a cache
-        return run
-    longest = max(re.split("[_/+]", run), key=len)
-    mixed = len(_CHANGE_OF_KIND.findall(run)) >= _RANDOM_SHARE * len(run) and any(map(str.isdigit, run))
-    return HIDDEN if _HEX.search(run) or (mixed and len(longest) >= 12) else run
+@cache
+def _pattern(kept: str, masked: str) -> re.Pattern[str]:
+    return re.compile(f"({kept})(?:{masked})", re.I)
 
 
-def _shown_string(match: re.Match[str]) -> str:
+def _masked_url(url: re.Match[str]) -> str:
+    rest = url["rest"] or ""
+    if rest.strip("/") and url["host"] not in _MANUALS:
+        rest = rest[0] + HIDDEN if rest[0] in "/:?" else HIDDEN
+    return f"://{HIDDEN + '@' if url['user'] else ''}{url['host']}{rest}"
+
+
+def _masked_word(match: re.Match[str]) -> str:
+    """Return a long word as it is, or `***` if it looks random. In a path, each name is judged by itself."""
+    word = match[0]
+    if word.isidentifier() and match.string.startswith("(", match.end()):  # a call, such as cusolverDnSsyevd(...)
+        return word
+    if not _FILE_PATH.match(word) and not _ANY_PATH.match(word):
+        return HIDDEN if _looks_random(word) else word
+    *folders, last = word.split("/")
+    shown = [name if _HASH.fullmatch(name) or not _looks_random(name) else HIDDEN for name in folders]
+    is_file = _FILE_PATH.match(word) or "." in last  # at the end of a URL's path, a hash could be a key
+    return "/".join([*shown, last if (is_file and _HASH.fullmatch(last)) or not _looks_random(last) else HIDDEN])
+
+
+def _looks_random(word: str) -> bool:
+    """Return whether enough of the word to be a key reads neither as words nor as numbers."""
+    word = _IDENTIFIER.sub("", word)
+    odd = [part for part in re.split(r"[_+/.-]", word) if _reads_as_no_word(part)]
+    return bool(_UUID.search(word)) or sum(map(len, odd)) >= SHORTEST_RANDOM
+
+
+def _reads_as_no_word(part: str) -> bool:
+    if _LONGER_THAN_A_WORD.search(part):
+        return True
+    pairs = [a + b for piece in _WORD_START.split(part) for a, b in pairwise(piece)]
+    judged = [pair for pair in pairs if not pair.isdigit() and any(map(str.isalnum, pair))]
+    odd = [pair for pair in judged if pair.lower() not in _COMMON_PAIRS or (pair[0].islower() and pair[1].isupper())]
+    return len(odd) > max(2, _MOST_ODD_PAIRS * len(judged))
+
+
+def _masked_string(match: re.Match[str]) -> str:
+    """Return what is shown of a string or a comment in source code. The fields of an f-string are code, and stay."""
     if match["quote"] is None:
         return ""
-    prefix, body = match["prefix"] or "", match["body"]
-    before, after = match.string[max(0, match.start() - 80) : match.start()], match.string[match.end() :][:2]
-    is_key = _BEFORE_A_KEY.search(before) or (after == ": " and before.rstrip().endswith(("{", ",")))
-    if _BEFORE_A_MESSAGE.search(before) or (is_key and re.fullmatch(r"[A-Za-z_./-]{1,40}\d{0,2}", body)):
-        body = scrub(body)
-    else:
-        labelled = _NAMES_A_SECRET.search(before)
-        parts = _FIELD.split(body) if "f" in prefix.lower() else [body]
-        parts[::2] = [
-            part if not part or (not labelled and _HARMLESS.fullmatch(part) and scrub(part) == part) else HIDDEN
-            for part in parts[::2]
-        ]
-        body = "".join(parts)
-    return f"{prefix}{match['quote']}{body}{match['end']}"
+    before, after = match.string[max(0, match.start() - 80) : match.start()], match.string[match.end() :][:4]
+    is_key = after == " in " or (after.startswith(": ") and before.rstrip().endswith(("{", ",")))
+    is_name = (is_key or _BEFORE_A_NAME.search(before)) and _NAME.fullmatch(_FIELD.sub("", match["body"]))
+    is_shown = is_name or _BEFORE_A_MESSAGE.search(before)
+
+    def text(part: str) -> str:
+        is_harmless = _HARMLESS_STRING.fullmatch(part) and not _NAMES_A_SECRET.search(before)
+        return scrub(part) if is_shown or is_harmless or not part else HIDDEN
+
+    parts = _FIELD.split(match["body"]) if match["f"] else [match["body"]]
+    parts[::2] = map(text, parts[::2])
+    parts[1::2] = [re.sub(_STRING, _masked_string, field) for field in parts[1::2]]
+    return f"{match['prefix'] or ''}{match['quote']}{''.join(parts)}{match['end']}"
