@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import StorageReader, metadata
 
-from .remedy.store import shards, states
+from .remedy.state.store import shards, states
 
 Offsets = tuple[int, ...]
 
@@ -85,11 +85,10 @@ class StateReader(StorageReader):  # type: ignore[misc]
 
 def _find(path: Path) -> tuple[Path, states.Document]:
     """The state in that folder, or the newest of that run."""
-    for folder, manifest in (*states.whole(path / "state"), *states.whole(path)):
-        return folder, manifest
-    for folder, manifest in states.whole(path.parent) if states.MANIFEST in states.names(path) else ():
-        if folder == path:
-            return folder, manifest
+    if manifest := states.manifest_in(path):
+        return path, manifest
+    for newest in (*states.complete(path / "state"), *states.complete(path)):
+        return newest
     raise FileNotFoundError(f"{path} holds no state of `hangdog run --resume`")
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hangdog.remedy.rescue import device
+from hangdog.remedy.state.tensors import device
 
 
 class SeemsOnGpu(torch.Tensor):

@@ -17,6 +17,7 @@ from hangdog.report import html
 from hangdog.supervise.detect import examiner, member
 from hangdog.supervise.node import Books, Pulse
 from hangdog.supervise.options import Options
+from hangdog.supervise.recover.endings import TrainingEndings
 from hangdog.supervise.recover.paused_trainers import Alarm
 from hangdog.supervise.supervisor import Supervisor
 
@@ -92,6 +93,9 @@ class FakeHeld:
 
     def ranks(self):
         return None
+
+    def endings(self):
+        return TrainingEndings()
 
     def sayings(self):
         return []

@@ -27,9 +27,9 @@ def say(text: str) -> None:
 
 
 def resume_loop(objects: dict[str, object]) -> int:
-    from .resume import loops
+    from .state import entry
 
-    return loops.resume(objects)
+    return entry.resume(objects)
 
 
 def _start_healing(_torch: object) -> None:
@@ -39,21 +39,22 @@ def _start_healing(_torch: object) -> None:
 
 
 def _start_counting(_torch: object) -> None:
-    from . import resumes
+    from .state.tracking import starting_step
 
-    resumes.install()
+    starting_step.install()
 
 
 def _start_rescuing(_torch: object) -> None:
-    from .rescue import checkpoints, endings, requests, steps
+    from .state.save import export
+    from .state.tracking import exit_hold, job_checkpoints, steps
 
     steps.install()
-    checkpoints.install()
-    requests.install()
-    endings.install()
+    job_checkpoints.install()
+    export.install()
+    exit_hold.install()
 
 
 def _start_resuming(_torch: object) -> None:
-    from .resume import loops
+    from .state import entry
 
-    loops.install()
+    entry.install()

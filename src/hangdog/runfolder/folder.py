@@ -17,6 +17,7 @@ from ..model.base import UsageError
 from ..model.evidence import Evidence
 from ..model.packing import pack
 from ..model.report import Report
+from ..remedy.state.store import exports
 from ..report import json
 from ..report.text import printable
 from .sharing import folder_within
@@ -53,6 +54,12 @@ def open_run_folder(
     raise UsageError(f"{problem}; name another with --dir")
 
 
+def _is_only_ours(incident: Path) -> bool:
+    """Return whether a numbered folder holds an incident's evidence, and no file that the user has added."""
+    names = {name for name in os.listdir(incident) if not name.startswith(".")} if incident.is_dir() else set()
+    return EVIDENCE in names and names <= {EVIDENCE, "report.json", "report.md", "report.html"}
+
+
 class RunFolder:
     def __init__(self, path: Path, job: str = "") -> None:
         self.path, self._job = path, job or printable(path.resolve().name)
@@ -65,7 +72,7 @@ class RunFolder:
         tempfile.TemporaryFile(dir=self.path / "incidents").close()
 
     def rescue_file(self, launch: str) -> Path:
-        return self.path.resolve() / (f"rescued-{launch}.pt" if launch else "rescued.pt")
+        return exports.path_for(self.path.resolve(), launch)
 
     def _add_faulty_nodes(self, hosts: list[str]) -> None:
         """To a file in the form that Slurm's --exclude takes."""
@@ -93,6 +100,7 @@ class RunFolder:
 
     def _make_room(self, incidents: list[Path]) -> None:
         """The first few show how the trouble began, and the latest where it stands. Those between go."""
+        incidents = [each for each in incidents if _is_only_ours(each)]
         sizes = {each: sum(file.stat().st_size for file in each.iterdir()) for each in incidents}
         for incident in incidents[FIRST_KEPT:-1]:
             if len(sizes) < MOST_INCIDENTS and sum(sizes.values()) < MOST_BYTES:

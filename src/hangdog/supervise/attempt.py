@@ -22,6 +22,7 @@ from .output.publisher import Publisher
 from .process import pytest_shutdown
 from .process.ending import KILL_WAIT_S
 from .process.job import Job
+from .recover.endings import TrainingEndings
 from .recover.responder import Responder
 
 SAMPLE_S = 5.0
@@ -50,6 +51,11 @@ class Attempt:
         self._ranks: list[RankStatus] = []
         self._next_sample = 0.0
 
+    @property
+    def endings(self) -> TrainingEndings:
+        """How the job's trainings have ended, if the job has exited with status 0."""
+        return self._keeper.endings
+
     def watch(self) -> End | None:
         """Returns when the job has ended or is to be ended, with the decision if one was taken."""
         life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
@@ -62,12 +68,15 @@ class Attempt:
                 pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
         if job.status == -signal.SIGTERM:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
-        self._try(lambda: self._keeper.wind_up(bool(cluster.end or job.terminated or job.status)))
+        if job.status == 0 and not (cluster.end or job.stop_signal):
+            self._try(self._keeper.judge_clean_exit)
+        status = 1 if self.endings.has_crashed else job.status
+        self._try(lambda: self._keeper.wind_up(bool(cluster.end or job.terminated or status)))
         with contextlib.suppress(CallAbandoned):
             if job.terminated and not cluster.end:
                 life.enter(Phase.LAST_LOOK)
                 self._try(self._examiner.take_last_look)
-            elif (status := job.status) and not (cluster.end or job.stop_signal):
+            elif status and not (cluster.end or job.stop_signal):
                 life.enter(Phase.POST_MORTEM)
                 self._try(lambda: self._examiner.look_into_crash(status))
         return cluster.end

@@ -77,8 +77,6 @@ class Supervisor:
             for line in self._life.finish(self._resuming.take_over):
                 self._messenger.say(line)
             outcome = self._attempts()
-            if outcome[0] == "finished" and not self._identity.index:
-                self._life.finish(self._resuming.clear)
         except CannotStart as error:
             self._messenger.say(str(error))
             outcome = ("crashed", error.status)
@@ -127,7 +125,11 @@ class Supervisor:
                     if self._shared_log:
                         life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
-                    return self._outcome(end, running)
+                    if not self._identity.index:
+                        for line in life.finish(self._resuming.remove_finished, attempt.endings):
+                            self._messenger.say(line)
+                    outcome = self._outcome(end, running)
+                    return ("crashed", outcome[1]) if attempt.endings.has_crashed else outcome
             life.enter(Phase.BACKING_OFF)
             self._publisher.update("restarting")
             with contextlib.suppress(CallAbandoned):

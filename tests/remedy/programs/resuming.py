@@ -116,9 +116,9 @@ def enter(attempt, rank, world, options):
     if world > 1:
         torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/{attempt}", rank=rank, world_size=world)
     if "replay_s" in options:
-        sys.modules["_hangdog.remedy.resume.places"].REPLAY_S = options["replay_s"]
+        sys.modules["_hangdog.remedy.state.components.data_position"].REPLAY_S = options["replay_s"]
     if "free_memory" in options:
-        sys.modules["_hangdog.remedy.resume.snapshots"]._free_memory = lambda: options["free_memory"]
+        sys.modules["_hangdog.remedy.state.save.snapshots"]._free_memory = lambda: options["free_memory"]
 
 
 def fail(fault, rank, model):

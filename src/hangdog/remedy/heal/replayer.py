@@ -16,7 +16,7 @@ from typing import Any, Callable
 import torch
 
 from ...probe import hooks, page, wire
-from ..resume import generators, places
+from ..state.components import data_position, generators
 from . import board, obstacles, pool, worker
 from .faults import Fault, record
 from .healer import Healer
@@ -43,7 +43,7 @@ class Replayer(Healer):
 
     def note_order(self, is_later_pass: bool = False) -> None:
         """For just before a pass begins."""
-        self._order = places.order_of([self._plan])
+        self._order = data_position.order_of([self._plan])
         self._first_state = None if is_later_pass else self._first_state
         self._start_record(0)
 
@@ -117,7 +117,7 @@ class Replayer(Healer):
         """Bring a new iterator to this one's place and move its parts over. Gives the batches that were read."""
         plan = copy.copy(self._plan)
         plan.next_iter_state = copy.deepcopy(state)
-        places.restore_order([plan], self._order)
+        data_position.restore_order([plan], self._order)
         donor = plan._get_iterator()
         vars(donor).pop(ATTRIBUTE, None)  # a failure while it reads is not healed in turn
         try:

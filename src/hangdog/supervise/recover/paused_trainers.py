@@ -10,7 +10,8 @@ from pathlib import Path
 from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Page, Probes
 from ...probe import wire
-from ...remedy.store import SIGNALS, states
+from ...remedy.state.store import SIGNALS, states
+from .endings import TrainingEndings, judge
 from .save_round import ANSWER_S, SILENT, Outcome, Ranks, Saving, next_folder
 
 SIGNALS_KEPT = 1 << 12
@@ -27,12 +28,22 @@ class Held:
         self._probes = probes
         self._mourned: set[int] = set()
         self._saved_at: dict[int, int] = {}  # each trainer's steps when saving was last tried
-        self._one_was_silent = False
+        self._one_was_silent = self._has_seen_term = False
+        self._seen: dict[int, Page] = {}  # every trainer of this attempt, by pid, in the order of their starts
 
     def _trainers(self) -> list[Page]:
         """The living ones last."""
         departed = sorted(self._probes.departed, key=lambda page: page.gone_at or 0)
-        return [page for page in (*departed, *self._probes.pages.values()) if page.notes.get("armed")]
+        found = [page for page in (*departed, *self._probes.pages.values()) if page.notes.get("armed")]
+        self._seen.update({page.pid: page for page in found})
+        return found
+
+    def endings(self) -> TrainingEndings:
+        """Return how the trainings on this node have ended. Call it once the job has exited."""
+        self._probes.refresh()
+        self._trainers()
+        found = judge(self._seen.values(), self._probes)
+        return TrainingEndings(unfinished=found.finished | found.unfinished) if self._has_seen_term else found
 
     def _living(self) -> list[int]:
         return [page.pid for page in self._trainers() if not page.gone_at and page.is_attended]
@@ -61,6 +72,7 @@ class Held:
     def _has_term(self, pid: int) -> bool:
         with contextlib.suppress(OSError), open(self._probes.file(pid, SIGNALS), "r+b", buffering=0) as file:
             if signal.SIGTERM in (received := file.read()):
+                self._has_seen_term = True
                 return True
             if len(received) > SIGNALS_KEPT:
                 file.truncate(0)

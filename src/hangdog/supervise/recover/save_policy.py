@@ -11,6 +11,7 @@ from ...runfolder.folder import STATES
 from ..detect.member import Member
 from ..lifecycle import Phase
 from ..options import Options
+from .endings import TrainingEndings
 from .paused_trainers import Alarm
 
 _ROUTINE = ("--resume saves", "resuming after", "the weights, optimizer")  # which the first node says for all
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 class Keeper:
     def __init__(self, options: Options, member: Member) -> None:
         self.last: Action | None = None  # what came of the latest saving
+        self.endings = TrainingEndings()  # known once the job has exited by itself with status 0
         self._is_wanted, self._member, self._life = options.rescue, member, member.life
         self._root = member.rescue_file.with_name(STATES)
 
@@ -52,6 +54,14 @@ class Keeper:
             finally:
                 self._life.ask(held.release, False)
         return self.last
+
+    def judge_clean_exit(self) -> None:
+        """Find out how the trainings have ended, in a job that has exited with status 0."""
+        if self._is_wanted:
+            with contextlib.suppress(CallAbandoned), self._saving():
+                self.endings = self._life.ask(self._member.node.held.endings)
+        if self.endings.has_crashed:
+            self._member.messenger.say("a training process has failed, although the command exited with status 0")
 
     def wind_up(self, is_ending_badly: bool) -> None:
         """Once the watching is over. The trainers then stay where they are until `release`."""

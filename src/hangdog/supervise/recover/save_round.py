@@ -20,7 +20,7 @@ from ...collect.probe_client.probes import Message, Probes
 from ...collect.secrets import scrub
 from ...deadline import stop_if_cancelled
 from ...model.report import Action
-from ...remedy.store import agreement, journal, shards, states
+from ...remedy.state.store import agreement, journal, shards, states
 
 ANSWER_S = 5.0
 PATIENCE_S = 25.0  # with nothing new in the folder
@@ -159,7 +159,7 @@ class Saving:
             states.remove_tensors(folder)
             return False, str(reason)
         states.commit(folder, manifest)
-        states.prune(self._root, self._ranks.session, manifest["training"])
+        states.prune(folder, manifest["training"])
         inexact = f" Approximate: {'; '.join(manifest['approximate'])}." if manifest["approximate"] else ""
         return True, f"Saved step {manifest['step']} to {folder}.{inexact}"
 

@@ -1,13 +1,13 @@
 """What an attempt is told of the states in the run folder, and when they are removed."""
 
 import contextlib
-import shutil
 from pathlib import Path
 
 from ...deadline import within
-from ...remedy.store import states
+from ...remedy.state.store import exports, shards, states
 from ...runfolder.folder import STATES, WRITE_S
 from ..options import Options
+from .endings import TrainingEndings
 from .restarts import Restarts
 
 REMOVE_S = 60.0
@@ -26,16 +26,13 @@ class Resuming:
 
     def _take_over(self) -> list[str]:
         (self._root / states.CROWDED).unlink(missing_ok=True)
-        if files := self._rescued_files():
+        if files := exports.find(self._rescue_file):
             with contextlib.suppress(FileNotFoundError):  # another node was first
-                max(files, key=lambda file: file.stat().st_mtime).rename(self._rescue_file)
+                files[0].rename(self._rescue_file)
             self._restarts.rescued = True
-        folders = [self._root / name for name in states.names(self._root) if (self._root / name).is_dir()]
+        folders = states.folders(self._root)
         unfinished = [each for each in folders if not {states.MANIFEST, states.OUTCOME} & set(states.names(each))]
         return [f"{folder} is passed over: the run that was saving it did not finish" for folder in unfinished]
-
-    def _rescued_files(self) -> list[Path]:
-        return list(self._rescue_file.parent.glob("rescued*.pt"))
 
     def variables(self) -> dict[str, str]:
         found = {"HANGDOG_RESUME_FROM": str(self._rescue_file)} if self._restarts.rescued else {}
@@ -48,15 +45,22 @@ class Resuming:
         """Remove a single rescued file that is behind the job's own checkpoint, which a later run could not know."""
         self._restarts.rescued = False
         with contextlib.suppress(OSError):
-            within(WRITE_S, self._rescue_file.unlink)
+            if within(WRITE_S, exports.step_of, self._rescue_file) is not None:
+                within(WRITE_S, self._rescue_file.unlink)
 
-    def clear(self) -> None:
-        """The job has finished."""
-        if self._options.resume:
-            with contextlib.suppress(OSError):
-                within(REMOVE_S, self._clear)
+    def remove_finished(self, endings: TrainingEndings) -> list[str]:
+        """Remove the states of the trainings that have run to their end. Return lines for the user about the rest."""
+        with contextlib.suppress(OSError, shards.Damaged):
+            if self._options.resume and (endings.finished or endings.unfinished):
+                return within(REMOVE_S, self._remove_finished, endings)
+        return []
 
-    def _clear(self) -> None:
-        for path in (*self._root.glob(f"*/{states.MANIFEST}"), *self._rescued_files()):
+    def _remove_finished(self, endings: TrainingEndings) -> list[str]:
+        is_all = not endings.unfinished
+        if endings.finished:
+            states.remove_trainings(self._root, {*endings.finished, *([states.DISCOVERED] if is_all else [])})
+        for path in exports.find(self._rescue_file) if is_all else ():
             path.unlink(missing_ok=True)
-        shutil.rmtree(self._root, ignore_errors=True)
+        kept = [folder for folder, _ in states.complete(self._root)] + exports.find(self._rescue_file)
+        why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"
+        return [f"{path} is kept, since {why}" for path in kept[:1] if not endings.has_crashed]

@@ -1,0 +1,99 @@
+"""A DeepSpeed engine, with ZeRO 1 to 3: each rank's fp32 partitions are the weights, and the rest is made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ....probe.objects import is_a
+from ..components.kinds import Entry, Optimizer, Part, Stateful, Weights
+
+if TYPE_CHECKING:
+    from ..load.saved_state import Saved
+
+_COUNTS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def is_engine(thing: Any) -> bool:
+    return is_a(thing, "deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
+def is_within(thing: Any, engines: Iterable[Any]) -> bool:
+    """Whether an engine's parts cover it already."""
+    held = ((e, e.module, e.optimizer, e.basic_optimizer, e.lr_scheduler) for e in engines)
+    return any(thing is each for things in held for each in things)
+
+
+def parts_of(name: str, engine: Any) -> list[Part]:
+    if type(engine).__name__ != "DeepSpeedEngine":
+        raise NotImplementedError(f"DeepSpeed's {type(engine).__name__} is not supported")
+    zero, stage = engine.optimizer, int(engine.zero_optimization_stage())
+    if not stage or not (stage == 3 or hasattr(zero, "single_partition_of_fp32_groups")):
+        raise NotImplementedError(f"of DeepSpeed's optimizers only ZeRO's are supported, not {type(zero).__name__}")
+    if any(getattr(zero, each, None) for each in ("swap_optimizer", "params_in_nvme_and_cpu", "zenflow", "use_muon")):
+        raise NotImplementedError("DeepSpeed's NVMe offload, ZenFlow and Muon are not supported")
+    found = [_Module(name, engine.module), _Partitions("optimizer", zero, stage), _Counts("_engine", engine)]
+    return found + ([Stateful("scheduler", engine.lr_scheduler, [])] if engine.lr_scheduler else [])
+
+
+class _Module(Weights):
+    """Only its buffers and the weights that are not trained."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        super().__init__(name, module, {id(weight) for weight in module.parameters() if weight.requires_grad})
+        self._shapes = {key: str(list(getattr(each, "ds_shape", each.shape))) for key, each in self.weights.items()}
+        self.weights = {key: getattr(p, "ds_tensor", p) for key, p in self.weights.items() if not p.requires_grad}
+        self._frozen = self.weights
+
+    def outline(self) -> dict[str, str]:
+        return {**super().outline(), **self._shapes}
+
+
+class _Partitions(Optimizer):
+    """ZeRO steps the inner optimizer once for each partition."""
+
+    def __init__(self, name: str, zero: Any, stage: int) -> None:
+        super().__init__(name, zero.optimizer)
+        self._zero, self._stage, self._has_begun = zero, stage, False
+        self.trained = list(zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups)
+        self.updates_per_step = len(self.trained)
+
+    def is_as_given(self) -> bool:
+        return True  # ZeRO swaps its groups at each step, and never the partitions
+
+    def outline(self) -> dict[str, str]:
+        return {**super().outline(), "ZeRO stage": str(self._stage)}
+
+    def entries(self, ahead: int) -> Iterator[Entry]:
+        return super().entries(ahead // self.updates_per_step)
+
+    def load(self, saved: Saved) -> None:
+        super().load(saved)
+        if self._has_begun:  # within a step, which goes on to do what follows
+            return
+        self._has_begun, zero = True, self._zero
+        if self._stage == 3:
+            zero._partition_all_parameters()
+            for group in range(self.updates_per_step):
+                zero._reassign_or_swap_out_partitioned_parameters(group)
+            zero.checkpoint_event_epilogue()
+        else:
+            with torch.no_grad():
+                zero.update_lp_params()
+
+
+class _Counts(Part):
+    def __init__(self, name: str, engine: Any) -> None:
+        super().__init__(name)
+        self._owners = ((engine, _COUNTS), (engine.optimizer.loss_scaler, _SCALE))
+
+    def mark(self) -> Any:
+        return [{key: getattr(owner, key) for key in keys if hasattr(owner, key)} for owner, keys in self._owners]
+
+    def go_to(self, mark: Any) -> None:
+        for (owner, _), values in zip(self._owners, mark):
+            for key, value in values.items():
+                setattr(owner, key, value)

@@ -1,0 +1,176 @@
+"""The folder of a run's states: the ranks' reports, the manifests, and which states are kept."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from . import journal, shards
+
+VERSION = 2  # 1 is the single file of `--rescue`
+VARIABLE, EVERY_VARIABLE = "HANGDOG_STATE_DIR", "HANGDOG_SNAPSHOT_EVERY"
+MANIFEST = "manifest.json"
+OUTCOME = "outcome.json"  # the saving is over, well or not
+REFUSED = "refused.json"  # a rank has found the state damaged
+SNAPSHOTS = ".snapshots"  # after a pid, in the probe's folder: it holds a folder for each generation
+CROWDED = "hangdog-crowded"  # several trainings run side by side, and their states could not be told apart
+KEPT = 2
+DISCOVERED = -1  # the number of a training whose objects hangdog found by itself
+ABANDONED_AFTER_S = 3600.0
+
+# A state's folder is named with a random token, which is how we know that we made it.
+_OUR_FOLDER = re.compile(r"[0-9a-f]{12}\.\d+(-snapshot)?")
+_OUR_TENSORS = re.compile(r"(ranks?|own)-.+\.(shard(\.(draft|[0-9a-f]+))?|marks(\.\d+)?)")
+_OUR_RECORDS = re.compile(r"((rank|reached|snapshots)-\d+|manifest|outcome|refused)\.json|settler|\.[0-9a-f]{12}")
+
+Document = dict[str, Any]
+
+
+def write_json(path: Path, value: Any) -> None:
+    draft = path.with_name(f".{os.urandom(6).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(value, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    """None if there is no such file."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        raise shards.Damaged(f"{path} is damaged: it is not JSON") from None
+
+
+def names(folder: Path) -> list[str]:
+    """What is in it. Listing a folder makes an NFS client check its cache, which looking up a name does not."""
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def report_name(rank: int) -> str:
+    return f"rank-{rank}.json"
+
+
+def publish(
+    folder: Path,
+    report: Document,
+    marks: Iterable[journal.Mark],
+    more: Iterable[shards.Item] = (),
+    durable: bool = True,
+) -> None:
+    """Write a rank's marks, and then its report, which lists them."""
+    marks, rank = list(marks), report["rank"]
+    name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
+    shards.write(folder / name, [*(shards.Item(mark.key, {}, [mark.data]) for mark in marks), *more], durable)
+    listed = {mark.key: [mark.step, mark.base] for mark in marks}
+    write_json(folder / report_name(rank), {**report, "marks": listed, "marks_file": name})
+
+
+def commit(folder: Path, manifest: Document) -> None:
+    """Make the folder a state, and remove all that the state does not need."""
+    needed = {name for rank in manifest["ranks"] for name in (*rank["shards"], rank["marks"], rank["replica"])}
+    files = {name: shards.seal(folder / name) for name in sorted(needed)}
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)  # the shards' names must reach the disk before the manifest's
+        write_json(folder / MANIFEST, {"hangdog": VERSION, "time": time.time(), **manifest, "files": files})
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    remove_tensors(folder, spare=needed)
+
+
+def folders(root: Path) -> list[Path]:
+    """Return the folders that hangdog has made in `root`, whether or not they hold a complete state."""
+    return [root / name for name in names(root) if _OUR_FOLDER.fullmatch(name) and not (root / name).is_symlink()]
+
+
+def manifest_in(folder: Path) -> Document | None:
+    """Return the manifest of the state in this folder, or None if it holds no complete state."""
+    manifest = read_json(folder / MANIFEST)
+    if not isinstance(manifest, dict) or "hangdog" not in manifest:
+        return None
+    if manifest["hangdog"] > VERSION:
+        raise shards.Damaged(f"{folder} has format {manifest['hangdog']}, which needs a newer hangdog")
+    return manifest
+
+
+def complete(root: Path, training: int | None = None) -> list[tuple[Path, Document]]:
+    """Return the complete states with their manifests, the newest first: all, or those of the job's nth training."""
+    manifests = ((folder, manifest_in(folder)) for folder in folders(root))
+    found = [(folder, each) for folder, each in manifests if each and training in (None, each["training"])]
+    return sorted(found, key=lambda pair: (pair[1]["step"], pair[1]["time"]), reverse=True)
+
+
+def checkpoint_notes(root: Path, training: int) -> list[Path]:
+    """Return the files in which hangdog has noted a framework's own checkpoint of this training, the newest first."""
+    found = [checkpoint_note(root, training)]
+    with contextlib.suppress(OSError, shards.Damaged, TypeError):
+        if set(read_json(older := root / f"checkpoint-{training}.json")) == {"path", "step"}:  # as releases named it
+            found.append(older)
+    return [path for path in found if path.exists()]
+
+
+def checkpoint_note(root: Path, training: int) -> Path:
+    """Return the path at which to note a framework's own latest checkpoint of this training."""
+    return root / f"hangdog-checkpoint-{training}.json"
+
+
+def remove_tensors(folder: Path, spare: Iterable[str] = ()) -> None:
+    """Remove the large files that hangdog wrote in a state's folder, except those named in `spare`."""
+    for name in filter(_OUR_TENSORS.fullmatch, set(names(folder)).difference(spare)):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _remove(folder: Path, keep_records: bool = False) -> None:
+    (folder / MANIFEST).unlink(missing_ok=True)  # This goes first, so that a kill leaves no state with holes.
+    remove_tensors(folder)
+    if not keep_records:
+        for name in filter(_OUR_RECORDS.fullmatch, names(folder)):
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It stays if the user has put a file there.
+            folder.rmdir()
+
+
+def _is_over(folder: Path) -> bool:
+    """Return whether nobody is saving into this folder any more. Another job may share the run folder."""
+    return OUTCOME in names(folder) or time.time() - folder.stat().st_mtime > ABANDONED_AFTER_S
+
+
+def prune(latest: Path, training: int) -> None:
+    """Remove all but the newest states of a training, and failed saves, now that the state `latest` is complete."""
+    root, token = latest.parent, latest.name.partition(".")[0]
+    found = dict(complete(root))
+    usable = [each for each in found if found[each]["training"] == training and REFUSED not in names(each)]
+    kept = [latest] if training == DISCOVERED else usable[:KEPT]
+    for folder in set(folders(root)).difference(kept):
+        if found[folder]["training"] == training if folder in found else _is_over(folder):
+            # This attempt's own folders stay, empty, since their numbers tell the nodes which save is the next.
+            _remove(folder, keep_records=folder.name.startswith(token))
+
+
+def remove_trainings(root: Path, trainings: set[int]) -> None:
+    """Remove all that hangdog has saved of these trainings, and then `root` itself if nothing else is in it."""
+    found = dict(complete(root))
+    for folder in folders(root):
+        if found[folder]["training"] in trainings if folder in found else _is_over(folder):
+            _remove(folder)
+    for path in (root / CROWDED, *(path for training in trainings for path in checkpoint_notes(root, training))):
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        root.rmdir()

@@ -1,0 +1,50 @@
+"""Which ranks hold the same bytes as this one, by the way that a weight is distributed."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from typing import Any
+
+import torch
+
+from ....probe import hooks
+from ....probe.objects import is_a
+
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    hooks.observe(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", lambda ddp, *_: _wrappers.add(ddp))
+
+
+def rank_and_world() -> tuple[int, int]:
+    distributed = torch.distributed
+    joined = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+
+
+def is_sharded(tensor: Any) -> bool:
+    return is_a(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def name_of(ranks: list[int]) -> str:
+    """The name of the part that just these ranks hold."""
+    return f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{min(ranks)}-{zlib.crc32(repr(sorted(ranks)).encode()):x}"
+
+
+def holders(weights: list[Any]) -> dict[int, str]:
+    """The name of each weight's part by its id, where that is known. For while the process groups still exist."""
+    found = {}
+    for ddp in list(_wrappers):
+        name = name_of(torch.distributed.get_process_group_ranks(ddp.process_group))
+        found.update({id(p): name for key, p in ddp.module.named_parameters() if key not in ddp.parameters_to_ignore})
+    by_layout: dict[Any, str] = {}
+    for weight in filter(is_sharded, weights):
+        layout = (id(weight.device_mesh), weight.placements)
+        if layout not in by_layout:
+            places = zip(weight.placements, weight.device_mesh.get_coordinate())
+            along = tuple(slice(None) if placement.is_replicate() else place for placement, place in places)
+            by_layout[layout] = name_of(weight.device_mesh.mesh[along].flatten().tolist())
+        found[id(weight)] = by_layout[layout]
+    return found

@@ -1,0 +1,72 @@
+"""Tensors as the items of a shard, and back. Neither way takes a collective, and writing launches no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..save.discovery import Refusal
+from ..store.shards import Item, Shard
+from . import packing, samples
+from .device import STAGING_BYTES, in_memory, raw_bytes, to_host
+from .replicas import is_sharded
+
+
+def item_of(key: str, tensor: Any) -> Item:
+    """With the piece's place in the whole, for a DTensor."""
+    piece = samples.local(tensor)
+    if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or piece.layout != torch.strided:
+        raise Refusal(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
+    facts: dict[str, Any] = {"dtype": packing.dtype_name(piece.dtype), "on_host": piece.is_cpu}
+    facts.update(shape=list(piece.shape), stride=list(piece.stride()))
+    if is_sharded(tensor):
+        facts.update(whole=list(tensor.shape), layout=layout_of(tensor), offsets=_offsets(tensor))
+    return Item(key, facts, _chunks(piece))
+
+
+def layout_of(tensor: Any) -> str:
+    """How a DTensor is spread, in words."""
+    return f"{list(tensor.shape)} as {list(tensor.placements)} over {list(tensor.device_mesh.shape)}"
+
+
+def _offsets(tensor: Any) -> list[int] | None:
+    """Where this rank's piece begins. None if it is no box, or only a term of a sum."""
+    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
+    for placement, place, count in zip(
+        tensor.placements, tensor.device_mesh.get_coordinate(), tensor.device_mesh.shape
+    ):
+        if type(placement).__name__ == "Shard":
+            axis = placement.dim
+            each = -(-sizes[axis] // count)
+            start = min(sizes[axis], each * place)
+            offsets[axis], sizes[axis] = offsets[axis] + start, min(each, sizes[axis] - start)
+        elif not placement.is_replicate():
+            return None
+    return offsets if sizes == list(samples.local(tensor).shape) else None
+
+
+def size_of(tensor: Any) -> int:
+    """The bytes of storage from its first element to its last."""
+    piece = samples.local(tensor)
+    span = 1 + sum((size - 1) * step for size, step in zip(piece.shape, piece.stride()))
+    return int(span * piece.element_size()) if piece.numel() else 0
+
+
+def _chunks(piece: Any) -> Iterator[Any]:
+    start, size = piece.storage_offset() * piece.element_size(), size_of(piece)
+    raw = raw_bytes(piece)[start : start + size]
+    if len(raw) < size:
+        raise Refusal("the memory of one of its tensors has been freed")
+    for offset in range(0, size, STAGING_BYTES):
+        yield in_memory(to_host(raw[offset : offset + STAGING_BYTES]))
+
+
+def view_of(shard: Shard, key: str) -> Any:
+    """The stored piece, on the host and without a copy."""
+    facts, data = shard.index[key], shard[key]
+    dtype = getattr(torch, facts["dtype"])
+    if not data:
+        return torch.empty(facts["shape"], dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).as_strided(facts["shape"], facts["stride"])

@@ -1,0 +1,211 @@
+"""Holds a process that is about to end, by an exception or by TERM, until the supervisor has had the state saved.
+
+Nothing is saved here, least of all in a signal handler: the process only shows that it waits, and later ends as it
+would have. A handler does not run while the main thread is blocked in a collective, so Python is also given a file
+in which to note each signal at once. The supervisor reads that file.
+
+Holes: `os._exit`, an abort, and a TERM handler that the job sets after its first step are not held.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any, Literal
+
+from ....probe import descriptors, hooks, lifecycle, page, server, wire
+from ..store import SIGNALS, states
+from . import steps, training_end, update_barrier
+
+REARM_AFTER_S = 60.0  # the job was expected to end, and has not
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_set_action = ctypes.CDLL(None).signal  # `signal.signal` is for the main thread alone
+_set_action.argtypes = ctypes.c_int, ctypes.c_void_p
+
+_armed_pid = _parent = 0
+_jobs_handler: Any = signal.SIG_DFL
+_signals: descriptors.Owned | None = None
+_stood_down_at = 0.0  # 0: endings are held
+_term_is_owed = _has_failed = _has_left_loop = False
+
+
+def install() -> None:
+    server.handlers["hold"] = _hold_as_asked
+    server.handlers["release"] = _release_as_asked
+    steps.listeners.append(_after_update)
+    update_barrier.on_lapse = _pass_on_term
+    os.register_at_fork(after_in_child=lambda: hooks.quietly(_disarm_child))
+
+
+def _after_update(optimizer: Any) -> None:
+    arm()
+    if steps.records[optimizer].steps == 1 and os.environ.get(states.VARIABLE) and not page.notes.get("session"):
+        training_end.examine_loops(states.DISCOVERED)
+
+
+def arm() -> None:
+    """Begin to hold endings. For after each update, by which time the job has set its own handlers."""
+    global _armed_pid, _parent, _stood_down_at
+    if _armed_pid and not (_stood_down_at and time.monotonic() > _stood_down_at + REARM_AFTER_S):
+        return
+    if not _armed_pid:
+        _watch_exits()
+    _armed_pid, _parent, _stood_down_at = os.getpid(), os.getppid(), 0.0
+    if threading.current_thread() is threading.main_thread():
+        _take_term()
+    page.note(armed=True, ending=None, started_by_shell=hooks.attempt(_name_of, _parent) in _SHELLS)
+
+
+def _name_of(pid: int) -> str:
+    with open(f"/proc/{pid}/comm") as file:
+        return file.read().strip()
+
+
+def _watch_exits() -> None:
+    hooks.observe(sys, "excepthook", after=_uncaught)
+    hooks.observe(sys, "exit", _exiting)
+    hooks.observe(os, "_exit", lambda status=0: _note_ending("failed" if status else "interrupted"))
+    atexit.register(hooks.quietly, _at_exit)
+    multiprocessing.util.Finalize(None, hooks.quietly, (_at_exit,), exitpriority=100)  # a forked rank has no atexit
+
+
+def _take_term() -> None:
+    global _jobs_handler, _signals
+    present = signal.getsignal(signal.SIGTERM)
+    if present in (None, signal.SIG_IGN):
+        return
+    if present is not _on_term:
+        _jobs_handler = present
+    signal.signal(signal.SIGTERM, _on_term)
+    if not _signals:
+        flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND | os.O_NONBLOCK
+        _signals = descriptors.set_aside(os.open(lifecycle._file(SIGNALS), flags, 0o600))
+        if (jobs := signal.set_wakeup_fd(_signals.fd, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(jobs)  # an event loop needs it
+
+
+def _disarm_child() -> None:
+    global _armed_pid, _signals, _term_is_owed
+    update_barrier.reopen()
+    if signal.getsignal(signal.SIGTERM) is _on_term:
+        signal.signal(signal.SIGTERM, _jobs_handler)
+    if _signals:
+        if (jobs := signal.set_wakeup_fd(-1)) != _signals.fd:
+            signal.set_wakeup_fd(jobs)
+        _signals.close()
+    _armed_pid, _signals, _term_is_owed = 0, None, False
+
+
+def _can_hold() -> bool:
+    supervisor = os.path.join(lifecycle._folder, wire.SUPERVISOR)
+    return _armed_pid == os.getpid() and not _stood_down_at and server.supervisor_lives(supervisor)
+
+
+def _on_term(number: int, frame: Any) -> None:
+    global _term_is_owed
+    hooks.quietly(_note_ending, "interrupted")
+    if signal.getsignal(number) is _on_term and hooks.quietly(_can_hold):
+        _term_is_owed = True
+        update_barrier.shut()
+        hooks.quietly(lambda: page.note(held="term"))
+        return
+    _term_is_owed = False
+    if callable(_jobs_handler):
+        update_barrier.reopen()
+        _jobs_handler(number, frame)
+    elif signal.getsignal(number) is _on_term:  # else the job's later handler has called us, as it would not SIG_DFL
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+
+def hold_failure() -> None:
+    """Wait until the state has been saved. For a thread that is about to end the job."""
+    if _can_hold():
+        update_barrier.shut()
+        page.note(held="failure")
+    await_saving()
+
+
+def await_saving() -> None:
+    update_barrier.wait(to_update=False)
+
+
+def _uncaught(*_: object) -> None:
+    if not hasattr(sys, "ps1"):
+        hold_failure()
+
+
+def _exiting(status: object = None) -> None:
+    global _has_failed, _has_left_loop
+    _has_failed, _has_left_loop = bool(status), training_end.is_inside_loop()
+
+
+def _note_ending(ending: Literal["clean", "interrupted", "failed"]) -> None:
+    """Tell the supervisor how this process ends, since a shell script may hide its status. The first call counts."""
+    if _armed_pid == os.getpid() and not page.notes.get("ending"):
+        page.note(ending=ending)
+
+
+def _at_exit() -> None:
+    while _armed_pid == os.getpid():
+        try:
+            raised = hasattr(sys, "last_value") or any(each["kind"] == "uncaught" for each in _errors())
+            if _has_failed or raised:
+                _note_ending("failed")
+            _note_ending("interrupted" if _has_left_loop or _is_orphan() else "clean")
+            if _has_failed or raised or _has_left_loop or _is_orphan():
+                hold_failure()
+            await_saving()
+            break
+        except KeyboardInterrupt:
+            if not _is_orphan():
+                raise
+
+
+def _is_orphan() -> bool:
+    """torch's `spawn` has the kernel send INT as each thread of the parent dies, and takes that for a clean end."""
+    try:
+        with open(f"/proc/{_parent}/stat", "rb") as stat:
+            return os.getppid() != _parent or stat.read().rpartition(b") ")[2][:1] == b"Z"
+    except OSError:
+        return os.getppid() != _parent
+
+
+def _errors() -> list[dict[str, Any]]:
+    return list(page.notes.get("errors", ()))
+
+
+def _hold_as_asked(_request: dict[str, Any]) -> dict[str, Any]:
+    update_barrier.shut()
+    return {}
+
+
+def _release_as_asked(request: dict[str, Any]) -> dict[str, Any]:
+    """`final`: the job is ending, so hold nothing more. `parked`: TERM comes next, and no step should come before."""
+    has_failed = page.notes.get("held") == "failure"
+    page.note(held=None)
+    if request["final"]:
+        _pass_on_term()
+    if has_failed or not request["parked"] or signal.getsignal(signal.SIGTERM) is not _on_term:
+        update_barrier.reopen()
+    return {}
+
+
+def _pass_on_term() -> None:
+    """Let TERM have its usual effect from now on, and send again one that was held."""
+    global _stood_down_at, _term_is_owed
+    _stood_down_at, noted = time.monotonic(), b""
+    ours = signal.getsignal(signal.SIGTERM) is _on_term
+    if ours and not callable(_jobs_handler):
+        _set_action(signal.SIGTERM, None)
+        noted = os.pread(_signals.fd, 1 << 16, 0) if _signals and _signals.intact() else b""
+    if ours and (_term_is_owed or signal.SIGTERM in noted):
+        _term_is_owed = False
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,264 @@
+"""Follows each optimizer, so that a rescue knows which step its tensors are at and whether they are between two.
+
+On a GPU the program runs ahead of the device. When a kernel sticks, Python may have finished steps that the device
+has not begun. So each step is fenced by two events, and what Python knew before it is kept until the device is past it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ....probe import hooks, progress
+from ..tensors import samples
+from ..tensors.device import prepare
+from . import starting_step, update_barrier
+
+MOST_IN_FLIGHT = 1024  # CUDA's own queue of launches is no longer than this
+GAPS_KEPT = 4
+_CLOSURES = (types.FunctionType, types.MethodType, functools.partial)
+_version = operator.attrgetter("_version")
+
+records: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()
+_schedulers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+_stepped: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()  # in order of the first step
+_trainers: list[tuple[list[weakref.ref[Any]], Count]] = []  # sampled weights that still live, and who trained them
+_ticks = itertools.count(1)
+listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose update is ending
+
+
+class Flight:
+    """A step that the device may not have finished, and what Python had before it."""
+
+    def __init__(self, optimizer: Any, record: OptimizerRecord, device: Any) -> None:
+        self.settings, self.samples = settings(optimizer), record.samples
+        self.stream = torch.cuda.current_stream(device)
+        self.begun = self.stream.record_event()
+        self.ended: Any = None
+
+
+class Count:
+    """How far one optimizer has come. It outlives the optimizer, for another that takes over its weights."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.origin: int | None = 0
+        self.predecessor: Count | None = None
+        self.taken_over_at = 0  # the predecessor's steps, at this one's first
+
+    def before(self) -> int | None:
+        """The steps that were finished before its first. None if that is unknown."""
+        count, inherited = self, 0
+        while count.predecessor and count.predecessor.steps == count.taken_over_at:  # else the two take turns
+            count, inherited = count.predecessor, inherited + count.taken_over_at
+        return None if count.origin is None else count.origin + inherited
+
+
+class OptimizerRecord:
+    """All that is known of one optimizer."""
+
+    def __init__(self) -> None:
+        self.count = Count()
+        self.updating = False
+        self.tick = 0  # the order of the optimizers' last steps
+        self.versions = 0  # of the weights, which a change in place raises unless it goes through `.data`
+        self.sampled: list[Any] = []  # weights
+        self.samples: list[Any] | None = None  # of them, as the last step left them
+        self.gaps: deque[tuple[int, list[Any], list[Any]]] = deque(maxlen=GAPS_KEPT)  # after a step, before the next
+        self.flights: deque[Flight] = deque(maxlen=MOST_IN_FLIGHT)
+        self.captured = False  # in a CUDA graph, whose replays we do not see
+        self.wrapped = False  # another optimizer's step takes this one's
+        self.reloaded = False  # it was given a state after its first step
+        self.turn, self.period = 0, 1  # when it stepped last and how often it does, in steps of the first optimizer
+
+    @property
+    def steps(self) -> int:
+        return self.count.steps
+
+    def unfinished(self) -> list[Flight]:
+        return [flight for flight in list(self.flights) if flight.ended is None or not flight.ended.query()]
+
+    def finished_gaps(self) -> list[tuple[list[Any], list[Any]]]:
+        """Samples from just after a step and from just before the next, where the device is past both."""
+        finished = self.steps - len(self.unfinished())
+        return [(after, before) for step, after, before in list(self.gaps) if step < finished]
+
+
+def install() -> None:
+    register_optimizer_step_pre_hook(_before)
+    register_optimizer_step_post_hook(_after)
+    hooks.observe(torch.optim.Optimizer, "_patch_step_function", _created)  # which its __init__ calls
+    hooks.observe(torch.optim.Optimizer, "load_state_dict", _loading)
+    for name in ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau"):
+        hooks.observe(getattr(lr_scheduler, name), "__init__", after=lambda _, own, *rest: _schedulers.setdefault(own))
+    hooks.after_import("torch._dynamo", _keep_from_compiler)
+
+
+def _keep_from_compiler(_module: object) -> None:
+    global _begin, _end
+    _begin, _end = torch.compiler.disable(_begin), torch.compiler.disable(_end)
+    for code in (_before.__code__, _after.__code__, hooks.quietly.__code__):
+        progress.never_compile(code)
+
+
+def versions(optimizer: Any) -> int:
+    return sum(map(_version, samples.parameters(optimizer)))
+
+
+def schedulers(optimizer: Any) -> list[Any]:
+    """Its schedulers that the job steps, without the ones inside a chain."""
+    own = _all_schedulers(optimizer)
+    inner = [part for each in own for part in getattr(each, "_schedulers", ())]
+    return [each for each in own if each not in inner]
+
+
+def settings(optimizer: Any) -> dict[int, Any]:
+    """Shallow copies of what changes outside the tensors, by the id of the original: its groups and its schedulers."""
+    found = {id(group): dict(group) for group in optimizer.param_groups}
+    return found | {id(each): dict(vars(each)) for each in _all_schedulers(optimizer)}
+
+
+def _all_schedulers(optimizer: Any) -> list[Any]:
+    return [each for each in list(_schedulers) if _stands_for(getattr(each, "optimizer", None), optimizer)]
+
+
+def _stands_for(held: Any, optimizer: Any) -> bool:
+    """Whether it is the optimizer, or a wrapper of it that takes no steps of its own, such as Accelerate's."""
+    if held is optimizer or held is None or held in records:
+        return held is optimizer
+    return not _record(optimizer).wrapped and hooks.attempt(_first_weight, held) is _first_weight(optimizer)
+
+
+def _first_weight(optimizer: Any) -> Any:
+    return next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
+
+
+def leader() -> OptimizerRecord:
+    """The optimizer that begins each round of steps."""
+    return next(iter(_stepped.values()))
+
+
+def is_mid_round(among: Iterable[OptimizerRecord]) -> bool:
+    """Whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
+    return bool(_stepped) and any(each.period and leader().steps - each.turn == each.period for each in among)
+
+
+def _created(optimizer: Any) -> None:
+    _record(optimizer)
+
+
+def _loading(optimizer: Any, *_: object) -> None:
+    record = _record(optimizer)
+    record.reloaded = record.steps > 0
+
+
+def _record(optimizer: Any) -> OptimizerRecord:
+    return records.get(optimizer) or records.setdefault(optimizer, OptimizerRecord())
+
+
+def _before(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    return hooks.quietly(_begin, optimizer, args, kwargs)
+
+
+def _after(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    hooks.quietly(_end, optimizer)
+
+
+def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """Mark the update as begun. Gives the step's arguments, if its closure is to be watched."""
+    record = _record(optimizer)
+    if not record.steps and not record.updating:
+        _meet(optimizer, record)
+    _start_update(optimizer, record)
+    steps = record.steps
+    if record.samples and not steps & (steps - 1) and not record.captured:  # after steps 1, 2, 4 and so on
+        record.gaps.append((steps, record.samples, samples.take(record.sampled)))
+    if isinstance(kwargs.get("closure"), _CLOSURES):
+        return args, {**kwargs, "closure": _outside_update(kwargs["closure"], optimizer, record)}
+    if len(args) == 2 and isinstance(args[1], _CLOSURES):
+        return (args[0], _outside_update(args[1], optimizer, record)), kwargs
+    return None
+
+
+def _meet(optimizer: Any, record: OptimizerRecord) -> None:
+    """Before its first step, find out whether it works inside another optimizer or takes over from one."""
+    record.sampled, weights = samples.chosen(optimizer), set(map(id, samples.parameters(optimizer)))
+    _trainers[:] = [(refs, count) for refs, count in _trainers if any(ref() is not None for ref in refs)]
+    sharing = [count for refs, count in _trainers if any(id(ref()) in weights for ref in refs)]
+    record.wrapped = any(other.updating and other.count in sharing for other in list(records.values()))
+    earlier = next((count for count in reversed(sharing) if count.steps), None)
+    record.count.predecessor, record.count.taken_over_at = earlier, earlier.steps if earlier else 0
+    _trainers[:] = [*_trainers[-63:], (list(map(weakref.ref, record.sampled)), record.count)]
+
+
+def _outside_update(closure: Any, optimizer: Any, record: OptimizerRecord) -> Any:
+    """The closure, with its first call left out of the update: Lightning runs the forward and backward passes there."""
+    before: int | None = versions(optimizer)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        nonlocal before
+        untouched, before = before == hooks.quietly(versions, optimizer), None
+        if untouched:
+            record.updating = False
+        try:
+            loss = closure(*args, **kwargs)
+        except BaseException as error:
+            hooks.hide_frame(error)
+            raise
+        if untouched:
+            hooks.quietly(_start_update, optimizer, record)
+        return loss
+
+    progress.never_compile(watched.__code__)
+    return watched
+
+
+def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
+    was_updating, record.updating = record.updating, True  # set first, so that whoever shuts the gate sees it
+    if update_barrier.shut_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
+        record.updating = False
+        update_barrier.wait()
+        record.updating = True
+    device = _first_weight(optimizer).device
+    if device.type != "cuda":
+        return
+    if torch.cuda.is_current_stream_capturing():
+        record.captured = True
+        return
+    if not record.steps:
+        hooks.quietly(prepare, samples.parameters(optimizer))
+    flights = record.flights
+    if flights and flights[-1].ended is None:
+        flights.pop()
+    while flights and flights[0].ended.query():
+        flights.popleft()
+    flights.append(Flight(optimizer, record, device))
+
+
+def _end(optimizer: Any) -> None:
+    record = _record(optimizer)
+    if record.updating:  # not so the second time, where one optimizer's step calls its base class's
+        if not record.steps:
+            record.count.origin = starting_step.origin(optimizer).step
+        record.count.steps += 1
+        _stepped.setdefault(optimizer, record)
+        clock = leader().steps
+        record.turn, record.period = clock, clock - record.turn
+        for listener in listeners:
+            hooks.quietly(listener, optimizer)
+    now = versions(optimizer)
+    record.tick = next(_ticks)
+    record.samples = None if record.captured else hooks.quietly(samples.take, record.sampled)
+    if record.flights and not record.captured:
+        record.flights[-1].ended = record.flights[-1].stream.record_event()
+    record.versions, record.updating = now, False

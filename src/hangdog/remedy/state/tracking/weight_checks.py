@@ -1,0 +1,69 @@
+"""Tells whether the weights are still those that the last step left, by the samples that `steps` took of them.
+
+Some jobs change weights after every step, to clip or normalise them, and train on from the result. A change of weights
+that were seen to change so is let through, provided that some others are as the step left them. An EMA or the average
+of a schedule-free optimizer that is swapped in for validation changes them all.
+
+Holes: a change that spares every sampled number.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+from ..save.discovery import Refusal
+from ..tensors import samples
+from ..tensors.device import in_memory, raw_bytes, to_host
+from .steps import OptimizerRecord
+
+COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
+
+
+def doubts(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
+    """What may not be exact about the weights. Raises a refusal if they may not be the trained ones at all."""
+    checked, changed, habitual = set(), set(), set()
+    stepped_later: set[int] = set()  # by another optimizer
+    for optimizer, record in sorted(records.items(), key=lambda pair: -pair[1].tick):
+        taken = record.unfinished()[0].samples if ahead else record.samples
+        if taken is None:
+            raise Refusal("its weights could not be followed from step to step")
+        for place, (weight, sample) in enumerate(zip(record.sampled, taken)):
+            if id(weight) in stepped_later:
+                continue
+            checked.add(id(weight))
+            if sample_now(weight) != sample_bytes(sample):
+                changed.add(id(weight))
+                if any(
+                    sample_bytes(after[place]) != sample_bytes(before[place])
+                    for after, before in record.finished_gaps()
+                ):
+                    habitual.add(id(weight))
+        stepped_later.update(map(id, samples.parameters(optimizer)))
+    if changed and (changed - habitual or changed == checked):
+        raise Refusal(
+            "the job has changed the weights since its last step, as when an average is swapped in for validation, "
+            "so these may not be the trained ones"
+        )
+    return ["the job changes some weights after each step, and may not have finished doing so"] if changed else []
+
+
+def sample_now(weight: Any) -> list[int]:
+    """What `samples.take` would give, without the kernel that a stuck GPU could not run."""
+    weight = samples.local(weight)
+    (count, step), size, raw = samples.spread(weight), weight.element_size(), raw_bytes(weight)
+    starts = (size * (weight.storage_offset() + number * step) for number in range(count))
+    return [byte for start in starts for byte in to_host(raw[start : start + size]).tolist()]
+
+
+def sample_bytes(sample: Any) -> list[int]:
+    return list(to_host(raw_bytes(sample)).tolist())
+
+
+def digest(tensors: list[Any]) -> int:
+    """A checksum of the beginnings of some of them."""
+    found = 0
+    for tensor in map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]):
+        start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
+        found = zlib.crc32(in_memory(to_host(raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)])), found)
+    return found

@@ -1,0 +1,130 @@
+"""hangdog removes only files that it made, and only once their training has run to its end."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from hangdog.model.evidence import FORMAT, Evidence
+from hangdog.remedy.state.store import exports, states
+from hangdog.remedy.state.tracking import training_end
+from hangdog.runfolder import folder as run_folder
+from tests.remedy.lab import PROGRAMS
+from tests.support.jobs import HANGDOG, Job
+
+FORMATS = Path(__file__).parents[1] / "formats"
+USERS_FILES = (
+    "state/ckpt-100/model.bin",
+    "state/ckpt-100/manifest.json",
+    "state/ckpt-100/rank-0.shard",
+    "state/checkpoint-0.json",
+    "state/crowded",
+    "rescued_best.pt",
+    "rescued.pt",
+)
+
+
+def run(folder, how, *flags, then=""):
+    """Return the steps at which the attempts of one run began."""
+    script = shlex.join([sys.executable, str(PROGRAMS / "ending.py"), how]) + then
+    with Job(folder, [HANGDOG, "run", "--dir", "d", "--resume", *flags, "--", "bash", "-c", script]) as job:
+        assert job.wait() == 0, job.stderr
+        return [int(step) for step in re.findall(r"begins at (\d+)", job.stdout)]
+
+
+def saved_steps(folder):
+    return [manifest["step"] for _, manifest in states.complete(folder / "d" / "state")]
+
+
+def plant(folder):
+    for name in USERS_FILES:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"mine": name}))
+
+
+def assert_untouched(folder):
+    assert [json.loads((folder / name).read_text())["mine"] for name in USERS_FILES] == list(USERS_FILES)
+
+
+@pytest.mark.parametrize("how", ["raise", pytest.param("kill", marks=pytest.mark.slow)])
+def test_a_crash_behind_tee_is_restarted_and_the_finish_removes_only_our_files(tmp_path, how):
+    plant(tmp_path / "d")
+    flags = ["--on-hang", "restart", *(["--snapshot-every", "5"] if how == "kill" else [])]
+    assert run(tmp_path, how, *flags, then=" | tee log") == [0, 5]
+    assert not states.folders(tmp_path / "d" / "state")
+    assert_untouched(tmp_path / "d")
+
+
+@pytest.mark.parametrize(
+    ("how", "then"),
+    [pytest.param("raise", "; echo done", marks=pytest.mark.slow), ("term", ""), ("time limit", "")],
+)
+def test_an_unfinished_job_that_exits_with_0_keeps_its_state(tmp_path, how, then):
+    assert run(tmp_path, how, *([] if then else ["--on-hang", "restart"]), then=then) == [0]
+    assert saved_steps(tmp_path) == [5]
+
+
+def test_a_command_that_trains_nothing_removes_nothing(tmp_path):
+    shutil.copytree(FORMATS / "2" / "state", tmp_path / "d" / "state")
+    plant(tmp_path / "d")
+    with Job(tmp_path, [HANGDOG, "run", "--dir", "d", "--resume", "--", "true"]) as job:
+        assert job.wait() == 0
+    assert saved_steps(tmp_path) == [5]
+    assert_untouched(tmp_path / "d")
+
+
+def test_a_released_state_is_removed_without_what_the_user_put_in_it_or_copied_from_it(tmp_path):
+    root = shutil.copytree(FORMATS / "2" / "state", tmp_path / "state")
+    ((ours, _),) = states.complete(root)
+    copy = shutil.copytree(ours, root / "best")
+    (ours / "notes.txt").touch()
+    states.remove_trainings(root, {0})
+    assert states.names(ours) == ["notes.txt"]
+    assert states.names(copy) == states.names(FORMATS / "2" / "state" / ours.name)
+
+
+def test_an_exported_file_is_known_by_its_contents_and_its_name(tmp_path):
+    plant(tmp_path)
+    for name in ("rescued-best.pt", "rescued-slurm-7.0.1.pt"):
+        shutil.copy(FORMATS / "1" / "rescued.pt", tmp_path / name)
+    own = exports.path_for(tmp_path, "")
+    assert not own.exists()
+    assert [(path.name, exports.step_of(path)) for path in exports.find(own)] == [("rescued-slurm-7.0.1.pt", 3)]
+
+
+def test_old_incidents_that_hold_a_file_of_the_users_are_not_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "MOST_INCIDENTS", 8)
+    folder = run_folder.RunFolder(tmp_path)
+    incidents = [folder.open_incident(Evidence(FORMAT, "run")) for _ in range(7)]
+    (incidents[5] / "notes.txt").touch()
+    for _ in range(5):
+        folder.open_incident(Evidence(FORMAT, "run"))
+    assert (incidents[5].exists(), incidents[6].exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("loop", "may_stop_early"),
+    [
+        ("for epoch in range(3):\n  for batch in loader:\n    STEP", False),
+        ("while step < args.steps:\n  STEP", False),
+        ("while True:\n  STEP\n  if step == STEPS:\n    break", False),
+        ("try:\n  for batch in loader:\n    STEP\nexcept OSError:\n  log()\n  raise", False),
+        ("for batch in loader:\n  STEP\n  if time.time() > deadline:\n    break", True),
+        ("for epoch in range(3):\n  for batch in loader:\n    STEP\n  if was_signalled:\n    break", True),
+        ("for batch in loader:\n  STEP\n  if step - first == allowed:\n    break", True),
+        ("for batch in loader:\n  STEP\n  if step == first + allowed:\n    break", True),
+        ("while time.time() < deadline:\n  STEP", True),
+        ("def main():\n  for batch in loader:\n    STEP\n    if is_late():\n      return", True),
+        ("def check():\n  raise SystemExit(0)\nfor batch in loader:\n  STEP", True),
+        ("try:\n  for batch in loader:\n    STEP\nexcept KeyboardInterrupt:\n  pass", True),
+    ],
+)
+def test_only_a_loop_that_cannot_stop_early_shows_that_the_training_has_finished(tmp_path, loop, may_stop_early):
+    source = "first = step = hangdog.resume()\n" + loop
+    (tmp_path / "train.py").write_text(source)
+    line = source[: source.index("STEP")].count("\n") + 1
+    assert training_end._examine(str(tmp_path / "train.py"), line) == (True, may_stop_early)
