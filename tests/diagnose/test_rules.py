@@ -193,7 +193,7 @@ def test_an_abort_at_the_time_out_is_explained_by_the_hang_before_it():
 
 def test_a_crash_that_only_a_victim_tells_of_blames_nobody():
     (only,) = crash(raising(0, "Timed out waiting 1800000ms for recv operation to complete")).findings
-    assert (only.rule, only.cause, only.ranks, only.locations[0].line) == ("gave-up", "unknown", [], 10)
+    assert (only.rule, only.cause, only.ranks, only.locations[0].line) == ("only-victims", "unknown", [], 10)
 
 
 def test_a_healed_worker_is_told_with_its_remedy():

@@ -4,7 +4,7 @@ from ..model.events import NcclTrouble
 from ..model.evidence import Evidence
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Finding, MergedStack, Report, Verdict
-from . import motion, work
+from . import motion
 from .job import Actor, JobIndex
 from .logs.state import Ending, rewind
 from .proof import wording
@@ -86,7 +86,7 @@ def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None
     if proof.grade or proof.way_out_is_known or evidence.overdue or seems_stopped:
         report.verdict, report.findings = "stalled", _findings(context)
     wording.state(job, proof, report)
-    report.worked_s = min((each.age_s for each in work.awaited(job, graph).values()), default=None)
+    report.worked_s = min((each.age_s for each in context.working.values()), default=None)
     if seems_stopped and not context.proved and motion.is_brief(job):
         report.verdict = "inconclusive" if report.findings[0].cause == "unknown" else report.verdict
         report.unseen.append(motion.BRIEFLY.format(job.now.time - evidence.snapshots[0].time))

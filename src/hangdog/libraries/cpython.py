@@ -48,6 +48,7 @@ RESOURCE_SHARER = Code("multiprocessing/resource_sharer.py")
 STARTED_BY_MULTIPROCESSING = re.compile(r"from multiprocessing\.(spawn|forkserver|resource_tracker) import")
 
 BREAKPOINT_FIX = "remove the breakpoint; `PYTHONBREAKPOINT=0` turns off `breakpoint()` for a whole job."
+PROMPT_FIX = "give the answer ahead, by a flag or a variable, or run with `< /dev/null` to fail at once."
 POOL_FIX = "`multiprocessing.Pool` loses the task of a dead worker; `ProcessPoolExecutor` raises instead."
 
 _MULTIPROCESSING = Code("multiprocessing/")

@@ -10,7 +10,6 @@ AUTOGRAD_ENGINE = Code("torch/autograd/", "_engine_run_backward", "backward", "g
 SYNCHRONIZE = Code("torch/cuda/", "synchronize")
 COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
 SPAWN_JOIN = Code("torch/multiprocessing/spawn.py", "join")
-PROCESS_NAMES = ("python", "pt_", "torch", "ray::")  # how the kernel's names for a job's processes begin
 BUILD_LOCK = Code("torch/utils/file_baton.py")
 BUILDER = "ninja"
 BUILD_LOCK_FIX = (
@@ -19,6 +18,11 @@ BUILD_LOCK_FIX = (
 NATIVE_LIBRARY = "/libtorch"  # in the maps of a process that has imported torch
 RANK_ARGUMENT = "i"  # of the function that `starts_rank` knows
 RANKS_ARGUMENT = "nprocs"  # of `spawn`
+
+
+def may_be_in_a_job(name: str) -> bool:
+    """Whether the kernel's name for a process, which may be unknown, could be that of a training job's."""
+    return not name or name.startswith(("python", "pt_", "torch", "ray::"))
 
 
 def starts_rank(frame: Frame) -> bool:

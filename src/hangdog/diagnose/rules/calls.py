@@ -5,9 +5,9 @@ from functools import cached_property
 
 from ... import libraries
 from ...libraries import c10d, torch_core, users
-from ...model.base import Stack
+from ...model.base import Frame, Stack
 from ...model.processes import Process
-from ..job import Actor
+from ..job import Actor, JobIndex
 from ..proof.graph import Graph, Wait
 from ..wording.names import ranks_name
 
@@ -85,3 +85,19 @@ def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
         lead = number - lowest[group] if lowest[group] else 0
         parts.setdefault(lead, RanksAtCall(wait, call.stack, [], lead)).roots.append(root)
     return list(parts.values())
+
+
+def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
+    """The innermost test on the rank that a stack runs under."""
+    for frame in users(stack):
+        if line := job.source(frame).rank_condition:
+            return Frame(frame.file, line, frame.function)
+    return None
+
+
+def under_rank_conditions(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame]:
+    """The calls that are under a test on the rank, unless all are. Tests above where the stacks part say nothing."""
+    shared = set.intersection(*(set(users(each.stack)) for each in calls[:MOST_CALLS_SHOWN]))
+    own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
+    found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}
+    return found if len(found) < len(calls) else {}

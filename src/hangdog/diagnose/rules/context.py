@@ -13,6 +13,8 @@ from ...model.causes import Cause
 from ...model.events import Absent, Event
 from ...model.processes import Error, Process
 from ...model.report import Finding, Location
+from ...model.threads import Work
+from .. import work
 from ..devices import Device, devices
 from ..divergence import Comparison, compare_ranks
 from ..divergence.rank_groups import group_by_position
@@ -251,6 +253,11 @@ class RuleContext:
             expected = providers(self.job, node, wait) if isinstance(node, Actor) else []
             queue.extendleft((other, path, guesses) for other in expected if not wait.owners)
             queue.extend((other, path, guesses if only else guesses + 1) for other in wait.possible_releasers)
+
+    @cached_property
+    def working(self) -> dict[Actor, Work]:
+        """The threads whose long work the job may be waiting for, each with its latest sign of work."""
+        return work.awaited(self.job, self.graph)
 
     @cached_property
     def devices(self) -> list[Device]:

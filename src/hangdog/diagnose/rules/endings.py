@@ -6,9 +6,9 @@ from ...libraries import message_of
 from ...libraries.base import Meaning
 from ...model.events import Cancelled, Complaint, Milestone, Step, TaskExit
 from ...model.processes import Error, Exit, Process
-from ...model.report import Finding, ProcessRef
+from ...model.report import Finding
 from ...model.units import duration
-from ..logs.state import NODE_FAILURE, SHORT_SILENCE_S
+from ..logs.state import SHORT_SILENCE_S
 from .base import WHILE_IT_HANGS, Candidate, Tier, from_events
 from .context import RuleContext
 from .faults import death_finding
@@ -50,15 +50,6 @@ def how_it_ended(context: RuleContext) -> str:
     if cancel.silent_s is not None:
         return f"{what} {duration(cancel.silent_s)} after the last line that it printed"
     return f"{what}, and no time stamps show whether it was still moving then"
-
-
-def node_failure(context: RuleContext) -> Iterator[Candidate]:
-    for failure in [each for each in context.events(Cancelled) if each.reason == NODE_FAILURE][:1]:
-        summary = f"{f'the node {failure.node}' if failure.node else 'a node'} failed, and the job was ended"
-        fix = "submit it again, and tell whoever runs the cluster: `sacct -j JOB` and slurmctld's log name the node."
-        found = from_events("rank-exited", summary, [failure], ["the scheduler says so"], fix)
-        found.processes = [ProcessRef(failure.node, None, None)] if failure.node else []
-        yield Candidate(Tier.FAILURE, found)
 
 
 def launcher_exit(context: RuleContext) -> Iterator[Candidate]:

@@ -6,8 +6,7 @@ from ...libraries import c10d, cpython, is_users, users
 from ...model.processes import Error
 from ...model.report import Finding
 from ..job import Actor
-from ..wording.names import distinct, doing, place, process_name, ranks_name, short, thread_name
-from . import uneven
+from ..wording.names import distinct, doing, place, process_name, short, thread_name
 from .base import Candidate, Tier, blame
 from .context import RuleContext, WaitPath
 from .faults import exception_finding, kind_of
@@ -28,7 +27,7 @@ def _is_in_exit_handler(context: RuleContext, actor: Actor) -> bool:
     return context.ending.finished and actor.is_main and bool(stack) and not in_program
 
 
-def _held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
+def held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
     """For each root that is on its way out, its longest sure path, and the exception that sent it there."""
     for root, paths in context.paths.items():
         exiting = _is_exiting(context, root)
@@ -40,14 +39,14 @@ def _held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
 
 def cannot_exit(context: RuleContext) -> Iterator[Candidate]:
     """What keeps it from exiting matters less than that it is trying to."""
-    for path, error in _held_back(context):
-        found, explains = _finding(path, error), (kind_of(error),) if error else ()
+    for path, error in held_back(context):
+        found, explains = exit_finding(path, error), (kind_of(error),) if error else ()
         # A rank that waits for the others to leave too may just be ahead of one that is in real trouble.
         tier = Tier.POSSIBLE if c10d.LEAVING.on(path.actors[0].thread.stack) else Tier.DEAD_END
         yield candidate_at(path, PathEnd(Tier.FAILURE if error else tier, found, explains=explains))
 
 
-def _finding(path: WaitPath, error: Error | None) -> Finding:
+def exit_finding(path: WaitPath, error: Error | None) -> Finding:
     job, process, blocker = path.job, path.actors[0].process, path.actors[:2][-1]
     held = f"it cannot exit while {thread_name(job, blocker)} {doing(path.context.graph.waits[blocker])}"
     started = blocker.thread.origin or (blocker.process.origin if blocker.is_main else ())
@@ -71,19 +70,3 @@ def _finding(path: WaitPath, error: Error | None) -> Finding:
     found = exception_finding(job, [process], error, ", and cannot exit", [held], fix)
     found.locations = distinct(found.locations[:1] + locations)
     return found
-
-
-def finished_early(context: RuleContext) -> Iterator[Candidate]:
-    """Awaited ranks are on their way out. That they cannot exit is why the job hangs, but not what went wrong."""
-    paths = [
-        path for path, error in _held_back(context) if not error and path.actors[0].process.rank in context.awaited
-    ]
-    if paths:
-        job, early, blocked = context.job, [path.actors[0].process for path in paths], _finding(paths[0], None)
-        summary = f"{ranks_name(early)} reached the end of the program, while the other ranks still needed it"
-        found = blame(
-            job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], uneven.STOP_TOGETHER_FIX
-        )
-        yield Candidate(
-            Tier.FAILURE, uneven.finding(job, [*early, *(root.process for root in context.waiting)]) or found
-        )

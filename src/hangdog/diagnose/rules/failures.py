@@ -16,11 +16,12 @@ from ...model.threads import Thread
 from ..job import JobIndex
 from ..logs.state import is_secondary
 from ..proof.waits.members import called
-from ..wording.names import at, place, process_name
+from ..wording.names import at, place, process_name, ranks_name
 from . import uneven
 from .base import Candidate, Tier, blame
 from .context import RuleContext
 from .endings import with_complaints
+from .exiting import exit_finding, held_back
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
 
 _WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the dataset directly."
@@ -98,17 +99,27 @@ def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
 
 
 def rank_gone(context: RuleContext) -> Iterator[Candidate]:
-    """A rank that has ended without failing, while the others still needed it."""
-    finished = [
-        p for p in context.essential if p.rank is not None and p.exit and p.exit.code == 0 and context.lost_a_peer
+    """Find a rank that has ended without failing, or is trying to, while the others still need it."""
+    job = context.job
+    finished = [p for p in context.essential if p.rank is not None and p.exit and p.exit.code == 0]
+    gone = context.exited or (finished if context.lost_a_peer else [])
+    others = [root.process for root in context.waiting] or [process for process, _ in context.lost_a_peer]
+    exiting = [
+        path for path, error in held_back(context) if not error and path.actors[0].process.rank in context.awaited
     ]
-    if (gone := context.exited or finished) and not _failed(context):
+    if gone and not _failed(context):
         first = min(gone, key=lambda process: process.exit.time if process.exit else 0)
-        others = [root.process for root in context.waiting] or [process for process, _ in context.lost_a_peer]
-        short = uneven.finding(context.job, [first, *others]) if first.exit and first.exit.code == 0 else None
-        found = short or _ended(context.job, first, gone)
+        short = uneven.by_loaders(job, [first, *others]) if first.exit and first.exit.code == 0 else None
+        found = short or _ended(job, first, gone)
         found.locations += [each for each in _noticed_at(context) if each not in found.locations]
-        yield Candidate(Tier.FAILURE, found, explains=accounts_for(context.job, first))
+        yield Candidate(Tier.FAILURE, found, explains=accounts_for(job, first))
+    elif exiting:  # That they cannot exit is why the job hangs, but not what went wrong.
+        early, blocked = [path.actors[0].process for path in exiting], exit_finding(exiting[0], None)
+        summary = f"{ranks_name(early)} reached the end of the program, while the other ranks still needed it"
+        found = blame(
+            job, "rank-exited", summary, early, blocked.locations[:1], [blocked.summary], uneven.STOP_TOGETHER_FIX
+        )
+        yield Candidate(Tier.FAILURE, uneven.by_loaders(job, [*early, *others]) or found)
 
 
 def _noticed_at(context: RuleContext) -> list[Location]:

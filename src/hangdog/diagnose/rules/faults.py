@@ -4,19 +4,19 @@ import signal
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...libraries import message_of, users
+from ...libraries import message_of, torch_core, torch_data, users
 from ...libraries.base import Meaning
 from ...libraries.torch_data import MEMORY_FIX, SHARED_MEMORY_FIX
 from ...model.base import Stack
 from ...model.causes import Cause
-from ...model.events import OomKill
+from ...model.events import OomKill, TaskExit
 from ...model.processes import Error, Exit, Process
 from ...model.report import Finding
 from ...model.units import duration, size
 from ..job import JobIndex
 from ..logs.state import FROM_OUTSIDE, is_secondary
 from ..wording.names import at, ending_text, past_name, place, process_name, ranks_name
-from .base import Candidate, Tier, blame
+from .base import Candidate, Tier, blame, from_events
 from .context import RuleContext
 
 START_UP_S = 60
@@ -170,3 +170,22 @@ def other_faults(context: RuleContext) -> Iterator[Candidate]:
             yield Candidate(Tier.ASIDE, exception_finding(context.job, [process], error, evidence=aside), kind)
         else:
             yield Candidate(Tier.ASIDE, death_finding(context.job, [process], evidence=aside), kind)
+
+
+def out_of_memory(context: RuleContext) -> Iterator[Candidate]:
+    """A kill whose victim was not followed. If the others wait for a silent rank, that is the one.
+
+    Where every process is followed, the waits lead to a victim that mattered, and any other is only an aside.
+    """
+    pids = {process.pid for process in context.job.now.processes}
+    kills = [each for each in context.events(OomKill) if torch_core.may_be_in_a_job(each.name) or each.pid in pids]
+    tasks = [each for each in context.events(TaskExit) if each.out_of_memory]
+    if not kills and not tasks:
+        return
+    kill = kills[0] if kills else OomKill()
+    victim = "a loader worker" if kill.name == torch_data.WORKER_NAME else "a process of the job"
+    summary = f"memory ran out, and the kernel killed {victim}{f' (pid {kill.pid})' if kill.pid else ''}"
+    evidence = [f"the limit was {size(kill.limit)}" if kill.limit else None, "whatever waits for it is a victim"]
+    ranks = context.silent if kill.rank is None else [kill.rank]
+    found = from_events("resource-exhausted", summary, [*kills[:2], *tasks[:1]], evidence, MEMORY_FIX, ranks)
+    yield Candidate(Tier.ASIDE if context.job.evidence.lists_processes else Tier.FAILURE, found, OUT_OF_MEMORY)

@@ -6,7 +6,7 @@ from ...model.base import Frame
 from ...model.threads import Lock, PastThread
 from ..job import is_forked
 from ..proof.waits.locks import same_name
-from ..wording.names import at, location, past_name, place
+from ..wording.names import location, past_name, place
 from .base import Tier, blame
 from .context import WaitPath
 from .paths import PathEnd, PathRule
@@ -14,7 +14,6 @@ from .threads import thread_failure
 from .workers import is_between_processes
 
 _SPAWN = 'start the child with `spawn` or `forkserver` (`multiprocessing_context="spawn"` for a DataLoader)'
-_LOST, _LEFT_BEHIND = "a thread of the parent", "the fork left behind"
 
 
 def _in_openmp(path: WaitPath) -> bool:
@@ -33,44 +32,49 @@ def _is_stranded(path: WaitPath) -> bool:
     return _in_openmp(path) or (for_good and (path.stuck or not wait.possible_releasers))
 
 
-@PathRule
-def pool_left_behind(path: WaitPath) -> PathEnd | None:
-    """A wait in native code, whose pool of threads the parent had started."""
-    process, fork = path.actor.process, path.actor.process.fork
-    if path.wait.kind != "native" or not _is_stranded(path) or (fork and not fork.native_threads and not fork.threads):
-        return None
-    pool = path.wait.what if _in_openmp(path) else "a native library"
-    summary = f"{path.who} was forked and waits for {pool}, whose threads exist only in the parent"
-    had = f"the parent had {fork.native_threads} native threads, and a fork copies none" if fork else None
-    fix = f"open or first use that library's object in the child and not before the fork, or {_SPAWN}."
-    if _in_openmp(path):
-        fix = f"{_SPAWN}, or keep the pool from starting before the fork (`OMP_NUM_THREADS=1`)."
-    locations = path.here(depth=2) + place(path.job, process.origin, "forked here")
-    found = blame(
-        path.job, "fork-unsafe", summary, [process], locations, [had, "no thread in the child can wake it"], fix
-    )
-    return PathEnd(Tier.DEAD_END, found, _LOST, fate=_LEFT_BEHIND)
+def _seems_stranded_in_dump(path: WaitPath) -> bool:
+    """Whether a dump shows a forked child that waits for a thread and has no other."""
+    job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
+    if wait.kind not in ("signal", "native") or not path.alone_in_dump or not is_forked(process) or process.errors:
+        return False
+    earlier, parent = job.earlier(path.actor), job.parent(process)
+    shared = cpython.PROCESS_QUEUE.on(stack[:2]) or cpython.PROCESS_LOCKS.on(stack[:2])
+    left_behind = parent and any(each.thread.stack for each in job.active(parent) if not each.is_main)
+    only_sleeps = wait.resource == "event" and not left_behind
+    # A dump lists no native threads, so such a wait counts only where it holds up another process.
+    harmless = wait.kind == "native" and len(path.actors) == 1
+    return not (shared or only_sleeps or harmless or (earlier and earlier.thread.stack != stack))
 
 
 @PathRule
-def thread_left_behind(path: WaitPath) -> PathEnd | None:
-    """A lock that was held at the fork, or a wait for what a thread of the parent would have provided."""
+def lost_in_fork(path: WaitPath) -> PathEnd | None:
+    """Find a forked child that waits for a native pool, a lock or a thread that only its parent has."""
     job, wait, process = path.job, path.wait, path.actor.process
-    if wait.kind not in ("lock", "signal", "join") or not _is_stranded(path) or not _dates_from_the_fork(path):
+    is_firm = wait.kind in ("native", "lock", "signal", "join") and _is_stranded(path) and _dates_from_the_fork(path)
+    if not is_firm and not _seems_stranded_in_dump(path):
         return None
     holder, frame = _holder_at_fork(path)
     name = past_name(holder) if holder else "the parent" if wait.owners else "a thread of the parent"
-    if wait.kind == "lock":
+    why = "a fork copies locks, queues and pools, but only the thread that called it"
+    if wait.kind == "native" and _in_openmp(path):
+        summary = f"{path.who} was forked and waits for {wait.what}, whose threads exist only in the parent"
+        fix = f"{_SPAWN}, or keep the pool from starting before the fork (`OMP_NUM_THREADS=1`)."
+    elif wait.kind == "native":
+        summary = f"{path.who} was forked and waits for a native library, whose threads exist only in the parent"
+        fix = f"open or first use that library's object in the child and not before the fork, or {_SPAWN}."
+    elif wait.kind == "lock":
         summary = f"{path.who} was forked while {name} held {wait.what}, and its copy stays locked"
         fix = f"{_SPAWN}, or make a new lock in the child (`worker_init_fn`, `os.register_at_fork`)."
     else:
         summary = f"{path.who} waits for {wait.what}, but the threads that would provide it did not survive the fork"
         fix = f"create the thread or pool in the child on first use, or {_SPAWN}."
-    here, held = place(job, path.stack, depth=2), [location(job, frame, "held here at the fork")] if frame else []
-    locations = here[:1] + held + place(job, process.origin, "forked here") + here[1:]
-    evidence = ["a fork copies locks and queues, but only the thread that called it"]
+    here, held = path.here(depth=2), [location(job, frame, "held here at the fork")] if frame else []
+    # In native code, the caller says more than the fork does of which library it is.
+    first = here if wait.kind == "native" else here[:1]
+    locations = first + held + place(job, process.origin, "forked here") + here
+    evidence = [why, None if is_firm else "the dump shows no thread in the child that could release it"]
     found = blame(job, "fork-unsafe", summary, [process], locations, evidence, fix)
-    return PathEnd(Tier.DEAD_END, found, name, fate=_LEFT_BEHIND)
+    return PathEnd(Tier.DEAD_END if is_firm else Tier.LIKELY, found, name, fate="the fork left behind")
 
 
 def _dates_from_the_fork(path: WaitPath) -> bool:
@@ -81,6 +85,8 @@ def _dates_from_the_fork(path: WaitPath) -> bool:
         return launch is not None and any(h.frame in stack[stack.index(launch) :] for h in path.actor.thread.holds)
     if process.fork is None:
         return True
+    if path.wait.kind == "native":
+        return bool(process.fork.native_threads or process.fork.threads)
     if path.wait.kind == "lock":
         return bool(process.fork.threads)
     providers = (cpython.THREAD_POOL, cpython.PROCESS_POOL, cpython.SELECTORS)
@@ -90,7 +96,7 @@ def _dates_from_the_fork(path: WaitPath) -> bool:
 
 def _holder_at_fork(path: WaitPath) -> tuple[PastThread | None, Frame | None]:
     job, thread, fork = path.job, path.actor.thread, path.actor.process.fork
-    if not fork or not thread.stack:
+    if not fork or not thread.stack or path.wait.kind == "native":
         return None, None
     lock, target = thread.subject(Lock), job.source(thread.stack[0]).target
     for past in fork.threads:
@@ -98,23 +104,3 @@ def _holder_at_fork(path: WaitPath) -> tuple[PastThread | None, Frame | None]:
         if inside or (lock and lock.owner is not None and lock.owner == past.ident):
             return past, inside or next(iter(users(past.stack)), None)
     return None, None
-
-
-@PathRule
-def forked_alone(path: WaitPath) -> PathEnd | None:
-    """In a dump, a forked child waits for a thread and has no other."""
-    job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
-    if wait.kind not in ("signal", "native") or not path.alone_in_dump or not is_forked(process) or process.errors:
-        return None
-    earlier, parent = job.earlier(path.actor), job.parent(process)
-    shared = cpython.PROCESS_QUEUE.on(stack[:2]) or cpython.PROCESS_LOCKS.on(stack[:2])
-    left_behind = parent and any(each.thread.stack for each in job.active(parent) if not each.is_main)
-    only_sleeps = wait.resource == "event" and not left_behind
-    # A dump lists no native threads, so such a wait counts only where it holds up another process.
-    harmless = wait.kind == "native" and len(path.actors) == 1
-    if shared or only_sleeps or harmless or (earlier and earlier.thread.stack != stack):
-        return None
-    summary = f"{path.who} was forked and waits for {wait.what}{at(stack)}, but the dump shows no thread to release it"
-    evidence = ["a fork copies locks, queues and pools, but only the thread that called it"]
-    fix = f"create the thread, pool or client in the child on first use, or {_SPAWN}."
-    return PathEnd(Tier.LIKELY, path.blame("fork-unsafe", summary, evidence, fix), _LOST, fate=_LEFT_BEHIND)

@@ -53,42 +53,51 @@ def left_behind(context: RuleContext) -> Iterator[Candidate]:
         yield Candidate(Tier.LIKELY, blame(job, "gpu-stuck", summary, culprits, locations, evidence, fix))
 
 
-def own_kernel(context: RuleContext) -> Iterator[Candidate]:
-    """All GPUs spin, but the recorder shows that these ranks, unlike the rest, are in no collective."""
-    seen = (root.process for root in context.on_kernel if not _lacks_records(context.job, root.process))
+def pattern(context: RuleContext) -> Iterator[Candidate]:
+    """Offer what follows from which GPUs spin, idle or compute, or failing that, say that a thread waits for one."""
+    if found := _own_kernel(context) or _by_readings(context) or _awaits_gpu(context):
+        yield _offer(context, found)
+
+
+def _own_kernel(context: RuleContext) -> Finding | None:
+    """Return the finding against ranks whose GPUs spin while, unlike the rest, they are in no recorded collective."""
+    job = context.job
+    seen = (root.process for root in context.on_kernel if not _lacks_records(job, root.process))
     recorded = (process for process in seen if any(each.recorded for each in process.memberships))
     theirs = list({id(device): device for process in recorded for device in context.devices_of(process)}.values())
-    if theirs and len(context.on_kernel) < len(context.job.roots) and all(each.load == "spinning" for each in theirs):
-        found = _spinning_alone(context.job, theirs, [])
-        found.evidence.append(
-            f"No recorded collective is unfinished on {name_ranks(found.ranks)}, so the kernel is the job's own, "
-            "unless a CUDA graph replays a collective."
-        )
-        yield _offer(context, found)
+    if not theirs or len(context.on_kernel) == len(job.roots) or any(each.load != "spinning" for each in theirs):
+        return None
+    found = _spinning_alone(job, theirs, [])
+    found.evidence.append(
+        f"No recorded collective is unfinished on {name_ranks(found.ranks)}, so the kernel is the job's own, "
+        "unless a CUDA graph replays a collective."
+    )
+    return found
 
 
-def pattern(context: RuleContext) -> Iterator[Candidate]:
-    """Which GPUs spin, idle or compute. With no GPU to read, the machine's hazards count only if no rank stands out."""
+def _by_readings(context: RuleContext) -> Finding | None:
+    """Return what the GPUs' loads show. With no GPU to read, known hazards count only if no rank stands out."""
     job = context.job
-    speaks = job.evidence.exit_status is None and (job.now.gpus or not (context.not_in_collective or context.silent))
-    if speaks and (found := _by_load(job, context.devices)):
-        if found.cause == "gpu-stuck" and any(_lacks_records(job, each) for each in job.ranks.values()):
-            found.cause, found.ranks, found.processes, found.fix = "unknown", [], [], _RECORDER_FIX
-            found.evidence.append("Ranks in different collectives look the same, and their calls could not be seen.")
-        yield _offer(context, found)
+    if job.evidence.exit_status is not None or (not job.now.gpus and (context.not_in_collective or context.silent)):
+        return None
+    found = _by_load(job, context.devices)
+    if found and found.cause == "gpu-stuck" and any(_lacks_records(job, each) for each in job.ranks.values()):
+        found.cause, found.ranks, found.processes, found.fix = "unknown", [], [], _RECORDER_FIX
+        found.evidence.append("Ranks in different collectives look the same, and their calls could not be seen.")
+    return found
 
 
-def awaits_gpu(context: RuleContext) -> Iterator[Candidate]:
-    """A thread waits for its GPU, or may, and the readings do not show for what."""
-    job = context.job
-    if first := next(iter(context.on_kernel or filter(context.may_await_gpu, context.not_in_collective)), None):
-        stack, doing = first.thread.stack, "waits" if context.on_kernel else "may be waiting"
-        summary = f"{process_name(job, first.process)} {doing} for its GPU{at(stack)}"
-        evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
-        fix = KERNEL_FIX if job.evidence.has_kernel_state else _SPINNING_FIX
-        yield _offer(
-            context, blame(job, "unknown", summary, [first.process], place(job, stack, depth=2), evidence, fix)
-        )
+def _awaits_gpu(context: RuleContext) -> Finding | None:
+    job, waiters = context.job, context.on_kernel or list(filter(context.may_await_gpu, context.not_in_collective))
+    if not waiters or (context.only_waits and not context.calls_mismatch):
+        return None
+    process, stack = waiters[0].process, waiters[0].thread.stack
+    summary = (
+        f"{process_name(job, process)} {'waits' if context.on_kernel else 'may be waiting'} for its GPU{at(stack)}"
+    )
+    evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
+    fix = KERNEL_FIX if job.evidence.has_kernel_state else _SPINNING_FIX
+    return blame(job, "unknown", summary, [process], place(job, stack, depth=2), evidence, fix)
 
 
 def _lacks_records(job: JobIndex, process: Process) -> bool:

@@ -27,7 +27,7 @@ class Hazard(NamedTuple):
     observed: bool = False  # it has been seen to strike, and is not only a risk
 
 
-def driver_fault(context: RuleContext) -> Iterator[Candidate]:
+def gpu_fault(context: RuleContext) -> Iterator[Candidate]:
     """A fault that stops a GPU's work, whatever else the job shows."""
     job, devices = context.job, context.devices
     if xids := [xid for xid in context.events(Xid) if _counts(job, xid, devices)]:
@@ -42,11 +42,8 @@ def driver_fault(context: RuleContext) -> Iterator[Candidate]:
     elif failed := next((device for device in devices if device.gpu.fault), None):
         evidence, fix = [f"the driver says of it: {failed.gpu.fault}"], remedy_for(failed.gpu.fault or "")
         yield Candidate(Tier.HARDWARE, _finding(job, failed, "has failed", evidence, fix))
-
-
-def suspect_gpu(context: RuleContext) -> Iterator[Candidate]:
-    """A silent GPU, or memory errors. These can be old or pass by themselves."""
-    for device in context.devices if context.job.evidence.exit_status is None else ():
+    # A GPU that is silent or has memory errors is only a suspect: these can be old, or pass by themselves.
+    for device in devices if job.evidence.exit_status is None else ():
         if len(device.looks) > 1 and all(gpu.silent for gpu in device.looks):
             what, why = "does not answer", f"the driver missed its deadline for it in {len(device.looks)} looks"
             fix = f"Check `dmesg -T | grep Xid`. {REBOOT}"
@@ -54,7 +51,7 @@ def suspect_gpu(context: RuleContext) -> Iterator[Candidate]:
             what, why, fix = "has uncorrected memory errors", f"it has counted {errors} since it was last reset", RESET
         else:
             continue
-        yield Candidate(Tier.CIRCUMSTANCE, _finding(context.job, device, what, [why], fix))
+        yield Candidate(Tier.CIRCUMSTANCE, _finding(job, device, what, [why], fix))
         return
 
 

@@ -1,6 +1,6 @@
 """Threads, tasks and processes that wait for each other, and locks that nobody will release."""
 
-from ...libraries import cpython, is_users, library_top, torch_core, users
+from ...libraries import cpython, is_users, library_top, ray, users
 from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.report import Link, Location
@@ -39,19 +39,22 @@ def cycle(path: WaitPath) -> PathEnd | None:
     job, graph = path.job, path.context.graph
     if path.wait.kind in ("collective", "p2p", "loader"):
         return None
-    firm = way_back(graph, path.actor, guessing=False)
-    if not (onward := firm or (way_back(graph, path.actor, guessing=True) if path.stuck else ())):
+    firm = _way_back(graph, path.actor, guessing=False)
+    if not (onward := firm or (_way_back(graph, path.actor, guessing=True) if path.stuck else ())):
         return None
     waits = {member: graph.waits[member] for member in (path.actor, *onward)}
     has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
-    if not has_lock and (not path.stuck or (not firm and any(only_serves(path, each) for each in waits))):
+    is_exclusive = has_lock or (bool(firm) and all(wait.kind == "task" for wait in waits.values()))
+    if not is_exclusive and (not path.stuck or (not firm and any(only_serves(path, each) for each in waits))):
         return None
     cause, summary, fix = _shape(job, waits, has_lock)
     if cause == "blocked-io":
         tier = Tier.FAULT if firm else Tier.LIKELY
     else:
-        tier = Tier.POSSIBLE if not firm else Tier.DEAD_END if has_lock else Tier.LIKELY
-    evidence = _holdings(job, waits) or ["each can be released only by one of the others"]
+        tier = Tier.POSSIBLE if not firm else Tier.DEAD_END if is_exclusive else Tier.LIKELY
+    evidence = _holdings(job, waits) or [
+        f"{thread_name(job, each)} waits for {wait.what}{at(each.thread.stack)}" for each, wait in waits.items()
+    ]
     processes = list({id(member.process): member.process for member in waits}.values())
     return PathEnd(tier, blame(job, cause, summary, processes, _lines(job, list(waits)), evidence, fix), cycle=onward)
 
@@ -63,6 +66,9 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
     if writers and not has_lock:
         summary = f"{writers[0]} is blocked writing to a full pipe, whose reader is waiting for it"
         return "blocked-io", summary, _FULL_PIPE_FIX
+    if [wait.kind for wait in waits.values()] == ["task"]:
+        summary = f"{names[0]} waits for a call to itself, which cannot begin before the present one ends"
+        return "lock-cycle", summary, ray.CYCLE_FIX
     if len(names) == 1:
         summary = f"{names[0]} waits for {next(iter(waits.values())).what}, which it holds itself"
         return "lock-cycle", summary, "release the lock before the inner call, or make it an `RLock`."
@@ -117,6 +123,8 @@ def _lines(job: JobIndex, members: list[Actor]) -> list[Location]:
 
 
 def _fix(kinds: set[Kind]) -> str:
+    if kinds == {"task"}:
+        return ray.CYCLE_FIX
     if kinds & {"collective", "p2p"} and kinds & {"lock", "file-lock"}:
         return "release the lock before the collective: the other ranks need it in order to get there."
     if kinds & {"collective", "p2p"}:
@@ -128,7 +136,7 @@ def _fix(kinds: set[Kind]) -> str:
     return "break the circle: one side must send, finish or make room before it waits for the other."
 
 
-def way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
+def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
     """The shortest way from a thread round to itself, ending with that thread."""
     paths: list[tuple[Node, tuple[Actor, ...]]] = [(start, ())]
     seen: set[Node] = set()
@@ -201,46 +209,3 @@ def asyncio_lock(path: WaitPath) -> PathEnd | None:
         fix = "take the lock with `async with`, so that it is released when its task raises or is cancelled."
     locations = [each for task in (*locking, *tasks) for each in place(job, task)]
     return PathEnd(Tier.FAULT, blame(job, cause, summary, [path.actor.process], locations, [why], fix))
-
-
-@PathRule
-def build_lock(path: WaitPath) -> PathEnd | None:
-    """A wait for the lock file of an extension that nobody is building."""
-    job, process = path.job, path.actor.process
-    if path.wait.kind != "file-lock" or not torch_core.BUILD_LOCK.on(path.stack):
-        return None
-    if any(each.name.startswith(torch_core.BUILDER) for each in job.neighbours(process)):
-        return None
-    summary = f"{path.who} waits for the `lock` file of an extension's build folder, and nothing in the job is building"
-    evidence = ["torch polls for that file to go, and a build that was killed leaves it behind"]
-    return PathEnd(Tier.FAULT, path.blame("orphaned-lock", summary, evidence, torch_core.BUILD_LOCK_FIX))
-
-
-@PathRule
-def unread_queue(path: WaitPath) -> PathEnd | None:
-    """A child cannot flush its queue while its parent joins it. That needs no pipes to be known."""
-    job, process = path.job, path.actor.process
-    if process.descriptors is not None or not cpython.PROCESS_JOIN.on(path.stack):
-        return None
-    child = next((each for each in job.children(process) if cpython.QUEUE_FLUSH.on(job.main(each).thread.stack)), None)
-    if child is None:
-        return None
-    summary = f"{path.who} joins a child{at(path.stack)}, which cannot end until its queue has been read"
-    evidence = ["a process that exits waits for what it put on a queue to fit into the pipe"]
-    fix = "empty the queue before `join()`."
-    return PathEnd(Tier.FAULT, blame(job, "blocked-io", summary, [process, child], path.here(), evidence, fix))
-
-
-@PathRule
-def reentered_lock(path: WaitPath) -> PathEnd | None:
-    """In a dump, the module that wants a lock was already running when a signal handler or a finaliser cut in."""
-    stack, inside = path.stack, library_top(path.stack)
-    if path.wait.kind != "lock" or not cpython.THREADING.on(stack[:1]) or not path.alone_in_dump:
-        return None
-    taker = next((frame for frame in inside if frame not in cpython.THREADING), None)
-    if not taker or not any(frame.file == taker.file for frame in stack[len(inside) :]):
-        return None
-    summary = f"{path.who} waits for {path.wait.what}{at(stack)} that it holds itself"
-    why = "the code that wants the lock is also further up the same stack, and the dump shows no other thread"
-    fix = "take no lock in a signal handler or `__del__`: set a flag there, or use `queue.SimpleQueue`."
-    return PathEnd(Tier.FAULT, path.blame("lock-cycle", summary, [why], fix))

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from ... import libraries
 from ...libraries import c10d, users
-from ...model.base import Frame, Stack
+from ...model.base import Frame
 from ...model.processes import Error, Process
-from ..divergence.fixes import AGREE_ON_ERRORS, UNDER_A_RANK_TEST, for_uneven_data
+from ..divergence.fixes import AGREE_ON_ERRORS, UNDER_A_RANK_TEST
 from ..job import JobIndex
 from ..proof.waits.members import called
 from ..wording.names import at, place, process_name, short, thread_name
 from . import uneven
 from .base import Candidate, Tier, blame
-from .calls import MOST_CALLS_SHOWN, RanksAtCall
+from .calls import RanksAtCall, under_rank_conditions
 from .context import RuleContext
 from .faults import OF_A_HELPER, exception_finding, kind_of
 
@@ -58,42 +58,12 @@ def _recent_error(job: JobIndex, process: Process) -> Error | None:
     return None
 
 
-def left_the_loop(context: RuleContext) -> Iterator[Candidate]:
-    """With no DataLoader to ask, the stacks show that some ranks are past a loop in which others still train."""
-    job, calls = context.job, context.calls if context.calls_mismatch else []
-    looping = next((each for each in reversed(calls) if each.in_backward), None)
-    if not looping or any(p.progress and p.progress.loaders for p in looping.processes) or _guarded(job, calls):
-        return
-    if (
-        (suspect := context.comparison.at)
-        and suspect.separates(first=True)
-        and not (suspect.branch.is_loop or suspect.branch.exit)
-    ):
-        return  # an extra call put them out of step, and only that let one get ahead
-    if early := [each for each in calls if _is_past_a_loop(job, each.stack, looping.stack)]:
-        first, culprits = early[0], [process for each in early for process in each.processes]
-        summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"
-        evidence = [f"{first.who} is past the loop{at(first.stack)}, and {looping.who} inside it{at(looping.stack)}"]
-        fix = for_uneven_data(looping.processes[:1])
-        found = blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, fix)
-        yield Candidate(Tier.DISAGREEMENT, found)
-
-
-def _is_past_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
-    """Whether, in the function where two stacks part, the first is past a loop that the second is in."""
-    for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
-        if past != within:
-            same_function = (past.file, past.function) == (within.file, within.function)
-            return same_function and any(last < past.line for _, last in job.source(within).loops)
-    return False
-
-
 def different_calls(context: RuleContext) -> Iterator[Candidate]:
     """The calls cannot pair up. Not where a rank waits for a kernel, since ranks stop on any line for those."""
     if not context.calls_mismatch or context.on_kernel:
         return
     job, calls = context.job, context.calls
-    guarded = _guarded(job, calls)
+    guarded = under_rank_conditions(job, calls)
     culprits, reason = _outliers(context) or _odd_ones(calls, guarded)
     first, blamed = culprits[0], set(culprits)
     rest = [each for each in calls if each not in blamed] or calls[1:]
@@ -103,22 +73,6 @@ def different_calls(context: RuleContext) -> Iterator[Candidate]:
     evidence, fix = [reason, _sizes(first, rest)], _fix(first, rest, bool(guarded))
     found = blame(job, "collective-mismatch", f"{_waits_in(first)}, {others}", processes, locations, evidence, fix)
     yield Candidate(Tier.DISAGREEMENT, found)
-
-
-def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
-    """The innermost test on the rank that a stack runs under."""
-    for frame in users(stack):
-        if line := job.source(frame).rank_condition:
-            return Frame(frame.file, line, frame.function)
-    return None
-
-
-def _guarded(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame]:
-    """The calls that are under a test on the rank, unless all are. Tests above where the stacks part say nothing."""
-    shared = set.intersection(*(set(users(each.stack)) for each in calls[:MOST_CALLS_SHOWN]))
-    own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
-    found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}
-    return found if len(found) < len(calls) else {}
 
 
 def _outliers(context: RuleContext) -> tuple[list[RanksAtCall], str | None] | None:

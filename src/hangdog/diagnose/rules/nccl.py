@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ...libraries.c10d import SAME_CALLS_FIX
-from ...libraries.nccl import INTERFACE_FIX, TROUBLES
+from ...libraries.nccl import INTERFACE_FIX
 from ...libraries.nvidia import NO_P2P
 from ...model.collectives import Operation
-from ...model.events import NcclCall, NcclInit, NcclTransport, NcclTrouble
-from .base import WHILE_IT_HANGS, Candidate, Tier, from_events
+from ...model.events import NcclCall, NcclInit, NcclTransport
+from .base import Candidate, Tier, from_events
 from .context import RuleContext
 from .gpu_faults import as_fix
 
@@ -16,22 +16,6 @@ from .gpu_faults import as_fix
 def _oldest_pending(context: RuleContext) -> list[Operation]:
     """Of each rank, in each of its groups."""
     return [each.pending[0] for process in context.job.ranks.values() for each in process.memberships if each.pending]
-
-
-def trouble(context: RuleContext) -> Iterator[Candidate]:
-    """An error of NCCL's from before the time-outs. Ranks that abort break their connections too."""
-    troubles = [each for each in context.events(NcclTrouble) if each.kind in TROUBLES]
-    troubles = [each for each in troubles if each.time < context.ending.first_timeout]
-    if not troubles:
-        return
-    first = min(troubles, key=lambda each: list(TROUBLES).index(each.kind))
-    cause, summary, fix = TROUBLES[first.kind]
-    alike = [each for each in troubles if each.kind == first.kind]
-    peers = sorted({each.peer for each in alike} - {""})
-    where = f"it was reported on {first.node}" if first.node else "it was NCCL that reported it"
-    evidence = [where, f"at the other end: {', '.join(peers[:4])}" if peers else None]
-    ranks = [each.rank for each in alike if cause == "resource-exhausted"]
-    yield Candidate(Tier.FAILURE, from_events(cause, summary, alike, evidence, fix, ranks))
 
 
 def different_calls(context: RuleContext) -> Iterator[Candidate]:
@@ -62,15 +46,6 @@ def _calls_of_all_ranks(context: RuleContext) -> list[NcclCall]:
     members = {(each.node, each.pid) for each in calls}
     sole = len(members) <= world and len({(each.node, each.pid, each.handle) for each in calls}) == len(members)
     return calls if sole else []
-
-
-def watchdog_stuck(context: RuleContext) -> Iterator[Candidate]:
-    stuck = [each for each in context.events(NcclTrouble) if each.kind == "watchdog-stuck"]
-    if stuck and not _oldest_pending(context):
-        summary = "torch's NCCL watchdog itself stopped, as it does behind a CUDA call that never returns"
-        yield Candidate(
-            Tier.POSITION, from_events("unknown", summary, stuck, ["it names no collective"], WHILE_IT_HANGS)
-        )
 
 
 def first_collective(context: RuleContext) -> Iterator[Candidate]:

@@ -2,12 +2,12 @@
 
 import ipaddress
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...libraries import c10d
 from ...libraries.launchers import AWAITS_NODES
 from ...libraries.nccl import INTERFACE_FIX
-from ...model.events import NcclInit, NcclInterface, NcclTrouble, StoreTimeout
+from ...model.events import NcclInit, NcclInterface, NcclTrouble, ProcessEvent, StoreTimeout
 from ...model.nodes import host_of, name_nodes
 from ...model.processes import Process
 from ...model.ranks import name_ranks
@@ -17,8 +17,8 @@ from ..job import Actor, JobIndex
 from ..proof.waits.rendezvous import expected_ranks, joining
 from ..wording.names import at, place, ranks_name, reference, short
 from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, from_events
+from .calls import rank_condition
 from .context import RuleContext
-from .mismatch import rank_condition
 from .network import port_of, sockets_of
 
 _LATE_FIX = "find out why it has not started: is it still queued, pulling its image, or failing before this point?"
@@ -191,10 +191,35 @@ def late_node(context: RuleContext) -> Iterator[Candidate]:
     yield Candidate(Tier.FAILURE, found)
 
 
-def store_timeout(context: RuleContext) -> Iterator[Candidate]:
-    job, waits = context.job, [each for each in context.events(StoreTimeout) if not _only_began(each)]
-    if not waits:
-        return
+def never_joined(context: RuleContext) -> Iterator[Candidate]:
+    """Find, from the messages of the store and of NCCL, ranks that never joined the others."""
+    job, began = context.job, list(filter(_only_began, context.events(StoreTimeout)))
+    if waits := [each for each in context.events(StoreTimeout) if not _only_began(each)]:
+        yield Candidate(Tier.CIRCUMSTANCE, _store_timeout(job, waits))
+    elif starts := _unfinished(context):
+        size, members = starts[0].size, {each.member for each in starts}
+        # If half of the ranks or more are missing, this is more likely the log of one node of several.
+        if all(each.rank == each.member for each in starts) and len(members) < size < 2 * len(members):
+            fix = f"find what keeps the missing ranks from the first collective: {WHILE_IT_HANGS}"
+            yield _only_some_began("NCCL's set-up", starts, size, fix)
+        else:
+            summary = "NCCL's set-up began and never completed"
+            yield Candidate(Tier.POSITION, from_events("unknown", summary, starts, [], WHILE_IT_HANGS))
+    elif began and not context.events(NcclInit) and not any(each.memberships for each in job.ranks.values()):
+        present, size = {each.rank for each in began}, began[0].expected or 0
+        if 0 in present and not present.issuperset(range(size)):  # Rank 0 would have said that all had joined.
+            yield _only_some_began("to join the group", began, size, _START_FIX)
+
+
+def _only_some_began(what: str, starts: Sequence[ProcessEvent], size: int, fix: str) -> Candidate:
+    present = {each.rank for each in starts if each.rank is not None}
+    missing = set(range(size)) - present
+    summary = f"{name_ranks(present)} began {what}, and nothing was heard of {name_ranks(missing)}"
+    found = from_events("rendezvous-incomplete", summary, starts, [f"the group needs {size} ranks"], fix, missing)
+    return Candidate(Tier.CIRCUMSTANCE, found)
+
+
+def _store_timeout(job: JobIndex, waits: list[StoreTimeout]) -> Finding:
     first = min(reversed(waits), key=lambda each: ("clients", "connect", "key").index(each.kind))
     missing = list(first.ranks)
     if first.kind == "clients":
@@ -214,25 +239,11 @@ def store_timeout(context: RuleContext) -> Iterator[Candidate]:
     alike = [each for each in waits if each.kind == first.kind]
     found = from_events("rendezvous-incomplete", summary, alike, evidence, fix, missing)
     found.locations = place(job, job.roots[0].thread.stack, "waited here") if job.roots else []
-    yield Candidate(Tier.CIRCUMSTANCE, found)
+    return found
 
 
 def _only_began(wait: StoreTimeout) -> bool:
     return wait.kind == "clients" and wait.joined is None
-
-
-def roll_call(context: RuleContext) -> Iterator[Candidate]:
-    """Each rank says that it is joining, and rank 0 would have said that all had."""
-    began = list(filter(_only_began, context.events(StoreTimeout)))
-    present = {each.rank for each in began if each.rank is not None}
-    if 0 not in present or context.events(NcclInit) or any(p.memberships for p in context.job.ranks.values()):
-        return
-    if missing := {*range(began[0].expected or 0)} - present:
-        summary = f"{name_ranks(present)} began to join the group, and nothing was heard of {name_ranks(missing)}"
-        evidence = ["rank 0 never said that all had joined"]
-        yield Candidate(
-            Tier.CIRCUMSTANCE, from_events("rendezvous-incomplete", summary, began, evidence, _START_FIX, missing)
-        )
 
 
 def _unfinished(context: RuleContext) -> list[NcclInit]:
@@ -266,19 +277,3 @@ def _is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return False
-
-
-def unfinished_set_up(context: RuleContext) -> Iterator[Candidate]:
-    if not (starts := _unfinished(context)):
-        return
-    size, members = starts[0].size, {each.member for each in starts}
-    whole_world = all(each.rank == each.member for each in starts)
-    if not whole_world or not len(members) < size < 2 * len(members):  # more likely, the log of one node of several
-        summary = "NCCL's set-up began and never completed"
-        yield Candidate(Tier.POSITION, from_events("unknown", summary, starts, [], WHILE_IT_HANGS))
-        return
-    missing = [rank for rank in range(size) if rank not in members]
-    summary = f"{name_ranks(members)} began NCCL's set-up, and {name_ranks(missing)} never did"
-    fix = f"find what keeps {name_ranks(missing)} from the first collective: {WHILE_IT_HANGS}"
-    evidence = [f"the communicator needs {size} ranks"]
-    yield Candidate(Tier.CIRCUMSTANCE, from_events("rendezvous-incomplete", summary, starts, evidence, fix, missing))

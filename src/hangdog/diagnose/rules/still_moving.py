@@ -1,18 +1,14 @@
 """Places where the chain ends in something that could still move: a prompt, a slow peer, a loop, a stopped process."""
 
-from collections.abc import Iterator
-
 from ...libraries import cpython, is_users, torch_core, users
 from ...libraries.torch_data import awaits_work
-from ...model.base import Stack
 from ...model.causes import Cause
-from ...model.events import Prompt
 from .. import motion, work
 from ..job import Actor
-from ..wording.names import at, doing, place, process_name, thread_name
-from .base import Candidate, Tier, from_events
-from .context import RuleContext, WaitPath
-from .paths import PathEnd, PathRule, candidate_at, only_serves
+from ..wording.names import at, doing, place, thread_name
+from .base import Tier
+from .context import WaitPath
+from .paths import PathEnd, PathRule, only_serves
 
 _IO_FIXES = {
     "socket": "give the connection a time-out and retry, and check the server at the other end.",
@@ -21,6 +17,12 @@ _IO_FIXES = {
     "pipe": "make sure that the other end keeps reading or writing, or closes the pipe when it stops.",
 }
 _INHERITED_LOCK_FIX = "unlock with `LOCK_UN` rather than by closing the file, or start the workers outside the lock."
+_RUNNING_FIX = (
+    "if this should be quick, look for a loop or a retry that never ends, and bound it. If it is only slow, "
+    "raise `--stall-after`."
+)
+_POLLING_FIX = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
+_ONE_DUMP_FIX = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
 _STRAY_FIX = "have the command redirect the output of what it starts in the background (`>/dev/null 2>&1`)."
 
 
@@ -30,87 +32,11 @@ def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
     return "unknown" if slow else cause
 
 
-@PathRule
-def suspended(path: WaitPath) -> PathEnd | None:
-    if path.wait.kind != "stopped":
-        return None
-    process = path.actor.process
-    summary = f"{process_name(path.job, process)} is suspended"
-    fix = f"resume it with `kill -CONT {process.pid}`, then find what stopped it: Ctrl-Z, a profiler or a debugger."
-    why = "its state is T: a signal or a debugger has stopped it"
-    return PathEnd(Tier.DEAD_END, path.blame("process-stopped", summary, [why], fix))
-
-
-def _prompt_words(who: str, stack: Stack, debugger: bool) -> tuple[str, str]:
-    """The summary and the fix for a question that nobody answers."""
-    summary = f"{who} waits for an answer {'in a debugger' if debugger else 'to a prompt'}{at(stack)}"
-    ahead = "give the answer ahead, by a flag or a variable, or run with `< /dev/null` to fail at once."
-    return summary, cpython.BREAKPOINT_FIX if debugger else ahead
-
-
-@PathRule
-def prompt(path: WaitPath) -> PathEnd | None:
-    if path.wait.kind != "input":
-        return None
-    summary, fix = _prompt_words(path.who, path.stack, any(code.on(path.stack) for code in cpython.DEBUGGERS))
-    return PathEnd(Tier.FAULT, path.blame("awaiting-input", summary, ["it is reading standard input"], fix))
-
-
-def at_work(context: RuleContext) -> Iterator[Candidate]:
-    """Work that takes so long that the others' time-out is near, or has passed. Otherwise it is not reported at all."""
-    working = work.awaited(context.job, context.graph)
-    for paths in context.paths.values() if working else ():
-        for path in [each for each in paths if each.actor in working][:1]:
-            summary = f"{path.who} is at work{at(path.stack)}, and takes no step meanwhile"
-            fix = "do this work before the job or on every rank, or raise `timeout=` in `init_process_group`."
-            found = path.blame("unknown", summary, [work.SIGNS[working[path.actor].sign]], fix)
-            yield candidate_at(path, PathEnd(Tier.LIKELY, found))
-
-
-def _loop(path: WaitPath, tier: Tier, summary: str, evidence: list[str | None], fix: str) -> PathEnd:
-    """A busy loop, or only a position where the thread was seen once and nobody has timed the quiet."""
-    job = path.job
-    if not (job.evidence.has_clock or job.evidence.overdue) and len(job.evidence.snapshots) < 2:
-        fix = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
-        return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, fix))
-    return PathEnd(tier, path.blame(_unless_slow(path, "busy-loop"), summary, evidence, fix))
-
-
 def _was_just_woken(path: WaitPath) -> bool:
     """Whether it is a library's thread beside the root, which slept in the look before: a server at a request."""
     earlier = path.job.earlier(path.actor)
     is_aside = len(path.actors) > 1 and not path.actor.is_main and not any(is_users(f.file) for f in path.stack)
     return is_aside and earlier is not None and earlier.thread.state == "S"
-
-
-@PathRule
-def running(path: WaitPath) -> PathEnd | None:
-    job, actor = path.job, path.actor
-    if path.wait.kind != "running" or path.context.may_await_gpu(actor) or _was_just_woken(path):
-        return None
-    summary = f"{path.who} keeps running{at(path.stack)}, and the job makes no progress"
-    mute = "it holds the GIL, so no other Python thread can run" if actor.process.probe == "silent" else None
-    fix = (
-        "if this should be quick, look for a loop or a retry that never ends, and bound it. If it is only slow, "
-        "raise `--stall-after`."
-    )
-    tier = Tier.LIKELY if users(path.stack) or actor.is_main else Tier.POSSIBLE
-    end = _loop(path, tier, summary, ["it is using the CPU", mute], fix)
-    if earlier := job.earlier(actor):
-        end.finding.locations[1:1] = place(job, earlier.thread.stack)
-    return end
-
-
-@PathRule
-def polling(path: WaitPath) -> PathEnd | None:
-    """A sleep inside a loop of the user's."""
-    frame = next(iter(users(path.stack)), None) if path.wait.kind == "sleep" else None
-    loops = path.job.source(frame).loops if frame else ()
-    if not loops or (path.guesses and not path.actor.is_main) or path.context.may_await_gpu(path.actor):
-        return None
-    summary = f"{path.who} is asleep in a loop{at(path.stack)}, and the job makes no progress"
-    fix = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
-    return _loop(path, Tier.POSSIBLE, summary, [f"the loop starts on line {loops[0][0]}"], fix)
 
 
 @PathRule
@@ -162,11 +88,30 @@ def not_understood(path: WaitPath) -> PathEnd | None:
     return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.context.next_step(fix)))
 
 
-def printed_prompt(context: RuleContext) -> Iterator[Candidate]:
-    """A question that no step follows."""
-    for asked in context.events(Prompt)[-1:]:
-        who = "the job" if asked.rank is None else f"rank {asked.rank}"
-        summary, fix = _prompt_words(who, asked.stack, asked.debugger)
-        found = from_events("awaiting-input", summary, [asked], ["no step follows its prompt"], fix, [asked.rank])
-        found.locations = place(context.job, asked.stack)
-        yield Candidate(Tier.FAILURE, found)
+@PathRule
+def no_progress(path: WaitPath) -> PathEnd | None:
+    """Find a thread that is at some long work, that keeps running, or that sleeps in a loop of the user's."""
+    job, actor, where = path.job, path.actor, at(path.stack)
+    if working := path.context.working.get(actor):
+        fix = "do this work before the job or on every rank, or raise `timeout=` in `init_process_group`."
+        summary = f"{path.who} is at work{where}, and takes no step meanwhile"
+        return PathEnd(Tier.LIKELY, path.blame("unknown", summary, [work.SIGNS[working.sign]], fix))
+    if path.wait.kind not in ("running", "sleep") or path.context.may_await_gpu(actor):
+        return None
+    loops = [loop for frame in users(path.stack)[:1] for loop in job.source(frame).loops]
+    if path.wait.kind == "running" and not _was_just_woken(path):
+        tier, does = Tier.LIKELY if users(path.stack) or actor.is_main else Tier.POSSIBLE, "keeps running"
+        mute = "it holds the GIL, so no other Python thread can run" if actor.process.probe == "silent" else None
+        evidence, fix = ["it is using the CPU", mute], _RUNNING_FIX
+    elif path.wait.kind == "sleep" and loops and (actor.is_main or not path.guesses):
+        tier, does = Tier.POSSIBLE, "is asleep in a loop"
+        evidence, fix = [f"the loop starts on line {loops[0][0]}"], _POLLING_FIX
+    else:
+        return None
+    cause = _unless_slow(path, "busy-loop")
+    if not (job.evidence.has_clock or job.evidence.overdue) and len(job.evidence.snapshots) < 2:
+        tier, cause, fix = Tier.POSITION, "unknown", _ONE_DUMP_FIX
+    found = path.blame(cause, f"{path.who} {does}{where}, and the job makes no progress", evidence, fix)
+    if path.wait.kind == "running" and (earlier := job.earlier(actor)):
+        found.locations[1:1] = place(job, earlier.thread.stack)
+    return PathEnd(tier, found)

@@ -7,39 +7,13 @@ from ...libraries import ray
 from ...model.tasks import Demand, Owed
 from ...model.threads import Results
 from ..job import Actor, JobIndex
-from ..wording.names import at, place, process_name, ranks_name, thread_name
+from ..wording.names import at, place, process_name, ranks_name
 from .base import Candidate, Tier, blame
 from .context import RuleContext, WaitPath
 from .faults import exception_finding, kind_of
-from .locks import way_back
 from .paths import PathEnd, PathRule
 
 MOST_HOLDERS = 3
-
-
-@PathRule
-def actor_cycle(path: WaitPath) -> PathEnd | None:
-    job, waits = path.job, path.context.graph.waits
-    members = way_back(path.context.graph, path.actor, guessing=False) if path.wait.kind == "task" else ()
-    if not members or any(waits[each].kind != "task" for each in members):
-        return None
-    in_order = (members[-1], *members[:-1])
-    names = [thread_name(job, each) for each in in_order]
-    summary = f"{', '.join(names[:-1])} and {names[-1]} wait for each other"
-    if len(names) == 1:
-        summary = f"{names[0]} waits for a call to itself, which cannot begin before the present one ends"
-    evidence = [
-        f"{name}{_in_call(each)} waits for {waits[each].what}{at(each.thread.stack)}"
-        for name, each in zip(names, in_order, strict=True)
-    ]
-    lines = [line for each in in_order for line in place(job, each.thread.stack)]
-    found = blame(job, "lock-cycle", summary, [each.process for each in in_order], lines, evidence, ray.CYCLE_FIX)
-    return PathEnd(Tier.DEAD_END, found, cycle=members)
-
-
-def _in_call(actor: Actor) -> str:
-    tasks = actor.process.runner.tasks if actor.process.runner else ()
-    return next((f", in {each.name}," for each in tasks if each.thread == actor.thread.ident), "")
 
 
 @PathRule
@@ -125,33 +99,30 @@ def _holders(job: JobIndex, resource: str) -> str | None:
     return f"{resource} is held by {', '.join(named)}, and an actor keeps its share while it lives" if named else None
 
 
-def uncalled_rank(context: RuleContext) -> Iterator[Candidate]:
-    """Ranks wait in a collective for one that has no call to run, while the driver waits for them."""
-    job, waits = context.job, context.graph.waits
-    idle = [root for root in context.not_in_collective if root.process.runner and not root.process.runner.tasks]
-    idle = [root for root in idle if ray.awaits_a_task(root.thread.stack)]
+def held_by_runtime(context: RuleContext) -> Iterator[Candidate]:
+    """Find ranks that Ray keeps out of a collective: at Ray Train's barrier, or idle while the driver waits."""
+    if not context.calls:
+        return
+    job, waits, call = context.job, context.graph.waits, context.calls[0]
     drivers = (main for main in map(job.main, job.drivers) if main in waits)
     driver = next((each for each in drivers if set(waits[each].owners) & set(context.waiting)), None)
-    if not idle or driver is None:
+    if held := [root for root in context.not_in_collective if ray.TRAIN_BARRIER.on(root.thread.stack)]:
+        stack, culprits, fix = held[0].thread.stack, [root.process for root in held], ray.REPORT_FIX
+        summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, "
+        summary += f"and {call.who} cannot get past {call.what}{at(call.stack)}"
+        evidence = ["`ray.train.report()` is a barrier, though no process group sees it"]
+    elif driver and (held := list(filter(_has_no_task, context.not_in_collective))):
+        stack, culprits, fix = driver.thread.stack, call.processes, ray.UNCALLED_FIX
+        who = ranks_name(root.process for root in held)
+        summary = f"the driver waits for {call.who} alone{at(stack)}, and {call.what} also needs {who}"
+        evidence = [f"no call is running on {who}", f"the driver waits for {waits[driver].what}"]
+    else:
         return
-    call, who = context.calls[0], ranks_name(root.process for root in idle)
-    summary = f"the driver waits for {call.who} alone{at(driver.thread.stack)}, and {call.what} also needs {who}"
-    evidence = [f"no call is running on {who}", f"the driver waits for {waits[driver].what}"]
-    lines = [*place(job, driver.thread.stack), *place(job, call.stack)]
-    found = blame(job, "collective-mismatch", summary, call.processes, lines, evidence, ray.UNCALLED_FIX)
-    yield Candidate(Tier.FAULT, found, idle[0], tuple(idle))
-
-
-def reports_alone(context: RuleContext) -> Iterator[Candidate]:
-    """Some ranks wait at Ray Train's own barrier, while the others wait for them in a collective."""
-    job = context.job
-    reporting = [root for root in context.not_in_collective if ray.TRAIN_BARRIER.on(root.thread.stack)]
-    if not (reporting and context.calls):
-        return
-    call, stack, culprits = context.calls[0], reporting[0].thread.stack, [root.process for root in reporting]
-    summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, "
-    summary += f"and {call.who} cannot get past {call.what}{at(call.stack)}"
-    evidence = ["`ray.train.report()` is a barrier, though no process group sees it"]
     lines = [*place(job, stack), *place(job, call.stack)]
-    found = blame(job, "collective-mismatch", summary, culprits, lines, evidence, ray.REPORT_FIX)
-    yield Candidate(Tier.FAULT, found, reporting[0], tuple(reporting))
+    found = blame(job, "collective-mismatch", summary, culprits, lines, evidence, fix)
+    yield Candidate(Tier.FAULT, found, held[0], tuple(held))
+
+
+def _has_no_task(root: Actor) -> bool:
+    runner = root.process.runner
+    return runner is not None and not runner.tasks and ray.awaits_a_task(root.thread.stack)

@@ -3,14 +3,16 @@
 from collections.abc import Hashable
 
 from ...libraries import cpython, library_top, users
+from ...libraries.torch_data import awaits_work
+from ...model.base import Frame
 from ...model.causes import Cause
 from ...model.processes import Error, Process
 from ...model.report import Location
 from ...model.threads import PastThread
 from .. import release_sites
-from ..job import JobIndex
+from ..job import Actor, JobIndex
 from ..proof.waits.loaders import is_fetching
-from ..wording.names import at, doing, past_name, place
+from ..wording.names import at, doing, location, past_name, place, thread_name
 from .base import Tier, blame
 from .context import WaitPath
 from .faults import kind_of, raiser
@@ -21,6 +23,7 @@ JUST_BEFORE_S = 60
 
 _PASS_IT_ON = "mend that exception. So that the next one ends the job, catch it in the {} and hand it to the waiter."
 _SIGNAL_THE_END = "have the other side signal its end in a `finally`, and wait with a time-out."
+_NOBODY = "no living thread can release it"
 _UNPICKLE = (
     "make what the worker returns or raises safe to unpickle. An exception is rebuilt as `cls(*self.args)`, so pass "
     "all its arguments on to `super().__init__`, or define `__reduce__`."
@@ -37,14 +40,43 @@ def thread_failure(process: Process) -> Error | None:
 
 
 @PathRule
-def dead_thread(path: WaitPath) -> PathEnd | None:
-    """A wait that nobody owns, beside a thread that has raised or where none is left to end it."""
-    error = thread_failure(path.actor.process)
+def releaser_gone(path: WaitPath) -> PathEnd | None:
+    """Find a wait whose releaser has raised, has ended, or is not on its way to the call that would end the wait."""
+    job, wait, error = path.job, path.wait, thread_failure(path.actor.process)
     if error and (tier := _depends_on_it(path, error)):
         return _after_an_exception(path, error, tier)
-    if not _lacks_a_thread(path) or release_sites.providers(path.job, path.actor, path.wait):
+    releases = release_sites.releases(job, path.actor, wait)
+    by_the_graph = _lacks_a_thread(path) and (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor)
+    by_the_source = releases is not None and not (path.guesses or wait.owners) and _seems_for_good(path)
+    if not (by_the_graph or by_the_source) or release_sites.providers(job, path.actor, wait):
         return None
-    return _after_an_end(path) if (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor) else None
+    ended = [each for each in path.actor.process.ended_threads if by_the_graph and _could_have_released(path, each)]
+    if ended:
+        last, name = ended[-1], past_name(ended[-1])
+        lines = path.here() + place(job, last.stack, "this thread ended") + place(job, last.origin, "started here")
+        return _dead_end(path, Tier.LIKELY, f"{name} has ended", lines, _NOBODY, _SIGNAL_THE_END, name)
+    why, lines = "no thread that could release it was seen to raise an exception or to end", path.here()
+    if releases and by_the_source:
+        functions = " or ".join(dict.fromkeys(f"`{each.function}`" for each in releases))
+        why, first = f"no other thread is in {functions}, or in a caller", releases[0]
+        lines += [location(job, Frame(first.file, first.line, first.function), "this would release it")]
+    is_likely = (by_the_graph and not wait.possible_releasers) or (by_the_source and path.stuck)
+    fate = "no thread seems to be on its way to release it"
+    return _dead_end(path, Tier.LIKELY if is_likely else Tier.POSSIBLE, fate, lines, why, _SIGNAL_THE_END)
+
+
+def _seems_for_good(path: WaitPath) -> bool:
+    """Whether it is stuck, or only threads that nobody could look into stand in the way of saying so."""
+    if path.stuck or path.wait.may_move_because or path.actor.process.probe != "absent":
+        return path.stuck
+    others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
+    return not any(path.context.graph.waits[each].may_move_because and _may_call_anything(each) for each in others)
+
+
+def _may_call_anything(actor: Actor) -> bool:
+    """A library's thread runs what it was handed, as a timer does."""
+    stack = cpython.since_its_start(actor.thread.stack)
+    return not users(stack) and not awaits_work(stack)
 
 
 def _lacks_a_thread(path: WaitPath) -> bool:
@@ -98,7 +130,7 @@ def _after_an_exception(path: WaitPath, error: Error, tier: Tier) -> PathEnd:
         f"{name} raised {error.text}{at(error.stack)}",
         _PASS_IT_ON.format("task" if error.kind == "future" else "thread"),
     )
-    why = "no living thread can release it" if path.stuck else "an exception ends only its own thread, and tells nobody"
+    why = _NOBODY if path.stuck else "an exception ends only its own thread, and tells nobody"
     if cpython.UNPICKLES.on(error.stack):
         why, fix = "it was unpickling what another process had sent", _UNPICKLE
         locations = _sent_from(job, process, error) + locations
@@ -111,20 +143,6 @@ def _sent_from(job: JobIndex, process: Process, error: Error) -> list[Location]:
     is_alone = cpython.omits_its_class(error.message) and len({each.type for each in raised}) == 1
     sent = (each for each in raised if is_alone or each.type in error.message)
     return [line for each in sent for line in place(job, each.stack, f"a worker raised {each.type} here")][:1]
-
-
-def _after_an_end(path: WaitPath) -> PathEnd:
-    job, why = path.job, "no living thread can release it"
-    ended = next(
-        (each for each in reversed(path.actor.process.ended_threads) if _could_have_released(path, each)), None
-    )
-    if ended is None:
-        tier = Tier.POSSIBLE if path.wait.possible_releasers else Tier.LIKELY
-        why = "no thread that could release it was seen to raise an exception or to end"
-        return _dead_end(path, tier, "no thread is left that could release it", path.here(), why, _SIGNAL_THE_END)
-    name = past_name(ended)
-    locations = path.here() + place(job, ended.stack, "this thread ended") + place(job, ended.origin, "started here")
-    return _dead_end(path, Tier.LIKELY, f"{name} has ended", locations, why, _SIGNAL_THE_END, name)
 
 
 def _dead_end(
@@ -144,3 +162,27 @@ def _dead_end(
         fix = "take the lock in a `with` block, so that it is released on every path."
     found = blame(path.job, cause, summary, [path.actor.process], locations, [why], fix)
     return PathEnd(tier, found, missing, explains=explains, fate="has ended")
+
+
+@PathRule
+def task_never_done(path: WaitPath) -> PathEnd | None:
+    """A wait in a queue's `join()`, while those who take from it wait for more."""
+    job = path.job
+    if not path.stuck or not _is_in_a_queues(path.actor, "join"):
+        return None
+    others = [each for each in path.wait.possible_releasers if isinstance(each, Actor) and each.thread.stack]
+    if not others or not all(_is_in_a_queues(each, "get") for each in others):
+        return None
+    summary = f"{path.who} joins a queue{at(path.stack)} whose consumers are idle, so an item was never marked as done"
+    caught = [error for each in others for error in each.process.errors if error.kind == "logged"][-1:]
+    evidence = [f"{thread_name(job, others[0])} waits for the next item", *(f"{e.text} was caught" for e in caught)]
+    locations = [line for error in caught for line in place(job, error.stack, "raised here")]
+    locations += place(job, others[0].thread.stack, "takes the items") + path.here()
+    fix = "call `task_done()` in a `finally`, so that an item which fails or is skipped counts too."
+    processes = list({id(each.process): each.process for each in others}.values())
+    return PathEnd(Tier.FAULT, blame(job, "producer-gone", summary, processes, locations, evidence, fix))
+
+
+def _is_in_a_queues(actor: Actor, method: str) -> bool:
+    inside = library_top(actor.thread.stack)
+    return any(each.function == method and (each in cpython.QUEUE or each in cpython.PROCESS_QUEUE) for each in inside)

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from ...libraries import users
+from ...model.base import Stack
 from ...model.events import Milestone, Step
 from ...model.processes import Loader, Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..divergence.fixes import SAME_BATCHES, for_uneven_data
 from ..job import JobIndex
-from ..wording.names import place, ranks_name
+from ..wording.names import at, place, ranks_name
 from .base import Candidate, Tier, blame, from_events
+from .calls import under_rank_conditions
 from .context import RuleContext
 
 STOP_TOGETHER_FIX = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
@@ -34,12 +37,14 @@ def _same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Load
     return sorted(shared, key=lambda pairs: not any(loader.training for _, loader in pairs))
 
 
-def loader_ran_out(context: RuleContext) -> Iterator[Candidate]:
-    if context.calls_mismatch and (found := finding(context.job, [root.process for root in context.waiting])):
+def ended_early(context: RuleContext) -> Iterator[Candidate]:
+    """Find ranks that came to the end of their data first, by their loaders, their printed lines or their stacks."""
+    waiting = [root.process for root in context.waiting if context.calls_mismatch]
+    if found := by_loaders(context.job, waiting) or _by_log(context) or _by_stacks(context):
         yield Candidate(Tier.DISAGREEMENT, found)
 
 
-def finding(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
+def by_loaders(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
     """The finding against those of these ranks whose loader ran out before the others'."""
     for pairs in _same_loaders(processes):
         if short := _ran_out(pairs):
@@ -108,15 +113,21 @@ def _state(ahead: Loader, count: int, several: bool) -> str:
     return f"ran {ahead.served}" if is_over(ahead) else f"{'are' if several else 'is'} in batch {ahead.served}"
 
 
-def printed_end(context: RuleContext) -> Iterator[Candidate]:
-    """Some ranks said that they had finished, or had no more data, and the others then waited for them."""
+def _by_log(context: RuleContext) -> Finding | None:
+    """Return the finding against ranks that printed that they had finished, or had no more data, and are awaited."""
     suspects = {process.rank for process in context.suspects} if context.job.evidence.events else set()
     said = [event for event in context.events(Milestone) if event.rank in suspects]
     short: list[Milestone | Step] = [each for each in said if each.kind == "data-ended"]
     short += [step for step in _short_counts(context.job.steps) if step.rank in suspects]
     ranks = {each.rank for each in short or said if each.rank is not None}
-    if 0 < len(ranks) < len(context.job.ranks):
-        yield Candidate(Tier.DISAGREEMENT, _ended_first(ranks, [*short, *said], ran_out=bool(short)))
+    if not 0 < len(ranks) < len(context.job.ranks):
+        return None
+    summary = f"{name_ranks(ranks)} {'came to the end of its data' if short else 'finished'}"
+    summary += " while the other ranks went on to another collective"
+    evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
+    if short:
+        return from_events("uneven-data", summary, [*short, *said], evidence, SAME_BATCHES, ranks)
+    return from_events("rank-exited", summary, said, evidence, STOP_TOGETHER_FIX, ranks)
 
 
 def _short_counts(steps: list[Step]) -> list[Step]:
@@ -126,10 +137,29 @@ def _short_counts(steps: list[Step]) -> list[Step]:
     return [step for step in last if step.count == step.total and step.count < longest]
 
 
-def _ended_first(ranks: set[int], told: list[Milestone | Step], ran_out: bool) -> Finding:
-    summary = f"{name_ranks(ranks)} {'came to the end of its data' if ran_out else 'finished'}"
-    summary += " while the other ranks went on to another collective"
-    evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
-    if ran_out:
-        return from_events("uneven-data", summary, told, evidence, SAME_BATCHES, ranks)
-    return from_events("rank-exited", summary, told, evidence, STOP_TOGETHER_FIX, ranks)
+def _by_stacks(context: RuleContext) -> Finding | None:
+    """Return the finding against ranks that are past a loop in which others still train, if no DataLoader is known."""
+    job, calls = context.job, context.calls if context.calls_mismatch else []
+    looping = next((each for each in reversed(calls) if each.in_backward), None)
+    if not looping or any(p.progress and p.progress.loaders for p in looping.processes):
+        return None
+    early = [each for each in calls if _is_past_a_loop(job, each.stack, looping.stack)]
+    if not early or under_rank_conditions(job, calls):
+        return None
+    suspect = context.comparison.at
+    if suspect and suspect.separates(first=True) and not (suspect.branch.is_loop or suspect.branch.exit):
+        return None  # An extra call put them out of step, and only that let one get ahead.
+    first, culprits = early[0], [process for each in early for process in each.processes]
+    summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"
+    evidence = [f"{first.who} is past the loop{at(first.stack)}, and {looping.who} inside it{at(looping.stack)}"]
+    fix = for_uneven_data(looping.processes[:1])
+    return blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, fix)
+
+
+def _is_past_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
+    """Whether, in the function where two stacks part, the first is past a loop that the second is in."""
+    for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
+        if past != within:
+            same_function = (past.file, past.function) == (within.file, within.function)
+            return same_function and any(last < past.line for _, last in job.source(within).loops)
+    return False

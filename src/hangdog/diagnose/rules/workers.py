@@ -7,7 +7,7 @@ from ...libraries.base import Meaning
 from ...libraries.torch_data import awaits_work, is_loader_worker
 from ...model.processes import Error, Process
 from ..proof.waits.loaders import is_fetching, owing_workers
-from ..wording.names import at, place, process_name
+from ..wording.names import place, process_name
 from .base import Candidate, Tier, blame
 from .context import RuleContext, WaitPath
 from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of
@@ -54,10 +54,10 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
     else:
         left = worker.exit and worker.exit.code == 0
         fix = "see that no worker returns while others still count on it." if left else "mend what ended the worker."
-        torn = "it died while sending, so half a message is in the pipe" if _has_half_a_message(path) else None
+        torn = "it died while sending, so half a message is in the pipe" if has_half_a_message(path) else None
         then = f", and {path.who} still waits for {path.wait.what}"
         found = death_finding(job, [worker], then, path.stack, [torn], fix)
-        found.fix += f" {_noticing(path)}"
+        found.fix += f" {noticing_fix(path)}"
     return PathEnd(tier, found, name, explains=accounts_for(job, worker))
 
 
@@ -91,37 +91,16 @@ def _is_worker(process: Process) -> bool:
     return process.rank is None and (forked or not cpython.SUBPROCESS.on(process.origin))
 
 
-def _has_half_a_message(path: WaitPath) -> bool:
+def has_half_a_message(path: WaitPath) -> bool:
     return len(path.stack) > 1 and cpython.READS_BODY in path.job.source(path.stack[1]).text
 
 
-def _noticing(path: WaitPath) -> str:
+def noticing_fix(path: WaitPath) -> str:
     if is_fetching(path.actor):
         return "`hangdog run --heal` rebuilds a DataLoader's workers when one dies."
     if path.wait.resource == "pool result":
         return cpython.POOL_FIX
     return "To notice next time, wait with a time-out and check `is_alive()` on the workers."
-
-
-@PathRule
-def vanished_worker(path: WaitPath) -> PathEnd | None:
-    """Without a probe, a worker that has died leaves no trace but the wait for it."""
-    job, actor = path.job, path.actor
-    if actor.process.probe != "absent":
-        return None
-    stacks = (job.main(child).thread.stack for child in job.children(actor.process))
-    pool = [stack for stack in stacks if cpython.POOL_WORKER.on(stack)] if path.wait.resource == "pool result" else []
-    if pool and all(map(cpython.is_idle_pool_worker, pool)) and not actor.thread.signalled:  # Ctrl-C may not show all
-        what = f"waits for a pool's result{at(path.stack)} while all its workers are idle, so the task was lost"
-        why = "a pool replaces a worker that dies, but not the task that it had"
-    elif path.stuck and _has_half_a_message(path):
-        what = f"has read half a message{at(path.stack)}, and the process that was sending it is gone"
-        why = "no living process is writing the rest"
-    else:
-        return None
-    fix = f"look for `Killed process` in `dmesg`: lack of memory is the usual reason. {_noticing(path)}"
-    found = blame(job, "worker-died", f"{path.who} {what}", [], path.here(), [why], fix)
-    return PathEnd(Tier.FAULT, found, "a worker")
 
 
 @PathRule
