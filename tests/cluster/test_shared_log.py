@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hangdog.cluster import entries, files, shared_log
+from hangdog import fs
+from hangdog.cluster import entries, shared_log
 from hangdog.cluster.identity import NodeIdentity
 from hangdog.cluster.messages import Answer, End, KeepLead, Look, Rest
 from hangdog.cluster.shared_log import LostLead, SharedLog
@@ -59,8 +60,8 @@ def test_a_link_whose_reply_was_lost_still_counts_as_ours(tmp_path, monkeypatch)
         link(*paths)
 
     monkeypatch.setattr(os, "link", link_twice)
-    assert files.create(tmp_path / "entry", b"ours")
-    assert not files.create(tmp_path / "entry", b"theirs")
+    assert fs.create(tmp_path / "entry", b"ours")
+    assert not fs.create(tmp_path / "entry", b"theirs")
 
 
 def test_a_node_that_has_not_heard_the_last_entry_cannot_write_the_next(join):

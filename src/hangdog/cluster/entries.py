@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from .files import create, listing
+from ..fs import create, listing
 from .messages import AnyEntry
 
 KEPT = 64

@@ -15,9 +15,8 @@ from pathlib import Path
 import msgspec
 
 from ..deadline import Guard
-from ..links import why_no_hard_links
+from ..fs import DEADLINE_S, listing, why_no_hard_links, write_atomically
 from . import entries
-from .files import DEADLINE_S, listing, write_atomically
 from .identity import NodeIdentity
 from .messages import Answer, AnyEntry, frees_lead
 

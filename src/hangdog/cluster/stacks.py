@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from ..deadline import Guard
+from ..fs import DEADLINE_S, listing, write_atomically
 from ..model.evidence import Evidence
 from ..model.packing import EvidenceUnpacker
-from .files import DEADLINE_S, listing, write_atomically
 from .identity import NodeIdentity
 from .pooling import Pool, share
 from .shared_log import IDLE_POLL_S

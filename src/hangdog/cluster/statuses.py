@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from ..fs import listing
 from ..model.status import Status
-from .files import listing
 from .identity import NodeIdentity
 from .stacks import file_stem
 

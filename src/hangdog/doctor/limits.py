@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..collect.kernel import cgroup, machine
-from ..links import why_no_hard_links
+from ..fs import why_no_hard_links
 from ..model.checks import Check, Outcome
 from ..model.units import size
 from .network import spans_nodes

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..cluster.files import write_atomically
 from ..cluster.stacks import REQUESTS
 from ..deadline import within
+from ..fs import write_atomically
 from ..model.base import UsageError
 from ..model.evidence import Evidence
 from ..model.packing import pack

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
 
-from ..cluster.files import create
+from ..fs import create
 
 OWNER = "job"
 CLAIMS = ".jobs"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from ...cluster.files import write_atomically
 from ...cluster.identity import NodeIdentity
 from ...cluster.statuses import status_file, this_machine
+from ...fs import write_atomically
 from ...model.grades import Grade
 from ...model.report import SCHEMA
 from ...model.status import RankStatus, State, Status

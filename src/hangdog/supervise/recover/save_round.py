@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...cluster.files import create
 from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Message, Probes
 from ...collect.secrets import scrub
 from ...deadline import stop_if_cancelled
+from ...fs import create
 from ...model.report import Action
 from ...remedy.state.store import agreement, journal, shards, states
 
