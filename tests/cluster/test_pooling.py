@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hangdog.cluster.pooling import Pool, share
+from hangdog.collect.logs import read_evidence
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.trim_evidence import trim_evidence
 from hangdog.model.base import Frame, UsageError
@@ -18,7 +19,6 @@ from hangdog.model.packing import EvidenceUnpacker, pack
 from hangdog.model.processes import Error, Exit, Process, Progress
 from hangdog.report import terminal
 from hangdog.runfolder.folder import RunFolder
-from hangdog.runfolder.stored import read_evidence
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
 
 RECORDED = sorted((Path(__file__).parent.parent / "diagnose" / "recorded").glob("*.json.gz"))

@@ -6,6 +6,7 @@ import time
 import msgspec
 import pytest
 
+from hangdog.cli import main
 from hangdog.model.status import RankStatus, Status
 from tests.support.jobs import HANGDOG, hangdog, wait_for, watched
 
@@ -59,6 +60,24 @@ def test_without_a_folder_it_takes_the_newest(tmp_path):
 def test_a_bad_folder_gets_one_line(tmp_path, args, message):
     done = hangdog("status", *args, cwd=tmp_path)
     assert (done.returncode, message in done.stderr, done.stderr.count("\n")) == (2, True, 1)
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"schema": 1, "no', b"\xff\xfe", b"[]", b'{"x":' + b"[" * 200_000], ids=range(5)
+)
+def test_a_damaged_file_is_named_and_the_rest_is_shown(tmp_path, capsys, content):
+    write(tmp_path, "n0")
+    (tmp_path / "incidents/1").mkdir(parents=True)
+    for name in ("status/n1@.json", "incidents/1/report.json"):
+        (tmp_path / name).write_bytes(content)
+    assert main(["status", "--json", str(tmp_path)]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [node["node"] for node in found["nodes"]] == ["n0"]
+    assert [each["reason"].split()[0].rpartition("/")[2] for each in found["damaged"]] == ["n1@.json", "report.json"]
+    assert (main(["status", str(tmp_path)]), capsys.readouterr().out.count("skipped: ")) == (0, 2)
+
+    (tmp_path / "status/n0@.json").unlink()
+    assert (main(["status", str(tmp_path)]), "n1@.json is damaged" in capsys.readouterr().err) == (2, True)
 
 
 def test_a_real_job_gives_its_stacks_and_is_watched_to_its_end(tmp_path):

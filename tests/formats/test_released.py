@@ -11,9 +11,9 @@ import msgspec
 import pytest
 import torch
 
+from hangdog.collect.logs import read_evidence
 from hangdog.model.packing import pack
 from hangdog.model.report import Report
-from hangdog.runfolder.stored import read_evidence
 from tests.support.jobs import hangdog
 
 RUNS = sorted(status.parent for status in Path(__file__).parent.glob("[0-9]*/status"))

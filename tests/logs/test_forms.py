@@ -10,13 +10,14 @@ import sys
 import msgspec
 import pytest
 
-from hangdog.collect.logs import inputs, read_logs
+from hangdog.collect.logs import inputs, read_evidence, read_logs
 from hangdog.collect.secrets import scrub
+from hangdog.diagnose import diagnose
 from hangdog.model.base import Quote, UsageError
 from hangdog.model.events import Step, Xid
 from hangdog.model.evidence import decode_evidence
 from hangdog.model.packing import pack
-from hangdog.runfolder.stored import find_evidence, read_evidence
+from hangdog.report import json as report_json
 from tests.support.logs import FOLDER, FORMS, LOGS, events, facts, mutate, ranks, read, read_text
 
 
@@ -84,8 +85,13 @@ def test_damaged_dumps_are_read_or_refused(tmp_path):
         (pickle.dumps(print), "refers to builtins.print"),
         (b"\x80\x02}r\xff\xff\xff\x7f.", "damaged"),
         (b'{"pg_config": ' + b"[" * 100_000, "nested too deep"),
+        (b'{"version":"2.4","entries":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deep"),
+        (b'{"version":"2.4","entries":[{"pg_id', "not a Flight Recorder dump"),
+        (b'{"format":1,"origin":"run","snapshots":[{"ti', "not hangdog evidence"),
+        ('{"format":1,"origin":"run","snapshots":[]}'.encode("utf-16-le"), "not hangdog evidence"),
+        (report_json.encode(diagnose(read(LOGS["loader_2"]))), "is a report"),
     ],
-    ids=["empty", "blank", "binary", "gzip", "other-pickle", "global", "huge-memo", "deep"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_refused_in_one_line(tmp_path, content, message):
     with pytest.raises(UsageError, match=message) as refusal:
@@ -153,7 +159,24 @@ def test_the_keys_of_a_json_dump_may_come_in_any_order(tmp_path, seed):
 def test_the_keys_of_stored_evidence_may_come_in_any_order(tmp_path, seed, encode):
     evidence = read(LOGS["pyspy_1"])
     (path := tmp_path / "saved.json").write_bytes(reordered(json.loads(encode(evidence)), seed))
-    assert read_evidence(find_evidence(path)) == evidence
+    assert read(path) == evidence
+
+
+@pytest.mark.parametrize("form", ["bom", "utf-16", "crlf", "gzip"])
+@pytest.mark.parametrize("encode", [msgspec.json.encode, pack])
+def test_stored_evidence_reads_the_same_however_it_was_saved_or_passed(tmp_path, monkeypatch, form, encode):
+    evidence = read(LOGS["pyspy_1"])
+    data = FORMS[form](msgspec.json.format(encode(evidence).decode()))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert read_text(tmp_path, data) == read_evidence(tmp_path / "job.log") == read("-") == evidence
+
+
+def test_stored_evidence_among_logs_is_not_read_as_one(tmp_path):
+    (tmp_path / "saved.json").write_bytes(msgspec.json.encode(read(LOGS["loader_2"])))
+    (tmp_path / "job.log").write_text("step 7")
+    assert "saved.json is stored evidence" in read(tmp_path).snapshots[-1].gaps[0]
+    with pytest.raises(UsageError, match="by itself"):
+        read(tmp_path / "job.log", tmp_path / "saved.json")
 
 
 def test_evidence_that_is_nested_too_deep_is_refused(tmp_path):
@@ -163,6 +186,5 @@ def test_evidence_that_is_nested_too_deep_is_refused(tmp_path):
 
 
 def test_a_log_of_json_lines_is_a_log(tmp_path):
-    (path := tmp_path / "job.log").write_text('{"format": "text", "version": 1, "step": 7}\n')
-    assert find_evidence(path) is None
+    (path := tmp_path / "job.log").write_text('{"format": "text", "version": 1, "step": 7}\n{"entries": []}\n')
     assert events(read(path), Step)[0].count == 7

@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..collect.logs import read_logs
+from ..collect.logs import read_evidence, read_logs
 from ..diagnose import diagnose
 from ..model.base import UsageError
 from ..model.evidence import Evidence
-from ..runfolder.stored import find_evidence, read_evidence
+from ..runfolder.stored import find_evidence
 from . import output
 
 

@@ -7,26 +7,31 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from ..cluster.stacks import ask_for_stacks
-from ..cluster.statuses import Roll, read_rolls
+from ..cluster.statuses import Roll, file_system_time, rolls_of
 from ..deadline import within
 from ..diagnose import every_stack
 from ..model.base import UsageError
 from ..model.nodes import name_nodes
 from ..model.report import SCHEMA, Report
+from ..model.runs import DamagedFile
+from ..model.status import Status
 from ..report import runs as runs_view
 from ..report import status as view
 from ..report import terminal
 from ..report.console import styled
 from ..report.text import printable
 from ..runfolder.folder import RUNS
-from ..runfolder.runs import holds_other_runs, survey
+from ..runfolder.runs import holds_other_runs, load, status_files, survey
 from ..runfolder.stored import incidents_in
+
+T = TypeVar("T")
 
 READ_S, SURVEY_S = 60.0, 600.0
 WATCH_S = 2.0
@@ -38,6 +43,7 @@ class _Run:
     folder: Path
     rolls: list[Roll]
     incidents: list[tuple[Path, Report]]
+    damaged: list[DamagedFile]
 
     @property
     def is_alive(self) -> bool:
@@ -113,11 +119,24 @@ def _default_folder() -> Path:
 
 
 def _read(folder: Path) -> _Run:
-    incidents = []
-    for incident in incidents_in(folder):
-        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # it is still being written
-            incidents.append((incident, msgspec.json.decode((incident / "report.json").read_bytes(), type=Report)))
-    return _Run(folder, read_rolls(folder), incidents)
+    """Read one run. A damaged file is named and left out, unless that leaves no status to show."""
+    damaged: list[DamagedFile] = []
+
+    def loaded(file: str, kind: type[T]) -> list[tuple[float, T]]:
+        try:
+            return [load(file, kind)]
+        except FileNotFoundError:  # an incident's report is written last
+            return []
+        except UsageError as error:
+            damaged.append(DamagedFile(printable(str(folder)), printable(str(error))))
+            return []
+
+    now = file_system_time(folder)
+    aged = [(now - written, status) for file in status_files(str(folder)) for written, status in loaded(file, Status)]
+    if damaged and not aged:
+        raise UsageError(damaged[0].reason)
+    incidents = [(each, report) for each in incidents_in(folder) for _, report in loaded(f"{each}/report.json", Report)]
+    return _Run(folder, rolls_of(aged), incidents, damaged)
 
 
 def _screen(run: _Run) -> RenderableType:
@@ -129,7 +148,7 @@ def _screen(run: _Run) -> RenderableType:
         parts.append(view.render(roll.statuses, roll.silent, run.incidents if roll is rolls[-1] else ()))
         if absent := _absent(roll):
             parts.append(styled(f"{absent:,} of {roll.statuses[0].nodes:,} nodes have not reported", "bold yellow"))
-    return Group(*parts)
+    return Group(*parts, *(styled("skipped: ", "bold yellow") + styled(each.reason) for each in run.damaged))
 
 
 def _absent(roll: Roll) -> int:
@@ -152,8 +171,8 @@ def _document(run: _Run) -> dict[str, object]:
         }
         for path, report in run.incidents
     ]
-    folder = printable(str(run.folder))
-    return {"schema": SCHEMA, "dir": folder, "alive": run.is_alive, "nodes": nodes, "incidents": incidents}
+    head = {"schema": SCHEMA, "dir": printable(str(run.folder)), "alive": run.is_alive}
+    return head | {"nodes": nodes, "incidents": incidents, "damaged": run.damaged}
 
 
 def _print_stacks(run: _Run, as_json: bool) -> int:

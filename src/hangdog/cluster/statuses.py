@@ -1,6 +1,5 @@
 """The status files of a run folder, and which of their supervisors have stopped writing."""
 
-import contextlib
 import functools
 import os
 import tempfile
@@ -10,9 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from ..fs import listing
 from ..model.status import Status
 from .identity import NodeIdentity
 from .stacks import file_stem
@@ -44,18 +40,8 @@ def this_machine() -> str:
         return ""
 
 
-def read_rolls(run_folder: Path) -> list[Roll]:
-    """Of each launch that is still running or, if none is, of the last."""
-    folder = run_folder / "status"
-    now, found = file_system_time(run_folder), []
-    for name in listing(folder):
-        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), (folder / name).open("rb") as file:
-            found.append((now - os.fstat(file.fileno()).st_mtime, msgspec.json.decode(file.read(), type=Status)))
-    return rolls_of(found)
-
-
 def rolls_of(statuses: Iterable[tuple[float, Status]]) -> list[Roll]:
-    """As `read_rolls`, from each status with its age in seconds."""
+    """Group statuses, each given with its age in seconds, by launch. Return the live launches, or else the last."""
     machine = this_machine()
     launches: dict[str, list[tuple[float, Status]]] = defaultdict(list)
     for age_s, status in statuses:

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from .base import Stack
+from .base import Stack, UsageError
 from .collectives import Group
-from .evidence import FORMAT, Evidence, brought_up_to_date
+from .evidence import FORMAT, Evidence, brought_up_to_date, decode_evidence
 
 _Run = tuple[int, int, int]  # the arguments of `range`
 
@@ -22,6 +22,22 @@ class _Packed(msgspec.Struct):
     uses: list[int]  # an index into `stacks` for each of `_places`
     ranks: dict[str, tuple[_Run, ...]]  # by group
     edition: int = 1
+
+
+class _Form(msgspec.Struct):
+    format: int
+    bare: msgspec.Raw = msgspec.Raw()  # only packed evidence has it
+
+
+def decode_stored(data: bytes, name: str) -> Evidence:
+    """Decode evidence, plain or packed. Raises UsageError, which names the file as `name`, if it is something else."""
+    try:
+        form = msgspec.json.decode(data, type=_Form)
+        return EvidenceUnpacker().unpack(data) if form.bare and form.format == FORMAT else decode_evidence(data, name)
+    except RecursionError as error:
+        raise UsageError(f"{name} is not hangdog evidence: its JSON is nested too deep") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{name} is not hangdog evidence: {error}") from error
 
 
 def pack(evidence: Evidence) -> bytes:

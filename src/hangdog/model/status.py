@@ -1,6 +1,6 @@
 """What one supervisor last said of its part of the job: the source of `hangdog status` and of the metrics."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -30,7 +30,7 @@ class Status(msgspec.Struct):
     ranks: list[RankStatus] = []
     warnings: list[str] = []
     launch: str = ""  # the same on all nodes of one srun step, or the like
-    nodes: int = 1  # in that launch
+    nodes: Annotated[int, msgspec.Meta(ge=1)] = 1  # in that launch
     machine: str = ""  # where `pid` means something: a boot and a pid namespace
     likely_hung: bool = False  # of the state `stalled`, as in a report
     has_way_out: bool = False  # likewise

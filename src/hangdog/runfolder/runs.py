@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from ..cluster.statuses import file_system_time, rolls_of
+from ..fs import listing
 from ..model.base import UsageError
 from ..model.nodes import host_of
 from ..model.report import SCHEMA, Action, Location, ProcessRef
@@ -89,25 +90,30 @@ def _find(folder: str, depth: int) -> Iterator[tuple[str, OSError | None]]:
         yield from _find(os.path.join(folder, name), depth - 1)
 
 
+def status_files(folder: str) -> list[str]:
+    """Return the paths of the status files in a run folder."""
+    return [f"{folder}/status/{name}" for name in _names(f"{folder}/status") if name.endswith(".json")]
+
+
 def _names(folder: str) -> list[str]:
-    return [name for name in os.listdir(folder) if not name.startswith(".")] if os.path.lexists(folder) else []
+    return listing(Path(folder)) if os.path.lexists(folder) else []
 
 
-def _load(path: str, kind: type[T]) -> tuple[float, T]:
-    """When a file was written, and what it holds."""
+def load(path: str, kind: type[T]) -> tuple[float, T]:
+    """Return when a JSON file was written, and what it holds. Raises UsageError if it is damaged or too large."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:  # a FIFO must not hold up the others
         status = os.fstat(file.fileno())
         if status.st_size > LARGEST_FILE:
             raise UsageError(f"{path} is larger than the limit of {LARGEST_FILE >> 20} MiB")
         data = file.read(status.st_size) or b""
     try:
-        return status.st_mtime, msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        return status.st_mtime, msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 
 def _read(folder: str, now: float) -> Run:
-    statuses = [_load(f"{folder}/status/{name}", Status) for name in _names(f"{folder}/status") if name[-5:] == ".json"]
+    statuses = [load(file, Status) for file in status_files(folder)]
     rolls = rolls_of((now - written, status) for written, status in statuses)
     episodes = list(_episodes(_reports(folder), [status for _, status in statuses]))
     return Run(
@@ -126,7 +132,7 @@ def _reports(folder: str) -> list[tuple[str, float, _Report]]:
     found = []
     for name in sorted(filter(str.isdecimal, _names(f"{folder}/incidents")), key=int):
         if os.path.lexists(file := f"{folder}/incidents/{name}/report.json"):
-            written, report = _load(file, _Report)
+            written, report = load(file, _Report)
             if report.schema > SCHEMA:
                 raise UsageError(f"{file} has schema {report.schema}, and this hangdog reads up to {SCHEMA}")
             found.append((os.path.dirname(file), report.time or written, report))

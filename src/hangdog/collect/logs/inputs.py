@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import os
 import stat
 import sys
@@ -18,6 +19,7 @@ BLOCK = 2**20
 MOST_BYTES = 16 * 2**30
 MOST_FILES = 20_000
 _GZIP = b"\x1f\x8b"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class NotALog(UsageError):
@@ -77,8 +79,8 @@ class Inputs:
     def _blocks(self, stream: Any) -> Iterator[bytes]:
         if stream.peek(2).startswith(_GZIP):
             stream = io.BufferedReader(_Counted(_Gzip(fileobj=stream), lambda count: None), BLOCK)
-        if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            stream = codecs.EncodedFile(stream, "utf-8", "utf-16", "replace")
+        if (start := stream.peek(4)).startswith(_BYTE_ORDER_MARKS):
+            stream = codecs.EncodedFile(stream, "utf-8", json.detect_encoding(start), "replace")
         while block := stream.read(BLOCK):
             self._unpacked += len(block)
             _check_size(self._unpacked)
@@ -108,6 +110,16 @@ class _Gzip(gzip.GzipFile):
             return 0
         buffer[: len(data)] = data
         return len(data)
+
+
+def read_whole(name: str, blocks: Iterator[bytes], most: int, kind: str) -> bytes:
+    """Join a file's blocks. Raises NotALog if they exceed `most` bytes, which is the limit for that `kind` of file."""
+    data = bytearray()
+    for block in blocks:
+        data += block
+        if len(data) > most:
+            raise NotALog(f"{name} is larger than the limit of {most >> 20} MiB for {kind}")
+    return bytes(data)
 
 
 def _check_size(count: int) -> None:

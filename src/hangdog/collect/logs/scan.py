@@ -161,7 +161,7 @@ def _whole_lines(name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
     rest, blank, only_cr = b"", True, False
     for block in blocks:
         block = rest + block.replace(b"\0", b"")
-        if blank and block.strip(b"\xef\xbb\xbf \t\r\n"):
+        if blank and block.strip():
             blank, sample = False, block[: 2**16]
             if len(sample) - len(sample.translate(None, _CONTROLS)) > len(sample) / 20:
                 raise NotALog(f"{name} is binary: hangdog reads text, gzip and Flight Recorder dumps")

@@ -21,31 +21,20 @@ from ...collectives.flight_recorder import (
     memberships,
     tells_completion,
 )
-from ..inputs import NotALog
+from ..inputs import NotALog, read_whole
 from ..job import MOST_FRAMES, LoggedJob
 from ..lines import shorten
 from .watchdog import DEFAULT_GROUP
 
 LARGEST_DUMP = 32 * 2**20
 PENDING_KEPT = 32
-_START = re.compile(
-    rb'\x80[\x02-\x05]|(?:\xef\xbb\xbf)?\s*\{\s*(?:".*?)?"(?:pg_config|pg_status|profiling_name)"\s*:', re.S
-)
 _RANK = re.compile(r"(\d{1,7})(?:\.\w+)*$")
 
 
-def is_dump(head: bytes) -> bool:
-    return bool(_START.match(head))
-
-
 def read_dump(job: LoggedJob, name: str, blocks: Iterator[bytes]) -> None:
-    data = bytearray()
-    for block in blocks:
-        data += block
-        if len(data) > LARGEST_DUMP:
-            raise NotALog(f"{name} is larger than a Flight Recorder dump may be ({LARGEST_DUMP >> 20} MiB)")
+    data = read_whole(name, blocks, LARGEST_DUMP, "a Flight Recorder dump")
     try:
-        groups, found = _decode(bytes(data))
+        groups, found = _decode(data)
     except RecursionError as error:
         raise NotALog(f"{name} is not a Flight Recorder dump: it is nested too deep") from error
     except Exception as error:  # a pickle can fail in any way, and hold any shape of data
