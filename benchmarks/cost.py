@@ -18,7 +18,7 @@ import psutil
 
 from hangdog.collect.kernel import procfs
 from hangdog.collect.look import JobReader
-from hangdog.collect.probe_client.probes import injecting, probe_folder
+from hangdog.collect.probe_client.injection import injecting, probe_folder
 from tests.support.jobs import HANGDOG, free_port
 
 JOBS = Path(__file__).with_name("jobs")

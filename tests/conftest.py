@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from hangdog.collect.probe_client.probes import probe_folder
+from hangdog.collect.probe_client.injection import probe_folder
 
 
 def pytest_configure():

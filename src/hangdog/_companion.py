@@ -1,11 +1,13 @@
 """The job's side of `hangdog.watch()`: starts the supervisor, and then the probe that it offers."""
 
-import importlib
+import json
 import os
 import subprocess
 import sys
 import threading
 import traceback
+
+from ._boot import sitecustomize
 
 START_S = 60
 BAD_OPTION, READY = "bad option: ", "ready: "
@@ -27,7 +29,7 @@ def start(options: dict[str, str]) -> None:
     if answer.startswith(BAD_OPTION):
         raise ValueError(answer.removeprefix(BAD_OPTION))
     if answer.startswith(READY):
-        _start_probe(answer.removeprefix(READY))
+        _start_probe(json.loads(answer.removeprefix(READY)))
     else:
         print(f"hangdog: this process is not watched: {answer or 'its supervisor failed'}", file=sys.stderr)
 
@@ -55,12 +57,7 @@ def _place_in_group() -> dict[str, str]:
     return {"RANK": str(distributed.get_rank()), "WORLD_SIZE": str(distributed.get_world_size())}
 
 
-def _start_probe(boot: str) -> None:
-    sys.path.insert(0, boot)
-    try:
-        importlib.import_module("_hangdog.probe").start(os.path.dirname(boot))
-    finally:
-        sys.path.remove(boot)
+def _start_probe(variables: dict[str, str]) -> None:
+    sitecustomize.start_probe(variables[sitecustomize.FOLDER_VARIABLE])
     vars(sys.modules["_hangdog.probe.look"])["main_ident"] = threading.main_thread().ident  # we may be on another
-    os.environ["HANGDOG_PROBE"] = boot
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
+    os.environ.update(variables)

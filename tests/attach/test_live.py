@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -93,11 +92,9 @@ def test_with_ptrace_denied_proc_still_shows_a_stopped_child(tmp_path, monkeypat
         assert child.status() == psutil.STATUS_STOPPED
 
 
-def test_a_probe_is_used_and_its_process_never_signalled(tmp_path):
+def test_a_probe_is_used_for_as_long_as_it_answers(tmp_path):
     source = """
-    import ctypes, hangdog, signal
-    signal.signal(61, lambda *_: print("signalled", flush=True))
-    signal.siginterrupt(61, True)
+    import ctypes, hangdog
     with hangdog.phase("upload"):
         print("ready", flush=True)
         input()
@@ -106,14 +103,13 @@ def test_a_probe_is_used_and_its_process_never_signalled(tmp_path):
     """
     with watched(tmp_path, source, "--stall-after", "1h") as job:
         job.wait_for_output("ready")
-        job.process.send_signal(signal.SIGSTOP)  # the supervisor, which may signal
-        (script,) = (each for each in psutil.Process(job.process.pid).children() if each.name() != "cat")
+        (script,) = (each for each in psutil.Process(job.process.pid).children() if each.name().startswith("python"))
         assert attach_until(script.pid, "awaiting-input")["positions"][0]["phase"] == "upload"
         job.process.stdin.write(b"\n")
         job.process.stdin.flush()
         job.wait_for_output("holding the GIL")
         wait_for(lambda: any("did not answer" in line for line in attach(script.pid)["unseen"]))
-        assert "signalled" not in job.stdout and script.is_running()
+        assert script.is_running()
 
 
 @pytest.mark.parametrize("through", ["run", "module", "shell", "watch"])

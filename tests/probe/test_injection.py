@@ -60,7 +60,7 @@ def test_the_sitecustomize_that_we_hide_still_runs(probes, tmp_path, version):
 
 
 def test_it_runs_even_if_the_probe_is_broken_and_its_own_failure_shows(probes, tmp_path):
-    (probes.folder / "boot/_hangdog/probe/lifecycle.py").write_text("raise RuntimeError('ours')\n")
+    next(probes.folder.glob("cpython-*")).write_text("ours is damaged")
     (tmp_path / "sitecustomize.py").write_text("print('theirs')\nimport missing_package\n")
     done = run(probes, [sys.executable, "-c", "pass"], {"PYTHONPATH": str(tmp_path)})
     assert done.stdout == "theirs\n"
@@ -95,8 +95,10 @@ def test_a_job_without_a_probe_is_watched_from_proc_and_the_report_says_so(tmp_p
 def test_the_probe_gets_past_a_launch_script_that_overwrites_pythonpath(probes, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs')\n")
     venv.create(tmp_path / "venv")
-    shutil.copy(Path(__file__).parents[2] / "src/hangdog.pth", next(tmp_path.glob("venv/lib/*/site-packages")))
-    source = f"{PROBED}; import sys; print([each for each in sys.path if 'hangdog-probe' in each])"
+    source_folder, packages = Path(__file__).parents[2] / "src", next(tmp_path.glob("venv/lib/*/site-packages"))
+    shutil.copy(source_folder / "hangdog.pth", packages)
+    (packages / "hangdog").symlink_to(source_folder / "hangdog")
+    source = f"{PROBED}; import sys; print([each for each in sys.path if '_boot' in each])"
     done = run(probes, ["sh", "-c", f'PYTHONPATH={tmp_path} exec {tmp_path}/venv/bin/python -c "{source}"'])
     assert (done.stdout, done.stderr) == ("theirs\nTrue\n[]\n", "")
 
@@ -169,7 +171,7 @@ def test_the_jobs_own_fork_warning_is_kept(probes, tmp_path):
 
 
 @every_python
-def test_the_helper_takes_none_of_the_jobs_signals(probes, tmp_path, version):
+def test_the_probes_thread_takes_none_of_the_jobs_signals(probes, tmp_path, version):
     source = """
         import os, signal
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

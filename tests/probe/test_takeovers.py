@@ -1,17 +1,18 @@
-"""A job may take any descriptor or signal of the probe's for itself, and use faulthandler as it likes."""
+"""A job may take any descriptor of the probe's for itself, and use faulthandler as it likes."""
 
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from hangdog.collect.kernel import procfs
-from hangdog.probe import wire
-from tests.support.jobs import wait_for, watched, write_script
+from tests.support.jobs import HANGDOG, Job, wait_for, watched, write_script
 from tests.support.probed import compare, every_python, look, run, started
 
+UNPRIVILEGED = [sys.executable, str(Path(__file__).parents[1] / "support/unprivileged.py")]
 PRELUDE = """
     import ctypes, faulthandler, os, resource, signal, threading
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -77,7 +78,7 @@ def test_the_probe_comes_back_with_descriptors_of_its_own(probes, tmp_path, take
         wait_for(lambda: probes.refresh() or probes.pages[job.pid].has_dump_file(), "a new dump file")
         wait_for(lambda: look(probes, job.pid).processes[0].probe == "answered", "an answer")
         job.communicate("\n")
-    assert "Fatal Python error: Aborted" in probes.read_dump(job.pid)
+    assert "Fatal Python error: Aborted" in probes.pages[job.pid].read_dump()
     assert (tmp_path / "data").read_text() == ""
 
 
@@ -109,37 +110,38 @@ def test_a_daemon_that_opens_many_files_finds_them_empty(tmp_path):
     assert {shard.stat().st_size for shard in tmp_path.glob("shard*")} == {0}
 
 
-def test_a_silent_process_that_has_taken_nothing_is_signalled_for_its_stack(probes, tmp_path):
-    with started(probes, tmp_path, script("hold_the_gil(); threading.Event().wait()")) as job:
+@every_python
+def test_a_process_that_holds_the_gil_has_its_stacks_read_from_outside(probes, tmp_path, version):
+    with started(probes, tmp_path, script("hold_the_gil(); threading.Event().wait()"), version) as job:
         wait_until_gil_is_held(job.pid)
-        assert look(probes, job.pid, stalled=True).processes[0].main.stack[-1].file.endswith("train.py")
+        process = look(probes, job.pid).processes[0]
+    assert process.probe == "silent"
+    assert [thread.stack[0].function for thread in process.threads] == ["wait", "<lambda>"]
 
 
-EVERY_SIGNAL = "signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}"
-NOT_TO_BE_SIGNALLED = TAKEOVERS | {
-    "one handler": f"signal.signal({wire.DUMP_SIGNAL}, lambda *_: os._exit(1))",
-    "every handler": f"[signal.signal(number, lambda *_: os._exit(1)) for number in {EVERY_SIGNAL}]",
-    "native handlers": f"[libc.signal(number, libc._exit) for number in {EVERY_SIGNAL}]",
-    "the default action": f"libc.signal({wire.DUMP_SIGNAL}, 0)",
-    "faulthandler": f"faulthandler.register({wire.DUMP_SIGNAL}, data())",
-    "a mask": f"signal.pthread_sigmask(signal.SIG_BLOCK, {EVERY_SIGNAL})",
-    "sigwait": f"hold_the_gil(); signal.sigwait({EVERY_SIGNAL}); os._exit(1)",
-    "pause": "hold_the_gil(); libc.pause(); os._exit(1)",
-}
+def test_a_stack_that_was_read_from_outside_proves_nothing(tmp_path):
+    source = script("ctypes.PyDLL(None).sem_wait(ctypes.create_string_buffer(64))")
+    with watched(tmp_path, source, "--stall-after", "3s") as job:
+        report = job.wait_for_report("stalled")
+        assert "hung" not in [each["verdict"] for each in job.reports()]
+    assert report["findings"][0]["locations"][0]["file"].endswith("train.py")
 
 
-@pytest.mark.parametrize("takeover", NOT_TO_BE_SIGNALLED)
-def test_no_signal_is_sent_that_the_job_could_notice(probes, tmp_path, takeover):
-    source = script("data()", NOT_TO_BE_SIGNALLED[takeover], "hold_the_gil(); threading.Event().wait()")
-    with started(probes, tmp_path, source) as job:
-        wait_until_gil_is_held(job.pid)
-        process = look(probes, job.pid, stalled=True).processes[0]
-        assert (process.probe != "answered", process.main.signalled, job.poll()) == (True, False, None)
-    assert (tmp_path / "data").read_text() == ""
+def test_where_its_memory_cannot_be_read_either_the_report_says_so(tmp_path):
+    not_dumpable = "libc.prctl(4, 0, 0, 0, 0); ctypes.PyDLL(None).pause()"
+    command = [HANGDOG, "run", "--dir", "watch", "--stall-after", "3s", "--", sys.executable]
+    with Job(tmp_path, [*UNPRIVILEGED, *command, write_script(tmp_path, script(not_dumpable))]) as job:
+        unseen = job.wait_for_report("stalled")["unseen"]
+    assert any("could not be read from its memory either" in line for line in unseen)
 
 
-def test_a_job_that_stops_at_any_signal_runs_to_its_end(tmp_path):
-    source = script(NOT_TO_BE_SIGNALLED["every handler"], "hold_the_gil()")
+def test_no_signal_is_handled_or_sent(tmp_path):
+    source = script("""
+        assert {signal.getsignal(number) for number in range(signal.SIGRTMIN, signal.SIGRTMAX)} == {signal.SIG_DFL}
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            libc.signal(number, libc._exit)
+        hold_the_gil()
+    """)
     with watched(tmp_path, source, "--stall-after", "2s") as job:
         job.wait_for_report("stalled")
         job.process.stdin.close()

@@ -7,7 +7,7 @@ import time
 
 from hangdog.collect.kernel import procfs
 from hangdog.collect.look import JobReader
-from hangdog.collect.probe_client.probes import injecting, probe_folder
+from hangdog.collect.probe_client.injection import injecting, probe_folder
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import FORMAT, Evidence
 from tests.support.jobs import Job, write_script
@@ -39,7 +39,7 @@ def examined(folder, interpreter, source):
         def examine():
             assert job.process.poll() is None, job.stderr
             pids = [job.process.pid, *procfs.descendants(job.process.pid)]
-            looks = (reader.look(pids), reader.look(pids, thorough=True, stalled=True))
+            looks = (reader.look(pids), reader.look(pids, thorough=True))
             return diagnose(Evidence(FORMAT, "run", looks, sources=reader.sources(looks), quiet_s=5, overdue=True))
 
         job.wait_for_output("ready")

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from hangdog.collect.look import JobReader
-from hangdog.collect.probe_client.probes import injecting, probe_folder
+from hangdog.collect.probe_client.injection import injecting, probe_folder
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.supervise.recover import remedies
 from hangdog.supervise.recover.paused_trainers import Held

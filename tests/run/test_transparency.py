@@ -136,6 +136,6 @@ def test_a_daemon_that_a_healthy_job_leaves_behind_is_left_alone(tmp_path):
 
 
 def test_the_probes_folder_is_removed(tmp_path):
-    boot = hangdog("run", "--", "sh", "-c", "ls ${PYTHONPATH%%:*}; echo ${PYTHONPATH%%:*}", cwd=tmp_path).stdout.split()
-    assert set(boot[:-1]) - {"__pycache__"} == {"sitecustomize.py", "_hangdog"}
-    assert not os.path.exists(os.path.dirname(boot[-1]))
+    listing = hangdog("run", "--", "sh", "-c", "ls $HANGDOG_PROBE_DIR; echo $HANGDOG_PROBE_DIR", cwd=tmp_path).stdout
+    assert "supervisor" in listing.split()
+    assert not os.path.exists(listing.split()[-1])

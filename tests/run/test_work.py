@@ -10,7 +10,7 @@ import pytest
 
 from hangdog.collect.activity.work import WorkMeter
 from hangdog.collect.kernel import procfs
-from hangdog.collect.probe_client.probes import injecting, probe_folder
+from hangdog.collect.probe_client.injection import injecting, probe_folder
 from hangdog.diagnose import diagnose
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.model.threads import Syscall, Work

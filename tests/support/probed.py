@@ -8,7 +8,7 @@ import time
 import pytest
 
 from hangdog.collect.look import JobReader
-from hangdog.collect.probe_client.probes import injecting
+from hangdog.collect.probe_client.injection import injecting
 from tests.support.jobs import PATIENCE_S, write_script
 from tests.support.pythons import SUPPORTED, python
 
@@ -42,5 +42,5 @@ def started(probes, folder, source, version="3.11"):
             process.kill()
 
 
-def look(probes, *pids, stalled=False):
-    return JobReader("node", probes, time.time(), outside=()).look(pids, thorough=True, stalled=stalled)
+def look(probes, *pids):
+    return JobReader("node", probes, time.time(), outside=()).look(pids, thorough=True)

@@ -1,5 +1,6 @@
 """The program that `hangdog.watch()` starts. It answers with one line, and then closes its output."""
 
+import json
 import os
 import sys
 
@@ -20,7 +21,9 @@ def main() -> None:
     except UsageError as error:
         return _answer(f"{BAD_OPTION}{error}")
     try:
-        job = Caller(int(sys.argv[1]), sys.argv[2] == "interactive", lambda boot: _answer(f"{READY}{boot}"))
+        job = Caller(
+            int(sys.argv[1]), sys.argv[2] == "interactive", lambda variables: _answer(READY + json.dumps(variables))
+        )
         Supervisor(options, job).run()
     except (UsageError, OSError) as error:
         _answer(str(error))

@@ -24,7 +24,7 @@ from .collectives.groups import unseen_backends
 from .collectives.ranks import assign_ranks
 from .kernel import procfs, sockets
 from .kernel.procfs import KernelView
-from .probe_client import answers, cells, notes, signalled
+from .probe_client import answers, cells, notes, unanswered
 from .probe_client.probes import Message, Probes
 from .source.branches import BranchReader
 from .source.reader import SourceReader
@@ -35,23 +35,18 @@ PROC_S = 5.0
 
 
 class JobReader:
-    def __init__(
-        self, node: str, probes: Probes, started: float, outside: Collection[str], may_signal: bool = True
-    ) -> None:
+    def __init__(self, node: str, probes: Probes, started: float, outside: Collection[str]) -> None:
         """`outside` names the pipes and sockets that the job shares with processes that are not its own."""
         self.node = node
         self.probes = probes
         self.exits: dict[int, int] = {}  # statuses of the processes that we reaped ourselves
         self.texts: dict[str, str] = {}  # of source files that are on another node
         self._outside = outside
-        self._may_signal = may_signal
         self._source = SourceReader(started, lambda file: self.texts.get(file) or cells.text_of(probes, file))
         self._branches = BranchReader(self._source)
         self._explains = False  # whether the last look could end up in a report
 
-    def look(
-        self, pids: Collection[int], *, thorough: bool = False, stalled: bool = False, spinning: Collection[int] = ()
-    ) -> Snapshot:
+    def look(self, pids: Collection[int], *, thorough: bool = False, spinning: Collection[int] = ()) -> Snapshot:
         """Unless `thorough`, a running process is only asked for its stacks, bar those that may be `spinning`."""
         self.probes.refresh()
         mains = {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
@@ -72,12 +67,13 @@ class JobReader:
             if pid in answered:
                 answers.apply(view, answered[pid], inspections.get(pid), groups)
             else:
-                self._add_outside_view(view.process, pid in surveys or pid not in awake, stalled)
+                self._add_outside_view(view.process, pid in surveys or pid not in awake)
         processes = {pid: view.process for pid, view in views.items()}
+        no_stacks = unanswered.add_stacks(processes.values(), self.probes)
         self._describe_descriptors(processes)
         self._add_family(processes, answered)
         self._add_ways(processes, inspections, thorough)
-        gaps = (*self._gaps(unread, views.values()), *unseen_backends(processes.values(), groups))
+        gaps = (*self._gaps(unread, views.values()), *no_stacks, *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
     def _read_proc(self, mains: dict[int, Thread]) -> tuple[dict[int, KernelView], set[int]]:
@@ -87,12 +83,10 @@ class JobReader:
         views = {pid: view for pid, view in read.items() if view}
         return views | {pid: KernelView(Process(pid, self.node, threads=(mains[pid],))) for pid in unread}, unread
 
-    def _add_outside_view(self, process: Process, gave_no_answer: bool, stalled: bool) -> None:
+    def _add_outside_view(self, process: Process, gave_no_answer: bool) -> None:
         procfs.add_handlers(process)
         if gave_no_answer and process.pid in self.probes.pages:
             process.probe = "silent"
-            if self._may_signal:
-                signalled.add_stacks(process, self.probes, stalled)
 
     def _gaps(self, unread: Iterable[int], views: Iterable[KernelView]) -> tuple[str, ...]:
         gaps = [f"/proc/{pid} did not answer within {PROC_S:g} s." for pid in unread]
@@ -195,7 +189,7 @@ class JobReader:
             if process.exit:
                 process.exit.code = self.exits.get(pid, process.exit.code)
                 if pid in pages:
-                    notes.add_last_words(process.exit, pages[pid].dump or self.probes.read_dump(pid))
+                    notes.add_last_words(process.exit, pages[pid].read_dump())
         unprobed = [pid for pid, process in processes.items() if pid not in pages and not process.exit]
         variables = each_within(PROC_S, procfs.launch_variables, unprobed)
         variables |= {pid: pages[pid].notes.get("environment", {}) for pid in processes if pid in pages}

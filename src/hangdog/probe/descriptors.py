@@ -49,6 +49,12 @@ def set_aside(fd: int) -> Owned:
     return Owned(moved)
 
 
+def check_owner(path: str) -> None:
+    """Raise OSError unless a file of the probe folder is still in this user's folder, which a logout can remove."""
+    if os.lstat(os.path.dirname(os.path.dirname(path))).st_uid != os.geteuid():
+        raise PermissionError(path)
+
+
 def remove(path: str) -> None:
     """Delete a file that this pid may have left before an exec."""
     try:

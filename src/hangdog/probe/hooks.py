@@ -6,6 +6,7 @@ counts each one in the page's notes, and reports list them as unseen. `attempt` 
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from . import page
@@ -65,7 +66,7 @@ def _from_signal_handler(error: Exception) -> bool:
     try:
         entry = error.__traceback__
         while entry and entry.tb_next:
-            if _is_handed(entry.tb_next.tb_frame, entry.tb_frame):
+            if _is_passed_its_caller(entry.tb_next.tb_frame, entry.tb_frame):
                 return True
             entry = entry.tb_next
     except (RecursionError, MemoryError):
@@ -73,13 +74,17 @@ def _from_signal_handler(error: Exception) -> bool:
     return False
 
 
-def _is_handed(callee: FrameType, caller: FrameType) -> bool:
-    """Whether a function that is not ours has its caller's frame among its arguments, as only a handler does."""
+def _is_passed_its_caller(callee: FrameType, caller: FrameType) -> bool:
+    """Return whether a finished call of the job's has its caller's frame among its variables, as only a handler does.
+
+    The garbage collector lists them, since reading `f_locals` writes to the frame before Python 3.13.
+    """
     if str(callee.f_globals.get("__package__")).partition(".")[0] == __name__.partition(".")[0]:
         return False
-    values = list(callee.f_locals.values())
+    values = gc.get_referents(callee)
+    values += gc.get_referents(*(value for value in values if type(value).__name__ == "cell"))
     values += [value[-1] for value in values if type(value) is tuple and value]
-    return any(value is caller for value in values)
+    return len([value for value in values if value is caller]) > 1  # `f_back` is one
 
 
 def _name_of(thing: Any) -> str:
@@ -111,13 +116,19 @@ def after_import(name: str, callback: Callable[[Any], None]) -> None:
 def replace(owner: Any, name: str, wrapper: Any) -> None:
     """Put `wrapper` in place of a function, looking like it to `inspect` and `pickle`."""
     original = getattr(owner, name)
+    disguise(wrapper, original)
+    if type(original) is type(len) and type(owner) is type(sys):
+        wrapper.__module__ = owner.__name__  # `posix` still has the original of what we replace in `os`
+    setattr(owner, name, wrapper)
+
+
+def disguise(wrapper: Any, original: Any) -> Any:
+    """Give `wrapper` the names, attributes and signature of `original`, as `functools.wraps` does, and return it."""
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
         if hasattr(original, attribute):
             setattr(wrapper, attribute, getattr(original, attribute))
-    if type(original) is type(len):
-        wrapper.__module__ = owner.__name__  # `posix` still has the original of what we replace in `os`
-    wrapper.__wrapped__ = original
-    setattr(owner, name, wrapper)
+    vars(wrapper).update(getattr(original, "__dict__", {}), __wrapped__=original)
+    return wrapper
 
 
 def observe(

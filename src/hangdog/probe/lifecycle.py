@@ -34,12 +34,13 @@ if TYPE_CHECKING:
 _folder = ""
 
 
-def start(folder: str) -> bool:
+def start(folder: str, has_remedies: bool) -> bool:
     """Start the probe. False if it runs already, or the supervisor that owns `folder` is gone."""
     global _folder
     if _folder or not server.supervisor_lives(os.path.join(folder, wire.SUPERVISOR)):
         return False
     _folder = folder
+    server.stack_bytes = server.STACK_FOR_REMEDIES if has_remedies else server.STACK_FOR_READING
     os.register_at_fork(
         before=lambda: hooks.quietly(forks.before_fork), after_in_child=lambda: hooks.quietly(_in_child)
     )
@@ -61,7 +62,7 @@ def _open_files(**facts: Any) -> None:
     script = os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
     page.notes.update(facts, version=wire.VERSION, parent=os.getppid(), script=stacks.text(script))
     hooks.quietly(_note_launch_variables)
-    hooks.quietly(dumps.create, _file(wire.DUMP))
+    hooks.quietly(dumps.point_at, page.usable_file())
 
 
 def _note_launch_variables() -> None:
@@ -70,7 +71,7 @@ def _note_launch_variables() -> None:
 
 
 def _in_child() -> None:
-    for forget in (page.detach, dumps.detach, server.detach, family.forget, progress.forget):
+    for forget in (page.detach, lambda: dumps.point_at(None), server.detach, family.forget, progress.forget):
         hooks.quietly(forget)
     record = forks.take_record()
     if forks.runs_a_command() or not server.supervisor_lives(os.path.join(_folder, wire.SUPERVISOR)):

@@ -24,9 +24,9 @@ def create(path: str) -> None:
     global counters, _path, _file
     descriptors.remove(path)  # truncating it would crash whoever has it mapped
     lowest = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    _path, _file = path, descriptors.set_aside(lowest)
+    _path, _file = path, _keep_open(lowest)
     # Written out first: touching an unbacked page on a full disk is a bus error.
-    if os.write(_file.fd, bytes(wire.COUNTER_BYTES)) == wire.COUNTER_BYTES:
+    if os.pwrite(_file.fd, bytes(wire.COUNTER_BYTES), 0) == wire.COUNTER_BYTES:
         mapping = mmap.mmap(_file.fd, wire.COUNTER_BYTES)
         counters = memoryview(mapping).cast("q")
         # mmap takes a duplicate at the lowest free number, and closes that number when freed, whoever has it by then.
@@ -35,8 +35,13 @@ def create(path: str) -> None:
             os.close(lowest)
 
 
+def _keep_open(fd: int) -> descriptors.Owned:
+    os.lseek(fd, wire.DUMP_OFFSET, os.SEEK_SET)  # only faulthandler writes at the file's position
+    return descriptors.set_aside(fd)
+
+
 def _keep_for_ever(value: object) -> None:
-    """Put it in a cycle through a code object, which no collection can see, not even the interpreter's last."""
+    """Keep `value` alive in a cycle through a code object, which not even the interpreter's last collection sees."""
     cycle = [value]
     cycle.append(_keep_for_ever.__code__.replace(co_consts=(cycle,)))
 
@@ -56,7 +61,7 @@ def note(**facts: Any) -> None:
     notes.update(facts)
     counters[wire.NOTES_REVISION] += 1
     written = None
-    while written != counters[wire.NOTES_REVISION] and (file := _usable_file()):  # again, if a thread overtook us
+    while written != counters[wire.NOTES_REVISION] and (file := usable_file()):  # again, if a thread overtook us
         written = notes["revision"] = counters[wire.NOTES_REVISION]
         data = marshal.dumps(notes, wire.MARSHAL_VERSION)
         os.pwrite(file.fd, len(data).to_bytes(4, "little") + data, wire.COUNTER_BYTES)
@@ -67,12 +72,13 @@ def append(topic: str, item: Any, keep: int) -> None:
     note(**{topic: [*notes.get(topic, ()), item][-keep:]})
 
 
-def _usable_file() -> descriptors.Owned | None:
-    """The page's descriptor, opened anew if the job has closed it. None while that cannot be done."""
+def usable_file() -> descriptors.Owned | None:
+    """Return the page's descriptor, opened anew if the job has closed it. None while that cannot be done."""
     global _file
     if _file and not _file.intact():
         try:
-            _file = descriptors.set_aside(os.open(_path, os.O_RDWR))
+            descriptors.check_owner(_path)
+            _file = _keep_open(os.open(_path, os.O_RDWR))
         except OSError:
             return None
     return _file

@@ -5,7 +5,10 @@ blocked, so that it never takes one meant for the job.
 
 Its stack has a size of its own. After a fork, glibc gives a new thread the stack, and with it the id, of a lost thread
 whose size fits best. If that were one of the job's, we would overwrite what the child still points to, and seem to own
-its locks. This way the helper of a child gets the stack of its parent's helper.
+its locks. This way our thread in a child gets the stack of our thread in its parent.
+
+It takes little address space, as the job may set RLIMIT_AS: see `_without_malloc_arena`. Profilers do not see it: see
+`_call_unmonitored`.
 
 If the job closes our socket, the call that sleeps on it keeps it alive until the next request. Then we make another.
 """
@@ -17,6 +20,9 @@ import _socket
 import _thread
 import gc
 import marshal
+import mmap
+import resource
+import sys
 from time import sleep
 
 from . import cuda, descriptors, dumps, hooks, look, page, taps, wire
@@ -28,10 +34,15 @@ if TYPE_CHECKING:
 
 LONGEST_REQUEST = 200_000
 SEND_TIMEOUT_S = 2
-START_WAIT_S = 0.1
+START_WAIT_S = 1.0
 EXIT_WAIT_S = 3
 SETTLE_S = 0.5
-STACK_BYTES = (8 << 20) + (3 << 16)
+# The first holds the 1,000 frames of Python's recursion limit. Remedies run torch and the job's own code.
+STACK_FOR_READING, STACK_FOR_REMEDIES = (1 << 20) + (3 << 16), (8 << 20) + (3 << 16)
+LESS_THAN_AN_ARENA = 48 << 20
+SPARE_TOOL_IDS = (3, 4)  # those that sys.monitoring reserves for no kind of tool
+
+stack_bytes = STACK_FOR_READING
 
 handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "mend": lambda _: {},  # every request mends what the job has closed
@@ -47,16 +58,20 @@ handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 # Taken now, because gevent and eventlet replace them later.
 _start_thread, _allocate_lock, _stack_size = _thread.start_new_thread, _thread.allocate_lock, _thread.stack_size
 
+_request = mmap.mmap(-1, LONGEST_REQUEST, mmap.MAP_PRIVATE)  # so that waiting for one needs no malloc
 _owned: descriptors.Owned | None = None
 _busy = _allocate_lock()
 _job_thresholds: tuple[int, ...] | None = None
 
 
 def supervisor_lives(address: str) -> bool:
-    """Whether somebody has a socket at the supervisor's address."""
+    """Return whether this user has a socket at the supervisor's address."""
     knock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     try:
+        descriptors.check_owner(address)
         return knock.connect_ex(address) == 0
+    except OSError:
+        return False
     finally:
         knock.close()
 
@@ -65,29 +80,72 @@ def start(address: str) -> None:
     """Start the thread, with a socket at `address`."""
     _listen(address)
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-    jobs_stack_size = _stack_size(STACK_BYTES)
-    _busy.acquire()
+    jobs_stack_size = _stack_size(stack_bytes)
+    jobs_limit = hooks.attempt(_without_malloc_arena)
     try:
-        _start_thread(_serve, (address, _busy))
-    except BaseException:
-        _busy.release()
+        waiting = _allocate_lock()
+        waiting.acquire()
+        _start_thread(_call_unmonitored, (lambda: _serve(address, _busy, waiting.release),))
+        # Until it has run once, the supervisor could not tell it from a thread of the job's.
+        waiting.acquire(timeout=START_WAIT_S)
+    except RuntimeError:
         _close()
         raise
     finally:
+        if jobs_limit:
+            resource.setrlimit(resource.RLIMIT_AS, jobs_limit)
         _stack_size(jobs_stack_size)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-    # Until it has run once, the supervisor could not tell it from a thread of the job's.
-    if _busy.acquire(timeout=START_WAIT_S):
-        _busy.release()
+
+
+def _without_malloc_arena() -> tuple[int, int] | None:
+    """Lower RLIMIT_AS so that a new thread gets no malloc arena, and return the limits to restore, if any.
+
+    glibc reserves 64 MiB for one at a thread's first malloc. If that fails it does without, and tries again at the
+    next, which is when the thread gets its first request. The limit is left alone if any other thread could meet it.
+    """
+    with open("/proc/self/stat", "rb", buffering=0) as file:
+        fields = file.read().rpartition(b") ")[2].split()
+    threads, lowered = int(fields[17]), int(fields[20]) + LESS_THAN_AN_ARENA
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if threads > 1 or 0 <= soft < lowered:
+        return None
+    resource.setrlimit(resource.RLIMIT_AS, (lowered, hard))
+    return soft, hard
+
+
+def _call_unmonitored(function: Callable[[], None]) -> None:
+    """Call `function` where `sys.monitoring` reports nothing of this thread: inside one of its own callbacks.
+
+    From Python 3.12, cProfile gets the calls of all threads, and takes them for those of one.
+    """
+    monitoring: Any = getattr(sys, "monitoring", None)
+    tool = next((each for each in SPARE_TOOL_IDS if monitoring and monitoring.get_tool(each) is None), None)
+    if tool is None:
+        return function()
+
+    def trigger() -> None:
+        pass
+
+    def callback(*_: object) -> None:
+        monitoring.set_local_events(tool, trigger.__code__, 0)
+        monitoring.register_callback(tool, monitoring.events.PY_START, None)
+        monitoring.free_tool_id(tool)
+        function()
+
+    monitoring.use_tool_id(tool, "hangdog")
+    monitoring.register_callback(tool, monitoring.events.PY_START, callback)
+    monitoring.set_local_events(tool, trigger.__code__, monitoring.events.PY_START)
+    return trigger()
 
 
 def stop() -> None:
-    """Keep it out of Python from here on: a thread that is inside torch when the interpreter ends aborts it."""
+    """Keep the thread from answering any more: one that is inside torch when the interpreter ends aborts it."""
     _busy.acquire(timeout=EXIT_WAIT_S)
 
 
 def detach() -> None:
-    """Let go of what belonged to the parent's helper, in a forked child."""
+    """Let go of the socket and the lock of the parent's thread, in a forked child."""
     global _busy
     _resume_collection()
     _busy = _allocate_lock()
@@ -96,6 +154,7 @@ def detach() -> None:
 
 def _listen(address: str) -> None:
     global _owned
+    descriptors.check_owner(address)
     descriptors.remove(address)
     _owned = descriptors.set_aside(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM).detach())
     _with_socket(lambda channel: channel.bind(address))
@@ -113,7 +172,7 @@ def _has_socket() -> bool:
 
 
 def _with_socket(action: Callable[[Any], Any]) -> Any:
-    """The result of `action(socket)`. The descriptor is only lent to that object, so that no finalizer closes it."""
+    """Return `action(socket)`. The descriptor is only lent to that object, so that no finalizer closes it."""
     if _owned is None or not _owned.intact():
         raise OSError("the job closed our socket")
     channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, _owned.fd)
@@ -124,22 +183,22 @@ def _with_socket(action: Callable[[Any], Any]) -> Any:
         channel.detach()
 
 
-def _serve(address: str, busy: Any) -> None:
+def _serve(address: str, busy: Any, on_waiting: Callable[[], None]) -> None:
     try:
         page.counters[wire.HELPER_TID] = _thread.get_native_id()
-        busy.release()
+        _serve_one(address, busy, on_waiting)
         while True:
-            _serve_one(address, busy)
+            _serve_one(address, busy, None)
     except BaseException as error:
         _resume_collection()
         hooks.count_failure("its thread", type(error).__name__)
         _close()
 
 
-def _serve_one(address: str, busy: Any) -> None:
+def _serve_one(address: str, busy: Any, on_waiting: Callable[[], None] | None) -> None:
     """Answer the next request, after replacing any descriptor that the job has closed."""
     try:
-        request, asker = _with_socket(_receive)
+        size, asker = _with_socket(lambda channel: _receive(channel, on_waiting))
     except OSError:
         _resume_collection()
         if _has_socket():
@@ -151,14 +210,14 @@ def _serve_one(address: str, busy: Any) -> None:
         if not _has_socket():
             _listen(address)
         _pause_collection()
-        hooks.quietly(dumps.mend)
-        reply = _answer(request)
+        hooks.quietly(dumps.point_at, page.usable_file())
+        reply = _answer(_request[:size])
         if asker:
             hooks.attempt(_send, reply, asker)  # it may have given up
 
 
 def _answer(data: bytes) -> bytes:
-    """The reply to a request. If its handler fails, the reply says so."""
+    """Return the reply to a request. If its handler fails, the reply says so."""
     ask = "unreadable"
     try:
         request = marshal.loads(data)
@@ -169,9 +228,12 @@ def _answer(data: bytes) -> bytes:
         return marshal.dumps({"failed": type(error).__name__}, wire.MARSHAL_VERSION)
 
 
-def _receive(channel: Any) -> Any:
-    _resume_collection()  # at the last moment: one is overdue by now, and the next new object would set it off here
-    return channel.recvfrom(LONGEST_REQUEST)
+def _receive(channel: Any, on_waiting: Callable[[], None] | None) -> Any:
+    if on_waiting:
+        on_waiting()
+    else:  # at the last moment: a collection is overdue by now, and the next new object would set it off here
+        _resume_collection()
+    return channel.recvfrom_into(_request)
 
 
 def _send(reply: bytes, asker: str) -> None:

@@ -65,7 +65,7 @@ def _tap(owner: Any, name: str, note: Callable[..., None]) -> None:
 
     tap = _around(getattr(owner, name), note, remove)
     _tapped.add(key)
-    setattr(owner, name, tap)
+    hooks.replace(owner, name, tap)
 
 
 def _around(original: Any, note: Any, remove: Any) -> Any:

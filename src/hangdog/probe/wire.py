@@ -1,10 +1,9 @@
 """What the probe and the supervisor agree on. Both sides import this module.
 
-Each process has three files in the probe folder, named by its pid:
+Each process has two files in the probe folder, named by its pid:
 
-- the page: counters that the process updates through a memory map, followed by its notes;
-- a datagram socket on which it answers requests;
-- a file that faulthandler writes to, for when the process cannot answer.
+- the page: counters that the process updates through a memory map, then its notes, then what faulthandler prints;
+- a datagram socket on which it answers requests.
 
 Notes, requests and answers are plain data in marshal format, which needs no import inside the job.
 """
@@ -20,25 +19,27 @@ MARSHAL_VERSION = 4
 
 PACKAGE = "/_hangdog/"  # in the path of each of our frames inside the job
 SUPERVISOR = "supervisor"  # a socket that exists for as long as somebody is watching
-PAGE, SOCKET, DUMP = ".page", ".socket", ".dump"
+REMEDIES = "remedies"  # a file with the names of those that were asked for
+RUN_BEGAN = "began"  # a file with the supervisor's start time, which tells this run's checkpoints from others
+PAGE, SOCKET = ".page", ".socket"
 
 # The only variables that the probe notes: each launcher's rank and world size, the most telling first.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 RESTART_VARIABLES = ("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT")
 LAUNCH_VARIABLES = [name for pair in (*RANK_VARIABLES, RESTART_VARIABLES) for name in pair]
 
-DUMP_SIGNAL = 61  # a real-time signal: jobs use USR1 and USR2 for checkpoints
 CHUNK = 60_000  # an answer comes in datagrams of this size, and a shorter one ends it
 
 # The page starts with 64-bit counters.
-STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES, DUMP_FD, OWNS_SIGNAL = range(8)
-LOST = -1  # as DUMP_FD: the job has closed it, and any request makes the helper open another. 0: there is none
+STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES, DUMP_FD = range(7)
+LOST = -1  # as DUMP_FD: the job has closed it, and any request makes the probe open another. 0: there is none
 FIRST_LOADER = 8
 LOADERS = 16
 LOADER_SLOTS = 10
 SERVED, STATE, LAST_STEP, FIRST_STEP, PASSES, SERVED_BEFORE, TOTAL_BEFORE, TRAINED, STARTUP_US, BEGUN = range(10)
 SPARE_LOADER = FIRST_LOADER + LOADERS * LOADER_SLOTS  # for an iterator whose loader we never saw
 COUNTER_BYTES = 4096
+DUMP_OFFSET = 1 << 20  # the notes must end before it
 
 ACTIVE, EXHAUSTED, LEFT = range(3)
 MOST_STEPS_PER_BATCH = 8  # a loader that is read more rarely than this only samples validation data

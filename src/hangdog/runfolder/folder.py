@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def open_run_folder(
     """
     name = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:
+        if saves_state:
+            within(WRITE_S, _refuse_if_planted, given or RUNS / name)
         if given and is_shared:
             own = within(WRITE_S, folder_within, given, name, command, saves_state)
             return RunFolder(own, job), ""
@@ -47,7 +50,9 @@ def open_run_folder(
     except OSError as error:
         problem = f"cannot write to {given or RUNS / name}: {error.strerror or error}"
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    for place in () if given else (state / RUNS / name, None, "/dev/shm"):
+    # The job is told where its state is, and on another machine anybody could create a temporary folder of that name.
+    temporary = () if saves_state else (None, "/dev/shm")
+    for place in () if given else (state / RUNS / name, *temporary):
         with contextlib.suppress(OSError):
             path = place if isinstance(place, Path) else Path(tempfile.mkdtemp(prefix=f"hangdog-{name}-", dir=place))
             return RunFolder(path, job), f"{problem}; the run folder is {path}"
@@ -58,6 +63,13 @@ def _is_only_ours(incident: Path) -> bool:
     """Return whether a numbered folder holds an incident's evidence, and no file that the user has added."""
     names = {name for name in os.listdir(incident) if not name.startswith(".")} if incident.is_dir() else set()
     return EVIDENCE in names and names <= {EVIDENCE, "report.json", "report.md", "report.html"}
+
+
+def _refuse_if_planted(path: Path) -> None:
+    """Raise if another user has made a part of `path` in a place such as /tmp. The job loads what it finds there."""
+    for part in (each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each)):
+        if part.parent.stat().st_mode & stat.S_ISVTX and part.lstat().st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{part} belongs to another user, who could replace the saved state")
 
 
 class RunFolder:

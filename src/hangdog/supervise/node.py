@@ -22,8 +22,8 @@ from ..collect.gpu.nvml import GpuWatcher
 from ..collect.kernel import cgroup, procfs
 from ..collect.look import JobReader
 from ..collect.probe_client import answers, unprobed
+from ..collect.probe_client.injection import probe_folder
 from ..collect.probe_client.notes import read_progress
-from ..collect.probe_client.probes import probe_folder
 from ..deadline import is_cancelled
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
@@ -210,7 +210,7 @@ class LocalNode:
         self._reader.exits = dict(self._job.reaped)
         reading, pids = self._read_gpus(insist=thorough), self._watched()
         spinning = [pid for pid in pids if self._gpu_use.loads([pid]) - {"working"}]
-        snapshot = self._reader.look(pids, thorough=thorough, stalled=stalled, spinning=spinning)
+        snapshot = self._reader.look(pids, thorough=thorough, spinning=spinning)
         snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
         self._gpu_use.add_to(snapshot)
         self._work.add_to(snapshot, self._activity.life)

@@ -20,12 +20,13 @@ from ...model.evidence import FORMAT, Evidence, Snapshot
 from ...model.processes import Process
 from ...model.ranks import NUMBERED
 from ...probe import wire
+from .. import pyspy
 from ..gpu.gpu_use import GpuUse
 from ..gpu.nvml import GpuWatcher
 from ..kernel import procfs
 from ..look import JobReader
 from ..probe_client.probes import Page, Probes
-from . import finished_ranks, output, ptrace, pyspy, spied_ranks, spied_threads
+from . import finished_ranks, output, ptrace, spied_ranks, spied_threads
 from .relatives import Machine, is_python
 
 SEARCH_S = 5.0
@@ -89,7 +90,7 @@ def _speaks_our_version(pid: int, path: str) -> bool:
 class _Observer:
     def __init__(self, found: _Found, probes: Probes, gpus: GpuWatcher) -> None:
         self._pids, self._supervisors, self._gpus = found.pids, found.supervisors, gpus
-        self._reader = JobReader(socket.gethostname(), probes, _started(found.pids), found.outside, may_signal=False)
+        self._reader = JobReader(socket.gethostname(), probes, _started(found.pids), found.outside)
         self._gpu_use = GpuUse(probes)
         self._claims: dict[int, spied_ranks.Claim] = {}
         self._failures: dict[int, pyspy.Unreadable] = {}
@@ -118,8 +119,9 @@ class _Observer:
 
     def _look(self) -> Snapshot:
         """Stacks come before /proc, so that an unchanged switch count vouches for the second look's stack."""
-        pids = self._current_pids()
-        spied = _for_each(self._dump, [pid for pid in pids if is_python(pid)])
+        pids, probes = self._current_pids(), self._reader.probes
+        probes.refresh()
+        spied = _for_each(self._dump, [pid for pid in pids if is_python(pid) and pid not in probes.pages])
         snapshot = self._reader.look(pids, thorough=True)
         unprobed = [process for process in snapshot.processes if process.probe != "answered" and not process.exit]
         for process in unprobed:

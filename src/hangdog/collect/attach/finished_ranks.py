@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ...libraries import launchers, role_of, torch_core
 from ...model.processes import Exit, Process
+from .. import pyspy
 from ..kernel import procfs
-from . import pyspy
 
 
 def find(processes: Sequence[Process]) -> tuple[Process, ...]:

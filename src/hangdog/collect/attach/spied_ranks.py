@@ -6,8 +6,8 @@ from itertools import count
 
 from ...libraries import c10d, is_users, launchers, torch_core
 from ...model.processes import Process
+from .. import pyspy
 from ..kernel import procfs
-from . import pyspy
 
 Claim = tuple[int | None, int | None]  # rank and world size
 

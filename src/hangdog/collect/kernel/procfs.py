@@ -18,7 +18,7 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 # Python and torch catch these in any job, to end it or to print its stacks. The C library keeps two for itself.
 _USUALLY_CAUGHT = {signal.SIGINT, signal.SIGTERM, signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
 _USUALLY_CAUGHT |= {signal.SIGABRT}
-_RESERVED = (32, 33, wire.DUMP_SIGNAL)
+_RESERVED = (32, 33)
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -150,10 +150,6 @@ def thread_names(pid: int) -> dict[int, str]:
 
 def catches(pid: int, number: int) -> bool:
     return number in (_signals(pid, "SigCgt") or ())
-
-
-def blocks(pid: int, tid: int, number: int) -> bool:
-    return number in (_signals(f"{pid}/task/{tid}", "SigBlk") or ())
 
 
 def is_pending(pid: int, number: int) -> bool:

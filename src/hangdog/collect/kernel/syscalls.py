@@ -39,7 +39,6 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "fcntl": (72, 25),
     "flock": (73, 32),
     "futex": (202, 98),
-    "tgkill": (234, 131),
 }
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
 _NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
@@ -151,12 +150,6 @@ def stack_pointer(text: str) -> int | None:
 def from_wchan(wchan: str) -> Syscall | None:
     """The kind of call that the kernel function of this name serves; None if we do not know it."""
     return next((Syscall(kind) for fragment, kind in _BY_WCHAN if fragment in wchan), None)
-
-
-def signal_thread(pid: int, tid: int, number: int) -> bool:
-    """Send a signal to one thread. False if that failed."""
-    call = next((call for call, name in _NAMES.items() if name == "tgkill"), None)
-    return call is not None and ctypes.CDLL(None).syscall(call, pid, tid, number) == 0
 
 
 def _signed(register: int) -> int:

@@ -1,31 +1,23 @@
-"""The supervisor's side of the probe: the folder that injects it, the pages it writes, and requests to it."""
+"""The supervisor's side of the probe: the pages that it writes, and requests to it."""
 
-import compileall
 import contextlib
-import fcntl
 import marshal
 import os
-import shutil
+import resource
 import socket
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from ...probe import wire
 from ..kernel import procfs
 
-BOOT = "boot"
-PROBE_VARIABLE = "HANGDOG_PROBE"  # the same folder as on PYTHONPATH, for `hangdog.pth`
-LONGEST_NOTES = 1 << 20
 FAILED_KEPT, FINISHED_KEPT = 48, 8
 MOST_PIDS = 1 << 22
-ABANDONED_AFTER_S = 3600
+USUAL_NOTES_BYTES, LONGEST_DUMP = 4096, 1 << 16
+TIGHT_ADDRESS_SPACE = 4 << 30
 DEATH_NOTICED_S = 0.2  # a process may end of the request itself, as when it is let take a TERM
 
 Message = dict[str, Any]
@@ -34,19 +26,16 @@ Message = dict[str, Any]
 class Page:
     """What one process has written of itself. It stays readable after the process has gone."""
 
-    def __init__(self, pid: int, path: str) -> None:
+    def __init__(self, pid: int, path: str, inode: int = 0) -> None:
         self.pid = pid
         self.counters: Sequence[int] = [0] * (wire.COUNTER_BYTES // 8)
         self.notes: Message = {}
         self.gone_at: float | None = None
-        self.dump = ""  # faulthandler's last words
-        self._fd = os.open(path, os.O_RDONLY)
-        self.inode = os.fstat(self._fd).st_ino
+        self._path = path
+        self._fd: int | None = os.open(path, os.O_RDONLY)
+        self.inode = inode
         self._revision = 0
-
-    @cached_property
-    def _dump_path(self) -> str:
-        return os.readlink(f"/proc/self/fd/{self._fd}").rpartition(wire.PAGE)[0] + wire.DUMP
+        self._last_dump = ""
 
     @property
     def progress(self) -> int:
@@ -58,10 +47,21 @@ class Page:
         """Whether the probe's thread runs. An exec of another program ends it, and leaves the page."""
         return os.path.exists(f"/proc/{self.pid}/task/{self.counters[wire.HELPER_TID]}")
 
-    def has_dump_file(self) -> bool | None:
-        """Whether the number that faulthandler writes to still leads to our file. None if we may not look."""
+    @property
+    def must_not_be_asked(self) -> bool:
+        """Whether the 64 MiB malloc arena that an answer takes could matter, under this process's RLIMIT_AS.
+
+        A trainer is always asked: torch's own threads take many such arenas.
+        """
         try:
-            return os.readlink(f"/proc/{self.pid}/fd/{self.counters[wire.DUMP_FD]}") == self._dump_path
+            return not self.progress and 0 <= resource.prlimit(self.pid, resource.RLIMIT_AS)[0] < TIGHT_ADDRESS_SPACE
+        except OSError:
+            return False
+
+    def has_dump_file(self) -> bool | None:
+        """Return whether the descriptor that faulthandler writes to is still this page's. None if we may not look."""
+        try:
+            return os.readlink(f"/proc/{self.pid}/fd/{self.counters[wire.DUMP_FD]}").startswith(self._path)
         except FileNotFoundError:
             return False
         except OSError:
@@ -69,22 +69,35 @@ class Page:
 
     def refresh(self, alive: bool = True) -> None:
         """Read the counters again, and the notes if they have changed."""
-        data = os.pread(self._fd, wire.COUNTER_BYTES, 0)
+        data = self._read(0, wire.COUNTER_BYTES)
         if len(data) == wire.COUNTER_BYTES:
             self.counters = memoryview(data).cast("q")
         revision = self.counters[wire.NOTES_REVISION]
         # A note is counted before it is written, and a read can meet a write halfway: agree twice, or try again later.
         if revision != self._revision and (notes := self._read_notes()) and (not alive or notes == self._read_notes()):
-            with contextlib.suppress(ValueError, EOFError, TypeError):
+            try:
                 self.notes = marshal.loads(notes)
                 self._revision = self.notes["revision"]
+            except (ValueError, EOFError, TypeError):
+                return
 
     def _read_notes(self) -> bytes:
-        length = int.from_bytes(os.pread(self._fd, 4, wire.COUNTER_BYTES), "little")
-        return os.pread(self._fd, min(length, LONGEST_NOTES), wire.COUNTER_BYTES + 4)
+        data = self._read(wire.COUNTER_BYTES, USUAL_NOTES_BYTES)
+        end = min(4 + int.from_bytes(data[:4], "little"), wire.DUMP_OFFSET)
+        return (data if end <= len(data) else self._read(wire.COUNTER_BYTES, end))[4:end]
+
+    def read_dump(self) -> str:
+        """Return what faulthandler printed in this process at a fatal signal, also once the page is closed."""
+        self._last_dump = self._read(wire.DUMP_OFFSET, LONGEST_DUMP).decode(errors="replace") or self._last_dump
+        return self._last_dump
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return b"" if self._fd is None else os.pread(self._fd, size, offset)
 
     def close(self) -> None:
-        os.close(self._fd)
+        closing, self._fd = self._fd, None
+        if closing is not None:
+            os.close(closing)
 
 
 class Probes:
@@ -117,17 +130,19 @@ class Probes:
             if not alive:
                 self._retire(self.pages.pop(pid))
             elif has_dump_file is False and page.counters[wire.DUMP_FD] and page.is_attended:
-                self._ask_to_mend(pid)
+                self._ask_to_mend(page)
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
             for entry in entries:
                 if entry.name.endswith(wire.PAGE):
                     self._adopt(entry)
 
-    def _ask_to_mend(self, pid: int) -> None:
+    def _ask_to_mend(self, page: Page) -> None:
         """Wake a probe whose descriptors the job has closed, without waiting for it."""
+        if page.must_not_be_asked:
+            return
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             request = marshal.dumps({"ask": "mend"}, wire.MARSHAL_VERSION)
-            channel.sendto(request, socket.MSG_DONTWAIT, self.file(pid, wire.SOCKET))
+            channel.sendto(request, socket.MSG_DONTWAIT, self.file(page.pid, wire.SOCKET))
 
     def _adopt(self, entry: os.DirEntry[str]) -> None:
         """Start to follow a page, unless we do already."""
@@ -136,7 +151,7 @@ class Probes:
         if known and known.inode == entry.inode():
             return
         with contextlib.suppress(FileNotFoundError):
-            page = Page(pid, entry.path)
+            page = Page(pid, entry.path, entry.inode())
             self._seen[pid // 8] |= 1 << pid % 8
             if known:  # the process has exec'd another Python
                 self.pages.pop(pid).close()
@@ -149,10 +164,10 @@ class Probes:
 
     def _retire(self, page: Page) -> None:
         """Keep what is worth keeping of a process that has gone."""
+        page.read_dump()
         page.close()
         page.gone_at = time.time()
         self.past_progress += page.progress
-        page.dump = self.read_dump(page.pid)
         if "rank" in page.notes:
             self._ranks[page.notes["rank"]] = page
         elif page.notes.get("errors") or page.notes.get("code") or "ended" not in page.notes:
@@ -160,7 +175,7 @@ class Probes:
         else:
             self._finished.append(page)
         if self._owner:
-            for suffix in (wire.PAGE, wire.SOCKET, wire.DUMP):
+            for suffix in (wire.PAGE, wire.SOCKET):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.file(page.pid, suffix))
 
@@ -176,14 +191,6 @@ class Probes:
         """The path of a process's file. Not a Path: building those was a third of the supervisor's work."""
         return f"{self._prefix}{pid}{suffix}"
 
-    def read_dump(self, pid: int) -> str:
-        """What faulthandler has printed in that process; empty if nothing."""
-        try:
-            with open(self.file(pid, wire.DUMP), "rb", buffering=0) as dump:
-                return dump.read(1 << 16).decode(errors="replace")
-        except OSError:
-            return ""
-
     def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
         """Each process's answer to its request, all asked at once.
 
@@ -193,6 +200,8 @@ class Probes:
         with self._reply_socket() as channel:
             channel.setblocking(False)
             for pid, request in requests.items():
+                if pid in self.pages and self.pages[pid].must_not_be_asked:
+                    continue
                 try:
                     channel.sendto(marshal.dumps(request, wire.MARSHAL_VERSION), self.file(pid, wire.SOCKET))
                 except BlockingIOError:  # earlier requests are still unread
@@ -232,54 +241,3 @@ class Probes:
 def _lives(pid: int) -> bool:
     main = procfs.read_stat(f"/proc/{pid}")
     return main is not None and main.state != "Z"
-
-
-@contextlib.contextmanager
-def probe_folder(remedies: Sequence[str] = ()) -> Iterator[Probes]:
-    """A private folder with a copy of the probe, which an upgrade during a long job cannot change."""
-    # In memory if possible: a counter on a busy disk stalls its writer at each write-back.
-    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 8 << 20
-    folder = Path(tempfile.mkdtemp(prefix="hangdog-probe-", dir="/dev/shm" if roomy else "/tmp"))
-    _clear_abandoned(folder.parent)
-    probes = Probes(folder, owner=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.callback(probes.close)
-        guard = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, guard)
-        fcntl.flock(guard, fcntl.LOCK_SH)  # systemd-tmpfiles leaves a locked folder alone
-        _copy_probe(folder / BOOT, remedies)
-        stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind(str(folder / wire.SUPERVISOR))
-        yield probes
-
-
-def _clear_abandoned(parent: Path) -> None:
-    """Remove the folders of supervisors that were killed."""
-    for folder in parent.glob("hangdog-probe-*"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            guard = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            stack.callback(os.close, guard)
-            fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            status = os.fstat(guard)
-            in_use = any(procfs.exists(page.stem) for page in folder.glob(f"*{wire.PAGE}"))
-            if status.st_uid == os.getuid() and time.time() - status.st_mtime > ABANDONED_AFTER_S and not in_use:
-                shutil.rmtree(folder)
-
-
-def _copy_probe(boot: Path, remedies: Sequence[str]) -> None:
-    ours, package = Path(wire.__file__).parent.parent, boot / "_hangdog"
-    for name in ("probe", "remedy") if remedies else ("probe",):
-        shutil.copytree(ours / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "probe" / "sitecustomize.py").rename(boot / "sitecustomize.py")
-    (package / "__init__.py").touch()
-    compileall.compile_dir(boot, quiet=2)  # a job on another Python version compiles its own, once
-    if remedies:
-        (package / "remedies").write_text(" ".join(remedies))
-        (package / "began").write_text(str(psutil.Process().create_time()))  # tells this run's checkpoints from others
-
-
-def injecting(probes: Probes, environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment in which every Python process starts the probe."""
-    boot = str(probes.folder / BOOT)
-    path = os.pathsep.join(filter(None, (boot, environment.get("PYTHONPATH"))))
-    return {**environment, "PYTHONPATH": path, PROBE_VARIABLE: boot}

@@ -8,9 +8,11 @@ from itertools import takewhile
 
 import psutil
 
+from ..._boot.sitecustomize import FOLDER_VARIABLE
 from ...model.evidence import Snapshot
 from ..kernel import procfs
-from .probes import BOOT, PROBE_VARIABLE, Probes
+from .injection import BOOT_VARIABLE, boot_folder
+from .probes import Probes
 
 STARTED_S = 3.0  # a younger one may yet report, or be a command that is over before it matters
 
@@ -22,7 +24,7 @@ def blind_spots(probes: Probes, pids: Iterable[int]) -> dict[int, tuple[str, str
     """For each such process: why it has no probe, and the sentences that tell of it."""
     found = {}
     for pid in (each for each in pids if each not in probes.pages):
-        if why := _why_not_probed(pid, str(probes.folder / BOOT)):
+        if why := _why_not_probed(pid, str(probes.folder)):
             reason, advice = why
             who = f"pid {pid} ({procfs.name_of(pid)})"
             told = f"No probe reported from {who}, as {reason}: its progress, lines and locks are not seen. {advice}"
@@ -36,7 +38,7 @@ def add_to(snapshot: Snapshot, probes: Probes) -> None:
         living[pid].blind_spot = told
 
 
-def _why_not_probed(pid: int, boot: str) -> tuple[str, str] | None:
+def _why_not_probed(pid: int, folder: str) -> tuple[str, str] | None:
     """The reason and the advice. None for another program, and for a Python that is meant to have no probe."""
     try:
         process = psutil.Process(pid)
@@ -47,15 +49,18 @@ def _why_not_probed(pid: int, boot: str) -> tuple[str, str] | None:
     except psutil.Error:
         return None
     variables = procfs.environment(pid)
-    if variables.get("HANGDOG_DISABLE") or variables.get(PROBE_VARIABLE, boot) != boot:  # or another run's
+    if variables.get("HANGDOG_DISABLE") or variables.get(FOLDER_VARIABLE, folder) != folder:  # or another run's
         return None
     if python[1] and (int(python[1]), int(python[2])) < (3, 9):
         return "its Python is older than 3.9", "Use a newer one."
     if flag := next(filter(None, map(_SKIPPING_FLAG.match, options)), None):
         return f"it was started with -{flag[1]}", "Drop that flag."
+    if FOLDER_VARIABLE not in variables:
+        return "it was started with a new environment", f"Pass PYTHONPATH and {FOLDER_VARIABLE} on to it."
+    if not (boot := boot_folder()):
+        reason = "other users can write above both hangdog's files and the home folder, so PYTHONPATH was left alone"
+        return reason, "Install hangdog in that Python, or in a folder of your own."
     if boot in variables.get("PYTHONPATH", "").split(os.pathsep):
         return None
-    if PROBE_VARIABLE in variables:
-        line = f'export PYTHONPATH="${PROBE_VARIABLE}:$PYTHONPATH"'
-        return "its launch script has overwritten PYTHONPATH", f"Add this line after the one that does: `{line}`."
-    return "it was started with a new environment", f"Pass PYTHONPATH and {PROBE_VARIABLE} on to it."
+    line = f'export PYTHONPATH="${BOOT_VARIABLE}:$PYTHONPATH"'
+    return "its launch script has overwritten PYTHONPATH", f"Add this line after the one that does: `{line}`."

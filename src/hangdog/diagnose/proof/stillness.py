@@ -7,6 +7,8 @@ from .graph import Wait
 def why_not_still(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
     """What could end this wait, or has, whoever its releasers are. None if nothing."""
     thread, call = actor.thread, actor.thread.syscall
+    if actor.process.probe == "silent":
+        return "its process did not answer"
     if actor.process.alarm:
         return "an alarm or timer is set in its process"
     if not wait.on_gpu:
@@ -36,8 +38,6 @@ def _unchanged(earlier: Actor | None, actor: Actor, wait: Wait) -> bool:
         return False
     if wait.retries:
         return then.io_bytes == now.io_bytes and then.subjects == now.subjects and then.stack == now.stack
-    if then.signalled or now.signalled:  # we woke it ourselves
-        return then.syscall == now.syscall and then.stack == now.stack and now.cpu_s - then.cpu_s < 0.015
     return now.switches is not None and then.switches == now.switches and then.syscall == now.syscall
 
 

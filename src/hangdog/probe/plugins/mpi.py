@@ -103,8 +103,7 @@ def _watch(method: Any, name: str, find_members: Any, peer_at: tuple[int, str] |
             page.counters[wire.MARKS] += 1
         return adopt(result) if adopt else result
 
-    watched.__name__, watched.__qualname__, watched.__doc__ = name, method.__qualname__, method.__doc__
-    return watched
+    return hooks.disguise(watched, method)
 
 
 def _exchanges(_request: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def install(runner: Any) -> None:
         __tracebackhide__ = True
         return run(kind, _failing_at_the_end(func), *args, **kwargs)
 
-    runner.CallInfo.from_call = classmethod(from_call)
+    runner.CallInfo.from_call = classmethod(hooks.disguise(from_call, run))
     plugins.facts["test"] = lambda _: stacks.text(_item.nodeid) if _item and "pytest" in page.notes else None
     server.handlers["end_test"] = _expect_interrupt
     page.note(has_pytest=True)

@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...probe import descriptors
+from ...probe import descriptors, lifecycle
 
-FOLDER = str(Path(__file__).parents[4])  # FOLDER/boot/_hangdog/remedy/heal/board.py
+FOLDER = lifecycle._folder
 
 STARTING, IDLE, FETCHING = range(3)
 _STATE, _PAUSE, _PATHS = range(3)  # offsets
@@ -95,6 +95,7 @@ def _path(pid: int, suffix: str) -> str:
 
 def _read(pid: int, suffix: str) -> bytes:
     try:
+        descriptors.check_owner(_path(pid, suffix))
         return Path(_path(pid, suffix)).read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return b""

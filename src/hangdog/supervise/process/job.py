@@ -16,12 +16,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 
 import psutil
 
 from ...collect.kernel import procfs, syscalls
-from ...collect.probe_client.probes import BOOT, Probes, injecting
+from ...collect.probe_client.injection import injecting, probe_variables
+from ...collect.probe_client.probes import Probes
 from .ending import end_processes
 from .group_signals import GroupSignalDetector
 
@@ -166,8 +166,8 @@ class ChildJob(Job):
 class Caller(Job):
     """A process that began without us. We are not its parent, so we never learn its status or start it again."""
 
-    def __init__(self, pid: int, interactive: bool, on_ready: Callable[[Path], None]) -> None:
-        """`on_ready` gets the folder from which the process can import its probe."""
+    def __init__(self, pid: int, interactive: bool, on_ready: Callable[[dict[str, str]], None]) -> None:
+        """`on_ready` gets the variables that lead the process and its children to the probe."""
         super().__init__()
         self.pid, self.interactive, self._on_ready = pid, interactive, on_ready
         self._process = psutil.Process(pid)
@@ -177,7 +177,7 @@ class Caller(Job):
         self.shared_semaphores = syscalls.MemoryMap(procfs.read(f"/proc/{pid}/maps") or "").semaphores()
 
     def start(self, probes: Probes, variables: Mapping[str, str]) -> None:
-        self._on_ready(probes.folder / BOOT)
+        self._on_ready(probe_variables(probes, os.environ))
 
     def pids(self, helper: int | None = None) -> list[int]:
         known = {each for each in self._known if each.is_running()}

@@ -20,7 +20,7 @@ import msgspec
 
 from ...collect.gpu.nvml import GpuWatcher
 from ...collect.kernel import procfs
-from ...collect.probe_client.probes import BOOT, Probes
+from ...collect.probe_client.probes import Probes
 from ...model.packing import pack
 from ...probe.plugins.ray_cluster import NAMESPACE
 from ..node import LocalNode
@@ -48,7 +48,7 @@ class Workers(Job):
         while True:
             with contextlib.suppress(ConnectionError), door.accept()[0] as caller:
                 self.last_seen = time.monotonic()
-                caller.sendall(os.fsencode(self._probes.folder / BOOT))
+                caller.sendall(os.fsencode(self._probes.folder))
 
     def pids(self, helper: int | None = None) -> list[int]:
         probed = list(self._probes.pages)

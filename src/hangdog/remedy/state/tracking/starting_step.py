@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ....probe import hooks, page, progress, wire
+from ....probe import hooks, lifecycle, page, progress, wire
 from ..tensors import samples
 
 STEP_KEYS = ("step", "global_step", "iteration", "iter_num")
@@ -88,7 +88,7 @@ def _file_read(document: Any, source: Any = None, *_: object) -> None:
 
 
 def _is_from_this_run(source: Any) -> bool:
-    began = float(Path(__file__).parents[1].joinpath("began").read_text())
+    began = float(Path(lifecycle._folder, wire.RUN_BEGAN).read_text())
     return os.stat(source if isinstance(source, (str, os.PathLike)) else source.name).st_mtime > began
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from ...model.base import Frame, Stack
-from ..secrets import scrub
+from ..model.base import Frame, Stack
+from ..probe import wire
+from .secrets import scrub
 
 DUMP_S = 2.0
 ATTEMPTS = 3  # a running thread can change its frames under the reader
@@ -51,12 +52,18 @@ class SpiedThread(msgspec.Struct):
     os_thread_id: int | None = None  # before Python 3.11, not without pausing the process
 
     @property
+    def is_the_probes(self) -> bool:
+        return bool(self.frames) and self.frames[-1].filename.endswith(f"{wire.PACKAGE}probe/server.py")
+
+    @property
     def name(self) -> str:
         return scrub(self.thread_name or "")
 
     @property
     def stack(self) -> Stack:
-        return tuple(_frame(each.name, each.filename, each.line) for each in self.frames)
+        return tuple(
+            _frame(each.name, each.filename, each.line) for each in self.frames if wire.PACKAGE not in each.filename
+        )
 
 
 def dump(pid: int, *flags: str) -> list[SpiedThread]:
@@ -107,9 +114,10 @@ def _frame(function: str, file: str, line: int) -> Frame:
 
 def _dump(pid: int, flags: tuple[str, ...]) -> list[SpiedThread]:
     try:
-        return msgspec.json.decode(_run("dump", pid, ("--json", *flags), DUMP_S), type=list[SpiedThread])
+        threads = msgspec.json.decode(_run("dump", pid, ("--json", *flags), DUMP_S), type=list[SpiedThread])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Unreadable("py-spy's output was not understood") from error
+    return [thread for thread in threads if not thread.is_the_probes]
 
 
 def _run(command: str, pid: int, flags: tuple[str, ...], seconds: float) -> bytes:

@@ -1,7 +1,7 @@
-"""Run by `hangdog.pth` in a Ray worker whose driver is watched: finds this node's outpost, or starts it.
+"""Run by `hangdog.pth` in a Ray worker whose driver is watched: finds this node's agent, or starts it.
 
 The workers of a job meet at an abstract Unix socket that is named after the job's key. The first to bind it hands it
-to the outpost, which tells each caller where the probe is.
+to the agent, which tells each caller where the probe is.
 """
 
 import contextlib
@@ -11,22 +11,25 @@ import struct
 import subprocess
 import sys
 
+from ._boot import sitecustomize
+
 VARIABLE = "HANGDOG_OUTPOST"
 START_S = 20  # Ray gives a worker a minute to register
 
 
 def join() -> None:
-    """Puts the probe's folder first on the path. It never raises: a worker that cannot be watched still runs."""
-    is_watched = os.path.isdir(os.environ.get("HANGDOG_PROBE", ""))
+    """Have this process start the agent's probe. It never raises: a worker that cannot be watched still runs."""
+    inherited = os.environ.get(sitecustomize.FOLDER_VARIABLE, "")
+    is_watched = os.path.isdir(inherited) and sitecustomize.is_private(os.path.dirname(inherited))
     if is_watched or os.environ.get("HANGDOG_DISABLE") or sys.flags.ignore_environment:
         return
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         key = os.environ[VARIABLE]
-        address = f"\0hangdog-outpost-{key}"
+        address = f"\0hangdog-ray-{key}"
         _start_unless_there(address, key)
-        if boot := _ask(address):
-            os.environ["HANGDOG_PROBE"] = boot
-            sys.path.insert(0, boot)
+        if folder := _ask(address):
+            os.environ[sitecustomize.FOLDER_VARIABLE] = folder
+            sys.path.insert(0, sitecustomize.HERE)
 
 
 def _start_unless_there(address: str, key: str) -> None:
@@ -37,7 +40,7 @@ def _start_unless_there(address: str, key: str) -> None:
             return
         door.listen(socket.SOMAXCONN)
         subprocess.run(
-            [sys.executable, "-c", _OUTPOST, key],
+            [sys.executable, "-c", _AGENT, key],
             env={name: value for name, value in os.environ.items() if name != VARIABLE},
             cwd="/",
             stdin=door.fileno(),
@@ -48,11 +51,11 @@ def _start_unless_there(address: str, key: str) -> None:
 
 
 # It forks first, so that it is no child of the worker, which Ray would end with it.
-_OUTPOST = "import os; os.fork() and os._exit(0); from hangdog.supervise.ray.agent import main; main()"
+_AGENT = "import os; os.fork() and os._exit(0); from hangdog.supervise.ray.agent import main; main()"
 
 
 def _ask(address: str) -> str:
-    """The probe's folder. Empty if another user has the socket, since what is in that folder gets run."""
+    """Ask the agent for the probe's folder. Return nothing if another user has the socket."""
     with socket.socket(socket.AF_UNIX) as caller:
         caller.settimeout(START_S)
         caller.connect(address)
