@@ -33,17 +33,17 @@ def join() -> None:
 
 
 def _start_unless_there(address: str, key: str) -> None:
-    with socket.socket(socket.AF_UNIX) as door:
+    with socket.socket(socket.AF_UNIX) as listener:
         try:
-            door.bind(address)
+            listener.bind(address)
         except OSError:
             return
-        door.listen(socket.SOMAXCONN)
+        listener.listen(socket.SOMAXCONN)
         subprocess.run(
             [sys.executable, "-c", _AGENT, key],
             env={name: value for name, value in os.environ.items() if name != VARIABLE},
             cwd="/",
-            stdin=door.fileno(),
+            stdin=listener.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,
             timeout=START_S,

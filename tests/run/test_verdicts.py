@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -84,7 +85,29 @@ def test_a_stall_is_not_killed_and_its_end_is_announced(tmp_path):
         job.process.stdin.write(b"\n")
         job.process.stdin.flush()
         job.wait_for_output("the job is moving again")
-        assert "went on" in job.stdout
+        assert "went on" in job.stdout and "wrong" not in job.stderr
+
+
+def test_a_job_that_moves_after_hung_is_told_that_the_verdict_was_wrong(tmp_path):
+    source = """
+        import hangdog, os, threading
+        print(os.getpid(), flush=True)
+        try:
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            hangdog.progress()
+            input()
+    """
+    with watched(tmp_path, source) as job:
+        job.wait_for_report("hung")
+        os.kill(pid := int(job.stdout), signal.SIGINT)
+        job.wait_for_output("the verdict `hung` was wrong")
+        job.process.stdin.write(b"\n")
+        job.process.stdin.flush()
+        assert job.wait() == 0
+    log = (tmp_path / "watch/hangdog.log").read_text()
+    assert f"was counted in pids [{pid}]" in log
+    assert re.search(r"wrong verdict hung .*incidents/1; hangdog \d.*Python 3\.\d+\.\d+, Linux \d", log)
 
 
 def test_a_stall_is_killed_once_it_outlasts_give_up_after(tmp_path):

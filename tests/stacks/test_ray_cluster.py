@@ -102,11 +102,11 @@ def cluster():
             print(log, log.read_text()[-3000:], sep="\n")  # shown if the test has failed
 
 
-def outposts(home):
+def agents(home):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if "supervise.outpost" in " ".join(process.cmdline()) and process.environ().get("HOME") == str(home):
+            if "supervise.ray.agent" in " ".join(process.cmdline()) and process.environ().get("HOME") == str(home):
                 found.append(process)
     return found
 
@@ -117,7 +117,7 @@ def test_one_verdict_names_the_actor_its_node_and_its_line_and_no_other_job_is_t
     flags = ["--dir", "watch", "--stall-after", "40s", "--give-up-after", "40s", "--on-hang", "kill"]
     job = cluster.run("driver", 0, HANGDOG, "run", *flags, "--", sys.executable, "train.py", source=DRIVER)
     wait_for(lambda: "trained" in job.stdout or job.process.poll() is not None, "the healthy part", 200)
-    assert len(outposts(cluster.home)) == 1
+    assert len(agents(cluster.home)) == 1
 
     assert job.wait() == 124
     assert {report["findings"][0]["summary"] for report in job.reports()} == {
@@ -129,7 +129,7 @@ def test_one_verdict_names_the_actor_its_node_and_its_line_and_no_other_job_is_t
     assert [each["host"] for each in finding["processes"]] == ["node1"]
     assert (finding["locations"][0]["line"], finding["locations"][0]["code"]) == (15, "with self.lock:")
 
-    wait_for(lambda: not outposts(cluster.home), "the outpost to go")
+    wait_for(lambda: not agents(cluster.home), "the agent to go")
     bystander.process.stdin.write(b"\n")
     bystander.process.stdin.flush()
     wait_for(lambda: bystander.stdout.count("probed: False") == 2, "the other job's actor to answer again")

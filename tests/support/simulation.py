@@ -15,7 +15,7 @@ from hangdog.model.processes import Process
 from hangdog.model.report import SCHEMA, Action, Finding, Report
 from hangdog.report import html
 from hangdog.supervise.detect import examiner, member
-from hangdog.supervise.node import Books, Pulse
+from hangdog.supervise.node import Pulse, TickResult
 from hangdog.supervise.options import Options
 from hangdog.supervise.recover.endings import TrainingEndings
 from hangdog.supervise.recover.paused_trainers import Alarm
@@ -134,7 +134,7 @@ class FakeNode:
         return Pulse(self._count, self._count, trainers=[1])
 
     def tick(self, sample):
-        return self.poll(), Books()
+        return self.poll(), TickResult()
 
     def watch_work(self, limit_s):
         pass

@@ -95,20 +95,20 @@ class Attempt:
         life, tracker, now = self._life, self._tracker, self._life.now()
         if sample := now >= self._next_sample:
             self._next_sample = now + min(SAMPLE_S, tracker.own_limit_s / 3)
-        pulse, books = life.ask(self._node.tick, sample)
+        pulse, result = life.ask(self._node.tick, sample)
         tracker.note(pulse)
-        self._ranks = books.ranks
+        self._ranks = result.ranks
         if self._job.interactive and tracker.own_quiet_s > TICK_S and life.ask(self._node.is_between_cells):
             tracker.quiet.excuse(now)
-            tracker.moved(now)
-        if books.works_unseen:
-            tracker.moved(now)
+            tracker.moved(now, "the interpreter is back at its prompt")
+        if result.works_unseen:
+            tracker.moved(now, "a process used the CPU, a GPU or a file")
         if sample and tracker.own_quiet_s > tracker.own_limit_s * WORK_WATCHED_FROM:
             life.ask(self._node.watch_work, tracker.own_limit_s)
-        for warning in books.warnings:
+        for warning in result.warnings:
             self._member.messenger.say_once(f"warning: {warning}")
             self._publisher.warn(warning)
-        if books.healed_itself:
+        if result.healed_itself:
             life.enter(Phase.RESPONDING)
             evidence = replace(self._member.look(Look()), healed=True)
             self._responder.record(life.compute(diagnose, evidence), evidence)

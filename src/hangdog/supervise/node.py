@@ -12,15 +12,13 @@ from pathlib import Path
 
 import psutil
 
-from ..collect.activity.history import UsageHistory
 from ..collect.activity.progress import Activity
 from ..collect.activity.work import WorkMeter
-from ..collect.collectives import nccl_ras
 from ..collect.collectives.groups import RecorderCheck
-from ..collect.gpu.gpu_use import GpuUse
 from ..collect.gpu.nvml import GpuWatcher
 from ..collect.kernel import cgroup, procfs
 from ..collect.look import JobReader
+from ..collect.observer import NodeObserver
 from ..collect.probe_client import answers, unprobed
 from ..collect.probe_client.injection import probe_folder
 from ..collect.probe_client.notes import read_progress
@@ -28,8 +26,8 @@ from ..deadline import is_cancelled
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
-from ..model.evidence import FORMAT, Evidence
-from ..model.gpus import GpuReading, load_of
+from ..model.evidence import Evidence
+from ..model.gpus import load_of
 from ..model.report import Action
 from ..model.status import RankStatus
 from ..probe import wire
@@ -37,11 +35,11 @@ from ..warnings.monitor import HealthMonitor
 from .options import Options
 from .process import leaks, pytest_shutdown
 from .process.job import Job
-from .ray.client import Outposts
+from .ray.client import RayClient
 from .recover import remedies
 from .recover.paused_trainers import Held
 
-GPU_ANSWER_S, IDLE_ANSWER_S = 2.0, 0.5
+IDLE_ANSWER_S = 0.5
 RAREST_CENSUS_S = 60.0
 
 log = logging.getLogger(__name__)
@@ -49,17 +47,20 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Pulse:
-    """The first two only ever grow, so a pulse that is dropped loses nothing."""
+    """The node's signs of progress. The two counts only ever grow, so a pulse that is dropped loses nothing."""
 
-    progress: int = 0
-    life: int = 0
+    progress: int = 0  # polls that found a step, batch or mark in a trainer
+    life: int = 0  # polls that found one in any process
     patience_s: float = 0.0
     saved: bool = False  # some process has called torch.save
     trainers: list[int] = field(default_factory=list)
+    moved: list[int] = field(default_factory=list)  # the pids whose counters the last poll found changed
 
 
 @dataclass
-class Books:
+class TickResult:
+    """What one routine check of the node found, apart from progress."""
+
     ranks: list[RankStatus] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # that are new
     works_unseen: bool = False
@@ -67,20 +68,22 @@ class Books:
 
 
 class LocalNode:
+    """Reads and acts on the processes of one attempt on this machine."""
+
     def __init__(self, name: str, job: Job, gpus: GpuWatcher, options: Options) -> None:
         self._name, self._job, self._gpus = name, job, gpus
-        self._started = time.time()
+        started = time.time()
         self._cleanup = contextlib.ExitStack()
         self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
         self.held = Held(probes)
-        self._gpu_use = GpuUse(probes)
+        self._reader = JobReader(name, probes, started, procfs.channels(os.getpid()).union(job.shared_channels))
+        self._observer = NodeObserver(self._reader, gpus, self.pids, started)
+        self._gpu_use, self._history = self._observer.gpu_use, self._observer.history
         self._activity = Activity(probes, self._gpu_use)
         self._work = WorkMeter(probes)
-        self._outposts = Outposts(probes)
-        self._history = UsageHistory(name)
+        self._ray = RayClient(probes)
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
-        self._reader = JobReader(name, probes, self._started, procfs.channels(os.getpid()).union(job.shared_channels))
         self.texts = self._reader.texts
         self._progress_sampled = self._heals_asked = self._checkpoint_at_rescue = 0
         self._heals_seen = 0.0
@@ -93,42 +96,47 @@ class LocalNode:
         self._cleanup.close()
 
     def pids(self) -> list[int]:
-        """The one method that any thread may call."""
+        """List the job's processes. This is the one method that any thread may call."""
         return self._job.pids(self._gpus.pid)
 
     def _watched(self) -> list[int]:
-        """Its processes less the daemons of its libraries, which poll for ever and are never to blame."""
+        """List the job's processes without its libraries' daemons, which poll for ever and are never to blame."""
         return [pid for pid in self.pids() if not is_daemon(procfs.command_line(pid))]
 
     def poll(self) -> Pulse:
         self._activity.poll()
-        self._outposts.poll()
+        self._ray.poll()
         return self._pulse()
 
     def _pulse(self) -> Pulse:
-        here, away = self._activity, self._outposts
+        here, away = self._activity, self._ray
         trainers, patience_s = [page.pid for page in here.trainers], max(here.patience_s(), away.patience_s)
-        return Pulse(here.progress + away.progress, here.life + away.life, patience_s, self.probes.saved, trainers)
+        progress, life = here.progress + away.progress, here.life + away.life
+        return Pulse(progress, life, patience_s, self.probes.saved, trainers, sorted(here.moved))
 
-    def tick(self, sample: bool) -> tuple[Pulse, Books]:
+    def tick(self, sample: bool) -> tuple[Pulse, TickResult]:
+        """Read the counters and look for warnings. With `sample`, also record the use of memory and GPUs."""
         if not sample and self._activity.glance():
-            return self._pulse(), Books(self._ranks())
-        pulse, books, activity = self.poll(), Books(), self._activity
+            return self._pulse(), TickResult(self._ranks())
+        pulse, result, activity = self.poll(), TickResult(), self._activity
         try:
             if sample:
                 self._sample()
-                books.works_unseen = not pulse.life and activity.works_unseen(self._watched())
-            books.ranks, books.healed_itself = self._ranks(), self._has_healed_itself()
-            books.warnings = self._health.warnings(activity.trainers) if activity.life else []
-            books.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
-            books.ranks += self._outposts.ranks
-            books.warnings += self._outposts.warnings()
+                result.works_unseen = not pulse.life and activity.works_unseen(self._watched())
+            result.ranks, result.healed_itself = self._ranks(), self._has_healed_itself()
+            result.warnings = self._health.warnings(activity.trainers) if activity.life else []
+            result.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
+            result.ranks += self._ray.ranks
+            result.warnings += self._ray.warnings()
         except Exception:  # a fault in the book-keeping must not keep a hang from being examined
             log.exception("the book-keeping failed")
-        return pulse, books
+        return pulse, result
 
     def _new_blind_spots(self) -> list[str]:
-        """One warning for each reason. A process that began before `watch()` is known to have no probe."""
+        """Return one warning for each new reason why a Python has no probe.
+
+        A process that began before `watch()` is known to have no probe.
+        """
         if not (self._job.command and self._census_is_due()):
             return []
         found = dict(unprobed.blind_spots(self.probes, self._watched()).values())
@@ -137,7 +145,7 @@ class LocalNode:
         return new
 
     def _census_is_due(self) -> bool:
-        """Listing the job's processes reads every process of the host, so it gets rarer once the job is under way."""
+        """Return whether to list the job's processes now. That reads the whole host's, so it gets rarer over time."""
         now = time.monotonic()
         if now < self._next_census:
             return False
@@ -150,7 +158,7 @@ class LocalNode:
         trainers = self._activity.trainers
         before, self._progress_sampled = self._progress_sampled, sum(page.progress for page in trainers)
         moved = self._progress_sampled > before
-        gpus = self._read_gpus(insist=moved and not before).gpus
+        gpus = self._observer.read_gpus(insist=moved and not before).gpus
         if moved or not self._activity.life:
             self._history.note_healthy(gpu for gpu in gpus if moved or load_of(gpu) == "working")
         self._health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
@@ -177,15 +185,8 @@ class LocalNode:
         self._heals_asked -= expected
         return len(new) > expected
 
-    def _read_gpus(self, insist: bool) -> GpuReading:
-        reading = self._gpus.sample(GPU_ANSWER_S)
-        for gpu in reading.gpus:
-            gpu.healthy_power_w = self._history.healthy_power_w(gpu.uuid)
-        self._gpu_use.update(reading.gpus, self.pids, insist)
-        return reading
-
     def watch_work(self, limit_s: float) -> None:
-        self._outposts.watch_work(limit_s)
+        self._ray.watch_work(limit_s)
         self._work.sample(self._watched(), self._activity.life, limit_s)
 
     def someone_sleeps(self) -> bool:
@@ -200,34 +201,23 @@ class LocalNode:
         return is_between_cells(next((stack for thread, stack in stacks if thread["tid"] == top), ()))
 
     def look(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
-        """One snapshot as evidence, and how long ago a rank issued a collective that has finished."""
-        self._outposts.order_a_look(thorough, stalled)
+        """Return one snapshot as evidence, and how long ago a rank issued a collective that has finished."""
+        self._ray.order_a_look(thorough, stalled)
         evidence, collective_s = self._look_here(thorough, stalled)
-        ages = [*self._outposts.add_to(evidence), *([] if collective_s is None else [collective_s])]
-        return evidence, min(ages, default=None)
+        evidence, ages = self._ray.pool_with(self._name, evidence)
+        return evidence, min((age for age in (collective_s, *ages) if age is not None), default=None)
 
     def _look_here(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
         self._reader.exits = dict(self._job.reaped)
-        reading, pids = self._read_gpus(insist=thorough), self._watched()
-        spinning = [pid for pid in pids if self._gpu_use.loads([pid]) - {"working"}]
-        snapshot = self._reader.look(pids, thorough=thorough, spinning=spinning)
-        snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
-        self._gpu_use.add_to(snapshot)
+        snapshot = self._observer.look(self._watched(), thorough=thorough)
         self._work.add_to(snapshot, self._activity.life)
         if self._job.command:
             unprobed.add_to(snapshot, self.probes)
         for thread in (thread for process in snapshot.processes for thread in process.threads):
             if thread.syscall and thread.syscall.semaphore in self._job.shared_semaphores:
                 thread.syscall.semaphore = None
-        on_gpus = [process.pid for process in snapshot.processes if process.gpus and not process.exit]
-        events = (
-            *(xid for xid in reading.events if xid.time >= self._started),
-            *(nccl_ras.outliers(on_gpus, self._name) if stalled else ()),
-            *self._oom_kills(),
-        )
-        evidence = Evidence(
-            FORMAT, "run", (snapshot,), events, self._reader.sources([snapshot]), self._history.series()
-        )
+        evidence = self._observer.evidence([snapshot], ask_nccl=stalled)
+        evidence.events += self._oom_kills()
         return evidence, self._activity.last_collective_s(snapshot)
 
     def _oom_kills(self) -> tuple[AnyEvent, ...]:

@@ -21,6 +21,7 @@ class Activity:
         self.progress = 0  # polls that found progress in a trainer
         self.life = 0  # and in any process
         self.trainers: list[Page] = []
+        self.moved: set[int] = set()  # the pids in which the last poll found progress
         self._counts: dict[int, int] = {}
         self._total = 0
         self._glanced = False
@@ -45,7 +46,7 @@ class Activity:
         self._glanced = False
         self._probes.refresh()
         before, self._counts = self._counts, {pid: page.progress for pid, page in self._probes.pages.items()}
-        moved = {pid for pid, count in self._counts.items() if count > before.get(pid, 0)}
+        moved = self.moved = {pid for pid, count in self._counts.items() if count > before.get(pid, 0)}
         total_before, self._total = self._total, self._probes.past_progress + sum(self._counts.values())
         pages = self._probes.pages.values()
         stepping = [page for page in pages if "rank" in page.notes or page.counters[wire.STEPS]]

@@ -13,25 +13,25 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
+from msgspec.structs import replace
 
 from ...deadline import each_within, within
 from ...model.base import Stack, UsageError
-from ...model.evidence import FORMAT, Evidence, Snapshot
+from ...model.evidence import Evidence, Snapshot
 from ...model.processes import Process
 from ...model.ranks import NUMBERED
 from ...probe import wire
 from .. import pyspy
-from ..gpu.gpu_use import GpuUse
 from ..gpu.nvml import GpuWatcher
 from ..kernel import procfs
 from ..look import JobReader
+from ..observer import NodeObserver
 from ..probe_client.probes import Page, Probes
 from . import finished_ranks, output, ptrace, spied_ranks, spied_threads
 from .relatives import Machine, is_python
 
 SEARCH_S = 5.0
 STACKS_S = 2.5  # for all the processes of one look
-GPU_S = 1.0
 OUTPUT_S = 1.0
 READERS = 8
 MOST_SAMPLED = 16
@@ -41,12 +41,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Found:
+    """The processes that make up the job."""
+
     pids: list[int]  # the job's first process first
     outside: set[str]  # the channels that it shares with strangers
     supervisors: set[int]  # with their own side processes
 
 
 def observe(pid: int, watch_s: int) -> Evidence:
+    """Watch the job that process `pid` belongs to for `watch_s` seconds, and return what was seen."""
     try:
         found = within(SEARCH_S, _find, pid)
     except TimeoutError as error:
@@ -72,7 +75,7 @@ def _find(pid: int) -> _Found:
 
 
 def _probe_folder(pids: list[int]) -> Path | None:
-    """A probe keeps its page open. Another user's answers are not to be trusted, so their probe is left alone."""
+    """Return the folder of these processes' probes, if they have any. Another user's answers are not trusted."""
     for pid in pids:
         for target in procfs.channels(pid):
             with contextlib.suppress(OSError):
@@ -89,9 +92,9 @@ def _speaks_our_version(pid: int, path: str) -> bool:
 
 class _Observer:
     def __init__(self, found: _Found, probes: Probes, gpus: GpuWatcher) -> None:
-        self._pids, self._supervisors, self._gpus = found.pids, found.supervisors, gpus
-        self._reader = JobReader(socket.gethostname(), probes, _started(found.pids), found.outside)
-        self._gpu_use = GpuUse(probes)
+        self._pids, self._supervisors, started = found.pids, found.supervisors, _started(found.pids)
+        self._reader = JobReader(socket.gethostname(), probes, started, found.outside)
+        self._node = NodeObserver(self._reader, gpus, self._current_pids, started)
         self._claims: dict[int, spied_ranks.Claim] = {}
         self._failures: dict[int, pyspy.Unreadable] = {}
 
@@ -108,32 +111,28 @@ class _Observer:
             within(OUTPUT_S, output.add_errors, last.processes)
         last.gaps += self._gaps(last)
         slept_s = _longest_sleep(trainers, asleep)
-        return Evidence(
-            FORMAT,
-            "attach",
-            (first, last),
-            sources=self._reader.sources((first, last)),
-            quiet_s=slept_s + last.time - first.time if slept_s > watch_s else None,
-            sampled_only=True,
-        )
+        quiet_s = slept_s + last.time - first.time if slept_s > watch_s else None
+        evidence = self._node.evidence((first, last), ask_nccl=True)
+        return replace(evidence, origin="attach", quiet_s=quiet_s, sampled_only=True)
 
     def _look(self) -> Snapshot:
-        """Stacks come before /proc, so that an unchanged switch count vouches for the second look's stack."""
+        """Take one snapshot, with py-spy's stacks for the Pythons that have no probe."""
         pids, probes = self._current_pids(), self._reader.probes
         probes.refresh()
-        spied = _for_each(self._dump, [pid for pid in pids if is_python(pid) and pid not in probes.pages])
-        snapshot = self._reader.look(pids, thorough=True)
+        probed = {pid for pid, page in probes.pages.items() if page.is_attended}
+        # Stacks come before /proc, so that an unchanged switch count vouches for the second look's stack.
+        spied = _for_each(self._dump, [pid for pid in pids if is_python(pid) and pid not in probed])
+        snapshot = self._node.look(pids, thorough=True)
         unprobed = [process for process in snapshot.processes if process.probe != "answered" and not process.exit]
         for process in unprobed:
             spied_threads.add(process, spied.get(process.pid, ()))
         spied_threads.adopt_from_forkservers(snapshot.processes)
         if not self._reader.probes.pages:
             self._add_ranks(snapshot, unprobed)
-        self._add_gpus(snapshot, pids)
         return snapshot
 
     def _current_pids(self) -> list[int]:
-        """With those that the job has started since, and without any of hangdog's."""
+        """List the job's processes, with those that it has started since we came, and without hangdog's own."""
         self._pids = list(dict.fromkeys(each for pid in self._pids for each in (pid, *procfs.descendants(pid))))
         ours = {os.getpid(), *procfs.descendants(os.getpid()), *self._supervisors}
         return [pid for pid in self._pids if pid not in ours]
@@ -145,12 +144,6 @@ class _Observer:
             snapshot.gaps += (NUMBERED,)
         else:
             snapshot.processes += finished_ranks.find(snapshot.processes)
-
-    def _add_gpus(self, snapshot: Snapshot, pids: list[int]) -> None:
-        reading = self._gpus.sample(GPU_S)
-        snapshot.gpus, snapshot.gaps = reading.gpus, snapshot.gaps + reading.gaps
-        self._gpu_use.update(reading.gpus, lambda: pids, insist=True)
-        self._gpu_use.add_to(snapshot)
 
     def _dump(self, pid: int) -> Sequence[pyspy.SpiedThread]:
         try:
@@ -169,13 +162,13 @@ class _Observer:
 
 
 def _trainers(snapshot: Snapshot) -> list[Process]:
-    """The Python processes that are not workers, the ranks first."""
+    """Return the Python processes that are not workers, the ranks first."""
     found = [p for p in snapshot.processes if p.main and p.main.stack and (p.joined or not p.multiprocessing)]
     return sorted(found, key=lambda process: process.rank is None)
 
 
 def _watch(processes: list[Process], seconds: int) -> dict[int, tuple[Stack, ...]]:
-    """Where each one's main thread was seen. It takes that long even if none can be read."""
+    """Sample each process's main thread for `seconds`, and return its stacks by pid. It always takes that long."""
     until = time.monotonic() + seconds
     pids = [process.pid for process in processes]
     samples = each_within(seconds + pyspy.DUMP_S, lambda pid: pyspy.sample(pid, seconds), pids)
@@ -184,13 +177,13 @@ def _watch(processes: list[Process], seconds: int) -> dict[int, tuple[Stack, ...
 
 
 def _longest_sleep(trainers: list[Process], asleep: dict[int, float | None]) -> float:
-    """Of any rank; with none, of the trainer that is furthest from the launcher."""
+    """Return the seconds that the longest-sleeping rank has slept. Without ranks, use the innermost trainer."""
     ranks = [process for process in trainers if process.rank is not None]
     return max((asleep.get(process.pid) or 0.0 for process in ranks or trainers[-1:]), default=0.0)
 
 
 def _for_each(function: Callable[[int], T], pids: list[int]) -> dict[int, T]:
-    """A few at a time, for as many as there is time for."""
+    """Call `function` for as many pids as there is time for, a few at once, and return the results by pid."""
     until = time.monotonic() + STACKS_S
     with ThreadPoolExecutor(READERS) as pool:
         results = pool.map(lambda pid: [function(pid)] if time.monotonic() < until else [], pids)
@@ -198,7 +191,7 @@ def _for_each(function: Callable[[int], T], pids: list[int]) -> dict[int, T]:
 
 
 def _started(pids: list[int]) -> float:
-    """When its first Python began: a source file that is newer may not be the one that runs."""
+    """Return when the first Python among these began. A source file that is newer may not be the one that runs."""
     times = []
     for pid in filter(is_python, pids):
         with contextlib.suppress(psutil.Error):

@@ -1,7 +1,7 @@
 """The driver's side of a Ray cluster that was started first, whose workers are not the supervisor's descendants.
 
 The job's runtime environment gets one variable, which only its own workers inherit. With it `hangdog.pth` starts an
-outpost on their node. The supervisor and the outposts write to each other in Ray's key-value store, which the
+agent on their node. The supervisor and the agents write to each other in Ray's key-value store, which the
 supervisor reaches through this probe.
 """
 
@@ -45,9 +45,9 @@ def _before_connecting(worker: Any, node: Any, options: dict[str, Any]) -> None:
         key, given = os.urandom(12).hex(), config.runtime_env or {}
         config.set_runtime_env({**given, "env_vars": {**(given.get("env_vars") or {}), VARIABLE: key}})
         script = getattr(sys.modules["__main__"], "__file__", None)
-        page.note(outposts=key, main_file=script and str(script))
-        if "mail" not in server.handlers:
-            server.handlers["mail"] = lambda request: _mail(worker.global_worker, request)
+        page.note(ray_job=key, main_file=script and str(script))
+        if "ray_store" not in server.handlers:
+            server.handlers["ray_store"] = lambda request: _exchange_messages(worker.global_worker, request)
             hooks.observe(worker.Worker, "deserialize_objects", _count_result)
 
 
@@ -55,14 +55,14 @@ def _count_result(*_: object) -> None:
     _results[0] += 1
 
 
-def _mail(worker: Any, request: dict[str, Any]) -> dict[str, Any]:
-    """Stores the letters in `put`, and gives those whose keys begin with `get`, if the store answers."""
-    letters = hooks.attempt(_exchange, worker.gcs_client, request) if worker.connected else None
-    return {"letters": letters or {}, "results": _results[0]}
+def _exchange_messages(worker: Any, request: dict[str, Any]) -> dict[str, Any]:
+    """Store the request's messages under `put`, and return those whose keys begin with `get`, if the store answers."""
+    messages = hooks.attempt(_exchange, worker.gcs_client, request) if worker.connected else None
+    return {"messages": messages or {}, "results": _results[0]}
 
 
 def _exchange(store: Any, request: dict[str, Any]) -> dict[bytes, bytes]:
-    for key, letter in request["put"].items():
-        store.internal_kv_put(key, letter, True, NAMESPACE, STORE_S)
+    for key, message in request["put"].items():
+        store.internal_kv_put(key, message, True, NAMESPACE, STORE_S)
     keys = store.internal_kv_keys(request["get"], NAMESPACE, STORE_S)
     return dict(store.internal_kv_multi_get(keys, NAMESPACE, STORE_S)) if keys else {}

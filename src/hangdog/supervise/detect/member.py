@@ -49,7 +49,7 @@ class Member:
         began = self.life.now()
         own, collective_s = self.life.ask(self.node.look, request.thorough, request.stalled)
         if collective_s is not None and collective_s < tracker.own_quiet_s - TICK_S and not tracker.has_timed_out:
-            tracker.moved(self.life.now() - collective_s)
+            tracker.moved(self.life.now() - collective_s, "a collective finished")
         own.snapshots[-1].launches = {identity.node: identity.plan} if identity.size > 1 else {}
         if self.life.is_watching and not request.crashed:
             tracker.saw(own, began)

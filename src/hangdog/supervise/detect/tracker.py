@@ -26,16 +26,26 @@ ABORT_S = 180.0  # NCCL's watchdog dumps its state before it aborts
 
 
 class Due(NamedTuple):
+    """Which limits the present quiet has passed."""
+
     overdue: bool = False  # the quiet has outlasted the stall limit
     near_abort: bool = False
     given_up: bool = False  # --on-hang applies even to a stall
 
 
+class Recovery(NamedTuple):
+    """The end of a quiet that this node had reported."""
+
+    report: Report  # the last one
+    quiet_s: float
+    what_moved: str
+    after_timeout: bool  # a collective's time-out has passed, which even a hung job may survive
+
+
 class StallTracker:
-    def __init__(
-        self, options: Options, now: Callable[[], float], on_recovery: Callable[[Report, float], None]
-    ) -> None:
-        """`on_recovery` gets the last report that this node wrote, and how long the quiet was."""
+    """Tracks how long the job has been quiet, what has been reported of that, and what is due next."""
+
+    def __init__(self, options: Options, now: Callable[[], float], on_recovery: Callable[[Recovery], None]) -> None:
         self._options, self._now, self._on_recovery = options, now, on_recovery
         self.quiet = Quiet(now(), options.stall_after_s)
         self.pulse = Pulse()
@@ -59,12 +69,12 @@ class StallTracker:
 
     @property
     def quiet_s(self) -> float:
-        """Of the whole job, as far as this node has heard."""
+        """The seconds since the last sign of life in the whole job, as far as this node has heard."""
         return min(self.own_quiet_s, self._now() - self._others_lived)
 
     @property
     def idle_s(self) -> float:
-        """As `quiet_s`, but only since the last work that a look has found."""
+        """The seconds since the last sign of life, or the last work that a look has found, whichever is later."""
         return min(self.quiet_s, self._now() - self.quiet.last_work)
 
     @property
@@ -90,7 +100,8 @@ class StallTracker:
         overdue = idle_s > self.limit_s or last_call
         gives_up = options.on_hang != "report" and options.give_up_after_s is not None
         gives_up &= self._now() >= self._spared_until
-        return Due(overdue, near, gives_up and overdue and (last_call or idle_s > (options.give_up_after_s or 0)))
+        given_up = gives_up and overdue and (last_call or idle_s > (options.give_up_after_s or 0))
+        return Due(overdue=overdue, near_abort=near, given_up=given_up)
 
     def must_insist(self) -> bool:
         """Whether something is due that needs two looks now, whatever the first one shows."""
@@ -106,36 +117,38 @@ class StallTracker:
     def note(self, pulse: Pulse) -> None:
         before, self.pulse = self.pulse, pulse
         if pulse.life != before.life:
-            self.moved(self._now())
+            where = f"pids {pulse.moved}" if pulse.moved else "a process that has ended, or a Ray worker"
+            self.moved(self._now(), f"a step, batch or mark was counted in {where}")
         if pulse.progress != before.progress:
             self.quiet.progressed(self._now())
 
-    def moved(self, when: float) -> None:
-        self._recovered(when)
+    def moved(self, when: float, what: str) -> None:
+        """Note a sign of life at the time `when`. `what` describes it for the log."""
+        self._recovered(when, what)
         if self._abort_at < when:
             self._survived_s = max(self._survived_s, self._timeout_s)
         self.waiting, self._others_limit_s, self.last_seen, self._abort_at = {}, 0.0, None, inf
         self.quiet.lived(when)
 
     def note_work(self, age_s: float | None) -> None:
-        """Takes in a report's `worked_s`. Work ends a stall, but not the threat of a time-out."""
+        """Note any work that the job did `age_s` ago. Work ends a stall, but not the threat of a time-out."""
         if age_s is not None:
             self.quiet.last_work = max(self.quiet.last_work, self._now() - age_s)
             if self.quiet.last_work > self._told_at and not (self.due().near_abort or self.has_timed_out):
-                self._recovered(self.quiet.last_work)
+                self._recovered(self.quiet.last_work, "output, a file or a progress bar showed new work")
 
     def spare(self) -> None:
-        """Puts off giving up, by as long again."""
+        """Put off giving up on the job by another `--give-up-after`."""
         self._spared_until = self._now() + (self._options.give_up_after_s or 0)
 
     def heard(self, quiet_s: float, limit_s: float) -> None:
-        """Takes in the figures of the whole job."""
+        """Note how long the whole job has been quiet, and the longest stall limit of any node."""
         self._others_lived, self._others_limit_s = self._now() - quiet_s, limit_s
         if self._others_lived > self._told_at:
-            self._recovered(self._others_lived)
+            self._recovered(self._others_lived, "another node saw progress")
 
     def saw(self, own: Evidence, began: float) -> None:
-        """Keeps a look at this node, unless a time-out has begun to tear the job down."""
+        """Keep the latest look at this node, unless a time-out has begun to tear the job down."""
         if not self.has_timed_out:
             self.last_seen = own
             self.note_deadline(own, began)
@@ -151,26 +164,26 @@ class StallTracker:
             self.waiting[None] = report.positions[-1].doing  # of a job without ranks
 
     def start_afresh(self) -> None:
-        """A remedy is under way, and gets as long as any pause would."""
+        """Count the quiet from now, so that a remedy that is under way gets as long as any pause would."""
         self.told, self._written = Told(), None
         self.quiet.lived(self._now())
 
     def tell(self, told: Told, written: Report | None = None) -> None:
         now = self._now()
         if not told.reports:
-            self._recovered(now)
+            self._recovered(now, "another node saw the quiet end")
         elif told.reports != self.told.reports:
             self._written, self._told_at, self._quiet_since = written, now, now - self.quiet_s
         self.told = told
 
-    def _recovered(self, when: float) -> None:
+    def _recovered(self, when: float, what: str) -> None:
         if self._written:
-            self._on_recovery(self._written, when - self._quiet_since)
+            self._on_recovery(Recovery(self._written, when - self._quiet_since, what, self._abort_at < when))
         self.told, self._written = Told(), None
 
 
 def _deadlines(evidence: Evidence, quiet_s: float) -> Iterator[tuple[float, float]]:
-    """The seconds left and the time-out of each operation. One of unknown age is taken to be as old as the quiet."""
+    """Yield each pending collective's seconds left and time-out. One of unknown age counts as old as the quiet."""
     snapshot = evidence.snapshots[-1]
     for membership in (each for process in snapshot.processes if not process.exit for each in process.memberships):
         group = snapshot.groups.get(membership.group)

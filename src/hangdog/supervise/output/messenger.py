@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import platform
 import queue
 import sys
 import threading
@@ -16,6 +17,7 @@ from ...report import terminal, words
 
 if TYPE_CHECKING:
     from ...report.notify import Event, Notifier
+    from ..detect.tracker import Recovery
 
 MOST_WAITING = 100
 LAST_WORDS_S, LAST_NOTICE_S = 3.0, 10.0
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Does things in order, on a thread of its own. What fails, or does not fit while one is stuck, is dropped."""
+    """Runs actions in order, on a thread of its own. What fails, or does not fit while one is stuck, is dropped."""
 
     def __init__(self) -> None:
         self._waiting: queue.Queue[Callable[[], None]] = queue.Queue(MOST_WAITING)
@@ -45,6 +47,8 @@ class Outbox:
 
 
 class Messenger:
+    """Prints lines and reports on standard error, and sends notifications."""
+
     def __init__(self, url: str | None, job_name: str) -> None:
         self.headline = ""  # of the latest verdict
         self._job_name = job_name
@@ -79,7 +83,7 @@ class Messenger:
             self._outbox.put(lambda: terminal.print_report(report, stream, page))
 
     def announce(self, report: Report, incident: Path | None, shown: bool) -> None:
-        """`shown`: the report has been printed already, without its actions."""
+        """Print a report and send its notification. If it was `shown` already, print only its actions."""
         if not shown:
             self.show(report, incident)
         for action in report.actions if shown else ():
@@ -91,13 +95,23 @@ class Messenger:
         elif report.verdict == "hung" or report.verdict == "stalled" or report.verdict == "crashed":
             self.notify(report.verdict, report)
 
-    def say_recovered(self, report: Report, quiet_s: float) -> None:
-        log.info("the job is moving again, after %s", duration(quiet_s))
-        self.say(f"the job is moving again, after {duration(quiet_s)}")
-        self.notify("recovered", report)
+    def say_recovered(self, recovery: "Recovery") -> None:
+        """Tell the user that a reported quiet has ended, and that the verdict was wrong if it was `hung`."""
+        text = f"the job is moving again, after {duration(recovery.quiet_s)}"
+        log.info("%s: %s", text, recovery.what_moved)
+        if recovery.report.verdict == "hung" and not recovery.after_timeout:
+            page = self._last_shown[1] if self._last_shown else ""
+            incident = os.path.dirname(page) or "not stored"
+            log.warning("wrong verdict %s; incident %s; %s", words.title(recovery.report), incident, _versions())
+            text += (
+                ", so the verdict `hung` was wrong, unless someone woke the job from outside. Please report this, with "
+                f"hangdog.log from the run folder and the incident ({incident})"
+            )
+        self.say(text)
+        self.notify("recovered", recovery.report)
 
     def say_why_ended(self) -> None:
-        """A launcher's traceback, printed as it is ended, can push the report off the screen."""
+        """Repeat the last report's headline, which a launcher's traceback may have pushed off the screen."""
         if self._last_shown and (stream := self._stream):
             report, page = self._last_shown
             self._outbox.put(lambda: terminal.print_reminder(report, stream, page))
@@ -110,3 +124,12 @@ class Messenger:
         if self._notifier:
             self._notifier.close(LAST_NOTICE_S)
         self._outbox.drain(LAST_WORDS_S)
+
+
+def _versions() -> str:
+    """Return the versions that a bug report needs, of the environment that hangdog itself runs in."""
+    from importlib import metadata
+
+    packages = (each for name in ("hangdog", "torch") for each in metadata.distributions(name=name))
+    versions = [f"{each.name} {each.version}" for each in packages]
+    return ", ".join([*versions, f"Python {platform.python_version()}", f"Linux {platform.release()}"])

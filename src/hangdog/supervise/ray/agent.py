@@ -26,9 +26,9 @@ from ...probe.plugins.ray_cluster import NAMESPACE
 from ..node import LocalNode
 from ..options import Options
 from ..process.job import STOPPING, Job
-from .messages import Orders, Script, Sighting, Tidings, address
+from .messages import Heartbeat, LookResult, Orders, Script, store_key
 
-TICK_S, TICKS_A_LETTER, TICKS_A_SAMPLE = 0.25, 4, 20
+TICK_S, TICKS_A_HEARTBEAT, TICKS_A_SAMPLE = 0.25, 4, 20
 STORE_S = 5.0
 EMPTY_S = 10.0  # without a worker
 ORPHANED_S = 600.0  # without a word from the supervisor, as when a detached actor outlives its driver
@@ -37,16 +37,16 @@ WARNINGS_KEPT = 8
 log = logging.getLogger(__name__)
 
 
-class Workers(Job):
-    """Those that have come to the outpost's door, which is its standard input."""
+class RayWorkers(Job):
+    """The Ray workers that have connected to the agent's listening socket, which is its standard input."""
 
     def start(self, probes: Probes, variables: Mapping[str, str]) -> None:
         self._probes, self.started, self.last_seen = probes, time.time(), time.monotonic()
-        threading.Thread(target=self._answer_the_door, args=(socket.socket(fileno=0),), daemon=True).start()
+        threading.Thread(target=self._tell_workers_the_folder, args=(socket.socket(fileno=0),), daemon=True).start()
 
-    def _answer_the_door(self, door: socket.socket) -> None:
+    def _tell_workers_the_folder(self, listener: socket.socket) -> None:
         while True:
-            with contextlib.suppress(ConnectionError), door.accept()[0] as caller:
+            with contextlib.suppress(ConnectionError), listener.accept()[0] as caller:
                 self.last_seen = time.monotonic()
                 caller.sendall(os.fsencode(self._probes.folder))
 
@@ -58,13 +58,15 @@ class Workers(Job):
         self.ended |= received.si_signo in STOPPING
 
 
-class Outpost:
-    def __init__(self, key: str, workers: Workers, node: LocalNode, name: str) -> None:
+class RayAgent:
+    """Reports on one node's Ray workers to the job's supervisor, and looks at them when it asks."""
+
+    def __init__(self, key: str, workers: RayWorkers, node: LocalNode, name: str) -> None:
         self._key, self._workers, self._node = key, workers, node
-        self._own, self._tidings, self._orders = os.urandom(6).hex(), Tidings(name), Orders()
+        self._own, self._heartbeat, self._orders = os.urandom(6).hex(), Heartbeat(name), Orders()
         self._store: Any = None
         self._heard, self._signs = time.monotonic(), 0
-        self._sighting: bytes | None = None  # the address of the last
+        self._last_look_key: bytes | None = None
 
     def run(self) -> None:
         workers, ticks = self._workers, 0
@@ -79,37 +81,38 @@ class Outpost:
             workers.wait(TICK_S)
             ticks += 1
         with contextlib.suppress(Exception):
-            for letter in (("tidings", self._own), ("orders",), ("script",)):
-                self._delete(address(self._key, *letter))
-            self._delete(self._sighting)
+            for message in (("heartbeat", self._own), ("orders",), ("script",)):
+                self._delete(store_key(self._key, *message))
+            self._delete(self._last_look_key)
 
     def _complain(self, error: Exception) -> None:
-        """Once for each kind: in the raylet's log, and to the supervisor if it can still be told."""
-        if (warning := f"hangdog's outpost failed with {type(error).__name__}") not in self._tidings.warnings:
+        """Report each kind of error once: in the raylet's log, and to the supervisor if it can still be told."""
+        if (warning := f"hangdog's agent failed with {type(error).__name__}") not in self._heartbeat.warnings:
             log.warning(warning, exc_info=error)
-            self._tidings.warnings.append(warning)
+            self._heartbeat.warnings.append(warning)
 
     def _tick(self, ticks: int) -> None:
-        if ticks % TICKS_A_LETTER == 0:
-            self._take_stock(sample=ticks % TICKS_A_SAMPLE == 0)
+        if ticks % TICKS_A_HEARTBEAT == 0:
+            self._update_heartbeat(sample=ticks % TICKS_A_SAMPLE == 0)
         if not (self._store or self._connect()):
             return
-        if ticks % TICKS_A_LETTER == 0:
-            self._put(address(self._key, "tidings", self._own), self._tidings)
-        if letter := self._get("orders"):
-            self._follow(msgspec.json.decode(letter, type=Orders))
+        if ticks % TICKS_A_HEARTBEAT == 0:
+            self._put(store_key(self._key, "heartbeat", self._own), self._heartbeat)
+        if message := self._get("orders"):
+            self._follow(msgspec.json.decode(message, type=Orders))
 
-    def _take_stock(self, sample: bool) -> None:
-        (pulse, books), tidings = self._node.tick(sample), self._tidings
+    def _update_heartbeat(self, sample: bool) -> None:
+        (pulse, result), heartbeat = self._node.tick(sample), self._heartbeat
         if self._node.probes.pages:
             self._workers.last_seen = time.monotonic()
-        self._signs += books.works_unseen
-        tidings.beat, tidings.progress, tidings.life = tidings.beat + 1, pulse.progress, pulse.life + self._signs
-        tidings.patience_s, tidings.ranks = pulse.patience_s, books.ranks
-        tidings.warnings = [*tidings.warnings, *books.warnings][-WARNINGS_KEPT:]
+        self._signs += result.works_unseen
+        heartbeat.beat += 1
+        heartbeat.progress, heartbeat.life = pulse.progress, pulse.life + self._signs
+        heartbeat.patience_s, heartbeat.ranks = pulse.patience_s, result.ranks
+        heartbeat.warnings = [*heartbeat.warnings, *result.warnings][-WARNINGS_KEPT:]
 
     def _connect(self) -> bool:
-        """False until some worker has noted where the store is."""
+        """Connect to Ray's key-value store. Return False until some worker has noted its address."""
         pages = self._node.probes.pages.values()
         if place := next((page.notes["ray_store"] for page in pages if "ray_store" in page.notes), None):
             self._store = importlib.import_module("ray._raylet").GcsClient(address=place)
@@ -125,20 +128,20 @@ class Outpost:
             self._look(orders)
 
     def _look(self, orders: Orders) -> None:
-        if not self._node.texts and (letter := self._get("script")):
-            script = msgspec.json.decode(letter, type=Script)
+        if not self._node.texts and (message := self._get("script")):
+            script = msgspec.json.decode(message, type=Script)
             self._node.texts[script.file] = script.text
         evidence, collective_s = self._node.look(orders.thorough, orders.stalled)
-        earlier, self._sighting = self._sighting, address(self._key, "sightings", orders.looks, self._own)
-        self._put(self._sighting, Sighting(msgspec.Raw(pack(evidence)), collective_s))
+        earlier, self._last_look_key = self._last_look_key, store_key(self._key, "looks", orders.looks, self._own)
+        self._put(self._last_look_key, LookResult(msgspec.Raw(pack(evidence)), collective_s))
         self._delete(earlier)
 
     def _get(self, name: str) -> bytes | None:
-        letter: bytes | None = self._store.internal_kv_get(address(self._key, name), NAMESPACE, STORE_S)
-        return letter
+        message: bytes | None = self._store.internal_kv_get(store_key(self._key, name), NAMESPACE, STORE_S)
+        return message
 
-    def _put(self, where: bytes, letter: msgspec.Struct) -> None:
-        self._store.internal_kv_put(where, msgspec.json.encode(letter), True, NAMESPACE, STORE_S)
+    def _put(self, where: bytes, message: msgspec.Struct) -> None:
+        self._store.internal_kv_put(where, msgspec.json.encode(message), True, NAMESPACE, STORE_S)
 
     def _delete(self, where: bytes | None) -> None:
         if where:
@@ -146,10 +149,10 @@ class Outpost:
 
 
 def main() -> None:
-    workers, name = Workers(), socket.gethostname()
+    workers, name = RayWorkers(), socket.gethostname()
     with (
         contextlib.closing(GpuWatcher(name)) as gpus,
         contextlib.closing(LocalNode(name, workers, gpus, Options())) as node,
     ):
         workers.start(node.probes, {})
-        Outpost(sys.argv[1], workers, node, name).run()
+        RayAgent(sys.argv[1], workers, node, name).run()

@@ -9,17 +9,18 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ...cluster.pooling import Pool
 from ...collect.probe_client.probes import Page, Probes
 from ...deadline import stop_if_cancelled
 from ...model.evidence import Evidence
 from ...model.nodes import name_nodes
-from ...model.packing import EvidenceUnpacker
+from ...model.packing import EvidenceUnpacker, pack
 from ...model.status import RankStatus
-from .messages import Orders, Script, Sighting, Tidings, address
+from .messages import Heartbeat, LookResult, Orders, Script, store_key
 
 BETWEEN_POLLS_S, BETWEEN_ASKS_S = 0.4, 0.1
 ANSWER_S, LOOK_S = 2.0, 12.0
-SILENT_S = 20.0  # an outpost that has not written for this long is not waited for
+SILENT_S = 20.0  # an agent that has not written for this long is not waited for
 UNSEEN_S = 20.0  # from a driver's first result, by when its workers would have reported
 LONGEST_SCRIPT = 150_000  # a probe takes no longer request
 
@@ -31,11 +32,13 @@ NO_WORKER_SEEN = (
 
 @dataclass
 class _Heard:
-    tidings: Tidings
+    heartbeat: Heartbeat
     when: float
 
 
-class Outposts:
+class RayClient:
+    """Exchanges messages with the agents that watch the job's Ray workers. It is idle for any other job."""
+
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self.progress = self.life = 0  # as in `Pulse`
@@ -47,8 +50,8 @@ class Outposts:
         self._warned: set[str] = set()
 
     @property
-    def _living(self) -> dict[str, Tidings]:
-        return {own: each.tidings for own, each in self._heard.items() if self._polled - each.when < SILENT_S}
+    def _living(self) -> dict[str, Heartbeat]:
+        return {own: each.heartbeat for own, each in self._heard.items() if self._polled - each.when < SILENT_S}
 
     @property
     def ranks(self) -> list[RankStatus]:
@@ -62,25 +65,25 @@ class Outposts:
         if time.monotonic() - self._polled < BETWEEN_POLLS_S or not self._driver():
             return
         self._orders.beat += 1
-        letters, self._polled = self._mail("tidings"), time.monotonic()
-        if letters is None:
+        messages, self._polled = self._exchange_messages("heartbeat"), time.monotonic()
+        if messages is None:
             return
-        newcomers = letters.keys() - self._heard.keys()
-        self._heard = {own: each for own, each in self._heard.items() if own in letters or not letters}
-        for own, letter in letters.items():
-            self._take_in(own, msgspec.json.decode(letter, type=Tidings))
+        newcomers = messages.keys() - self._heard.keys()
+        self._heard = {own: each for own, each in self._heard.items() if own in messages or not messages}
+        for own, message in messages.items():
+            self._take_in(own, msgspec.json.decode(message, type=Heartbeat))
         if newcomers:
             self._send_script()
 
-    def _take_in(self, own: str, tidings: Tidings) -> None:
-        before = self._heard[own].tidings if own in self._heard else Tidings("")
-        self.progress += tidings.progress != before.progress
-        self.life += tidings.life != before.life
-        if tidings.beat != before.beat:
-            self._heard[own] = _Heard(tidings, self._polled)
+    def _take_in(self, own: str, heartbeat: Heartbeat) -> None:
+        before = self._heard[own].heartbeat if own in self._heard else Heartbeat("")
+        self.progress += heartbeat.progress != before.progress
+        self.life += heartbeat.life != before.life
+        if heartbeat.beat != before.beat:
+            self._heard[own] = _Heard(heartbeat, self._polled)
 
     def warnings(self) -> list[str]:
-        """Those that are new."""
+        """Return the agents' warnings that have not been returned before."""
         told = [f"{each.node}: {warning}" for each in self._living.values() for warning in each.warnings]
         told += [NO_WORKER_SEEN] if self._polled - self._first_result > UNSEEN_S and self._is_blind() else []
         new = [each for each in told if each not in self._warned]
@@ -93,56 +96,59 @@ class Outposts:
     def order_a_look(self, thorough: bool, stalled: bool) -> None:
         if self._heard:
             self._orders = replace(self._orders, looks=self._orders.looks + 1, thorough=thorough, stalled=stalled)
-            self._mail("nothing")
+            self._exchange_messages("nothing")
 
-    def add_to(self, evidence: Evidence) -> list[float]:
-        """Adds what the outposts saw to a look of this node. Gives how long ago their ranks' last collectives began."""
-        snapshot, unpacker, ages = evidence.snapshots[-1], EvidenceUnpacker(), []
-        sightings = dict(self._gather()) if self._heard else {}
-        for _, sighting in sorted(sightings.items()):
-            theirs = unpacker.unpack(sighting.evidence)
-            _merge(evidence, theirs)
-            ages += [] if sighting.collective_s is None else [sighting.collective_s]
-        if silent := [each.tidings.node for own, each in self._heard.items() if own not in sightings]:
+    def pool_with(self, node: str, evidence: Evidence) -> tuple[Evidence, list[float | None]]:
+        """Return this node's look merged with the agents', and how long ago each agent's last collective began."""
+        looks = dict(self._gather()) if self._heard else {}
+        if looks:
+            pool, own_sources = Pool(EvidenceUnpacker()), evidence.sources
+            pool.add(node, msgspec.Raw(pack(evidence)))
+            for agent, look in sorted(looks.items()):
+                pool.add(self._heard[agent].heartbeat.node if agent in self._heard else agent, look.evidence)
+            evidence = pool.evidence()
+            evidence.sources |= own_sources
+        snapshot = evidence.snapshots[-1]
+        if silent := [each.heartbeat.node for own, each in self._heard.items() if own not in looks]:
             snapshot.gaps += (f"The job's Ray workers on {name_nodes(silent)} gave no answer.",)
         if (driver := self._driver()) and self._is_blind() and self._results:
             for process in (each for each in snapshot.processes if each.pid == driver.pid):
                 process.blind_spot = NO_WORKER_SEEN
-        return ages
+        return evidence, [look.collective_s for look in looks.values()]
 
-    def _gather(self) -> Iterator[tuple[str, Sighting]]:
-        deadline, letters = time.monotonic() + LOOK_S, dict[str, bytes]()
-        while self._living.keys() - letters.keys() and time.monotonic() < deadline:
+    def _gather(self) -> Iterator[tuple[str, LookResult]]:
+        deadline, messages = time.monotonic() + LOOK_S, dict[str, bytes]()
+        while self._living.keys() - messages.keys() and time.monotonic() < deadline:
             time.sleep(BETWEEN_ASKS_S)
             stop_if_cancelled()
-            if (more := self._mail("sightings", self._orders.looks)) is None and not self._driver():
+            if (more := self._exchange_messages("looks", self._orders.looks)) is None and not self._driver():
                 break
-            letters |= more or {}
-        return ((own, msgspec.json.decode(letter, type=Sighting)) for own, letter in letters.items())
+            messages |= more or {}
+        return ((own, msgspec.json.decode(message, type=LookResult)) for own, message in messages.items())
 
     def _driver(self) -> Page | None:
-        page = next((each for each in self._probes.pages.values() if "outposts" in each.notes), None)
-        if page and page.notes["outposts"] != self._key:  # it has called `ray.init` anew
-            self._key, self._heard = page.notes["outposts"], {}
+        page = next((each for each in self._probes.pages.values() if "ray_job" in each.notes), None)
+        if page and page.notes["ray_job"] != self._key:  # it has called `ray.init` anew
+            self._key, self._heard = page.notes["ray_job"], {}
         return page
 
     def _is_blind(self) -> bool:
-        """The workers of a cluster that the job's own script started report to this node's folder."""
+        """Return whether no Ray worker reports, either through an agent or straight to this node's probe folder."""
         return not self._heard and not any("ray_store" in page.notes for page in self._probes.pages.values())
 
-    def _mail(self, *box: object, script: Script | None = None) -> dict[str, bytes] | None:
-        """Posts the orders, and gives the letters in a box by their senders. None if the driver did not answer."""
+    def _exchange_messages(self, *box: object, script: Script | None = None) -> dict[str, bytes] | None:
+        """Post the orders, and return the messages under the key `box` by sender. None if the driver did not answer."""
         driver = self._driver()
         if driver is None:
             return None
         posted = {"script": script, "orders": self._orders if self._heard else None}
-        put = {address(self._key, name): msgspec.json.encode(letter) for name, letter in posted.items() if letter}
-        request = {"ask": "mail", "put": put, "get": address(self._key, *box, "")}
+        put = {store_key(self._key, name): msgspec.json.encode(message) for name, message in posted.items() if message}
+        request = {"ask": "ray_store", "put": put, "get": store_key(self._key, *box, "")}
         answer = self._probes.ask({driver.pid: request}, ANSWER_S).get(driver.pid)
         if not answer or "failed" in answer:
             return None
         self._note_results(answer["results"])
-        return {where.decode().rpartition("/")[2]: letter for where, letter in answer["letters"].items()}
+        return {where.decode().rpartition("/")[2]: message for where, message in answer["messages"].items()}
 
     def _note_results(self, results: int) -> None:
         if results != self._results and self._is_blind():
@@ -154,15 +160,4 @@ class Outposts:
         driver = self._driver()
         with contextlib.suppress(OSError, UnicodeError):
             if driver and (file := driver.notes.get("main_file")) and Path(file).stat().st_size < LONGEST_SCRIPT:
-                self._mail("nothing", script=Script(file, Path(file).read_text("utf-8")))
-
-
-def _merge(ours: Evidence, theirs: Evidence) -> None:
-    snapshot, other = ours.snapshots[-1], theirs.snapshots[-1]
-    snapshot.processes += other.processes
-    snapshot.groups |= other.groups
-    snapshot.gpus = tuple({gpu.uuid: gpu for gpu in (*snapshot.gpus, *other.gpus)}.values())
-    snapshot.gaps = tuple(dict.fromkeys((*snapshot.gaps, *other.gaps)))
-    ours.events += theirs.events
-    ours.sources = theirs.sources | ours.sources
-    ours.history += theirs.history
+                self._exchange_messages("nothing", script=Script(file, Path(file).read_text("utf-8")))

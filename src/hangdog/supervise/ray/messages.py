@@ -1,4 +1,4 @@
-"""What a supervisor and its outposts on a Ray cluster write to each other, in Ray's key-value store."""
+"""What a supervisor and its agents on a Ray cluster write to each other, in Ray's key-value store."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from ...model.status import RankStatus
 
 
 class Orders(msgspec.Struct):
-    """To all outposts. A count that changes asks for something once."""
+    """The supervisor's requests to all its agents. A count that changes asks for something once."""
 
     beat: int = 0
     looks: int = 0
@@ -23,8 +23,8 @@ class Script(msgspec.Struct):
     text: str
 
 
-class Tidings(msgspec.Struct):
-    """From one outpost, every second."""
+class Heartbeat(msgspec.Struct):
+    """An agent's report of its workers' progress, which it sends every second."""
 
     node: str
     beat: int = 0
@@ -35,13 +35,13 @@ class Tidings(msgspec.Struct):
     warnings: list[str] = []
 
 
-class Sighting(msgspec.Struct):
-    """An outpost's answer to the order to look."""
+class LookResult(msgspec.Struct):
+    """An agent's answer to the order to look."""
 
     evidence: msgspec.Raw
     collective_s: float | None
 
 
-def address(key: str, *parts: object) -> bytes:
-    """The store's key for a letter of the job with that key."""
+def store_key(key: str, *parts: object) -> bytes:
+    """Return the key in Ray's store for a message of the job that `key` identifies."""
     return "/".join(map(str, (key, *parts))).encode()

@@ -96,7 +96,7 @@ class Responder:
         if self.keeper.has_session:
             return self.keeper.save_hung()
         action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
-        supervised = {me, *self._cluster.others}  # a Ray worker's node has only an outpost
+        supervised = {me, *self._cluster.others}  # a Ray worker's node has only an agent
         for node in [each for each in remedies.best_nodes(evidence) if each in supervised] or [me]:
             answers = self._member.rescue() if node == me else self._cluster.order(Rescue(node), [node], RESCUE_S)
             action = answers[0] if answers else action
