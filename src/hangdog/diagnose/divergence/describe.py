@@ -16,8 +16,8 @@ from . import Comparison
 from .histories import Difference
 from .suspects import Suspect, Suspicion
 
-NOT_FOUND = "No branch in the source that was read shows where the ranks parted."
-_RIVAL = "this could also have parted them"
+NOT_FOUND = "No branch in the source that was read shows where the ranks diverged."
+_RIVAL = "the ranks could also have diverged here"
 
 _READS: dict[Basis, str] = {
     "rank": "the rank",
@@ -90,7 +90,7 @@ def _rivals(job: JobIndex, comparison: Comparison, suspect: Suspect, certain: bo
 
 def _exit(job: JobIndex, suspect: Suspect) -> list[Location]:
     frame = Frame(suspect.frame.file, suspect.branch.exit_line, suspect.frame.function)
-    return [location(job, frame, "the way out")] if suspect.branch.exit else []
+    return [location(job, frame, "the early exit")] if suspect.branch.exit else []
 
 
 def _set_up(job: JobIndex, comparison: Comparison) -> list[Location]:
@@ -111,7 +111,7 @@ def _did(branch: Branch, entered: bool) -> str:
     if branch.kind == "except":
         return "caught an exception here" if entered else "caught none"
     if branch.exit and branch.side(branch.exit_line) == ("inside" if entered else "otherwise"):
-        return f"took the way to the `{branch.exit}` on line {branch.exit_line}"
+        return f"reached the `{branch.exit}` on line {branch.exit_line}"
     return "went into it" if entered else "took the `else`" if branch.otherwise else "went past it"
 
 

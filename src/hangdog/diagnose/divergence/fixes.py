@@ -19,6 +19,7 @@ AGREE_ON_ERRORS = (
 )
 UNDER_A_RANK_TEST = "make the call on every rank, and keep only the printing or saving under the condition."
 _AGREE = "all_reduce the result of the test (with MAX) before acting on it"
+_MOVE = "move the collective to where this test cannot skip it"
 _BY_BASIS: dict[Basis, str] = {
     "clock": "test the time on one rank and broadcast the answer, or count steps instead.",
     "files": "look on one rank and broadcast the answer, since ranks can see different files.",
@@ -32,7 +33,7 @@ _BY_BASIS: dict[Basis, str] = {
 def fix_at(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
     """None where the branch does not say enough to choose one."""
     fix = _for_its_reason(suspect, ranks)
-    return f"if that is where they parted, {fix}" if fix and suspect.grade > Suspicion.SEEN_ALWAYS else fix
+    return f"if that is where they diverged, {fix}" if fix and suspect.grade > Suspicion.SEEN_ELSEWHERE else fix
 
 
 def _for_its_reason(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
@@ -79,10 +80,8 @@ def _for_a_local_test(suspect: Suspect, stacks: list[Stack]) -> str:
     if "rank" in suspect.bases and (fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None)):
         return fix
     if "rank" in suspect.bases:
-        return (
-            "make every rank go the same way here: take the rank out of the test, or the collective out of its reach."
-        )
-    return f"make every rank go the same way here: {_AGREE}, or move the collective out of its reach."
+        return f"make every rank go the same way here: do not test the rank, or {_MOVE}."
+    return f"make every rank go the same way here: {_AGREE}, or {_MOVE}."
 
 
 def stacks_of(ranks: Iterable[Process]) -> Iterator[Stack]:

@@ -1,93 +1,66 @@
-"""For trouble that has a cause of its own, such as an exception or an empty queue: the branch that may have led to it.
+"""Finds the branch that may have led to trouble with a cause of its own, such as an exception or an empty queue.
 
 An early exit, a skipped statement or a silent handler often does its harm somewhere else, and later.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ...libraries import users
 from ...model.base import Frame
 from ...model.processes import Process
-from ...model.report import Finding, Location
+from ...model.report import Finding
 from ..job import JobIndex
 from ..wording.names import distinct, location
 from .describe import seen_way
 from .suspects import Suspect, all_branches
 
-PLACE = 2  # it comes after so many of the finding's own lines
-# Of these, something that was left undone is a likely origin.
-_BY_OMISSION = (
-    *("rank-exception", "rank-exited", "producer-gone", "worker-died", "orphaned-lock", "exit-blocked", "lock-cycle"),
-    *("rendezvous-incomplete", "busy-loop", "unknown"),
-)
-
 
 def add_skipped_code(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
+    """Add the likeliest such branch to a finding's locations: second if a culprit was seen to take it, else last."""
     culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
-    lines, near = _lines_about(finding, culprits[:1])
+    lines = [Frame(each.file, each.line) for each in finding.locations]
+    lines += [frame for process in culprits[:1] for frame in users(process.last_stack)]
     readers = {(each.file, line): each for each in reversed(lines) for line in job.source(each).fed_by}
-    blamed = set(map(id, culprits))
-
-    def feeds(each: Suspect) -> bool:
-        return (each.frame.file, each.frame.line) in readers
-
-    def strayed(each: Suspect) -> bool:
-        by_a_culprit = not blamed or not blamed.isdisjoint(map(id, each.trace.takers))
-        return each.took_rare_path and by_a_culprit and each.branch.effect != "output"
-
-    def could_have(each: Suspect) -> bool:
-        return finding.cause in _BY_OMISSION and each.is_open and (each.is_local or each.branch.kind == "except")
-
-    def is_named(each: Suspect) -> bool:
-        """As by a framework, of a hook that gave it nothing."""
-        return any(f"`{each.frame.function}`" in error.message for process in culprits for error in process.errors)
-
-    tests: list[Callable[[Suspect], object]] = [
-        lambda each: strayed(each) and each.trace.times < 2 and (feeds(each) or _cuts_short(each) or each.is_local),
-        lambda each: could_have(each) and feeds(each),
-        lambda each: could_have(each) and _cuts_short(each) and (each.frame.file, each.frame.function) in near,
-        lambda each: finding.cause == "rank-exception" and _may_return_early(each) and (feeds(each) or is_named(each)),
-    ]
     branches = [each for each in all_branches(job, processes, []) if not each.branch.is_loop]
-    for test in tests:
-        if found := [each for each in branches if test(each)]:
-            best = min(
-                found, key=lambda each: (not each.is_seen, each.trace.alike, not feeds(each), _order(each, lines))
-            )
-            told = _location(job, best, strayed(best), readers.get((best.frame.file, best.frame.line)))
-            finding.locations = distinct([*finding.locations[:PLACE], told, *finding.locations])
-            return
+    for each in branches:
+        each.feeds = (each.frame.file, each.frame.line) in readers
+    known = finding.locations
+    if seen := [each for each in branches if _was_taken_once(each, culprits)]:
+        best = min(seen, key=lambda each: _order(each, lines))
+        finding.locations = distinct([*known[:1], location(job, best.frame, seen_way(best)), *known])
+    elif guesses := [each for each in branches if _could_have_skipped(each, culprits)]:
+        best = min(guesses, key=lambda each: _order(each, lines))
+        reader = readers.get((best.frame.file, best.frame.line))
+        note = f"this decides what line {reader.line} reads" if reader else "this can skip the code after it"
+        finding.locations = distinct([*known, location(job, best.frame, note)])
 
 
-def _places(process: Process) -> list[Frame]:
-    """Where its threads are, and the functions that those which have ended ran."""
-    stacks = [process.last_stack, *(thread.stack for thread in process.threads)]
-    stacks += [past.stack for past in process.ended_threads]
-    return [frame for stack in stacks for frame in users(stack)]
+def _was_taken_once(each: Suspect, culprits: list[Process]) -> bool:
+    by_a_culprit = not culprits or not set(map(id, culprits)).isdisjoint(map(id, each.trace.takers))
+    matters = each.branch.effect != "output" and (each.feeds or each.branch.exit or _can_differ(each))
+    return bool(each.took_rare_path and each.trace.times < 2 and by_a_culprit and matters)
 
 
-def _cuts_short(each: Suspect) -> bool:
-    return bool(each.branch.exit) or each.branch.kind == "except"
+def _could_have_skipped(each: Suspect, culprits: list[Process]) -> bool:
+    """Whether a branch can leave out what the failing line reads, or the rest of a function that a culprit ran."""
+    frame, errors = each.frame, (error for process in culprits for error in process.errors)
+    # A framework's exception names the hook that returned None.
+    is_read = each.feeds or any(f"`{frame.function}`" in error.message for error in errors)
+    stacks = [thread.stack for first in culprits[:1] for thread in first.threads]
+    stacks += [past.stack for first in culprits[:1] for past in first.ended_threads]
+    was_run = any((own.file, own.function) == (frame.file, frame.function) for stack in stacks for own in stack)
+    exits_early = was_run and (each.branch.exit or each.branch.kind == "except")
+    return each.is_open and bool(
+        (is_read or exits_early) if _can_differ(each) else is_read and each.branch.exit == "return"
+    )
 
 
-def _may_return_early(each: Suspect) -> bool:
-    return each.is_open and each.branch.exit == "return"
+def _can_differ(each: Suspect) -> bool:
+    return each.is_local or each.branch.kind == "except"
 
 
 def _order(each: Suspect, lines: list[Frame]) -> tuple[object, ...]:
-    """A guard on the rank alone is mostly there by design."""
+    """Return a sort key that puts the likeliest branch first. A test of the rank alone is mostly there by design."""
     distance = min((abs(line.line - each.frame.line) for line in lines if line.file == each.frame.file), default=0)
-    return not each.is_local and each.branch.kind != "except", each.bases == ["rank"], distance, each.frame.key
-
-
-def _location(job: JobIndex, suspect: Suspect, strayed: bool, reader: Frame | None) -> Location:
-    if strayed:
-        return location(job, suspect.frame, seen_way(suspect))
-    return location(job, suspect.frame, f"this decides what line {reader.line} reads" if reader else "a way out")
-
-
-def _lines_about(finding: Finding, culprits: list[Process]) -> tuple[list[Frame], set[tuple[str, str]]]:
-    """The lines that a finding and its culprits are at, and the files and functions that those have been seen in."""
-    lines = [Frame(each.file, each.line) for each in finding.locations]
-    lines += [frame for process in culprits for frame in users(process.last_stack)]
-    return lines, {(frame.file, frame.function) for process in culprits for frame in _places(process)}
+    by_evidence = not each.is_seen, each.trace.alike, not each.feeds, not _can_differ(each)
+    return *by_evidence, each.bases == ["rank"], distance, each.frame.key

@@ -1,6 +1,6 @@
 """The branches that could have parted the ranks, the likeliest first. As with findings, a grade is never outweighed."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
@@ -19,17 +19,14 @@ MOST_COMPARED = 128  # processes of one party
 
 
 class Suspicion(IntEnum):
-    SEEN_AT_THE_CALL = auto()  # ranks went different ways at a branch that decides one of the differing calls
-    SEEN_UPSTREAM = auto()  # a rank strayed from its habit at one that feeds such a branch, or decides another call
-    BY_THE_SOURCE = (
-        auto()
-    )  # it decides one of those calls and not the other, on something that each rank has its own of
-    SEEN_ONCE = auto()  # one rank once went a way that no other did, and that changed something
-    SEEN_ALWAYS = auto()  # ranks always go different ways there, and that bears on a collective
-    BY_POSITION = auto()  # it decides one of the calls, and nothing says that it is the same on all ranks
-    ONLY_APPARENT = auto()  # the ranks are on different sides of it, though it should be the same on all
-    BY_ITS_TEST = auto()  # it makes some other collective depend on something that each rank has its own of
-    POSSIBLE = auto()  # worth a look, and no more
+    """How strongly the evidence points to a branch, the strongest first."""
+
+    SEEN_AT_THE_CALL = auto()  # Ranks went different ways at a branch that decides one of the differing calls.
+    SEEN_UPSTREAM = auto()  # A rank left its usual way at one that feeds such a branch, or decides another call.
+    BY_THE_SOURCE = auto()  # It decides one of those calls and not the other, on a value that differs by rank.
+    SEEN_ELSEWHERE = auto()  # Ranks went different ways at some other branch that changes state.
+    INFERRED = auto()  # Only where the ranks stand, or only what it tests, speaks for it.
+    POSSIBLE = auto()  # It is worth a look, but is never named as the place where the ranks diverged.
     CLEARED = auto()
 
 
@@ -141,7 +138,7 @@ class Suspect:
 
     @cached_property
     def grade(self) -> Suspicion:
-        return next((grade for grade, test in _TESTS.items() if test(self)), Suspicion.CLEARED)
+        return _suspicion(self)
 
 
 def _walks_data(each: Suspect) -> bool:
@@ -149,54 +146,38 @@ def _walks_data(each: Suspect) -> bool:
     return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
 
 
-def _guards_main(each: Suspect) -> bool:
-    """A rank that has finished is no longer inside `if __name__ == "__main__"`, but it was."""
-    return [read.name for read in each.branch.inputs] == ["__name__"]
+def _suspicion(each: Suspect) -> Suspicion:
+    trace, is_rare, changes_state = each.trace, each.took_rare_path, each.branch.effect != "output"
+    # A helper in which ranks have gone their own ways many times may well be meant so.
+    is_habit = trace.steady and trace.times not in range(USUAL_TIMES) and not each.is_shared
+    if each.is_seen and not is_habit and (each.is_between or (each.decided and is_rare)):
+        return Suspicion.SEEN_AT_THE_CALL
+    if is_rare and (each.bears_on_a_call or each.decided) and (each.is_seen or not (trace.others or trace.by_all)):
+        return Suspicion.SEEN_UPSTREAM
+    if each.is_open and each.is_between and each.is_local and not _walks_data(each):
+        return Suspicion.BY_THE_SOURCE
+    if each.is_seen and (each.bears_on_a_call or (is_rare and trace.times < 2 and changes_state)):
+        return Suspicion.SEEN_ELSEWHERE
+    # A rank that has finished is no longer inside `if __name__ == "__main__"`, but it was.
+    guards_main = [read.name for read in each.branch.inputs] == ["__name__"]
+    if (each.is_between and (each.is_open or not (trace.alike or guards_main))) or _may_skip_a_call(each):
+        return Suspicion.INFERRED
+    unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
+    return Suspicion.POSSIBLE if unseen or ((each.is_seen or is_rare) and changes_state) else Suspicion.CLEARED
 
 
-def _is_seen_at_the_call(each: Suspect) -> bool:
-    """A helper in which ranks have gone their own ways many times may well be meant so."""
-    is_habit = each.trace.steady and each.trace.times not in range(USUAL_TIMES) and not each.is_shared
-    return each.is_seen and not is_habit and bool(each.is_between or (each.decided and each.took_rare_path))
-
-
-def _by_position(each: Suspect) -> bool:
-    skips_both = bool(each.decided) and each.is_local and (bool(each.branch.exit) or "keys" in each.bases)
-    ended_one = each.branch.exit == "exit" and each.is_local and any(not call.stack for call, _ in each.sides)
-    return each.is_open and (each.is_between or skips_both or ended_one)
-
-
-def _by_its_test(each: Suspect) -> bool:
-    """Not where all ranks are seen in one call, which can fail by its arguments alone."""
+def _may_skip_a_call(each: Suspect) -> bool:
+    """Whether a branch tests a value that differs by rank, and can skip a collective or end a rank that is gone."""
+    branch, over_keys = each.branch, "keys" in each.bases
+    skips_both = each.decided and (branch.exit or over_keys)
+    ended_one = branch.exit == "exit" and any(not call.stack for call, _ in each.sides)
+    # A call that all ranks are seen in can fail by its arguments alone.
     places = {(users(call.stack), call_on(call.stack)) for call, _ in each.sides}
     in_one_call = len(places) == 1 < sum(len(call.processes) for call, _ in each.sides)
-    steers = each.branch.effect == "collective" and not each.branch.balanced
-    steers = steers and (not each.branch.is_loop or "keys" in each.bases)
-    return each.is_open and each.is_local and steers and not in_one_call
-
-
-def _is_possible(each: Suspect) -> bool:
-    unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
-    return unseen or ((each.is_seen or each.took_rare_path) and each.branch.effect != "output")
-
-
-_TESTS: dict[Suspicion, Callable[[Suspect], object]] = {
-    Suspicion.SEEN_AT_THE_CALL: _is_seen_at_the_call,
-    Suspicion.SEEN_UPSTREAM: lambda each: (
-        each.took_rare_path
-        and (each.bears_on_a_call or each.decided)
-        and (each.is_seen or not (each.trace.others or each.trace.by_all))
-    ),
-    Suspicion.BY_THE_SOURCE: lambda each: each.is_open and each.is_between and each.is_local and not _walks_data(each),
-    Suspicion.SEEN_ONCE: lambda each: (
-        each.is_seen and each.took_rare_path and each.trace.times < 2 and each.branch.effect != "output"
-    ),
-    Suspicion.SEEN_ALWAYS: lambda each: each.is_seen and each.bears_on_a_call,
-    Suspicion.BY_POSITION: _by_position,
-    Suspicion.ONLY_APPARENT: lambda each: each.is_between and not (each.trace.alike or _guards_main(each)),
-    Suspicion.BY_ITS_TEST: _by_its_test,
-    Suspicion.POSSIBLE: _is_possible,
-}
+    steers = (
+        branch.effect == "collective" and not (branch.balanced or in_one_call) and (over_keys or not branch.is_loop)
+    )
+    return each.is_open and each.is_local and bool(skips_both or ended_one or steers)
 
 
 def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CallSite]) -> list[Suspect]:
@@ -237,6 +218,7 @@ def _order(each: Suspect) -> tuple[object, ...]:
     """Within a grade: the rarer way, the earlier difference, the better reason, and then the nearer to its call."""
     return (
         each.grade,
+        not each.is_open,
         _walks_data(each),
         each.trace.alike,
         not each.took_rare_path,

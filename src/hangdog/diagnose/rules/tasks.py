@@ -96,7 +96,9 @@ def _what(owed: Owed, demand: Demand) -> str:
 def _holders(job: JobIndex, resource: str) -> str | None:
     kinds = Counter(each.runner.kind for each in job.runners if each.runner and each.runner.holds.get(resource))
     named = [f"{count} {kind} actor{'s' * (count > 1)}" for kind, count in kinds.most_common(MOST_HOLDERS)]
-    return f"{resource} is held by {', '.join(named)}, and an actor keeps its share while it lives" if named else None
+    return (
+        f"{resource} is held by {', '.join(named)}, and an actor keeps its resources while it lives" if named else None
+    )
 
 
 def held_by_runtime(context: RuleContext) -> Iterator[Candidate]:

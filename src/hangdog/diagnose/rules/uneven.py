@@ -16,7 +16,7 @@ from .base import Candidate, Tier, blame, from_events
 from .calls import under_rank_conditions
 from .context import RuleContext
 
-STOP_TOGETHER_FIX = "make every rank take the same way out: broadcast the decision to stop, and end with a barrier."
+STOP_TOGETHER_FIX = "make every rank stop at the same step: broadcast the decision to stop, and end with a barrier."
 _EVALUATION_FIX = (
     "give every rank the same number of validation batches, or gather once after the loop instead of in it."
 )

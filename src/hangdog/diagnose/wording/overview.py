@@ -138,8 +138,8 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         notes.append(f"The view is partial: {job.now.absent_nodes} of the job's nodes never reported.")
     involved = {id(node.process): node.process for node in graph.waits if isinstance(node, Actor)}.values()
     reasons = {
-        "absent": "No probe reported from {}, so progress, exceptions and lock holders there were not seen.",
-        "silent": "The probe in {} did not answer, so other threads and lock holders there were not seen.",
+        "absent": "hangdog was not running inside {}, so progress, exceptions and lock holders there were not seen.",
+        "silent": "hangdog got no answer from inside {}, so other threads and lock holders there were not seen.",
     }
     for state, reason in reasons.items() if job.evidence.has_kernel_state else ():
         if lacking := [process for process in involved if process.probe == state and not process.blind_spot]:
