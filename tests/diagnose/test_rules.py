@@ -14,12 +14,12 @@ from hangdog.diagnose.job import Actor
 from hangdog.diagnose.rank import MOST_FINDINGS, rank
 from hangdog.diagnose.rules import RULES
 from hangdog.diagnose.rules.base import Candidate, Tier
-from hangdog.model.base import Frame
+from hangdog.model.base import Frame, Source
 from hangdog.model.events import OomKill
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence
 from hangdog.model.processes import Error, Exit, Process, Remedy
 from hangdog.model.report import Finding, Location
-from hangdog.model.threads import Thread
+from hangdog.model.threads import Thread, Work
 from tests.support.cases import RECORDED, recorded
 from tests.support.logs import LOGS, read, read_text
 
@@ -226,3 +226,26 @@ def test_a_first_collective_that_never_finishes_is_put_down_to_its_path(tmp_path
     ]
     first = diagnose(read_text(tmp_path, "\n".join(lines))).findings[0]
     assert (first.rule, first.cause) == ("first-collective", cause)
+
+
+def test_a_victim_whose_peer_has_gone_is_not_blamed_for_its_wait(tmp_path):
+    log = '[rank1]: Traceback (most recent call last):\n[rank1]:   File "/job/train.py", line 61, in <module>\n'
+    (only,) = diagnose(read_text(tmp_path, log + "[rank1]: RuntimeError: Connection closed by peer\n")).findings
+    assert (only.rule, only.cause, only.ranks) == ("only-victims", "unknown", [])
+
+
+def test_a_managers_lock_that_no_thread_is_inside_is_orphaned():
+    stack = (Frame("/usr/lib/python3.11/multiprocessing/managers.py", 1, "__enter__"), *HERE)
+    look = Snapshot(1.0, (Process(1, threads=(Thread(1, state="S", stack=stack),)),))
+    evidence = Evidence(FORMAT, "attach", (look, look), sources={HERE[0].key: Source("with lock:")}, overdue=True)
+    assert [(each.rule, each.cause) for each in diagnose(evidence).findings] == [("known-wait", "orphaned-lock")]
+    evidence.sources[HERE[0].key].within = ("other_lock",)
+    assert diagnose(evidence).findings[0].cause == "unknown"
+
+
+def test_long_work_is_not_called_a_busy_loop():
+    def cause(*work):
+        look = Snapshot(1.0, (Process(1, threads=(Thread(1, state="R", stack=HERE, work=work),)),))
+        return diagnose(Evidence(FORMAT, "run", (look, look), overdue=True)).findings[0].cause
+
+    assert (cause(), cause(Work("writing", 1.0))) == ("busy-loop", "unknown")

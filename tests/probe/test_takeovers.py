@@ -91,7 +91,7 @@ def test_an_exception_after_a_takeover_is_still_noted(probes, tmp_path):
 def test_a_probe_that_cannot_come_back_is_reported_as_unseen(tmp_path):
     exhausted = "resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3)); os.closerange(3, max(ours) + 1)"
     with watched(tmp_path, script(exhausted, "signal.pause()"), "--stall-after", "3s") as job:
-        assert any("No probe reported" in gap for gap in job.wait_for_report("stalled")["unseen"])
+        assert any("hangdog is not inside" in gap for gap in job.wait_for_report("stalled")["unseen"])
 
 
 def test_a_daemon_that_opens_many_files_finds_them_empty(tmp_path):

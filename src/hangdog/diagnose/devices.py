@@ -1,4 +1,4 @@
-"""The job's GPUs: whose each one is, and what it has been doing since the job went quiet."""
+"""Works out which process uses each of the job's GPUs, and what each GPU has done since progress stopped."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Device:
 
     @property
     def load(self) -> Load | None:
-        """Idle or spinning only if every look says so."""
+        """Return the GPU's load. It counts as idle or spinning only if every reading says so."""
         loads = {load_of(gpu) for gpu in self.looks}
         return None if None in loads else loads.pop() if len(loads) == 1 else "working"
 
@@ -44,7 +44,7 @@ class Device:
 
 
 def devices(job: JobIndex) -> list[Device]:
-    """On a live node the other GPUs are other jobs'. A log seldom says, so there every GPU in use counts."""
+    """Return the GPUs that the job uses. A log seldom says which those are, so there every busy GPU counts."""
     partial = not job.evidence.lists_processes
     last_step = max((event.time for event in job.evidence.events if isinstance(event, Step)), default=None)
     looks, users = defaultdict(list), defaultdict(list)
@@ -60,7 +60,7 @@ def devices(job: JobIndex) -> list[Device]:
 
 
 def _main_users(processes: list[Process]) -> list[Process]:
-    """Ranks often leave a stray context on GPU 0, which is still the GPU of the rank that has no other."""
+    """Return those of a GPU's processes that use the fewest GPUs. Ranks often leave a stray context on GPU 0."""
     fewest = min((len(process.gpus) for process in processes), default=0)
     return [process for process in processes if len(process.gpus) == fewest]
 
@@ -72,7 +72,7 @@ def _seems_used(gpu: Gpu) -> bool:
 
 
 def name_devices(found: list[Device]) -> str:
-    """`GPU 2`, `GPUs 0-1, 3` or, across nodes, a count."""
+    """Return a name for these GPUs: `GPU 2`, `GPUs 0-1, 3` or, across nodes, a count."""
     nodes = {device.gpu.node for device in found}
     indices = [device.gpu.index for device in found if device.gpu.index is not None]
     if len(found) == 1:

@@ -1,4 +1,4 @@
-"""Whether a job moves, where nobody has counted its steps and only samples of its stacks can tell."""
+"""Judges from samples of its stacks whether a job moves, where nobody has counted its steps."""
 
 from collections.abc import Iterable
 
@@ -15,14 +15,14 @@ _PARTS_OF_A_STEP = (*torch_core.COMPUTING, torch_data.DATALOADER, c10d.C10D)
 
 
 def _part(stack: Stack) -> Stack:
-    """The outermost call that fetches a batch, runs the model, steps or communicates: its callers and its file."""
+    """Return the callers of the outermost call that fetches a batch, runs the model, steps or communicates."""
     inward = stack[::-1]
     depth = next((index for index, frame in enumerate(inward) if any(frame in code for code in _PARTS_OF_A_STEP)), 0)
     return inward[:depth]
 
 
 def passes_through_steps(stacks: Iterable[Stack]) -> bool:
-    """Whether a thread enters or leaves such a call, as training does and a loop inside or outside them does not."""
+    """Return whether a thread's samples lie in different parts of a training step, which a stuck loop's do not."""
     return len({_part(stack) for stack in stacks if stack}) > 1
 
 
@@ -49,12 +49,12 @@ def _seen_at(job: JobIndex, actor: Actor) -> list[Stack]:
 
 
 def is_brief(job: JobIndex) -> bool:
-    """Whether the quiet is known for a few seconds only, which make a stall only if something is visibly wrong."""
+    """Return whether the job is known to have been quiet for seconds only, which is too short to be a stall."""
     return job.evidence.sampled_only and (job.evidence.quiet_s or 0) < LONG_QUIET_S
 
 
 def may_only_be_slow(job: JobIndex, process: Process, cause: Cause) -> bool:
-    """Whether what looks like this cause in a brief look is work that gets on."""
+    """Return whether a process that was watched only briefly is making progress, though it looks like this cause."""
     return cause in ("busy-loop", "blocked-io") and is_brief(job) and _gets_on(job, job.main(process), cause)
 
 

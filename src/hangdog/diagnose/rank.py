@@ -1,4 +1,4 @@
-"""The one ordering of findings, for a live job, a crash and a log alike.
+"""Orders the findings in one way for a live job, a crash and a log alike.
 
 Candidates are taken by tier, then by how few guesses they need, then in the order of `RULES`. One is dropped when a
 better one has explained what it is about. So no rule knows of another, and a weaker one never overrules a stronger.
@@ -18,7 +18,7 @@ MOST_FINDINGS = 5  # besides those that tell of a fault, which are never cut
 
 
 def rank(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The candidates to tell, best first. Ranks with the same trouble at the same line make one."""
+    """Return the candidates to report, best first. Ranks with the same trouble at the same line are merged."""
     alike: dict[Hashable, list[Candidate]] = {}
     explained: set[Hashable] = set()
     for candidate in sorted(candidates, key=lambda each: each.order):
@@ -47,9 +47,9 @@ def _has_room(tier: Tier, told: int) -> bool:
     return told < (1 if tier >= Tier.DISAGREEMENT else MOST_FINDINGS)
 
 
-def _widen(finding: Finding, twins: list[Finding]) -> None:
-    twins = [each for each in twins if each.rule == finding.rule]
-    finding.ranks = sorted({rank for each in (finding, *twins) for rank in each.ranks})
-    finding.processes = list(dict.fromkeys(process for each in (finding, *twins) for process in each.processes))
-    if twins and len(finding.ranks) > 1:
+def _widen(finding: Finding, others: list[Finding]) -> None:
+    others = [each for each in others if each.rule == finding.rule]
+    finding.ranks = sorted({rank for each in (finding, *others) for rank in each.ranks})
+    finding.processes = list(dict.fromkeys(process for each in (finding, *others) for process in each.processes))
+    if others and len(finding.ranks) > 1:
         finding.evidence.append(f"It is the same on {name_ranks(finding.ranks)}.")

@@ -1,4 +1,4 @@
-"""Who the source says should end a wait for a queue, an event or a lock. It guides the blame, and never a proof."""
+"""Finds who, by the source, should end a wait for a queue, an event or a lock. It guides blame, never a proof."""
 
 from ..libraries import cpython, library_top, users
 from ..model.base import Frame
@@ -12,14 +12,14 @@ _KINDS = ("signal", "lock", "semaphore", "native", "pipe")
 
 
 def releases(job: JobIndex, actor: Actor, wait: Wait) -> tuple[Release, ...] | None:
-    """The calls that would end a thread's wait. None where they are not known."""
+    """Return the calls in the source that would end a thread's wait, or None if they are not known."""
     stack = actor.thread.stack
     own = users(stack) if wait.kind in _KINDS and cpython.is_only_standard(library_top(stack)) else ()
     return job.source(own[0]).released_at if own else None
 
 
 def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
-    """Those of its possible releasers that are in code which leads to such a call, and do not wait on the same line."""
+    """Return the other threads that are in code which leads to a call that would end this thread's wait."""
     leading = {name for each in releases(job, actor, wait) or () for name in each.run_by}
     here = users(actor.thread.stack)[:1]
     others = (each for each in wait.possible_releasers if leading and isinstance(each, Actor))
@@ -28,7 +28,7 @@ def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
 
 
 def skipping_branches(job: JobIndex, actor: Actor, wait: Wait) -> list[Location]:
-    """The branches that can have kept those calls from being made."""
+    """Return the branches that can have skipped the calls which would end this thread's wait."""
     found = () if wait.owners and wait.kind == "lock" else releases(job, actor, wait) or ()
     skips = [(order, each, line) for each in found for order, line in enumerate(each.skipped_at)]
     return [

@@ -1,4 +1,4 @@
-"""What a node that is only waiting for the others can leave out of its evidence, in a job too large to read whole.
+"""Trims the evidence of a node that only waits for the others, in a job too large to read whole.
 
 Most of any node is idle loader workers and library threads. They can matter only if a wait that could end up in a
 proof leads to them, so a node that has such a wait leaves out nothing. Its digest lets the leader skip it altogether.
@@ -24,7 +24,7 @@ _BETWEEN_RANKS = ("collective", "p2p", "rendezvous")
 
 
 def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
-    """What to share of one look at one node, and its digest."""
+    """Return the part of one node's evidence that the leading node needs, and a digest of it."""
     job = JobIndex(_without_other_nodes(evidence))
     answers = _not_ruled_out(job)
     graph = build_graph(job, two_looks=False, also=[actor for actor, _ in answers])
@@ -43,15 +43,15 @@ def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
 
 
 def _worth_sharing(job: JobIndex, digest: Digest) -> tuple[Process, ...]:
-    """The processes that are not idle. Of ranks that are alike, only the first keeps its past."""
+    """Return the processes that are not idle. Of ranks that are alike, only the first keeps its history."""
     firsts = {each.likeness: each.rank for each in reversed(digest.ranks)}
     alike = {each.rank for each in digest.ranks}.difference(firsts.values())
     kept = (_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
-    return tuple(_without_past(process) if process.rank in alike else process for process in kept)
+    return tuple(_without_history(process) if process.rank in alike else process for process in kept)
 
 
 def _without_other_nodes(evidence: Evidence) -> Evidence:
-    """Only this node's own waits are wanted, and to follow them to every other rank would take as long as a verdict."""
+    """Return the evidence with its groups cut to this node's ranks, since following all ranks takes too long."""
     look = evidence.snapshots[-1]
     ranks = tuple(process.rank for process in look.processes if process.rank is not None)
     groups = {key: replace(group, ranks=ranks) for key, group in look.groups.items()}
@@ -59,7 +59,7 @@ def _without_other_nodes(evidence: Evidence) -> Evidence:
 
 
 def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Answer]]:
-    """The threads that no fact keeps from joining a collective or ending a process."""
+    """Return the threads that no fact keeps from joining a collective or ending a process."""
     releasers = Releasers(job, two_looks=False)
     side = (each for process in job.ranks.values() for each in job.active(process) if not each.is_main)
     others = (pair for pair in ways_out(job, releasers) if not (pair[0].is_main and pair[0].process.rank is not None))
@@ -68,7 +68,7 @@ def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Answer]]:
 
 
 def _demands(job: JobIndex, graph: Graph) -> Digest:
-    """A digest of what this node's waits need of the others."""
+    """Return a digest that says for which process groups this node's waits need the other nodes' evidence."""
     memberships = [each for process in job.now.processes for each in process.memberships]
     waits = (wait for node, wait in graph.waits.items() if isinstance(node, Actor) and wait.kind in _BETWEEN_RANKS)
     whole = {wait.group or EVERYONE for wait in waits if not (wait.operation and wait.operation.seq)}
@@ -123,8 +123,8 @@ def _is_idle(job: JobIndex, process: Process) -> bool:
     return all(map(is_parked, job.active(process)))
 
 
-def _without_past(process: Process) -> Process:
-    """For a rank that has another on its node to speak for it."""
+def _without_history(process: Process) -> Process:
+    """Return a rank without its history and branch counts, for when a like rank on its node keeps them."""
     return replace(process, ways={}, memberships=tuple(replace(each, history=None) for each in process.memberships))
 
 

@@ -1,4 +1,4 @@
-"""Whose work is the job's: that of the threads which its roots wait for, and never a heartbeat's or a monitor's."""
+"""Decides whose work counts as the job's: that of threads which the training awaits, and never a monitor's."""
 
 from ..model.threads import Work, WorkSign
 from .job import Actor, JobIndex
@@ -13,7 +13,7 @@ SIGNS: dict[WorkSign, str] = {
 
 
 def awaited(job: JobIndex, graph: Graph) -> dict[Actor, Work]:
-    """The threads whose work the job may be waiting for, each with its latest. None in a job that is stuck."""
+    """Return the threads whose work the job may be waiting for, each with its latest sign. A stuck job has none."""
     working = any(thread.work for process in job.now.processes for thread in process.threads)
     if not working or any(root in graph.stuck for root in job.roots):
         return {}
@@ -22,7 +22,7 @@ def awaited(job: JobIndex, graph: Graph) -> dict[Actor, Work]:
 
 
 def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
-    """The less sure it is that the job waits for a thread, the fewer of its signs count."""
+    """Return each awaited thread's signs of work. The less sure it is that it is awaited, the fewer count."""
     sure = _owed_by(graph, job.roots)
     found = {actor: list(actor.thread.work) for actor in sure}
     for actor in (each for each in graph.beyond(job.roots) if isinstance(each, Actor) and each not in found):
@@ -34,7 +34,7 @@ def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
 
 
 def _owed_by(graph: Graph, roots: list[Actor]) -> list[Actor]:
-    """The roots, and whoever is expected to release them, directly or not."""
+    """Return these training threads, and all threads that are known to have to release them, directly or not."""
     found: dict[Node, None] = dict.fromkeys(roots)
     pending = list(found)
     for node in pending:
@@ -45,13 +45,13 @@ def _owed_by(graph: Graph, roots: list[Actor]) -> list[Actor]:
 
 
 def _naps(actor: Actor) -> bool:
-    """Whether it sleeps until a timer, as a monitor does between its lines and a poller between its checks."""
+    """Return whether a thread sleeps until a timer, as a monitor or a poller does between its checks."""
     call = actor.thread.syscall
     return call is not None and (call.kind == "sleep" or bool(call.timed))
 
 
 def _helpers(job: JobIndex, poller: Actor) -> list[Actor]:
-    """The threads that one which polls may be polling for. No edge leads to them."""
+    """Return the threads that a polling thread may be waiting for. The graph has no edge to them."""
     processes = (poller.process, *job.descendants(poller.process))
     return [each for process in processes for each in job.active(process) if each.role is None]
 

@@ -1,4 +1,4 @@
-"""What is known of other people's code: one module for each library, and here the questions that can be put to all.
+"""Answers questions about other people's code, from the facts in this package's module for each library.
 
 A library is known by its package, which is what follows the import root in a file's path.
 """
@@ -67,32 +67,32 @@ def library_of(file: str) -> Library | None:
 
 @functools.lru_cache(maxsize=256)
 def backend_named(name: str) -> Backend | None:
-    """What is known of a backend of torch.distributed. A wait on one that is not known proves nothing."""
+    """Return what is known of a torch.distributed backend, or None. A wait on an unknown one proves nothing."""
     return next((each for library in LIBRARIES for each in library.backends if re.search(each.names, name)), None)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    """Whether a file is the job's own, and neither Python's nor a library's."""
+    """Return whether a file is the job's own, and neither Python's nor a library's."""
     if installed_path(file) or _ENTRY_SCRIPT.search(file) or library_of(file) or file.endswith(".pyx"):
         return False
     return not (is_standard(path := module_path(file)) or package_of(path) in _PACKAGES)
 
 
 def is_known_by_stacks(file: str) -> bool:
-    """Whether a file belongs to a library whose waits its stacks alone show. Such files are also slow to parse."""
+    """Return whether a file is a library's whose stacks alone show its waits, so that it need not be parsed."""
     return package_of(installed_path(file) or "") in ("torch", "ray", jax.MODULE)
 
 
 @once_per_stack
 def library_top(stack: Stack) -> Stack:
-    """The frames inside the innermost call that the user's code has made."""
+    """Return the frames of a stack that lie inside the innermost call which the user's code has made."""
     return stack[: next((index for index, frame in enumerate(stack) if is_users(frame.file)), len(stack))]
 
 
 @once_per_stack
 def users(stack: Stack) -> Stack:
-    """The user's frames, innermost first. Where the training code is itself installed, those of that package."""
+    """Return the user's frames, innermost first. If the training code is an installed package, those of that."""
     own = [frame for frame in stack if is_users(frame.file) and frame.file != "<string>"]
     return tuple(own or [frame for frame in stack if _is_third_party(frame.file)][:2])
 
@@ -103,7 +103,7 @@ def _is_third_party(file: str) -> bool:
 
 
 def role_of(process: Process, thread: Thread) -> Role | None:
-    """What a library keeps this thread for. None for the job's own threads, and for any that is not recognised."""
+    """Return what a library keeps this thread for, or None for the job's own threads and unrecognised ones."""
     if thread.stack:
         role = role_on(thread.stack)
         return None if role is Role.IDLE and thread.state not in ("S", "") else role
@@ -119,7 +119,7 @@ def role_of(process: Process, thread: Thread) -> Role | None:
 
 @once_per_stack
 def role_on(stack: Stack) -> Role | None:
-    """The role that a stack shows: by where it waits, or, with none of the user's code on it, by where it began."""
+    """Return a library thread's role by where its stack waits or, if it has no user code, by where it began."""
     for library in LIBRARIES:
         for waits_there, role in library.waiting_threads.items():
             if waits_there(stack):
@@ -138,7 +138,7 @@ def _only_starts(frame: Frame) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def native_role(name: str) -> Role | None:
-    """The role of a thread that runs no Python, by the kernel's name for it."""
+    """Return the role of a thread that runs no Python, by the kernel's name for it."""
     return next((role for each in LIBRARIES for key, role in each.native_threads.items() if re.match(key, name)), None)
 
 
@@ -150,55 +150,55 @@ def _program_role(name: str) -> Role | None:
 
 @once_per_stack
 def is_in_tracker(stack: Stack) -> bool:
-    """Whether the user's code has called into a library whose threads have the role of a tracker."""
+    """Return whether the user's code has called into a library whose threads have the role of a tracker."""
     codes = [code for library in LIBRARIES for code, role in library.threads.items() if role is Role.TRACKER]
     return any(code.on(library_top(stack)) for code in codes)
 
 
 @once_per_stack
 def call_on(stack: Stack) -> CollectiveWrapper | None:
-    """The library call behind a wait: the first in its table among those that the user's line led into."""
+    """Return the library function, such as `trainer.save_model()`, that hides the collective on this stack."""
     frames = {(library_of(frame.file), frame.function) for frame in library_top(stack)}
     return next((call for each in LIBRARIES for call in each.calls if (each, call.function) in frames), None)
 
 
 def is_launcher(name: str, command: Sequence[str]) -> bool:
-    """Whether a process starts a job's ranks, by the kernel's name for it and the words of its command."""
+    """Return whether a process starts a job's ranks, by the kernel's name for it and the words of its command."""
     # The program and, for Python, its script or module: the same word further on is only an argument.
     words = [word.rpartition("/")[2] for word in command if not word.startswith("-")][:2]
     return name == launchers.AGENT_NAME or any(word in each.launcher_commands for each in LIBRARIES for word in words)
 
 
 def is_daemon(command: str) -> bool:
-    """Whether a process is a library's service, by its command line."""
+    """Return whether a process is a library's service, by its command line."""
     return any(re.match(pattern, command) for each in LIBRARIES for pattern in each.daemons)
 
 
 @once_per_stack
 def runs_training(stack: Stack) -> bool:
-    """Whether a library has started this thread to run the user's loop."""
+    """Return whether a library has started this thread to run the user's loop."""
     return any(code.on(stack) for each in LIBRARIES for code in each.training_threads)
 
 
 def runs_launcher(stack: Stack) -> bool:
-    """Whether a stack is that of a launcher."""
+    """Return whether a stack is that of a launcher."""
     return any(part in frame.file for each in LIBRARIES for part in each.launcher_files for frame in stack)
 
 
 def runs_helper(stack: Stack) -> bool:
-    """Whether multiprocessing started the process as a helper, rather than torch's `spawn` as a rank."""
+    """Return whether multiprocessing started the process as a helper, rather than torch's `spawn` as a rank."""
     inner = tuple(takewhile(lambda frame: not torch_core.starts_rank(frame), stack))
     return cpython.is_multiprocessing(inner) or torch_data.runs_worker(inner)
 
 
 @once_per_stack
 def waits_on_work(stack: Stack) -> bool:
-    """Whether a library waits here for an asynchronous collective, in a way that hides the handle from the probe."""
+    """Return whether a stack is in a library's wait for an asynchronous collective, whose handle is hidden."""
     return any(waits_there(stack) for library in LIBRARIES for waits_there in library.work_waits)
 
 
 def lone_call_fix(stack: Stack) -> str | None:
-    """What to do about a library's collective that only some ranks have called."""
+    """Return the fix for a library's collective on this stack that only some ranks have called, or None."""
     if (call := call_on(stack)) and call.fix:
         return call.fix
     inside = library_top(stack)
@@ -206,18 +206,18 @@ def lone_call_fix(stack: Stack) -> str | None:
 
 
 def fix_if_alone(stack: Stack) -> str | None:
-    """`lone_call_fix`, for when nothing shows that the other ranks leave the call out."""
+    """Return the fix for a library's collective on this stack, worded for when only some ranks may have called it."""
     fix = lone_call_fix(stack)
     return fix and f"if only some ranks come to this call, {fix}"
 
 
 def needs_all_ranks(name: str) -> bool:
-    """Whether a dotted name in the job's source is known for a call that needs other ranks, or for what steers one."""
+    """Return whether a dotted name in the job's source is a known call that needs all ranks, or steers one."""
     return _COLLECTIVE_NAMES.search(name) is not None
 
 
 def identifying_frames(stack: Stack) -> Stack:
-    """The stack without those of the libraries' frames that say nothing of which call it is."""
+    """Return a stack without the library frames that do not help to tell which call it is."""
     kept = {*stack[:1], *users(stack)}
     codes = [torch_core.BACKWARD, *(code for library in LIBRARIES for code in library.lone_call_fixes)]
     kept.update(frame for code in codes if (frame := code.on(stack)))
@@ -228,7 +228,7 @@ def identifying_frames(stack: Stack) -> Stack:
 
 
 def message_of(error: Error, *meanings: Meaning) -> Message | None:
-    """The known message that an exception carries, if it has one of these meanings."""
+    """Return the known message that an exception carries, if it has one of these meanings."""
     return next((each for each in _messages_in(error.text) if each.meaning in meanings), None)
 
 
@@ -255,6 +255,6 @@ def _phase_on(stack: Stack) -> str | None:
 
 
 def fix_for(cause: Cause, stacks: Iterable[Stack]) -> str | None:
-    """The fix for a cause in the terms of a library that is on one of the stacks, and not just imported."""
+    """Return the fix for a cause in the terms of a library that is on one of the stacks, and not just imported."""
     in_use = {library_of(frame.file) for stack in stacks for frame in stack}
     return next((each.fixes[cause] for each in LIBRARIES if each in in_use and cause in each.fixes), None)

@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate."""
+"""Declares Hugging Face Accelerate's launcher, the calls that need every rank, and their fixes."""
 
 from .base import CollectiveWrapper, Library
 

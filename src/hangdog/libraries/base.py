@@ -1,4 +1,4 @@
-"""The terms in which a module of this package declares what is known of a library."""
+"""Defines the types with which a module of this package declares what is known of a library."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ MOST_REMEMBERED = 512
 
 
 def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
-    """Caches by identity: like ranks of a large job share one stack, and even hashing it for each takes too long."""
+    """Cache a function of a stack by identity. Like ranks share one stack, and hashing it for each is too slow."""
     known: dict[int, tuple[Stack, T]] = {}  # holding the stack keeps its id from being used again
 
     @functools.wraps(function)
@@ -34,10 +34,10 @@ def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
 
 
 class Code:
-    """Some functions of a library's file, or any of them. A path that ends in `/` stands for all files below it."""
+    """A matcher for frames in some functions of a library's file. A path that ends in `/` matches all below it."""
 
     def __init__(self, path: str, *functions: str, copy: str = "") -> None:
-        """`copy` is a file that was copied from this one, and has the same functions."""
+        """Match these functions, or any if none is given. `copy` is a second file with the same functions."""
         self.path, self.functions, self.copy = path, functions, copy
 
     def __contains__(self, frame: Frame) -> bool:
@@ -47,7 +47,7 @@ class Code:
         return own.startswith(self.path) if self.path.endswith("/") else own in (self.path, self.copy or self.path)
 
     def on(self, stack: Stack) -> Frame | None:
-        """The innermost frame of a stack that is in this code."""
+        """Return the innermost frame of a stack that is in this code, or None."""
         return next((frame for frame in stack if frame in self), None)
 
 
@@ -79,7 +79,7 @@ class CollectiveWrapper:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """How a library's collectives wait. The proof and the Flight Recorder's reader know no more of it than this."""
+    """A description of how one torch.distributed backend's collectives wait, for the proof and the recorder."""
 
     names: str  # a pattern for the name that it gives itself
     on_stream: bool  # a call returns once it is queued on a GPU; otherwise it blocks a thread
@@ -89,7 +89,7 @@ class Backend:
 
 
 class Meaning(Enum):
-    """What an exception says, where that is more than that its own process has failed."""
+    """The kinds of thing that a library's exception can say, beyond that its own process has failed."""
 
     RELAYED = "a launcher passes on a child's failure, or a signal"
     PEER_GONE = "the process at the other end has gone"
@@ -102,7 +102,7 @@ class Meaning(Enum):
 
 @dataclass(frozen=True)
 class Message:
-    """One of a library's exceptions."""
+    """A pattern for one of a library's exceptions, with what it means and how to fix it."""
 
     pattern: str  # searched for in `Type: message`
     meaning: Meaning

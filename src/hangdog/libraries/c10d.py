@@ -1,4 +1,4 @@
-"""torch.distributed's Python side, which is the same for every backend."""
+"""Declares what is known of torch.distributed's Python side, which is the same for every backend."""
 
 import re
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ _COMMUNICATING = re.compile(r"distributed_c10d\.py|parallel/distributed\.py|dist
 
 
 def shows_a_rank(stack: Stack) -> bool:
-    """Whether a stack is in code that only a member of a group runs. A log may have cut its paths short."""
+    """Return whether a stack is in code that only a group's member runs. A log may have cut its paths short."""
     return any(_COMMUNICATING.search(frame.file) for frame in stack)
 
 
@@ -128,17 +128,17 @@ LIBRARY = Library(
 
 
 def is_direct_call(stack: Stack) -> bool:
-    """Whether code outside torch issued an operation by a method of the group, which takes options of its own."""
+    """Return whether code outside torch called a process group's method, which takes options of its own."""
     return bool(stack) and stack[0] not in _TORCH and _COMPILED not in stack[0].file
 
 
 def caller_of(stack: Stack) -> Frame | None:
-    """The frame that called a function of torch.distributed."""
+    """Return the frame that called a function of torch.distributed, or None."""
     return next((frame for frame in stack if frame not in C10D and frame not in LOGGER), None)
 
 
 def collective_on(inside: Stack) -> str | None:
-    """The collective that a library's frames are in. Empty: one that torch makes, of a kind that they do not tell."""
+    """Return the collective that a library's frames are in: its name, "" if its kind is unknown, or None."""
     if not inside or inside[0] not in _TORCH:
         return "" if inside and _COMPILED in inside[0].file else None
     if frame := C10D.on(inside[:3]):
@@ -156,13 +156,13 @@ def _is_sharded(stacks: Sequence[Stack]) -> bool:
 
 
 def is_plain_ddp(stacks: Sequence[Stack]) -> bool:
-    """Whether the stacks of a job's collectives show DDP, which waits in autograd's engine, and no other scheme."""
+    """Return whether the stacks of a job's collectives show DDP, and neither sharding nor a pipeline."""
     ddp = any(DDP.on(stack) or AUTOGRAD_ENGINE.on(stack[:1]) for stack in stacks)
     return ddp and not _is_sharded(stacks) and not any(map(PIPELINE.on, stacks))
 
 
 def skipped_module_fix(stacks: Sequence[Stack]) -> str | None:
-    """For a model that runs other modules on one rank than on another."""
+    """Return the fix for a model that runs different modules on different ranks, or None if none is known."""
     return _SAME_MODULES_FIX if _is_sharded(stacks) else UNUSED_FIX if is_plain_ddp(stacks) else None
 
 

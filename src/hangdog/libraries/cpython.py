@@ -1,4 +1,4 @@
-"""Python's standard library: its threads, its blocking calls and its shells."""
+"""Declares what is known of Python's standard library: its threads, its blocking calls and its shells."""
 
 import re
 from itertools import pairwise
@@ -56,49 +56,49 @@ _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py
 
 
 def is_multiprocessing(stack: Stack) -> bool:
-    """Whether this is the main thread of a process that the multiprocessing module started."""
+    """Return whether this is the main thread of a process that the multiprocessing module started."""
     return PROCESS_START.on(stack) is not None
 
 
 def since_its_start(stack: Stack) -> Stack:
-    """A stack without its parent's frames, which a forked child has below its own and never returns to."""
+    """Return a stack without the parent's frames, which a forked child keeps below its own and never returns to."""
     start = PROCESS_START.on(stack)
     return stack[: stack.index(start)] if start else stack
 
 
 def is_only_standard(stack: Stack) -> bool:
-    """Whether a thread runs nothing but the standard library, and so has no task of anyone's in hand."""
+    """Return whether a stack has only the standard library's frames, so that it runs nobody's task."""
     return all(is_standard(module_path(frame.file)) for frame in stack)
 
 
 def is_in_fork_hook(stack: Stack) -> bool:
-    """Whether a fork that multiprocessing has begun is running a function of `os.register_at_fork`."""
+    """Return whether a fork that multiprocessing has begun is running a function of `os.register_at_fork`."""
     return any(outer in FORK and inner not in _MULTIPROCESSING for inner, outer in pairwise(since_its_start(stack)))
 
 
 def built_on_condition(stack: Stack) -> SignalKind:
-    """What a thread that waits on a Condition is really waiting for."""
+    """Return the kind of object, such as a queue or a future, behind a thread's wait on a Condition."""
     kinds: tuple[tuple[Code, SignalKind], ...] = ((QUEUE, "queue"), (FUTURE, "future"), (PROCESS_POOL, "pool result"))
     return next((kind for code, kind in kinds if code.on(stack[:4])), "event")
 
 
 def is_polling(stack: Stack) -> bool:
-    """Whether it waits for a queue to have something, as opposed to receiving or unpickling it."""
+    """Return whether a stack waits for a queue to have an item, as opposed to receiving or unpickling one."""
     return stack[0].function in ("select", "wait", "poll", "_poll", "get", "__enter__")
 
 
 def omits_its_class(message: str) -> bool:
-    """Whether this is Python 3.9's error for a constructor's wrong arguments. Later ones put the class before it."""
+    """Return whether a message is Python 3.9's for wrong constructor arguments, which does not name the class."""
     return message.startswith("__init__()")
 
 
 def is_idle_pool_worker(stack: Stack) -> bool:
-    """Whether this is the main thread of a `Pool`'s worker that waits for a task."""
+    """Return whether this is the main thread of a `Pool`'s worker that waits for a task."""
     return any(inner in PROCESS_QUEUE_GET and outer in POOL_WORKER for inner, outer in pairwise(stack))
 
 
 def is_between_cells(stack: Stack) -> bool:
-    """Whether the main thread of a notebook or a REPL waits for its next input. Python's plain one has no frames."""
+    """Return whether a notebook's or a REPL's main thread waits for input. The plain REPL then has no frames."""
     running = any(frame.function in ("run_code", "runcode") for frame in stack)
     return not running and (not stack or any(shell.on(stack) for shell in _SHELLS))
 

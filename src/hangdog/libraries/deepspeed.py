@@ -1,4 +1,4 @@
-"""DeepSpeed: its launcher, and the calls of its engine that need every rank."""
+"""Declares DeepSpeed's launcher, and the calls of its engine that need every rank."""
 
 from ..model.base import Stack
 from . import cpython

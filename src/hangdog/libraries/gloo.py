@@ -1,4 +1,4 @@
-"""The Gloo backend."""
+"""Declares the Gloo backend's threads and error messages."""
 
 from ..model.collectives import BACKEND_THREAD
 from ..model.processes import Process
@@ -14,7 +14,7 @@ WORKERS_PER_GROUP = 2
 
 
 def owns_thread(thread: Thread) -> bool:
-    """Whether the kernel's name for a thread marks it as one of Gloo's."""
+    """Return whether the kernel's name for a thread marks it as one of Gloo's."""
     return "gloo" in thread.name
 
 
@@ -23,7 +23,7 @@ def _polls(thread: Thread) -> bool:
 
 
 def _is_unnamed_loop(process: Process, thread: Thread) -> bool:
-    """Some releases name a group's workers, and leave the thread that polls its sockets with the process's name."""
+    """Return whether a thread is Gloo's socket poller, which some releases leave with the process's name."""
     if not _polls(thread) or any(each.name.startswith("gloo_") for each in process.threads):
         return False
     alike = sum(each.name == thread.name and _polls(each) for each in process.threads)
@@ -31,7 +31,7 @@ def _is_unnamed_loop(process: Process, thread: Thread) -> bool:
 
 
 def _may_be_unnamed_worker(process: Process, thread: Thread) -> bool:
-    """Releases that name none of Gloo's threads do not record its operations either."""
+    """Return whether a thread may be Gloo's worker, in a release that neither names those nor records their calls."""
     if (
         thread.name != BACKEND_THREAD
         or _polls(thread)

@@ -1,4 +1,4 @@
-"""JAX: the calls in which its processes wait for each other."""
+"""Declares the calls in which JAX's processes wait for each other."""
 
 import re
 
@@ -19,7 +19,7 @@ _CLIENT_CALL = re.compile(r"\.(wait_at_barrier|blocking_key_value_get\w*)\(")
 
 
 def collective_on(inside: Stack, line: str) -> str | None:
-    """The call that a blocked thread is in, by a library's frames and the text of its innermost line."""
+    """Return the JAX call that a blocked thread is in, from its library frames and its innermost line, or None."""
     if client := _CLIENT_CALL.search(line):
         return client[1]
     if _COMPILING.on(inside) or (inside and not any(inside[0] in code for code in _JAX)):

@@ -1,4 +1,4 @@
-"""A notebook's kernel, whose own threads only pass on output and the user's commands."""
+"""Declares the threads of a notebook's kernel, which only pass on output and the user's commands."""
 
 from ..model.base import Stack
 from ..model.processes import Process
@@ -12,7 +12,7 @@ _AWAITS_MESSAGES = Code("selectors.py", "select")
 
 
 def _awaits_messages(stack: Stack) -> bool:
-    """The control thread and its like. What they would be told is the user's doing, as Ctrl-C is."""
+    """Return whether a kernel thread waits for control messages, which only the user sends, as with Ctrl-C."""
     return bool(_AWAITS_MESSAGES.on(stack[:1]) and _LOOP_THREAD.on(stack))
 
 

@@ -1,4 +1,4 @@
-"""torchrun, and the programs that commonly stand above or beside a job."""
+"""Declares what is known of torchrun, and of the programs that commonly stand above or beside a job."""
 
 from ..model.base import Stack
 from .base import Code, Library, Meaning, Message, Role
@@ -21,12 +21,12 @@ _ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers
 
 
 def only_passes_rank_on(program: str) -> bool:
-    """Whether a program that has a rank in its environment has it only for the command that it runs."""
+    """Return whether a program that has a rank in its environment has it only for the command that it runs."""
     return program in WRAPPERS or program == "srun"
 
 
 def is_between_polls(stack: Stack) -> bool:
-    """Whether torchrun sleeps, which it does only once it has started all its ranks and while none has failed."""
+    """Return whether torchrun sleeps, which it does only once all its ranks have started and none has failed."""
     return _MONITOR.on(stack[:1]) is not None
 
 

@@ -1,4 +1,4 @@
-"""Lightning, Fabric and TorchMetrics."""
+"""Declares the threads, phases and hidden collectives of Lightning, Fabric and TorchMetrics."""
 
 from .base import Code, CollectiveWrapper, Library, Role
 

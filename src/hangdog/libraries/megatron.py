@@ -1,4 +1,4 @@
-"""Megatron-LM and Megatron Core, which are mostly run from a checkout. The script at its top is the user's."""
+"""Declares the hidden collectives of Megatron, which is mostly run from a checkout under the user's script."""
 
 from .base import CollectiveWrapper, Library
 

@@ -1,4 +1,4 @@
-"""OpenMMLab's runner."""
+"""Declares the phases and hidden collectives of OpenMMLab's runner."""
 
 from .base import CollectiveWrapper, Library
 

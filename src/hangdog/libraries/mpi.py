@@ -1,4 +1,4 @@
-"""MPI, through mpi4py. Its launchers are in `launchers`."""
+"""Declares what is known of MPI, as used through mpi4py. Its launchers are in `launchers`."""
 
 from .base import Library
 
@@ -6,7 +6,7 @@ _NEEDS_EVERYONE = ("barrier", "allreduce", "allgather", "alltoall", "reduce_scat
 
 
 def needs_everyone(name: str) -> bool:
-    """Whether no rank can finish this collective before all have begun it. With varying counts, one may."""
+    """Return whether no rank can finish this MPI collective before all have begun it. The `v` forms are not so."""
     return name.lower().removesuffix("_type").removesuffix("_block") in _NEEDS_EVERYONE
 
 

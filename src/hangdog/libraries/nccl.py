@@ -1,4 +1,4 @@
-"""The NCCL backend, and the CUDA driver beneath it."""
+"""Declares the NCCL backend's threads, errors and fixes, and the CUDA calls that wait for it."""
 
 from ..model.causes import Cause
 from ..model.collectives import BACKEND_THREAD

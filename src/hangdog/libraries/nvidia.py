@@ -1,4 +1,4 @@
-"""NVIDIA's driver and CUDA: their errors, what each Xid means, and which drivers hang on which GPUs."""
+"""Declares NVIDIA's driver and CUDA errors, what each Xid means, and which drivers hang on which GPUs."""
 
 import re
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def xid_meaning(code: int) -> XidMeaning:
 
 
 def meaning_of(xid: Xid) -> XidMeaning:
-    """As `xid_meaning`, for one that has been seen: its line may settle what its number leaves open."""
+    """Return what a logged Xid means. Its line may say that it is fatal where its number leaves that open."""
     meaning = _SWITCH if xid.switch else xid_meaning(xid.code)
     if meaning.harm == "unknown" and any(_FATAL.search(quote.text) for quote in xid.quotes):
         return XidMeaning(meaning.text, "device", meaning.action.removeprefix(_IF_FATAL))
@@ -76,7 +76,7 @@ def meaning_of(xid: Xid) -> XidMeaning:
 
 
 def remedy_for(fault: str) -> str:
-    """What to do about a GPU of which the driver says this."""
+    """Return what to do about a GPU for which the driver reports this fault: a reset or a reboot."""
     return RESET if " reset" in fault or fault == "ERR!" else REBOOT
 
 
@@ -104,7 +104,7 @@ _BAD_DRIVERS = (
 
 
 def bad_driver(gpus: Sequence[Gpu]) -> BadDriver | None:
-    """The known hang that one node's GPUs and driver are open to."""
+    """Return the known driver bug that can hang one node's GPUs, or None."""
     for known in _BAD_DRIVERS:
         old = [gpu for gpu in gpus if () < _version(gpu.driver) < _version(known.fixed_in)]
         if sum(bool(re.search(known.model, gpu.name)) for gpu in old) >= known.gpus:

@@ -1,11 +1,11 @@
-"""The OpenMP runtimes of GCC, LLVM and Intel."""
+"""Recognises the OpenMP runtimes of GCC, LLVM and Intel."""
 
 from ..model.threads import Syscall
 from .base import Library
 
 
 def is_openmp(call: Syscall) -> bool:
-    """Whether an OpenMP runtime made this system call."""
+    """Return whether an OpenMP runtime made this system call."""
     return (call.library or "").startswith(("libgomp", "libomp", "libiomp"))
 
 

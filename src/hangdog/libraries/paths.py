@@ -1,4 +1,4 @@
-"""Where a source file lies in its installation. Only what follows the import root counts, never the folders above."""
+"""Works out where a source file lies in its installation. Only what follows the import root counts."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ _COMPILED = re.compile(r"/torchinductor_[^/]*/\w\w/\w+\.py$|/[a-z2-7]{2}/c[a-z2-
 
 @lru_cache(maxsize=4096)
 def installed_path(file: str) -> str | None:
-    """The path from the import root, such as `torch/nn/init.py`. None unless the file is Python's or a package's."""
+    """Return an installed file's path from its import root, such as `torch/nn/init.py`, or None for any other."""
     if frozen := _FROZEN.fullmatch(file):
         return frozen[1].replace(".", "/") + ".py"
     if found := _INSTALLED.fullmatch(file):
@@ -25,7 +25,7 @@ def installed_path(file: str) -> str | None:
 
 
 def module_path(file: str) -> str:
-    """As `installed_path`, but a relative path stands as it is, since py-spy cuts off the root. Else it is empty."""
+    """Return a file's path from its import root, or "". A relative path is kept, since py-spy cuts off the root."""
     return installed_path(file) or ("" if file.startswith("/") else file)
 
 

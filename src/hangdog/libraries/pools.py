@@ -1,4 +1,4 @@
-"""Libraries that run the job's functions in other processes, and poll for the results: joblib and submitit."""
+"""Declares what is known of joblib and submitit, which run functions in other processes and poll for results."""
 
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ def polls_workers(inside: Stack) -> bool:
 
 
 def is_idle_worker(stack: Stack) -> bool:
-    """Whether this is the main thread of an executor's worker that waits for a task."""
+    """Return whether this is the main thread of an executor's worker that waits for a task."""
     return any(inner.function == "get" and outer in loop for inner, outer in pairwise(stack) for loop in _WORKER_LOOPS)
 
 

@@ -1,4 +1,4 @@
-"""pytest, and xdist's workers."""
+"""Declares the packages of pytest and xdist, whose lines are never shown in place of the user's."""
 
 from .base import Library
 

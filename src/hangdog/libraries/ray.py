@@ -1,4 +1,4 @@
-"""Ray: its daemons, the threads that it keeps in each process, and the one on which Ray Train runs a rank."""
+"""Declares Ray's daemons, the threads that it keeps in each process, and the one on which Ray Train runs a rank."""
 
 import re
 
@@ -46,12 +46,12 @@ def ended_a_task(error: Error) -> bool:
 
 
 def is_own_thread(name: str) -> bool:
-    """Of a process that has joined Ray, by the kernel's name for a native thread."""
+    """Return whether a native thread is Ray's, by the kernel's name for it, in a process that has joined Ray."""
     return _NATIVE.match(name) is not None
 
 
 def _carries_messages(process: Process, thread: Thread) -> bool:
-    """They also run the callbacks of a reference that was made into a future, or is awaited."""
+    """Return whether a thread is one of Ray's messaging threads, which also run the callbacks of its futures."""
     return process.runner is not None and is_own_thread(thread.name)
 
 

@@ -1,4 +1,4 @@
-"""Libraries that read and lock data."""
+"""Declares the packages that read and lock data, so that their lines are not taken for the user's."""
 
 from .base import Code, Library
 

@@ -1,4 +1,4 @@
-"""torch itself: autograd, the compiler and the store."""
+"""Declares what is known of torch itself: autograd, the compiler and the store."""
 
 from ..model.base import Frame, Stack
 from .base import Code, Library, Role
@@ -21,17 +21,17 @@ RANKS_ARGUMENT = "nprocs"  # of `spawn`
 
 
 def may_be_in_a_job(name: str) -> bool:
-    """Whether the kernel's name for a process, which may be unknown, could be that of a training job's."""
+    """Return whether the kernel's name for a process, which may be unknown, could be that of a training job's."""
     return not name or name.startswith(("python", "pt_", "torch", "ray::"))
 
 
 def starts_rank(frame: Frame) -> bool:
-    """Whether a frame is the one from which `torch.multiprocessing.spawn` calls a rank's function."""
+    """Return whether a frame is the one from which `torch.multiprocessing.spawn` calls a rank's function."""
     return frame.function == "_wrap" and frame.file.endswith("spawn.py")
 
 
 def awaits_its_ranks(stack: Stack) -> bool:
-    """Whether `spawn` waits for any rank to end, which it does only while none has failed."""
+    """Return whether `spawn` waits for any rank to end, which it does only while none has failed."""
     return [frame.function for frame in stack[:2]] == ["select", "wait"] and SPAWN_JOIN.on(stack[2:3]) is not None
 
 

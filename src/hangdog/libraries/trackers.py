@@ -1,4 +1,4 @@
-"""Experiment trackers and progress bars, whose threads are in most jobs."""
+"""Declares the threads of experiment trackers and progress bars, which are in most jobs."""
 
 from .base import Code, Library, Role
 

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer."""
+"""Declares the phases and hidden collectives of the Hugging Face Trainer."""
 
 from .base import CollectiveWrapper, Library
 

@@ -58,7 +58,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
             "A longer time-out does not help: the calls can never match.",
         ),
         {
-            "uneven-data": "the ranks parted because one ran out of batches",
+            "uneven-data": "the ranks diverged because one ran out of batches",
             "rank-exception": "an exception made one rank skip its call",
             "network-unreachable": "all ranks are in the same call",
         },
@@ -88,7 +88,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "One rank raised an exception and so missed a call that the others are waiting in. You may never have seen "
         "it: a handler logged it and carried on, or a thread kept the process from exiting, so the launcher saw no "
         "failure. Time-outs on the other ranks are only its echo.",
-        "The rank is still handling an exception, died of one, or raised or logged one just before it parted from "
+        "The rank is still handling an exception, died of one, or raised or logged one just before it diverged from "
         "the others. The report gives the exception and the line that raised it.",
         (
             "Mend the exception in the report. The hang goes with it.",

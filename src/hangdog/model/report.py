@@ -35,7 +35,7 @@ class Divergence(Location, frozen=True):
 
     routes: tuple[Route, ...] = ()
     depends_on: tuple[str, ...] = ()  # what its test reads, such as "the clock (`time.time`)"
-    certain: bool = False  # False: it is the likeliest of the branches that could have parted them
+    certain: bool = False  # False: it is the likeliest of the branches that the ranks could have diverged at
 
 
 class ProcessRef(msgspec.Struct, frozen=True):

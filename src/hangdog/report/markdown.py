@@ -27,7 +27,7 @@ def render(report: Report) -> str:
     if timing := words.timing(report):
         blocks.append(f"Reported {timing}.")
     if at := finding.diverged_at:
-        blocks.append(f"**The ranks {words.parted(at)}** {_location(at)}\n{_prose(words.routes(at))}")
+        blocks.append(f"**The ranks {words.diverged(at)}** {_location(at)}\n{_prose(words.routes(at))}")
     if finding.fix:
         blocks.append(f"**Fix:** {_prose(finding.fix)}")
     if report.way_out:

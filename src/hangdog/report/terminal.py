@@ -101,7 +101,7 @@ class _Screen:
 
     def divergence(self) -> Iterator[Text]:
         if at := self.finding.diverged_at:
-            yield from paragraph(styled(f"{words.parted(at)} ", "bold red"), self.location(at), self.width)
+            yield from paragraph(styled(f"{words.diverged(at)} ", "bold red"), self.location(at), self.width)
             yield from self.listed("  ", list(filter(None, [words.routes(at)])), lambda text: self.text(text, scale=2))
 
     def table(self) -> Iterator[Text]:

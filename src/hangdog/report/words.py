@@ -95,8 +95,8 @@ def place(location: Location, *, short: bool = False, function: bool = True) -> 
     return f"{path}:{location.line}" + (f" in {location.function}" if function and location.function else "")
 
 
-def parted(at: Divergence) -> str:
-    return "parted at" if at.certain else "probably parted at"
+def diverged(at: Divergence) -> str:
+    return "diverged at" if at.certain else "probably diverged at"
 
 
 def routes(at: Divergence) -> str:
@@ -109,7 +109,7 @@ def routes(at: Divergence) -> str:
 
 
 def other_places(finding: Finding) -> list[Location]:
-    """Its locations, but for the one at which the ranks parted, which is told first."""
+    """Its locations, but for the one at which the ranks diverged, which is told first."""
     fork = finding.diverged_at
     return [at for at in finding.locations if not fork or (at.file, at.line) != (fork.file, fork.line)]
 

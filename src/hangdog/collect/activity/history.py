@@ -1,4 +1,4 @@
-"""Samples of progress, memory and GPUs over the job's life, in bounded space."""
+"""Keeps samples of progress, memory and GPUs over the job's life, in bounded space."""
 
 import os
 import statistics
@@ -24,7 +24,7 @@ _Key = tuple[str, int | str | None]
 
 
 class _Track:
-    """Keeps every nth sample and the latest, doubling n whenever it is full."""
+    """One metric's samples. It keeps every nth and the latest, and doubles n whenever it is full."""
 
     def __init__(self, series: Series) -> None:
         self.series = series
@@ -43,7 +43,7 @@ class _Track:
             self.points, self._every = self.points[::2], self._every * 2
 
     def detailed(self) -> tuple[tuple[float, float], ...]:
-        """With every one of the last samples: a month in, a leak must not hide between two points."""
+        """Return the kept samples plus all recent ones, so that a late leak cannot hide between two points."""
         start = self._recent[0][0]
         return (*(point for point in self.points if point[0] < start), *self._recent)
 
@@ -94,7 +94,7 @@ class UsageHistory:
         return statistics.median(samples) if len(samples) >= LEAST_HEALTHY_SAMPLES else None
 
     def current(self) -> list[Series]:
-        """Of what still exists, and in more detail than an incident keeps."""
+        """Return the series of the processes and GPUs that still exist, in more detail than an incident keeps."""
         return [replace(track.series, points=track.detailed()) for track in self._tracks.values()]
 
     def series(self) -> tuple[Series, ...]:

@@ -1,8 +1,8 @@
-"""Tells output that advances from output that goes round in a circle.
+"""Tells output that shows progress from output that only repeats itself.
 
-A line is news if its words have not been seen before, or if a whole number in it counts up. Clocks and durations rise
-in any loop, so they are left out. A retry counts up too, and is known by its words, or by a complaint between each two
-of its lines. A number that has ever fallen may be a gauge or a random draw, so it needs a long run.
+A line shows progress if its words are new, or if a whole number in it counts up. Clocks and durations rise in any loop,
+so they are left out. A retry counts up too, and is known by its words, or by a complaint between each two of its
+lines. A number that has ever fallen may be a gauge or a random draw, so it needs a long run.
 """
 
 import re
@@ -30,13 +30,13 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 def complains(line: str) -> bool:
-    """Whether a line tells of a failure, a retry or a wait."""
+    """Return whether a line tells of a failure, a retry or a wait."""
     return _COMPLAINT.search(line[:LONGEST_LINE]) is not None
 
 
 @dataclass
 class _Count:
-    """One whole number in one kind of line."""
+    """The history of one integer in one kind of printed line, which shows whether it counts up."""
 
     value: int
     highest: int
@@ -45,7 +45,7 @@ class _Count:
 
     def advances_to(self, value: int, after_failure: bool) -> bool:
         rises, is_record = value > self.value, value > self.highest
-        self.run = 0 if value < self.value else self.run + rises
+        self.run = 0 if value < self.value else self.run + 1 if rises else self.run
         self.has_fallen |= value < self.value
         self.value, self.highest = value, max(value, self.highest)
         return rises and (not self.has_fallen or (self.run >= LONG_RUN and (is_record or not after_failure)))
@@ -53,7 +53,7 @@ class _Count:
 
 @dataclass
 class _Kind:
-    """The lines that have the same words."""
+    """The history of the printed lines that have the same words."""
 
     counts: list[_Count]
     complaints: int  # that had been seen at its last line
@@ -62,7 +62,7 @@ class _Kind:
 
 
 class OutputNovelty:
-    """Of one thread's lines. It keeps their words only in memory."""
+    """A tracker of whether one thread's printed lines show progress. It keeps their words only in memory."""
 
     def __init__(self) -> None:
         self._kinds: dict[tuple[int, str], _Kind] = {}
@@ -70,7 +70,7 @@ class OutputNovelty:
 
     @property
     def last(self) -> float | None:
-        """When the latest news came."""
+        """Return the time of the latest line that showed progress, or None."""
         return max((kind.novel_at for kind in self._kinds.values() if kind.novel_at is not None), default=None)
 
     def read(self, text: str, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Cheap signs of whether the job is moving, read without waking it."""
+"""Reads cheap signs of whether the job is moving, without waking it."""
 
 from collections.abc import Collection
 
@@ -30,7 +30,7 @@ class Activity:
         self._issued: dict[tuple[int, str], int | None] = {}
 
     def glance(self) -> bool:
-        """Whether the trainers' pages alone show progress. On a crowded node, that does for every other poll."""
+        """Return whether the trainers' counters alone show progress. With many processes, that saves a full poll."""
         if self._glanced or len(self._counts) <= FEW_PROCESSES:
             return False
         for page in self.trainers:
@@ -62,7 +62,7 @@ class Activity:
         return max((page.notes.get("patience_s") or 0.0 for page in self._probes.pages.values()), default=0.0)
 
     def someone_sleeps(self, top: int) -> bool:
-        """Whether a main thread has slept since the last call, or its GPU spins. If not, no look could be a proof."""
+        """Return whether a training thread slept since the last call, or its GPU spins, as any hang requires."""
         pages = self.trainers or [page for page in self._probes.pages.values() if "fork" not in page.notes]
         pids = [page.pid for page in pages] or [top]
         training = [(page.pid, tid) for page in pages for tid in page.notes.get("trainers", ()) if tid != page.pid]
@@ -73,7 +73,7 @@ class Activity:
         return slept or restless or "spinning" in self._gpus.loads(pids)
 
     def works_unseen(self, pids: Collection[int]) -> bool:
-        """Before the first step or batch, and in a job without a probe, /proc and NVML are all that can tell."""
+        """Return whether /proc or the GPUs show these processes at work, for when no steps are being counted."""
         before, self._outside = self._outside, {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
         loads = self._gpus.loads(pids)
         if "working" in loads:
@@ -92,7 +92,7 @@ class Activity:
         return False
 
     def last_collective_s(self, snapshot: Snapshot) -> float | None:
-        """How long ago a rank's main thread issued a collective that finished. A side thread's is only a heartbeat."""
+        """Return the seconds since a training thread issued a collective that finished. Heartbeats do not count."""
         ages = []
         before, self._issued = self._issued, {}
         for process in snapshot.processes:
@@ -112,7 +112,7 @@ class Activity:
 
 
 def _sleepers(threads: list[tuple[int, int]]) -> dict[int, int | None]:
-    """Of these pids and tids, those that wait for something other than time, with how often each has slept."""
+    """Return the context-switch counts, by tid, of those threads that wait for something other than time."""
     found = filter(None, (procfs.read_thread(pid, tid) for pid, tid in threads))
     asleep = (each for each in found if each.state == "S" and not (each.syscall and each.syscall.kind == "sleep"))
     return {each.tid: each.switches for each in asleep}

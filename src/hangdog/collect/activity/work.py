@@ -1,7 +1,7 @@
-"""Signs that a thread gets on with something while the job takes no steps.
+"""Measures signs that a thread does useful work while the job takes no steps.
 
-Work covers new ground: a bar or a number in the output counts up, a file grows, or more of one is read. A retry goes
-over the same ground, so each is measured against the furthest that it has come in this quiet. CPU time is no sign,
+Work gets further: a bar or a number in the output counts up, a file grows, or more of one is read. A retry only
+repeats itself, so each is measured against the furthest that it has come in this quiet. CPU time is no sign,
 since an endless loop uses it too. Whose work matters is for `diagnose.work` to say.
 """
 
@@ -36,7 +36,7 @@ Moved = dict[int, tuple[int, int]]  # by thread: the bytes that it has read, and
 
 @dataclass
 class _Open:
-    """A file that some processes read, or write."""
+    """An open file that some of the job's processes read or write, and how far they have come in it."""
 
     offset: int = 0
     link: str = ""
@@ -46,7 +46,7 @@ class _Open:
 
 @dataclass
 class _QuietPeriod:
-    """What has been seen in one stretch of quiet."""
+    """The offsets, output and signs of work that have been seen since the job last made progress."""
 
     life: int
     moved: dict[int, Moved] = field(default_factory=dict)  # by pid
@@ -62,7 +62,7 @@ class WorkMeter:
         self._limit_s = 0.0
 
     def sample(self, pids: Collection[int], life: int, limit_s: float) -> None:
-        """`life` changes with any progress, which ends the quiet. Work that is older than `limit_s` is not told."""
+        """Sample these processes' work. A new `life` count starts afresh, and work older than `limit_s` is dropped."""
         first, self._limit_s = life != self._seen.life, limit_s
         if first:
             self._seen = _QuietPeriod(life)
@@ -81,7 +81,7 @@ class WorkMeter:
             del seen.furthest[key]
 
     def add_to(self, snapshot: Snapshot, life: int) -> None:
-        """Gives each thread of a look its recent work, if this quiet has been sampled."""
+        """Give each thread of a snapshot its recent signs of work, if this quiet period has been sampled."""
         if life != self._seen.life:
             return
         self.sample([process.pid for process in snapshot.processes if not process.exit], life, self._limit_s)
@@ -93,7 +93,7 @@ class WorkMeter:
             thread.work = tuple(Work(sign, now - when) for sign, when in signs.items() if now - when < self._limit_s)
 
     def _listen(self, pids: Collection[int], now: float) -> set[int]:
-        """Takes in what the probes have heard, and returns the pids of those that listen."""
+        """Take in the output and progress bars that the probes have seen, and return the pids that answered."""
         answers = self._probes.ask({pid: {"ask": "listen"} for pid in pids if pid in self._probes.pages}, ANSWER_S)
         for answer in filter(None, answers.values()):
             for tid, text in answer.get("printed", {}).items():
@@ -103,7 +103,7 @@ class WorkMeter:
         return set(answers)
 
     def _files(self, pids: Collection[int], heard: set[int]) -> dict[tuple[str, bool], _Open]:
-        """The files of the processes that have moved any bytes since the last sample."""
+        """Return the open files of the processes that have read or written any bytes since the last sample."""
         before, self._seen.moved = self._seen.moved, {pid: _moved(pid) for pid in pids}
         files: dict[tuple[str, bool], _Open] = defaultdict(_Open)
         for pid, threads in self._seen.moved.items():
@@ -134,12 +134,12 @@ class WorkMeter:
 
 
 def _whole_lines(text: str) -> str:
-    """Without its first line, if the text is so long that its start was cut off."""
+    """Return the tail of some output without its first line, if it is so long that its start was cut off."""
     return text if len(text) < TAIL_BYTES * 0.9 else "\n".join(text.splitlines()[1:])
 
 
 def _mover(movers: dict[int, int], gained: int) -> int | None:
-    """The thread whose bytes best match what a file has gained. None if it gained none, or not by their doing."""
+    """Return the thread whose I/O best matches the bytes that a file has gained, or None if no thread's does."""
     able = [tid for tid, moved in movers.items() if gained > 0 and moved >= min(gained / 2, PLENTY_BYTES)]
     return min(able, key=lambda tid: abs(movers[tid] - gained), default=None)
 
@@ -151,7 +151,7 @@ def _moved(pid: int) -> Moved:
 
 
 def _offsets(pid: int) -> Iterator[tuple[int, str, bool, int]]:
-    """For each open file: its descriptor, its path, whether it is written, and how far the process has come in it."""
+    """Yield, for each file that a process has open, its descriptor, path, whether it is written, and offset."""
     for fd, path in procfs.links(f"/proc/{pid}"):
         if path.startswith("/") and not _NO_DATA.search(path):
             state = re.match(r"pos:\s+(\d+)\nflags:\s+(\d+)", procfs.read(f"/proc/{pid}/fdinfo/{fd}") or "")

@@ -1,4 +1,4 @@
-"""Boils a rank's Flight Recorder entries down to where in the job's code each collective was issued."""
+"""Reduces a rank's Flight Recorder entries to where in the job's code each collective was issued."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -12,7 +12,7 @@ MOST_RUNS = 600
 
 
 def history_of(calls: Iterable[tuple[int, str, Stack]]) -> History | None:
-    """From each collective's number, name and stack, oldest first. The oldest are left out if they are too varied."""
+    """Return a compact history from each collective's number, name and stack. The oldest may be left out."""
     by_number = {number: (name, stack) for number, name, stack in calls}
     if not any(stack for _, stack in by_number.values()):
         return None

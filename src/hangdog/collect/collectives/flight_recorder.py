@@ -56,19 +56,19 @@ class _PlainData(pickle.Unpickler):
 
 
 def load_dump(data: bytes) -> Any:
-    """The dump, as a dictionary. Every global is refused, so that the data can run no code."""
+    """Return a pickled Flight Recorder dump as a dictionary. Globals are refused, so it can run no code."""
     dump = _PlainData(io.BytesIO(data)).load()
     return {"version": "1.0", "entries": dump} if isinstance(dump, list) else dump
 
 
 def operation_name(recorded: str) -> str:
-    """Our name for an operation: `nccl:_all_gather_base` and `ALLGATHER` are both `all_gather`."""
+    """Return our name for an operation: `nccl:_all_gather_base` and `ALLGATHER` are both `all_gather`."""
     name = recorded.rpartition(":")[2].lower()
     return _NAMES.get(name, name)
 
 
 def group_of(entry: Entry) -> str:
-    """torch's name for the entry's group or, up to 2.3, the process's own number for it."""
+    """Return torch's name for an entry's process group or, up to torch 2.3, the process's own number for it."""
     return str(entry["process_group"][0] if "process_group" in entry else entry["pg_id"])
 
 
@@ -85,7 +85,7 @@ def collective_number(entry: Entry) -> int:
 
 
 def is_hooked(backend: str, torch: tuple[int, ...]) -> bool:
-    """Whether torch's hook writes a backend's entries."""
+    """Return whether, in this torch, a backend's entries are written by torch's generic hook and not by itself."""
     return backend not in _SELF_RECORDING and torch >= ((2, 16) if backend == "gloo" else (2, 14))
 
 
@@ -98,7 +98,7 @@ def hides_batches(backend: str, torch: tuple[int, ...]) -> bool:
 
 
 def tells_completion(entries: list[Entry]) -> bool:
-    """False for a backend whose entries are retired as they are issued, so that none is ever seen unfinished."""
+    """Return whether these entries show when operations end. Some backends retire each as it is issued."""
     hooked = [
         entry for entry in entries if entry.get("retired") and backend_of(entry) not in ("gloo", *_SELF_RECORDING)
     ]
@@ -106,7 +106,7 @@ def tells_completion(entries: list[Entry]) -> bool:
 
 
 def memberships(entries: list[Entry], now_ns: int | None = None, history: bool = False) -> Iterator[Membership]:
-    """One rank's entries in one recorder, under `group_of`. `now_ns` is when they were dumped."""
+    """Yield how far a rank has come in each group, from its Flight Recorder entries as dumped at `now_ns`."""
     now_ns = time.time_ns() if now_ns is None else now_ns
     entries = _with_batches_settled(entries)
     novel = _novel(entries)
@@ -146,7 +146,7 @@ def _is_finished(entry: Entry) -> bool:
 
 
 def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
-    """The entries, with each batch's state on its sends and receives, and its collectives as a single entry."""
+    """Return the entries with each batch's state copied to its sends and receives, and its collectives merged."""
     settled: list[Entry] = []
     for entry in entries:
         name = _recorded_name(entry)
@@ -166,7 +166,7 @@ def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
 
 
 def _take_parts(settled: list[Entry], end: Entry) -> list[Entry]:
-    """Removes the parts of the batch that `end` closes, and gives them. They share its numbers."""
+    """Remove from `settled` the entries of the batch that `end` closes, and return them."""
     batch = (collective_number(end), end.get("p2p_seq_id"))
     parts: list[Entry] = []
     others: list[Entry] = []
@@ -179,7 +179,7 @@ def _take_parts(settled: list[Entry], end: Entry) -> list[Entry]:
 
 
 def _counts_transfers(entries: list[Entry]) -> bool:
-    """Whether a send or a receive has advanced a group's count of collectives."""
+    """Return whether a send or a receive has advanced a group's count of collectives."""
     numbers = [collective_number(entry) for entry in entries]
     return any(
         is_transfer(entry) and ("seq_id" in entry or (index > 0 and numbers[index] == numbers[index - 1] + 1))
@@ -188,7 +188,7 @@ def _counts_transfers(entries: list[Entry]) -> bool:
 
 
 def _novel(entries: list[Entry]) -> dict[int, bool]:
-    """For each unfinished entry, whether its call never finished after the call that came before it."""
+    """Return, by id of each unfinished entry, whether that call had never finished after the same previous call."""
     seen: set[object] = set()
     novel = {}
     previous = None
@@ -225,7 +225,7 @@ def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) ->
 
 
 def _elements(shapes: list[list[int]]) -> int | None:
-    """Of the one input. The bounds keep a damaged dump from asking for a huge number."""
+    """Return the element count of an operation's only input. The bounds guard against a damaged dump."""
     plausible = len(shapes) == 1 and len(shapes[0]) <= 64 and all(0 <= int(size) < 2**40 for size in shapes[0])
     count = math.prod(map(int, shapes[0])) if plausible else None
     return count if count is not None and count < 2**63 else None

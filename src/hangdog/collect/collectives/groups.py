@@ -24,7 +24,7 @@ HIDDEN_BATCHES = "before torch 2.16 it shows batched sends and receives as finis
 
 @dataclass
 class _Recorder:
-    """What one backend's recorder holds."""
+    """The parsed contents of one backend's Flight Recorder, or the reason why it is of no use."""
 
     fault: str = ""  # why it is of no use
     by_group: dict[str, Membership] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class _Recorder:
             return cls("its layout is not one that hangdog knows")
 
     def membership(self, key: str, name: str, backend: Message, ordinal: int) -> Membership:
-        """`ordinal` is the group's place among those of this backend, by which torch 2.2 knows it."""
+        """Return how far the rank has come in one group. torch 2.2 knows a group only by its `ordinal`."""
         count = backend["count"]
         if self.last_numbers:
             name = str(ordinal if backend["uid"] is None else backend["uid"])
@@ -79,14 +79,14 @@ class _Recorder:
         return Membership(key, issued=0) if self._may_lack_entries(backend) else _unrecorded(key, count, NO_RECORDS)
 
     def _may_lack_entries(self, backend: Message) -> bool:
-        """Whether a working recorder could have nothing of a group with this count."""
+        """Return whether a working recorder could have no entries for a group with this count of operations."""
         count = backend["count"]
         # The older NCCL backend counts its first operation before the members meet, and records it only after.
         is_meeting = count == 1 and backend["name"] == "nccl"
         return count == 0 or is_meeting or self.omits_transfers or (count is None and bool(self.by_group))
 
     def _timeout_s(self, operation: Operation, groups_s: float | None) -> float | None:
-        """An operation's time-out, given its group's present one. None: the call may have brought its own."""
+        """Return an operation's time-out, given its group's, or None if the call may have brought its own."""
         if not self.is_hooked:
             return operation.timeout_s or groups_s
         return None if c10d.is_direct_call(operation.stack) else groups_s or operation.timeout_s
@@ -97,7 +97,7 @@ def _unrecorded(key: str, count: int | None, reason: str) -> Membership:
 
 
 def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> dict[str, str]:
-    """Gives a process its memberships, and returns the key in `groups` of each group name's first backend."""
+    """Set a process's group memberships from its probe's answer, and return the key in `groups` of each name."""
     torch = tuple(told.get("torch", ()))
     recorders = {name: _Recorder.read(dump, name, torch) for name, dump in told.get("recorders", {}).items()}
     keys: dict[str, str] = {}
@@ -124,7 +124,7 @@ def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> d
 
 
 def unseen_backends(processes: Iterable[Process], groups: Mapping[str, Group]) -> list[str]:
-    """A sentence for each backend that may have been used, and whose operations could not be read."""
+    """Return a sentence for each backend that may have been used, and whose operations could not be read."""
     lacking = {
         (groups[each.group].backend, each.unrecorded_because)
         for process in processes
@@ -138,7 +138,7 @@ def unseen_backends(processes: Iterable[Process], groups: Mapping[str, Group]) -
 
 
 def unseen_in(told: Message) -> list[str]:
-    """`unseen_backends` for one probe's answer, which has the recorders only of backends that have finished a call."""
+    """Return a sentence for each backend in a probe's answer that has finished calls and recorded none."""
     process, groups = Process(0), dict[str, Group]()
     apply_groups(process, told, groups)
     seen = {groups[each.group].backend for each in process.memberships if each.pending or each.finished}
@@ -149,7 +149,7 @@ def unseen_in(told: Message) -> list[str]:
 
 
 class RecorderCheck:
-    """On a torch newer than we know, makes sure that one rank's first collectives can be seen."""
+    """A check, on a torch newer than we know, that the Flight Recorder shows one rank's first collectives."""
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
@@ -157,7 +157,7 @@ class RecorderCheck:
         self._is_over = False
 
     def warnings(self) -> list[str]:
-        """What has newly turned out to be unseen. It asks nothing after the first step, or on a torch that we know."""
+        """Return a warning for each backend newly found to be unrecorded. After the first step it asks nothing."""
         page = next((page for page in self._probes.pages.values() if "newer_torch" in page.notes), None)
         if page is None or self._is_over:
             return []

@@ -25,7 +25,7 @@ _PROCESS = re.compile(r"(?:managed by process|^\s*Process) (\d+) on node (\S+)")
 
 
 def outliers(pids: Collection[int], node: str) -> list[NcclOutlier]:
-    """The processes that are behind or do not answer. Empty where none of `pids` serves RAS."""
+    """Return the processes that NCCL says are behind or silent. It is empty if none of `pids` serves RAS."""
     with contextlib.suppress(OSError, psutil.Error):
         servers = [(psutil.Process(pid), address) for pid in pids for address in _listening(pid)]
         if servers:
@@ -47,7 +47,7 @@ def _listening(pid: int) -> Iterator[tuple[str, int]]:
 
 
 def _ask(address: tuple[str, int], servers: list[psutil.Process]) -> str:
-    """The report of one of `servers`, or nothing if none of them takes a call.
+    """Return the text of NCCL's RAS report from one of `servers`, or "" if none of them takes a connection.
 
     All processes on a node share the port, other jobs' too, and the kernel picks one for each call. So nothing is sent
     until one of ours has taken it. With one supervisor for each rank, that takes several calls.
@@ -85,7 +85,7 @@ def _report(channel: socket.socket) -> str:
 
 
 def parse(text: str) -> list[NcclOutlier]:
-    """The outliers in a report. Each paragraph is about one communicator, and lists only its minority."""
+    """Return the outlying processes in a RAS report, where each paragraph lists one communicator's minority."""
     found: dict[tuple[int, str], NcclOutlier] = {}
     for paragraph in re.split(r"\n\s*\n|\n(?=\s*Communicator ranks have different)", text):
         counts = [int(count or 0) for count in _COUNT.findall(paragraph)]

@@ -28,7 +28,7 @@ def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mappi
 
 
 def _claim(process: Process, variables: Mapping[str, int]) -> Claim | None:
-    """What its variables say; None if it has a rank already, or is a shell on the way to one."""
+    """Return the rank and world size in a process's environment, or None if it has a rank or is a wrapper."""
     if process.rank is not None or only_passes_rank_on(process.name.partition(" ")[0]):
         return None
     return next(
@@ -37,7 +37,7 @@ def _claim(process: Process, variables: Mapping[str, int]) -> Claim | None:
 
 
 def _launchers(processes: Mapping[int, Process], claims: Mapping[int, Claim]) -> set[int]:
-    """The processes above one that has joined a group, or that claims something other than they do."""
+    """Return the pids of the launchers: the ancestors of a process that has joined a group or has another rank."""
     return {
         ancestor
         for pid, process in processes.items()
@@ -47,7 +47,7 @@ def _launchers(processes: Mapping[int, Process], claims: Mapping[int, Claim]) ->
 
 
 def _ancestors(process: Process, processes: Mapping[int, Process]) -> Iterator[int]:
-    """The pids above it within the job, nearest first."""
+    """Yield the pids of a process's ancestors within the job, nearest first."""
     seen = {process.pid}
     while process.parent is not None and process.parent in processes and process.parent not in seen:
         process = processes[process.parent]

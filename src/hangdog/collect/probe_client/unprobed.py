@@ -27,7 +27,7 @@ def blind_spots(probes: Probes, pids: Iterable[int]) -> dict[int, tuple[str, str
         if why := _why_not_probed(pid, str(probes.folder)):
             reason, advice = why
             who = f"pid {pid} ({procfs.name_of(pid)})"
-            told = f"No probe reported from {who}, as {reason}: its progress, lines and locks are not seen. {advice}"
+            told = f"hangdog is not inside {who}, as {reason}: its progress, lines and locks are not seen. {advice}"
             found[pid] = reason, told
     return found
 

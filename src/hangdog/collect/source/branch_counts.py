@@ -1,4 +1,4 @@
-"""Which way a process went at a branch, and how often, from the counts of the lines around it."""
+"""Works out which way a process went at a branch, and how often, from the counts of the lines around it."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,13 +10,13 @@ _Pending = Callable[[int], int]
 
 
 def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | None:
-    """None if it is not seen to have come there. `at` is the line of that function at which the process has stopped."""
+    """Return how often a process went each way at a branch, or None if it never came there. It stopped at `at`."""
     counted, branch = point.counted, point.branch
 
     def in_arm(start: int) -> _Pending:
-        return lambda line: start <= at < line
+        return lambda line: 1 if start <= at < line else 0
 
-    reached = _count(counted.before, runs, lambda line: -(line <= at <= point.line))
+    reached = _count(counted.before, runs, lambda line: -1 if line <= at <= point.line else 0)
     reached = _best(reached, _count(counted.after, runs, in_arm(point.line + 1)))
     entered = _count(counted.entered, runs, in_arm(branch.inside[0]))
     passed = _count(counted.passed, runs, in_arm(branch.otherwise[0] if branch.otherwise else branch.inside[1] + 1))
@@ -29,7 +29,7 @@ def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | N
 
 
 def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int | None:
-    """Of lines that run together. `pending` corrects a line's count for a pass that is under way."""
+    """Return how often some lines that always run together have run. `pending` corrects for a pass under way."""
     known = [line for line in lines if line in runs]
     if counted := next((line for line in known if runs[line] > 0), None):
         return runs[counted] + pending(counted)
@@ -49,5 +49,5 @@ def _rest(whole: int | None, part: int | None) -> int | None:
 
 
 def _best(seen: int | None, derived: int | None) -> int | None:
-    """A line that is seen to have run, or never to have, outweighs a subtraction."""
+    """Return the better of two counts of a line: one that was seen outweighs one derived by subtraction."""
     return derived if seen is None or (seen == SOME and derived) else seen

@@ -1,4 +1,4 @@
-"""Chooses the branches of the job's source that could have parted its ranks, and tells how each rank went there."""
+"""Chooses the branches of the job's source at which its ranks could have diverged, and counts their ways there."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,17 +22,17 @@ MOST_BRANCHES = 200
 
 @dataclass
 class _Wanted:
-    """The lines of one file at which ranks are or have called, and those of the branches that they came by."""
+    """The lines of one file at which ranks are or have issued calls, and the branches that they have reached."""
 
     lines: set[int]
     reached: set[int]
 
-    def priority(self, point: BranchNode) -> int | None:
+    def priority(self, point: BranchNode) -> tuple[bool, ...] | None:
         if any(point.branch.side(line) for line in self.lines):
-            return 0
+            return ()
         if point.branch.effect == "output" or (point.branch.is_loop and point.branch.effect != "collective"):
             return None
-        return 1 + (point.branch.effect != "collective") + 2 * (point.line not in self.reached)
+        return point.line not in self.reached, point.branch.effect != "collective"
 
 
 class BranchReader:
@@ -41,7 +41,7 @@ class BranchReader:
         self._outlines: dict[str, Outline | None] = {}
 
     def add_ways(self, process: Process, runs: Mapping[str, Mapping[int, int]]) -> None:
-        """`runs` is what `probe.runs` has told."""
+        """Record in a process how often it went each way at its branches. `runs` has its line counts by file."""
         stacks = (process.last_stack, *(thread.stack for thread in process.threads))
         here = [frame for stack in stacks for frame in users(stack)]
         for file, outline in self._read([*(frame.file for frame in here if frame.file in runs), *runs]).items():
@@ -54,7 +54,7 @@ class BranchReader:
                 process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
 
     def sources(self, processes: Sequence[Process]) -> dict[str, Source]:
-        """The lines that can explain the trouble of these processes: branches, and the calls that they decide."""
+        """Return what the source says of the branches, and of the calls they decide, near these processes."""
         wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
         ranked = [

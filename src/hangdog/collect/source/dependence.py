@@ -1,4 +1,4 @@
-"""What an expression in the job's source depends on: the rank, the clock, the local batch, and so on.
+"""Works out what an expression in the job's source depends on: the rank, the clock, the local batch, and so on.
 
 Names are followed to their assignments, parameters to their arguments, and calls to what the file's functions return.
 The search stops at the first thing that it knows, since far enough back everything depends on the rank. It goes by
@@ -84,7 +84,7 @@ class Dependence:
                 self._definitions[key].append(_Definition(statement.lineno, scope, value))
 
     def read(self, expressions: list[ast.expr], scope: Scope) -> Reading:
-        """What can differ between ranks comes first. `fixed` and `agreed` are given only if there is nothing else."""
+        """Return what these expressions depend on. Values equal on all ranks are given only if nothing else is."""
         search = _Search(self)
         found = [each for expression in expressions for each in search.inputs(expression, scope, DEEPEST)]
         first = {each.basis: each for each in reversed(found)}
@@ -93,7 +93,7 @@ class Dependence:
         return Reading(tuple(local[:MOST_INPUTS] or rest or [Input("fixed")]), search.lines)
 
     def keys_in(self, over: ast.expr, scope: Scope) -> Input | None:
-        """The set or the dictionary that a loop goes over, if it does."""
+        """Return the set or the dictionary that a loop goes over, or None if it goes over something else."""
         while isinstance(over, ast.Call) and dotted(over) in _TRANSPARENT and over.args:
             over = over.args[0]
         if isinstance(over, ast.Call):
@@ -194,7 +194,7 @@ class _Search:
 
 
 def _in_force(definitions: list[_Definition], scope: Scope, line: int) -> list[_Definition]:
-    """Without the collectives below this line, if the function has set the value above it: they come too late."""
+    """Return a name's definitions without later collectives on it, which come too late to affect this line."""
     own = [each for each in definitions if each.scope is scope]
     if not any(each.value and 0 < each.line < line for each in own):
         return definitions
@@ -216,7 +216,7 @@ def _parameters(function: Function) -> list[str]:
 
 
 def _results(function: Function) -> Iterator[tuple[ast.stmt, ast.expr | None]]:
-    """The statements that decide what a function gives, each with its expression."""
+    """Yield the statements that decide what a function returns or yields, each with its expression."""
     for statement in statements_in(function.body):
         if isinstance(statement, ast.Return):
             yield statement, statement.value
@@ -227,7 +227,7 @@ def _results(function: Function) -> Iterator[tuple[ast.stmt, ast.expr | None]]:
 
 
 def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | Input | None]]:
-    """What a statement sets or changes, each with what its new value is made from."""
+    """Yield each target that a statement sets or changes, with what its new value is made from."""
     if isinstance(statement, ast.Assign):
         for target in statement.targets:
             yield from _unpacked(target, statement.value)
@@ -242,7 +242,7 @@ def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | Inp
 
 
 def _changed_by(call: ast.Call) -> Iterator[tuple[ast.expr, ast.expr | Input | None]]:
-    """A call whose result is dropped is made for what it does to its object or its arguments."""
+    """Yield the object or the arguments that a call may change, given that its result is dropped."""
     name = last_name(call)
     if _BY_CALL["agreed"].search(dotted(call)) and call.args:
         yield call.args[0], Input("agreed")
@@ -269,6 +269,6 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
 
 
 def _reads_as_fixed(name: str, is_defined: bool) -> bool:
-    """Whether it is named as a counter, a setting or a constant."""
+    """Return whether a name reads as a counter, a setting or a constant, which is the same on all ranks."""
     last = name.rpartition(".")[2]
     return bool(_COUNTER.search(last) or _SETTINGS.search(name)) or (last.isupper() and not is_defined)

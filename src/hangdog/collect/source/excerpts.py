@@ -1,4 +1,4 @@
-"""What is shown of the source at one line: its whole statement, and the lines around it. All of it is masked."""
+"""Prepares source lines for a report: a line's whole statement and the lines around it, with secrets masked."""
 
 import ast
 import copy
@@ -15,12 +15,12 @@ MOST_LINES = 8  # on either side, of a long statement
 
 class Excerpt:
     def __init__(self, tree: ast.AST, lines: list[str], statement: ast.AST, number: int) -> None:
-        """`tree` must span all the lines that are to be shown."""
+        """Prepare the excerpt at line `number`. `tree` must span all the lines that are to be shown."""
         self._strings, self._lines, self._statement, self._number = _inside_strings(tree), lines, statement, number
         self.line = self._masked(number).strip()[:LONGEST_LINE]
 
     def whole_statement(self) -> str:
-        """A statement of several lines as one, without any block below it. Of a long one, its start and the line."""
+        """Return a statement of several lines as one line, without its block, and shortened if it is long."""
         first, last = _span(self._statement)
         if first == last or self._number > last:
             return ""
@@ -31,14 +31,14 @@ class Excerpt:
         return f"{text[: LONGEST_STATEMENT - len(end) - 5]} ... {end}"
 
     def lines_around(self) -> tuple[tuple[int, str], ...]:
-        """The statement's lines and a few on either side, each with its number."""
+        """Return the statement's lines and a few on either side, each with its number."""
         (first, last), number = _span(self._statement), self._number
         first = max(min(first or number, number) - LINES_AROUND, number - MOST_LINES, 1)
         last = min(max(last, number) + LINES_AROUND, number + MOST_LINES, len(self._lines))
         return tuple((each, self._masked(each)[:LONGEST_LINE]) for each in range(first, last + 1))
 
     def _masked(self, number: int) -> str:
-        """A line, with any start hidden that lies inside a string from an earlier one."""
+        """Return a line with secrets masked, and with any part hidden that continues a multi-line string."""
         text = self._lines[number - 1].rstrip()
         if (end := self._strings.get(number)) is not None:
             indent = text[: len(text) - len(text.lstrip())]
@@ -47,7 +47,7 @@ class Excerpt:
 
 
 def _span(statement: ast.AST) -> tuple[int, int]:
-    """Its first and last line, without any block below it."""
+    """Return a statement's first and last line, without any block below it."""
     if not isinstance(statement, ast.stmt):
         return 0, 0
     if not hasattr(statement, "body") and not hasattr(statement, "cases"):
@@ -66,7 +66,7 @@ def _header(statement: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _inside_strings(tree: ast.AST) -> dict[int, int]:
-    """For each line that starts inside a string: the byte at which that ends, or -1 if it goes on."""
+    """Return, for each line that starts inside a string, the byte at which that ends, or -1 if it goes on."""
     ends: dict[int, int] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant | ast.JoinedStr) and (last := node.end_lineno or 0) > node.lineno:

@@ -1,4 +1,4 @@
-"""What the source says of the locks at one line: those that it takes, and those that are held there.
+"""Reads from the source which locks one line takes, and which are held there.
 
 The probe gets each expression as a path, which it can look up in a frame without running any code. A report, and a job
 without a probe, get its text.
@@ -33,7 +33,7 @@ _LIKE_A_LOCK = re.compile(r"(?i)(?<![bc])lock|mutex")
 
 class LockSite:
     def __init__(self, tree: ast.Module, statements: list[ast.AST], number: int) -> None:
-        """`statements` are those that span the line, outermost first."""
+        """Read the locks at line `number`. `statements` are those that span it, outermost first."""
         self._tree = tree
         scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
         self._class = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
@@ -52,7 +52,7 @@ class LockSite:
 
     @property
     def target(self) -> str | None:
-        """What the line enters, or calls a blocking method on."""
+        """Return the expression that the line enters with `with`, or calls a blocking method on."""
         entered = [item.context_expr for item in self._entering.items] if self._entering else []
         methods = [each for each in self._callees if isinstance(each, ast.Attribute) and each.attr in _BLOCKING]
         return next(iter(self._spelled(entered + [method.value for method in methods])), None)
@@ -74,7 +74,7 @@ class LockSite:
         return {key: value for key, value in site.items() if value}
 
     def _acquired(self) -> list[ast.expr]:
-        """What the function has taken by hand before this line and not given back. In a loop, the whole collection."""
+        """Return the locks that the function acquired by hand before this line, and has not released."""
         held: dict[str, ast.expr] = {}
         for statement, loops in _up_to(self._around[0], self._number, {}):
             for method, lock in _lock_calls(statement):
@@ -89,14 +89,14 @@ class LockSite:
         return [path for each in expressions if (path := _path(each, self._class))]
 
     def _spelled(self, expressions: list[ast.expr]) -> tuple[str, ...]:
-        """The text of those that are paths, or that read like a lock."""
+        """Return the text of those expressions that are plain names or attributes, or that read like a lock."""
         texts = ((each, scrub_source(ast.unparse(each))) for each in expressions)
         return tuple(text for each, text in texts if _path(each, self._class) or _LIKE_A_LOCK.search(text))
 
 
 @lru_cache(maxsize=64)
 def _rebound(tree: ast.Module) -> frozenset[str]:
-    """Attributes and shared variables that a function assigns: one may no longer be the lock that a `with` took."""
+    """Return the attributes and globals that functions reassign. One may no longer be the lock that was taken."""
     names: set[str] = set()
     for function in ast.walk(tree):
         if isinstance(function, Function) and function.name not in _CONSTRUCTORS:
@@ -110,7 +110,7 @@ def _rebound(tree: ast.Module) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _rearranged(tree: ast.Module) -> frozenset[str]:
-    """Collections whose items may have changed places, other than in a constructor."""
+    """Return the names of the collections whose items may have changed places outside a constructor."""
     constructors = (each for each in ast.walk(tree) if isinstance(each, Function) and each.name in _CONSTRUCTORS)
     built = {id(node) for each in constructors for node in ast.walk(each)}
     changed: list[ast.expr] = []
@@ -136,7 +136,7 @@ def _callees(statement: ast.AST) -> list[ast.expr]:
 
 
 def _up_to(parent: ast.AST, number: int, loops: dict[str, ast.expr]) -> Iterator[tuple[ast.AST, dict[str, ast.expr]]]:
-    """A function's statements as far as a line, each with what the variables of the loops around it run over."""
+    """Yield a function's statements up to a line, each with what the loop variables around it run over."""
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.stmt) and node.lineno <= number and not isinstance(node, Function | ast.ClassDef):
             yield node, loops
@@ -146,7 +146,7 @@ def _up_to(parent: ast.AST, number: int, loops: dict[str, ast.expr]) -> Iterator
 
 
 def _lock_calls(statement: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    """Each method in it that takes or gives back a lock, with that lock."""
+    """Yield `acquire` or `release`, with the lock, for each call in a statement that takes or gives back one."""
     for node in own_nodes(statement):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             if node.func.attr in ("acquire", "release"):
@@ -156,7 +156,7 @@ def _lock_calls(statement: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _path(node: ast.expr, owner: str) -> list[Any] | None:
-    """An expression in the form of `probe.objects.resolve`; None if looking it up would run code.
+    """Return an expression as a path that the probe can look up, or None if looking it up would run code.
 
     `owner` is the class that it stands in, whose name Python adds to a private attribute's.
     """

@@ -1,4 +1,4 @@
-"""The branches of one source file: what each decides, what its test reads, and which lines show the way it went."""
+"""Lists the branches of one source file: what each decides, what its test reads, and which lines show its way."""
 
 import ast
 import re
@@ -23,7 +23,7 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, 
 
 @dataclass
 class CountedLines:
-    """Lines that each run exactly once whenever a branch is reached, is entered, or is passed by."""
+    """The lines that each run exactly once whenever a branch is reached, is entered, or is passed by."""
 
     before: list[int] = field(default_factory=list)
     after: list[int] = field(default_factory=list)
@@ -44,7 +44,7 @@ class BranchNode:
 
 @dataclass(frozen=True)
 class _Place:
-    """What lies around a statement, and so what each way out of it would skip."""
+    """The function, loops and `try` around a statement, which decide what an early exit from it would skip."""
 
     scope: Scope
     span: Span
@@ -66,7 +66,7 @@ class Outline:
         self._walk(tree.body, _Place(None, (1, last_line(tree.body[-1]) if tree.body else 1)))
 
     def describe(self, point: BranchNode) -> tuple[Branch, tuple[int, ...]]:
-        """Its branch, now with its inputs, and the lines of the branches that feed it."""
+        """Return a branch with what its test reads filled in, and the lines of the branches that set those values."""
         reading = self._dependence.read(point.tests, point.scope)
         feeders = self._deciding(reading.lines, point.line)
         keys = self._dependence.keys_in(point.tests[0], point.scope) if point.branch.kind == "for" else None
@@ -80,7 +80,7 @@ class Outline:
         return point.branch, feeders
 
     def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
-        """A value that would be the same everywhere is not, if each rank decides for itself whether to set it."""
+        """Return the per-rank values that decide whether a seemingly fixed value is set, which make it differ."""
         for point in (self.points[line] for line in feeders):
             if any(point.branch.side(line) == "inside" for line in lines):
                 inputs = self._dependence.read(point.tests, point.scope).inputs
@@ -89,7 +89,7 @@ class Outline:
         return ()
 
     def feeders(self, line: int) -> tuple[int, ...]:
-        """The lines of the branches that decide whether something is set that this line reads."""
+        """Return the lines of the branches that decide whether something is set that this line reads."""
         if line not in self._statements:
             return ()
         statement, scope = self._statements[line]
@@ -105,7 +105,7 @@ class Outline:
         return None
 
     def calls_of(self, names: tuple[str, ...]) -> Iterator[tuple[int, str]]:
-        """The lines that call one of these names, or pass it as a keyword."""
+        """Yield each line that calls one of these names or passes it as a keyword, with that name."""
         for statement in dict.fromkeys(statement for statement, _ in self._statements.values()):
             for call in calls_in([statement]):
                 found = [(call.lineno, last_name(call)), *((each.lineno, each.arg or "") for each in call.keywords)]
@@ -204,7 +204,7 @@ class Outline:
 
     @cached_property
     def _communicating_functions(self) -> set[str]:
-        """The file's functions that need other ranks, by themselves or through those that they call."""
+        """Return the names of the file's functions that need other ranks, directly or through their calls."""
         found: set[str] = set()
         while more := {
             name
@@ -217,7 +217,7 @@ class Outline:
 
 
 def _communicates(statement: ast.stmt, functions: set[str]) -> bool:
-    """Whether it makes a call that needs other ranks, or steers a loop or a framework that does."""
+    """Return whether a statement makes a call that needs other ranks, or steers a loop or framework that does."""
     for node in own_nodes(statement):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return True
@@ -231,7 +231,7 @@ def _communicates(statement: ast.stmt, functions: set[str]) -> bool:
 
 
 def _runs_a_module(place: _Place, statements: list[ast.stmt]) -> bool:
-    """Which of a model's modules run decides which gradients are exchanged, and which weights are gathered."""
+    """Return whether statements in `forward` call a submodule, which decides what gradients ranks exchange."""
     return place.function == "forward" and any(dotted(call).startswith("self.") for call in calls_in(statements))
 
 
@@ -257,7 +257,7 @@ def _place_of(block: list[ast.stmt], statement: ast.stmt, outer: _Place) -> _Pla
 
 
 def _tests_within(statement: ast.stmt) -> list[ast.expr]:
-    """What decides whether a call inside one statement is made."""
+    """Return the conditions inside one statement, such as in `a() if b else c`, that decide whether a call is made."""
     tests: list[ast.expr] = []
     for node in own_nodes(statement):
         if isinstance(node, ast.IfExp) and any(map(_has_call, (node.body, node.orelse))):
@@ -278,7 +278,7 @@ def _exit_word(statement: ast.stmt) -> str:
 
 
 def _exits(block: list[ast.stmt], in_own_loop: bool = False) -> Iterator[ast.stmt]:
-    """The statements by which a block can be left early."""
+    """Yield the statements by which a block can be left early."""
     for statement in block:
         if _exit_word(statement) and not (in_own_loop and isinstance(statement, ast.Continue | ast.Break)):
             yield statement
@@ -292,7 +292,7 @@ def _may_leave(statement: ast.stmt) -> bool:
 
 
 def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: _Place) -> None:
-    """Gives the branch the one of its early exits that skips the most."""
+    """Record in a branch the one of its early exits that skips the most lines."""
     following, loop = last_line(statement) + 1, place.loops[-1] if place.loops else (0, 0)
     to_the_end = (place.loops[0][0] if place.loops else following, place.span[1])
     skips = {"return": to_the_end, "exit": to_the_end, "break": loop, "continue": (following, loop[1])}
@@ -303,7 +303,7 @@ def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: 
 
 
 def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:
-    """The lines, from the start of these statements, that run as often as the first."""
+    """Return the lines, from the start of these statements, that run exactly as often as the first."""
     lines: list[int] = []
     for statement in block:
         if backwards and (_may_leave(statement) or isinstance(statement, Loop)):

@@ -1,4 +1,4 @@
-"""Reads the job's source for what a stack does not say: the `with` blocks, loops and conditions around a line."""
+"""Reads the job's source for what a stack does not say: the `with` blocks and loops around a line."""
 
 import ast
 import os
@@ -31,16 +31,16 @@ class SourceLine:
 
 
 class SourceReader:
-    """Reads and remembers lines. `gaps` says, by file, why one could not be trusted or read."""
+    """A cache of source lines, read under a deadline. `gaps` says why a file could not be trusted or read."""
 
     def __init__(self, job_started: float, text_of: Callable[[str], str | None] = lambda _: None) -> None:
-        """`text_of` gives the text of a file that is not to be read from this node's disks, such as a cell."""
+        """Make an empty reader. `text_of` gives the text of a file that is not on disk, such as a notebook cell."""
         self._job_started, self._text_of = job_started, text_of
         self._lines: dict[tuple[str, int], SourceLine | None] = {}
         self.gaps: dict[str, str] = {}
 
     def read(self, frames: Iterable[Frame]) -> dict[Frame, SourceLine]:
-        """The line of each frame whose file can be read in time, and has not changed since the job started."""
+        """Return the line of each frame whose file can be read in time, and is unchanged since the job started."""
         frames = set(frames)
         if len(self._lines) > MOST_LINES_KEPT:
             self._lines.clear()
@@ -63,7 +63,7 @@ class SourceReader:
         return {number: _describe(tree, lines, number, file) for number in numbers if 0 < number <= len(lines)}
 
     def parse(self, file: str) -> tuple[ast.Module, list[str]] | None:
-        """A file's syntax and lines. It has no deadline of its own."""
+        """Return a file's syntax tree and lines, or None if it cannot be read. The caller sets the deadline."""
         try:
             if not (text := self._text_of(file) or self._from_disk(file)):
                 return None
@@ -85,7 +85,7 @@ class SourceReader:
 
 
 def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> SourceLine:
-    """What the file's syntax says about one of its lines."""
+    """Return what a file's syntax says about one of its lines: its text, loops and locks."""
     statements = list(_statements_around(tree, number))
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
     in_function, locks = statements[scope:], LockSite(tree, statements, number)
@@ -103,7 +103,7 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Sou
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:
-    """The node and each statement in it that spans the line, outermost first."""
+    """Yield the node and each statement in it that spans the line, outermost first."""
     yield node
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= number <= (child.end_lineno or 0):

@@ -43,7 +43,7 @@ class _Site:
 def facts(
     processes: Sequence[Process], read: Callable[[Iterable[str]], Mapping[str, Outline]]
 ) -> dict[Frame, dict[str, object]]:
-    """The fields of `Source` for each line at which a thread waits, and an entry for each line that those refer to."""
+    """Return, for each line at which a thread waits, the `Source` fields that say which calls would release it."""
     stacks = [thread.stack for process in processes for thread in process.threads]
     waiting = {frame for stack in stacks if is_only_standard(library_top(stack)) for frame in users(stack)[:1]}
     if not waiting:
@@ -95,7 +95,7 @@ class ReleaseIndex:
                 self._mentions[name].append((owner, site))
 
     def releases(self, file: str, line: int) -> tuple[Release, ...] | None:
-        """The calls that would end a wait at this line. None if it does not wait, or they may not all be in view."""
+        """Return the calls that would end a wait at this line, or None if it is no wait or some may be unseen."""
         for name, method in self._waits.get((file, line), ())[:1]:
             if self._matching(self._mentions, name, method):  # handed on as a callback
                 return None
@@ -105,7 +105,7 @@ class ReleaseIndex:
         return None
 
     def _matching(self, uses: Mapping[str, list[tuple[str, _Site]]], name: str, method: str) -> list[_Site]:
-        """Where the counterparts of a method are used: on that object, or else on one that it may be passed as."""
+        """Return the uses of a waiting method's counterpart, such as `put` for `get`, on that object or an alias."""
         found = [pair for each in _RELEASED_BY[method] for pair in uses.get(each, ()) if pair[0]]
         is_passed = name not in self._made or name in self._mentions
         passed_as = [site for owner, site in found if is_passed and not {owner, name} <= self._made]
@@ -124,7 +124,7 @@ class ReleaseIndex:
         return Release(site.file, site.line, site.function, run_by, tuple(likeliest)[:MOST_BRANCHES])
 
     def _leading_to(self, site: _Site) -> list[_Site]:
-        """A site, and the calls that lead to its function, the nearest first."""
+        """Return a site, and the calls that lead to its function, the nearest first."""
         found, nearest = {site: None}, [site]
         for _ in range(MOST_CALLERS):
             nearest = [
@@ -135,7 +135,7 @@ class ReleaseIndex:
         return list(found)
 
     def _skipping(self, site: _Site, waiting: Line) -> Iterator[tuple[int, Line]]:
-        """The branches that decide whether a line runs, each with how unlikely it is to be the one."""
+        """Yield the branches that decide whether a line runs, each after a number that is lower if it is likelier."""
         outline = self._outlines[site.file]
         for point in reversed(outline.points.values()):
             side = point.branch.side(site.line)
@@ -147,13 +147,13 @@ class ReleaseIndex:
 
 
 def _doubt(branch: Branch) -> int | None:
-    """None for a test of settings and counts alone, which goes as its author meant it to."""
+    """Return 0 for a branch likely to have skipped a call, 1 if unsure, and None if it tests only settings."""
     bases = {each.basis for each in branch.inputs}
-    return None if bases == {"fixed"} else int(bases == {"unknown"})
+    return None if bases == {"fixed"} else 1 if bases == {"unknown"} else 0
 
 
 def _made_in(statement: ast.stmt) -> Iterator[str]:
-    """The names that it sets to a new queue, event, lock or the like."""
+    """Yield the names that a statement sets to a new queue, event, lock or the like."""
     if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
         for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
             pairs = zip(

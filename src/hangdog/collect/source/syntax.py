@@ -1,4 +1,4 @@
-"""Small questions about syntax trees, for the readers of the job's source."""
+"""Answers small questions about syntax trees, for the readers of the job's source."""
 
 import ast
 import re
@@ -18,20 +18,20 @@ def last_line(node: ast.stmt | ast.expr | ast.ExceptHandler) -> int:
 
 
 def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """A statement's expressions, without those of the statements inside it."""
+    """Yield the nodes of a statement's expressions, without those of the statements inside it."""
     for child in ast.iter_child_nodes(statement):
         if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
             yield from ast.walk(child)
 
 
 def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:
-    """The lists of statements directly inside a statement."""
+    """Return the lists of statements directly inside a statement."""
     clauses = (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))
     return [block for each in clauses for name in ("body", "orelse", "finalbody") if (block := getattr(each, name, []))]
 
 
 def statements_in(block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
-    """These statements and all that run as part of them, so not those of the functions that they define."""
+    """Yield these statements and all those nested in them, but not the bodies of functions that they define."""
     for statement in block:
         yield statement
         if not isinstance(statement, Function | ast.ClassDef):
@@ -44,7 +44,7 @@ def calls_in(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
 
 
 def dotted(node: ast.AST) -> str:
-    """`self.model.head` for that expression, with any calls and subscripts left out. Empty if it starts at no name."""
+    """Return an expression's dotted name, such as `self.model.head`, without calls and subscripts, or ""."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute):

@@ -1,4 +1,4 @@
-"""Where the ranks parted, and why.
+"""Finds the branch in the job's source at which the ranks diverged, and why.
 
 Three things bear on it: the first collective at which their histories differ, the branches in the source that decide
 whether the differing calls are made, and the ways that each rank is seen to have gone there. `suspects` weighs them.
@@ -22,7 +22,7 @@ class Comparison:
 
     @property
     def at(self) -> Suspect | None:
-        """The branch at which they parted, if any is likely enough to be called that."""
+        """Return the branch at which the ranks diverged, or None if no branch is likely enough."""
         return next((each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE), None)
 
 

@@ -1,4 +1,4 @@
-"""Puts a parting into a finding: the branch, the ways that ranks went there, and the lines to look at."""
+"""Writes a divergence into a finding: the branch, the way that each rank went there, and the lines to look at."""
 
 from collections.abc import Iterable
 
@@ -31,7 +31,7 @@ _READS: dict[Basis, str] = {
 
 
 def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> None:
-    """For a finding that the ranks have parted."""
+    """Add to a finding the branch at which the ranks diverged, or say that none was found."""
     suspect, known, set_up = comparison.at, finding.locations, _set_up(job, comparison)
     finding.evidence += _first_difference(comparison.difference)
     if suspect is None:
@@ -57,7 +57,7 @@ def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> N
 
 
 def seen_way(suspect: Suspect) -> str:
-    """`rank 1 went past it once`"""
+    """Return what the outlying ranks were seen to do at a branch, such as `rank 1 went past it once`."""
     route = _seen_routes(suspect)[0]
     return f"{route.who} {route.did}"
 
@@ -78,7 +78,7 @@ def divergence(job: JobIndex, comparison: Comparison, suspect: Suspect) -> Diver
 
 
 def _rivals(job: JobIndex, comparison: Comparison, suspect: Suspect, certain: bool) -> list[Location]:
-    """The next suspect that is worth a look: one that sets what the first reads, or that may be the one instead."""
+    """Return the next branch worth a look: one that sets what the suspect reads, or may be the cause instead."""
     feeders = {(suspect.frame.file, line) for line in job.source(suspect.frame).fed_by}
     for each in comparison.suspects[1:]:
         if (each.frame.file, each.frame.line) in feeders:
@@ -94,7 +94,7 @@ def _exit(job: JobIndex, suspect: Suspect) -> list[Location]:
 
 
 def _set_up(job: JobIndex, comparison: Comparison) -> list[Location]:
-    """The user's line that set up the framework's feature which a rank waits in."""
+    """Return the user's line that set up the framework feature, such as a callback, in which a rank waits."""
     calls = [call for group in comparison.groups if (call := libraries.call_on(group.stack)) and call.set_up_by]
     found = (
         location(job, Frame(key.rpartition(":")[0], int(key.rpartition(":")[2])), f"this sets up {call.name}")

@@ -1,4 +1,4 @@
-"""The fix that follows from why the ranks parted, in the terms of what the job is seen to use."""
+"""Chooses the fix for a divergence, in the terms of the libraries that the job is seen to use."""
 
 from collections.abc import Iterable, Iterator
 
@@ -31,7 +31,7 @@ _BY_BASIS: dict[Basis, str] = {
 
 
 def fix_at(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
-    """None where the branch does not say enough to choose one."""
+    """Return the fix for ranks that diverged at this branch, or None if the branch does not say enough."""
     fix = _for_its_reason(suspect, ranks)
     return f"if that is where they diverged, {fix}" if fix and suspect.grade > Suspicion.SEEN_ELSEWHERE else fix
 
@@ -85,7 +85,7 @@ def _for_a_local_test(suspect: Suspect, stacks: list[Stack]) -> str:
 
 
 def stacks_of(ranks: Iterable[Process]) -> Iterator[Stack]:
-    """Where these ranks are and have been, which shows what the job uses."""
+    """Yield the stacks at which these ranks are and have been. They show which libraries the job uses."""
     for process in ranks:
         yield process.last_stack
         for membership in process.memberships:

@@ -1,4 +1,4 @@
-"""The first collective at which two ranks' histories differ, which may be long before the one that they hang in."""
+"""Finds the first collective at which two ranks' histories differ, which may be long before the hang."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Difference:
 
 
 def first_difference(groups: Sequence[RankGroup]) -> Difference | None:
-    """Between the largest party and another. Of several groups, the one in which they have been apart for longest."""
+    """Return the earliest collective that the largest group of ranks and another issued from different lines."""
     found = [difference for group in groups[:-1] for difference in _in_each_group(group, groups[-1])]
     return max(found, key=lambda each: each.paired_since, default=None)
 

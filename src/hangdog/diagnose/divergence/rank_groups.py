@@ -1,4 +1,4 @@
-"""The ranks, grouped by where they have ended up."""
+"""Groups the ranks by the place in the code at which they have stopped."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ class RankGroup:
 
     @property
     def representative(self) -> Process:
-        """The first whose history is known. In a large job, that of most is left out."""
+        """Return the first rank whose collective history is known. A large job leaves most of them out."""
         known = (process for process in self.processes if any(each.history for each in process.memberships))
         return next(known, self.processes[0])
 
 
 def group_by_position(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]) -> list[RankGroup]:
-    """The smallest first, and always the largest. `call_sites` has, by rank, the call that it waits in and its lead."""
+    """Group the ranks by where they stopped, smallest group first. `call_sites` has each rank's call and lead."""
     found: dict[object, RankGroup] = {}
     for rank, process in sorted(job.ranks.items()):
         site, lead = call_sites.get(rank, ((), 0))

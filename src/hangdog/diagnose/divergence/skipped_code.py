@@ -42,7 +42,7 @@ def _was_taken_once(each: Suspect, culprits: list[Process]) -> bool:
 
 
 def _could_have_skipped(each: Suspect, culprits: list[Process]) -> bool:
-    """Whether a branch can leave out what the failing line reads, or the rest of a function that a culprit ran."""
+    """Return whether a branch can leave out what the failing line reads, or the rest of a culprit's function."""
     frame, errors = each.frame, (error for process in culprits for error in process.errors)
     # A framework's exception names the hook that returned None.
     is_read = each.feeds or any(f"`{frame.function}`" in error.message for error in errors)

@@ -1,4 +1,4 @@
-"""The branches that could have parted the ranks, the likeliest first. As with findings, a grade is never outweighed."""
+"""Ranks the branches at which the ranks could have diverged. As with findings, a grade is never outweighed."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ MOST_COMPARED = 128  # processes of one party
 
 
 class Suspicion(IntEnum):
-    """How strongly the evidence points to a branch, the strongest first."""
+    """A grade for how strongly the evidence points to a branch, with the strongest first."""
 
     SEEN_AT_THE_CALL = auto()  # Ranks went different ways at a branch that decides one of the differing calls.
     SEEN_UPSTREAM = auto()  # A rank left its usual way at one that feeds such a branch, or decides another call.
@@ -32,7 +32,7 @@ class Suspicion(IntEnum):
 
 @dataclass(frozen=True)
 class CallSite:
-    """Where some ranks are, or what they issued at the first difference."""
+    """The stack at which some ranks have stopped, or from which they issued the first differing collective."""
 
     processes: Sequence[Process]
     stack: Stack
@@ -57,7 +57,7 @@ class Suspect:
 
     @property
     def is_local(self) -> bool:
-        """Whether it is shown to read something that each rank has its own of."""
+        """Return whether the branch's test reads a value that can differ between ranks."""
         return bool(self.bases) and not self.is_uniform and self.bases != ["unknown"]
 
     @cached_property
@@ -66,13 +66,13 @@ class Suspect:
 
     @property
     def is_near(self) -> bool:
-        """Whether it is in a function that one of the calls was made from."""
+        """Return whether the branch is in a function that one of the ranks' calls was made from."""
         here = (self.frame.file, self.frame.function)
         return any((frame.file, frame.function) == here for call, _ in self.sides for frame in users(call.stack))
 
     @cached_property
     def is_shared(self) -> bool:
-        """Whether it is in a function that all the ranks are still in."""
+        """Return whether the branch is in a function that all the ranks are still in."""
         here = (self.frame.file, self.frame.function)
         return all(any((frame.file, frame.function) == here for frame in call.stack) for call, _ in self.sides)
 
@@ -81,7 +81,7 @@ class Suspect:
 
     @cached_property
     def is_between(self) -> bool:
-        """Whether the ranks are, or were, on different sides of it in a way that it could have caused."""
+        """Return whether the ranks are, or were, on different sides of the branch, as it could have caused."""
         return self.in_both_arms or (not self.branch.balanced and (self.separates(True) or self.separates(False)))
 
     @cached_property
@@ -90,18 +90,18 @@ class Suspect:
 
     @property
     def is_seen(self) -> bool:
-        """Whether some ranks went a way there that others never did, other than by design or by being further on."""
+        """Return whether some ranks were seen to go a way at the branch that others never did, and not by design."""
         differs = bool(self.trace.takers and self.trace.others) and not self.is_uniform
         return differs and (self.in_both_arms or not (self.branch.balanced and self.trace.steady))
 
     @property
     def took_rare_path(self) -> bool:
-        """Whether a rank left its own usual way."""
+        """Return whether a rank was seen to leave its own usual way at the branch."""
         return bool(self.trace.takers) and not self.trace.steady and not self.is_uniform
 
     @property
     def is_open(self) -> bool:
-        """Whether neither its test nor what the ranks did there speaks against it."""
+        """Return whether the branch is still a suspect: neither its test nor the ranks' counts clear it."""
         return not ((self.trace.alike and not self.trace.brief) or self.is_uniform)
 
     @property
@@ -110,7 +110,7 @@ class Suspect:
 
     @cached_property
     def inferred_ways(self) -> dict[bool, list[Process]]:
-        """Those that entered it and those that did not, by the side that their calls are on. Empty if that is one."""
+        """Return the ranks that entered the branch and those that did not, judged by where they stopped."""
         first = self.separates(first=True)
         sides = [(call, side) for call, side in self.sides if call.is_first_difference == first]
         exits_inside = self.branch.side(self.branch.exit_line) == "inside"
@@ -123,8 +123,9 @@ class Suspect:
 
     @property
     def outliers(self) -> Sequence[Process]:
-        """Those that went the unusual way, where that is known: against their own habit, out by an early exit, or to
-        a call of their own under a test on the rank.
+        """Return the ranks that went the unusual way at the branch, or nothing if that is not known.
+
+        That way is against their own habit, out by an early exit, or to a call under a test on the rank.
         """
         if self.is_seen and self.took_rare_path:
             return self.trace.takers
@@ -142,7 +143,7 @@ class Suspect:
 
 
 def _walks_data(each: Suspect) -> bool:
-    """Nearly every hang is inside a `for` over the data, so that says little by itself."""
+    """Return whether a branch is a `for` over the data. Nearly every hang is inside one, so that says little."""
     return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
 
 
@@ -167,7 +168,7 @@ def _suspicion(each: Suspect) -> Suspicion:
 
 
 def _may_skip_a_call(each: Suspect) -> bool:
-    """Whether a branch tests a value that differs by rank, and can skip a collective or end a rank that is gone."""
+    """Return whether a branch tests a per-rank value, and can skip a collective or end a rank that is gone."""
     branch, over_keys = each.branch, "keys" in each.bases
     skips_both = each.decided and (branch.exit or over_keys)
     ended_one = branch.exit == "exit" and any(not call.stack for call, _ in each.sides)
@@ -181,7 +182,7 @@ def _may_skip_a_call(each: Suspect) -> bool:
 
 
 def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CallSite]) -> list[Suspect]:
-    """Each branch in the evidence, with the ways that these processes went and the sides that the calls are on."""
+    """Return each branch in the evidence, with the ways that these processes went and the sides of the calls."""
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
     found = []
@@ -215,7 +216,7 @@ def _side(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:
 
 
 def _order(each: Suspect) -> tuple[object, ...]:
-    """Within a grade: the rarer way, the earlier difference, the better reason, and then the nearer to its call."""
+    """Return a sort key for branches: the grade, the rarer way, the earlier difference, then the nearer call."""
     return (
         each.grade,
         not each.is_open,

@@ -1,4 +1,4 @@
-"""What the ranks are seen to have done at one branch."""
+"""Summarises which way the ranks were seen to go at one branch."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ MANY_VISITS = 50
 
 @dataclass(frozen=True)
 class BranchTrace:
-    """If `takers` is empty, nothing stands out. For a loop, they are those whose loader ran out first."""
+    """A record of which ranks went an unusual way at a branch. If `takers` is empty, no rank stands out."""
 
     takers: tuple[Process, ...] = ()  # those that went the way that stands out
     entered: bool = True  # that way
@@ -37,7 +37,7 @@ def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[t
 
 
 def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> BranchTrace:
-    """`ranks` is how many processes were asked."""
+    """Return which processes stand out at an `if`, given their counts there and the number of ranks asked."""
     traces = [_of_way(seen, entered) for entered in (True, False)]
     if standing_out := [each for each in traces if each.takers]:
         best = min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
@@ -62,12 +62,12 @@ def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> BranchTrace:
 
 
 def _is_rare(times: int, rest: int | None) -> bool:
-    """A line that ran once may since have been specialised, and then has no count."""
+    """Return whether one arm's count is rare beside the other's. Python may have dropped a count of one."""
     return (times == 1 and rest == SOME) or (times in (1, SOME) and (rest or 0) >= USUAL_TIMES)
 
 
 def of_loop(loop: Frame, processes: Sequence[Process]) -> BranchTrace:
-    """By the DataLoader that the loop goes over, if it has one."""
+    """Return which processes ran out of batches first in a loop, judged by the DataLoader that it goes over."""
     pairs = [
         (process, loader)
         for process in processes
@@ -84,7 +84,7 @@ def of_loop(loop: Frame, processes: Sequence[Process]) -> BranchTrace:
 
 
 def _size(loader: Loader) -> int | None:
-    """How many batches a pass has, where that is known."""
+    """Return the number of batches in one pass of a loader, or None if that is not known."""
     if loader.state == "exhausted":
         return loader.served
     return loader.length or loader.served_before

@@ -1,4 +1,4 @@
-"""The exceptions of a log as the rules need them: the real one for its wrapper, and which one the job died of."""
+"""Cleans up the exceptions of a log: it unwraps the real one, and marks the one that the job died of."""
 
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from ...model.processes import Error, Process
 
 
 def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
-    """With the exception that says why in place of one that only passes it on."""
+    """Return these exceptions, with each wrapper replaced by the exception that it passes on."""
     inner = {}
     for first, second in pairwise(errors):
         if (first.kind, second.kind) == ("uncaught", "loader"):
@@ -32,7 +32,7 @@ def _ran_out(error: Error) -> bool:
 
 
 def with_final_exception_fatal(processes: list[Process], events: tuple[AnyEvent, ...], since: float) -> list[Process]:
-    """With a printed exception made fatal, if no step follows it and the log or the job ends there.
+    """Return the processes with a printed exception marked fatal, if no step follows it and the job ends there.
 
     Many programs catch one, print it and exit. Where a fatal exception, a dump or a time-out shows what
     became of the job, nothing is changed.

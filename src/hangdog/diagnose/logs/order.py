@@ -1,4 +1,4 @@
-"""What a log's job got over: the errors, waits and ends that steps, or its own word that it is done, came after."""
+"""Works out, from the order of a log's lines, which errors and waits the job recovered from."""
 
 from msgspec.structs import replace
 
@@ -27,7 +27,7 @@ STALE_S = 24 * 3600  # what the kernel logged this long before its last line is 
 
 
 class LogOrder:
-    """Up to which line the job is known to have gone on."""
+    """The positions in a log up to which the job is known to have gone on: its last step, restart and finish."""
 
     def __init__(self, evidence: Evidence, now: Snapshot) -> None:
         steps = [event for event in evidence.events if isinstance(event, Step)]
@@ -96,7 +96,7 @@ class LogOrder:
 
 
 def _said_done(evidence: Evidence, steps: list[Step]) -> list[float]:
-    """When the job said so, or printed its last step."""
+    """Return the positions in the log at which the job said that it was done, or printed its final step."""
     done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
     return done + [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
 
@@ -107,6 +107,6 @@ def _connected(evidence: Evidence) -> float:
 
 
 def _last_exit_before(now: Snapshot, steps: float) -> float:
-    """Steps after a traceback may be a buffer that was flushed at exit. After a launcher's word, they are a restart."""
+    """Return the last exit before these steps, which marks a restart. A traceback does not: output is buffered."""
     exits = (process.exit.time for process in now.processes if process.exit and not process.multiprocessing)
     return max((time for time in exits if time < steps), default=NEVER)

@@ -1,4 +1,4 @@
-"""How the job ended, and its evidence turned back to the moment of the hang, so that a log reads like a live look.
+"""Works out how a job ended, and restores its evidence to the moment of the hang, so that a log reads as a live job.
 
 A log holds things that the job got over, and things that only followed from the hang: time-outs, aborts and
 the launcher's signals. The first are dropped. Of the second, each victim is put back where it was waiting.
@@ -43,7 +43,7 @@ _ENDED_BY: dict[str, EndedBy] = {
 
 @dataclass(frozen=True)
 class Ending:
-    """What is known of the job's end, if it has had one."""
+    """A summary of how the job ended, if it has: whether it failed, timed out, was cancelled or finished."""
 
     victims: list[tuple[Process, Error]]  # with the exception that ended each one's wait
     failed: bool = False  # a process of it has ended badly, and not because the job was ended from outside
@@ -59,12 +59,12 @@ class Ending:
 
 
 def is_secondary(error: Error) -> bool:
-    """Whether an exception only says that some other process failed or fell silent."""
+    """Return whether an exception only says that some other process failed or fell silent."""
     return message_of(error, Meaning.RELAYED, Meaning.PEER_GONE, Meaning.TIMED_OUT) is not None
 
 
 def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
-    """The evidence as it stood when the job stopped. A look at a job as it is now needs no turning back."""
+    """Return the evidence as it stood when the job stopped, and how the job ended. Live evidence is unchanged."""
     now = evidence.snapshots[-1] if evidence.snapshots else Snapshot()
     if (
         evidence.timed_out
@@ -106,7 +106,7 @@ def _as_a_look(now: Snapshot, processes: list[Process]) -> Snapshot:
 
 
 def _before_the_abort(evidence: Evidence, after: Snapshot) -> Evidence:
-    """The last look before a time-out, since the rank that timed out is a victim. A GPU's fault may show only later."""
+    """Return the evidence of the last snapshot before a time-out, with any GPU fault that showed only later."""
     before, failed = evidence.snapshots[0], {gpu.uuid: gpu for gpu in after.gpus if gpu.fault}
     before = replace(before, gpus=tuple(failed.get(gpu.uuid, gpu) for gpu in before.gpus))
     return replace(evidence, snapshots=(before,), exit_status=None, overdue=True)
@@ -127,7 +127,7 @@ def _victims(processes: list[Process], cancelled: float) -> list[tuple[Process, 
 
 
 def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancelled: float, finished: bool) -> Ending:
-    """What is printed after the job was ended from outside only follows from that."""
+    """Return how a logged job ended. Whatever is printed after a cancellation only follows from it."""
     victims = _victims(processes, cancelled)
     first_timeout = min((op.time for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
     timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
@@ -158,12 +158,12 @@ def _has_failed(process: Process, cancelled: float) -> bool:
 
 
 def _only_tells_of_a_signal(error: Error) -> bool:
-    """A loader's workers may get the scheduler's signal before their rank does."""
+    """Return whether an exception only says that a loader's worker got the scheduler's TERM before its rank."""
     return bool(message_of(error, Meaning.WORKER_GONE)) and "by signal: Terminated" in error.message
 
 
 def _with_who_ended_it(ending: Ending, cancellations: list[Cancelled], interrupted: bool) -> Ending:
-    """A cancellation without a reason, or a signal, is after a failure only the clearing up."""
+    """Return the ending with who ended the job. After a failure, a bare cancellation is only the clean-up."""
     by_reason = {each.reason: each for each in reversed(cancellations)}
     best = next((by_reason[reason] for reason in (*_ENDED_BY, *by_reason) if reason in by_reason), None)
     ended_by = _ENDED_BY.get(best.reason, "cancelled") if best else "interrupted" if interrupted else None
@@ -175,7 +175,7 @@ def _with_who_ended_it(ending: Ending, cancellations: list[Cancelled], interrupt
 
 
 def _with_its_pace(ending: Ending, evidence: Evidence) -> tuple[Ending, bool]:
-    """The ending with whether the job still moved then, and whether the job was overdue."""
+    """Return the ending with whether the job still moved when cancelled, and whether its quiet was overdue."""
     cancel = ending.cancellation
     if not cancel or ending.timed_out:
         return ending, evidence.overdue or ending.timed_out
@@ -211,7 +211,7 @@ def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float, 
 
 
 def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled: float) -> tuple[Error, ...]:
-    """Those that did not follow from the hang.
+    """Return a process's exceptions without those that only followed from the hang.
 
     A rank that the others timed out on may print its fatal exception only later, once its clean-up has ended. That
     counts, unless it only tells of workers that the launcher's signal reached first.
@@ -235,7 +235,7 @@ def _own_exit(process: Process, aftermath: float) -> Exit | None:
 
 
 def _spinning_is_waiting(thread: Thread) -> Thread:
-    """NCCL waits by spinning or napping, which py-spy shows as work or sleep."""
+    """Return the thread marked as waiting if it is in NCCL, whose spinning py-spy shows as work or sleep."""
     stack = thread.stack
     if c10d.OBJECT_COPIES.on(stack[:1]):
         stack = stack[1:]
@@ -251,7 +251,7 @@ def waits_in_cuda(thread: Thread) -> bool:
 
 
 def _share_what_is_known(operations: list[Operation], processes: list[Process]) -> None:
-    """What one rank's line leaves out of an operation is no difference from the others."""
+    """Fill in the names, sizes and stacks that one rank's log line omits from other ranks' lines for that call."""
     groups = {id(op): each.group for process in processes for each in process.memberships for op in each.pending}
     named = {(groups[id(op)], op.seq): op for op in reversed(operations) if op.name}
     for op in operations:
@@ -266,7 +266,7 @@ def _share_what_is_known(operations: list[Operation], processes: list[Process]) 
 
 
 def _nameless_ranks(processes: list[Process]) -> list[Process]:
-    """The dumped processes that have joined a group, and those that seem to be their siblings."""
+    """Return the processes in stack dumps that have no rank number but have joined a group, and their siblings."""
     dumped = [process for process in processes if process.rank is None and process.threads]
     if not (joined := [process for process in dumped if process.joined]):
         return []
@@ -276,7 +276,7 @@ def _nameless_ranks(processes: list[Process]) -> list[Process]:
 
 
 def _number(processes: list[Process]) -> list[Process]:
-    """Gives ranks to dumps that name none, and returns those. Launchers start ranks in the order of pids."""
+    """Give ranks to dumped processes that name none, and return those. Launchers start ranks in order of pid."""
     nameless = _nameless_ranks(processes)
     ranked = [process for process in processes if process.rank is not None]
     if len(nameless) < 2 or any(p.threads or p.memberships or p.errors or p.exit for p in ranked):
@@ -288,7 +288,7 @@ def _number(processes: list[Process]) -> list[Process]:
 
 
 def _adopt_workers(processes: list[Process]) -> None:
-    """A worker whose parent is not named belongs to the one process that could be waiting for it."""
+    """Make each worker whose parent is not named a child of the one process that could be waiting for it."""
     shown = [process for process in processes if process.main and not process.multiprocessing]
     fetching = [process for process in shown if process.main and torch_data.DATALOADER.on(process.main.stack)]
     if len(parents := fetching or shown) == 1:

@@ -1,4 +1,4 @@
-"""The rules, each from a `Scene` to the candidates that it sees there. `rank` chooses among them.
+"""Lists the rules. Each turns a `RuleContext` into candidate findings, and `rank` chooses among them.
 
 A rule asks what the evidence holds, never where it came from, and never what another rule has found.
 """
@@ -90,7 +90,7 @@ RULES: dict[str, Rule] = {
 
 
 def candidates(context: RuleContext) -> Iterator[Candidate]:
-    """What all the rules offer, in their order, each finding marked with its rule's id."""
+    """Yield the candidates of all the rules, in the rules' order, each marked with the id of its rule."""
     for name, rule in RULES.items():
         for candidate in rule(context):
             candidate.finding.rule = name

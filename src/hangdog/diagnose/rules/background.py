@@ -1,4 +1,4 @@
-"""A rank waits for a thread of its own, which is in a collective that the other ranks have not issued."""
+"""Finds a rank that waits for its own background thread, which is in a collective that no other rank issued."""
 
 from ...libraries import lone_call_fix, users
 from ...model.ranks import name_ranks
@@ -44,7 +44,7 @@ def lone_collective(path: WaitPath) -> PathEnd | None:
 
 
 def _is_in_the_background(path: WaitPath) -> bool:
-    """Whether it is a side thread in a collective, and its rank waits for nothing but its result."""
+    """Return whether a path ends at a side thread in a collective, whose rank waits only for its result."""
     *waiters, last = path.actors
     awaits_result = all(
         each.process is last.process and path.context.graph.waits[each].kind in ("signal", "join") for each in waiters
@@ -53,7 +53,7 @@ def _is_in_the_background(path: WaitPath) -> bool:
 
 
 def _absent(path: WaitPath) -> set[int]:
-    """The ranks that its call lacks."""
+    """Return the ranks that are missing from the collective in which the path's last thread waits."""
     near = [node for node in path.wait.owners if not isinstance(node, Actor)]
     arrivals = (*near, *(node for gate in near if gate.rank is None for node in gate.owners))
     return {node.rank for node in arrivals if isinstance(node, Wait) and node.rank is not None}

@@ -1,4 +1,4 @@
-"""What a rule gives: candidates, each a finding with a tier and with what it explains."""
+"""Defines what a rule returns: candidates, each a finding with a tier and with what it explains."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ WHILE_IT_HANGS = "run `hangdog attach PID` on each node while it hangs, or start
 
 
 class Tier(IntEnum):
-    """What a candidate rests on, the firmest first."""
+    """The kind of evidence that a candidate finding rests on, with the firmest first."""
 
     HARDWARE = auto()  # the driver reports a fault
     STATED = auto()  # a library's own message names the cause
@@ -29,7 +29,7 @@ class Tier(IntEnum):
     LIKELY = auto()  # they end at something that would explain the quiet, such as a running thread
     POSSIBLE = auto()  # they end at something that healthy jobs do too, such as a sleep in a loop
     # These three are told only where nothing better is.
-    DISAGREEMENT = auto()  # the ranks have parted, and only a comparison tells which is wrong
+    DISAGREEMENT = auto()  # the ranks have diverged, and only a comparison tells which is wrong
     CIRCUMSTANCE = auto()  # no wait leads to it, but it would stop a job
     POSITION = auto()  # only where the job waits
     # And this one only beside another.
@@ -60,7 +60,7 @@ def blame(
     evidence: Iterable[str | None],
     fix: str,
 ) -> Finding:
-    """A finding against some processes, with the lines of a log that tell of them."""
+    """Return a finding that blames these processes, with the log lines that mention them."""
     quotes = (
         quote
         for process in culprits[:MOST_QUOTES]
@@ -91,7 +91,7 @@ def from_events(
     fix: str,
     ranks: Iterable[int | None] = (),
 ) -> Finding:
-    """A finding that rests on events rather than on processes."""
+    """Return a finding that quotes these events, for when no process is known to blame."""
     return Finding(
         cause=cause,
         summary=sentence(summary),

@@ -1,4 +1,4 @@
-"""Ranks, grouped by the call that they wait in."""
+"""Groups the ranks by the collective call that they wait in."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ MOST_CALLS_SHOWN = 4
 
 @dataclass(eq=False)
 class RanksAtCall:
-    """Ranks that wait in the same call at the same place."""
+    """A group of ranks that wait in the same collective call at the same line."""
 
     wait: Wait
     stack: Stack
@@ -37,7 +37,7 @@ class RanksAtCall:
 
     @property
     def name(self) -> str:
-        """The call, without a peer where each of them has its own."""
+        """Return the name of the call, without the peer if each rank sends to or receives from another."""
         operation = self.wait.operation
         if self.wait.kind == "p2p" and len(self.roots) > 1 and operation and operation.name != "p2p":
             return operation.name.partition(" ")[0]
@@ -54,13 +54,13 @@ class RanksAtCall:
 
 
 def call_site(root: Actor, wait: Wait) -> Stack:
-    """Where the call was made, which for asynchronous work is not where the thread has stopped."""
+    """Return the stack that issued a rank's pending call. For asynchronous work, the thread has gone on since."""
     recorded = wait.operation.stack if wait.operation else ()
     return recorded if recorded and users(recorded) else root.thread.stack or recorded
 
 
 def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
-    """The groups, smallest first. Ties go by rank, not by the order in which the processes were found."""
+    """Group waiting ranks by their call, smallest group first. Ties go by rank, so the order is stable."""
     groups: dict[object, RanksAtCall] = {}
     for root in roots:
         wait = graph.waits[root]
@@ -74,7 +74,7 @@ def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
 
 
 def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
-    """Under NCCL, a rank that has made extra calls runs on to the others' line, and waits under a later number."""
+    """Split ranks on one line by sequence number. Under NCCL, one that made extra calls waits under a later one."""
     waits = [graph.waits[root] for root in call.roots]
     if call.wait.kind != "collective" or not users(call.stack):
         return [call]
@@ -88,7 +88,7 @@ def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
 
 
 def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
-    """The innermost test on the rank that a stack runs under."""
+    """Return the innermost test on the rank that a stack runs under, or None."""
     for frame in users(stack):
         if line := job.source(frame).rank_condition:
             return Frame(frame.file, line, frame.function)
@@ -96,7 +96,7 @@ def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
 
 
 def under_rank_conditions(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame]:
-    """The calls that are under a test on the rank, unless all are. Tests above where the stacks part say nothing."""
+    """Return the calls that run under a test on the rank, unless all do. Tests above all of them are ignored."""
     shared = set.intersection(*(set(users(each.stack)) for each in calls[:MOST_CALLS_SHOWN]))
     own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
     found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}

@@ -1,4 +1,4 @@
-"""What every rule is given: the evidence, the graph, and the views of them that several rules need."""
+"""Defines what every rule is given: the evidence, the wait-for graph, and shared views of them."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,7 @@ MOST_PLACES = 400  # on the paths from one rank
 
 @dataclass(frozen=True)
 class WaitPath:
-    """The threads from a root to one that it waits for, directly or not. The properties are of that last one."""
+    """A chain of threads from a rank's training thread to one that it waits for. Properties describe the last."""
 
     context: "RuleContext"
     actors: tuple[Actor, ...]
@@ -66,17 +66,17 @@ class WaitPath:
 
     @property
     def alone_in_dump(self) -> bool:
-        """Whether a dump lists every thread, and none could release the wait. A live look would have proved it."""
+        """Return whether a stack dump lists every thread of the process, and none could release this wait."""
         thread, wait = self.actor.thread, self.wait
         lists_all = not thread.signalled and bool(thread.ident or self.actor.process.name)
         return lists_all and not (self.job.evidence.has_kernel_state or wait.owners or wait.possible_releasers)
 
     def blame(self, cause: Cause, summary: str, evidence: Iterable[str | None], fix: str) -> Finding:
-        """A finding against this thread's process, at the lines where it waits."""
+        """Return a finding that blames this thread's process, at the lines where the thread waits."""
         return blame(self.job, cause, summary, [self.actor.process], self.here(depth=2), evidence, fix)
 
     def here(self, depth: int = 1) -> list[Location]:
-        """The user's lines at which its tasks, and then the thread itself, wait."""
+        """Return the user's lines at which the thread's asyncio tasks, and then the thread itself, wait."""
         stacks = (*self.actor.thread.tasks, self.stack)
         return [each for stack in stacks for each in place(self.job, stack, depth=depth)]
 
@@ -92,7 +92,7 @@ class RuleContext:
         return [event for event in self.job.evidence.events if isinstance(event, kind)]
 
     def next_step(self, while_it_is_there: str) -> str:
-        """What to collect next. Advice on a process is of no use to someone who has only a log."""
+        """Return the given advice on what to collect next, or general advice if there is only a log."""
         return while_it_is_there if self.job.evidence.has_kernel_state else WHILE_IT_HANGS
 
     @property
@@ -106,12 +106,12 @@ class RuleContext:
 
     @cached_property
     def awaited(self) -> set[int]:
-        """The ranks that some call lacks."""
+        """Return the ranks that some collective is waiting for."""
         return {node.rank for node in self._involved if isinstance(node, Wait) and node.rank is not None}
 
     @cached_property
     def waiting(self) -> list[Actor]:
-        """The roots that wait for other ranks, or for their GPUs."""
+        """Return the training threads that wait for other ranks, or for their GPUs."""
         kinds, waits = ("collective", "p2p", "rendezvous", "gpu"), self.graph.waits
         return [root for root in self.job.roots if root in self._involved and waits[root].kind in kinds]
 
@@ -125,7 +125,7 @@ class RuleContext:
 
     @cached_property
     def not_in_collective(self) -> list[Actor]:
-        """The roots that were seen to do something else: first those that are awaited, and then the unusual ones."""
+        """Return the training threads that wait in no collective: the awaited first, then those at unusual lines."""
         others = self._involved.difference(self.waiting)
         found = [root for root in self.job.roots if root in others and (root.thread.state or root.thread.stack)]
         alike = Counter(root.thread.stack[:1] for root in found)
@@ -133,12 +133,12 @@ class RuleContext:
 
     @cached_property
     def exited(self) -> list[Process]:
-        """The awaited ranks that have ended."""
+        """Return the ranks that some collective waits for, and that have exited."""
         return [process for rank in sorted(self.awaited) if (process := self.job.ranks.get(rank)) and process.exit]
 
     @cached_property
     def unseen(self) -> list[int]:
-        """The awaited ranks that are not known to wait themselves."""
+        """Return the ranks that some collective waits for, and that are not known to be in one themselves."""
         return sorted(self.awaited - {root.process.rank for root in self.waiting})
 
     @cached_property
@@ -153,12 +153,12 @@ class RuleContext:
 
     @property
     def only_waits(self) -> bool:
-        """Whether all that is known of the ranks is that they wait in collectives."""
+        """Return whether all that is known of the ranks is that they wait in collectives."""
         return bool(self.waiting) and not (self.not_in_collective or self.exited or self.joining or self.lost_a_peer)
 
     @cached_property
     def one_absence_explains(self) -> bool:
-        """Whether a missing rank would explain all the calls. Two under one number in one group it does not."""
+        """Return whether a missing rank would explain all the waits, as it does not if two calls conflict."""
         operations = [(each.wait.group, each.wait.operation) for each in self.calls]
         slots = {(group, operation.seq) for group, operation in operations if operation and operation.seq}
         lacks_a_view = self.unseen or (not self.job.evidence.lists_processes and len(self.waiting) == 1)
@@ -166,7 +166,7 @@ class RuleContext:
 
     @cached_property
     def silent(self) -> list[int]:
-        """The unseen ranks that can be blamed. A log may lack some ranks' lines, so there it takes more."""
+        """Return the awaited ranks that can be blamed. A log may lack a rank's lines, so it must show more."""
         job, unseen = self.job, self.unseen
         if job.evidence.lists_processes:
             return unseen
@@ -180,12 +180,12 @@ class RuleContext:
 
     @property
     def in_one_call(self) -> bool:
-        """Whether all ranks wait in the same call, which lacks nobody."""
+        """Return whether all ranks wait in the same collective, and none is missing from it."""
         return self.only_waits and not self.one_absence_explains and not self.calls_mismatch
 
     @property
     def calls_mismatch(self) -> bool:
-        """Whether the ranks wait in calls that cannot pair up."""
+        """Return whether the ranks wait in calls that cannot pair up."""
         differ = bool(self.awaited) or len(self.calls) > 1
         return self.only_waits and not self.one_absence_explains and differ and not self.senders_ran_ahead
 
@@ -196,7 +196,7 @@ class RuleContext:
 
     @cached_property
     def senders_ran_ahead(self) -> bool:
-        """Whether the ranks are at several points of one series of broadcasts, of which the first lacks nobody."""
+        """Return whether the ranks are at different points of one series of broadcasts, and none is missing."""
         waits = [self.graph.waits[root] for root in self.waiting if self._all_rooted]
         numbered = {(wait.group, op.seq, op.name, op.sizes): wait for wait in waits if (op := wait.operation)}
         numbers = [seq for _, seq, _, _ in numbered]
@@ -206,7 +206,7 @@ class RuleContext:
 
     @cached_property
     def suspects(self) -> list[Process]:
-        """The ranks that are missing from the others' calls, or, where all are in one and at odds, all."""
+        """Return the ranks that are missing from the others' calls, or all of them if their calls mismatch."""
         odd = {rank for each in self.events(Absent) for rank in each.ranks}
         odd.update(self.unseen, (root.process.rank for root in self.not_in_collective if root.process.rank is not None))
         if not self.job.evidence.lists_processes and self.waiting:
@@ -217,7 +217,7 @@ class RuleContext:
 
     @cached_property
     def essential(self) -> list[Process]:
-        """The processes whose failure, if they have failed, is the job's."""
+        """Return the processes whose failure would be the whole job's."""
         processes = self.job.now.processes
         if not self.job.evidence.lists_processes:  # a traceback need not say which rank it is from
             return [process for process in processes if not process.multiprocessing]
@@ -227,13 +227,13 @@ class RuleContext:
 
     @cached_property
     def lost_a_peer(self) -> list[tuple[Process, Error]]:
-        """The victims whose peer went away before any wait had timed out."""
+        """Return each process whose peer went away before any wait timed out, with its exception."""
         victims = () if self.ending.timed_out else self.ending.victims
         return [(process, error) for process, error in victims if message_of(error, Meaning.PEER_GONE)]
 
     @cached_property
     def paths(self) -> dict[Actor, list[WaitPath]]:
-        """For each root that is apart, the path with the fewest guesses to each thread that it waits for."""
+        """Return, for each training thread outside a collective, the surest path to each thread it awaits."""
         return {root: list(self._paths_from(root)) for root in self.not_in_collective[:MOST_RANKS_TRACED]}
 
     def _paths_from(self, root: Actor) -> Iterator[WaitPath]:
@@ -256,7 +256,7 @@ class RuleContext:
 
     @cached_property
     def working(self) -> dict[Actor, Work]:
-        """The threads whose long work the job may be waiting for, each with its latest sign of work."""
+        """Return the threads whose long work the job may be waiting for, each with its latest sign of work."""
         return work.awaited(self.job, self.graph)
 
     @cached_property
@@ -275,7 +275,7 @@ class RuleContext:
         return found
 
     def may_await_gpu(self, actor: Actor) -> bool:
-        """Whether a thread may only be waiting for a kernel, in which case it spins and seems to work."""
+        """Return whether a thread may only be waiting for a GPU kernel, in which case it spins and seems busy."""
         return self._has_busy_gpu(actor.process) or actor in self._spinning
 
     def _has_busy_gpu(self, process: Process) -> bool:
@@ -287,7 +287,7 @@ class RuleContext:
 
     @cached_property
     def _spinning(self) -> set[Actor]:
-        """The roots that run at a line where one waits for its GPU. In a log, also where most ranks run."""
+        """Return the training threads that spin at a line where one awaits its GPU or, in a log, most spin."""
         by_line: dict[Stack, list[Actor]] = {}
         for root in self.not_in_collective:
             if self.graph.waits[root].kind == "running":

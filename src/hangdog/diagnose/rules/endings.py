@@ -1,4 +1,4 @@
-"""How a log ends, where no exception or wait explains it: a launcher's word, an unknown error, a limit, or nothing."""
+"""Describes how a log ends where no exception or wait explains it: an exit code, an unknown error, or a limit."""
 
 from collections.abc import Iterator
 
@@ -32,7 +32,7 @@ _NOT_UNDERSTOOD = (
 
 
 def how_it_ended(context: RuleContext) -> str:
-    """`the job was cancelled 4 s after its last step`; empty where the log does not say how it ended."""
+    """Return a phrase such as `the job was cancelled 4 s after its last step`, or "" if the log does not say."""
     ending, quiet_s = context.ending, context.job.evidence.quiet_s
     if not ending.ended_by:
         return ""
@@ -53,7 +53,7 @@ def how_it_ended(context: RuleContext) -> str:
 
 
 def launcher_exit(context: RuleContext) -> Iterator[Candidate]:
-    """A launcher or a shell says that a process failed, and not which."""
+    """Report a launcher's or a shell's message that a process failed, where it does not say which."""
     if (ended := context.ending.task_failure) and ended.code is not None:
         dead = Process(-1, exit=Exit(ended.code, quotes=ended.quotes))
         found = death_finding(context.job, [dead])
@@ -62,7 +62,7 @@ def launcher_exit(context: RuleContext) -> Iterator[Candidate]:
 
 
 def with_complaints(context: RuleContext, found: Finding) -> Finding:
-    """The finding for a death, with the errors that were printed before it."""
+    """Return the finding for a death, with the error lines that the log has before it."""
     complaints = _complaints(context)
     found.evidence += [f"The log also says: {each.text}" for each in complaints]
     found.quotes = [*(quote for each in complaints for quote in each.quotes), *found.quotes]
@@ -70,7 +70,7 @@ def with_complaints(context: RuleContext, found: Finding) -> Finding:
 
 
 def _complaints(context: RuleContext) -> list[Complaint]:
-    """The gravest and then the latest, each wording once."""
+    """Return the log's few gravest lines that sound like errors and are in no known format, each once."""
     ordered = sorted(context.events(Complaint), key=lambda each: (not each.grave, not each.at_the_end, each.time))
     return list({each.text: each for each in ordered}.values())[:MOST_COMPLAINTS]
 
@@ -83,7 +83,7 @@ def _if_exhausted(found: Finding, complaints: list[Complaint]) -> Finding:
 
 
 def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
-    """An error that no progress follows."""
+    """Report an error line in no known format, if no progress follows it."""
     ending = context.ending
     if ending.was_moving or context.job.evidence.overdue:
         return
@@ -94,7 +94,7 @@ def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
 
 
 def nothing_shown(context: RuleContext) -> Iterator[Candidate]:
-    """The last resort: what little is known of a job that is not known to be well."""
+    """Report, as a last resort, the little that is known of a job that is not known to be well."""
     evidence, ending = context.job.evidence, context.ending
     if evidence.has_kernel_state:
         if context.stopped:

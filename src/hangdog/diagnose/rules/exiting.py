@@ -1,4 +1,4 @@
-"""A rank that has left its program, by an exception or by finishing, and cannot exit."""
+"""Finds a rank that has left its program, by an exception or by finishing, and cannot exit."""
 
 from collections.abc import Iterator
 
@@ -21,14 +21,14 @@ def _is_exiting(context: RuleContext, actor: Actor) -> bool:
 
 
 def _is_in_exit_handler(context: RuleContext, actor: Actor) -> bool:
-    """In a job that said it was done, a main thread with no program beneath it is in one."""
+    """Return whether a main thread is in an exit handler: the job said it was done, and no script is on its stack."""
     stack = actor.thread.stack
     in_program = any(is_users(frame.file) or frame.function == "<module>" for frame in stack)
     return context.ending.finished and actor.is_main and bool(stack) and not in_program
 
 
 def held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
-    """For each root that is on its way out, its longest sure path, and the exception that sent it there."""
+    """Yield, for each rank that is trying to exit, its longest sure chain of waits and the exception, if any."""
     for root, paths in context.paths.items():
         exiting = _is_exiting(context, root)
         kinds = ("uncaught", "handling") if exiting else ("uncaught",)
@@ -38,7 +38,7 @@ def held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
 
 
 def cannot_exit(context: RuleContext) -> Iterator[Candidate]:
-    """What keeps it from exiting matters less than that it is trying to."""
+    """Find ranks that are trying to exit and cannot. That matters more than whatever holds them back."""
     for path, error in held_back(context):
         found, explains = exit_finding(path, error), (kind_of(error),) if error else ()
         # A rank that waits for the others to leave too may just be ahead of one that is in real trouble.

@@ -1,4 +1,4 @@
-"""A job, or a rank that others need, has died: the first failure, rather than the peers and launchers that noticed."""
+"""Finds the first failure in a job or a rank that has died, rather than the peers and launchers that noticed."""
 
 import re
 import signal
@@ -28,7 +28,7 @@ _WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the 
 
 
 def library_message(context: RuleContext) -> Iterator[Candidate]:
-    """The first exception, if its library names a cause in it."""
+    """Report the job's first exception if it is a library's message that names the cause."""
     job = context.job
     processes = (*context.essential, *(root.process for root in context.not_in_collective))
     raised = [(each, error) for each in processes if (error := uncaught(each))] or context.ending.victims
@@ -44,7 +44,7 @@ def library_message(context: RuleContext) -> Iterator[Candidate]:
 
 
 def healed_worker(context: RuleContext) -> Iterator[Candidate]:
-    """The death of a loader worker that the job has already replaced."""
+    """Report the death of a loader worker that the job has already replaced."""
     if not context.ending.healed:
         return
     job, (process, remedy) = context.job, context.ending.healed
@@ -57,7 +57,7 @@ def healed_worker(context: RuleContext) -> Iterator[Candidate]:
 
 
 def first_failure(context: RuleContext) -> Iterator[Candidate]:
-    """The exception or the signal that began it. None where the job just returned a status of its own choosing."""
+    """Report the exception or the signal that began a crash. A job that only returned a status gets nothing."""
     if not (failed := _failed(context)):
         return
     job, process = context.job, failed[0]
@@ -84,7 +84,7 @@ def _raised_alike(failed: list[Process], error: Error) -> list[Process]:
 
 
 def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
-    """The finding for the first exception. Where every rank raised it, none of them is to blame."""
+    """Return the finding for the first exception. If every rank raised it, no rank is blamed."""
     first, alike = failed[0], [each for each in _raised_alike(failed, error) if each.rank is not None]
     ranks = {rank for each in alike for rank in each.ranks}
     size = max([*(each.world_size or 0 for each in job.ranks.values()), max(job.ranks, default=0) + 1])
@@ -131,7 +131,7 @@ def _noticed_at(context: RuleContext) -> list[Location]:
 
 
 def _failed(context: RuleContext) -> list[Process]:
-    """The principals that have failed by themselves, the one to blame first."""
+    """Return the processes that failed by themselves and took the job with them, the one to blame first."""
     job = context.job
     any_raised = any(uncaught(process) for process in context.essential)
     failures = [(when, p) for p in context.essential if (when := _failed_at(job, p, any_raised)) is not None]
@@ -164,7 +164,7 @@ def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:
 
 
 def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:
-    """The worker that an exception says has died."""
+    """Return the worker process that an exception says has died, or None."""
     message = message_of(error, Meaning.WORKER_GONE)
     if not message or not (match := re.search(message.pattern, error.text)):
         return _dead_sender(job, process, error)
@@ -175,7 +175,7 @@ def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | Non
 
 
 def _dead_sender(job: JobIndex, process: Process, error: Error) -> Process | None:
-    """The loader worker whose death broke the connection over which it was handing over a batch's memory."""
+    """Return the loader worker whose death broke the connection over which it was sending a batch, or None."""
     if not cpython.CONNECTION.on(error.stack[:1]):
         return None
     dead = (each for each in job.children(process) if each.exit and each.exit.code and has_died(each.exit))
@@ -183,7 +183,7 @@ def _dead_sender(job: JobIndex, process: Process, error: Error) -> Process | Non
 
 
 def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:
-    """The sizes differ either because the tensors do, or because two calls were paired that do not belong together."""
+    """Return the finding for a rank that Gloo aborted over tensor sizes: the tensors differ, or the calls do."""
     name, locations = process_name(job, process), place(job, stack, depth=2)
     summary = f"{name} was aborted by a native thread during a collective{at(stack)}"
     fix = c10d.SAME_SIZES_FIX

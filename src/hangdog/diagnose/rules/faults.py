@@ -1,4 +1,4 @@
-"""Exceptions and deaths: how each is told, whichever rule finds that it matters, and the rule that tells the rest."""
+"""Words exceptions and deaths for all the rules, and reports those that no other rule explains."""
 
 import signal
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -29,12 +29,12 @@ def uncaught(process: Process) -> Error | None:
 
 
 def has_died(ending: Exit) -> bool:
-    """Whether a process ended badly, and not because it was asked to."""
+    """Return whether a process ended badly, and not because it was asked to."""
     return not ending.asked and ending.code not in (0, -signal.SIGPIPE, *FROM_OUTSIDE)
 
 
 def kind_of(fault: Error | Process) -> Hashable:
-    """What an exception, or a process's end, has in common with those that need not be told beside it."""
+    """Return a key that is equal for exceptions, or exits, that are alike enough to be reported once."""
     if isinstance(fault, Error):
         return fault.type, *users(fault.stack)[:1]
     error = uncaught(fault)
@@ -42,7 +42,7 @@ def kind_of(fault: Error | Process) -> Hashable:
 
 
 def accounts_for(job: JobIndex, process: Process) -> tuple[Hashable, ...]:
-    """The kinds of fault that the telling of a process's end explains."""
+    """Return the keys of the faults that need no finding of their own once this process's exit is reported."""
     return (kind_of(process), OUT_OF_MEMORY) if death_of(job, process).resource == "memory" else (kind_of(process),)
 
 
@@ -60,7 +60,7 @@ def exception_finding(
     fix: str = "mend the exception.",
     who: str = "",
 ) -> Finding:
-    """The finding for an exception of the first culprit. `then` goes on from `X raised E at a line`."""
+    """Return the finding for the first culprit's exception. `then` continues `X raised E at a line`."""
     who = who or (ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error))
     cause: Cause = "producer-gone" if error.kind in OF_A_HELPER else "rank-exception"
     if exhausted := message_of(error, Meaning.EXHAUSTED):
@@ -71,7 +71,7 @@ def exception_finding(
 
 @dataclass(frozen=True)
 class Death:
-    """How a process ended and why, as far as its signal, the kernel's records and its growth can tell."""
+    """An account of how a process ended and why, from its signal, the kernel's records and its memory use."""
 
     what: str  # `was killed by SIGKILL`
     stack: Stack = ()
@@ -110,7 +110,7 @@ def oom_kill(job: JobIndex, process: Process) -> OomKill | None:
 
 
 def _growth(job: JobIndex, process: Process) -> tuple[str, ...]:
-    """How it grew once it had started up. Any process grows at first, as it imports and loads."""
+    """Return a sentence on how a process's memory grew after start-up, or nothing if it did not."""
     for series in job.evidence.history:
         if series.metric == "rss" and (series.node, series.pid) == (process.node, process.pid):
             points = [point for point in series.points if point[0] >= series.points[0][0] + START_UP_S]
@@ -129,7 +129,7 @@ def death_finding(
     fix: str = "find what ended it; its own output, or `dmesg`, should say.",
     told: Error | None = None,
 ) -> Finding:
-    """The finding for a worker, or some ranks, that have ended. `told` is the exception of one who noticed."""
+    """Return the finding for a worker, or ranks, that died. `told` is the exception of a process that noticed."""
     first, death = dead[0], death_of(job, dead[0])
     name, resource, fix = process_name(job, first), death.resource, death.fix or fix
     if not resource and told and (exhausted := message_of(told, Meaning.EXHAUSTED)):
@@ -146,7 +146,7 @@ def death_finding(
 
 
 def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | None]]:
-    """Each exception that ended something and is no echo, and, with None, each death of a rank or a worker."""
+    """Yield each process with each original exception that ended something, or with None if it was killed."""
     for process in processes:
         for error in process.errors:
             if error.kind in ("uncaught", *OF_A_HELPER) and not is_secondary(error):
@@ -157,7 +157,7 @@ def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | N
 
 
 def other_faults(context: RuleContext) -> Iterator[Candidate]:
-    """One candidate for each kind of fault, so that none is left out of a report."""
+    """Offer one candidate for each kind of exception or death, so that none is left out of a report."""
     first: dict[Hashable, tuple[Process, Error | None]] = {}
     # That a rank which was waiting fails at the time-out is no further fault.
     waited = {root.process.rank for root in context.waiting} if context.ending.remains else set()
@@ -173,7 +173,7 @@ def other_faults(context: RuleContext) -> Iterator[Candidate]:
 
 
 def out_of_memory(context: RuleContext) -> Iterator[Candidate]:
-    """A kill whose victim was not followed. If the others wait for a silent rank, that is the one.
+    """Report a kill for lack of memory. If the other ranks wait for a silent rank, that one is blamed.
 
     Where every process is followed, the waits lead to a victim that mattered, and any other is only an aside.
     """

@@ -1,4 +1,4 @@
-"""A forked child waits for a thread that the fork left behind."""
+"""Finds a forked child that waits for a thread which exists only in its parent."""
 
 from ...libraries import cpython, users
 from ...libraries.openmp import is_openmp
@@ -22,7 +22,7 @@ def _in_openmp(path: WaitPath) -> bool:
 
 
 def _is_stranded(path: WaitPath) -> bool:
-    """Whether it waits in a forked process's own memory, and nothing in that process explains the wait or ends it."""
+    """Return whether a thread of a forked process waits for something that nothing in that process can end."""
     wait, process = path.wait, path.actor.process
     if not is_forked(process) or is_between_processes(path) or thread_failure(process):
         return False
@@ -33,7 +33,7 @@ def _is_stranded(path: WaitPath) -> bool:
 
 
 def _seems_stranded_in_dump(path: WaitPath) -> bool:
-    """Whether a dump shows a forked child that waits for a thread and has no other."""
+    """Return whether a dump shows a forked child that waits for a thread and has no other."""
     job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
     if wait.kind not in ("signal", "native") or not path.alone_in_dump or not is_forked(process) or process.errors:
         return False
@@ -78,7 +78,7 @@ def lost_in_fork(path: WaitPath) -> PathEnd | None:
 
 
 def _dates_from_the_fork(path: WaitPath) -> bool:
-    """Whether what is known of the fork fits: the lock was held then, or a thread was there to provide the thing."""
+    """Return whether the fork can explain a wait: the lock was held then, or a thread existed to end the wait."""
     process, stack = path.actor.process, path.stack
     if path.wait.owners:  # the waiter itself, which is the fork's doing only if it took the lock in the parent
         launch = cpython.FORK.on(stack)

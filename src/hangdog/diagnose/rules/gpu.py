@@ -1,4 +1,4 @@
-"""What the GPUs say of a quiet job. It needs no stacks, so it also serves logs and a job without a probe.
+"""Diagnoses a quiet job from its GPUs' readings. It needs no stacks, so it also serves logs.
 
 A GPU that waits looks busy, so the one to suspect is the one that differs: idle or computing while the rest
 spin, or spinning while the rest are idle.
@@ -38,7 +38,7 @@ _NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`).
 
 
 def left_behind(context: RuleContext) -> Iterator[Candidate]:
-    """Peers have finished the collective that is still a rank's oldest, so it lacks nobody: that GPU has stopped."""
+    """Find a rank whose GPU is stuck in a collective that the other ranks have already finished."""
     job, waits = context.job, context.graph.waits
     queued = (root for root in context.waiting if waits[root].on_gpu and not context.proved)
     behind = [root for root in queued if any(waits[gate].kind == "gpu" for gate in waits[root].owners)]
@@ -101,7 +101,7 @@ def _awaits_gpu(context: RuleContext) -> Finding | None:
 
 
 def _lacks_records(job: JobIndex, process: Process) -> bool:
-    """Whether it uses a backend on the GPU whose operations were not seen."""
+    """Return whether a process uses a GPU backend whose operations the Flight Recorder did not show."""
     backends = (
         backend_named(job.now.groups[each.group].backend) for each in process.memberships if each.unrecorded_because
     )
@@ -109,7 +109,7 @@ def _lacks_records(job: JobIndex, process: Process) -> bool:
 
 
 def _offer(context: RuleContext, found: Finding) -> Candidate:
-    """The candidate for a finding about GPUs, with what NCCL says of it and where the work was issued."""
+    """Return the candidate for a finding about GPUs, adding NCCL's outliers and where the work was issued."""
     job = context.job
     operations = (call.wait.operation for call in context.calls if not found.ranks)
     issued = [each for op in operations if op for each in place(job, op.stack, f"{op.name} was issued here")]

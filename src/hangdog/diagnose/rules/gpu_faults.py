@@ -1,4 +1,4 @@
-"""What the driver reports against a GPU, and the settings of a machine that are known to hang one."""
+"""Finds the faults that the driver reports against a GPU, and machine settings that are known to hang one."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Hazard(NamedTuple):
 
 
 def gpu_fault(context: RuleContext) -> Iterator[Candidate]:
-    """A fault that stops a GPU's work, whatever else the job shows."""
+    """Report a GPU that has failed by the driver's own account, does not answer, or has memory errors."""
     job, devices = context.job, context.devices
     if xids := [xid for xid in context.events(Xid) if _counts(job, xid, devices)]:
         xid = min(xids, key=lambda each: (meaning_of(each).harm == "job", meaning_of(each).action != REBOOT, each.time))
@@ -80,7 +80,7 @@ def _device_of(xid: Xid, devices: list[Device]) -> Device | None:
 
 
 def _counts(job: JobIndex, xid: Xid, devices: list[Device]) -> bool:
-    """Whether it stops work, and is neither on another job's GPU nor one that the job has worked on since."""
+    """Return whether an Xid stops work, is on one of this job's GPUs, and is recent enough to be the cause."""
     meaning, device, quiet_s = meaning_of(xid), _device_of(xid, devices), job.evidence.quiet_s
     if meaning.harm in ("harmless", "unknown"):
         return False
@@ -93,7 +93,7 @@ def _counts(job: JobIndex, xid: Xid, devices: list[Device]) -> bool:
 
 
 def hazards(job: JobIndex, devices: list[Device]) -> list[Hazard]:
-    """What is known to hang these GPUs, the most telling first."""
+    """Return the drivers and machine settings that are known to hang these GPUs, the likeliest first."""
     by_node = defaultdict(list)
     for device in devices:
         by_node[device.gpu.node].append(device.gpu)

@@ -32,7 +32,7 @@ def _is_build_lock_stale(path: WaitPath) -> bool:
 
 
 def _joins_before_reading(path: WaitPath) -> bool:
-    """Whether it joins a child that cannot flush its queue. Where pipes are known, the graph shows that cycle."""
+    """Return whether a thread joins a child that cannot flush its queue. Known pipes show that as a cycle."""
     job, process = path.job, path.actor.process
     if process.descriptors is not None or not cpython.PROCESS_JOIN.on(path.stack):
         return False
@@ -40,7 +40,7 @@ def _joins_before_reading(path: WaitPath) -> bool:
 
 
 def _reenters_a_lock(path: WaitPath) -> bool:
-    """Whether, in a dump, a signal handler or a finaliser has interrupted the very module whose lock it wants."""
+    """Return whether a dump shows a signal handler or finaliser that interrupted the module whose lock it wants."""
     stack, inside = path.stack, library_top(path.stack)
     if path.wait.kind != "lock" or not cpython.THREADING.on(stack[:1]) or not path.alone_in_dump:
         return False
@@ -49,7 +49,7 @@ def _reenters_a_lock(path: WaitPath) -> bool:
 
 
 def _is_pool_starved(path: WaitPath) -> bool:
-    """Whether each thread of the waiter's executor waits for a future that no thread has started."""
+    """Return whether each thread of the waiter's executor waits for a future that no thread has started."""
     name = path.actor.thread.name.rpartition("_")[0]
     if not (name and path.stuck and cpython.THREAD_POOL.on(path.stack)) or path.actor.process.errors:
         return False
@@ -60,7 +60,7 @@ def _is_pool_starved(path: WaitPath) -> bool:
 
 
 def _is_pool_task_lost(path: WaitPath) -> bool:
-    """Whether the thread waits for a pool whose workers are all idle. Without a probe, a death leaves no other sign."""
+    """Return whether a thread waits for a pool whose workers are all idle, as after a death that no probe saw."""
     job, actor = path.job, path.actor
     # The tracebacks after Ctrl-C may not show every worker.
     if actor.process.probe != "absent" or path.wait.resource != "pool result" or actor.thread.signalled:
@@ -71,7 +71,7 @@ def _is_pool_task_lost(path: WaitPath) -> bool:
 
 
 def _is_manager_lock_orphaned(path: WaitPath) -> bool:
-    """Whether it enters a manager's lock while no thread is inside a `with` block, in a job without a probe."""
+    """Return whether a thread with no probe enters a manager's lock while no thread is in a `with` block."""
     job, process, own = path.job, path.actor.process, users(path.stack)
     if process.probe != "absent" or not own or not cpython.MANAGER_LOCK.on(path.stack):
         return False

@@ -1,4 +1,4 @@
-"""Threads, tasks and processes that wait for each other, and locks that nobody will release."""
+"""Finds threads, tasks and processes that wait for each other, and locks that nobody will release."""
 
 from ...libraries import cpython, is_users, library_top, ray, users
 from ...model.base import Stack
@@ -35,7 +35,7 @@ _IMPORT_FIX = (
 
 @PathRule
 def cycle(path: WaitPath) -> PathEnd | None:
-    """A way from a thread's wait round to itself. It is firm if each step leads to an owner."""
+    """Find a cycle of waits through this thread. It is firm if each wait in it leads to a known owner."""
     job, graph = path.job, path.context.graph
     if path.wait.kind in ("collective", "p2p", "loader"):
         return None
@@ -60,7 +60,7 @@ def cycle(path: WaitPath) -> PathEnd | None:
 
 
 def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cause, str, str]:
-    """The cause, summary and fix of a cycle."""
+    """Return the cause, summary and fix for a cycle of waits."""
     names = [thread_name(job, member) for member in waits]
     writers = [name for name, wait in zip(names, waits.values(), strict=True) if wait.resource == "room"]
     if writers and not has_lock:
@@ -85,7 +85,7 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
 
 
 def _joined_too_soon(job: JobIndex, waits: dict[Actor, Wait]) -> str | None:
-    """The fix where one of two waits for the other's end, and that one for what only the first can give."""
+    """Return the fix for a thread that joins another which waits for it, or None for any other cycle."""
     awaited = [each for each, wait in waits.items() if wait.kind in ("signal", "semaphore", "pipe")]
     if len(waits) != 2 or len(awaited) != 1 or not any(wait.kind in ("join", "child") for wait in waits.values()):
         return None
@@ -95,7 +95,7 @@ def _joined_too_soon(job: JobIndex, waits: dict[Actor, Wait]) -> str | None:
 
 
 def _holdings(job: JobIndex, waits: dict[Actor, Wait]) -> list[str]:
-    """Who holds each lock that is waited for."""
+    """Return a sentence for each lock in a cycle, saying which thread holds it."""
     told = []
     for waiter, wait in waits.items():
         for holder in (each for each in waits if each in wait.owners and wait.kind in ("lock", "file-lock")):
@@ -137,7 +137,7 @@ def _fix(kinds: set[Kind]) -> str:
 
 
 def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
-    """The shortest way from a thread round to itself, ending with that thread."""
+    """Return the threads on the shortest chain of waits from a thread back to itself, ending with that thread."""
     paths: list[tuple[Node, tuple[Actor, ...]]] = [(start, ())]
     seen: set[Node] = set()
     for node, path in paths:
@@ -153,7 +153,7 @@ def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
 
 @PathRule
 def helper_locked_out(path: WaitPath) -> PathEnd | None:
-    """A thread polls while it holds a lock, and a helper that it has started waits for that lock.
+    """Find a thread that polls while it holds a lock, and that has started a helper which waits for the lock.
 
     No edge leads from a poll to the helper, so this cycle is never proved.
     """
@@ -176,7 +176,7 @@ def helper_locked_out(path: WaitPath) -> PathEnd | None:
 
 
 def _is_its_helper(path: WaitPath, helper: Actor) -> bool:
-    """Whether it was started by the call that the thread is still in, or in a `with` block around the thread's nap."""
+    """Return whether `helper` was started by a call or a `with` block that the polling thread is still in."""
     job, started = path.job, next(iter(users(helper.thread.origin)), None)
     if started is None or (path.wait.kind == "running" and not library_top(path.stack)):
         return False
@@ -188,7 +188,7 @@ def _is_its_helper(path: WaitPath, helper: Actor) -> bool:
 
 @PathRule
 def asyncio_lock(path: WaitPath) -> PathEnd | None:
-    """An asyncio loop that can never wake, because its tasks wait for asyncio's own locks."""
+    """Find an asyncio loop that can never wake, because its tasks wait for asyncio's own locks."""
     job, tasks = path.job, path.actor.thread.tasks
 
     def holds(task: Stack) -> bool:

@@ -1,4 +1,4 @@
-"""Every rank is in a collective, and they are not the same one. Which rank is wrong is a judgement.
+"""Chooses whom to blame when every rank is in a collective, and the collectives differ.
 
 The first test that separates the ranks decides: one raised, one ran out of data, one's call is under a
 condition on the rank, one is in the minority, one broke its own habit. Otherwise all are named.
@@ -28,7 +28,7 @@ _WHY_IS_UNKNOWN = (
 
 
 def swallowed_exception(context: RuleContext) -> Iterator[Candidate]:
-    """Some ranks raised an exception just before they parted from the rest, and the rest did not."""
+    """Find ranks that raised and caught an exception just before they diverged from ranks that did not."""
     job = context.job
     raised = [(process, error) for process in context.suspects if (error := _recent_error(job, process))]
     if not raised or all(_recent_error(job, process) for process in job.ranks.values()):
@@ -59,7 +59,7 @@ def _recent_error(job: JobIndex, process: Process) -> Error | None:
 
 
 def different_calls(context: RuleContext) -> Iterator[Candidate]:
-    """The calls cannot pair up. Not where a rank waits for a kernel, since ranks stop on any line for those."""
+    """Report collectives that cannot pair up. A rank that awaits a kernel rules this out: it stops on any line."""
     if not context.calls_mismatch or context.on_kernel:
         return
     job, calls = context.job, context.calls
@@ -76,7 +76,7 @@ def different_calls(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _outliers(context: RuleContext) -> tuple[list[RanksAtCall], str | None] | None:
-    """The calls of the ranks that went the unusual way at the branch where they parted."""
+    """Return the calls of the ranks that went the unusual way where the ranks diverged, and the reason."""
     suspect = context.comparison.at
     outliers = set(map(id, suspect.outliers if suspect else ()))
     calls = [each for each in context.calls if id(each.processes[0]) in outliers]
@@ -89,7 +89,7 @@ def _outliers(context: RuleContext) -> tuple[list[RanksAtCall], str | None] | No
 
 
 def _odd_ones(calls: list[RanksAtCall], guarded: dict[RanksAtCall, Frame]) -> tuple[list[RanksAtCall], str]:
-    """The calls to blame, and why."""
+    """Return the calls to blame among mismatched collectives, and the reason."""
     for first, condition in guarded.items():
         return list(guarded), f"the call on {first.who} is under a condition on the rank, at {short(condition)}"
     fewest = [each for each in calls if each.count == calls[0].count]
@@ -113,7 +113,7 @@ def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:
 
 
 def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
-    """By the calls alone. Where the branch that parted the ranks is found, it has the last word."""
+    """Return the fix that follows from the mismatched calls alone. A branch that is found later overrides it."""
     if guarded:
         return libraries.lone_call_fix(first.stack) or UNDER_A_RANK_TEST
     if all(each.wait.kind == "p2p" for each in (first, *rest)):
@@ -124,14 +124,14 @@ def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
 
 
 def _stepped_without(ahead: RanksAtCall, behind: RanksAtCall) -> bool:
-    """Whether the first has finished the step in whose gradient exchange the second still waits."""
+    """Return whether `ahead` has finished the step in whose gradient exchange `behind` still waits."""
     mine, theirs = ahead.processes[0].progress, behind.processes[0].progress
     under_ddp = behind.in_backward and not ahead.in_backward and c10d.is_plain_ddp([behind.stack])
     return bool(under_ddp and mine and theirs and mine.steps > theirs.steps)
 
 
 def rival_threads(context: RuleContext) -> Iterator[Candidate]:
-    """All ranks are in one call, and a side thread in another. No recorder shows that their groups differ."""
+    """Find ranks whose main thread and a side thread are both in collectives, with no recorder to tell the groups."""
     if not context.in_one_call or (context.calls[0].wait.operation and context.calls[0].wait.operation.seq):
         return
     job, call = context.job, context.calls[0]

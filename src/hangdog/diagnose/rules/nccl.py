@@ -1,4 +1,4 @@
-"""NCCL's own word on what failed beneath a collective."""
+"""Finds mismatched calls and dead transports in NCCL's own log lines."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from .gpu_faults import as_fix
 
 
 def _oldest_pending(context: RuleContext) -> list[Operation]:
-    """Of each rank, in each of its groups."""
+    """Return each rank's oldest unfinished operation in each of its groups."""
     return [each.pending[0] for process in context.job.ranks.values() for each in process.memberships if each.pending]
 
 
 def different_calls(context: RuleContext) -> Iterator[Candidate]:
-    """The first number under which NCCL has logged different calls."""
+    """Report the first sequence number under which NCCL has logged different calls on different ranks."""
     by_number = defaultdict(list)
     for call in _calls_of_all_ranks(context):
         by_number[call.seq].append(call)
@@ -38,7 +38,7 @@ def different_calls(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _calls_of_all_ranks(context: RuleContext) -> list[NcclCall]:
-    """Those on a process's sole communicator of all ranks: only that is known to be the same one as another's."""
+    """Return the logged calls on the communicator of all ranks. Only that one can be matched between processes."""
     calls = context.events(NcclCall)
     sizes = [*(each.size for each in calls), *(p.world_size or 0 for p in context.job.ranks.values() if calls)]
     world = max(sizes, default=0)
@@ -49,7 +49,7 @@ def _calls_of_all_ranks(context: RuleContext) -> list[NcclCall]:
 
 
 def first_collective(context: RuleContext) -> Iterator[Candidate]:
-    """All ranks agree on their very first collective, and it does not finish: the path between them never worked."""
+    """Report ranks that all timed out in their very first collective, so that the transport never worked."""
     transports = context.events(NcclTransport)
     pending = _oldest_pending(context) if transports and not context.not_in_collective else []
     first = (1,) if context.job.steps else (0, 1)  # old watchdogs print no number

@@ -1,4 +1,4 @@
-"""A dead link, from the job's own sockets: data that the kernel has sent again and again, and nobody acknowledges.
+"""Finds a dead link from the job's own sockets, where data is sent again and again and never acknowledged.
 
 A peer that is merely slow, suspended or not reading still has a kernel that answers, so it never shows here.
 """
@@ -44,7 +44,7 @@ def port_of(end: str) -> int:
 
 
 def dead_link(context: RuleContext) -> Iterator[Candidate]:
-    """Ranks behind one stop in whatever calls they had reached, which looks like a mismatch."""
+    """Report a dead network link. Ranks behind one stop in different calls, which would look like a mismatch."""
     job = context.job
     if context.proved or not (dead := _dead_sockets(job, [root.process for root in context.waiting])):
         return
@@ -68,7 +68,7 @@ def dead_link(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _cut_off(ends: set[tuple[str, str]]) -> tuple[set[str], str]:
-    """The hosts to blame for dead connections between these pairs of them, and what to say."""
+    """Return the hosts to blame for dead connections between these pairs of hosts, and a phrase that says so."""
     common, everyone = set.intersection(*map(set, ends)), {host for end in ends for host in end}
     if len(common) == 1 and len(ends) > 1:
         return common, f"{name_nodes(common)} is cut off from {name_nodes(everyone - common)}"
@@ -78,7 +78,7 @@ def _cut_off(ends: set[tuple[str, str]]) -> tuple[set[str], str]:
 
 
 def _dead_sockets(job: JobIndex, processes: list[Process]) -> list[_DeadSocket]:
-    """Only those to the job's own nodes: a tracker that cannot reach its server holds up no collective."""
+    """Return these processes' unanswered connections to the job's own nodes. No other can hold up a collective."""
     unanswered = [
         (process, socket)
         for process in processes

@@ -1,4 +1,4 @@
-"""Makes a rule of a function that looks at one place on a rank's chain of waits.
+"""Turns a function that looks at one thread on a rank's chain of waits into a rule.
 
 Every place on the chain is offered to it. An edge to a mere possible releaser counts against a place, so that a
 heartbeat that happens to be running does not take the blame from the thread that is waited for.
@@ -23,7 +23,7 @@ _FOR_WANT_OF_A_CALL = ("exit-blocked", "producer-gone")
 
 @dataclass(frozen=True)
 class PathEnd:
-    """What the last thread of a path is taken to be."""
+    """A rule's finding about the last thread of a chain of waits, with how the chain ends."""
 
     tier: Tier
     finding: Finding
@@ -34,7 +34,7 @@ class PathEnd:
 
 
 class PathRule:
-    """A decorator. The rule offers one candidate for each root: the best place on its paths."""
+    """A decorator that runs a function on each thread that a rank waits for, and offers the best result."""
 
     def __init__(self, read: Callable[[WaitPath], PathEnd | None]) -> None:
         self.read = read
@@ -46,7 +46,7 @@ class PathRule:
 
 
 def only_serves(path: WaitPath, actor: Actor) -> bool:
-    """Whether a thread on a path is a server or a pool's thread that waits to be asked. It is never to blame."""
+    """Return whether a thread is an idle server or pool thread that waits for requests. It is never to blame."""
     stack, wait = cpython.since_its_start(actor.thread.stack), path.context.graph.waits[actor]
     if actor is path.actors[0] or wait.resource in ("room", "import"):
         return False
@@ -58,13 +58,13 @@ def only_serves(path: WaitPath, actor: Actor) -> bool:
 
 
 def _order(found: tuple[WaitPath, PathEnd]) -> tuple[Tier, int, bool]:
-    """Among mere positions, the most telling is one where the chain goes no further."""
+    """Return a sort key that puts the best finding first. Among mere positions, the end of the chain is best."""
     path, end = found
     return end.tier, path.guesses, end.tier is Tier.POSITION and bool(path.wait.owners)
 
 
 def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
-    """The candidate for a path's root, with the chain that leads to this end and the lines on the way."""
+    """Return the candidate for a finding at the end of a path, adding the chain of waits and its lines."""
     job, finding, root = path.job, end.finding, path.actors[0]
     finding.chain = [*_links(path, end), *finding.chain]
     stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
@@ -91,7 +91,7 @@ def _links(path: WaitPath, end: PathEnd) -> list[Link]:
 
 
 def _only_relays(path: WaitPath, actor: Actor) -> bool:
-    """Whether it is a library's idle thread or process, which the path crosses only because it shares a pipe."""
+    """Return whether a thread is a library's idle one, which the path crosses only because it shares a pipe."""
     stack = cpython.since_its_start(actor.thread.stack)
     is_idle = path.context.graph.waits[actor].kind in ("pipe", "socket") and actor.process.rank is None
     return bool(stack) and is_idle and not any(is_users(frame.file) for frame in stack)

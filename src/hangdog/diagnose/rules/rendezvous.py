@@ -1,4 +1,4 @@
-"""Ranks or nodes that never all met: by where they wait, by their sockets, or by what the store and NCCL said."""
+"""Finds ranks or nodes that never all met, by where they wait, by their sockets, or by their log lines."""
 
 import ipaddress
 from collections import Counter, defaultdict
@@ -52,7 +52,7 @@ def group_incomplete(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size: int) -> Finding:
-    """The finding against the missing ranks."""
+    """Return the finding that blames the ranks which are missing from a rendezvous."""
     elsewhere = [job.ranks[rank] for rank in missing if rank in job.ranks]
     unseen = [rank for rank in missing if rank not in job.ranks]
     locations = place(job, first.thread.stack, depth=2)
@@ -82,7 +82,7 @@ def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size
 
 
 def _in_agreement(waiting: list[Actor]) -> list[Actor]:
-    """The most ranks that are making the same group. torch names a group by how many came before it."""
+    """Return the largest set of ranks that are making the same process group, going by torch's count of groups."""
     making = defaultdict(list)
     for root in waiting:
         calls = (each for each in root.thread.subjects if isinstance(each, Call) and each.ordinal is not None)
@@ -100,14 +100,14 @@ def _whereabouts(job: JobIndex, process: Process) -> str:
 
 
 def _unreported(job: JobIndex) -> list[str]:
-    """Sentences on the nodes that gave no evidence."""
+    """Return sentences on the nodes that gave no evidence."""
     silent, absent = job.now.silent_nodes, job.now.absent_nodes
     never = f"{absent} of the job's nodes {'has' if absent == 1 else 'have'} not reported: late, or never started"
     return ([never] if absent else []) + ([f"{name_nodes(silent)} started, and no longer answers"] if silent else [])
 
 
 def _waiting_launchers(context: RuleContext) -> list[Process]:
-    """Those that wait for the other nodes, and have started no rank."""
+    """Return the launchers that wait for the other nodes, and have started no rank."""
     job = context.job
     training = {process.node for process in job.ranks.values() if process.joined and not process.exit}
     processes = job.now.processes if context.stopped and not context.proved else ()
@@ -125,7 +125,7 @@ def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
 
 
 def wrong_address(context: RuleContext) -> Iterator[Candidate]:
-    """A process at the rendezvous has no connection to the store, which is open or should be by now."""
+    """Find a process at the rendezvous with no connection to the store, which is open or should be by now."""
     job = context.job
     connecting = [
         root.process for root in context.joining if c10d.CONNECTING.on(root.thread.stack) and not context.proved
@@ -165,7 +165,7 @@ def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) ->
 
 
 def late_node(context: RuleContext) -> Iterator[Candidate]:
-    """torchrun starts no rank until all nodes are there, so the missing ranks are known only from its options."""
+    """Report nodes that torchrun still waits for. No rank has started, so the missing ones come from its options."""
     job = context.job
     if not job.now.launches or not (launchers := _waiting_launchers(context)):
         return
@@ -247,7 +247,7 @@ def _only_began(wait: StoreTimeout) -> bool:
 
 
 def _unfinished(context: RuleContext) -> list[NcclInit]:
-    """The starts of the first communicator that no member completed."""
+    """Return the start events of the first NCCL communicator that no member finished setting up."""
     states: dict[tuple[str, int], list[NcclInit]] = defaultdict(list)
     for event in context.events(NcclInit):
         if event.state != "closed":
@@ -256,7 +256,7 @@ def _unfinished(context: RuleContext) -> list[NcclInit]:
 
 
 def cannot_connect(context: RuleContext) -> Iterator[Candidate]:
-    """NCCL has chosen an interface that leads nowhere, or keeps retrying."""
+    """Report that NCCL chose an interface over which the nodes cannot meet, or keeps failing to connect."""
     retries = [each for each in context.events(NcclTrouble) if each.kind == "retry"]
     chosen = list({each.node: each for each in context.events(NcclInterface)}.values())
     users = Counter(each.address for each in chosen)

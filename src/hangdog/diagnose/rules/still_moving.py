@@ -1,4 +1,4 @@
-"""Places where the chain ends in something that could still move: a prompt, a slow peer, a loop, a stopped process."""
+"""Finds chains of waits that end at something which could still move: a slow peer, long work or a loop."""
 
 from ...libraries import cpython, is_users, torch_core, users
 from ...libraries.torch_data import awaits_work
@@ -27,13 +27,13 @@ _STRAY_FIX = "have the command redirect the output of what it starts in the back
 
 
 def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
-    """The cause, or `unknown` where a brief look shows work that gets on."""
+    """Return the cause, or `unknown` if the process was watched only briefly and is making progress."""
     slow = not path.context.proved and motion.may_only_be_slow(path.job, path.actor.process, cause)
     return "unknown" if slow else cause
 
 
 def _was_just_woken(path: WaitPath) -> bool:
-    """Whether it is a library's thread beside the root, which slept in the look before: a server at a request."""
+    """Return whether a path ends at a library's side thread that slept a moment ago, as a server does."""
     earlier = path.job.earlier(path.actor)
     is_aside = len(path.actors) > 1 and not path.actor.is_main and not any(is_users(f.file) for f in path.stack)
     return is_aside and earlier is not None and earlier.thread.state == "S"
@@ -41,7 +41,7 @@ def _was_just_woken(path: WaitPath) -> bool:
 
 @PathRule
 def blocked_call(path: WaitPath) -> PathEnd | None:
-    """A read, a write or a file lock. Where its other end is in the job, what that is doing usually says more."""
+    """Find a blocked read, write or file lock. If its other end is in the job, that end usually says more."""
     wait = path.wait
     if wait.kind not in _IO_FIXES or torch_core.BUILD_LOCK.on(path.stack):
         return None
@@ -57,7 +57,7 @@ def blocked_call(path: WaitPath) -> PathEnd | None:
 
 
 def _far_side(path: WaitPath, peers: list[Actor]) -> tuple[str, str]:
-    """Who is at the other end of a wait on a descriptor, and the fix that follows from that."""
+    """Return a sentence on who is at the other end of a blocked descriptor, and the fix that follows."""
     job, wait, process = path.job, path.wait, path.actor.process
     if not peers:
         return wait.may_move_because or "nobody is left at the other end", _IO_FIXES[wait.kind]

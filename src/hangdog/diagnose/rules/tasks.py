@@ -1,4 +1,4 @@
-"""Tasks that never end in a runtime such as Ray: actors that wait for each other, and work that is never placed."""
+"""Finds Ray tasks that never end: work that cannot be placed, a producer that raised, or a rank kept idle."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ MOST_HOLDERS = 3
 
 @PathRule
 def failed_unfetched(path: WaitPath) -> PathEnd | None:
-    """A wait on the runtime's own actor, such as a queue, after a task has raised into a result that nobody gets."""
+    """Find a wait on a Ray queue or the like, after a task has raised into a result that nobody fetches."""
     job, results = path.job, path.actor.thread.subject(Results)
     awaited = [job.by_actor.get(each.actor) for each in results.owed] if results else []
     if not awaited or not all(each and each.runner and each.runner.internal for each in awaited):
@@ -60,13 +60,13 @@ def never_placed(path: WaitPath) -> PathEnd | None:
 
 
 def _short(demand: Demand) -> list[str]:
-    """The resources that it lacks, first those that no node could ever give."""
+    """Return the resources that a demand lacks, first those that no node could ever give."""
     lacking = [name for name, amount in demand.needs.items() if demand.free[name] < amount]
     return sorted(lacking, key=lambda name: (demand.total[name] >= demand.needs[name], name))
 
 
 def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[Owed, Demand] | None:
-    """An awaited task that no worker has, with its demand. Other jobs on the cluster may have demands too."""
+    """Return an awaited task that no worker runs, with its demand. Other jobs may have demands too."""
     running = {task.id for each in job.runners if each.runner for task in each.runner.tasks}
     for owed in results.owed or (Owed(""),):
         process = job.by_actor.get(owed.actor)
@@ -79,7 +79,7 @@ def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[O
 
 
 def _fitting(owed: Owed, demands: list[Demand], for_others: bool) -> list[Demand]:
-    """The demands that could be this task's, the likeliest first."""
+    """Return the cluster's unmet demands that could be this task's, the likeliest first."""
     alike = [each for each in demands if not each.group and owed.needs.items() <= each.needs.items()]
     groups = [each for each in demands if each.group]
     return groups if for_others else alike + groups if owed.name else groups + alike
@@ -95,7 +95,7 @@ def _what(owed: Owed, demand: Demand) -> str:
 
 def _holders(job: JobIndex, resource: str) -> str | None:
     kinds = Counter(each.runner.kind for each in job.runners if each.runner and each.runner.holds.get(resource))
-    named = [f"{count} {kind} actor{'s' * (count > 1)}" for kind, count in kinds.most_common(MOST_HOLDERS)]
+    named = [f"{count} {kind} actor{'s' if count > 1 else ''}" for kind, count in kinds.most_common(MOST_HOLDERS)]
     return (
         f"{resource} is held by {', '.join(named)}, and an actor keeps its resources while it lives" if named else None
     )

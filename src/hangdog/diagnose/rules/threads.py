@@ -1,4 +1,4 @@
-"""Waits for a thread that is gone."""
+"""Finds waits for a thread that has raised, has ended, or will never make the call that ends the wait."""
 
 from collections.abc import Hashable
 
@@ -31,7 +31,7 @@ _UNPICKLE = (
 
 
 def thread_failure(process: Process) -> Error | None:
-    """The latest exception that ended a thread or a task in a process."""
+    """Return the latest exception that ended a thread or a task in a process, or None."""
     ended = {thread.name for thread in process.ended_threads}
     for error in reversed(process.errors):
         if error.kind in ("thread", "future") or (error.thread in ended and users(error.stack)):
@@ -66,7 +66,7 @@ def releaser_gone(path: WaitPath) -> PathEnd | None:
 
 
 def _seems_for_good(path: WaitPath) -> bool:
-    """Whether it is stuck, or only threads that nobody could look into stand in the way of saying so."""
+    """Return whether a thread is stuck, or would be called so but for threads that could not be inspected."""
     if path.stuck or path.wait.may_move_because or path.actor.process.probe != "absent":
         return path.stuck
     others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
@@ -74,7 +74,7 @@ def _seems_for_good(path: WaitPath) -> bool:
 
 
 def _may_call_anything(actor: Actor) -> bool:
-    """A library's thread runs what it was handed, as a timer does."""
+    """Return whether a thread is a library's, and so may run any callback that it was handed, as a timer does."""
     stack = cpython.since_its_start(actor.thread.stack)
     return not users(stack) and not awaits_work(stack)
 
@@ -87,21 +87,21 @@ def _lacks_a_thread(path: WaitPath) -> bool:
 
 
 def _could_have_released(path: WaitPath, ended: PastThread) -> bool:
-    """Whether the source leaves it open that this was the thread to end the wait."""
+    """Return whether, by the source, the thread that has ended may have been the one to end this wait."""
     releases = release_sites.releases(path.job, path.actor, path.wait)
     leading = {name for each in releases or () for name in each.run_by}
     return any(releases is None or frame.function in leading for frame in users(ended.stack))
 
 
 def _is_left_alone(path: WaitPath) -> bool:
-    """Whether a dump shows a wait for another thread, and none. An event or a loader is often just a way to sleep."""
+    """Return whether a dump shows a wait for another thread, and no such thread. An event may be only a sleep."""
     in_process = cpython.THREADING.on(path.stack[:1]) or cpython.LOGGING.on(path.stack[:1])
     sleeps = path.wait.resource == "event" or is_fetching(path.actor)
     return path.alone_in_dump and bool(in_process) and not sleeps
 
 
 def _depends_on_it(path: WaitPath, error: Error) -> Tier | None:
-    """How well the thread that raised explains this wait, whatever its siblings are doing."""
+    """Return the tier at which a thread's exception explains this wait, or None if it does not."""
     if _lacks_a_thread(path):
         return Tier.FAULT
     if error.kind != "thread" or path.guesses:
@@ -117,7 +117,7 @@ def _depends_on_it(path: WaitPath, error: Error) -> Tier | None:
 
 
 def _has_started(path: WaitPath, error: Error) -> bool:
-    """Whether the thread was started from a file that the waiter's innermost line is in too."""
+    """Return whether the thread that raised was started from the file in which the waiter now waits."""
     origins = (users(each.origin)[:1] for each in path.actor.process.ended_threads if each.name == error.thread)
     return any(frame.file == own.file for origin in origins for frame in origin for own in users(path.stack)[:1])
 
@@ -138,7 +138,7 @@ def _after_an_exception(path: WaitPath, error: Error, tier: Tier) -> PathEnd:
 
 
 def _sent_from(job: JobIndex, process: Process, error: Error) -> list[Location]:
-    """Where a child raised the exception whose class the error names. If it names none, the only one raised."""
+    """Return the line at which a child raised the exception that its parent then failed to unpickle."""
     raised = [each for child in job.children(process) for each in child.errors]
     is_alone = cpython.omits_its_class(error.message) and len({each.type for each in raised}) == 1
     sent = (each for each in raised if is_alone or each.type in error.message)
@@ -166,7 +166,7 @@ def _dead_end(
 
 @PathRule
 def task_never_done(path: WaitPath) -> PathEnd | None:
-    """A wait in a queue's `join()`, while those who take from it wait for more."""
+    """Find a wait in a queue's `join()` while all its consumers wait for more, so `task_done()` was skipped."""
     job = path.job
     if not path.stuck or not _is_in_a_queues(path.actor, "join"):
         return None

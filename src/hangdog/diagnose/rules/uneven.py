@@ -1,4 +1,4 @@
-"""Ranks that ran different numbers of batches."""
+"""Finds ranks that ran different numbers of batches."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ def is_over(loader: Loader) -> bool:
 
 
 def _same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Loader]]]:
-    """Loaders that ranks made and iterate at the same place, the training ones first."""
+    """Group the ranks' loaders by the lines that made and iterate them, the training loaders first."""
     alike: dict[object, dict[int, tuple[Process, Loader]]] = defaultdict(dict)
     for process in processes:
         for loader in process.progress.loaders if process.progress else ():
@@ -45,7 +45,7 @@ def ended_early(context: RuleContext) -> Iterator[Candidate]:
 
 
 def by_loaders(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
-    """The finding against those of these ranks whose loader ran out before the others'."""
+    """Return the finding against those of these ranks whose loader ran out before the others', or None."""
     for pairs in _same_loaders(processes):
         if short := _ran_out(pairs):
             return _describe(job, short, pairs)
@@ -53,7 +53,7 @@ def by_loaders(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
 
 
 def _ran_out(pairs: list[tuple[Process, Loader]]) -> list[tuple[Process, Loader]]:
-    """Those whose pass ended sooner than another rank's. A rank that is merely a batch behind is not one."""
+    """Return the ranks whose pass over a loader ended early. A rank that is merely a batch behind is not one."""
     loaders = [loader for _, loader in pairs]
     training = any(loader.training for loader in loaders)
     furthest = max(loaders, key=lambda each: (each.length or 0, each.served_before or 0, not is_over(each), each.total))
@@ -101,7 +101,7 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
 
 
 def _batches_run(loader: Loader, ahead: Loader, broke: bool) -> int:
-    """In the pass that fell short, which may be the one before this."""
+    """Return how many batches a loader served in the pass that fell short, which may be the previous pass."""
     count = loader.served - 1 if broke and loader.served == ahead.served else loader.served
     in_next_pass = loader.passes > ahead.passes or not (is_over(loader) or loader.served == loader.length)
     return loader.served_before or count if in_next_pass else count
@@ -131,7 +131,7 @@ def _by_log(context: RuleContext) -> Finding | None:
 
 
 def _short_counts(steps: list[Step]) -> list[Step]:
-    """The ranks' last counters that have reached a total below another rank's."""
+    """Return the ranks' last printed counters that have reached a total below another rank's total."""
     last = {step.rank: step for step in steps if step.rank is not None and step.unit != "epoch"}.values()
     longest = max((step.total or 0 for step in last), default=0)
     return [step for step in last if step.count == step.total and step.count < longest]
@@ -157,7 +157,7 @@ def _by_stacks(context: RuleContext) -> Finding | None:
 
 
 def _is_past_a_loop(job: JobIndex, gone_on: Stack, inside: Stack) -> bool:
-    """Whether, in the function where two stacks part, the first is past a loop that the second is in."""
+    """Return whether, in the function where two stacks differ, the first is past a loop that the second is in."""
     for past, within in zip(reversed(users(gone_on)), reversed(users(inside)), strict=False):
         if past != within:
             same_function = (past.file, past.function) == (within.file, within.function)

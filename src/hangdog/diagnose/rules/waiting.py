@@ -1,4 +1,4 @@
-"""Where the job waits, when nothing that was seen explains it."""
+"""Says where the job waits, when nothing that was seen explains why."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Waits whose releaser is gone: a worker has ended, or what it sent was dropped."""
+"""Finds waits for a worker process that has ended, or whose message was dropped."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ JUST_BEFORE_S = 5
 
 
 def is_between_processes(path: WaitPath) -> bool:
-    """Whether the wait is one that another process is to end."""
+    """Return whether a thread's wait is one that another process must end."""
     wait, call = path.wait, path.actor.thread.syscall
     if wait.kind in ("pipe", "semaphore") or wait.resource == "pool result" or (call and call.shared):
         return True
@@ -31,7 +31,7 @@ def _lacks_a_process(path: WaitPath) -> bool:
 
 @PathRule
 def dead_worker(path: WaitPath) -> PathEnd | None:
-    """A wait for another process, and a relative of the waiter that has ended."""
+    """Find a wait for another process, where a child, sibling or parent of the waiter has ended."""
     suspects = list(_ended_relatives(path)) if _lacks_a_process(path) else []
     if not suspects:
         return None
@@ -62,7 +62,7 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
 
 
 def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, float, Process]]:
-    """The waiter's relatives that have ended, each with how much its end explains, and when that was."""
+    """Yield the waiter's related processes that have ended, each with the tier of that evidence and its time."""
     job, waiter = path.job, path.actor.process
     parent = job.parent(waiter)
     family = job.children(waiter) + ([parent, *job.children(parent)] if parent and waiter.multiprocessing else [])
@@ -86,7 +86,7 @@ def _is_lock(path: WaitPath) -> bool:
 
 
 def _is_worker(process: Process) -> bool:
-    """Whether it is neither a rank nor a command that the job ran and saw the end of. A zombie has not been seen to."""
+    """Return whether a process is a worker: neither a rank, nor a command that was run through `subprocess`."""
     forked = process.multiprocessing or process.fork is not None
     return process.rank is None and (forked or not cpython.SUBPROCESS.on(process.origin))
 
@@ -105,7 +105,7 @@ def noticing_fix(path: WaitPath) -> str:
 
 @PathRule
 def dropped_item(path: WaitPath) -> PathEnd | None:
-    """A queue's feeder thread drops what it cannot send, and its process carries on as if it had."""
+    """Find a wait for an item that a queue's feeder thread failed to send, and dropped without telling anyone."""
     job, process = path.job, path.actor.process
     if _owes_a_batch(path):
         item, senders, waiter = "the batch", [path.actors[-2].process, process], path.actors[-2]
@@ -138,14 +138,14 @@ def dropped_item(path: WaitPath) -> PathEnd | None:
 
 
 def _owes_a_batch(path: WaitPath) -> bool:
-    """Whether the path ends at an idle worker, which the loader before it takes to be at work."""
+    """Return whether a path ends at an idle loader worker from which the loader still expects a batch."""
     if len(path.actors) < 2 or not awaits_work(path.stack) or not is_fetching(path.actors[-2]):
         return False
     return any(path.actor.process is owing for owing in owing_workers(path.job, path.actors[-2]))
 
 
 def lost_helper(context: RuleContext) -> Iterator[Candidate]:
-    """A worker or a thread failed, and no step came after it. Only where no waits are known that could lead to it."""
+    """Report, from a log, a worker or a thread that failed with no step after it."""
     job, then = context.job, ", and the job went no further"
     last_step = max((step.time for step in job.steps), default=float("-inf"))
 

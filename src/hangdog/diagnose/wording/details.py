@@ -21,7 +21,7 @@ TIMED_OUT = "The job stayed like this until the time-out of a process group abor
 
 
 def with_details(context: RuleContext, candidate: Candidate) -> Finding:
-    """The candidate's finding, with the ranks that wait for its culprits and the lines of a log that show them."""
+    """Return the candidate's finding, with the ranks that wait for its culprits and the log lines that show them."""
     finding = candidate.finding
     if candidate.tier is not Tier.ASIDE:
         add_others = _add_calls if candidate.tier is Tier.DISAGREEMENT and context.calls_mismatch else _add_victims
@@ -54,7 +54,7 @@ def _add_victims(context: RuleContext, finding: Finding) -> None:
 
 
 def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
-    """Adds where the ranks parted, which also chooses the fix. Another cause may still have begun at a branch."""
+    """Add where the ranks diverged, which also chooses the fix, or else a branch that may have led to the cause."""
     job, finding = context.job, candidate.finding
     has_branches = any(source.branch for source in job.evidence.sources.values())
     if len(job.ranks) > 1 and (
@@ -71,7 +71,7 @@ def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
 
 
 def _have_diverged(context: RuleContext, finding: Finding) -> bool:
-    """Whether the trouble is that ranks went different ways, and not that one of them failed."""
+    """Return whether the trouble is that ranks went different ways, and not that one of them failed."""
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
     gone = (context.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in context.job.ranks)
@@ -80,7 +80,7 @@ def _have_diverged(context: RuleContext, finding: Finding) -> bool:
 
 
 def _add_test(context: RuleContext, finding: Finding) -> None:
-    """Names the test that a culprit runs or works for; failing that, any that is running."""
+    """Add to a finding the name of the test that a culprit is running, or else of any running test."""
     job = context.job
     culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
     near = (each for process in culprits[:1] for each in (process, *job.ancestors(process)))
@@ -97,7 +97,7 @@ def _add_idle_gpu(context: RuleContext, finding: Finding) -> None:
 
 
 def _add_calls(context: RuleContext, finding: Finding) -> None:
-    """Adds the calls that the ranks wait in, and who waits for whom."""
+    """Add to a finding the calls that the ranks wait in, and who waits for whom."""
     shown = context.calls[:MOST_CALLS_SHOWN]
     finding.locations = distinct(
         finding.locations + [line for each in shown for line in place(context.job, each.stack)]
@@ -128,7 +128,7 @@ def _what_could_wake(context: RuleContext) -> list[str]:
 
 
 def _supporting_quotes(context: RuleContext) -> list[Quote]:
-    """A line for each way in which ranks wait, and one for each dump."""
+    """Return one log line for each different way in which the ranks wait."""
     quotes: dict[object, Quote] = {}
     for root in context.job.roots:
         wait = context.graph.waits[root]

@@ -1,11 +1,11 @@
-"""When a report is from, how large its job is, and what is at stake in it."""
+"""Adds to a report its time, the size of the job, and how much unsaved work is at stake."""
 
 from ...model.report import Report
 from ..job import JobIndex
 
 
 def describe(job: JobIndex, report: Report) -> None:
-    """Fills in the report's job, time, sizes and stakes. What the evidence does not show stays None."""
+    """Fill in the report's job, time, sizes and unsaved work. What the evidence does not show stays None."""
     ranks, report.job = job.ranks.values(), job.evidence.job
     told = max((each.world_size or 0 for each in ranks), default=0)
     report.rank_count = max(told, sum(len(each.ranks) for each in ranks)) or None
@@ -27,7 +27,7 @@ def _abort_in_s(job: JobIndex) -> float | None:
 
 
 def _unsaved_s(job: JobIndex, report: Report) -> float | None:
-    """The steps since the job's own checkpoint, or since it started, at the pace of its history."""
+    """Return the seconds of training since the job's own last checkpoint, or since it started."""
     series = next((each for each in job.evidence.history if each.metric == "steps" and each.points), None)
     if not series or not report.step:
         return None

@@ -1,4 +1,4 @@
-"""How threads, processes, lines and failures are named in a report."""
+"""Names threads, processes, lines and failures for a report."""
 
 import re
 import signal
@@ -21,6 +21,8 @@ MOST_LOCATIONS = 6
 
 _STRING = re.compile(r"""(["']).*?\1""")
 
+_NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+
 
 def process_name(job: JobIndex, process: Process) -> str:
     if process.rank is not None:
@@ -36,13 +38,14 @@ def process_name(job: JobIndex, process: Process) -> str:
 
 
 def _runner_name(job: JobIndex, process: Process, runner: Runner) -> str:
-    """`the driver`, `actor Learner` or `task load`, with its pid if it has a namesake, and its node if need be."""
+    """Return a Ray process's name, such as `actor Learner`, with its pid or node where that is ambiguous."""
     if runner.driver:
         return "the driver" if len(job.drivers) == 1 else f"driver {process.pid}"
     title = _title(runner)
     namesakes = sum(_title(each.runner) == title for each in job.runners if each.runner)
     elsewhere = any(each.node != process.node for each in job.runners)
-    return title + (f" (pid {process.pid})" if namesakes > 1 else "") + (f" on {host_of(process.node)}" * elsewhere)
+    title += f" (pid {process.pid})" if namesakes > 1 else ""
+    return f"{title} on {host_of(process.node)}" if elsewhere else title
 
 
 def _title(runner: Runner) -> str:
@@ -69,7 +72,7 @@ def past_name(thread: PastThread | str) -> str:
 
 
 def doing(wait: Wait) -> str:
-    """`is sleeping`, or `waits for a lock`."""
+    """Return a phrase for what a waiting thread does, such as `is sleeping` or `waits for a lock`."""
     return f"is {wait.what}" if wait.kind in ("sleep", "unknown", "running", "stopped") else f"waits for {wait.what}"
 
 
@@ -91,7 +94,7 @@ def short(frame: Frame) -> str:
 
 
 def at(stack: Stack) -> str:
-    """` at train.py:12`, or nothing."""
+    """Return ` at train.py:12` for the user's innermost line on a stack, or "" if there is none."""
     own = users(stack)
     return f" at {short(own[0])}" if own else ""
 
@@ -102,14 +105,14 @@ def location(job: JobIndex, frame: Frame, note: str = "") -> Location:
 
 
 def _as_a_part(line: str) -> str:
-    """A line whose statement is not known, as in a traceback, with dots where it plainly goes on."""
-    depths = list(accumulate((char in "([{") - (char in ")]}") for char in _STRING.sub("", line))) or [0]
+    """Return a source line with dots added where its statement plainly begins earlier or goes on."""
+    depths = list(accumulate(_NESTING.get(char, 0) for char in _STRING.sub("", line))) or [0]
     lowest = min(0, *depths)
-    return "... " * (lowest < 0 or line.startswith(".")) + line + " ..." * (depths[-1] > lowest)
+    return ("... " if lowest < 0 or line.startswith(".") else "") + line + (" ..." if depths[-1] > lowest else "")
 
 
 def place(job: JobIndex, stack: Stack, note: str = "", depth: int = 1) -> list[Location]:
-    """The innermost of the user's lines on a stack, and then their callers."""
+    """Return the locations of the user's innermost `depth` lines on a stack. The first gets the note."""
     return [location(job, frame, note if not index else "") for index, frame in enumerate(users(stack)[:depth])]
 
 

@@ -1,4 +1,4 @@
-"""Where everyone is, with like ranks merged so that it stays short at any size."""
+"""Summarises where every rank and thread is, with like ranks merged so that it stays short at any size."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _activity(wait: Wait) -> str:
 
 
 def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Position]:
-    """The ranks, and the threads that the first finding's chain goes through."""
+    """Return where the ranks are, and the side threads that the first finding's chain of waits goes through."""
     blamed = set(finding.ranks) if finding else set()
     alike: dict[object, list[Actor]] = defaultdict(list)
     for root in job.roots:
@@ -59,7 +59,7 @@ def _departed(job: JobIndex, blamed: set[int]) -> list[Position]:
 
 
 def _on_the_chain(job: JobIndex, graph: Graph, finding: Finding, shown: list[Position]) -> list[Position]:
-    """The side threads and workers that a finding's chain goes through."""
+    """Return the positions of the side threads and workers that a finding's chain of waits goes through."""
     named = {link.target for link in finding.chain} - {position.who for position in shown}
     culprits = {each.key for each in finding.processes}
     actors = (node for node in graph.waits if isinstance(node, Actor))
@@ -86,7 +86,7 @@ def _position(job: JobIndex, graph: Graph, actors: list[Actor], culprit: bool) -
 
 
 def merged_stacks(job: JobIndex, graph: Graph, most: int | None = MOST_STACKS) -> list[MergedStack]:
-    """Those in the graph come first, rare before common; threads that do nothing come last."""
+    """Return the job's stacks with equal ones merged: those in the wait-for graph first, and idle ones last."""
     alike: dict[Stack, list[Actor]] = defaultdict(list)
     for process in job.now.processes:
         for actor in job.actors(process):
@@ -113,7 +113,7 @@ def _who(job: JobIndex, actors: list[Actor]) -> str:
 
 
 def blind_spot(job: JobIndex, report: Report) -> str:
-    """What the reader must know before the verdict: that a part of the job, or all its progress, is not seen."""
+    """Return a warning that a part of the job, or all of its progress, cannot be seen, or "" if all can."""
     processes = job.now.processes
     if told := next((process.blind_spot for process in processes if process.blind_spot), ""):
         return told
@@ -138,7 +138,7 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
         notes.append(f"The view is partial: {job.now.absent_nodes} of the job's nodes never reported.")
     involved = {id(node.process): node.process for node in graph.waits if isinstance(node, Actor)}.values()
     reasons = {
-        "absent": "hangdog was not running inside {}, so progress, exceptions and lock holders there were not seen.",
+        "absent": "hangdog is not inside {}, so progress, exceptions and lock holders there were not seen.",
         "silent": "hangdog got no answer from inside {}, so other threads and lock holders there were not seen.",
     }
     for state, reason in reasons.items() if job.evidence.has_kernel_state else ():
