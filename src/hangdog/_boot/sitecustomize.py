@@ -5,6 +5,7 @@ probe's code. That code may be of another release than this file. This file must
 hence the type comments.
 """
 
+import gc
 import marshal
 import os
 import sys
@@ -48,8 +49,14 @@ def start_probe(folder):
     if is_private(os.path.dirname(folder)):
         code = compiled_code(folder)
         package = sys.modules["_hangdog"] = type(sys)("_hangdog")
-        exec(marshal.loads(code[PACKAGE_FILE]), vars(package))
-        package.start(folder, code)
+        was_collecting = gc.isenabled()
+        gc.disable()  # loading the probe would set off several collections, which find nothing
+        try:
+            exec(marshal.loads(code[PACKAGE_FILE]), vars(package))
+            package.start(folder, code)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _in_main_interpreter():

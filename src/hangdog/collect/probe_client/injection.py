@@ -5,6 +5,7 @@ anybody could create a path under /dev/shm or /tmp. Python runs what it finds on
 only a folder that no other user can create. The `sitecustomize` in it checks the owner of the private folder.
 """
 
+import compileall
 import contextlib
 import fcntl
 import marshal
@@ -105,6 +106,7 @@ def boot_folder() -> str | None:
     installed = Path(sitecustomize.__file__).resolve()
     is_public = any(folder.stat().st_mode & stat.S_IWOTH for folder in installed.parents)
     if not is_public and os.pathsep not in str(installed):
+        compileall.compile_file(installed, quiet=2)  # under PYTHONDONTWRITEBYTECODE, each process would compile it
         return str(installed.parent)
     with contextlib.suppress(OSError, RuntimeError):  # the latter for a user who has no home
         return within(HOME_S, _copy_to_home, installed.read_bytes())

@@ -22,13 +22,15 @@ DEATH_NOTICED_S = 0.2  # a process may end of the request itself, as when it is 
 
 Message = dict[str, Any]
 
+_NO_COUNTS = (0,) * (wire.COUNTER_BYTES // 8)
+
 
 class Page:
     """What one process has written of itself. It stays readable after the process has gone."""
 
     def __init__(self, pid: int, path: str, inode: int = 0) -> None:
         self.pid = pid
-        self.counters: Sequence[int] = [0] * (wire.COUNTER_BYTES // 8)
+        self.counters: Sequence[int] = _NO_COUNTS
         self.notes: Message = {}
         self.gone_at: float | None = None
         self._path = path
@@ -150,21 +152,24 @@ class Probes:
         known = self.pages.get(pid)
         if known and known.inode == entry.inode():
             return
-        with contextlib.suppress(FileNotFoundError):
+        try:
             page = Page(pid, entry.path, entry.inode())
-            self._seen[pid // 8] |= 1 << pid % 8
-            if known:  # the process has exec'd another Python
-                self.pages.pop(pid).close()
-            alive = procfs.exists(pid)
-            page.refresh(alive)
-            if alive:
-                self.pages[pid] = page
-            else:
-                self._retire(page)
+        except FileNotFoundError:
+            return
+        self._seen[pid // 8] |= 1 << pid % 8
+        if known:  # the process has exec'd another Python
+            self.pages.pop(pid).close()
+        alive = procfs.exists(pid)
+        page.refresh(alive)
+        if alive:
+            self.pages[pid] = page
+        else:
+            self._retire(page)
 
     def _retire(self, page: Page) -> None:
         """Keep what is worth keeping of a process that has gone."""
-        page.read_dump()
+        if "code" not in page.notes:  # a worker that has noted its exit status did not crash
+            page.read_dump()
         page.close()
         page.gone_at = time.time()
         self.past_progress += page.progress
@@ -188,13 +193,13 @@ class Probes:
             self.pages.popitem()[1].close()
 
     def file(self, pid: int, suffix: str) -> str:
-        """The path of a process's file. Not a Path: building those was a third of the supervisor's work."""
+        """Return the path of a process's file. It is not a Path: building those was a third of the supervisor's work."""
         return f"{self._prefix}{pid}{suffix}"
 
     def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
-        """Each process's answer to its request, all asked at once.
+        """Send each process its request, all at once, and return the answers by pid.
 
-        None for one that died or did not answer in time, and no entry for one without a probe that listens.
+        The answer is None for one that died or was too slow. One without a probe that listens has no entry.
         """
         answers: dict[int, Message | None] = {}
         with self._reply_socket() as channel:
@@ -227,7 +232,7 @@ class Probes:
 
     @contextlib.contextmanager
     def _reply_socket(self) -> Iterator[socket.socket]:
-        """A socket at a new address, so that a late answer is never taken for a fresh one."""
+        """Bind a socket at a new address, so that a late answer is never taken for a fresh one."""
         address = self.folder / f"reply-{os.urandom(6).hex()}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             with contextlib.suppress(FileNotFoundError):  # the folder was cleared away, and the probes' sockets with it
