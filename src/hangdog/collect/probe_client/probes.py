@@ -193,7 +193,7 @@ class Probes:
             self.pages.popitem()[1].close()
 
     def file(self, pid: int, suffix: str) -> str:
-        """Return the path of a process's file. It is not a Path: building those was a third of the supervisor's work."""
+        """Return the path of a process's file. Building a Path for it was a third of the supervisor's work."""
         return f"{self._prefix}{pid}{suffix}"
 
     def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
