@@ -3,21 +3,27 @@
 import io
 import json
 import os
+import platform
 import socket
 import subprocess
 import sys
 import threading
 import time
+from importlib import metadata
 
 import pytest
 
-from hangdog.doctor import examine
+from hangdog.doctor import examine, versions
 from hangdog.model.checks import Check, Checkup
 from hangdog.report.checks import print_checkup
 
 CLEAN = {"PATH": os.defpath}
 DOCTOR = [sys.executable, "-m", "hangdog", "doctor"]
 WITHOUT_TORCH = ["--python", "/bin/true"]
+CUDA_TORCH = """
+from types import SimpleNamespace as Module
+__version__, version, cuda = "2.4.0+cu121", Module(cuda="12.1"), Module(nccl=Module(version=lambda: (2, 20, 5)))
+"""
 
 
 def doctor(*args, prefix=(), **env):
@@ -76,6 +82,33 @@ def test_a_python_that_is_not_there_is_bad_usage(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("torch", "expected"),
+    [
+        ("raise OSError('broken')", {"torch": "2.0.1", "cuda": None, "nccl": None}),
+        (CUDA_TORCH, {"torch": "2.4.0+cu121", "cuda": "12.1", "nccl": "2.20.5"}),
+    ],
+    ids=["broken", "cuda"],
+)
+def test_the_versions_are_those_of_the_jobs_python(tmp_path, torch, expected):
+    (tmp_path / "torch.py").write_text(torch)
+    for name, version in (("torch", "2.0.1"), ("deepspeed", "0.9.9")):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    found = json.loads(doctor("--json", "--python", sys.executable, PYTHONPATH=str(tmp_path)).stdout)["versions"]
+    own = {"hangdog": metadata.version("hangdog"), "python": platform.python_version(), "deepspeed": "0.9.9"}
+    assert found.items() >= (own | expected).items()
+    assert (found["kernel"].split()[0], found["libc"]) == (platform.release(), os.confstr("CS_GNU_LIBC_VERSION"))
+
+
+@pytest.mark.parametrize("module", ["UNIX x86_64 Kernel Module", "UNIX Open Kernel Module for x86_64"])
+def test_the_drivers_version_comes_from_its_kernel_module(tmp_path, module):
+    assert versions.gather(None, tmp_path)["driver"] is None
+    (tmp_path / "proc/driver/nvidia").mkdir(parents=True)
+    (tmp_path / "proc/driver/nvidia/version").write_text(f"NVRM version: NVIDIA {module}  550.54.15  Tue Mar  5\n")
+    assert versions.gather(None, tmp_path)["driver"] == "550.54.15"
+
+
 def test_a_lookup_that_never_returns_is_unknown(monkeypatch):
     release = threading.Event()
     monkeypatch.setenv("MASTER_ADDR", "node0")
@@ -95,7 +128,7 @@ def shown(file):
         Check("cpu", "pass", "Fine.", evidence=["hidden"]),
         Check("address", "fail", "[b]\x1b[2J", "Do.", ["Why."]),
     ]
-    print_checkup(Checkup(1, "node7", False, checks), file)
+    print_checkup(Checkup(1, "node7", False, checks, {"torch": "2.4.0", "cuda": None}), file)
     return file.getvalue()
 
 
@@ -109,6 +142,7 @@ def test_the_text_and_its_colours(monkeypatch):
         "                  Why.",
         "                  fix: Do.",
         "",
+        "versions: torch 2.4.0, cuda not found",
         "hangdog: node7: 1 failed, 1 passed",
     ]
     assert "31m" in shown(Terminal())

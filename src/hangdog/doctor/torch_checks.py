@@ -21,7 +21,7 @@ _FIXES = {
     "loader": f"Workers need shared memory, descriptors and a writable TMPDIR. {ENLARGE_SHM}",
     "gloo": "Check that loopback is up (`ip link set lo up`) and that no firewall rule blocks it.",
     "nccl": f"Run the job with `NCCL_DEBUG=INFO` for the reason. If it hangs: {NO_P2P} {_PCIE}",
-    "peer-to-peer": f"{NO_P2P} {_PCIE} Direct copies between GPUs stay unsafe until that is mended.",
+    "peer-to-peer": f"{NO_P2P} {_PCIE} Direct copies between GPUs stay unsafe until that is fixed.",
 }
 _IN_USE = re.compile(r"CUDA.*(out of memory|busy or unavailable)", re.IGNORECASE)
 

@@ -7,6 +7,7 @@ JSON line as each trial changes state. It keeps no time itself: the parent ends 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import itertools
 import json
@@ -23,6 +24,10 @@ from typing import Any
 BATCHES = 8
 SAMPLE_FLOATS = 1 << 16
 COPY_FLOATS = 1 << 20
+PACKAGES = (
+    "torch numpy triton torchdata transformers datasets accelerate lightning pytorch-lightning deepspeed megatron-core "
+    "mmengine ray jax mpi4py"
+)
 
 
 def tell(trial: str, state: str, text: str = "", items: list[str] | None = None) -> None:
@@ -156,6 +161,23 @@ def openmp(trial: str) -> None:
     tell(trial, "passed", items=sorted(set(found)))
 
 
+def package_versions(trial: str) -> None:
+    """Report the versions of Python and of the installed frameworks, without importing any of them."""
+    found = [f"python {sys.version.split()[0]}"]
+    for name in PACKAGES.split():
+        with contextlib.suppress(ImportError):  # it is not installed, or this is Python 3.7
+            found.append(f"{name} {importlib.import_module('importlib.metadata').version(name)}")
+    tell(trial, "passed", items=found)
+
+
+def torch_versions(trial: str) -> None:
+    """Report the version of the torch that was imported, and those of the CUDA and NCCL that it uses."""
+    found = {"torch": torch.__version__, "cuda": torch.version.cuda}
+    with contextlib.suppress(AttributeError):  # it was built without NCCL
+        found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    tell(trial, "passed", items=[f"{name} {version}" for name, version in found.items() if version])
+
+
 def end_with_parent() -> None:
     """Our standard input closes when the parent ends, however it ends."""
     os.close(REPORT)
@@ -170,6 +192,7 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
     guard = fork(end_with_parent)
+    attempt("package-versions", package_versions)
     tell("torch", "preparing", "importing torch")
     try:
         import torch
@@ -178,6 +201,7 @@ if __name__ == "__main__":
         tell("torch", "skipped" if absent else "failed", describe(error))
     else:
         tell("torch", "passed", f"torch {torch.__version__}")
+        attempt("torch-versions", torch_versions)
         run_all(("openmp", openmp), ("loader", loader), ("gloo", all_reduce, "gloo", 2), ("nccl", on_gpus))
     os.kill(guard, signal.SIGKILL)
     os.waitpid(guard, 0)

@@ -22,3 +22,4 @@ class Checkup(msgspec.Struct):
     node: str
     ok: bool  # no check failed
     checks: list[Check]
+    versions: dict[str, str | None] = {}  # for a bug report; None where one was not found

@@ -28,4 +28,6 @@ def print_checkup(checkup: Checkup, file: TextIO) -> None:
             console.print(Text.assemble(indent, ("fix: ", "bold"), printable(check.fix)))
     counts = Counter[str](check.status for check in checkup.checks)
     totals = ", ".join(f"{counts[status]} {word}" for status, word in _TOTALS.items() if counts[status])
-    console.print(Text(f"\nhangdog: {printable(checkup.node)}: {totals}", _STYLES["pass" if checkup.ok else "fail"]))
+    versions = ", ".join(f"{name} {version or 'not found'}" for name, version in checkup.versions.items())
+    console.print(Text.assemble(("\nversions: ", "bold"), printable(versions)))
+    console.print(Text(f"hangdog: {printable(checkup.node)}: {totals}", _STYLES["pass" if checkup.ok else "fail"]))
