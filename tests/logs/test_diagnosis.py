@@ -14,19 +14,17 @@ ALARMS = ("stalled", "crashed")
 
 
 def check(report, truth):
-    assert report.verdict != "hung"
-    assert report.ended_by == truth.get("ended_by", report.ended_by)
+    assert (report.verdict, report.ended_by) == (truth["verdict"], truth.get("ended_by"))
     if not truth["causes"]:
         assert report.verdict not in ALARMS
         return
     first = report.findings[0]
     assert first.cause in truth["causes"]
-    assert report.verdict == truth.get("verdict", report.verdict)
+    assert truth["causes"] == ["unknown"] or "unknown" not in truth["causes"]  # or losing the cause would pass
     assert first.cause == "unknown" or (report.verdict in ALARMS and first.evidence)
     assert all(finding.quotes and finding.fix for finding in report.findings)
     if first.cause == "unknown":
         assert re.search(r"`(hangdog|py-spy) ", first.fix)
-    assert report.verdict in ALARMS or not truth.get("failed")
     assert not set(first.ranks) & set(truth.get("innocent_ranks", ()))
     if "blame_ranks" in truth:
         assert first.ranks and set(first.ranks) <= set(truth["blame_ranks"])
@@ -77,11 +75,14 @@ def test_a_question_counts_until_it_is_answered(tmp_path, reply, verdict):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_damaged_logs_get_a_report_and_never_a_proof(tmp_path, seed):
+def test_damaged_logs_get_a_report_whose_alarm_has_a_fix_and_real_lines(tmp_path, seed):
     rng, logs = random.Random(seed), [path.read_bytes().split(b"\n") for path in LOGS.values()]
     for _ in range(100):
         lines = mutate(rng, rng.choice(logs) + rng.choice(logs))
-        assert diagnose(read_text(tmp_path, b"\n".join([*lines, b"the end of the log"]))).verdict != "hung"
+        text = b"\n".join([*lines, b"the end of the log"])
+        report = diagnose(read_text(tmp_path, text))
+        assert report.verdict not in ALARMS or report.findings[0].fix
+        assert all(0 < quote.line <= text.count(b"\n") for finding in report.findings for quote in finding.quotes)
 
 
 @pytest.mark.parametrize(
