@@ -80,6 +80,12 @@ def test_a_damaged_file_is_named_and_the_rest_is_shown(tmp_path, capsys, content
     assert (main(["status", str(tmp_path)]), "n1@.json is damaged" in capsys.readouterr().err) == (2, True)
 
 
+def test_text_that_does_not_fit_the_locale_is_escaped(tmp_path):
+    write(tmp_path, "n0", warnings=["caf\xe9"])
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"caf\\xe9" in subprocess.run([HANGDOG, "status", tmp_path], env=env, capture_output=True).stdout
+
+
 def test_a_real_job_gives_its_stacks_and_is_watched_to_its_end(tmp_path):
     with watched(tmp_path, SLEEPER) as job:
         job.wait_for_output("up")

@@ -89,6 +89,8 @@ def test_damaged_dumps_are_read_or_refused(tmp_path):
         (b'{"version":"2.4","entries":[{"pg_id', "not a Flight Recorder dump"),
         (b'{"format":1,"origin":"run","snapshots":[{"ti', "not hangdog evidence"),
         ('{"format":1,"origin":"run","snapshots":[]}'.encode("utf-16-le"), "not hangdog evidence"),
+        (b'```json\n{"format":1,"origin":"run","snapshots":[]}\n```', "not hangdog evidence"),
+        (b'{"version":"2.4","entries":[{}]}', "lacks the field"),
         (report_json.encode(diagnose(read(LOGS["loader_2"]))), "is a report"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ COMMANDS = {
     "attach": "diagnose a job that is already running",
     "explain": "diagnose from logs, dumps or a stored incident",
     "doctor": "check this machine before a job starts",
-    "status": "show whether a watched job is alive, or what a folder of runs has lost",
+    "status": "show whether a watched job is alive, or the time that past runs lost to hangs",
     "causes": "describe the causes that hangdog can name",
     "demo": "run a job that really hangs, and show the verdict",
 }
@@ -54,6 +55,8 @@ def _print_version(_: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's text need not fit the locale
     try:
         if not sys.platform.startswith("linux"):
             raise UsageError(f"only Linux is supported, because jobs are watched through /proc; this is {sys.platform}")

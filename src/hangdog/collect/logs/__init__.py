@@ -38,9 +38,9 @@ PARSERS: tuple[type[Parser], ...] = (
     Schedulers, Exits, ProgressParser, Complaints, LastWords,
 )  # fmt: skip
 LARGEST_EVIDENCE = 2 << 30
-# A pickle, or a key that tells what a JSON document is.
+# A pickle, or a key that tells what a JSON document is, even below a Markdown fence or a comment.
 _DOCUMENT = re.compile(
-    rb"(?s)(?P<pickle>\x80[\x02-\x05])|\s*\{.*?"
+    rb"(?s)(?P<pickle>\x80[\x02-\x05])|(?:(?:```|//|#)[^\n]*\n)?\s*\{.*?"
     rb'"(?:(?P<dump>entries|pg_config|pg_status)|(?P<evidence>snapshots|bare)|(?P<report>findings))"\s*:\s*[\[{]'
 )
 

@@ -37,6 +37,8 @@ def read_dump(job: LoggedJob, name: str, blocks: Iterator[bytes]) -> None:
         groups, found = _decode(data)
     except RecursionError as error:
         raise NotALog(f"{name} is not a Flight Recorder dump: it is nested too deep") from error
+    except KeyError as error:
+        raise NotALog(f"{name} is not a Flight Recorder dump: it lacks the field {shorten(str(error))}") from error
     except Exception as error:  # a pickle can fail in any way, and hold any shape of data
         raise NotALog(f"{name} is not a Flight Recorder dump: {shorten(str(error))}") from error
     rank = _RANK.search(name.rpartition("/")[2])
