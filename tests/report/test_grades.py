@@ -1,4 +1,4 @@
-"""Every output shows a likely hang and a way out, and which assumptions can err."""
+"""Every output shows a likely hang, a stall that may recover, and which assumptions can err."""
 
 import io
 
@@ -37,9 +37,7 @@ def test_the_terminal_lists_only_the_assumptions_that_can_err(output, shown):
     assert [each for each in ASSUMED if each.text in output(LIKELY)] == ASSUMED[:shown]
 
 
-@pytest.mark.parametrize(
-    ("field", "words"), [("likely_hung", "likely hung"), ("has_way_out", "stalled with a way out")]
-)
+@pytest.mark.parametrize(("field", "words"), [("likely_hung", "likely hung"), ("has_way_out", "stalled, may recover")])
 def test_status_and_metrics_show_both(field, words):
     now = Status(1, "n1", 1, 0.0, 5, "stalled", **{field: True})
     Console(file=(screen := io.StringIO())).print(status.render([now], (), ()))

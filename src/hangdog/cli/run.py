@@ -35,28 +35,43 @@ def _switch(text: str) -> bool:
 
 # option: its field in Options, how to read it, the name of its value, and help
 _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
-    "dir": ("dir", Path, "DIR", "where incidents go (default: a folder under ./hangdog-runs)"),
+    "dir": ("dir", Path, "DIR", "where reports and saved states go (default: a folder under ./hangdog-runs)"),
     "stall-after": (
         "stall_after_s",
         parse_duration,
         "TIME",
-        "report quiet this long (default: from 2m, as the job needs)",
+        "report a stall after this long without progress (default: 2m, or more after long pauses)",
     ),
     "give-up-after": (
         "give_up_after_s",
         parse_duration,
         "TIME",
-        "apply --on-hang to a stall this long (default: never)",
+        "apply --on-hang to a stall that has lasted this long (default: never)",
     ),
     "on-hang": ("on_hang", _on_hang, "report|kill|restart", "what to do with a hung job (default: report)"),
-    "max-restarts": ("max_restarts", _count, "N", f"with --on-hang restart (default: {MAX_RESTARTS})"),
+    "max-restarts": (
+        "max_restarts",
+        _count,
+        "N",
+        f"the limit for --on-hang restart (default: {MAX_RESTARTS})",
+    ),
     "heal": ("heal", _switch, None, "rebuild a DataLoader's workers when they die or hang"),
     "rescue": ("rescue", _switch, None, "save the model and optimizer from a job that hangs or fails"),
-    "resume": ("resume", _switch, None, "save each rank's state at any ending, and go on from the newest in DIR"),
-    "snapshot-every": ("snapshot_every", _count, "STEPS", "keep copies in memory that outlive a killed rank"),
+    "resume": ("resume", _switch, None, "save the state when training is cut short, and resume from DIR"),
+    "snapshot-every": (
+        "snapshot_every",
+        _count,
+        "STEPS",
+        "copy the state to memory this often, in case of a kill",
+    ),
     "notify": ("notify", str, "URL", "send each verdict to a webhook; HANGDOG_NOTIFY keeps it out of `ps`"),
     "metrics": ("metrics", Path, "FILE", "keep Prometheus metrics in this file"),
-    "grace": ("grace_s", parse_duration, "TIME", f"between TERM and KILL (default: {GRACE_S:g}s)"),
+    "grace": (
+        "grace_s",
+        parse_duration,
+        "TIME",
+        f"time between TERM and KILL (default: {GRACE_S:g}s)",
+    ),
     "nodes": ("nodes", _count, "N", "how many `hangdog run` commands make up the job (default: as its launcher says)"),
     "requeue": ("requeue", _switch, None, "under Slurm, requeue a job that is ended and not restarted in place"),
 }

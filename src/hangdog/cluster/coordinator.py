@@ -270,7 +270,7 @@ class Coordinator:
                 with contextlib.suppress(LostLead, OSError):
                     if self._waiting.finish(self._log.lead_is_free):
                         self._waiting.finish(self._log.post, Start(False))
-                        on_refusal("the one that led the restart has fallen silent")
+                        on_refusal("the node that led the restart no longer answers")
                         break
                 self._waiting.sleep(WAIT_S)
         return False

@@ -66,7 +66,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
     "uneven-data": CauseHelp(
         "ranks ran different numbers of batches",
         "One rank came to the end of its loop and went on to validation, a checkpoint or a barrier. The others have "
-        "another batch, and wait for that rank's gradients. It strikes at the end of an epoch, and may spare the "
+        "another batch, and wait for that rank's gradients. It happens at the end of an epoch, and not in the "
         "epochs in which the counts happen to agree.",
         "The ranks wait in calls that cannot pair up, and their loaders show that one ran out, or was left, while the "
         "others were still in the same pass.",
@@ -87,11 +87,11 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "a rank raised, perhaps into a handler that swallowed it",
         "One rank raised an exception and so missed a call that the others are waiting in. You may never have seen "
         "it: a handler logged it and carried on, or a thread kept the process from exiting, so the launcher saw no "
-        "failure. Time-outs on the other ranks are only its echo.",
+        "failure. Time-outs on the other ranks are only its consequence.",
         "The rank is still handling an exception, died of one, or raised or logged one just before it diverged from "
         "the others. The report gives the exception and the line that raised it.",
         (
-            "Mend the exception in the report. The hang goes with it.",
+            "Fix the exception in the report. The hang goes with it.",
             "Do not catch and continue on one rank. Raise again, so that the launcher ends the job, or `all_reduce` a "
             "flag so that all ranks skip the batch together.",
             "Keep `barrier()` and other collectives out of `except` and `finally` blocks.",
@@ -117,7 +117,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
             "Start the job with `torchrun` or `srun --kill-on-bad-exit`, which end all ranks when one fails.",
         ),
         {
-            "rank-exception": "there is an exception to mend",
+            "rank-exception": "there is an exception to fix",
             "resource-exhausted": "the rank is known to have run out of memory",
             "rendezvous-incomplete": "the rank never joined",
         },
@@ -203,7 +203,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "a forked child waits on a lock or a thread pool that did not survive the fork",
         "A fork copies all of a process's memory but only one of its threads. A lock that another thread held at that "
         "instant stays locked in the child for ever, and an OpenMP pool waits for threads that are not there. With a "
-        "lock it is a matter of timing, so it can strike after days, typically when an epoch or a validation starts "
+        "lock it is a matter of timing, so it can happen after days, typically when an epoch or a validation starts "
         "new workers.",
         "A forked process waits, with no time-out, on a lock or a pool in its own memory, and none of its threads can "
         "wake it. The report says what the parent's threads were doing at the fork, where that was seen.",
@@ -246,7 +246,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "A thread waits on a queue, event or future that no live thread can reach. If one still can, such as a "
         "monitor that reads the queue's size, the verdict is `stalled` and the report names it.",
         (
-            "Mend the exception that ended the thread, if the report shows one.",
+            "Fix the exception that ended the thread, if the report shows one.",
             "Have the producer queue its end marker in a `finally` block, and pass its exception on to the consumer.",
             "Wait with `get(timeout=...)` in a loop that checks `thread.is_alive()`.",
         ),
@@ -273,7 +273,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "comes, or a regular expression that backtracks. In a distributed job the other ranks wait for it in a "
         "collective.",
         "The chain of waits ends at a thread that uses CPU while no step or batch finishes. Nobody can prove that it "
-        "will never end, so the verdict is `stalled`. Long honest work, such as compiling, can look the same.",
+        "will never end, so the verdict is `stalled`. Long but useful work, such as compiling, can look the same.",
         (
             "Read the loop at the reported line, and ask what ends it. Give it a limit, and raise with the sample's "
             "index when the limit is reached.",
@@ -332,7 +332,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
         "Something ran out where the error could not stop the job. A worker that cannot put a batch into shared "
         "memory drops it and lives on, and the loop waits for that batch. When memory runs out, the kernel kills a "
         "process without telling the others.",
-        "An allocation failed, or the out-of-memory killer struck, in a process that the job depends on.",
+        "A process that the job depends on failed to allocate, or was ended by the out-of-memory killer.",
         (
             "Shared memory: look at `df -h /dev/shm`. Raise `--shm-size` in Docker, or mount an `emptyDir` with "
             "`medium: Memory` there in Kubernetes. Fewer workers and smaller batches need less.",
@@ -340,7 +340,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
             "a NumPy or Arrow array: each worker gradually copies a list of Python objects.",
             "Descriptors: raise `ulimit -n`, and `clone()` any tensor that you keep from a loader's batch.",
             "GPU memory: use a smaller batch, and do not catch the error on one rank alone.",
-            "A place in a Ray cluster: compare the request with `ray status`. An actor keeps its share while it lives.",
+            "Ray resources: compare the request with `ray status`. An actor keeps its resources until it ends.",
         ),
         {"worker-died": "a worker is gone, and nothing shows why", "rank-exited": "the same, for a rank"},
     ),
@@ -372,7 +372,7 @@ CATALOGUE: dict[Cause, CauseHelp] = {
             "Xid 13 and 31 are more often a bad memory access by the program. If they follow the job from GPU to GPU, "
             "run it under `compute-sanitizer`.",
         ),
-        {"gpu-stuck": "the driver reports nothing", "network-unreachable": "the GPUs are well, and a link is not"},
+        {"gpu-stuck": "the driver reports nothing", "network-unreachable": "the GPUs are healthy, and a link is not"},
     ),
     "unknown": CauseHelp(
         "the finding says where the job waits and what to collect next",

@@ -31,14 +31,14 @@ def render(report: Report) -> str:
     if finding.fix:
         blocks.append(f"**Fix:** {_prose(finding.fix)}")
     if report.way_out:
-        blocks.append(f"**Way out:** {_prose(report.way_out)}")
+        blocks.append(f"**May recover:** {_prose(report.way_out)}")
     blocks += _section("Where the job is", report.positions, _position)
     blocks += _section("Who waits for whom", words.telling_waits(report, MOST_ITEMS), _prose)
     blocks += _section("Evidence", words.facts(finding), _prose)
     blocks += _section("Lines to look at", words.other_places(finding), _location)
     blocks += _section("From the logs", finding.quotes, lambda q: f"{_code(f'{q.file}:{q.line}')} {_code(q.text)}")
     blocks += _section("Actions", report.actions, lambda action: _prose(f"{words.outcome(action)}: {action.text}"))
-    blocks += _section("Taken for granted", words.assumptions(report), _prose)
+    blocks += _section("Assumed", words.assumptions(report), _prose)
     blocks += _section("Could not be seen", words.other_unseen(report), _prose)
     blocks += _section("Also found", report.findings[1:], lambda other: f"`{other.cause}` {_prose(other.summary)}")
     if report.stacks:

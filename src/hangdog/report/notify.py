@@ -102,7 +102,7 @@ def _text(event: Event, report: Report, job_name: str) -> str:
             where += [words.place(at, short=True) for at in finding.locations[:1]]
             lines += [f"Look at {', '.join(where)}" if where else "", finding.fix and f"Fix: {finding.fix}"]
     if report.way_out and event != "recovered":
-        lines.append(f"Way out: {report.way_out}")
+        lines.append(f"May recover: {report.way_out}")
     lines += [f"{words.outcome(action)}: {action.text}" for action in report.actions[-3:]]
     # The zero-width space keeps `@everyone` in the job's text from calling everyone.
     return "\n".join(words.clip(printable(line), 500) for line in lines if line).replace("@", "@\u200b")

@@ -11,7 +11,7 @@ from ..model.runs import Overview, Run, Tally
 from ..model.units import duration
 from . import words
 from .console import styled
-from .status import STATE_STYLES
+from .status import STATE_STYLES, label
 
 MOST_RUNS = 20
 MOST_ROWS = 5
@@ -49,7 +49,7 @@ def _runs(runs: Sequence[Run], folder: str) -> Iterator[RenderableType]:
     for run in shown:
         seen = time.strftime("%b %d %H:%M", time.localtime(run.time)) if run.time else ""
         trouble = [str(len(run.episodes)), duration(run.lost_s), run.episodes[-1].cause] if run.episodes else []
-        state = styled(run.state, STATE_STYLES.get(run.state, ""))
+        state = styled(label(run.state), STATE_STYLES.get(run.state, ""))
         rest_of_row = map(styled, (seen, f"{run.ranks:,}", *trouble))
         table.add_row(styled(_end_of(os.path.relpath(run.dir, folder))), state, *rest_of_row)
     yield from [table] if shown else []
@@ -58,10 +58,10 @@ def _runs(runs: Sequence[Run], folder: str) -> Iterator[RenderableType]:
 
 def _tallies(heading: str, tallies: Sequence[Tally], has_gpus: bool) -> Iterator[RenderableType]:
     shown, rest = words.first(tallies, MOST_ROWS)
-    table = _table(heading, "incidents", "runs", "lost", "saved", *["GPU-hours lost"] * has_gpus)
+    table = _table(heading, "incidents", "runs", "lost", "saved", *(["GPU-hours lost"] if has_gpus else []))
     for each in shown:
         cells = [_end_of(each.name), f"{each.incidents:,}", f"{each.runs:,}", duration(each.lost_s)]
-        cells += [duration(each.saved_s), *[f"{each.gpu_hours_lost:,.1f}"] * has_gpus]
+        cells += [duration(each.saved_s), *([f"{each.gpu_hours_lost:,.1f}"] if has_gpus else [])]
         table.add_row(*map(styled, cells))
     yield from [table] if shown else []
     yield from _more(rest, f"more {heading}")

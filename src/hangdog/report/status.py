@@ -19,7 +19,7 @@ from .console import STYLES, styled
 
 MOST_ROWS = 8
 MOST_NOTES = 3
-SILENT, LIKELY_HUNG, WAY_OUT = "not reporting", "likely hung", "stalled with a way out"
+SILENT, LIKELY_HUNG, WAY_OUT = "not reporting", "likely hung", "stalled with a way out"  # also in JSON
 _QUIET = ("hung", LIKELY_HUNG, "stalled", WAY_OUT)
 _WORST_FIRST = (
     "hung",
@@ -72,6 +72,11 @@ def worst_state(statuses: Sequence[Status], silent: Collection[str]) -> str:
     return min((_state(status, silent) for status in statuses), key=_WORST_FIRST.index, default="unknown")
 
 
+def label(state: str) -> str:
+    """Return the words that are printed for a state."""
+    return "stalled, may recover" if state == WAY_OUT else state
+
+
 def _state(status: Status, silent: Collection[str]) -> str:
     if status.node in silent:
         return SILENT
@@ -91,8 +96,8 @@ def _headline(statuses: Sequence[Status], states: Sequence[str]) -> Text:
         facts.append(words.count(restarts, "restart"))
     if codes := [status.exit_status for status in worst if status.exit_status is not None]:
         facts.append(f"exit status {max(codes, key=abs)}")
-    share = f" on {words.count(len(worst), 'node')}" if len(worst) < len(statuses) else ""
-    return styled(f"hangdog: {state}{share}", STATE_STYLES.get(state, "bold")) + styled("  " + ", ".join(facts))
+    where = f" on {words.count(len(worst), 'node')}" if len(worst) < len(statuses) else ""
+    return styled(f"hangdog: {label(state)}{where}", STATE_STYLES.get(state, "bold")) + styled("  " + ", ".join(facts))
 
 
 def _ranks(statuses: Sequence[Status], states: Sequence[str]) -> Iterator[RenderableType]:
@@ -126,10 +131,10 @@ def _row(kind: _Kind, members: Sequence[tuple[str, RankStatus]], mixed: bool) ->
     return {
         "who": name_ranks(numbers) if len(numbers) == len(ranks) else unnumbered,
         "node": min(nodes) if len(nodes) == 1 else words.count(len(nodes), "node"),
-        "state": kind.state if mixed else "",
+        "state": label(kind.state) if mixed else "",
         "step": _span([rank.steps for rank in ranks]),
         "batch": _span([rank.batches for rank in ranks]),
-        "steps/s": f"{median(rates):,.2f}" + " (slow)" * kind.slow if rates else "",
+        "steps/s": f"{median(rates):,.2f}{' (slow)' if kind.slow else ''}" if rates else "",
         "phase": kind.phase or "",
         "waiting on": kind.waiting or "",
     }

@@ -149,7 +149,7 @@ class _Screen:
         if self.finding.fix:
             yield from paragraph(styled("fix: ", "bold green"), self.text(self.finding.fix, scale=6), self.width)
         if report.way_out:
-            yield from self.listed("way out: ", [report.way_out], lambda text: self.text(text, scale=2))
+            yield from self.listed("may recover: ", [report.way_out], lambda text: self.text(text, scale=2))
         for action in report.actions[-self.items :]:  # the latest say what has become of the job
             yield from self.listed(f"{words.outcome(action)[:20]}: ", [action.text], self.text)
         yield from self.listed("assumed: ", words.doubts(report), self.text, brief)

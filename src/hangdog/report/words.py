@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 MEANINGS = {
     "hung": "The job cannot go on by itself.",
-    "likely hung": "The job cannot go on by itself, unless something that is taken for granted here is wrong.",
+    "likely hung": "The job cannot go on by itself, unless one of the assumptions listed here is wrong.",
     "stalled": "The job has been quiet for too long, though something could still wake it.",
     "crashed": "The job died.",
     "healthy": "The job is moving.",
@@ -49,7 +49,7 @@ def verdict(report: Report) -> str:
 
 def meaning(report: Report) -> str:
     if report.way_out:
-        return "A part of the job is stuck, and the job may get out of that by itself."
+        return "A part of the job is stuck, and the job may recover from that by itself."
     return MEANINGS[verdict(report)]
 
 
