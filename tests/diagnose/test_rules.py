@@ -87,16 +87,15 @@ def plant(evidence, rng):
     """Adds a fault to a random process, and returns the words that must then be in the report."""
     now = evidence.snapshots[-1]
     host = rng.choice([each for each in now.processes if not each.exit] or now.processes)
-    steps = [event.time for event in evidence.events]
-    when = now.time if evidence.has_clock else max(steps, default=0) + 0.5
+    when = {"time": now.time, "order": max((event.order for event in evidence.events), default=0) + 1}
     kind = rng.choice(["thread", "future", "feeder", "uncaught", "death"])
     if kind in ("uncaught", "death"):
-        ending = Exit(1 if kind == "uncaught" else -signal.SIGILL, when)
+        ending = Exit(1 if kind == "uncaught" else -signal.SIGILL, **when)
         host = Process(999_999, host.node, host.pid, multiprocessing=True, exit=ending)
         now.processes += (host,)
     if kind == "death":
         return "SIGILL"
-    host.errors += (Error(kind, "PlantedError", "planted", HERE, when),)
+    host.errors += (Error(kind, "PlantedError", "planted", HERE, **when),)
     return "PlantedError"
 
 

@@ -202,7 +202,7 @@ def test_the_jobs_own_words():
         (0, "finished"),
     ]
     recovered = read(LOGS["rendezvous_3"])
-    assert events(recovered, e.StoreTimeout)[0].time < events(recovered, e.Step)[0].time
+    assert events(recovered, e.StoreTimeout)[0].order < events(recovered, e.Step)[0].order
     assert events(recovered, e.Step)[-1].final
     assert not events(read(LOGS["nccl_info_4"]), e.NcclTrouble)
     assert events(read(LOGS["pdb_prompt"]), e.Prompt)[0].stack[0].line == 21

@@ -10,7 +10,7 @@ from hangdog.collect.logs import read_logs
 
 FOLDER = Path(__file__).parent.parent / "logs"
 LOGS = {path.stem: path for path in sorted(FOLDER.glob("*/*.txt"))}
-PLACES = ("quotes", "last_line", "time", "seen", "at_the_end")
+PLACES = ("quotes", "last_line", "order", "seen", "at_the_end")
 
 
 def read(*paths):

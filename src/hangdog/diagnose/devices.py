@@ -46,10 +46,10 @@ class Device:
 def devices(job: JobIndex) -> list[Device]:
     """Return the GPUs that the job uses. A log seldom says which those are, so there every busy GPU counts."""
     partial = not job.evidence.lists_processes
-    last_step = max((event.time for event in job.evidence.events if isinstance(event, Step)), default=None)
+    last_step = max((event.order for event in job.evidence.events if isinstance(event, Step)), default=None)
     looks, users = defaultdict(list), defaultdict(list)
     for snapshot in job.evidence.snapshots:
-        if not partial or last_step is None or snapshot.time >= last_step:
+        if not partial or last_step is None or snapshot.order >= last_step:
             for gpu in snapshot.gpus:
                 looks[gpu.uuid].append(gpu)
     for process in job.now.processes:

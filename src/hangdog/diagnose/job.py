@@ -200,8 +200,8 @@ class JobIndex:
         return channels
 
 
-def _lifetime(process: Process) -> float:
-    return process.exit.time if process.exit else float("inf")
+def _lifetime(process: Process) -> tuple[float, int]:
+    return (process.exit.time, process.exit.order) if process.exit else (float("inf"), 0)
 
 
 def is_forked(process: Process) -> bool:

@@ -30,7 +30,7 @@ class Operation(Record):
     age_s: float | None = None
     timeout_s: float | None = None
     timed_out: bool = False
-    time: float = 0.0  # in a log: where it is told of, as in `Event.time`
+    order: int = 0  # as in `Event`
     stack: Stack = ()  # where it was issued
     novel: bool | None = None  # this rank never made this call after the one before it
     quotes: tuple[Quote, ...] = ()

@@ -6,7 +6,8 @@ from .base import Quote, Record, Stack
 
 
 class Event(Record, tag_field="type", kw_only=True):
-    time: float = 0.0  # seconds since the epoch on its own node; for a log, any number that keeps the order
+    time: float = 0.0  # seconds since the epoch on its own node; 0 in a log
+    order: int = 0  # in a log: the number of its line, counted across all files; 0 in a live job
     node: str = ""
     quotes: tuple[Quote, ...] = ()
 

@@ -31,6 +31,7 @@ class Snapshot(Record):
     absent_nodes: int = 0  # that the job should have, and that have never reported
     launches: dict[str, Launch] = {}  # by node, in a job that has several
     gap_kinds: frozenset[GapKind] = frozenset()  # of those gaps that change what may be concluded
+    order: int = 0  # as in `Event`
 
 
 class Series(Record):
@@ -60,7 +61,7 @@ class Evidence(Record, omit_defaults=False):
     edition: int = EDITION
     timed_out: bool = False  # a collective's time-out has passed, and the first snapshot is from before that
     job: str = ""  # as in `Report`
-    has_clock: bool = True  # False: its times only keep the order of what happened
+    has_clock: bool = True  # False: it has no times, only the order of what happened
     lists_processes: bool = True  # False: any process, and the GPU of any process, may be missing from it
     has_kernel_state: bool = True  # False: no thread's state or pipe was read from /proc, so no wait can be proved
     sampled_only: bool = False  # only a few seconds of samples show whether the job moves

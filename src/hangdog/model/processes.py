@@ -21,11 +21,12 @@ class Error(Record):
     type: str
     message: str = ""
     stack: Stack = ()
-    time: float = 0.0  # seconds since the epoch on its own node; for a log, any number that keeps the order
+    time: float = 0.0  # as in `Event`
     steps: int | None = None  # that the process had finished by then
     thread: str = ""
     quotes: tuple[Quote, ...] = ()
     at_the_end: bool = False  # little follows it in its log
+    order: int = 0  # as in `Event`
 
     @property
     def text(self) -> str:
@@ -44,6 +45,7 @@ class Exit(Record):
     stack: Stack = ()  # of its main thread at a fatal signal
     native: bool = False  # that signal came from a thread that runs no Python
     quotes: tuple[Quote, ...] = ()
+    order: int = 0  # as in `Event`
 
 
 class Loader(Record):
@@ -162,7 +164,7 @@ class Process(Record):
     errors: tuple[Error, ...] = ()
     remedies: tuple[Remedy, ...] = ()
     exit: Exit | None = None
-    seen: float = 0.0  # in a log: where its threads are shown, as in `Event.time`
+    seen: int = 0  # in a log: where its threads are shown, as in `Event.order`
     quotes: tuple[Quote, ...] = ()
     exchanges: Exchanges | None = None
     test: str | None = None  # the id of the test that it is running

@@ -59,10 +59,10 @@ class _Assembly:
     def _is_at_the_end(self, quotes: Iterable[Quote]) -> bool:
         return any(self._lengths.get(quote.file, 0) - quote.line <= LAST_LINES for quote in quotes)
 
-    def _time(self, quotes: Iterable[Quote]) -> float:
+    def _order(self, quotes: Iterable[Quote]) -> int:
         """Line numbers, shifted so that the last steps of all files fall together: that much they have in common."""
         first = next(iter(quotes), None)
-        return float(first.line - self._job.last_step.get(first.file, 0) + self._latest_step) if first else 0.0
+        return first.line - self._job.last_step.get(first.file, 0) + self._latest_step if first else 0
 
     def _add_process(self, drafts: list[Draft]) -> None:
         whole = _merged(drafts)
@@ -77,36 +77,36 @@ class _Assembly:
             world_size=self._job.world_size if joined else None,
             joined=joined,
             threads=threads,
-            memberships=self._timed(_memberships(drafts)),
+            memberships=self._ordered(_memberships(drafts)),
             multiprocessing=whole.child,
             errors=self._errors(whole.errors),
             exit=self._exit(whole.exits),
-            seen=max((self._time(thread.quotes) for thread in threads), default=0.0),
+            seen=max((self._order(thread.quotes) for thread in threads), default=0),
             quotes=tuple(whole.quotes[-KEPT:]),
         )
         self._processes.update(dict.fromkeys(drafts, process))
         self._looks.append((process, looks))
 
-    def _timed(self, memberships: tuple[Membership, ...]) -> tuple[Membership, ...]:
+    def _ordered(self, memberships: tuple[Membership, ...]) -> tuple[Membership, ...]:
         for operation in (operation for membership in memberships for operation in membership.pending):
-            operation.time = self._time(operation.quotes)
+            operation.order = self._order(operation.quotes)
         return memberships
 
     def _errors(self, errors: list[Error]) -> tuple[Error, ...]:
         for error in errors:
-            error.time = self._time(error.quotes)
+            error.order = self._order(error.quotes)
             error.at_the_end = error.kind == "logged" and self._is_at_the_end(error.quotes)
-        return tuple(sorted(errors, key=lambda error: error.time)[-KEPT:])
+        return tuple(sorted(errors, key=lambda error: error.order)[-KEPT:])
 
     def _exit(self, exits: list[Exit]) -> Exit | None:
         """One end is often told several times: the first telling says when and why, the last with what code."""
         if not exits:
             return None
-        exits.sort(key=lambda end: self._time(end.quotes))
+        exits.sort(key=lambda end: self._order(end.quotes))
         return replace(
             exits[0],
             code=_last(end.code for end in exits),
-            time=self._time(exits[0].quotes),
+            order=self._order(exits[0].quotes),
             quotes=tuple(quote for end in exits for quote in end.quotes)[:KEPT],
         )
 
@@ -130,15 +130,15 @@ class _Assembly:
         owned += [(step, draft) for draft in drafts for step in draft.steps]
         by_pid = {process.pid: process for process, _ in self._looks}
         for event, owner in owned:
-            # A progress bar stands before the message that was printed onto its line.
-            event.time = self._time(event.quotes) - (0.5 if isinstance(event, Step) else 0)
+            event.order = self._order(event.quotes)
             if isinstance(event, ProcessEvent) and owner and (process := self._processes.get(owner)):
                 event.pid, event.rank, event.node = process.pid, process.rank, process.node
             elif isinstance(event, OomKill) and (victim := by_pid.get(event.pid or 0)):
                 event.rank = victim.rank if victim.rank is not None else by_pid.get(victim.parent or 0, victim).rank
             else:
                 self._place_in_file(event)
-        return tuple(sorted((event for event, _ in owned), key=lambda event: event.time))
+        # A progress bar stands before the message that was printed onto its line.
+        return tuple(sorted((event for event, _ in owned), key=lambda each: (each.order, not isinstance(each, Step))))
 
     def _place_in_file(self, event: AnyEvent) -> None:
         if isinstance(event, Cancelled):
@@ -156,7 +156,7 @@ class _Assembly:
             gpus = self._rounds[-age] if len(self._rounds) >= age else ()
             quoted = [*(thread.quotes for _, look in seen for thread in look), *(gpu.quotes for gpu in gpus)]
             processes = tuple(replace(process, threads=look, exit=None, errors=()) for process, look in seen)
-            snapshots.append(Snapshot(max(map(self._time, quoted), default=0.0), processes, gpus=gpus))
+            snapshots.append(Snapshot(0.0, processes, gpus=gpus, order=max(map(self._order, quoted), default=0)))
         last = snapshots[-1]
         ordered = sorted((process for process, _ in self._looks), key=lambda p: (p.rank is None, p.rank or 0))
         _doubt_counts_of_transfers(ordered)

@@ -15,7 +15,7 @@ def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
     inner = {}
     for first, second in pairwise(errors):
         if (first.kind, second.kind) == ("uncaught", "loader"):
-            inner[id(first)] = replace(second, stack=second.stack + first.stack, kind=first.kind, time=first.time)
+            inner[id(first)] = replace(second, stack=second.stack + first.stack, kind=first.kind, order=first.order)
         elif (first.kind, second.kind) == ("handling", "uncaught") and _ran_out(first) and not _ran_out(second):
             inner[id(second)] = replace(first, kind=second.kind)
     errors = tuple(inner.get(id(error), error) for error in errors)
@@ -43,7 +43,7 @@ def with_final_exception_fatal(processes: list[Process], events: tuple[AnyEvent,
     codes = {each.code for each in exits} | {event.code for event in events if isinstance(event, TaskExit)}
     changed = []
     for process in processes:
-        last = next((each for each in reversed(process.errors) if each.kind == "logged" and each.time > since), None)
+        last = next((each for each in reversed(process.errors) if each.kind == "logged" and each.order >= since), None)
         if last and (1 in codes or (last.at_the_end and codes <= {None})):
             errors = tuple(replace(each, kind="uncaught") if each is last else each for each in process.errors)
             changed.append(replace(process, errors=errors))

@@ -6,6 +6,7 @@ from ...model.events import (
     AnyEvent,
     Cancelled,
     Complaint,
+    Event,
     KernelStall,
     Milestone,
     NcclCall,
@@ -27,21 +28,24 @@ STALE_S = 24 * 3600  # what the kernel logged this long before its last line is 
 
 
 class LogOrder:
-    """The positions in a log up to which the job is known to have gone on: its last step, restart and finish."""
+    """The positions in a log up to which the job is known to have gone on: its last step, restart and finish.
+
+    A step comes before any message that was printed onto its line, as onto a progress bar's.
+    """
 
     def __init__(self, evidence: Evidence, now: Snapshot) -> None:
         steps = [event for event in evidence.events if isinstance(event, Step)]
-        times = list({(step.unit, step.count): step.time for step in reversed(steps)}.values())[::-1]
+        lines = list({(step.unit, step.count): step.order for step in reversed(steps)}.values())[::-1]
         self.stale_s = STALE_S + (evidence.quiet_s or 0)
-        self.last_step = max((step.time for step in steps), default=NEVER)
-        self.recent = min(times[-RECENT_STEPS:]) if len(times) >= RECENT_STEPS else NEVER
+        self.last_step = max((step.order for step in steps), default=NEVER)
+        self.recent = min(lines[-RECENT_STEPS:]) if len(lines) >= RECENT_STEPS else NEVER
         # A bar that is full is drawn again when it is closed, which may be after the job's last word.
-        moved = max((step.time for step in steps if not (step.unit == "bar" and step.final)), default=NEVER)
-        said = max((time for time in _said_done(evidence, steps) if time >= moved), default=NEVER)
-        self.finished = max(said, self.last_step) if said > moved else said
-        ended_on_a_step = said == self.last_step
+        moved = max((step.order for step in steps if not (step.unit == "bar" and step.final)), default=NEVER)
+        said = max((line for line in _said_done(evidence, steps) if line >= moved), default=NEVER)
+        self.finished = max(said, self.last_step) if said > NEVER else NEVER
+        ended_on_a_step = said == self.last_step and _ends_with_final_step(steps)
         self.connected = _connected(evidence)
-        self.restart = _last_exit_before(now, min(times[-2:], default=NEVER))
+        self.restart = _last_exit_before(now, min(lines[-2:], default=NEVER)) + 1  # The last attempt's first line.
         self.restarted = self.restart > NEVER
         if self.restarted or ended_on_a_step:
             self.restart = max(self.restart, self.recent)
@@ -49,9 +53,7 @@ class LogOrder:
     def recovered_from(self, event: AnyEvent) -> bool:
         if isinstance(event, OomKill | KernelStall) and (event.age_s or 0) > self.stale_s:
             return True
-        if isinstance(event, Cancelled) or (isinstance(event, TaskExit) and event.tasks):
-            return event.time <= self.restart
-        return event.time < self._outdated_before(event)
+        return event.order < self._outdated_before(event)
 
     def _outdated_before(self, event: AnyEvent) -> float:
         went_on = max(self.last_step, self.finished)
@@ -62,13 +64,15 @@ class LogOrder:
                 return float("inf")
             case NcclTrouble() | Prompt() | Complaint() | NcclInit(state="started"):
                 return went_on
-            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit():
+            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit(tasks=()):
                 return self.recent
+            case TaskExit() | Cancelled():
+                return self.restart
         return NEVER
 
     def without_outdated(self, process: Process) -> Process:
         interrupted = any(thread.signalled for thread in process.threads)
-        stale = process.seen <= self.restart if interrupted else process.seen < max(self.last_step, self.finished)
+        stale = process.seen < self.restart if interrupted else process.seen < max(self.last_step, self.finished)
         return replace(
             process,
             errors=tuple(filter(self._still_matters, process.errors)),
@@ -77,36 +81,45 @@ class LogOrder:
             memberships=tuple(
                 replace(each, pending=tuple(map(replace, each.pending)))
                 for each in process.memberships
-                if not any(op.timed_out and op.time <= self.restart for op in each.pending)
+                if not any(op.timed_out and op.order < self.restart for op in each.pending)
             ),
         )
 
     def _still_matters(self, error: Error) -> bool:
         if error.kind == "uncaught":
-            return error.time > max(self.restart, self.recent - BUFFERED_LINES)
+            return error.order >= max(self.restart, self.recent - BUFFERED_LINES)
         # A thread or a worker can be dead for some steps before it is missed.
-        return error.time > max(self.finished, self.restart if error.kind in ("thread", "feeder") else self.recent)
+        return error.order >= max(self.finished, self.restart if error.kind in ("thread", "feeder") else self.recent)
 
     def _exit_that_matters(self, process: Process) -> Exit | None:
         ending = process.exit
-        if not ending or ending.time <= self.restart:
+        if not ending or ending.order < self.restart:
             return None
-        untidy = process.multiprocessing and ending.time > self.finished > NEVER  # as workers often are at exit
+        untidy = process.multiprocessing and ending.order >= self.finished > NEVER  # as workers often are at exit
         return None if untidy else ending
 
 
-def _said_done(evidence: Evidence, steps: list[Step]) -> list[float]:
+def when(fact: Event | Error | Exit) -> tuple[float, int]:
+    """Return a key that sorts events, exceptions and exits from first to last, in a live job and a log alike."""
+    return fact.time, fact.order
+
+
+def _ends_with_final_step(steps: list[Step]) -> bool:
+    return bool(steps) and steps[-1].final and steps[-1].unit != "bar"
+
+
+def _said_done(evidence: Evidence, steps: list[Step]) -> list[int]:
     """Return the positions in the log at which the job said that it was done, or printed its final step."""
-    done = [step.time for step in steps[-1:] if step.final and step.unit != "bar"]
-    return done + [each.time for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
+    done = [step.order for step in steps[-1:] if _ends_with_final_step(steps)]
+    return done + [each.order for each in evidence.events if isinstance(each, Milestone) and each.kind == "finished"]
 
 
 def _connected(evidence: Evidence) -> float:
     done = (each for each in evidence.events if isinstance(each, NcclInit) and each.state == "complete")
-    return max((each.time for each in done), default=NEVER)
+    return max((each.order for each in done), default=NEVER)
 
 
 def _last_exit_before(now: Snapshot, steps: float) -> float:
     """Return the last exit before these steps, which marks a restart. A traceback does not: output is buffered."""
-    exits = (process.exit.time for process in now.processes if process.exit and not process.multiprocessing)
-    return max((time for time in exits if time < steps), default=NEVER)
+    exits = (process.exit.order for process in now.processes if process.exit and not process.multiprocessing)
+    return max((line for line in exits if line < steps), default=NEVER)

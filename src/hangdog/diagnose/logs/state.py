@@ -2,7 +2,6 @@
 
 A log holds things that the job got over, and things that only followed from the hang: time-outs, aborts and
 the launcher's signals. The first are dropped. Of the second, each victim is put back where it was waiting.
-In a log, `time` is the order of lines.
 """
 
 import dataclasses
@@ -81,17 +80,17 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
 def _rewind_log(evidence: Evidence, now: Snapshot) -> tuple[Evidence, Ending]:
     order = LogOrder(evidence, now)
     events = tuple(event for event in evidence.events if not order.recovered_from(event))
-    cancelled = min((event.time for event in events if isinstance(event, Cancelled)), default=NOT_YET)
+    cancelled = min((event.order for event in events if isinstance(event, Cancelled)), default=NOT_YET)
     processes = [order.without_outdated(process) for process in now.processes]
     if order.finished == NEVER:
         processes = with_final_exception_fatal(processes, events, order.last_step)
     ending = _ending_told(processes, events, cancelled, finished=order.finished > NEVER)
     ending, overdue = _with_its_pace(ending, evidence)
-    lost_peer = min((error.time for _, error in ending.victims), default=NOT_YET)
+    lost_peer = min((error.order for _, error in ending.victims), default=NOT_YET)
     processes = [_back_in_its_wait(process, ending.first_timeout, cancelled, lost_peer) for process in processes]
     last = _as_a_look(now, processes)
     last.gaps += (RESTARTED,) if order.restarted else ()
-    snapshots = (*(each for each in evidence.snapshots[:-1] if each.time >= order.last_step), last)
+    snapshots = (*(each for each in evidence.snapshots[:-1] if each.order >= order.last_step), last)
     return replace(evidence, snapshots=snapshots, events=events, overdue=overdue), ending
 
 
@@ -123,13 +122,13 @@ def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:
 
 
 def _victims(processes: list[Process], cancelled: float) -> list[tuple[Process, Error]]:
-    return [(each, e) for each in processes for e in each.errors if e.time < cancelled and _is_giving_up(e)]
+    return [(each, e) for each in processes for e in each.errors if e.order < cancelled and _is_giving_up(e)]
 
 
 def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancelled: float, finished: bool) -> Ending:
     """Return how a logged job ended. Whatever is printed after a cancellation only follows from it."""
     victims = _victims(processes, cancelled)
-    first_timeout = min((op.time for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
+    first_timeout = min((op.order for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
     timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
     failures = [event for event in events if _tells_of_failure(event, cancelled)]
     failed = bool(failures) or any(_has_failed(each, cancelled) for each in processes if not each.multiprocessing)
@@ -146,15 +145,15 @@ def _tells_of_failure(event: AnyEvent, cancelled: float) -> bool:
         case Cancelled():
             return event.reason in (NODE_FAILURE, "task failure")
         case TaskExit():
-            return event.time < cancelled and event.code not in FROM_OUTSIDE
+            return event.order < cancelled and event.code not in FROM_OUTSIDE
         case Complaint():
-            return event.time < cancelled and (event.grave or (event.at_the_end and cancelled == NOT_YET))
+            return event.order < cancelled and (event.grave or (event.at_the_end and cancelled == NOT_YET))
     return False
 
 
 def _has_failed(process: Process, cancelled: float) -> bool:
     fatal = (error for error in process.errors if error.kind == "uncaught" and not _only_tells_of_a_signal(error))
-    return any(error.time < cancelled for error in fatal) or _own_exit(process, cancelled) is not None
+    return any(error.order < cancelled for error in fatal) or _own_exit(process, cancelled) is not None
 
 
 def _only_tells_of_a_signal(error: Error) -> bool:
@@ -196,15 +195,15 @@ def _is_giving_up(error: Error) -> bool:
 
 
 def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float, lost_peer: float) -> Process:
-    gave_up = next((error for error in process.errors if _is_giving_up(error) and error.time < cancelled), None)
+    gave_up = next((error for error in process.errors if _is_giving_up(error) and error.order < cancelled), None)
     errors = unwrapped(_own_errors(process, bool(gave_up), first_timeout, cancelled))
     ending = None if gave_up else _own_exit(process, min(first_timeout, cancelled))
-    if ending and process.rank is None and ending.code == -signal.SIGABRT and ending.time > lost_peer:
+    if ending and process.rank is None and ending.code == -signal.SIGABRT and ending.order > lost_peer:
         ending = None  # NCCL's victims abort, and nothing says that this is not one of them
     threads = tuple(map(_spinning_is_waiting, process.threads))
     raised = next((error for error in errors if error.kind == "uncaught"), None)
     if raised and process.multiprocessing:
-        ending = ending or Exit(1, raised.time)
+        ending = ending or Exit(1, order=raised.order)
     if gave_up and not threads and not _pending(process):
         threads = (Thread(process.pid, stack=gave_up.stack, quotes=gave_up.quotes),)
     return replace(process, errors=errors, exit=ending, threads=threads)
@@ -219,19 +218,19 @@ def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled
     waited = gave_up or _pending(process)
 
     def is_own(error: Error) -> bool:
-        if _is_giving_up(error) or (gave_up and error.kind == "handling") or error.time >= cancelled:
+        if _is_giving_up(error) or (gave_up and error.kind == "handling") or error.order >= cancelled:
             return False
         if cancelled < NOT_YET and _only_tells_of_a_signal(error):
             return False
         fatal = error.kind == "uncaught" and not message_of(error, Meaning.WORKER_GONE)
-        return error.time < first_timeout or (fatal and not waited)
+        return error.order < first_timeout or (fatal and not waited)
 
     return tuple(filter(is_own, process.errors))
 
 
 def _own_exit(process: Process, aftermath: float) -> Exit | None:
     ending = process.exit
-    return None if not ending or ending.asked or ending.time > aftermath or ending.code in FROM_OUTSIDE else ending
+    return None if not ending or ending.asked or ending.order > aftermath or ending.code in FROM_OUTSIDE else ending
 
 
 def _spinning_is_waiting(thread: Thread) -> Thread:

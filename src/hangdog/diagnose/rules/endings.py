@@ -71,7 +71,7 @@ def with_complaints(context: RuleContext, found: Finding) -> Finding:
 
 def _complaints(context: RuleContext) -> list[Complaint]:
     """Return the log's few gravest lines that sound like errors and are in no known format, each once."""
-    ordered = sorted(context.events(Complaint), key=lambda each: (not each.grave, not each.at_the_end, each.time))
+    ordered = sorted(context.events(Complaint), key=lambda each: (not each.grave, not each.at_the_end, each.order))
     return list({each.text: each for each in ordered}.values())[:MOST_COMPLAINTS]
 
 

@@ -50,7 +50,7 @@ def _row_of(context: RuleContext, event: Event) -> str | None:
     match event:
         case Cancelled() if event.reason == NODE_FAILURE:
             return "node"
-        case NcclTrouble() if event.time < context.ending.first_timeout:  # Ranks that abort break connections too.
+        case NcclTrouble() if event.order < context.ending.first_timeout:  # Ranks that abort break connections too.
             return None if event.kind == "watchdog-stuck" and context.waiting else f"nccl {event.kind}"
         case Prompt() if event is context.events(Prompt)[-1]:
             return "debugger" if event.debugger else "prompt"
@@ -58,7 +58,7 @@ def _row_of(context: RuleContext, event: Event) -> str | None:
             return "task" if torch_core.may_be_in_a_job(event.name) else None
         case KernelStall(kind="task"):
             back = any(
-                each.ended and each.subsystem and each.time >= event.time for each in context.events(KernelStall)
+                each.ended and each.subsystem and each.order >= event.order for each in context.events(KernelStall)
             )
             return None if back and event.subsystem == "file-system" else f"task {event.subsystem}"
         case KernelStall(ended=False):

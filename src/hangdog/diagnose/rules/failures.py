@@ -10,10 +10,11 @@ from ... import libraries
 from ...libraries import c10d, cpython, gloo, message_of, torch_data, users
 from ...libraries.base import Meaning
 from ...model.base import Stack
-from ...model.processes import Error, Process
+from ...model.processes import Error, Exit, Process
 from ...model.report import Finding, Location
 from ...model.threads import Thread
 from ..job import JobIndex
+from ..logs.order import when
 from ..logs.state import is_secondary
 from ..proof.waits.members import called
 from ..wording.names import at, place, process_name, ranks_name
@@ -34,7 +35,7 @@ def library_message(context: RuleContext) -> Iterator[Candidate]:
     raised = [(each, error) for each in processes if (error := uncaught(each))] or context.ending.victims
     if not raised:
         return
-    process, error = min(raised, key=lambda pair: pair[1].time)
+    process, error = min(raised, key=lambda pair: when(pair[1]))
     if message := message_of(error, Meaning.DIAGNOSIS):
         culprits = [process] if message.cause == "gpu-fault" else []  # of the others, it is only the one that noticed
         evidence = [f"{process_name(job, process)} raised {error.text}"]
@@ -108,7 +109,7 @@ def rank_gone(context: RuleContext) -> Iterator[Candidate]:
         path for path, error in held_back(context) if not error and path.actors[0].process.rank in context.awaited
     ]
     if gone and not _failed(context):
-        first = min(gone, key=lambda process: process.exit.time if process.exit else 0)
+        first = min(gone, key=lambda process: when(process.exit or Exit()))
         short = uneven.by_loaders(job, [first, *others]) if first.exit and first.exit.code == 0 else None
         found = short or _ended(job, first, gone)
         found.locations += [each for each in _noticed_at(context) if each not in found.locations]
@@ -134,22 +135,22 @@ def _failed(context: RuleContext) -> list[Process]:
     """Return the processes that failed by themselves and took the job with them, the one to blame first."""
     job = context.job
     any_raised = any(uncaught(process) for process in context.essential)
-    failures = [(when, p) for p in context.essential if (when := _failed_at(job, p, any_raised)) is not None]
+    failures = [(key, p) for p in context.essential if (key := _failed_at(job, p, any_raised)) is not None]
     # A side process that failed long ago was survived; the one that the job ended with was not.
     last_counts = not job.ranks and job.evidence.lists_processes
     return [process for _, process in sorted(failures, key=lambda pair: pair[0], reverse=last_counts)]
 
 
-def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> float | None:
+def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> tuple[float, int] | None:
     if error := uncaught(process):
-        return None if is_secondary(error) and not _dead_sender(job, process, error) else error.time
+        return None if is_secondary(error) and not _dead_sender(job, process, error) else when(error)
     ending = process.exit
     if not ending or not has_died(ending):
         return None
     if process.rank is not None:
-        return ending.time if ending.code is not None or not any_raised else None
+        return when(ending) if ending.code is not None or not any_raised else None
     top = not any(each.probe != "absent" or each.progress for each in job.ancestors(process))
-    return ending.time if top and ending.code is not None and ending.code < 0 else None
+    return when(ending) if top and ending.code is not None and ending.code < 0 else None
 
 
 def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:

@@ -11,7 +11,7 @@ from ...model.gpus import Gpu, pci_slot
 from ...model.report import Finding
 from ..devices import Device
 from ..job import JobIndex
-from ..logs.order import STALE_S
+from ..logs.order import STALE_S, when
 from ..wording.names import place
 from .base import MOST_QUOTES, Candidate, Tier, blame
 from .context import RuleContext
@@ -31,7 +31,9 @@ def gpu_fault(context: RuleContext) -> Iterator[Candidate]:
     """Report a GPU that has failed by the driver's own account, does not answer, or has memory errors."""
     job, devices = context.job, context.devices
     if xids := [xid for xid in context.events(Xid) if _counts(job, xid, devices)]:
-        xid = min(xids, key=lambda each: (meaning_of(each).harm == "job", meaning_of(each).action != REBOOT, each.time))
+        xid = min(
+            xids, key=lambda each: (meaning_of(each).harm == "job", meaning_of(each).action != REBOOT, when(each))
+        )
         device = _device_of(xid, devices) or Device([Gpu(xid.gpu, xid.node)], [])
         told = [f"{'SXid' if each.switch else 'Xid'} {each.code}: {meaning_of(each).text}" for each in (xid, *xids)]
         found = _finding(

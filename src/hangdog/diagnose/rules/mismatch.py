@@ -46,7 +46,7 @@ def _recent_error(job: JobIndex, process: Process) -> Error | None:
     if not process.errors:
         return None
     progress = process.progress
-    since = job.now.time - (job.evidence.quiet_s or 0) - RECENT_S if job.evidence.has_clock else float("-inf")
+    since = job.now.time - (job.evidence.quiet_s or 0) - RECENT_S
     # A rank that skips one batch pairs up with the others' next one, and the gap shows only at the end of the pass.
     training = [loader for loader in progress.loaders if loader.training] if progress else []
     window = training[-1].served if training and uneven.is_over(training[-1]) else 1

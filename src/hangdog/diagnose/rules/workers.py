@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from ...libraries import cpython, message_of
 from ...libraries.base import Meaning
 from ...libraries.torch_data import awaits_work, is_loader_worker
-from ...model.processes import Error, Process
+from ...model.processes import Error, Exit, Process
+from ..logs.order import when
 from ..proof.waits.loaders import is_fetching, owing_workers
 from ..wording.names import place, process_name
 from .base import Candidate, Tier, blame
@@ -35,7 +36,7 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
     suspects = list(_ended_relatives(path)) if _lacks_a_process(path) else []
     if not suspects:
         return None
-    tier, _, worker = min(suspects, key=lambda suspect: (suspect[0], -suspect[1]))
+    tier, worker = max(suspects, key=lambda suspect: (-suspect[0], when(suspect[1].exit or Exit())))
     job, name = path.job, process_name(path.job, worker)
     if _is_lock(path):
         death, lock = death_of(job, worker), path.wait.what if path.wait.kind == "lock" else "a manager's lock"
@@ -61,8 +62,8 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
     return PathEnd(tier, found, name, explains=accounts_for(job, worker))
 
 
-def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, float, Process]]:
-    """Yield the waiter's related processes that have ended, each with the tier of that evidence and its time."""
+def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, Process]]:
+    """Yield the waiter's related processes that have ended, each with the tier of that evidence."""
     job, waiter = path.job, path.actor.process
     parent = job.parent(waiter)
     family = job.children(waiter) + ([parent, *job.children(parent)] if parent and waiter.multiprocessing else [])
@@ -70,15 +71,15 @@ def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, float, Process]]:
     for process in filter(_is_worker, family):
         if not process.exit:
             continue
-        when = process.exit.time or job.now.time
-        before_the_quiet_s = job.now.time - (job.evidence.quiet_s or 0) - when
+        before_the_quiet_s = job.now.time - (job.evidence.quiet_s or 0) - (process.exit.time or job.now.time)
         if before_the_quiet_s > OLD_NEWS_S:
             continue
         if process.exit.code != 0 and not process.exit.asked:
-            yield Tier.FAULT, when, process
+            yield Tier.FAULT, process
         elif any_end_counts and not is_loader_worker(process):
             # Workers finish and are terminated all the time, so that counts only if it was the last thing to happen.
-            yield Tier.LIKELY if before_the_quiet_s < JUST_BEFORE_S else Tier.POSSIBLE, when, process
+            came_last = job.evidence.has_clock and before_the_quiet_s < JUST_BEFORE_S
+            yield Tier.LIKELY if came_last else Tier.POSSIBLE, process
 
 
 def _is_lock(path: WaitPath) -> bool:
@@ -147,14 +148,14 @@ def _owes_a_batch(path: WaitPath) -> bool:
 def lost_helper(context: RuleContext) -> Iterator[Candidate]:
     """Report, from a log, a worker or a thread that failed with no step after it."""
     job, then = context.job, ", and the job went no further"
-    last_step = max((step.time for step in job.steps), default=float("-inf"))
+    last_step = max((step.order for step in job.steps), default=float("-inf"))
 
     def stopped_it(error: Error) -> bool:
         fatal = error.kind == "feeder" or message_of(error, Meaning.EXHAUSTED) is not None
-        return bool(context.stopped) or job.evidence.overdue or (fatal and error.time > last_step)
+        return bool(context.stopped) or job.evidence.overdue or (fatal and error.order >= last_step)
 
     for process in job.now.processes if not job.evidence.has_kernel_state else ():
-        if process.multiprocessing and process.exit and (context.stopped or process.exit.time > last_step):
+        if process.multiprocessing and process.exit and (context.stopped or process.exit.order >= last_step):
             found = death_finding(job, [process], then, fix="mend what ended the worker.")
             yield Candidate(Tier.DISAGREEMENT, found, explains=accounts_for(job, process))
             return
