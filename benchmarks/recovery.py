@@ -1,4 +1,4 @@
-"""What the remedies save and cost, for docs/remedies.md. From the root: python -m benchmarks.recovery [PART...]"""
+"""What the remedies save and cost, for docs/benchmarks.md. From the root: python -m benchmarks.recovery [PART...]"""
 
 import json
 import statistics

@@ -1,1 +1,1 @@
-"""Plants faults in healthy training programs, and scores what hangdog says of each (docs/mutation.md)."""
+"""Plants faults in healthy training programs, and scores what hangdog says of each (docs/benchmarks.md)."""

@@ -1,4 +1,4 @@
-"""Plants faults in healthy training programs, runs the mutants, and scores hangdog's reports (docs/mutation.md)."""
+"""Plants faults in healthy training programs, runs the mutants, and scores hangdog's reports (docs/benchmarks.md)."""
 
 import argparse
 import signal

@@ -10,7 +10,7 @@ import pytest
 from tests.support.jobs import BIN, HANGDOG, hangdog
 from tests.support.slurm import two_node_slurm
 
-MANUAL = Path(__file__).parents[2] / "docs/slurm.md"
+MANUAL = Path(__file__).parents[2] / "docs/cluster.md"
 SCRIPT = """#!/bin/bash
 set -u
 export PATH={bin}:$PATH HANGDOG_ON_HANG=kill
