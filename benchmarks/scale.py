@@ -17,7 +17,7 @@ from unittest import mock
 import msgspec
 
 from hangdog.cluster.messages import Answer
-from hangdog.cluster.pooling import Pool, share
+from hangdog.cluster.pooling import Pool, pack_for_leader
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.trim_evidence import trim_evidence
 from hangdog.model import packing
@@ -35,7 +35,7 @@ def write_answers(folder, job):
             look, began = job.look(node), time.process_time()
             look, digest = trim_evidence(look)
             for name in PASSES:
-                answer = Answer(share(look, job.nodes, name == "second", digest))
+                answer = Answer(pack_for_leader(look, job.nodes, name == "second", digest))
                 (folder / f"{name}-{node}").write_bytes(msgspec.json.encode(answer))
             slowest_s = max(slowest_s, time.process_time() - began)
     return slowest_s

@@ -1,4 +1,4 @@
-"""Calls that can block for good: /proc of a wedged process, a file on a dead server, a webhook that trickles.
+"""Puts deadlines on calls that can block for good, such as a read from a dead file server.
 
 Such a call cannot be broken off, so it runs on a thread that can be left behind. A thread pool would not do: its
 threads are joined at exit, and one stuck call would hold up those queued after it.
@@ -19,11 +19,11 @@ _abandoned: dict[threading.Thread, Hashable] = {}
 
 
 class CallAbandoned(BaseException):
-    """Ends a call that nobody waits for any more. Code that carries on after any `Exception` lets it through."""
+    """Raised to end a call that nobody waits for any more. `except Exception` does not catch it."""
 
 
 class BackgroundCall(threading.Thread, Generic[T]):
-    """One call, which starts at once on a thread of its own."""
+    """Calls a function on a thread of its own, which starts at once and can be left behind."""
 
     def __init__(self, function: Callable[..., T], *args: Any, on_done: Callable[[], None] = lambda: None) -> None:
         super().__init__(name=_name(function), daemon=True)
@@ -41,7 +41,7 @@ class BackgroundCall(threading.Thread, Generic[T]):
         self._on_done()
 
     def result(self, seconds: float = 0.0) -> T:
-        """What it returned or raised, or TimeoutError if it is not done within that time."""
+        """Return the function's result or raise its exception. Raise TimeoutError if it takes over `seconds` more."""
         if not self.done:
             self.join(seconds)
         if not self.done:
@@ -52,7 +52,7 @@ class BackgroundCall(threading.Thread, Generic[T]):
 
 
 def is_cancelled() -> bool:
-    """Whether the `BackgroundCall` that runs on this thread has been called off."""
+    """Return whether the `BackgroundCall` that runs on this thread has been cancelled."""
     return getattr(threading.current_thread(), "cancelled", False)
 
 
@@ -62,7 +62,7 @@ def stop_if_cancelled() -> None:
 
 
 def each_within(seconds: float, function: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
-    """Its result for each key, all called at once. Calls that outlast the deadline are left behind, with no entry."""
+    """Call `function` on all keys at once, and return the results that came within `seconds`, by key."""
     stuck, name = _still_stuck(), _name(function)
     calls = {key: BackgroundCall(function, key) for key in keys if stuck[name, key] < MOST_ABANDONED}
     deadline = time.monotonic() + seconds
@@ -79,7 +79,7 @@ def within(seconds: float, function: Callable[..., T], *args: Any) -> T:
 
 
 class Guard:
-    """`within`, for the calls into one file system: while any of them is stuck, the rest fail at once."""
+    """Runs calls into one file system under a deadline. While any of them is stuck, the rest fail at once."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hangdog.cluster.pooling import Pool, share
+from hangdog.cluster.pooling import Pool, pack_for_leader
 from hangdog.collect.logs import read_evidence
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.trim_evidence import trim_evidence
@@ -44,11 +44,13 @@ def shared(job, node):
 
 def sealed(look, nodes):
     evidence, digest = trim_evidence(look)
-    return share(evidence, nodes, True, digest)
+    return pack_for_leader(evidence, nodes, True, digest)
 
 
 def in_full(job):
-    return {node: share(trim_evidence(job.look(node))[0], job.nodes, history=True) for node in range(job.nodes)}
+    return {
+        node: pack_for_leader(trim_evidence(job.look(node))[0], job.nodes, history=True) for node in range(job.nodes)
+    }
 
 
 def two_passes(job, first=(), second=(), **shares):
@@ -66,7 +68,9 @@ def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
     whole = decode_evidence(gzip.decompress(path.read_bytes()), path.name)
     assert EvidenceUnpacker().unpack(pack(whole)) == whole
     looks = (trim_evidence(replace(whole, snapshots=(snapshot,)))[0] for snapshot in whole.snapshots)
-    sent = functools.reduce(joined, (EvidenceUnpacker().unpack(share(look, 1000, history=True)) for look in looks))
+    sent = functools.reduce(
+        joined, (EvidenceUnpacker().unpack(pack_for_leader(look, 1000, history=True)) for look in looks)
+    )
     assert gist(diagnose(sent)) == gist(diagnose(whole))
 
 
@@ -78,7 +82,9 @@ def test_any_group_survives_packing(ranks):
 
 
 def test_a_share_holds_each_stack_once_and_does_not_grow_with_the_job():
-    small, big = (bytes(share(LargeJob(n, "loader").look(0), n // PER_NODE, history=True)) for n in (1024, 65_536))
+    small, big = (
+        bytes(pack_for_leader(LargeJob(n, "loader").look(0), n // PER_NODE, history=True)) for n in (1024, 65_536)
+    )
     assert big.count(b'"_worker_loop"') == 2  # the workers' own, and the one that started their feeders
     assert len(big) < len(small) * 1.01
 
@@ -143,7 +149,9 @@ def test_the_first_failure_is_found_on_a_node_whose_clock_is_ahead():
             "uncaught", ("KeyError", "OSError")[rank], stack=(Frame("/src/train.py", 5),), time=when + ahead_s
         )
         process = Process(7, f"n{rank}", rank=rank, errors=(error,), exit=Exit(1, when + ahead_s))
-        pool.add(f"n{rank}", share(Evidence(FORMAT, "run", (Snapshot(processes=(process,)),)), 2, False), ahead_s)
+        pool.add(
+            f"n{rank}", pack_for_leader(Evidence(FORMAT, "run", (Snapshot(processes=(process,)),)), 2, False), ahead_s
+        )
     assert diagnose(replace(pool.evidence(), exit_status=1)).findings[0].ranks == [1]
 
 

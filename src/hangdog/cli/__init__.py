@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `configure(parser)` and `execute(args) -> exit status`."""
+"""Parses the command line. Each command is a module with `configure(parser)` and `execute(args)`."""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""hangdog attach PID [--watch TIME] [--save FILE] [--json]"""
+"""Implements `hangdog attach`, which diagnoses a job that is already running."""
 
 import argparse
 import contextlib
@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _new_file(path: str) -> Iterator[BinaryIO]:
-    """Private to the user, like an incident, and removed again if it could not be filled."""
+    """Yield a new file that is private to the user, and remove it again if the block raises."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except OSError as error:

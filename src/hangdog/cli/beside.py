@@ -1,4 +1,4 @@
-"""The program that `hangdog.watch()` starts. It answers with one line, and then closes its output."""
+"""Runs the supervisor that `hangdog.watch()` starts. It answers with one line, and then closes its output."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`hangdog causes [CAUSE]`"""
+"""Implements `hangdog causes`, which describes the causes that hangdog can name."""
 
 import argparse
 import difflib

@@ -1,4 +1,4 @@
-"""hangdog demo [NAME]"""
+"""Implements `hangdog demo`, which runs a job that really hangs."""
 
 import argparse
 import importlib.util

@@ -1,4 +1,4 @@
-"""`hangdog doctor`: checks this machine before a job starts."""
+"""Implements `hangdog doctor`, which checks this machine before a job starts."""
 
 import argparse
 import shutil

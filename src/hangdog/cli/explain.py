@@ -1,4 +1,4 @@
-"""hangdog explain FILE... [--json]"""
+"""Implements `hangdog explain`, which diagnoses from logs, dumps or a stored incident."""
 
 import argparse
 import sys

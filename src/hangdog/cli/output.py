@@ -1,4 +1,4 @@
-"""How `attach` and `explain` print a report, and what they exit with."""
+"""Prints the report of `attach` or `explain`, and chooses their exit status."""
 
 import argparse
 import sys
@@ -26,4 +26,4 @@ def emit(report: Report, args: argparse.Namespace) -> int:
         if args.stacks:
             terminal.print_stacks(report, sys.stdout)
     not_understood = any(finding.rule == NOT_UNDERSTOOD for finding in report.findings)
-    return int(report.verdict in ("hung", "stalled", "crashed") or not_understood)
+    return 1 if report.verdict in ("hung", "stalled", "crashed") or not_understood else 0

@@ -1,4 +1,4 @@
-"""hangdog run [OPTIONS] -- COMMAND..."""
+"""Implements `hangdog run`, which starts a job and watches it."""
 
 import argparse
 import os
@@ -87,7 +87,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(given: dict[str, Any]) -> Options:
-    """From the flags' values by field, and else from the environment."""
+    """Build the options from the flags `given`, keyed by field name, and else from HANGDOG_ variables."""
     values = {}
     for option, (field, read, _, _) in _OPTIONS.items():
         variable = "HANGDOG_" + option.upper().replace("-", "_")

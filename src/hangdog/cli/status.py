@@ -1,4 +1,4 @@
-"""hangdog status [DIR] [--watch] [--json] [--stacks]"""
+"""Implements `hangdog status`, which shows one run or sums up a folder of runs."""
 
 import argparse
 import contextlib
@@ -14,7 +14,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from ..cluster.stacks import ask_for_stacks
-from ..cluster.statuses import Roll, file_system_time, rolls_of
+from ..cluster.statuses import LaunchStatus, file_system_time, group_by_launch
 from ..deadline import within
 from ..diagnose import every_stack
 from ..model.base import UsageError
@@ -41,13 +41,13 @@ NODES_PER_S = 200  # a large job is read less often
 @dataclass(frozen=True)
 class _Run:
     folder: Path
-    rolls: list[Roll]
+    launches: list[LaunchStatus]
     incidents: list[tuple[Path, Report]]
     damaged: list[DamagedFile]
 
     @property
     def is_alive(self) -> bool:
-        return any(roll.alive for roll in self.rolls)
+        return any(launch.alive for launch in self.launches)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -89,12 +89,12 @@ def _follow(run: _Run, args: argparse.Namespace) -> int:
                 console.print(_screen(run))
             if not (args.watch and run.is_alive):
                 return 0
-            time.sleep(WATCH_S + sum(len(roll.statuses) for roll in run.rolls) / NODES_PER_S)
+            time.sleep(WATCH_S + sum(len(launch.statuses) for launch in run.launches) / NODES_PER_S)
             run = within(READ_S, _read, run.folder)
 
 
 def _print_runs(folder: Path, args: argparse.Namespace, own: _Run | None = None) -> int:
-    """`own` is the run of the first job that had the folder as its HANGDOG_DIR."""
+    """Print the summary of a folder of runs, after the status of `own` if the folder is itself a run's."""
     within(READ_S, os.listdir, folder)
     overview = within(SURVEY_S, survey, folder)
     if not overview.runs and not overview.damaged:
@@ -136,30 +136,30 @@ def _read(folder: Path) -> _Run:
     if damaged and not aged:
         raise UsageError(damaged[0].reason)
     incidents = [(each, report) for each in incidents_in(folder) for _, report in loaded(f"{each}/report.json", Report)]
-    return _Run(folder, rolls_of(aged), incidents, damaged)
+    return _Run(folder, group_by_launch(aged), incidents, damaged)
 
 
 def _screen(run: _Run) -> RenderableType:
-    rolls = run.rolls or [Roll([], set())]
+    launches = run.launches or [LaunchStatus([], set())]
     parts: list[RenderableType] = []
-    for roll in rolls:
-        if len(rolls) > 1:
-            parts.append(styled(f"{run.folder}, launch {roll.statuses[0].launch}", "dim"))
-        parts.append(view.render(roll.statuses, roll.silent, run.incidents if roll is rolls[-1] else ()))
-        if absent := _absent(roll):
-            parts.append(styled(f"{absent:,} of {roll.statuses[0].nodes:,} nodes have not reported", "bold yellow"))
+    for launch in launches:
+        if len(launches) > 1:
+            parts.append(styled(f"{run.folder}, launch {launch.statuses[0].launch}", "dim"))
+        parts.append(view.render(launch.statuses, launch.silent, run.incidents if launch is launches[-1] else ()))
+        if absent := _absent(launch):
+            parts.append(styled(f"{absent:,} of {launch.statuses[0].nodes:,} nodes have not reported", "bold yellow"))
     return Group(*parts, *(styled("skipped: ", "bold yellow") + styled(each.reason) for each in run.damaged))
 
 
-def _absent(roll: Roll) -> int:
-    return roll.statuses[0].nodes - len(roll.statuses) if roll.statuses else 0
+def _absent(launch: LaunchStatus) -> int:
+    return launch.statuses[0].nodes - len(launch.statuses) if launch.statuses else 0
 
 
 def _document(run: _Run) -> dict[str, object]:
     nodes = [
-        msgspec.to_builtins(status) | {"reporting": status.node not in roll.silent}
-        for roll in run.rolls
-        for status in roll.statuses
+        msgspec.to_builtins(status) | {"reporting": status.node not in launch.silent}
+        for launch in run.launches
+        for status in launch.statuses
     ]
     incidents = [
         {
@@ -178,10 +178,10 @@ def _document(run: _Run) -> dict[str, object]:
 def _print_stacks(run: _Run, as_json: bool) -> int:
     if not run.is_alive:
         raise UsageError(f"no supervisor is running in {run.folder}, so there is nobody to ask for stacks")
-    for roll in run.rolls:
-        evidence = ask_for_stacks(run.folder, roll.alive, roll.statuses[0].launch)
+    for launch in run.launches:
+        evidence = ask_for_stacks(run.folder, launch.alive, launch.statuses[0].launch)
         report = Report(SCHEMA, "inconclusive", stacks=every_stack(evidence))
-        silent = sorted({*roll.silent, *evidence.snapshots[-1].silent_nodes})
+        silent = sorted({*launch.silent, *evidence.snapshots[-1].silent_nodes})
         if as_json:
             print(msgspec.json.encode({"schema": SCHEMA, "stacks": report.stacks, "silent": silent}).decode())
             continue

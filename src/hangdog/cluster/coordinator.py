@@ -1,4 +1,4 @@
-"""One supervisor's dealings with the others during one attempt: turns to lead, looks at the whole job, and restarts.
+"""Coordinates one supervisor with the others: who leads, how the whole job is examined, and when it restarts.
 
 A turn runs from `take_turn` to `end_turn`. A node that has nobody to ask, because it is the whole job or because the
 run folder has failed, takes the same steps without a log, and its own look is then the evidence.
@@ -20,7 +20,7 @@ from ..model.report import Action
 from .identity import NodeIdentity
 from .messages import Answer, AnyEntry, End, KeepLead, Rest, Start
 from .pooling import Pool
-from .shared_log import IDLE_POLL_S, Heard, LostLead, SharedLog
+from .shared_log import IDLE_POLL_S, LostLead, ReceivedEntry, SharedLog
 
 T = TypeVar("T")
 
@@ -33,11 +33,11 @@ CROWDED = "another job uses the same run folder"
 
 
 class Abandoned(Exception):
-    """The examination has lost its point: the job has moved, or another node has taken it over."""
+    """Raised when an examination is pointless: the job has moved, or another node has taken it over."""
 
 
 class Moving(Abandoned):
-    """Another node has answered that it is not quiet."""
+    """Raised when another node answers that its part of the job is making progress."""
 
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
@@ -59,7 +59,7 @@ class Coordinator:
         self.answers: dict[str, Answer] = {}  # to the last look of this turn, without their evidence
         self._log, self._waiting = log, waiting
         self._led: SharedLog | None = None  # the log, while this node leads
-        self._end_heard: Heard | None = None
+        self._end_heard: ReceivedEntry | None = None
         # Node 0 goes first, so that the verdict is in the output that people read, and the rest do not all try at once.
         self._courtesy_s = 0.0 if identity.index == 0 else 1 + random.uniform(0, 1 + identity.size / NODES_PER_S)
         self._wanted_at = inf
@@ -75,14 +75,14 @@ class Coordinator:
     # While another node leads.
 
     def listen(self, every_s: float | None) -> None:
-        """How soon this node needs to hear of news. None: it is moving, and wants no turn."""
+        """Set how often to poll for messages. None means that this node makes progress, and will not lead."""
         if every_s is None:
             self._wanted_at = inf
         if self._log:
             self._log.listen(IDLE_POLL_S if every_s is None else every_s)
 
-    def news(self) -> Iterator[Heard]:
-        """The ends of other nodes' turns, and then the last question if it is still open."""
+    def news(self) -> Iterator[ReceivedEntry]:
+        """Yield the outcomes of examinations that other nodes led, and then the leader's request if one is open."""
         heard = None
         for heard in self._log.news() if self._log else ():
             self._wanted_at = inf
@@ -98,14 +98,14 @@ class Coordinator:
         if heard and not isinstance(heard.entry, Rest | End):
             yield heard
 
-    def answer(self, asked: Heard, answer: Answer) -> None:
+    def answer(self, asked: ReceivedEntry, answer: Answer) -> None:
         assert self._log
         self._log.answer(asked, answer)
 
     # While this node leads.
 
     def may_try(self, pause_s: float, usual_pause_s: float) -> bool:
-        """Whether a pause of this node is worth every other node's look, and it has let those before it go first."""
+        """Return whether this node may try to lead: its pause is long enough, and others had their chance first."""
         if not self._log:
             return True
         now, least_s = self._waiting.now(), max(LEAST_PAUSE_S, usual_pause_s, self.identity.size / NODES_PER_S)
@@ -115,7 +115,7 @@ class Coordinator:
         return now >= self._wanted_at + self._courtesy_s
 
     def take_turn(self) -> bool:
-        """False if another node leads."""
+        """Try to become the node that leads the examination. Return False if another node leads."""
         self._begin_turn(CROWDED if self.crowded else "")
         self._led = None if self.crowded else self._log
         with contextlib.suppress(Abandoned):
@@ -138,7 +138,7 @@ class Coordinator:
             self._begin_turn(f"the run folder failed ({error.strerror or error})")
 
     def post(self, entry: AnyEntry) -> None:
-        """Raises Abandoned if another node has taken the lead."""
+        """Write a message to the other nodes. Raises Abandoned if another node has taken the lead."""
         if self._led:
             with self._leading():
                 self._waiting.finish(self._led.post, entry)
@@ -158,7 +158,7 @@ class Coordinator:
                     meanwhile()
 
     def pool(self, own: Answer, own_look: Evidence, crashed: bool, meanwhile: Callable[[], None]) -> Evidence:
-        """The evidence of the whole job, from the answers to the `Look` just posted and this node's own."""
+        """Merge this node's evidence with the other nodes' answers to the `Look` request that was just posted."""
         me, size, before = self.identity.node, self.identity.size, self.answers
         pool = self._pool = Pool(self._unpacker, self._pool)
         answers, log = {me: own}, self._led
@@ -194,7 +194,7 @@ class Coordinator:
         return [f"The view is partial, 1 of {self.identity.size} nodes: {self._alone}."] if self._alone else []
 
     def _account_for_the_rest(self, log: SharedLog, pool: Pool) -> None:
-        """Names beyond the job's size are those of pods that have been replaced."""
+        """Sort the nodes that did not answer into silent and departed, leaving out pods that were replaced."""
         size, members = self.identity.size, log.others()
         self._silent, self._left = set(sorted(members - pool.nodes)[: size - len(pool.nodes)]), set()
         for node, farewell in log.farewells().items():
@@ -204,11 +204,11 @@ class Coordinator:
 
     @property
     def others(self) -> set[str]:
-        """The other nodes that answered the last look."""
+        """Return the other nodes that answered the last request for evidence."""
         return self.answers.keys() - {self.identity.node}
 
     def order(self, entry: AnyEntry, nodes: Collection[str], seconds: float) -> list[Action]:
-        """What those nodes say that they did about it."""
+        """Ask some nodes to apply a remedy, and return the actions that they report within `seconds`."""
         actions: list[Action] = []
         if nodes:
             self.post(entry)
@@ -227,7 +227,7 @@ class Coordinator:
         return self.why_not_end() or (f"{absent} of {self.identity.size} nodes have not reported" if absent else None)
 
     def end_turn(self, outcome: End | Rest) -> None:
-        """A decision counts only if this node still leads."""
+        """Give up the lead and announce the outcome. A decision to end the job counts only if this node still led."""
         self.rested_at, self._wanted_at, self._pool = self._waiting.now(), inf, None
         with contextlib.suppress(Abandoned):
             self.post(outcome)
@@ -238,7 +238,7 @@ class Coordinator:
     # Between attempts.
 
     def agree_to_restart(self, ready: bool, seconds: float, on_refusal: Callable[[str], None]) -> bool:
-        """Whether every node starts again. `ready`: this node's processes are gone, which may take `seconds`.
+        """Return whether all nodes agree to restart. `ready` says that this node's processes are gone, after `seconds`.
 
         The leader calls `on_refusal` before the others hear of it, since a scheduler may end all when one exits.
         """

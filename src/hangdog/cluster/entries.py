@@ -1,4 +1,4 @@
-"""A log that all nodes read in the same order: numbered files, each made by an exclusive link.
+"""Keeps a log that all nodes read in the same order, as numbered files that are each made by an exclusive link.
 
 Only a node that has read entry n can write entry n + 1, and only one can. So a node that was frozen, or that
 lost a race, finds out before its word counts.

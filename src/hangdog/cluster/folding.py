@@ -17,7 +17,7 @@ from ..model.digests import Digest
 def fold(
     digests: Mapping[str, Digest], busy: set[str], needed: Collection[str]
 ) -> tuple[set[str], dict[int, list[int]]]:
-    """The nodes to read, and the twins that each of their ranks stands for. Those `needed` are read in any case."""
+    """Choose the nodes to read in full, `needed` among them, and map their ranks to those that wait alike."""
     read: set[str] = set()
     first: dict[object, int] = {}
     twins: dict[int, list[int]] = {}

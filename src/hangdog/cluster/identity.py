@@ -1,4 +1,4 @@
-"""Which launch of which job this supervisor belongs to, and how many others there are, as its launcher tells it."""
+"""Works out from a launcher's variables which job and launch this supervisor is in, and how many nodes it has."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class _Count:
 def identify(
     environment: Mapping[str, str], command: Sequence[str], host: str, nodes: int | None = None
 ) -> NodeIdentity:
-    """`nodes` overrules the launcher's count."""
+    """Return this node's name and place in the job. `nodes`, if given, overrides the launcher's count of nodes."""
     launcher = LauncherOptions(environment, command)
     host = environment.get("SLURMD_NODENAME", host)
     job = next((_safe(f"{name}-{environment[key]}") for key, name in _JOB_VARIABLES if environment.get(key)), "")
@@ -60,7 +60,7 @@ def identify(
 
 
 def _count(environment: Mapping[str, str], launcher: LauncherOptions, nodes: int | None) -> _Count | None:
-    """None for a job with one supervisor."""
+    """Return the number of supervisors in the job and this one's index, or None if it has only one."""
     for count in _counts(environment, launcher):
         if (count.size or 0) > 1 and nodes in (None, count.size):
             return count
@@ -68,21 +68,21 @@ def _count(environment: Mapping[str, str], launcher: LauncherOptions, nodes: int
 
 
 def _counts(environment: Mapping[str, str], launcher: LauncherOptions) -> Iterator[_Count]:
-    """The innermost launcher first: mpirun starts its daemons through srun."""
+    """Yield the count of nodes that each launcher gives, innermost first: mpirun starts its daemons through srun."""
 
     def variable(name: str) -> int | None:
         return number(environment.get(name))
 
     mpi_job = environment.get("PMIX_NAMESPACE") or environment.get("OMPI_MCA_ess_base_jobid", "")
     alone = variable("OMPI_COMM_WORLD_LOCAL_SIZE") == 1
-    yield _Count(
-        variable("OMPI_COMM_WORLD_SIZE"), variable("OMPI_COMM_WORLD_RANK"), mpi_job, bool(mpi_job), True, alone
-    )
+    size, index = variable("OMPI_COMM_WORLD_SIZE"), variable("OMPI_COMM_WORLD_RANK")
+    yield _Count(size, index, mpi_job, launch_is_new=bool(mpi_job), shares_log=True, alone_on_host=alone)
     step, tasks = variable("SLURM_STEP_ID"), variable("SLURM_STEP_NUM_TASKS")
     if variable("PMI_SIZE") != tasks:
         yield _Count(variable("PMI_SIZE"), variable("PMI_RANK"), "" if step is None else str(step), shares_log=True)
     if step is not None and step <= _LAST_ORDINARY_STEP and "SLURM_PTY_PORT" not in environment:
-        yield _Count(tasks, variable("SLURM_PROCID"), str(step), True, True, tasks == variable("SLURM_STEP_NUM_NODES"))
+        index, alone = variable("SLURM_PROCID"), tasks == variable("SLURM_STEP_NUM_NODES")
+        yield _Count(tasks, index, str(step), launch_is_new=True, shares_log=True, alone_on_host=alone)
     index = variable("JOB_COMPLETION_INDEX") if launcher.index is None else launcher.index
     yield _Count(launcher.nodes, index, launcher.get("rdzv_id") or "")
     if launcher.get("nnodes") is None and "RANK" in environment:

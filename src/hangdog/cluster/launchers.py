@@ -1,4 +1,4 @@
-"""What the command of a launcher that runs once on each node says of the job, by torchrun's names for its options."""
+"""Reads the options of a launcher that runs once on each node, under torchrun's names for them."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ class LauncherOptions:
 
     @property
     def nodes(self) -> int | None:
-        """None where one command starts the other nodes itself, since they then have no supervisor."""
+        """Return the fixed number of nodes, or None if one command starts the others, which then have no supervisor."""
         way = self._flag("deepspeed_multinode_launcher") or self._setting("deepspeed_multinode_launcher")
         if way not in (None, "standard", "nossh"):
             return None
@@ -64,7 +64,7 @@ class LauncherOptions:
         return given[1] if given else None
 
     def _setting(self, name: str) -> str | None:
-        """A plain value, which looks the same in Accelerate's YAML and JSON."""
+        """Return a plain value from Accelerate's config file, where it looks the same in YAML and JSON."""
         found = re.search(rf"""(?m)(?:^|[{{,]) *"?{name}"? *: *["']?({_VALUE})""", self._config)
         return found[1] if found and found[1] != "null" else None
 

@@ -1,4 +1,4 @@
-"""What supervisors say to each other. The one that leads writes entries in the log, and the others answer."""
+"""Defines the messages between supervisors. The one that leads writes entries in the log, and the others answer."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ Failure = tuple[str, int]  # the cause and line of the last failure, and the ste
 
 
 class Told(msgspec.Struct, frozen=True):
-    """What has been reported and done in this stretch of quiet."""
+    """Records what has been reported and done since the job last made progress."""
 
     reports: tuple[tuple[Grade, Cause], ...] = ()
     remedied: bool = False  # the remedies that were asked for have been tried
@@ -41,11 +41,11 @@ class Rescue(LeaderEntry):
 
 
 class KeepLead(LeaderEntry, tag="Hold"):
-    """Asks nothing: writing it shows that its author still leads."""
+    """Shows that its author still leads, and asks for nothing."""
 
 
 class Rest(LeaderEntry):
-    """Nobody leads any more."""
+    """Announces that the examination is over, the job goes on, and no node leads any more."""
 
     told: Told = Told()
     headline: str = ""  # of the incident that was just written
@@ -59,7 +59,7 @@ class Rest(LeaderEntry):
 
 
 class End(LeaderEntry):
-    """Every node ends its part of the job. For a restart, each then answers, and `Start` follows."""
+    """Tells every node to end its part of the job. For a restart, each then answers, and `Start` follows."""
 
     verdict: Verdict
     headline: str

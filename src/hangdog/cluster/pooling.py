@@ -1,4 +1,4 @@
-"""What a node shares of its evidence, and how the shares become the evidence of one job on one clock."""
+"""Packs each node's evidence for sending, and merges it into the evidence of one job on one clock."""
 
 import time
 import zlib
@@ -24,15 +24,15 @@ FEW_POINTS, FEW_FINISHED = 8, 1
 MOST_GAPS = 20
 
 
-class _Sealed(msgspec.Struct):
-    """A share that need not be opened. The leader keeps them all until it has chosen, so they are compressed."""
+class _Compressed(msgspec.Struct):
+    """Holds a node's compressed evidence with a digest, from which the leader decides whether to unpack it."""
 
     digest: Digest | None = None
     deflated: bytes = b""
 
 
-def share(evidence: Evidence, nodes: int, history: bool, digest: Digest | None = None) -> msgspec.Raw:
-    """What to send of one look at one node, in a job with so many nodes."""
+def pack_for_leader(evidence: Evidence, nodes: int, history: bool, digest: Digest | None = None) -> msgspec.Raw:
+    """Pack one node's evidence for the leader, with less detail the more `nodes` the job has."""
     (snapshot,) = evidence.snapshots
     brief = nodes > FULL_DETAIL_NODES
     processes = tuple(_slim(process, brief) for process in snapshot.processes)
@@ -41,23 +41,23 @@ def share(evidence: Evidence, nodes: int, history: bool, digest: Digest | None =
         failed = {process.pid for process in processes if process.exit and process.exit.code}
         series = tuple(_thin(each) for each in series if each.metric == "steps" or each.pid in failed)
     packed = pack(replace(evidence, snapshots=(replace(snapshot, processes=processes),), history=series))
-    return msgspec.Raw(msgspec.json.encode(_Sealed(digest, zlib.compress(packed))) if digest else packed)
+    return msgspec.Raw(msgspec.json.encode(_Compressed(digest, zlib.compress(packed))) if digest else packed)
 
 
 def _slim(process: Process, brief: bool) -> Process:
     memberships = tuple(replace(each, finished=_slim_finished(each.finished, brief)) for each in process.memberships)
-    descriptors = None if process.descriptors is None else dict(_telling(process, process.descriptors))
+    descriptors = None if process.descriptors is None else dict(_worth_sending(process, process.descriptors))
     return replace(process, memberships=memberships, descriptors=descriptors)
 
 
 def _slim_finished(finished: tuple[Operation, ...], brief: bool) -> tuple[Operation, ...]:
-    """Those on a GPU all stay: a peer may still wait under one of their numbers, in an operation of another kind."""
+    """Trim a rank's finished operations. Those on a GPU all stay, since a peer may still wait under their numbers."""
     kept = finished[-FEW_FINISHED:] if brief and not any(each.on_gpu for each in finished) else finished
     return tuple(replace(operation, stack=()) for operation in kept)
 
 
-def _telling(process: Process, descriptors: dict[int, Descriptor]) -> Iterator[tuple[int, Descriptor]]:
-    """A rank may have a socket to every other, and a hundred device files. Those that nobody waits on say nothing."""
+def _worth_sending(process: Process, descriptors: dict[int, Descriptor]) -> Iterator[tuple[int, Descriptor]]:
+    """Yield the descriptors worth sending, leaving out idle sockets and device files that nobody waits on."""
     awaited = {fd for thread in process.threads if thread.syscall for fd in thread.syscall.fds}
     polls = (subject for thread in process.threads for subject in thread.subjects if isinstance(subject, Polled))
     awaited.update(fd for poll in polls for fd in (*poll.reads, *poll.writes))
@@ -82,14 +82,14 @@ def _thin(series: Series) -> Series:
 
 
 class Pool:
-    """One pass over the job, put together share by share."""
+    """Merges the evidence that each node sends in one pass over the job."""
 
     def __init__(self, unpacker: EvidenceUnpacker, earlier: "Pool | None" = None) -> None:
-        """`earlier` is the pass before, whose evidence is given any node that turns out to matter in this one."""
+        """Start an empty pool. A node that is unpacked in this pass is unpacked in the `earlier` pass too."""
         self.nodes: set[str] = set()
         self._earlier = earlier
         self._digests: dict[str, Digest] = {}
-        self._sealed: dict[str, tuple[bytes, float]] = {}
+        self._compressed: dict[str, tuple[bytes, float]] = {}
         self._all_have_digests = True
         self._snapshot = Snapshot()
         self._unpacker = unpacker
@@ -103,21 +103,21 @@ class Pool:
         self._history: list[Series] = []
 
     def add(self, node: str, shared: msgspec.Raw, ahead_s: float = 0.0) -> None:
-        """`ahead_s` is how far that node's clock is ahead of ours. A share that cannot be read is left out."""
+        """Add a node's packed evidence, unless it is damaged. Its clock is `ahead_s` seconds ahead of ours."""
         try:
-            sealed = _open(shared)
+            compressed = _open(shared)
         except msgspec.DecodeError:
             return
         self.nodes.add(node)
-        if sealed.digest is None:
+        if compressed.digest is None:
             self._all_have_digests = False
             self._unpack(node, shared, ahead_s)
         else:
-            self._digests[node], self._sealed[node] = sealed.digest, (sealed.deflated, ahead_s)
+            self._digests[node], self._compressed[node] = compressed.digest, (compressed.deflated, ahead_s)
 
     def _read(self, nodes: Collection[str]) -> None:
-        for node in sorted(self._sealed.keys() & nodes):
-            deflated, ahead_s = self._sealed.pop(node)
+        for node in sorted(self._compressed.keys() & nodes):
+            deflated, ahead_s = self._compressed.pop(node)
             try:
                 self._unpack(node, zlib.decompress(deflated), ahead_s)
             except zlib.error:
@@ -142,7 +142,7 @@ class Pool:
         self._history += evidence.history
 
     def _read_those_that_matter(self) -> None:
-        """Open the shares that the verdict needs, and give their ranks the rest as twins."""
+        """Unpack the nodes that the verdict needs, and list the other nodes' ranks with the ones that wait alike."""
         digests, earlier = self._digests, self._earlier
         whole = {group for digest in digests.values() for group in digest.whole_groups}
         busy = whole.union(*(digest.busy_groups for digest in digests.values()))
@@ -183,7 +183,7 @@ class Pool:
         return Evidence(FORMAT, "run", (snapshot,), tuple(self._events), self._sources, tuple(self._history))
 
 
-_open = msgspec.json.Decoder(_Sealed).decode
+_open = msgspec.json.Decoder(_Compressed).decode
 
 
 def _is_in(digest: Digest, groups: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""How the supervisors of a job talk: a log that all follow, which the one that leads writes, and files of answers.
+"""Carries messages between a job's supervisors: a log that the leader writes, and a file for each answer.
 
 Nobody leads while the job moves. Every duration is measured on this node's own monotonic clock.
 """
@@ -31,18 +31,18 @@ _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
 class LostLead(Exception):
-    """Another node has written the entry that this one meant to write."""
+    """Raised when another node has written the log entry that this one meant to write, and so leads."""
 
 
 @dataclass(frozen=True)
-class Heard:
+class ReceivedEntry:
     number: int
     entry: AnyEntry
     at: float  # by this node's wall clock
 
 
 class SharedLog:
-    """Its methods are for one thread at a time. Those that touch the folder raise OSError when it fails or hangs."""
+    """Reads and writes the nodes' log for one thread at a time. It raises OSError if the folder fails or hangs."""
 
     def __init__(self, run_folder: Path, identity: NodeIdentity) -> None:
         self.identity = identity
@@ -55,8 +55,8 @@ class SharedLog:
         self._lock = threading.RLock()
         self._joined = self._closed = self._leading = False
         self._number = 0
-        self._last: Heard | None = None
-        self._unread: deque[Heard] = deque(maxlen=entries.KEPT)
+        self._last: ReceivedEntry | None = None
+        self._unread: deque[ReceivedEntry] = deque(maxlen=entries.KEPT)
         self._outbox: deque[tuple[int, Answer]] = deque(maxlen=1)
         self._answered: Path | None = None
         self._left_before: set[str] = set()
@@ -68,23 +68,23 @@ class SharedLog:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def obstacle(self) -> str | None:
-        """Why the nodes will not be able to agree in this folder, if that can be seen at once."""
+        """Return why the nodes will not be able to agree in this folder, if that can be seen at once."""
         with contextlib.suppress(OSError):
             if reason := self._guard(why_no_hard_links, self._folder.parent.parent):
                 return f"the run folder has no hard links ({reason}), so each node will report alone and none restart"
         return None
 
     def listen(self, every_s: float) -> None:
-        """How soon this node needs to hear of a new entry."""
+        """Set how often the log is polled for new entries."""
         before, self._poll_s = self._poll_s, min(max(every_s, self._quick_s), IDLE_POLL_S)
         if self._poll_s < before / 2:
             self._wake.set()
 
-    def news(self) -> Iterator[Heard]:
+    def news(self) -> Iterator[ReceivedEntry]:
         while self._unread:
             yield self._unread.popleft()
 
-    def answer(self, asked: Heard, answer: Answer) -> None:
+    def answer(self, asked: ReceivedEntry, answer: Answer) -> None:
         answer.asked_at = asked.at
         self._outbox.append((asked.number, answer))
         self._wake.set()
@@ -94,7 +94,7 @@ class SharedLog:
         return self._last is not None and not frees_lead(self._last.entry)
 
     def lead_is_free(self) -> bool:
-        """Nobody leads, or the leader has stopped showing signs of life; and this node has heard all the news."""
+        """Return whether this node may take the lead: it has read every entry, and no live node leads."""
         if self._unread or self._leading or not self.in_session:
             return not self._unread
         now = time.monotonic()
@@ -108,7 +108,7 @@ class SharedLog:
         return self._beat_read - self._leader_lived > LEASE_S
 
     def post(self, entry: AnyEntry) -> None:
-        """Takes the lead, keeps it or gives it up, as the entry says."""
+        """Append an entry to the log, which takes, keeps or gives up the lead. Raises LostLead if another was first."""
         entry.by = self.identity.node
         with self._lock:
             self._leading = False
@@ -118,18 +118,18 @@ class SharedLog:
                 self._catch_up()
                 raise LostLead
             self._number += 1
-            self._last, self._leading = Heard(self._number, entry, began), not frees_lead(entry)
+            self._last, self._leading = ReceivedEntry(self._number, entry, began), not frees_lead(entry)
         self._wake.set()
 
     def others(self) -> set[str]:
-        """The nodes that have joined and not left. One that was killed is still among them."""
+        """Return the other nodes that have joined and not left. One that was killed is still among them."""
         return set(self._guard(listing, self._members)) - {self.identity.node}
 
     def gather(self, nodes: Collection[str], seconds: float, take: Callable[[str, Answer], object]) -> Iterator[float]:
-        """Hands the answers to our last entry to `take`, in rounds. After each it yields how long to pause."""
+        """Pass each node's answer to our last entry to `take`, and yield the seconds to sleep between polls."""
         assert self._last
         asked, waiting, began = self._last, set(nodes), time.monotonic()
-        next_roll = began + SILENT_AGAIN_S
+        next_check = began + SILENT_AGAIN_S
         while waiting:
             if not self._leading:
                 raise LostLead
@@ -146,13 +146,13 @@ class SharedLog:
             if now > began + seconds:
                 self._missed |= dict.fromkeys(waiting, asked.number)
                 return
-            if waiting and now > next_roll:
-                waiting, next_roll = (waiting & self.others()) - self._missed.keys(), now + SILENT_AGAIN_S
+            if waiting and now > next_check:
+                waiting, next_check = (waiting & self.others()) - self._missed.keys(), now + SILENT_AGAIN_S
             if waiting:
                 yield max(GATHER_POLL_S, len(files) / 10_000)
 
     def farewells(self) -> dict[str, Answer]:
-        """The last words of the nodes that have left this launch."""
+        """Return the last answer of each node that has left this launch, keyed by node."""
         names = set(self._guard(listing, self._left)) - self._left_before
         found = dict(self._read({name.rpartition("~")[0]: self._left / name for name in names}))
         for node, answer in found.items():
@@ -160,7 +160,7 @@ class SharedLog:
         return found
 
     def leave(self, farewell: Answer) -> None:
-        """Only the first call counts, and it does not fail."""
+        """Leave the job, with a last answer for the other nodes. Only the first call counts, and it does not raise."""
         if self._closed:
             return
         self._closed, farewell.sent_at = True, time.time()
@@ -207,7 +207,7 @@ class SharedLog:
 
     def _catch_up(self) -> None:
         for number, entry in self._guard(entries.read_after, self._log, self._number):
-            self._number, self._last, self._leading = number, Heard(number, entry, time.time()), False
+            self._number, self._last, self._leading = number, ReceivedEntry(number, entry, time.time()), False
             self._leader_lived = time.monotonic()
             self._unread.append(self._last)
 
@@ -234,7 +234,7 @@ def _read_answers(paths: dict[str, Path]) -> list[tuple[str, Answer]]:
 
 
 def _ahead_s(asked_at: float, answer: Answer, seen_at: float) -> float:
-    """A question is read after it is written, and so is its answer, which bounds the other clock from both sides.
+    """Estimate how far another node's clock is ahead of ours, from the times of a request and its answer.
 
     Clocks that may agree are taken to: a time service does better than this. Otherwise the bound from the answer is
     the tighter one, since we poll for answers faster than others poll for questions.

@@ -1,4 +1,4 @@
-"""Every stack now, for someone who has only the run folder: a request is a folder, and each node puts a file in it."""
+"""Fetches every stack of a running job through its run folder: a request is a folder, and each node adds a file."""
 
 import contextlib
 import shutil
@@ -15,7 +15,7 @@ from ..fs import DEADLINE_S, listing, write_atomically
 from ..model.evidence import Evidence
 from ..model.packing import EvidenceUnpacker
 from .identity import NodeIdentity
-from .pooling import Pool, share
+from .pooling import Pool, pack_for_leader
 from .shared_log import IDLE_POLL_S
 
 REQUESTS = "stacks"
@@ -24,7 +24,7 @@ ANSWER_S = 30.0
 
 
 class StackRequests:
-    """The supervisor's side. All its file operations are on a thread of its own."""
+    """Answers the requests of `hangdog status --stacks` for a supervisor, on a thread of its own."""
 
     def __init__(self, run_folder: Path, identity: NodeIdentity) -> None:
         self.wanted = False
@@ -35,7 +35,7 @@ class StackRequests:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def answer(self, evidence: Evidence) -> None:
-        self.wanted, self._answer = False, bytes(share(evidence, self._identity.size, history=False))
+        self.wanted, self._answer = False, bytes(pack_for_leader(evidence, self._identity.size, history=False))
         self._answered.set()
 
     def _serve(self) -> None:
@@ -59,7 +59,7 @@ class StackRequests:
 
 
 def file_stem(node: str, launch: str) -> str:
-    """Launches that share a run folder may share a node too."""
+    """Return a file name for a node in one launch, since launches that share a run folder may share a node."""
     return f"{node}@{launch}" if launch else node
 
 

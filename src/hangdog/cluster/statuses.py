@@ -1,4 +1,4 @@
-"""The status files of a run folder, and which of their supervisors have stopped writing."""
+"""Groups the statuses of a run's nodes by launch, and finds the supervisors that have stopped writing theirs."""
 
 import functools
 import os
@@ -17,8 +17,8 @@ MISSED_WRITES = 2.5
 
 
 @dataclass(frozen=True)
-class Roll:
-    """The nodes of one launch."""
+class LaunchStatus:
+    """Holds the status of each node in one launch, and the names of those that no longer report."""
 
     statuses: list[Status]
     silent: set[str]
@@ -40,23 +40,23 @@ def this_machine() -> str:
         return ""
 
 
-def rolls_of(statuses: Iterable[tuple[float, Status]]) -> list[Roll]:
+def group_by_launch(statuses: Iterable[tuple[float, Status]]) -> list[LaunchStatus]:
     """Group statuses, each given with its age in seconds, by launch. Return the live launches, or else the last."""
     machine = this_machine()
-    launches: dict[str, list[tuple[float, Status]]] = defaultdict(list)
+    by_launch: dict[str, list[tuple[float, Status]]] = defaultdict(list)
     for age_s, status in statuses:
-        launches[status.launch].append((age_s, status))
-    rolls = []
-    for aged in sorted(launches.values(), key=lambda aged: min(age_s for age_s, _ in aged)):
+        by_launch[status.launch].append((age_s, status))
+    launches = []
+    for aged in sorted(by_launch.values(), key=lambda aged: min(age_s for age_s, _ in aged)):
         aged.sort(key=lambda pair: pair[0])
         aged = aged[: aged[0][1].nodes]  # any more are of pods that have been replaced
         silent = {status.node for age_s, status in aged if _is_silent(status, age_s, machine)}
-        rolls.append(Roll(sorted((status for _, status in aged), key=lambda status: status.node), silent))
-    return [roll for roll in rolls if roll.alive] or rolls[:1]
+        launches.append(LaunchStatus(sorted((status for _, status in aged), key=lambda status: status.node), silent))
+    return [launch for launch in launches if launch.alive] or launches[:1]
 
 
 def file_system_time(folder: Path) -> float:
-    """Ages are taken on the clock that stamps the files, which on NFS is the server's."""
+    """Return the time now by the clock that stamps the folder's files, which on NFS is the server's."""
     try:
         with tempfile.TemporaryFile(dir=folder, prefix=".") as file:
             return os.fstat(file.fileno()).st_mtime

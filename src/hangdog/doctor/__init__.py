@@ -1,4 +1,4 @@
-"""Checks of a machine before a job starts. They run side by side under one deadline, and change nothing."""
+"""Checks a machine before a job starts. The checks run side by side under one deadline, and change nothing."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ _GPU_MARGIN_S = 1  # so that a silent driver is reported as that, and not as a c
 
 
 def examine(python: str | None, until: float) -> Checkup:
-    """`python` is the job's interpreter, and `until` a time on the monotonic clock."""
+    """Run every check, using the job's interpreter `python`, and end by `until` on the monotonic clock."""
     node = socket.gethostname()
     env = {name: os.fsencode(value).decode(errors="replace") for name, value in os.environ.items()}
     tasks: dict[str, Callable[[], list[Check]]] = {

@@ -1,4 +1,4 @@
-"""The GPUs, their driver, and the PCIe settings that peer-to-peer traffic depends on."""
+"""Checks the GPUs, their driver, and the PCIe settings that peer-to-peer traffic depends on."""
 
 import time
 from collections import Counter
@@ -32,13 +32,13 @@ def devices(reading: GpuReading) -> Check:
     if reading.refusal and "mismatch" in reading.refusal:
         fix = "Reboot the node: the driver was upgraded while its old kernel module was loaded."
         return Check("gpus", "fail", "The driver's library and kernel module differ in version.", fix, gaps)
-    if gaps and all(gpu.silent for gpu in gpus):  # without persistence mode a sound driver is slow to start
+    if gaps and all(gpu.silent for gpu in gpus):  # without persistence mode a healthy driver is slow to start
         return Check(
             "gpus", "warn", gaps[0], "Run `nvidia-smi`. If that fails or hangs too, reboot the node.", gaps[1:]
         )
     if not gpus:
         return Check("gpus", "pass", "There is no NVIDIA GPU to check.")
-    return _broken(gpus, gaps) or _worn(gpus, gaps) or _sound(gpus, gaps)
+    return _broken(gpus, gaps) or _degraded(gpus, gaps) or _healthy(gpus, gaps)
 
 
 def _broken(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
@@ -50,16 +50,18 @@ def _broken(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
     return Check("gpus", "fail", summary, fix, gaps)
 
 
-def _worn(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
-    worn = [gpu for gpu in gpus if gpu.degraded or gpu.uncorrected_ecc]
-    if not worn:
+def _degraded(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
+    degraded = [gpu for gpu in gpus if gpu.degraded or gpu.uncorrected_ecc]
+    if not degraded:
         return None
-    notes = (gpu.degraded or f"{gpu.uncorrected_ecc} uncorrected memory errors since its last reset" for gpu in worn)
-    summary = " ".join(f"GPU {gpu.index}: {note}." for gpu, note in zip(worn, notes, strict=True))
-    return Check("gpus", "warn", summary, _reset(worn), gaps)
+    notes = (
+        gpu.degraded or f"{gpu.uncorrected_ecc} uncorrected memory errors since its last reset" for gpu in degraded
+    )
+    summary = " ".join(f"GPU {gpu.index}: {note}." for gpu, note in zip(degraded, notes, strict=True))
+    return Check("gpus", "warn", summary, _reset(degraded), gaps)
 
 
-def _sound(gpus: Sequence[Gpu], gaps: list[str]) -> Check:
+def _healthy(gpus: Sequence[Gpu], gaps: list[str]) -> Check:
     models = ", ".join(f"{count} x {name}" for name, count in Counter(gpu.name for gpu in gpus).items())
     return Check("gpus", "pass", f"{models}, with no fault reported.", evidence=gaps)
 

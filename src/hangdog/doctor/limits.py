@@ -1,4 +1,4 @@
-"""The limits that a job inherits: shared memory, descriptors, locked memory, CPU and memory."""
+"""Checks the limits that a job inherits: shared memory, descriptors, locked memory, CPU and memory."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Whether the interface and address settings fit this machine. No peer is contacted."""
+"""Checks whether the interface and address settings fit this machine. No peer is contacted."""
 
 import errno
 import ipaddress
@@ -22,7 +22,7 @@ def spans_nodes(env: Mapping[str, str]) -> bool:
 
 
 def usable_interfaces() -> dict[str, str]:
-    """An address of each interface that is up, which is all that Gloo and NCCL consider."""
+    """Return an address of each interface that is up, by name. Gloo and NCCL consider only those."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = {}
     for name, addresses in psutil.net_if_addrs().items():
@@ -49,7 +49,7 @@ def interfaces(env: Mapping[str, str]) -> Check:
 
 
 class _Selection(NamedTuple):
-    """The interfaces that a variable lists."""
+    """Holds the network interfaces that a variable such as NCCL_SOCKET_IFNAME lists."""
 
     entries: list[str]
     exact: bool = True  # or else they are prefixes
@@ -76,7 +76,7 @@ class _Selection(NamedTuple):
 
 
 def _problems(variable: str, env: Mapping[str, str], usable: list[str]) -> Iterator[tuple[bool, str]]:
-    """Whether each problem is fatal, and what it is."""
+    """Yield each problem with the interfaces that a variable names, as whether it is fatal and its description."""
     selection = _Selection.parse(variable, env[variable])
     chosen, missing = selection.chosen(usable), selection.missing(usable)
     if missing:  # NCCL skips an entry that matches nothing, while Gloo raises

@@ -1,4 +1,4 @@
-"""What the trials in the job's own torch show."""
+"""Turns the results of the trials in the job's own torch into checks."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def judge(trials: TrialResults, env: Mapping[str, str], has_gpus: bool) -> list[
     torch = trials.steps.get("torch")
     if not torch:
         why = "did not start in time" if trials.cut_at else "could not run the trials, which need Python 3.7 or later"
-        return [Check("torch", "unknown", f"{trials.python} {why}.", _NAME_PYTHON, _last_words(trials))]
+        return [Check("torch", "unknown", f"{trials.python} {why}.", _NAME_PYTHON, _last_error_line(trials))]
     if torch.state == "skipped":
         return [Check("torch", "unknown", f"{trials.python} has no torch, so none was tried.", _NAME_PYTHON)]
     if torch.state != "passed":
@@ -53,7 +53,7 @@ def judge(trials: TrialResults, env: Mapping[str, str], has_gpus: bool) -> list[
 
 
 def _recorder(trials: TrialResults) -> list[Check]:
-    """Whether the all-reduces that went through could be seen afterwards, as they would be in a watched job."""
+    """Check that the Flight Recorder showed the trial all-reduces, as it must in a watched job."""
     steps = [step for name, step in trials.steps.items() if name.endswith("-recorder")]
     gaps = [gap for step in steps for gap in _unseen(step)]
     if gaps:
@@ -84,15 +84,15 @@ def _verdict(step: TrialStep, trials: TrialResults) -> Check:
             return Check(name, "unknown", "A GPU is in use.", "Run again when the GPUs are free.", [step.text])
         return Check(name, "fail", step.text, fix)
     if trials.cut_at is None:
-        return Check(name, "fail", f"The process died during this step: {step.text}.", fix, _last_words(trials))
+        return Check(name, "fail", f"The process died during this step: {step.text}.", fix, _last_error_line(trials))
     waited = trials.cut_at - step.since
     if step.state == "trying" and waited >= STUCK_AFTER_S:
         return Check(name, "fail", f"Stuck for {waited:.0f} s in {step.text}.", fix)
     return Check(name, "unknown", f"Time ran out {waited:.0f} s into this step: {step.text}.", _RUN_AGAIN)
 
 
-def _last_words(trials: TrialResults) -> list[str]:
-    return [trials.last_words] if trials.last_words else []
+def _last_error_line(trials: TrialResults) -> list[str]:
+    return [trials.last_error_line] if trials.last_error_line else []
 
 
 def _openmp(paths: list[str], env: Mapping[str, str]) -> Check:

@@ -60,7 +60,7 @@ def attempt(trial: str, work: Callable[..., None], *args: object) -> None:
 
 
 def run_all(*trials: tuple[Any, ...]) -> None:
-    """Each is a name, a function and its arguments."""
+    """Run each trial, given as a name, a function and its arguments, in a forked process, and wait for all."""
     running = {fork(attempt, *trial): trial[0] for trial in trials}
     while running:
         pid, status = os.wait()
@@ -112,7 +112,7 @@ def one_rank(trial: str, backend: str, rank: int, size: int) -> None:
 
 
 def read_recorder(trial: str) -> None:
-    """Tells what the probe would see of the all-reduce, for the parent to judge."""
+    """Report what the Flight Recorder holds after the all-reduce, for the parent to judge."""
     recorders = runpy.run_path(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../probe/recorders.py"))
     told = recorders["describe"](dump=True)
     dumps = told["recorders"].items()
@@ -179,7 +179,7 @@ def torch_versions(trial: str) -> None:
 
 
 def end_with_parent() -> None:
-    """Our standard input closes when the parent ends, however it ends."""
+    """Wait until standard input closes, as it does however the parent ends, then kill all our processes."""
     os.close(REPORT)
     os.read(0, 1)
     shutil.rmtree(SCRATCH, ignore_errors=True)

@@ -43,7 +43,7 @@ class TrialResults:
     python: str
     steps: dict[str, TrialStep] = field(default_factory=dict)  # where each trial had come to
     cut_at: float | None = None  # when the deadline ended them, if it did
-    last_words: str = ""  # the last line on standard error
+    last_error_line: str = ""  # the last line on standard error
 
     @classmethod
     def run(cls, python: str, until: float) -> "TrialResults":
@@ -52,7 +52,7 @@ class TrialResults:
             with tempfile.TemporaryDirectory(prefix="hangdog-", ignore_cleanup_errors=True) as scratch:
                 trials._follow(Path(scratch), until)
         except OSError as error:
-            trials.last_words = str(error)
+            trials.last_error_line = str(error)
         return trials
 
     def _follow(self, scratch: Path, until: float) -> None:
@@ -75,7 +75,7 @@ class TrialResults:
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(1)  # inside a driver it may not die
             errors.seek(0)
-            self.last_words = errors.read(_LONGEST_LINE).strip().rpartition("\n")[2][:600]
+            self.last_error_line = errors.read(_LONGEST_LINE).strip().rpartition("\n")[2][:600]
 
     def _lines(self, descriptor: int, until: float) -> Iterator[bytes]:
         poll, rest = select.poll(), b""

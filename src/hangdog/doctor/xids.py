@@ -1,4 +1,4 @@
-"""Xid errors that the driver wrote to the kernel's log lately."""
+"""Checks for Xid errors that the NVIDIA driver wrote to the kernel's log lately."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def recent_xids(gpus: Sequence[Gpu], root: Path) -> Check:
 
 
 def _xids(log: str) -> list[Xid]:
-    """The last of each code on each GPU."""
+    """Return the last Xid error of each code on each GPU in the kernel's log."""
     job, stream = LoggedJob(), Stream("kmsg", "", None)
     parser = Kernel(job)
     lines = [(int(micros) / 1e6, text) for micros, text in _RECORD.findall(log)]

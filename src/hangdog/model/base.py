@@ -1,4 +1,4 @@
-"""The small pieces that every other record is made of."""
+"""Defines the small pieces that every other record is made of."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from .release_sites import Release
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
-    """Plain data without cycles; leaving it out of garbage collection halves the cost of a large job."""
+    """Serves as the base of evidence records. They hold no cycles, so skipping GC halves their cost."""
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -17,7 +17,7 @@ class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def key(self) -> str:
-        """Its entry in `Evidence.sources`."""
+        """Return `file:line`, the key of this frame's source line in `Evidence.sources`."""
         return f"{self.file}:{self.line}"
 
 
@@ -25,7 +25,7 @@ Stack = tuple[Frame, ...]  # innermost first
 
 
 class Quote(msgspec.Struct, frozen=True, gc=False):
-    """A line of a log that a fact was read from."""
+    """Holds a line of a log that a fact was read from."""
 
     file: str
     line: int
@@ -33,7 +33,7 @@ class Quote(msgspec.Struct, frozen=True, gc=False):
 
 
 class Source(Record):
-    """What the source file says about one line."""
+    """Holds the text of one source line, and what the code around it shows."""
 
     text: str
     rank_condition: int | None = None  # line of the test on the rank that this line runs under
@@ -49,4 +49,4 @@ class Source(Record):
 
 
 class UsageError(Exception):
-    """A failure that the user can mend. Its text names the cause and is printed without a traceback."""
+    """Raised for a failure that the user can fix. Its text names the cause and is printed without a traceback."""

@@ -1,4 +1,4 @@
-"""The places in the job's source at which ranks can part, and the ways that one rank went there."""
+"""Describes the branches in the job's source at which ranks can diverge, and which way one rank went at each."""
 
 from typing import Literal
 
@@ -13,14 +13,17 @@ SOME = -1  # in place of a count that is not known, and is not 0
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Something that a test reads, directly or through variables."""
+    """Names a value that a branch's condition reads, directly or through variables, and where it comes from."""
 
     basis: Basis
     name: str = ""  # as the source spells it
 
 
 class Branch(msgspec.Struct, omit_defaults=True, gc=False):
-    """`except` stands for any way to swallow an exception, and `if` also for `a if b else c` and a decorator."""
+    """Describes an `if`, loop or exception handler in the job's source, and which lines it decides.
+
+    `except` stands for any way to swallow an exception, and `if` also for `a if b else c` and a decorator.
+    """
 
     kind: Literal["if", "for", "while", "except"]
     function: str
@@ -35,7 +38,7 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
     balanced: bool = False  # both its arms make such a call
 
     def side(self, line: int) -> Side | None:
-        """The part that a line is in, if this branch decides whether that line runs."""
+        """Return which part of this branch a line is in, or None if the branch does not decide whether it runs."""
         spans: dict[Side, Span | None] = {"inside": self.inside, "otherwise": self.otherwise, "beyond": self.beyond}
         return next((side for side, span in spans.items() if span and span[0] <= line <= span[1]), None)
 
@@ -45,7 +48,7 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Ways(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """How often one process went each way at a branch: a count, `SOME`, or None for unknown."""
+    """Counts how often one process entered and skipped a branch. `SOME` means at least once, and None unknown."""
 
     line: int
     entered: int | None

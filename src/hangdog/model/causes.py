@@ -1,4 +1,4 @@
-"""The one catalogue of causes."""
+"""Lists every cause that a finding can name, with its description and fixes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,7 +29,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class CauseHelp:
-    """What `hangdog causes CAUSE` says. Code is in backticks."""
+    """Holds the text that `hangdog causes CAUSE` prints. Code in it is in backticks."""
 
     brief: str
     what: str

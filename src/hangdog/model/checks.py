@@ -1,4 +1,4 @@
-"""What `hangdog doctor` found: the document that `--json` prints."""
+"""Defines the result of `hangdog doctor`, which is the document that `--json` prints."""
 
 from typing import Literal
 

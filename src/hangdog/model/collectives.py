@@ -1,4 +1,4 @@
-"""Process groups and their operations."""
+"""Describes process groups and their operations."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ RUNS_COMPARED = 32
 
 
 class Group(Record):
-    """One backend of a process group. Where a group has two, each counts its operations by itself."""
+    """Describes one backend of a process group. Where a group has two, each counts its operations by itself."""
 
     ranks: tuple[int, ...]  # global ranks; empty where the evidence does not say
     name: str = ""
@@ -37,14 +37,14 @@ class Operation(Record):
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A place that issues a collective. Of a library's frames, its stack has only those that say which call it is."""
+    """Names a place in the code that issues a collective. Of library frames, it keeps those that identify the call."""
 
     name: str
     stack: Stack
 
 
 class History(Record):
-    """Where a rank issued its latest collectives in one group."""
+    """Records the places in the code at which a rank issued its latest collectives in one group."""
 
     last: int  # the number of the newest
     sites: tuple[Site, ...]
@@ -52,12 +52,12 @@ class History(Record):
 
     @property
     def lately(self) -> tuple[tuple[Site, int], ...]:
-        """Its last runs, which are the same on ranks that have done the same. The recorder may have cut the first."""
+        """Return the latest call sites, each with its repeats in a row, bar the oldest, which may be cut short."""
         runs = self.runs[1:][-RUNS_COMPARED:]
         return tuple((self.sites[index], count) for index, count in runs if 0 <= index < len(self.sites))
 
     def site_of(self, number: int) -> Site | None:
-        """One entry of `by_number`, without the cost of all the others."""
+        """Return where the collective with this sequence number was issued, without expanding the whole history."""
         last = self.last
         for index, count in reversed(self.runs):
             if last - count < number <= last:
@@ -72,7 +72,7 @@ class History(Record):
 
 
 class Membership(Record):
-    """How far one rank has come in one group."""
+    """Records how far one rank has come in one process group, and which operations it has not finished."""
 
     group: str  # key in `Snapshot.groups`
     issued: int | None = None  # sequence number of its last collective
@@ -87,7 +87,7 @@ class Membership(Record):
 
 
 class Exchange(Record):
-    """A call into MPI that a thread is in."""
+    """Describes an MPI call that a thread is in."""
 
     thread: int  # `Thread.ident`
     name: str  # as the user spells it

@@ -1,4 +1,4 @@
-"""The little that the leader of a large job reads of every node, to choose the nodes that it reads in full."""
+"""Defines the short summary of each node from which the leader of a large job chooses the nodes to read in full."""
 
 from .base import Record
 

@@ -1,4 +1,4 @@
-"""Things that happened at a point in time, as told by the kernel, the driver, a library or the scheduler."""
+"""Defines the events that the kernel, the driver, a library or the scheduler reports."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ class Event(Record, tag_field="type", kw_only=True):
 
 
 class ProcessEvent(Event, kw_only=True):
-    """An event of one process: with `node`, `pid` names a `Process`. None where the evidence does not say whose."""
+    """Serves as the base of events that belong to one process. `pid` and `rank` are None where that is not known."""
 
     pid: int | None = None
     rank: int | None = None
@@ -37,7 +37,7 @@ class Xid(Event, tag="xid"):
 
 
 class IommuFault(Event, tag="iommu-fault"):
-    """The IOMMU refused a device's transfer."""
+    """Records that the IOMMU refused a device's transfer."""
 
     device: str  # bus id
     driver: str = ""  # `nvidia` for a GPU; empty where the kernel does not say
@@ -45,7 +45,7 @@ class IommuFault(Event, tag="iommu-fault"):
 
 
 class KernelStall(Event, tag="kernel-stall"):
-    """The kernel's own word that a task is stuck in it, that a file server does not answer, or that a link is down."""
+    """Records the kernel's report that a task is stuck in it, a file server does not answer, or a link is down."""
 
     kind: Literal["task", "file-server", "link"]
     name: str  # of the task, the server or the interface
@@ -56,21 +56,21 @@ class KernelStall(Event, tag="kernel-stall"):
 
 
 class GpuSetup(Event, tag="gpu-setup"):
-    """A GPU model or driver version that the job printed."""
+    """Records a GPU model or driver version that the job printed."""
 
     models: tuple[str, ...] = ()
     driver: str = ""
 
 
 class NcclInterface(ProcessEvent, tag="nccl-interface"):
-    """The interface over which NCCL introduces this process to the others."""
+    """Records the network interface that NCCL chose for setting up this process's connections."""
 
     name: str
     address: str
 
 
 class NcclInit(ProcessEvent, tag="nccl-init"):
-    """How far a process has come with one communicator. `closed`: destroyed or aborted, as at a normal exit."""
+    """Records how far a process has set up one NCCL communicator. `closed` means destroyed or aborted."""
 
     state: Literal["started", "complete", "closed"]
     member: int  # its rank in the communicator
@@ -83,7 +83,7 @@ class NcclTransport(ProcessEvent, tag="nccl-transport"):
 
 
 class NcclCall(ProcessEvent, tag="nccl-call"):
-    """A collective that NCCL logged as it was queued. Only the last few of each communicator are kept."""
+    """Records a collective that NCCL logged as it was queued. Only the last few of each communicator are kept."""
 
     seq: int
     name: str
@@ -116,7 +116,7 @@ class NcclTrouble(ProcessEvent, tag="nccl-trouble"):
 
 
 class NcclOutlier(Event, tag="nccl-outlier"):
-    """A process that NCCL's RAS service singles out. `node` is the one that asked."""
+    """Records a process that NCCL's RAS service reports as behind or unresponsive. `node` is the one that asked."""
 
     kind: Literal["behind", "unresponsive"]
     pid: int
@@ -124,7 +124,7 @@ class NcclOutlier(Event, tag="nccl-outlier"):
 
 
 class StoreTimeout(ProcessEvent, tag="store-timeout"):
-    """A wait on the rendezvous store ran out. It may have been retried: look for later progress."""
+    """Records that a wait on the rendezvous store timed out. It may have been retried: look for later progress."""
 
     kind: Literal["connect", "clients", "key"]
     address: str = ""
@@ -134,13 +134,13 @@ class StoreTimeout(ProcessEvent, tag="store-timeout"):
 
 
 class Absent(ProcessEvent, tag="absent"):
-    """torch's own word on which ranks did not reach a monitored barrier or a collective."""
+    """Records which ranks torch says did not reach a monitored barrier or a collective."""
 
     ranks: tuple[int, ...]
 
 
 class Cancelled(Event, tag="cancelled"):
-    """The job was ended from outside."""
+    """Records that the job was ended from outside, as by a scheduler or a signal."""
 
     reason: str = ""  # time limit, preemption, job requeue, node failure or a signal's name; empty for scancel
     silent_s: float | None = None  # since the job last printed anything
@@ -149,7 +149,7 @@ class Cancelled(Event, tag="cancelled"):
 
 
 class TaskExit(Event, tag="task-exit"):
-    """A launcher's or a shell's word on how tasks ended. A task may be a rank or a whole node's launcher."""
+    """Records how a launcher or shell says that tasks ended. A task may be a rank or a whole node's launcher."""
 
     tasks: tuple[int, ...]  # srun's numbers; empty where the line names none
     code: int | None = None  # negative for a signal
@@ -157,7 +157,7 @@ class TaskExit(Event, tag="task-exit"):
 
 
 class Step(ProcessEvent, tag="step"):
-    """A counter that the job printed. Only the last few of each process are kept."""
+    """Records a step or epoch count that the job printed. Only the last few of each process are kept."""
 
     count: int
     total: int | None = None
@@ -166,20 +166,20 @@ class Step(ProcessEvent, tag="step"):
 
 
 class Milestone(ProcessEvent, tag="milestone"):
-    """The job's own word that its data ran out or that it is done."""
+    """Records that the job printed that its data ran out or that it is done."""
 
     kind: Literal["data-ended", "finished"]
 
 
 class Prompt(ProcessEvent, tag="prompt"):
-    """A question that stands unanswered at the end of its line."""
+    """Records a question or debugger prompt in the log that has no answer after it."""
 
     debugger: bool = True
     stack: Stack = ()  # the line that it stopped at
 
 
 class Complaint(Event, tag="complaint"):
-    """A line that sounds like an error, and that is in no known format."""
+    """Records a log line that sounds like an error, and that is in no known format."""
 
     text: str
     grave: bool = False  # its words are those of a program that dies

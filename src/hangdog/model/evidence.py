@@ -1,4 +1,4 @@
-"""Everything that a diagnosis may use. An incident stores it, so any diagnosis can be replayed."""
+"""Defines everything that a diagnosis may use. An incident stores it, so any diagnosis can be replayed."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ GapKind = Literal["lines-missing", "ranks-invented"]
 
 
 class Snapshot(Record):
-    """One pass over the whole job. It starts after the one before it has ended everywhere."""
+    """Holds the state of the whole job from one pass, which starts after the one before has ended everywhere."""
 
     time: float = 0.0
     processes: tuple[Process, ...] = ()
@@ -35,7 +35,7 @@ class Snapshot(Record):
 
 
 class Series(Record):
-    """How one number changed over the job's life."""
+    """Records how one number, such as memory in use, changed over the job's life."""
 
     metric: Literal[
         "steps", "batches", "rss", "memory", "shm", "descriptors", "gpu-utilisation", "gpu-power", "gpu-memory"

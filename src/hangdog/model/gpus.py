@@ -1,4 +1,4 @@
-"""What the driver says of a GPU. None stands for "not reported", never for zero."""
+"""Describes a GPU as its driver reports it. None stands for "not reported", never for zero."""
 
 from typing import Literal
 
@@ -39,7 +39,7 @@ class Gpu(Record):
 
 
 class GpuReading(Record):
-    """One sample of a node's GPUs. A node without a driver gives an empty one."""
+    """Holds one sample of a node's GPUs. A node without a driver gives an empty one."""
 
     gpus: tuple[Gpu, ...] = ()
     events: tuple[Xid, ...] = ()  # since launch, oldest first: the first and the last of each code on each GPU
@@ -48,14 +48,14 @@ class GpuReading(Record):
 
 
 def pci_slot(bus_id: str) -> str:
-    """`0000:9b:00`, as the kernel log names a GPU, from that form, sysfs's or NVML's `00000000:9B:00.0`."""
+    """Convert a PCI bus id such as NVML's `00000000:9B:00.0` to the kernel log's form, `0000:9b:00`."""
     parts = bus_id.lower().partition(".")[0].split(":")
     domain = parts.pop(0) if len(parts) > 2 else ""  # the kernel sometimes leaves it out
     return ":".join((f"{domain.lstrip('0'):0>4}", *parts))
 
 
 def load_of(gpu: Gpu) -> Load | None:
-    """A kernel that only waits keeps utilisation at 100%, but moves no memory and draws little power."""
+    """Return whether a GPU is idle, working or spinning: fully utilised, with little memory traffic and power."""
     if gpu.utilisation is None:
         return None
     if gpu.utilisation < BUSY_PERCENT:

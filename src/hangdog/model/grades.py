@@ -1,4 +1,4 @@
-"""How sure a report of a quiet job is. Within one stretch of quiet, what the user is told never goes back."""
+"""Ranks how sure a report of a job without progress is. Until the job moves, the reported grade never falls."""
 
 from enum import IntEnum
 

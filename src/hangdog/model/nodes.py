@@ -1,4 +1,4 @@
-"""Names of nodes. A node is what one supervisor watches: `gpu7`, or `gpu7#3` where several may share a host."""
+"""Names nodes. A node is what one supervisor watches: `gpu7`, or `gpu7#3` where several may share a host."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ MOST_NAMED = 5
 
 
 class Launch(Record):
-    """What one node's command line and launcher's variables say, which is known before any rank exists."""
+    """Holds the ranks and rendezvous address that a node's launcher was given, known before any rank exists."""
 
     ranks: tuple[int, ...] = ()  # that it is to run; empty where the rendezvous decides
     address: str = ""  # at which it is to meet the others
@@ -19,12 +19,12 @@ def node_name(host: str, place: int | str | None) -> str:
 
 
 def host_of(node: str) -> str:
-    """The name that the scheduler knows."""
+    """Return the host name in a node's name, which is what the scheduler knows it by."""
     return node.partition("#")[0]
 
 
 def name_nodes(nodes: Iterable[str]) -> str:
-    """`gpu1, gpu2 and 30 more`."""
+    """List nodes for a message, such as `gpu1, gpu2 and 30 more`."""
     names = sorted(set(nodes))
     rest = len(names) - MOST_NAMED
     return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

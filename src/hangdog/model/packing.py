@@ -1,4 +1,4 @@
-"""Evidence with each distinct stack written once and each group as runs of ranks.
+"""Packs evidence so that each distinct stack is written once, and each group's ranks as ranges.
 
 Written out in full, a node's evidence would repeat the same stacks for every rank, and list every rank of the job.
 """
@@ -41,7 +41,7 @@ def decode_stored(data: bytes, name: str) -> Evidence:
 
 
 def pack(evidence: Evidence) -> bytes:
-    """The evidence is taken apart meanwhile, so no other thread may be reading it."""
+    """Encode evidence in its packed form. It is taken apart meanwhile, so no other thread may be reading it."""
     places = list(_places(evidence))
     stacks = [getattr(owner, field) for owner, field in places]
     table: dict[Stack, int] = {}
@@ -65,7 +65,7 @@ def pack(evidence: Evidence) -> bytes:
 
 
 class EvidenceUnpacker:
-    """Everything that one of these unpacks shares its stacks and groups, so memory holds each once."""
+    """Decodes packed evidence. All that one instance decodes shares its stacks and groups, to save memory."""
 
     def __init__(self) -> None:
         self._decode = msgspec.json.Decoder(_Packed).decode
@@ -97,7 +97,7 @@ class EvidenceUnpacker:
 
 
 def _places(evidence: Evidence) -> Iterator[tuple[Any, str]]:
-    """The fields that hold a stack on every rank. Stored evidence depends on this order."""
+    """Yield each record and field name that holds a stack on every rank. Stored evidence depends on this order."""
     for snapshot in evidence.snapshots:
         for process in snapshot.processes:
             yield process, "origin"

@@ -1,4 +1,4 @@
-"""One process at one moment, alive or not."""
+"""Describes one process at one moment, alive or not."""
 
 import re
 from typing import Literal
@@ -15,7 +15,7 @@ _EVALUATES = re.compile(r"(?i)(?:^|_)(?:eval|val(?:id|$|_))")  # in the name of 
 
 
 class Error(Record):
-    """An exception. `handling`: a thread is still in its handler. `loader`: it came out of a DataLoader."""
+    """Records an exception. The kind `handling` means it is still being handled; `loader`, a DataLoader raised it."""
 
     kind: ErrorKind
     type: str
@@ -34,7 +34,7 @@ class Error(Record):
 
     @property
     def gist(self) -> str:
-        """What it has in common with the same exception on another rank: the start of its text, without numbers."""
+        """Return the start of the exception's text without numbers, which is the same for one error on all ranks."""
         return re.sub(r"[\d.]+(?: [KMG]iB| bytes)?", "", self.text)[:60]
 
 
@@ -49,7 +49,7 @@ class Exit(Record):
 
 
 class Loader(Record):
-    """One DataLoader, and the pass over it that began last."""
+    """Describes one DataLoader, and the pass over it that began last."""
 
     created: Stack = ()
     iterated: Stack = ()
@@ -82,14 +82,14 @@ class Progress(Record):
 
     @property
     def current_phase(self) -> str | None:
-        """The declared one, or else what the loader that was begun last is for."""
+        """Return the phase that the job declared, or else `training` or `validation` by its latest loader."""
         latest = self.loaders[-1] if self.loaders else None
         if self.phase or not latest or latest.state != "active" or not self.steps:
             return self.phase
         return "training" if latest.training else "validation" if self._only_evaluates(latest) else None
 
     def _only_evaluates(self, loader: Loader) -> bool:
-        """Of a loader with no step between its batches. A new training loader has none either, until its first."""
+        """Return whether a loader with no optimizer step so far is for validation, and not a new one for training."""
         trained = sum(each.total for each in self.loaders if each.training)
         gone_by = max(loader.served, loader.served_before or 0)
         is_named = any(_EVALUATES.search(frame.function) for frame in loader.iterated)
@@ -116,14 +116,14 @@ class Descriptor(Record):
 
 
 class Fork(Record):
-    """What the parent's other threads were doing when this process was forked."""
+    """Records what the parent's other threads were doing when this process was forked."""
 
     threads: tuple[PastThread, ...] = ()
     native_threads: int = 0
 
 
 class Remedy(Record):
-    """Something done to keep the job going."""
+    """Records something that was done, or tried, to keep the job going."""
 
     kind: str  # heal, rescue, restart or kill
     done: bool  # False: refused or failed
@@ -182,11 +182,11 @@ class Process(Record):
 
     @property
     def last_stack(self) -> Stack:
-        """Where its program has failed, or else where its main thread is or was last seen."""
+        """Return the stack of the uncaught exception, or else where the main thread is or was last seen."""
         failed = next((error.stack for error in reversed(self.errors) if error.kind == "uncaught"), ())
         return failed or (main.stack if (main := self.main) else ()) or (self.exit.stack if self.exit else ())
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """Its own rank, if it has one, and those that it stands for."""
+        """Return this process's rank, if it has one, and the ranks that wait alike and were left out for it."""
         return () if self.rank is None else (self.rank, *self.twins)

@@ -1,4 +1,4 @@
-"""Sets of ranks as text."""
+"""Formats sets of ranks as text."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -8,7 +8,7 @@ NUMBERED = "Nothing states the ranks, so they are numbered here by process id, o
 
 
 def rank_list(ranks: Iterable[int]) -> str:
-    """`0-411, 413-16383`, cut short where the set has too many gaps to read."""
+    """Format ranks as ranges, such as `0-411, 413-16383`, cut short where there are too many to read."""
     ordered = sorted(set(ranks))
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:MOST_RUNS])
@@ -17,6 +17,6 @@ def rank_list(ranks: Iterable[int]) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2` or `ranks 0-1, 3`."""
+    """Format ranks with their noun, such as `rank 2` or `ranks 0-1, 3`."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_list(distinct)}"

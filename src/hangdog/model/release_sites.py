@@ -1,4 +1,4 @@
-"""What the source says would end a wait for a queue, an event or a lock. It goes by names, so it proves nothing."""
+"""Describes the calls in the source that would end a wait. They are found by name, so they prove nothing."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ Line = tuple[str, int]  # file and number
 
 
 class Release(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A call such as `put`, `set` or `release`."""
+    """Locates a call that would end a wait on a queue, event or lock, such as `put`, `set` or `release`."""
 
     file: str
     line: int

@@ -1,4 +1,4 @@
-"""The diagnosis: the document in report.json, from which every output is made."""
+"""Defines the diagnosis: the document in report.json, from which every output is made."""
 
 from typing import Literal
 
@@ -23,7 +23,7 @@ class Location(msgspec.Struct, frozen=True):
 
 
 class Route(msgspec.Struct, frozen=True):
-    """The way that some ranks went at a branch."""
+    """Says which way some ranks went at a branch."""
 
     who: str  # as in `Link`
     did: str  # "left by the `return` on line 38"
@@ -31,7 +31,7 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class Divergence(Location, frozen=True):
-    """The `if`, loop or handler at which the ranks took different paths."""
+    """Locates the `if`, loop or handler at which the ranks took different paths."""
 
     routes: tuple[Route, ...] = ()
     depends_on: tuple[str, ...] = ()  # what its test reads, such as "the clock (`time.time`)"
@@ -46,12 +46,12 @@ class ProcessRef(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> tuple[str, int | None]:
-        """The `node` and `pid` of its `Process`."""
+        """Return the node name and pid that identify this process in the evidence."""
         return self.node or self.host, self.pid
 
 
 class Link(msgspec.Struct, frozen=True):
-    """One step in the chain of who waits for whom. Ranks in the same position share a name."""
+    """Describes one step in the chain of who waits for whom. Ranks in the same position share a name."""
 
     waiter: str  # "ranks 1-2"
     target: str  # "rank 0"
@@ -61,7 +61,7 @@ class Link(msgspec.Struct, frozen=True):
 
 
 class Finding(msgspec.Struct):
-    """`ranks` and `processes` are the culprits, never the victims."""
+    """Names one cause, with its evidence and fix. `ranks` and `processes` are the culprits, never the victims."""
 
     cause: Cause
     summary: str
@@ -77,7 +77,7 @@ class Finding(msgspec.Struct):
 
 
 class Position(msgspec.Struct):
-    """Where one thread is, or several ranks that are in the same place."""
+    """Says where one thread is, or several ranks that are in the same place."""
 
     who: str  # as in `Link`
     doing: str
@@ -102,7 +102,7 @@ class Action(msgspec.Struct):
 
 
 class Assumed(msgspec.Struct, frozen=True):
-    """Something that the verdict takes for granted."""
+    """States an assumption that the verdict rests on."""
 
     kind: str  # a stable id, such as `out-of-reach`
     can_err: bool  # it rests on a search or a measurement, so the hang is only likely

@@ -1,10 +1,10 @@
-"""Past and present runs in brief, and their sums: the source of `hangdog status` on a folder of runs."""
+"""Defines the summaries of past and present runs that `hangdog status` prints for a folder of runs."""
 
 import msgspec
 
 
 class Episode(msgspec.Struct):
-    """One hang, stall or crash. Where its verdict changed, this has the last."""
+    """Sums up one hang, stall or crash. Where its verdict changed, this has the last."""
 
     path: str  # of that incident
     time: float
@@ -28,7 +28,7 @@ class Run(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
-    """The episodes that have a cause, a line or a node in common."""
+    """Sums up the hangs, stalls and crashes that have a cause, a line or a node in common."""
 
     name: str
     incidents: int

@@ -1,4 +1,4 @@
-"""What one supervisor last said of its part of the job: the source of `hangdog status` and of the metrics."""
+"""Defines what one supervisor last said of its part of the job, for `hangdog status` and the metrics."""
 
 from typing import Annotated, Literal
 

@@ -1,10 +1,10 @@
-"""A runtime, such as Ray, in which a driver has tasks run by workers, and methods by actors."""
+"""Describes a runtime, such as Ray, in which a driver has tasks run by workers, and methods by actors."""
 
 from .base import Record, Stack
 
 
 class Task(Record):
-    """One that a worker is running."""
+    """Describes a task that a Ray worker is running."""
 
     id: str
     name: str = ""  # as the user wrote it: `load`, or `Learner.train`
@@ -12,7 +12,7 @@ class Task(Record):
 
 
 class Owed(Record):
-    """A task whose result is awaited, and is not there yet."""
+    """Describes a task whose result is awaited, and is not there yet."""
 
     task: str
     actor: str = ""  # the id of the one that is to run it; empty if any worker may
@@ -23,7 +23,7 @@ class Owed(Record):
 
 
 class Demand(Record):
-    """Resources that the cluster has been asked for, and has not granted."""
+    """Describes resources that the cluster has been asked for, and has not granted."""
 
     needs: dict[str, float]
     free: dict[str, float]  # on the best node or, for a group, on all together
@@ -32,7 +32,7 @@ class Demand(Record):
 
 
 class Runner(Record):
-    """A process's part in the runtime."""
+    """Describes a process's role in a runtime such as Ray: driver, actor or worker, and its tasks."""
 
     driver: bool = False
     actor: str = ""  # its id

@@ -1,4 +1,4 @@
-"""Durations and sizes, as users write and read them."""
+"""Parses and formats durations and sizes, as users write and read them."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""One module per output. Whatever comes from the job stays text in each of them."""
+"""Renders reports, with one module for each output. Text from the job is never read as markup in any of them."""

@@ -1,4 +1,4 @@
-"""The catalogue of causes, in a terminal."""
+"""Prints the catalogue of causes in a terminal."""
 
 from typing import TextIO
 

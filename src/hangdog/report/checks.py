@@ -1,4 +1,4 @@
-"""The result of `hangdog doctor` on a terminal."""
+"""Prints the result of `hangdog doctor` in a terminal."""
 
 from collections import Counter
 from typing import TextIO

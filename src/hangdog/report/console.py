@@ -26,7 +26,7 @@ STYLES = {
 
 
 def columns(stream: TextIO) -> int | None:
-    """None for a file or a pipe, where lines are left whole so that they can be searched."""
+    """Return the terminal's width, or None for a file or pipe, whose lines stay whole so they can be searched."""
     try:
         return max(NARROWEST, os.get_terminal_size(stream.fileno()).columns or 80)
     except (OSError, ValueError):
@@ -34,14 +34,14 @@ def columns(stream: TextIO) -> int | None:
 
 
 def styled(text: str, style: str = "", most: int = LONGEST_TEXT) -> Text:
-    """Text that is never read as markup or as a control sequence."""
+    """Return styled text of at most `most` characters that is never read as markup or as a control sequence."""
     from rich.text import Text
 
     return Text.assemble((clip(printable(text[: most + 1]), most), style))
 
 
 def paragraph(label: Text, body: Text, width: int | None) -> list[Text]:
-    """`body` after `label`, wrapped so that it stays in line with its own start."""
+    """Return the lines of `label` followed by `body`, wrapped to `width` and indented to the body's start."""
     from rich.console import Console
 
     if width is None:
@@ -63,7 +63,7 @@ def show(lines: Iterable[Text], stream: TextIO) -> None:
 
 
 def write(text: str, stream: TextIO) -> None:
-    """In one call, so that the job's output cannot land inside it, and on a new line, past any progress bar."""
+    """Write text on a new line, past any progress bar, and in one call, so the job's output cannot split it."""
     with contextlib.suppress(OSError, ValueError):
         try:
             descriptor = stream.fileno()

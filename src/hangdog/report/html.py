@@ -1,4 +1,4 @@
-"""report.html: one file with no script and no link to the outside, so that it can be attached to a bug report."""
+"""Renders report.html: one file with no script or outside link, so that it can be attached to a bug report."""
 
 import textwrap
 from datetime import datetime, timezone
@@ -26,7 +26,7 @@ def _as_text(value: object) -> object:
 
 
 def _listing(evidence: Evidence, at: Location | Divergence) -> list[tuple[int, str]]:
-    """The lines around a place, with their numbers and without the indent that they share."""
+    """Return the numbered source lines around a location, without the indent that they share."""
     source = evidence.sources.get(Frame(at.file, at.line).key)
     if not source or not source.around:
         return [(at.line, at.code.strip())] if at.code else []

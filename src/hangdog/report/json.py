@@ -1,4 +1,4 @@
-"""report.json. Its JSON Schema ships beside this file, as report.schema.json."""
+"""Encodes report.json. Its JSON Schema ships beside this file, as report.schema.json."""
 
 import msgspec
 

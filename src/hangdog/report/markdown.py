@@ -1,4 +1,4 @@
-"""report.md, to paste into an issue.
+"""Renders report.md, to paste into an issue.
 
 Backslashes do not stop a forge from linking `#97` or notifying `@name`, so every word that is not plain becomes code.
 """
@@ -33,7 +33,7 @@ def render(report: Report) -> str:
     if report.way_out:
         blocks.append(f"**May recover:** {_prose(report.way_out)}")
     blocks += _section("Where the job is", report.positions, _position)
-    blocks += _section("Who waits for whom", words.telling_waits(report, MOST_ITEMS), _prose)
+    blocks += _section("Who waits for whom", words.wait_sentences(report, MOST_ITEMS), _prose)
     blocks += _section("Evidence", words.facts(finding), _prose)
     blocks += _section("Lines to look at", words.other_places(finding), _location)
     blocks += _section("From the logs", finding.quotes, lambda q: f"{_code(f'{q.file}:{q.line}')} {_code(q.text)}")

@@ -1,4 +1,4 @@
-"""One node's status as Prometheus metrics, for node_exporter's textfile collector."""
+"""Renders one node's status as Prometheus metrics, for node_exporter's textfile collector."""
 
 from importlib.util import find_spec
 from typing import get_args
@@ -9,7 +9,7 @@ from .text import printable
 
 
 def require() -> None:
-    """Call this before the job starts."""
+    """Raise UsageError if prometheus-client is not installed. Call this before the job starts."""
     if not find_spec("prometheus_client"):
         raise UsageError("--metrics needs prometheus-client: pip install prometheus-client")
 

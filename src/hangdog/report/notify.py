@@ -46,7 +46,7 @@ _Sender = Callable[[_Message], _Failure | None]
 
 
 class Notifier:
-    """Messages go out in order. `on_failure` gets a sentence for each one that is lost, usually on another thread."""
+    """Sends reports to a webhook or chat service in order, and tells `on_failure` of each one that is lost."""
 
     def __init__(self, url: str, on_failure: Callable[[str], None]) -> None:
         url = url.strip()
@@ -59,14 +59,14 @@ class Notifier:
         self._worker: threading.Thread | None = None
 
     def send(self, event: Event, report: Report, job_name: str) -> None:
-        """Returns at once. For `recovered` and `given-up`, pass the report of what went wrong before."""
+        """Queue a notification and return at once. For `recovered` and `given-up`, pass the earlier fault's report."""
         self._messages.put(_Message(event, _text(event, report, job_name), msgspec.to_builtins(report)))
         if not self._worker:
             self._worker = threading.Thread(target=self._work, name="notify", daemon=True)
             self._worker.start()
 
     def close(self, deadline_s: float) -> None:
-        """Waits at most that long for the messages that are still on their way."""
+        """Wait at most `deadline_s` for the notifications that are still being sent."""
         if self._worker:
             self._messages.put(None)
             self._worker.join(deadline_s)
@@ -84,7 +84,7 @@ class Notifier:
                 self._on_failure(f"the {message.event} notification was not delivered: {failure.reason}")
 
     def _attempt(self, message: _Message) -> _Failure | None:
-        """On a thread that can be left behind: a socket's time-out covers neither DNS nor a server that trickles."""
+        """Try once to deliver a message, on a thread: a socket's time-out covers neither DNS nor a slow reply."""
         call = BackgroundCall(self._deliver, message)
         try:
             return call.result(ATTEMPT_S)
@@ -109,7 +109,7 @@ def _text(event: Event, report: Report, job_name: str) -> str:
 
 
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and so report success for a message that it dropped."""
+    """Refuses redirects. urllib would follow one with a GET, and report success for a message that it dropped."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None

@@ -1,4 +1,4 @@
-"""What a week of runs came to: the view of `hangdog status` on a folder of runs."""
+"""Renders `hangdog status` for a folder of runs: each run, and the time lost by cause, line and node."""
 
 import os
 import time

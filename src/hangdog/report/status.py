@@ -1,4 +1,4 @@
-"""Is my job alive? The view of `hangdog status`: one screen at any size, with the odd ranks first."""
+"""Renders `hangdog status` for one run: one screen at any size, with the unusual ranks first."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Report
 from ..model.status import RankStatus, Status
@@ -46,7 +47,7 @@ STATE_STYLES = {
 
 
 class _Kind(NamedTuple):
-    """What the ranks of one row share."""
+    """Holds what the ranks in one row of the status table have in common."""
 
     state: str
     phase: str | None
@@ -58,7 +59,7 @@ class _Kind(NamedTuple):
 def render(
     statuses: Sequence[Status], silent: Collection[str], incidents: Sequence[tuple[Path, Report]]
 ) -> RenderableType:
-    """`silent` names the nodes that have stopped reporting. `incidents` are folders and their reports, oldest first."""
+    """Render the nodes' statuses and the run's incidents. `silent` names the nodes that no longer report."""
     states = [_state(status, silent) for status in statuses]
     parts: list[RenderableType] = [_headline(statuses, states)]
     if any(status.ranks for status in statuses):
@@ -146,11 +147,8 @@ def _span(numbers: Sequence[int]) -> str:
 
 def _warnings(statuses: Sequence[Status], silent: Collection[str]) -> Iterator[Text]:
     if silent:
-        names, rest = words.first(sorted(silent), MOST_NOTES)
-        nodes = ", ".join(names) + (f" and {rest:,} more" if rest else "")
-        yield styled(f"{SILENT}: ", "bold yellow") + styled(
-            f"{nodes} (the figures are the last that arrived)", most=200
-        )
+        note = f"{name_nodes(silent)} (the figures are the last that arrived)"
+        yield styled(f"{SILENT}: ", "bold yellow") + styled(note, most=200)
     where = {warning: status.node for status in statuses for warning in status.warnings}
     seen = Counter(warning for status in statuses for warning in dict.fromkeys(status.warnings))
     rarest, rest = words.first(sorted(seen, key=seen.__getitem__), MOST_NOTES)

@@ -1,4 +1,4 @@
-"""A report on one screen. rich is imported only when there is one to print, which keeps a supervisor small."""
+"""Prints a report on one screen. rich is imported only when there is one to print, to keep a supervisor small."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _ALLOWANCES = ((8, 400), (5, 300), (3, 200), (2, 150), (1, 100), (1, 60), (1, 30
 
 
 def print_line(text: str, stream: TextIO) -> None:
-    """A notice or a warning, after the prefix `hangdog: `."""
+    """Print a notice or a warning after the prefix `hangdog: `."""
     write(f"hangdog: {printable(text)}\n", stream)
 
 
 def print_report(report: Report, stream: TextIO, more: str = "") -> None:
-    """The last line names the cause's page in `hangdog causes`, then `more`, which is usually a path."""
+    """Print a report, shortened to fit one screen. Its last line ends with `more`, which is usually a path."""
     for items, characters in _ALLOWANCES:
         lines = _Screen(report, columns(stream), items, characters).lines()
         if len(lines) < SCREEN_LINES:
@@ -37,7 +37,7 @@ def print_report(report: Report, stream: TextIO, more: str = "") -> None:
 
 
 def print_reminder(report: Report, stream: TextIO, more: str) -> None:
-    """The verdict and the fix once more, for when what a job printed as it was ended has pushed them away."""
+    """Print the verdict and the fix again, since the output of a job that is ended can scroll them away."""
     width, fix = columns(stream), report.findings[0].fix if report.findings else ""
     ended = styled(
         f"hangdog: ended the job, which was {words.title(report)}", STYLES.get(words.verdict(report), "bold")
@@ -51,7 +51,7 @@ def print_reminder(report: Report, stream: TextIO, more: str) -> None:
 
 
 def print_stacks(report: Report, stream: TextIO) -> None:
-    """Every merged stack in full, innermost frame first."""
+    """Print each of the report's merged stacks in full, innermost frame first."""
     blocks = [
         [
             styled(stack.who, "bold") + styled(f"  {words.count(stack.threads, 'thread')}  {stack.doing}"),
@@ -76,7 +76,7 @@ class _Screen:
         self.positions, self.other_positions = words.first(report.positions, max(items, 2))
 
     def lines(self) -> list[Text]:
-        waits = words.telling_waits(self.report, max(self.items, 2))
+        waits = words.wait_sentences(self.report, max(self.items, 2))
         chain = self.listed("  ", waits, lambda text: self.text(text, scale=2))
         blocks = [self.head(), self.divergence(), self.table(), chain, self.grounds(), self.advice()]
         return _spaced([list(block) for block in blocks])
@@ -152,7 +152,7 @@ class _Screen:
             yield from self.listed("may recover: ", [report.way_out], lambda text: self.text(text, scale=2))
         for action in report.actions[-self.items :]:  # the latest say what has become of the job
             yield from self.listed(f"{words.outcome(action)[:20]}: ", [action.text], self.text)
-        yield from self.listed("assumed: ", words.doubts(report), self.text, brief)
+        yield from self.listed("assumed: ", words.uncertain_assumptions(report), self.text, brief)
         yield from self.listed("unseen: ", words.other_unseen(report), self.text, brief)
         yield from self.listed("also: ", report.findings[1:], self.aside)
 

@@ -1,4 +1,4 @@
-"""The phrases that several outputs share, so that they all say the same thing. They return raw text: escape it."""
+"""Builds the phrases that several outputs share, so that all say the same. They are raw text: escape them."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -34,12 +34,12 @@ def count(number: int, noun: str) -> str:
 
 
 def first(items: Sequence[T], most: int) -> tuple[Sequence[T], int]:
-    """The items to show, and how many that leaves out."""
+    """Return the first `most` items, and how many that leaves out."""
     return items[:most], max(0, len(items) - most)
 
 
 def split_code(text: str) -> list[str]:
-    """Prose and the code between its backticks, by turns."""
+    """Split text at backticks, into prose at even indices and code at odd ones."""
     return re.split(r"(?<![`\w])`([^`]+)`(?!`)", text)
 
 
@@ -54,17 +54,17 @@ def meaning(report: Report) -> str:
 
 
 def assumptions(report: Report) -> list[str]:
-    """All that the verdict takes for granted. A report of an earlier release has only the texts."""
+    """Return the text of each assumption behind the verdict. An earlier release's report has only the texts."""
     return [each.text for each in report.assumed] or report.assumptions
 
 
-def doubts(report: Report) -> list[str]:
-    """The assumptions that can err."""
+def uncertain_assumptions(report: Report) -> list[str]:
+    """Return the text of each assumption behind the verdict that could be wrong."""
     return [each.text for each in report.assumed if each.can_err] if report.assumed else report.assumptions
 
 
 def title(report: Report) -> str:
-    """`hung [uneven-data]`"""
+    """Return the verdict and the main cause, such as `hung [uneven-data]`."""
     return f"{verdict(report)} [{report.findings[0].cause}]" if report.findings else verdict(report)
 
 
@@ -73,12 +73,12 @@ def summary(report: Report) -> str:
 
 
 def other_unseen(report: Report) -> list[str]:
-    """What could not be seen, less the blind spot that is told first."""
+    """Return the notes on what could not be seen, except the main one, which is printed at the top."""
     return [each for each in report.unseen if each != report.blind]
 
 
 def timing(report: Report) -> str:
-    """`3 s after the last step (step 45)`, or as much of that as is known."""
+    """Return a phrase such as `3 s after the last step (step 45)`, or as much of that as is known."""
     if report.quiet_s is None:
         return f"after step {report.step}" if report.step else ""
     if report.step:
@@ -87,7 +87,7 @@ def timing(report: Report) -> str:
 
 
 def place(location: Location, *, short: bool = False, function: bool = True) -> str:
-    """`train.py:32 in one_epoch`. A short path is the file's name, or for a library its path in the package."""
+    """Format a location as `train.py:32 in one_epoch`. `short` keeps a file's name, or its path in a package."""
     path = location.file
     if short:
         _, library, inside = path.rpartition("-packages/")
@@ -100,7 +100,7 @@ def diverged(at: Divergence) -> str:
 
 
 def routes(at: Divergence) -> str:
-    """`Rank 1 went into it; rank 0 did not. It depends on the clock.`"""
+    """Describe which way each rank went at a branch, such as `Rank 1 went into it; rank 0 did not.`"""
     went = "; ".join(f"{route.who} {route.did}" for route in at.routes)
     sentences = [went[:1].upper() + went[1:], " and on ".join(at.depends_on)]
     return " ".join(
@@ -109,13 +109,13 @@ def routes(at: Divergence) -> str:
 
 
 def other_places(finding: Finding) -> list[Location]:
-    """Its locations, but for the one at which the ranks diverged, which is told first."""
+    """Return a finding's locations, except the branch where the ranks diverged, which is printed first."""
     fork = finding.diverged_at
     return [at for at in finding.locations if not fork or (at.file, at.line) != (fork.file, fork.line)]
 
 
 def places_beside(finding: Finding, shown: Collection[tuple[str, int]]) -> list[Location]:
-    """Its other places, beside some lines that are `shown` already. One of those stays only for its note."""
+    """Return a finding's locations that are not among the lines `shown`, or that add a note to one of them."""
     places = ((at, (at.file, at.line) in shown) for at in other_places(finding))
     kept = ((at, twice) for at, twice in places if not twice or (at.note and "wait" not in at.note))
     return [replace(at, code="") if twice else at for at, twice in kept]
@@ -131,14 +131,14 @@ def outcome(action: Action) -> str:
 
 
 def facts(finding: Finding) -> list[str]:
-    """Its evidence, but for what its summary or another line says already."""
+    """Return a finding's lines of evidence, except those that its summary or another line already says."""
     plain = {line: line.lower().rstrip(".") for line in finding.evidence}
     said = [finding.summary.lower().rstrip("."), *plain.values()]
     return [line for line, text in plain.items() if not any(text in other and text != other for other in said)]
 
 
-def telling_waits(report: Report, most: int) -> list[str]:
-    """Who waits for whom, for a place below the summary and the first `most` positions, which say what for."""
+def wait_sentences(report: Report, most: int) -> list[str]:
+    """Return sentences on who waits for whom, without repeating what the first `most` table rows say."""
     chain = report.findings[0].chain if report.findings else []
     if len(chain) == 1 and (chain[0].fate or chain[0].waiter == chain[0].target):
         return []
@@ -147,7 +147,7 @@ def telling_waits(report: Report, most: int) -> list[str]:
 
 
 def waits(chain: Sequence[Link], most: int) -> list[str]:
-    """Who waits for whom, a sentence for each unbroken path. A path of more than `most` links loses its middle."""
+    """Return a sentence for each unbroken path of waits. A path of more than `most` links loses its middle."""
     paths: list[list[Link]] = []
     for link in chain:
         if paths and paths[-1][-1].end is None and paths[-1][-1].target == link.waiter:

@@ -1,4 +1,4 @@
-"""The run folder: where it is, and how incidents are stored in it."""
+"""Chooses a job's run folder, and stores incidents in it."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ FIRST_KEPT, MOST_INCIDENTS, MOST_BYTES = 5, 100, 200 << 20
 def open_run_folder(
     given: Path | None, job: str, command: Sequence[str], *, is_shared: bool, saves_state: bool
 ) -> tuple["RunFolder", str]:
-    """The folder, and a line for the user if it is not where they would look.
+    """Create the job's run folder. Return it, and a notice for the user if it is not in the usual place.
 
     The default is named after the scheduler's job, so that all its nodes meet in it. Where the working directory
     cannot be written, the home folder comes first, since nodes often share it.
@@ -87,7 +87,7 @@ class RunFolder:
         return exports.path_for(self.path.resolve(), launch)
 
     def _add_faulty_nodes(self, hosts: list[str]) -> None:
-        """To a file in the form that Slurm's --exclude takes."""
+        """Add the hosts to the run's `exclude` file, in the form that Slurm's --exclude takes."""
         path = self.path / "exclude"
         known = path.read_text().replace(",", " ").split() if path.exists() else []
         write_atomically(path, ",".join(sorted({*known, *hosts})).encode() + b"\n")
@@ -111,7 +111,7 @@ class RunFolder:
                 return incident
 
     def _make_room(self, incidents: list[Path]) -> None:
-        """The first few show how the trouble began, and the latest where it stands. Those between go."""
+        """Delete incidents over the limits, keeping the first few, which show how it began, and the latest."""
         incidents = [each for each in incidents if _is_only_ours(each)]
         sizes = {each: sum(file.stat().st_size for file in each.iterdir()) for each in incidents}
         for incident in incidents[FIRST_KEPT:-1]:
@@ -121,7 +121,7 @@ class RunFolder:
             del sizes[incident]
 
     def close_incident(self, incident: Path, report: Report, evidence: Evidence) -> None:
-        """report.json comes last, and is written even if a page could not be."""
+        """Write an incident's reports. report.json comes last, and is written even if another could not be."""
         from ..report import html, markdown
 
         report.job = self._job

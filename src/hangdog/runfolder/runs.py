@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from ..cluster.statuses import file_system_time, rolls_of
+from ..cluster.statuses import file_system_time, group_by_launch
 from ..fs import listing
 from ..model.base import UsageError
 from ..model.nodes import host_of
@@ -34,7 +34,7 @@ class _Finding(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
-    """The part of a report that is summed. A later release may have other verdicts and causes."""
+    """Holds the fields of report.json that are summed. A later release may have other verdicts and causes."""
 
     schema: int
     verdict: str
@@ -49,7 +49,7 @@ class _Report(msgspec.Struct):
 
 
 def survey(folder: Path) -> Overview:
-    """Every run at or below the folder."""
+    """Read every run at or below the folder, and sum its incidents by cause, line and node."""
     runs, damaged, now = [], [], file_system_time(folder)
     for path, problem in _find(str(folder), DEEPEST):
         try:
@@ -76,7 +76,7 @@ def holds_other_runs(folder: Path) -> bool:
 
 
 def _find(folder: str, depth: int) -> Iterator[tuple[str, OSError | None]]:
-    """Each run folder, and each folder that cannot be listed, with why."""
+    """Yield each run folder down to `depth` with None, and each folder that cannot be listed with its error."""
     try:
         with os.scandir(folder) as entries:
             names = {entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")}
@@ -114,13 +114,13 @@ def load(path: str, kind: type[T]) -> tuple[float, T]:
 
 def _read(folder: str, now: float) -> Run:
     statuses = [load(file, Status) for file in status_files(folder)]
-    rolls = rolls_of((now - written, status) for written, status in statuses)
+    launches = group_by_launch((now - written, status) for written, status in statuses)
     episodes = list(_episodes(_reports(folder), [status for _, status in statuses]))
     return Run(
         printable(folder),
-        worst_state(rolls[0].statuses, rolls[0].silent) if rolls else "unknown",
+        worst_state(launches[0].statuses, launches[0].silent) if launches else "unknown",
         max([*(written for written, _ in statuses), *(each.time for each in episodes)], default=0.0),
-        sum(len(status.ranks) for roll in rolls for status in roll.statuses),
+        sum(len(status.ranks) for launch in launches for status in launch.statuses),
         episodes,
         sum(each.lost_s for each in episodes),
         sum(each.saved_s for each in episodes),
@@ -128,7 +128,7 @@ def _read(folder: str, now: float) -> Run:
 
 
 def _reports(folder: str) -> list[tuple[str, float, _Report]]:
-    """Each finished incident's folder, time and report, the oldest first."""
+    """Return the folder, time and report of each finished incident of a run, oldest first."""
     found = []
     for name in sorted(filter(str.isdecimal, _names(f"{folder}/incidents")), key=int):
         if os.path.lexists(file := f"{folder}/incidents/{name}/report.json"):
@@ -140,7 +140,7 @@ def _reports(folder: str) -> list[tuple[str, float, _Report]]:
 
 
 def _episodes(reports: list[tuple[str, float, _Report]], statuses: list[Status]) -> Iterator[Episode]:
-    """Incidents that tell of one quiet make one episode."""
+    """Yield one episode for each stretch without progress, merging the incidents that report the same one."""
     outages = {(start, end or status.time) for status in statuses for start, end in status.outages}
     actions: list[Action] = []
     counted_to = float("-inf")
@@ -165,7 +165,7 @@ def _episode(path: str, time: float, report: _Report, lost_s: float, saved_s: fl
 
 
 def _saved_s(report: _Report, actions: list[Action]) -> float:
-    """The wait for torch's time-out that was cut short, and the training that did not have to be done again."""
+    """Return the seconds that the actions saved: of waiting for torch's time-out, and of training not redone."""
     done = {action.kind for action in actions if action.done}
     waited = report.abort_in_s if done.intersection(_ENDS_A_WAIT) and report.verdict != "crashed" else None
     kept = report.unsaved_s if done & {"heal", "rescue"} else None

@@ -16,7 +16,7 @@ CLAIMS = ".jobs"
 
 
 def folder_within(shared: Path, name: str, command: Sequence[str], resumes: bool) -> Path:
-    """The job's own folder. Where it `resumes`, that is the folder of an earlier run of the same script."""
+    """Return this job's folder within a shared one. If it `resumes`, an earlier run of its script has the same."""
     shared.mkdir(0o700, parents=True, exist_ok=True)
     try:
         # The nodes of one job may have been given different commands, so the first to come speaks for all.
@@ -30,7 +30,7 @@ def folder_within(shared: Path, name: str, command: Sequence[str], resumes: bool
 
 
 def _agreed(file: Path, text: str) -> str:
-    """What the file holds, which is `text` for the first to ask."""
+    """Write `text` to the file unless another process was first, and return what the file holds."""
     if not file.exists():
         file.parent.mkdir(0o700, exist_ok=True)
         create(file, f"{text}\n".encode())
@@ -38,7 +38,7 @@ def _agreed(file: Path, text: str) -> str:
 
 
 def _fingerprint(command: Sequence[str]) -> str:
-    """A name for all submissions of one job. It leaves out the launcher's options, whose hosts and ports change."""
+    """Return a name that all submissions of a command share. It ignores launcher options, such as hosts."""
     words = list(dropwhile(lambda word: not word.endswith(".py") and word != "-m", command)) or command
     task = (os.environ.get(name, "") for name in ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "LSB_JOBINDEX"))
     return "script-" + hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *task, *words]))).hexdigest()[:12]

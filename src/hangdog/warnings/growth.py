@@ -1,4 +1,4 @@
-"""Something that grows steadily towards a limit: who grows, and how long there is left."""
+"""Warns when memory or descriptors grow steadily towards a limit, with who grows and how long is left."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ class Trend(NamedTuple):
 
 
 def trend(points: Points, limit: float) -> Trend | None:
-    """Over the longest stretch, up to now, in which the troughs rose at a pace that has not fallen off."""
+    """Return the longest steady rise of the points' low values, up to now, if it will soon reach the limit."""
     count = len(points)
     while count >= LEAST_POINTS:
         found = _steady(points[-count:], limit)

@@ -1,4 +1,4 @@
-"""Loaders of different lengths, workers that are started again and again, and too many workers."""
+"""Warns of loaders of different lengths, workers that are started again and again, and too many workers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ MEMORY_SHORT = 0.9
 
 
 def uneven(health: Health) -> Iterator[tuple[str, str]]:
-    """Only a training loader in its first pass: after that the job has shown that it copes."""
+    """Warn if a training loader's length differs between ranks in its first pass. Later, the job has coped."""
     if any(trainer.joins for trainer in health.trainers):
         return
     alike: dict[object, list[tuple[Trainer, Loader]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Gathers the facts for the warnings from pages and /proc, so without waking the job, and gives each warning once."""
+"""Gathers the facts for the warnings from counters and /proc, without waking the job, and gives each once."""
 
 import contextlib
 import os
@@ -64,7 +64,7 @@ class HealthMonitor:
                     self._proportional |= dict.fromkeys(pids, size)
 
     def warnings(self, trainers: list[Page]) -> list[str]:
-        """Those that are new. Call it at every tick once the job trains: loaders are compared at once."""
+        """Return the warnings not given before. Call it at every tick of training, so loaders are compared at once."""
         health = self._health
         health.now = time.time()
         health.since = health.since or health.now
@@ -93,7 +93,7 @@ class HealthMonitor:
                 self._note_start(parent, ready)
 
     def _note_start(self, trainer: Page, ready_ns: int) -> None:
-        """A worker belongs to the pass that began last, if that was before it got ready."""
+        """Record how long a loader worker took to start, counted from the beginning of its trainer's latest pass."""
         slots = [facts["slot"] for facts in trainer.notes.get("loaders", ()) if facts["workers"]]
         begun, slot = max(((trainer.counters[slot + wire.BEGUN], slot) for slot in slots), default=(ready_ns, 0))
         if begun < ready_ns and (number := trainer.counters[slot + wire.PASSES]) > 1:
@@ -134,7 +134,7 @@ class HealthMonitor:
 
 
 class _Waits:
-    """How often a rank's main thread is found in a futex, as it is in a collective on the CPU.
+    """Measures how often a rank's main thread is found in a futex wait, as it is in a collective on the CPU.
 
     Each step counts once however long it took, so that one slow checkpoint weighs no more than any other step.
     """
@@ -150,7 +150,8 @@ class _Waits:
                 self._shares.append(self._waiting / self._seen)
             self._steps, self._seen, self._waiting = page.counters[wire.STEPS], 0, 0
         self._seen += 1
-        self._waiting += "futex" in (procfs.read(f"/proc/{page.pid}/wchan") or "")
+        if "futex" in (procfs.read(f"/proc/{page.pid}/wchan") or ""):
+            self._waiting += 1
 
     @property
     def share(self) -> float | None:
@@ -158,13 +159,13 @@ class _Waits:
 
 
 def _loader_state(page: Page) -> object:
-    """Changes when a loader is added or measured, and when its first optimizer step shows that it trains."""
+    """Return a value that changes when a process adds or measures a loader, or first trains on one."""
     facts = page.notes.get("loaders")
-    return facts and (facts, sum(loader.training for loader in read_progress(page.notes, page.counters).loaders))
+    return facts and (facts, sum(1 for each in read_progress(page.notes, page.counters).loaders if each.training))
 
 
 def _memory() -> tuple[int, int]:
-    """In use and allowed, in the job's control group or else on the machine."""
+    """Return the bytes of memory in use and allowed, in the job's cgroup or else on the machine."""
     whole, group = psutil.virtual_memory(), cgroup.memory(os.getpid())
     if group and group.limit and group.limit < whole.total:
         return group.used, group.limit

@@ -1,4 +1,4 @@
-"""One rank that makes the others wait at every step."""
+"""Warns of one rank that makes the others wait at every step."""
 
 from collections.abc import Iterator
 from statistics import mean
@@ -35,7 +35,7 @@ def find(health: Health) -> Iterator[tuple[str, str]]:
 
 
 def _gpu_percent(health: Health, trainer: Trainer) -> float | None:
-    """Only where it holds in both halves, so that one long checkpoint on one rank is not taken for a habit."""
+    """Return the trainer's recent GPU utilisation: the higher of two halves, so one checkpoint does not count."""
     for series in health.history:
         if series.metric == "gpu-utilisation" and series.gpu in trainer.gpus:
             values = [value for time, value in series.points[-GPU_SAMPLES:] if time >= health.since]

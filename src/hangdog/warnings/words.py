@@ -1,4 +1,4 @@
-"""How a warning names a trainer."""
+"""Names trainers and source lines in warnings."""
 
 from collections.abc import Sequence
 
@@ -14,5 +14,5 @@ def name(trainers: Sequence[Trainer]) -> str:
 
 
 def at(stack: Stack) -> str:
-    """` at train.py:12`, or nothing."""
+    """Return ` at train.py:12` for the stack's innermost frame of user code, or an empty string."""
     return next((f" at {frame.file.rpartition('/')[2]}:{frame.line}" for frame in users(stack)), "")

@@ -1,4 +1,4 @@
-"""Which of the job's processes use which GPU, and what matters only for those that do.
+"""Works out which of the job's processes use which GPU, and adds the facts that matter only for those.
 
 NVML's pids may be the host's, and its indices are not CUDA's. So a probe's word comes first, by UUID. Without one,
 NVML's pids count where they are the job's. Failing that, a process that has loaded the driver gets the GPUs that
@@ -37,12 +37,12 @@ class GpuUse:
         return {load_of(self._latest[each]) for each in used if each in self._latest}
 
     def in_use(self) -> dict[str, int]:
-        """One user of each GPU, the rank whose only GPU it is if there is one."""
+        """Map each GPU's UUID to the pid of one process that uses it, preferring a process that uses no other."""
         fewest_last = sorted(self._used.items(), key=lambda pair: -len(pair[1]))
         return {each: pid for pid, used in fewest_last for each in used}
 
     def update(self, gpus: Sequence[Gpu], pids: Callable[[], Collection[int]], insist: bool) -> None:
-        """Unless we `insist`, the job is asked only when some GPU has a new tenant."""
+        """Work out again who uses each GPU. Unless `insist` is set, do so only if a GPU's processes have changed."""
         self._latest = {gpu.uuid: gpu for gpu in gpus}
         self._first = {gpu.uuid: gpu for gpu in gpus if not gpu.silent} | self._first
         taken = tuple(gpu.uuid for gpu in gpus if self._is_taken(gpu))
@@ -68,7 +68,7 @@ class GpuUse:
             self._remember(pid, tuple(gpu.uuid for gpu in gpus if pid in gpu.pids))
 
     def _guess_users(self, taken: tuple[str, ...], unasked: list[int]) -> None:
-        """Gives the GPUs that no probe has claimed to the processes that have loaded the driver."""
+        """Assign the GPUs in use that no process has claimed to the processes that have loaded the CUDA driver."""
         claimed = {each for pid in self._told for each in self._used.get(pid, ())}
         unclaimed = tuple(each for each in taken if each not in claimed)
         loaded = _with_driver(unasked) if unclaimed else set()
@@ -90,7 +90,7 @@ class GpuUse:
         return (gpu.memory_used or 0) - (first.memory_used or 0) >= CONTEXT_BYTES
 
     def _askable(self, pids: Collection[int]) -> list[int]:
-        """CUDA does not survive a fork, so a loader's workers are left alone."""
+        """Return the pids that may be asked about their GPUs. CUDA does not survive a fork, so workers may not."""
         pages = (page for pid in pids if (page := self._probes.pages.get(pid)))
         return [page.pid for page in pages if "fork" not in page.notes or "rank" in page.notes or page.progress]
 

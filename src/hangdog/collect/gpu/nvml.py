@@ -1,4 +1,4 @@
-"""GPU readings from NVML, through a child process, because a call into a broken driver may never return."""
+"""Reads GPUs through NVML in a child process, because a call into a broken driver may never return."""
 
 import os
 import select
@@ -50,7 +50,7 @@ def _may_have_driver() -> bool:
 
 
 class _Child:
-    """The running nvml_child.py. Its exit status is never used: a supervisor reaps it with every other child."""
+    """Runs nvml_child.py and talks to it. Its exit status is never used: a supervisor reaps every child."""
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -72,7 +72,7 @@ class _Child:
             self.socket.send(b"%d" % number, socket.MSG_NOSIGNAL)
 
     def receive(self, seconds: float) -> _Message | None:
-        """Raises EOFError once the child has gone, and all that it said has been read."""
+        """Return the child's next message, or None after `seconds`. Raises EOFError once the child has gone."""
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
         if not poll.poll(max(seconds, 0) * 1000):
@@ -114,7 +114,7 @@ class GpuWatcher:
         return child.process.pid if child else None
 
     def sample(self, deadline_s: float) -> GpuReading:
-        """Fresh values from each GPU that answers within `deadline_s`; one that does not is `silent`, with a gap."""
+        """Return fresh values from each GPU. One that does not answer within `deadline_s` is marked `silent`."""
         until = time.monotonic() + deadline_s
         if not self._lock.acquire(timeout=max(deadline_s, 0)):
             return GpuReading(gaps=(f"NVML on {self._node} was still busy with an earlier request.",))

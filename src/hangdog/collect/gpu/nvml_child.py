@@ -1,4 +1,4 @@
-"""The process that talks to NVML for `GpuWatcher`. It runs as a script, and imports nothing of ours to stay small.
+"""Talks to NVML for `GpuWatcher`. It runs as a script, and imports nothing of ours to stay small.
 
 Any NVML call can block for good. So the main thread makes none: it reads requests, and ends the process when the
 socket on its standard input closes. Each GPU has one thread for samples and one for Xids, so that a dead device
@@ -34,7 +34,7 @@ def spawn(target: Callable[..., None], *args: object) -> None:
 
 
 class Requests:
-    """The number of the newest request. A thread that was held up skips those that it missed."""
+    """Hands the number of the newest request to threads. One that was held up skips those that it missed."""
 
     def __init__(self) -> None:
         self._newest = 0
@@ -95,14 +95,14 @@ class NvmlDevice:
             spawn(relay_xids, events, uuid)
 
     def _sample(self) -> dict[str, object] | None:
-        """None for a GPU that we may not open, which is another job's."""
+        """Return this GPU's current readings, or None if we may not open it because it is another job's."""
         handle = self._open()
         if handle is None:
             error = self._errors[0]
             return None if error.value == pynvml.NVML_ERROR_NO_PERMISSION else {**self._identity, "fault": str(error)}
         gpu = {**self._identity, **self._measure(handle)}
         for error in self._errors:
-            # A lost GPU often gives a plain Unknown, but so does one bad sensor on a sound card.
+            # A lost GPU often gives a plain Unknown, but so does one bad sensor on a healthy card.
             mute = error.value == pynvml.NVML_ERROR_UNKNOWN and not gpu.keys() & {"utilisation", "memory_used"}
             if mute or error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
                 gpu["fault"] = str(error)

@@ -1,4 +1,4 @@
-"""The memory and CPU that a process's control groups allow, under cgroup v1, v2 or a mix. Nothing here raises."""
+"""Reads the memory and CPU that a process's cgroups allow, under v1, v2 or a mix. Nothing here raises."""
 
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Memory(NamedTuple):
 
 
 def memory(pid: int, root: Path = ROOT) -> Memory | None:
-    """The limit that binds a process, and its use. None if the process is gone or its memory is not accounted."""
+    """Return the tightest memory limit on a process, and its use. None means that it is gone or not accounted."""
     levels = [level for folder in _folders(pid, "memory", root) if (level := _memory_of(folder))]
     if not levels:
         return None
@@ -30,7 +30,7 @@ def memory(pid: int, root: Path = ROOT) -> Memory | None:
 
 
 def cpu_quota(pid: int, root: Path = ROOT) -> float | None:
-    """The lowest quota on a process, in cores; None if it has none."""
+    """Return the lowest CPU quota on a process, in cores, or None if it has none."""
     quotas = []
     for folder in _folders(pid, "cpu", root):
         v2 = read_text(folder / "cpu.max").split()
@@ -41,7 +41,7 @@ def cpu_quota(pid: int, root: Path = ROOT) -> float | None:
 
 
 def _memory_of(folder: Path) -> Memory | None:
-    """One group's figures; None if the folder has no memory controller."""
+    """Return the memory limit and use of the cgroup in a folder, or None if it has no memory controller."""
     stat = _counters(folder / "memory.stat")
     reclaimable: tuple[str, ...]
     if usage := read_text(folder / "memory.current"):
@@ -66,7 +66,7 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def _folders(pid: int, controller: str, root: Path) -> list[Path]:
-    """The process's group and each ancestor that is mounted here, innermost first."""
+    """Return the folders of the process's cgroup and of each ancestor that is mounted here, innermost first."""
     groups = {}
     for line in read_text(root / f"proc/{pid}/cgroup").splitlines():
         _, names, path = line.split(":", 2)

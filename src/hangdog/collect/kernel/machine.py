@@ -1,4 +1,4 @@
-"""Facts about this machine, from /proc, /sys and /dev. Nothing here raises: None stands for "could not be read"."""
+"""Reads facts about this machine from /proc, /sys and /dev. Nothing here raises: None means unreadable."""
 
 import os
 import struct
@@ -23,7 +23,7 @@ class Space(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """A file's text, stripped; empty if it is missing or not ours to read."""
+    """Return a file's stripped text, or an empty string if it is missing or cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def shared_memory(root: Path = ROOT) -> Space | None:
-    """The size and use of /dev/shm. A size of 0 means that it has no limit of its own."""
+    """Return the size and use of /dev/shm. A size of 0 means that it has no limit of its own."""
     try:
         found = os.statvfs(root / "dev/shm")
     except OSError:
@@ -48,7 +48,7 @@ def is_virtual(root: Path = ROOT) -> bool:
 
 
 def iommu_mode(bus_id: str, root: Path = ROOT) -> Iommu | None:
-    """How the IOMMU treats a PCI device's transfers."""
+    """Return how the IOMMU treats a PCI device's transfers, or None if the kernel does not say."""
     device = _pci_device(bus_id, root)
     if not device:
         return None
@@ -61,7 +61,7 @@ def iommu_mode(bus_id: str, root: Path = ROOT) -> Iommu | None:
 
 
 def acs_bridges(bus_id: str, root: Path = ROOT) -> list[str] | None:
-    """The bridges above a device on which Access Control Services are on. Only root may read that."""
+    """Return the PCI bridges above a device that have Access Control Services on. Without root, return None."""
     device = _pci_device(bus_id, root)
     if not device:
         return None
@@ -81,7 +81,7 @@ def acs_bridges(bus_id: str, root: Path = ROOT) -> list[str] | None:
 
 
 def _acs_control(config: bytes) -> int:
-    """The ACS control register in a PCI configuration space; 0 if it has none."""
+    """Return the ACS control register in a PCI configuration space, or 0 if it has none."""
     offset, seen = _FIRST_EXTENDED_CAPABILITY, set()
     while _FIRST_EXTENDED_CAPABILITY <= offset <= len(config) - 8 and offset not in seen:
         seen.add(offset)

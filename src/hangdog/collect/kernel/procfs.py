@@ -1,4 +1,4 @@
-"""What /proc says of a process and its threads. Needs no ptrace, and nothing here wakes the job."""
+"""Reads what /proc says of a process and its threads. It needs no ptrace, and nothing here wakes the job."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def read(path: str) -> str | None:
-    """None where the process is gone or the file is denied."""
+    """Return the text of a file in /proc, or None if the process is gone or the file is denied."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall().decode(errors="replace")
@@ -32,7 +32,7 @@ def read(path: str) -> str | None:
 
 
 def exists(pid: int | str) -> bool:
-    """A zombie does too."""
+    """Return whether a process with this id exists, even as a zombie."""
     return os.access(f"/proc/{pid}", os.F_OK)
 
 
@@ -73,7 +73,7 @@ def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
 
 
 def read_thread(pid: int, tid: int) -> Thread | None:
-    """Its state and counters, with what `wchan` tells of its wait."""
+    """Return a thread's state, counters and kind of wait from /proc, or None if it is gone."""
     folder = f"/proc/{pid}/task/{tid}"
     found = read_stat(folder)
     if found is None:
@@ -94,7 +94,7 @@ def read_thread(pid: int, tid: int) -> Thread | None:
 
 @dataclass
 class KernelView:
-    """A process as the kernel shows it, with the raw details that other sources are matched against."""
+    """Holds a process as the kernel shows it, with the raw details that other sources are matched against."""
 
     process: Process
     memory: syscalls.MemoryMap = field(default_factory=lambda: syscalls.MemoryMap(""))
@@ -116,7 +116,7 @@ def read_process(pid: int, node: str) -> KernelView | None:
     found = read_stat(folder)
     if found is None:
         return None
-    threads = tuple(filter(None, (read_thread(pid, int(tid)) for tid in _listing(f"{folder}/task"))))
+    threads = tuple(filter(None, (read_thread(pid, tid) for tid in thread_ids(pid))))
     process = Process(pid=pid, node=node, parent=found.parent, name=_name(folder, found.name), rss=found.rss)
     if all(thread.state in "ZX" for thread in threads):
         process.exit = Exit(code=os.waitstatus_to_exitcode(found.exit_status))
@@ -134,7 +134,7 @@ def read_process(pid: int, node: str) -> KernelView | None:
 
 
 def sleeps_for_good(pid: int, tid: int) -> bool:
-    """Whether a thread is in a futex that has no time-out."""
+    """Return whether a thread is in a futex wait that has no time-out."""
     call = syscalls.decode(read(f"/proc/{pid}/task/{tid}/syscall") or "", syscalls.MemoryMap(""))
     return call is not None and call.kind == "futex" and call.timed is False
 
@@ -144,7 +144,7 @@ def thread_ids(pid: int) -> list[int]:
 
 
 def thread_names(pid: int) -> dict[int, str]:
-    """The kernel's name for each thread."""
+    """Return the kernel's name for each thread of a process, keyed by thread id."""
     return {tid: (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in thread_ids(pid)}
 
 
@@ -162,7 +162,7 @@ def _signals(pid: int | str, name: str) -> set[int] | None:
 
 
 def add_handlers(process: Process) -> None:
-    """Say what shows from outside of a process's signal handlers: which signals have none, and nothing more."""
+    """Record which signal handlers a process certainly lacks, which is all that /proc shows of them."""
     caught = _signals(process.pid, "SigCgt")
     if caught is None or signal.SIGALRM in caught:  # a handler is the only sign of an alarm
         process.alarm = process.alarm or None
@@ -173,7 +173,7 @@ def add_handlers(process: Process) -> None:
 
 
 def environment(pid: int) -> dict[str, str]:
-    """As it was when the program started. It holds secrets, so it is never stored."""
+    """Return the environment that a process started with. It holds secrets, so it is never stored."""
     pairs = (entry.partition("=") for entry in (read(f"/proc/{pid}/environ") or "").split("\0"))
     return {name: value for name, _, value in pairs}
 
@@ -184,14 +184,14 @@ def launch_variables(pid: int) -> dict[str, int]:
 
 
 def asleep_s(pid: int) -> float | None:
-    """How long ago its main thread last ran, by the scheduler's clock. Not every kernel says."""
+    """Return the seconds since the process's main thread last ran, or None if the kernel does not say."""
     texts = (read(f"/proc/{folder}/sched") or "" for folder in (pid, "thread-self"))
     theirs, ours = (re.search(r"se\.exec_start\s+:\s+([\d.]+)", text) for text in texts)
     return max(0.0, float(ours[1]) - float(theirs[1])) / 1000 if theirs and ours else None
 
 
 def channels(pid: int) -> set[str]:
-    """Everything that a process has open, named as in `Descriptor.channel`."""
+    """Return the target of every descriptor that a process has open, such as `pipe:[123]` or a path."""
     return {target for _, target in links(f"/proc/{pid}")}
 
 
@@ -203,17 +203,17 @@ def _listing(folder: str) -> list[str]:
 
 
 def command_line(pid: int) -> str:
-    """It can hold secrets, so it is never stored."""
+    """Return a process's command line. It can hold secrets, so it is never stored."""
     return (read(f"/proc/{pid}/cmdline") or "").replace("\0", " ")
 
 
 def name_of(pid: int) -> str:
-    """As in `Process.name`."""
+    """Return the names of a process's program and script, such as `python train.py`."""
     return _name(f"/proc/{pid}", "")
 
 
 def _name(folder: str, comm: str) -> str:
-    """The program and its script. Arguments can hold secrets."""
+    """Return the program and script of the process in a /proc folder, without arguments, which can hold secrets."""
     words = [os.path.basename(word) for word in (read(f"{folder}/cmdline") or "").split("\0")[:4]]
     script = next((word for word in words[1:] if re.fullmatch(r"[\w.-]+\.(py|sh)|torchrun", word)), None)
     program = words[0].partition(" ")[0] or comm
@@ -229,7 +229,7 @@ def links(folder: str) -> Iterator[tuple[int, str]]:
 
 
 def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descriptor]]:
-    """Those through which one process can hold up another. Sockets are told apart later, by `sockets`."""
+    """Yield the descriptors through which one process can hold up another: pipes, sockets, terminals and locks."""
     for fd, target in links(folder):
         link = f"{folder}/fd/{fd}"
         found = Descriptor("other", target)

@@ -45,14 +45,14 @@ def _describe_tcp(descriptor: Descriptor, row: list[str]) -> None:
 
 
 def _tcp_rows(pid: int) -> Iterator[list[str]]:
-    """The fields of each TCP socket that some process has open, in that process's network namespace."""
+    """Yield the fields of each open TCP socket in this process's network namespace, from /proc/net/tcp."""
     for table in ("tcp", "tcp6"):
         rows = (line.split() for line in (procfs.read(f"/proc/{pid}/net/{table}") or "").splitlines()[1:])
         yield from (row for row in rows if len(row) > _INODE and row[_INODE] != "0")
 
 
 def _address(text: str) -> str:
-    """`host:port` for the kernel's hexadecimal form."""
+    """Convert an address from the hexadecimal form of /proc/net/tcp to `host:port`."""
     digits, _, port = text.partition(":")
     words = (int(digits[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(digits), 8))
     host = ipaddress.ip_address(b"".join(words))
@@ -61,7 +61,7 @@ def _address(text: str) -> str:
 
 
 def _unix_peers() -> dict[str, str]:
-    """The other end of each connected Unix socket, by channel. Empty if the kernel will not say."""
+    """Map each connected Unix socket's `socket:[inode]` to its peer's. It is empty if the kernel will not say."""
     peers = {}
     request = struct.pack("=BBxxIII8x", socket.AF_UNIX, 0, _ALL_STATES, 0, _SHOW_PEER)
     with (
@@ -79,7 +79,7 @@ def _unix_peers() -> dict[str, str]:
 
 
 def _messages(kernel: socket.socket) -> Iterator[bytes]:
-    """The body of each message in the kernel's answer."""
+    """Yield the body of each netlink message in the kernel's answer."""
     while True:
         data, offset = kernel.recv(1 << 16), 0
         while offset < len(data):

@@ -82,7 +82,7 @@ class Mapping:
 
 
 class MemoryMap:
-    """The text of /proc/PID/maps. It has thousands of lines, so each is parsed only when asked for."""
+    """Looks up addresses in the text of /proc/PID/maps. That has thousands of lines, so each is parsed on demand."""
 
     def __init__(self, text: str) -> None:
         self._lines = text.splitlines()
@@ -94,11 +94,11 @@ class MemoryMap:
         return mapping if mapping and address < mapping.end else None
 
     def semaphores(self) -> frozenset[str]:
-        """The keys of all named semaphores in the map."""
+        """Return the device and inode of each named semaphore that is mapped."""
         return frozenset(_mapping(line).key for line in self._lines if "/sem." in line)
 
     def semaphore_at(self, address: int) -> str | None:
-        """The key of the named semaphore at an address; None if none is there."""
+        """Return the device and inode of the named semaphore at an address, or None if none is there."""
         mapping = self.at(address)
         return mapping.key if mapping and "/sem." in mapping.path else None
 
@@ -110,7 +110,7 @@ def _mapping(line: str) -> Mapping:
 
 
 def decode(text: str, memory: MemoryMap) -> Syscall | None:
-    """The call that a `syscall` file shows; None if the thread is in none."""
+    """Return the system call that the text of a thread's `syscall` file shows, or None if it is in none."""
     fields = text.split()
     if len(fields) != 9:  # running, or blocked outside a system call
         return None
@@ -142,13 +142,13 @@ def decode(text: str, memory: MemoryMap) -> Syscall | None:
 
 
 def stack_pointer(text: str) -> int | None:
-    """The stack pointer in a `syscall` file; None for a running thread."""
+    """Return the stack pointer in the text of a thread's `syscall` file, or None for a running thread."""
     fields = text.split()
     return int(fields[-2], 16) if len(fields) >= 3 else None
 
 
 def from_wchan(wchan: str) -> Syscall | None:
-    """The kind of call that the kernel function of this name serves; None if we do not know it."""
+    """Return the kind of system call that a thread sleeping in this kernel function is in, if we know it."""
     return next((Syscall(kind) for fragment, kind in _BY_WCHAN if fragment in wchan), None)
 
 

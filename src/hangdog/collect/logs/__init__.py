@@ -17,7 +17,7 @@ from .formats.nccl_calls import NcclCalls
 from .formats.progress import ProgressParser
 from .formats.pyspy import PySpy
 from .formats.recorder import read_dump
-from .formats.remarks import Complaints, LastWords
+from .formats.remarks import Complaints, LastOutput
 from .formats.schedulers import Schedulers
 from .formats.slurm import Slurm
 from .formats.smi import Smi
@@ -35,7 +35,7 @@ __all__ = ["read_evidence", "read_excerpt", "read_logs"]
 # In the order in which they see a line: the job's own words come last, and only where no tool's format fits.
 PARSERS: tuple[type[Parser], ...] = (
     PySpy, FaultDumps, Tracebacks, SmiQuery, Smi, Kernel, Watchdog, Nccl, NcclCalls, Store, Loaders, Torchrun, Slurm,
-    Schedulers, Exits, ProgressParser, Complaints, LastWords,
+    Schedulers, Exits, ProgressParser, Complaints, LastOutput,
 )  # fmt: skip
 LARGEST_EVIDENCE = 2 << 30
 # A pickle, or a key that tells what a JSON document is, even below a Markdown fence or a comment.
@@ -46,7 +46,7 @@ _DOCUMENT = re.compile(
 
 
 def read_logs(paths: Sequence[str], on_progress: Callable[[int, int | None], None]) -> Evidence:
-    """Read the files, folders or `-` of one job. `on_progress` gets bytes read and, where known, bytes in all."""
+    """Read one job's logs, given as files, folders or `-`. `on_progress` gets the bytes read, and the total."""
     inputs, job = Inputs(paths, on_progress), LoggedJob()
     scanner = Scanner(job, PARSERS, len(inputs.files))
     skipped = []

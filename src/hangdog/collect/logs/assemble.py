@@ -17,7 +17,7 @@ from ...model.threads import Thread
 from . import timing
 from .formats.watchdog import DEFAULT_GROUP
 from .identity import identify
-from .job import KEPT, LOOKS_KEPT, Draft, LoggedJob
+from .job import KEPT, LOOKS_KEPT, LoggedJob, ProcessDraft
 from .stacks import is_distributed
 
 LAST_LINES = 25  # of a file, in which an error is at its end
@@ -35,7 +35,7 @@ class _Assembly:
         self._latest_step = max(job.last_step.values(), default=0)
         self._lengths = {file.name: file.lines for file in job.files}
         self._made_up = count(-1, -1)
-        self._processes: dict[Draft, Process] = {}
+        self._processes: dict[ProcessDraft, Process] = {}
         self._looks: list[tuple[Process, list[Look]]] = []
         self._rounds = _gpu_rounds(job)
 
@@ -45,7 +45,7 @@ class _Assembly:
         _separate_siblings(identities)
         parents = {draft.parent for drafts in identities for draft in drafts}
         for drafts in identities:
-            if any(draft in parents or _tells(draft) for draft in drafts):
+            if any(draft in parents or _is_process(draft) for draft in drafts):
                 self._add_process(drafts)
         self._link_gpus()
         for draft, process in self._processes.items():
@@ -60,11 +60,11 @@ class _Assembly:
         return any(self._lengths.get(quote.file, 0) - quote.line <= LAST_LINES for quote in quotes)
 
     def _order(self, quotes: Iterable[Quote]) -> int:
-        """Line numbers, shifted so that the last steps of all files fall together: that much they have in common."""
+        """Return the first quote's line number, shifted so that the last steps of all files coincide."""
         first = next(iter(quotes), None)
         return first.line - self._job.last_step.get(first.file, 0) + self._latest_step if first else 0
 
-    def _add_process(self, drafts: list[Draft]) -> None:
+    def _add_process(self, drafts: list[ProcessDraft]) -> None:
         whole = _merged(drafts)
         pid = whole.pid or next(self._made_up)
         looks = [tuple(replace(each, tid=each.tid or pid) for each in look) for look in whole.looks[-LOOKS_KEPT:]]
@@ -99,7 +99,7 @@ class _Assembly:
         return tuple(sorted(errors, key=lambda error: error.order)[-KEPT:])
 
     def _exit(self, exits: list[Exit]) -> Exit | None:
-        """One end is often told several times: the first telling says when and why, the last with what code."""
+        """Merge several reports of one process's exit: the first says when and why, and the last with what code."""
         if not exits:
             return None
         exits.sort(key=lambda end: self._order(end.quotes))
@@ -125,7 +125,7 @@ class _Assembly:
             elif draft.device is not None and draft.device in by_index:
                 process.gpus = (by_index[draft.device],)
 
-    def _events(self, drafts: list[Draft]) -> tuple[AnyEvent, ...]:
+    def _events(self, drafts: list[ProcessDraft]) -> tuple[AnyEvent, ...]:
         owned = [entry for table in self._job.events.values() for entry in table.values()]
         owned += [(step, draft) for draft in drafts for step in draft.steps]
         by_pid = {process.pid: process for process, _ in self._looks}
@@ -149,7 +149,7 @@ class _Assembly:
             event.at_the_end = in_order and self._is_at_the_end(event.quotes)
 
     def _snapshots(self) -> tuple[Snapshot, ...]:
-        """Dumps and tables are matched up from the end. Only the last snapshot has everything."""
+        """Build snapshots from the stack dumps and GPU tables, paired from the end. Only the last has every fact."""
         snapshots = []
         for age in range(max(1, len(self._rounds), *(len(looks) for _, looks in self._looks)), 0, -1):
             seen = [(process, looks[-age]) for process, looks in self._looks if len(looks) >= age]
@@ -178,9 +178,9 @@ def _last(values: Iterable[T | None]) -> T | None:
     return next((value for value in reversed(list(values)) if value is not None), None)
 
 
-def _merged(drafts: list[Draft]) -> Draft:
-    """One draft with the facts of all, bar their groups."""
-    whole = Draft(rank=drafts[0].rank)
+def _merged(drafts: list[ProcessDraft]) -> ProcessDraft:
+    """Return one draft with the facts of all the drafts of a process, except their process groups."""
+    whole = ProcessDraft(rank=drafts[0].rank)
     for draft in drafts:
         whole.pid, whole.node, whole.name = draft.pid or whole.pid, draft.node or whole.node, draft.name or whole.name
         whole.joined |= draft.joined
@@ -192,19 +192,19 @@ def _merged(drafts: list[Draft]) -> Draft:
     return whole
 
 
-def _has_joined(draft: Draft) -> bool:
+def _has_joined(draft: ProcessDraft) -> bool:
     stacks = [*(thread.stack for look in draft.looks for thread in look), *(error.stack for error in draft.errors)]
     return draft.rank is not None or draft.joined or any(map(is_distributed, stacks))
 
 
-def _tells(draft: Draft) -> bool:
-    """Whether it stands for a process, and not just for a stream that had some lines."""
+def _is_process(draft: ProcessDraft) -> bool:
+    """Return whether a draft stands for a process, and not just for a stream that had some lines."""
     named = draft.rank is not None or draft.pid is not None
     return named or bool(draft.looks or draft.errors or draft.exits or draft.memberships)
 
 
-def _memberships(drafts: list[Draft]) -> tuple[Membership, ...]:
-    """The Flight Recorder knows more than the watchdog's lines, but only those say what timed out."""
+def _memberships(drafts: list[ProcessDraft]) -> tuple[Membership, ...]:
+    """Merge a rank's group state from the Flight Recorder, which knows more, with the watchdog's time-outs."""
     found = {key: membership for draft in drafts for key, membership in draft.memberships.items()}
     for key, recorded in (entry for draft in drafts for entry in draft.recorded.items()):
         _add_time_outs(recorded, found[key].pending if key in found else ())
@@ -216,7 +216,7 @@ def _memberships(drafts: list[Draft]) -> tuple[Membership, ...]:
 
 
 def _add_time_outs(recorded: Membership, lines: tuple[Operation, ...]) -> None:
-    """Marks the operations that the watchdog's lines tell of. A line without a number is about the oldest."""
+    """Mark the recorded operations that the watchdog reported. A report without a number means the oldest."""
     for line in lines:
         same = (each for each in recorded.pending if line.seq in (0, each.seq) and (each.p2p or not line.p2p))
         if operation := next(same, None):
@@ -225,7 +225,7 @@ def _add_time_outs(recorded: Membership, lines: tuple[Operation, ...]) -> None:
 
 
 def _doubt_counts_of_transfers(processes: list[Process]) -> None:
-    """Where a dump has only a group's counter, that may be its last send's number, which no collective shares."""
+    """Forget a rank's bare count of collectives in a group with sends, since it may be the number of a send."""
     memberships = [each for process in processes for each in process.memberships]
     with_transfers = {each.group for each in memberships if any(op.p2p for op in (*each.pending, *each.finished))}
     for each in memberships:
@@ -233,8 +233,8 @@ def _doubt_counts_of_transfers(processes: list[Process]) -> None:
             each.issued = None
 
 
-def _separate_siblings(identities: list[list[Draft]]) -> None:
-    """Before 2.5, sibling groups print the same number. Two ranks with one place in a group show that there are two."""
+def _separate_siblings(identities: list[list[ProcessDraft]]) -> None:
+    """Split process groups that print the same id, as before torch 2.5. Two ranks with one group rank show that."""
     places = defaultdict(list)
     for draft in sorted((draft for drafts in identities for draft in drafts), key=lambda draft: draft.rank or 0):
         for key in draft.memberships.keys() & draft.members.keys() - {DEFAULT_GROUP}:
@@ -247,7 +247,7 @@ def _separate_siblings(identities: list[list[Draft]]) -> None:
 
 
 def _gpu_rounds(job: LoggedJob) -> list[tuple[Gpu, ...]]:
-    """The tables of all nodes, oldest first."""
+    """Return the nvidia-smi readings, oldest first, with those of all nodes merged into each."""
     merged: list[list[Gpu]] = [[] for _ in range(max(map(len, job.gpu_rounds.values()), default=0))]
     for label, rounds in job.gpu_rounds.items():
         for together, gpus in zip(reversed(merged), reversed(rounds), strict=False):

@@ -1,4 +1,4 @@
-"""How much of a file may be read line by line, so that no log takes long however much it repeats itself.
+"""Limits how much of a file is read line by line, so that no log takes long however much it repeats itself.
 
 Each trigger has a few lines of its own, so a rare message is always read. Beyond those it draws on a pool, and once
 that is spent only its last line in each block is read. The pool is filled again for the end of the file, which is
@@ -14,7 +14,7 @@ SEARCH_BYTES = 64 * 2**20  # of text that does not repeat, searched for every tr
 LEAST_SHARE = 1 / 64
 
 
-class Budget:
+class ReadBudget:
     def __init__(self, triggers: Iterable[bytes], routine: set[bytes], files: int) -> None:
         self._share = max(1 / files, LEAST_SHARE)
         self._routine = routine

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 
 from ...model.events import TaskExit
 from ...model.processes import Error, Exit
-from .job import MOST_RANKS, Draft, LoggedJob
+from .job import MOST_RANKS, LoggedJob, ProcessDraft
 from .lines import Stream
 
 
-def identify(job: LoggedJob) -> list[list[Draft]]:
-    """The drafts of each process."""
+def identify(job: LoggedJob) -> list[list[ProcessDraft]]:
+    """Group the drafts of a log by the process that they describe, and work out each one's rank."""
     drafts = [*job.named.values(), *job.nameless.values()]
     for draft in drafts:
         if 0 < draft.communicator < (job.world_size or 0):
@@ -30,12 +30,12 @@ def identify(job: LoggedJob) -> list[list[Draft]]:
     return _grouped(drafts)
 
 
-def _grouped(drafts: list[Draft]) -> list[list[Draft]]:
+def _grouped(drafts: list[ProcessDraft]) -> list[list[ProcessDraft]]:
     nodes = defaultdict(set)
     for draft in drafts:
         if draft.pid is not None and draft.node:
             nodes[draft.pid].add(draft.node)
-    same: dict[Hashable, list[Draft]] = defaultdict(list)
+    same: dict[Hashable, list[ProcessDraft]] = defaultdict(list)
     for draft in drafts:
         if draft.rank is not None:
             same[draft.rank].append(draft)
@@ -46,8 +46,8 @@ def _grouped(drafts: list[Draft]) -> list[list[Draft]]:
     return list(same.values())
 
 
-def _rank_pids(drafts: list[Draft]) -> None:
-    """A pid that one line ties to a rank is that rank everywhere, unless several nodes have that pid."""
+def _rank_pids(drafts: list[ProcessDraft]) -> None:
+    """Give a pid's rank to every draft with that pid, unless several nodes have such a pid."""
     by_pid = defaultdict(list)
     for draft in drafts:
         if draft.pid is not None:
@@ -60,7 +60,7 @@ def _rank_pids(drafts: list[Draft]) -> None:
 
 
 def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
-    """torchrun's lines give local ranks, which are the global ones on the first node."""
+    """Give torchrun's workers their global ranks where its local ranks are those, as on the first node."""
     if len(job.launchers) != 1:
         return
     (launcher,) = job.launchers.values()
@@ -78,8 +78,8 @@ def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
             launcher.pids[pid].rank = rank
 
 
-def _rank_failures(job: LoggedJob, drafts: list[Draft]) -> None:
-    """Before 2.2 a traceback names no rank. Where all such are alike, they are of the ranks that are left for them."""
+def _rank_failures(job: LoggedJob, drafts: list[ProcessDraft]) -> None:
+    """Assign identical tracebacks that name no rank, as before torch 2.2, to the ranks not otherwise explained."""
     own = [draft for draft in drafts if not draft.child and not draft.name]
     unnamed = [(draft, error) for draft in own if draft.rank is None and (error := _fatal(draft))]
     if len({error.gist for _, error in unnamed}) != 1:
@@ -93,18 +93,18 @@ def _rank_failures(job: LoggedJob, drafts: list[Draft]) -> None:
         draft.rank = rank
 
 
-def _fatal(draft: Draft) -> Error | None:
+def _fatal(draft: ProcessDraft) -> Error | None:
     return next((error for error in reversed(draft.errors) if error.kind == "uncaught"), None)
 
 
-def _failed_by_themselves(drafts: list[Draft]) -> set[int]:
-    """The ranks that exited as Python does after an exception."""
+def _failed_by_themselves(drafts: list[ProcessDraft]) -> set[int]:
+    """Return the ranks that exited with status 1, as Python does after an exception, without being told to."""
     exits = [(draft.rank, end) for draft in drafts for end in draft.exits if draft.rank is not None]
     return {rank for rank, end in exits if end.code == 1} - {rank for rank, end in exits if end.asked}
 
 
-def _stream_ranks(job: LoggedJob, drafts: list[Draft]) -> dict[Stream, int]:
-    """Where every stream that names a rank names only one, each stream is a rank's own."""
+def _stream_ranks(job: LoggedJob, drafts: list[ProcessDraft]) -> dict[Stream, int]:
+    """Return the rank that wrote each stream, where no stream mixes ranks or where its name gives one."""
     heard = {stream: rank for stream, rank in job.stream_ranks.items() if rank is not None}
     ranks = heard if len(heard) == len(job.stream_ranks) and len(set(heard.values())) > 1 else {}
     for draft in drafts:
@@ -114,8 +114,8 @@ def _stream_ranks(job: LoggedJob, drafts: list[Draft]) -> dict[Stream, int]:
     return ranks
 
 
-def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[Draft]:
-    """srun's word on a task is about a rank only where the labelled tasks have proved to be ranks."""
+def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[ProcessDraft]:
+    """Turn srun's reports of ended tasks into exits of ranks, if the labelled tasks have proved to be ranks."""
     tasks = {stream.label: rank for stream, rank in ranks.items() if stream.label.isdecimal()}
     if not tasks or any(label != str(rank) for label, rank in tasks.items()):
         return []
@@ -123,5 +123,7 @@ def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[Draft]:
     for event, _ in job.events.get(TaskExit, {}).values():
         if isinstance(event, TaskExit):
             for task in event.tasks:
-                ended[task] = Draft(rank=task, exits=[Exit(event.code, asked=event.code == -15, quotes=event.quotes)])
+                ended[task] = ProcessDraft(
+                    rank=task, exits=[Exit(event.code, asked=event.code == -15, quotes=event.quotes)]
+                )
     return list(ended.values())

@@ -23,7 +23,7 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class NotALog(UsageError):
-    """A file that is passed over when it is only one of a folder's."""
+    """Raised for a file that cannot be read as a log. One that was only found in a folder is then skipped."""
 
     def __init__(self, text: str, empty: bool = False) -> None:
         super().__init__(text)
@@ -58,7 +58,7 @@ class Inputs:
 
     @contextmanager
     def open(self, file: File) -> Iterator[tuple[bytes, Iterator[bytes]]]:
-        """The file's first block, and all its blocks from the first on."""
+        """Open a file, and yield its first block and an iterator over all its blocks, unpacked and in UTF-8."""
         start = self._done
         try:
             with nullcontext(sys.stdin.buffer) if file.path == "-" else open(file.path, "rb") as raw:
@@ -101,7 +101,7 @@ class _Counted(io.RawIOBase):
 
 
 class _Gzip(gzip.GzipFile):
-    """Reads as far as the data goes: a job that is killed leaves its gzip stream unfinished."""
+    """Reads a gzip stream as far as its data goes, since a job that is killed leaves it unfinished."""
 
     def readinto(self, buffer: Any) -> int:
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...model.base import Frame, Quote
-from .job import MOST_FRAMES, Draft, keep, put
+from .job import MOST_FRAMES, ProcessDraft, keep, put
 from .lines import LogLine
 from .stacks import frame_quotes
 
@@ -28,7 +28,7 @@ class OpenTraceback:
     headed: bool = True  # False: the log starts in the middle of it
     frames: list[tuple[Frame, LogLine]] = field(default_factory=list)  # outermost first
     code: str = ""  # of the last frame
-    owner: Draft | None = None
+    owner: ProcessDraft | None = None
     title: str = ""  # the name of its thread
     original: bool = False  # a loader worker's, inside the error that the loader raised
     announced: Announced = None
@@ -47,7 +47,7 @@ class OpenTraceback:
 
 
 class OpenTraces:
-    """The unfinished tracebacks of one stream, the one that has waited longest for a line first."""
+    """Holds one stream's unfinished tracebacks, starting with the one that has waited longest for a line."""
 
     def __init__(self) -> None:
         self.traces: list[OpenTraceback] = []
@@ -70,7 +70,7 @@ class OpenTraces:
         return trace
 
     def end(self, exception: str) -> OpenTraceback:
-        """Take out the one that the exception most likely ends."""
+        """Remove and return the unfinished traceback that this exception most likely ends."""
         raised = f"raise {exception.rpartition('.')[2]}"
         trace = max(self.traces, key=lambda t: (bool(t.frames), raised in t.code, t.last not in self._callees))
         self.traces.remove(trace)

@@ -1,4 +1,4 @@
-"""What the parsers have learnt so far. Every collection here is bounded, and keeps the latest."""
+"""Holds what the log parsers have learnt so far. Every collection here is bounded, and keeps the latest."""
 
 import signal
 from collections.abc import Hashable
@@ -44,7 +44,7 @@ def put(table: dict[K, T], key: K, value: T, most: int) -> T:
 
 
 def signal_code(name: str) -> int | None:
-    """The exit code for `SIGKILL`, or for `Killed` as the C library calls it."""
+    """Return the negative exit code for a signal's name or description, such as `SIGKILL` or `Killed`."""
     name = name.strip().lower()
     return next((-number for number in signal.Signals if name in (number.name.lower(), _described(number))), None)
 
@@ -54,15 +54,15 @@ def _described(number: int) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Draft:
-    """The facts known under one name for a process: its rank, its pid, or just the stream that it wrote to."""
+class ProcessDraft:
+    """Collects the facts about a process under one of its names in a log: its rank, its pid or its stream."""
 
     rank: int | None = None
     pid: int | None = None
     node: str = ""
     stream: Stream | None = None  # set while it may turn out to be that stream's rank
     name: str = ""
-    parent: "Draft | None" = None
+    parent: "ProcessDraft | None" = None
     child: bool = False  # started by multiprocessing
     joined: bool = False
     unwound: bool = False  # its main thread has printed its last traceback
@@ -78,7 +78,7 @@ class Draft:
     quotes: list[Quote] = field(default_factory=list)
 
     def forget(self, file: str) -> bool:
-        """Drops what was read from a file, and gives whether any fact is left."""
+        """Drop the facts that were read from a file, and return whether any are left."""
 
         def stays(quotes: tuple[Quote, ...]) -> bool:
             return not quotes or quotes[0].file != file
@@ -98,7 +98,7 @@ class Draft:
 
 @dataclass(slots=True)
 class LogFile:
-    """What is known of one file's latest launch as a whole."""
+    """Holds what is known of the latest launch of the job that one log file records."""
 
     name: str = ""
     lines: int = 0
@@ -115,18 +115,20 @@ class LogFile:
 
 @dataclass(slots=True)
 class Launcher:
-    """What one torchrun said of its workers."""
+    """Holds what one torchrun said of its workers."""
 
-    pids: dict[int, Draft] = field(default_factory=dict)
+    pids: dict[int, ProcessDraft] = field(default_factory=dict)
     local_ranks: dict[int, int] = field(default_factory=dict)  # by pid
 
 
 class LoggedJob:
+    """Collects the facts that all parsers find in the logs of one job."""
+
     def __init__(self) -> None:
-        self.named: dict[Hashable, Draft] = {}
-        self.nameless: dict[Hashable, Draft] = {}
+        self.named: dict[Hashable, ProcessDraft] = {}
+        self.nameless: dict[Hashable, ProcessDraft] = {}
         self.stream_ranks: dict[Stream, int | None] = {}  # None: several ranks wrote to it
-        self.events: dict[type, dict[Hashable, tuple[AnyEvent, Draft | None]]] = {}
+        self.events: dict[type, dict[Hashable, tuple[AnyEvent, ProcessDraft | None]]] = {}
         self.launchers: dict[Stream, Launcher] = {}
         self.groups: dict[str, Group] = {}
         self.gpu_rounds: dict[str, list[dict[str, Gpu]]] = {}  # by stream label
@@ -137,19 +139,19 @@ class LoggedJob:
         self.last_step: dict[str, int] = {}  # line number, by file
         self.step_stamps: dict[str, list[Stamp]] = {}  # the last few, by file
         self.later_stamps: dict[str, Stamp] = {}  # by file: the last one since its last step
-        self.waited_s: dict[Draft, float] = {}  # time that a timer has counted since the last step
-        self.summarised: Draft | None = None  # the worker that torchrun's summary named last
+        self.waited_s: dict[ProcessDraft, float] = {}  # time that a timer has counted since the last step
+        self.summarised: ProcessDraft | None = None  # the worker that torchrun's summary named last
         self.heading: tuple[LogLine, int] | None = None  # a title that names a rank
         self.files: list[LogFile] = []
         self.file = LogFile()  # that is being read
-        self._touched: dict[Hashable, Draft] = {}  # by that file
+        self._touched: dict[Hashable, ProcessDraft] = {}  # by that file
 
     def begin_file(self, name: str) -> None:
         self.file, self._touched = LogFile(name, world_before=self.world_size), {}
         self.files.append(self.file)
 
     def forget_file(self) -> None:
-        """Drops all that the current file has told, since it was of an earlier launch."""
+        """Drop all facts from the current file so far, since they were about an earlier launch of the job."""
         name, self.world_size = self.file.name, self.files.pop().world_before
         for key, draft in self._touched.items():
             if not draft.forget(name):
@@ -176,37 +178,37 @@ class LoggedJob:
     def heard(self, stream: Stream, rank: int) -> None:
         put(self.stream_ranks, stream, rank if self.stream_ranks.get(stream, rank) == rank else None, MOST_RANKS)
 
-    def _draft(self, key: Hashable, **known: Any) -> Draft:
-        """A process without `known` facts is one that the log does not name."""
+    def _draft(self, key: Hashable, **known: Any) -> ProcessDraft:
+        """Return the draft stored under `key`, made with the `known` rank, pid or stream if it is new."""
         table, most = (self.named, 2 * MOST_RANKS) if known else (self.nameless, MOST_NAMELESS)
-        return put(self._touched, key, table.get(key) or put(table, key, Draft(**known), most), 2 * MOST_RANKS)
+        return put(self._touched, key, table.get(key) or put(table, key, ProcessDraft(**known), most), 2 * MOST_RANKS)
 
-    def of_rank(self, rank: int) -> Draft:
+    def of_rank(self, rank: int) -> ProcessDraft:
         return self._draft(rank, rank=rank)
 
-    def of_pid(self, line: LogLine, pid: int, node: str = "") -> Draft:
+    def of_pid(self, line: LogLine, pid: int, node: str = "") -> ProcessDraft:
         return self._draft((node or line.stream, pid), pid=pid, node=node)
 
-    def of_line(self, line: LogLine) -> Draft:
-        """Whoever wrote the line, as far as its prefixes tell."""
+    def of_line(self, line: LogLine) -> ProcessDraft:
+        """Return the draft of the process that wrote the line, as far as the line's prefixes tell."""
         return self._draft(line.stream, stream=line.stream) if line.rank is None else self.of_rank(line.rank)
 
-    def of_key(self, key: Hashable) -> Draft:
-        """A process that the log does not name."""
+    def of_key(self, key: Hashable) -> ProcessDraft:
+        """Return the draft of a process that the log does not name, stored under a key of the caller's choice."""
         return self._draft(key)
 
     def rank_above(self, line: LogLine) -> int | None:
-        """The rank in the title that someone wrote above a dump."""
+        """Return the rank in a title such as `=== rank 3 ===` just above this line, if there is one."""
         if self.heading is None:
             return None
         (title, rank), self.heading = self.heading, None
         return rank if title.stream == line.stream and line.number - title.number <= HEADING_REACH else None
 
-    def add(self, event: AnyEvent, key: Hashable = None, owner: Draft | None = None) -> None:
+    def add(self, event: AnyEvent, key: Hashable = None, owner: ProcessDraft | None = None) -> None:
         """Record an event in place of an earlier one of its type with the same key and owner."""
         put(self.events.setdefault(type(event), {}), (key, owner), (event, owner), MOST_EVENTS)
 
-    def earlier(self, kind: type[T], key: Hashable = None, owner: Draft | None = None) -> T | None:
+    def earlier(self, kind: type[T], key: Hashable = None, owner: ProcessDraft | None = None) -> T | None:
         event, _ = self.events.get(kind, {}).get((key, owner), (None, None))
         return event if isinstance(event, kind) else None
 
@@ -215,17 +217,17 @@ class LoggedJob:
             self.world_size = max(size, self.world_size or 0)
 
     def note_time(self, line: LogLine) -> None:
-        """The line shows that the job had not moved on by its time stamp."""
+        """Record the line's time stamp as a time at which the job had still made no further step."""
         if stamp := self.file.cancelled_at or find_stamp(line.text) or find_stamp(line.stamp):
             self.later_stamps[line.stream.file] = stamp
 
     def note_end(self, line: LogLine, final: bool = False) -> None:
-        """The line tells of a failure. `final`: it is the word of a launcher that has ended the job."""
+        """Record that the line reports a failure. With `final`, it is from a launcher that has ended the job."""
         self.file.failure = self.file.failure or line
         self.file.last_word = line if final else self.file.last_word
 
     def cancel(self, line: LogLine, event: Cancelled) -> None:
-        """Records the first line that gives each reason for an end from outside."""
+        """Record that the job was ended from outside, keeping the first line that gives each reason."""
         event.quotes = (line.quote(),)
         if not self.earlier(Cancelled, (self.file.name, event.reason)):
             self.add(event, (self.file.name, event.reason))
@@ -243,7 +245,7 @@ class Parser:
     """Reads one format from one file."""
 
     TRIGGERS: ClassVar[tuple[bytes, ...]]  # in lower case; a line with one of them is fed to the parser
-    TELLING: ClassVar[tuple[bytes, ...]] = ()  # more triggers, which are looked for however large the log
+    PRIORITY_TRIGGERS: ClassVar[tuple[bytes, ...]] = ()  # more triggers, which are looked for however large the log
     ROUTINE: ClassVar[bool] = False  # only the latest of its lines matter
     LOOKS_BACK: ClassVar[bool] = False  # it also gets the lines before its first, and the file's last lines
 
@@ -255,4 +257,4 @@ class Parser:
         raise NotImplementedError
 
     def close(self) -> None:
-        """The file has ended."""
+        """Record whatever is still unfinished, now that the file has ended."""

@@ -1,4 +1,4 @@
-"""Where a new launch begins in a file that several were appended to.
+"""Finds where a new launch of the job begins, in a log file that several launches were appended to.
 
 No line says so. But launchers and trainers greet once, so a greeting after a launcher's last word is a new launch's. So
 is one after a fatal traceback, if the launch before had given it too: a rank may fail before another has greeted.
@@ -26,7 +26,7 @@ class Launches:
         self._count = 1
 
     def begin_at(self, line: LogLine) -> bool:
-        """Whether the line is the greeting of a new launch."""
+        """Return whether the line is a start-up message that begins a new launch of the job."""
         if not (found := _GREETING.search(line.text)):
             return False
         greeting, file = found[0].lower(), self._job.file
@@ -37,7 +37,7 @@ class Launches:
         return bool(file.failure) and (greeting.startswith("nohup") or (again and greeting not in _OF_EACH_NODE))
 
     def turn_over(self, line: LogLine) -> None:
-        """Drops what the file has told so far, but for a note of it."""
+        """Start a new launch at this line: forget the file's earlier facts, and keep a note that there were some."""
         failure, self._count = self._job.file.failure, self._count + 1
         self._job.forget_file()
         self._given.clear()

@@ -1,4 +1,4 @@
-"""One line of a log, with what launchers and log collectors put in front of it taken off."""
+"""Splits a log into lines, and takes off the prefixes that launchers and log collectors add."""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ _FILE_RANK = re.compile(r"(?:(?<![a-z])rank[-_.]?|attempt_\d+/)(\d{1,7})(?!\d)[^
 
 
 class Stream(NamedTuple):
-    """Lines that came down one pipe. That may be one rank or a whole node."""
+    """Names the source of some lines, by file and prefix label. It may be one rank or a whole node."""
 
     file: str
     label: str = ""
@@ -74,7 +74,7 @@ def shorten(text: str) -> str:
     return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 1] + "…"
 
 
-class Cleaner:
+class LineSplitter:
     def __init__(self, file: str) -> None:
         named = _FILE_RANK.search(file)
         self._plain = Stream(file, "", int(named[1]) if named else None)

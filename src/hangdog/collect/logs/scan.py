@@ -2,18 +2,18 @@
 
 Python takes microseconds for a line and a gigabyte has twenty million, so whole blocks are searched for each
 parser's trigger words. Even that is too slow for sixty words. But without its digits a block has few distinct lines,
-and a search of those tells which words to look for. Where it has many, only the most telling words are looked for.
+and a search of those tells which words to look for. Where it has many, only the most important words are looked for.
 """
 
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
-from .budget import Budget
+from .budget import ReadBudget
 from .inputs import NotALog
 from .job import LoggedJob, Parser
 from .launches import GREETINGS, Launches
-from .lines import Cleaner
+from .lines import LineSplitter
 
 LONGEST_LINE = 2000  # of a longer one, the part around the trigger is read
 FOLLOWED_LINES = 8  # how far a parser that is inside a message reads on without a line of its own
@@ -35,12 +35,12 @@ class Scanner:
         self._job, self._kinds, self._files = job, kinds, files
         self._triggers: dict[bytes, set[int]] = defaultdict(set)
         for index, kind in enumerate(kinds):
-            for trigger in (*kind.TELLING, *kind.TRIGGERS):
+            for trigger in (*kind.PRIORITY_TRIGGERS, *kind.TRIGGERS):
                 self._triggers[trigger].add(index)
         for greeting in GREETINGS:
             self._triggers[greeting].add(_GREETED)
         self._looking_back = {index for index, kind in enumerate(kinds) if kind.LOOKS_BACK}
-        self._telling = list(dict.fromkeys(trigger for kind in kinds for trigger in kind.TELLING))
+        self._priority = list(dict.fromkeys(trigger for kind in kinds for trigger in kind.PRIORITY_TRIGGERS))
         self._routine = {
             trigger
             for trigger, readers in self._triggers.items()
@@ -48,11 +48,11 @@ class Scanner:
         }
 
     def read(self, name: str, blocks: Iterator[bytes]) -> None:
-        self._name, self._number, self._cleaner = name, 1, Cleaner(name)
+        self._name, self._number, self._cleaner = name, 1, LineSplitter(name)
         self._job.begin_file(name)
         self._launches = Launches(self._job)
         self._begin()
-        self._budget = Budget([*self._triggers, _FOLLOWING], self._routine, self._files)
+        self._budget = ReadBudget([*self._triggers, _FOLLOWING], self._routine, self._files)
         blocks = _whole_lines(name, blocks)
         first = next(blocks, b"")
         cut = first.rfind(b"\n", 0, HEAD_BYTES) + 1
@@ -101,17 +101,17 @@ class Scanner:
         self._number += block.count(b"\n", counted)
 
     def _likely(self, folded: bytes, thorough: bool) -> list[bytes]:
-        """The triggers to search the block for."""
+        """Return the trigger words that may occur in a lower-cased block, and so are worth searching for."""
         distinct = b"\n".join(set(folded.translate(None, _DIGITS).split(b"\n")))
         if len(distinct) > SMALL_SEARCH:
             if not thorough:
-                self._job.gap(f"The middle of {self._name} was searched only for the most telling messages.")
-                return self._telling
+                self._job.gap(f"The middle of {self._name} was searched only for the most important messages.")
+                return self._priority
             self._budget.search_bytes -= len(distinct)
         return [trigger for trigger in self._triggers if trigger.translate(None, _DIGITS) in distinct]
 
     def _search(self, folded: bytes, triggers: list[bytes]) -> dict[int, set[int]]:
-        """Where each wanted line starts, and the parsers that want it. The latest come first."""
+        """Return the offset of each line that holds a trigger word, with the indices of the parsers that want it."""
         wanted: dict[int, set[int]] = defaultdict(set)
         for trigger in triggers:
             first, start, routine = folded.find(trigger), len(folded), trigger in self._routine
@@ -129,7 +129,7 @@ class Scanner:
         return wanted
 
     def _look_back(self, folded: bytes, wanted: dict[int, set[int]]) -> None:
-        """Adds the lines before the end of the block, and before the first that a parser which looks back wants."""
+        """Add to `wanted` the lines before the block's end and before a cancellation, for parsers that look back."""
         first = min((start for start, readers in wanted.items() if readers & self._looking_back), default=0)
         for end in (first, len(folded)):
             start = end
@@ -157,7 +157,7 @@ class Scanner:
 
 
 def _whole_lines(name: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks that end where a line does, without colour codes, NULs or CRLF."""
+    """Yield the blocks cut at line ends, without colour codes, NULs or CRLF. Refuse a binary or empty file."""
     rest, blank, only_cr = b"", True, False
     for block in blocks:
         block = rest + block.replace(b"\0", b"")

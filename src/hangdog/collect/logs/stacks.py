@@ -1,4 +1,4 @@
-"""What a stack says of the process that it belongs to, whichever tool printed it."""
+"""Reads what a printed stack says of its process, whichever tool printed it."""
 
 from ...libraries import c10d, is_users, runs_helper
 from ...model.base import Frame, Quote, Stack
@@ -6,7 +6,7 @@ from .lines import LogLine
 
 
 def frame_quotes(frames: list[tuple[Frame, LogLine]], title: LogLine | None) -> tuple[Quote, ...]:
-    """Of a stack, innermost first: its title, where it stands, and the innermost line of the user's own."""
+    """Return the log lines to quote for a stack: its title, its innermost frame and its innermost user frame."""
     own = next((line for frame, line in frames if is_users(frame.file)), None)
     lines = (title, frames[0][1] if frames else None, own)
     return tuple({line.number: line.quote() for line in lines if line}.values())

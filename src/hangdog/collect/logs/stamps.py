@@ -1,4 +1,4 @@
-"""Time stamps, which come with or without a year or a date."""
+"""Parses the time stamps of logs, which may lack a year or a date."""
 
 import re
 from datetime import date
@@ -20,7 +20,7 @@ class Stamp(NamedTuple):
     second: int
 
     def since(self, earlier: "Stamp") -> int:
-        """Negative where it is in fact the earlier one. The shorter way round a day or a year is taken."""
+        """Return the signed seconds from `earlier` to this stamp, taking the shorter way round a day or a year."""
         seconds, period = self.second - earlier.second, _DAY_S
         if self.day is not None and earlier.day is not None:
             seconds, period = seconds + (self.day - earlier.day) * _DAY_S, 366 * _DAY_S
@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
 
 
 def find_stamp(text: str) -> Stamp | None:
-    """The stamp near the start of `text`."""
+    """Return the time stamp near the start of `text`, if there is one."""
     found = _STAMP.search(text, 0, 48)
     if not found:
         return None

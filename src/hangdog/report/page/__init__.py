@@ -1,1 +1,1 @@
-"""The template of report.html, and the geometry of its pictures. The template does all the escaping."""
+"""Holds the template of report.html, and lays out its pictures. The template does all the escaping."""

@@ -28,9 +28,7 @@ class Column:
     who: str
     culprit: bool
     membership: Membership
-    calls: dict[tuple[bool, int], list[CollectiveCell]] = field(
-        default_factory=dict
-    )  # sends and receives are numbered apart
+    calls: dict[tuple[bool, int], list[CollectiveCell]] = field(default_factory=dict)  # by `p2p` and number
 
     def has_not_reached(self, seq: int) -> bool:
         last = max((number for p2p, number in self.calls if not p2p), default=self.membership.issued)
@@ -55,7 +53,7 @@ class Table:
 
 
 def compare(evidence: Evidence, culprits: Collection[int]) -> tuple[list[Table], int]:
-    """The most telling groups, and how many others there are."""
+    """Return tables that compare the ranks' last collectives in the main groups, and how many groups are left out."""
     if not evidence.snapshots:
         return [], 0
     last = evidence.snapshots[-1]

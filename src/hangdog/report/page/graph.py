@@ -33,7 +33,7 @@ class Arrow:
 
 @dataclass
 class GraphLayout:
-    """The boxes' left edge is at x = 0."""
+    """Holds the positions of the boxes and arrows in the picture of waits. The boxes' left edge is at x = 0."""
 
     boxes: list[Box]
     arrows: list[Arrow]
@@ -61,7 +61,7 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> GraphLayout 
 
 
 def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], Counter[int]]:
-    """An arrow for each link, and how many lanes they take up on the left (-1) and the right (1)."""
+    """Return an arrow for each link, and how many lanes they take up left (-1) and right (1) of the boxes."""
     closed = any(link.end == "cycle" for link in links)
     lanes: Counter[int] = Counter()
     exits: Counter[tuple[int, int]] = Counter()
@@ -85,7 +85,7 @@ def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], C
 
 
 def _shorten(chain: Sequence[Link]) -> tuple[list[Link], int]:
-    """Keeps both ends of a long chain. One arrow stands for its middle only if that is an unbroken path."""
+    """Keep both ends of a long chain of waits, and return how many links are left out without an arrow for them."""
     if len(chain) <= MOST_LINKS:
         return list(chain), 0
     head, middle, tail = chain[:3], chain[3:-2], chain[-2:]

@@ -64,7 +64,7 @@ def draw(evidence: Evidence, finding: Finding | None) -> list[Plot]:
 
 
 def _round_step(span: float) -> float:
-    """The least of 1, 2, 5, 10 and so on that covers `span` in four steps."""
+    """Return the smallest axis step of 1, 2, 5, 10 and so on that covers `span` in four steps."""
     power = 10.0 ** math.floor(math.log10(span / 4))
     return next(power * factor for factor in (1, 2, 5, 10) if 4 * power * factor >= span)
 
@@ -138,7 +138,7 @@ class _Painter:
         return plot
 
     def spread(self, group: Sequence[Series]) -> list[list[Point]]:
-        """The least, median and greatest value at even times, of the series that were running then."""
+        """Return the least, median and greatest value of a group of series, at evenly spaced times."""
         grid = [self.end - self.span * index / SAMPLES for index in range(SAMPLES, -1, -1)]
         columns: list[list[float]] = [[] for _ in grid]
         for points in (sorted(series.points) for series in group):

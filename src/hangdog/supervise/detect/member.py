@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...cluster.coordinator import Coordinator
 from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rescue, Rest
-from ...cluster.pooling import FULL_DETAIL_NODES, share
+from ...cluster.pooling import FULL_DETAIL_NODES, pack_for_leader
 from ...deadline import CallAbandoned
 from ...diagnose import diagnose
 from ...diagnose.trim_evidence import trim_evidence
@@ -64,7 +64,7 @@ class Member:
         answer = Answer(attempt=self.restarts.attempt, rescued=self.restarts.rescued, timed_out=tracker.has_timed_out)
         if own and size > 1:
             own, digest = self.life.compute(trim_evidence, own) if size > FULL_DETAIL_NODES else (own, None)
-            answer.evidence = self.life.compute(share, own, size, request.thorough or request.crashed, digest)
+            answer.evidence = self.life.compute(pack_for_leader, own, size, request.thorough or request.crashed, digest)
         answer.progress = self.poll()
         answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved
         return answer

@@ -1,4 +1,4 @@
-"""What launchers other than torchrun and srun, and the shell, say of how a job's processes ended."""
+"""Parses what the shell, and launchers other than torchrun and srun, say of how a job's processes ended."""
 
 import re
 import signal
@@ -35,17 +35,17 @@ _OUTSIDE = {-signal.SIGINT: "SIGINT", -signal.SIGTERM: "SIGTERM", -signal.SIGHUP
 
 
 def is_relayed(message: str) -> bool:
-    """Whether a `CalledProcessError` only says that a job which the process had started has failed."""
+    """Return whether a `CalledProcessError` only says that a training job which it started has failed."""
     return bool(re.match(_STARTS_A_JOB, message))
 
 
 def as_signal(status: int) -> int:
-    """The exit code behind a status. A shell adds 128 to a signal's number, and `sys.exit(-9)` gives 247."""
+    """Return an exit status as a negative signal number if it stands for one, as a shell's 137 or Python's 247 do."""
     return 128 - status if 128 < status < 160 else status - 256 if 240 < status < 251 else status
 
 
 class Exits(Parser):
-    TELLING = (b"return code = ",)
+    PRIORITY_TRIGGERS = (b"return code = ",)
     TRIGGERS = (
         b"exit code", b"exited on", b"non-zero", b"bad termination", b"exit string", b"from signal", b"with code",
         b"died with", b"killed", b"terminated", b"aborted", b"segmentation fault", b"bus error", b"illegal instr",

@@ -1,4 +1,4 @@
-"""faulthandler's dumps. They name no process, so one is known by the address of its main thread."""
+"""Parses faulthandler's dumps. They name no process, so one is known by the address of its main thread."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,18 @@ from ....libraries import runs_helper
 from ....model.base import Frame
 from ....model.processes import Exit
 from ....model.threads import Thread
-from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_NAMELESS, MOST_THREADS, Draft, LoggedJob, Parser, keep, put, signal_code
+from ..job import (
+    LOOKS_KEPT,
+    MOST_FRAMES,
+    MOST_NAMELESS,
+    MOST_THREADS,
+    LoggedJob,
+    Parser,
+    ProcessDraft,
+    keep,
+    put,
+    signal_code,
+)
 from ..lines import LogLine, Stream, shorten
 from ..stacks import frame_quotes
 
@@ -26,7 +37,7 @@ class _Dump:
 
     @property
     def complete(self) -> bool:
-        """The main thread, being the oldest, is printed last."""
+        """Return whether the dump has reached the end of the main thread's stack, which is printed last."""
         frames = self.threads[-1][2] if self.threads else None
         return frames is not None and bool(frames) and frames[-1][0].function in ("<module>", "_run_module_as_main")
 
@@ -37,7 +48,7 @@ class FaultDumps(Parser):
     def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
         self._open: dict[tuple[Stream, int | None], _Dump] = {}
-        self._first: dict[Draft, int | None] = {}  # the first main thread seen in each stream
+        self._first: dict[ProcessDraft, int | None] = {}  # the first main thread seen in each stream
         self._forks = 0  # dumps of forked children since their parent's, whose address they share
 
     def feed(self, line: LogLine) -> None:
@@ -94,7 +105,7 @@ class FaultDumps(Parser):
             if dump.start.number > self.job.last_step.get(dump.start.stream.file, 0):
                 put(self.job.waited_s, owner, self.job.waited_s.get(owner, 0) + dump.timer_s, MOST_NAMELESS)
 
-    def _owner(self, dump: _Dump, main: Thread | None) -> Draft:
+    def _owner(self, dump: _Dump, main: Thread | None) -> ProcessDraft:
         writer = self.job.of_line(dump.start) if dump.rank is None else self.job.of_rank(dump.rank)
         if main and runs_helper(main.stack):
             self._forks += 1

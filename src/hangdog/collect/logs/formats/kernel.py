@@ -1,4 +1,4 @@
-"""The kernel's log, from dmesg, journalctl or syslog."""
+"""Parses the kernel's log, from dmesg, journalctl or syslog."""
 
 import re
 import signal
@@ -32,7 +32,7 @@ _FILE_SYSTEMS = ("nfs", "sunrpc", "lustre", "ptlrpc", "fuse", "ceph", "cifs", "m
 
 
 class Kernel(Parser):
-    TELLING = (b"xid (", b"killed process")
+    PRIORITY_TRIGGERS = (b"xid (", b"killed process")
     TRIGGERS = (
         b"nvrm: ", b"io_page_fault", b"dmar: [", b"memory: usage", b"blocked for more",
         b"nfs: server", b"soft lockup", b"segfault at", b"link up", b"link down", b"link is ", b"nvidia 0000:",
@@ -59,11 +59,12 @@ class Kernel(Parser):
             line.claimed = True
             return True
         line.claimed |= line.uptime is not None or bool(line.host)
-        self._idle += own
+        if own:
+            self._idle += 1
         return "NVRM: " in text or (own and self._idle < MOST_IDLE_LINES)  # its end shows how old the rest is
 
     def _device(self, line: LogLine) -> bool:
-        """Whether the line tells of a fault of a GPU or another device."""
+        """Record a fault of a GPU or another device, and return whether the line reports one."""
         if found := _XID.search(line.text):
             self._xid(line, Xid(int(found[3]), pci_slot(found[2]), int(found[4]) if found[4] else None, bool(found[1])))
         elif "fallen off the bus" in line.text:
@@ -76,7 +77,7 @@ class Kernel(Parser):
         return True
 
     def _death(self, line: LogLine) -> bool:
-        """Whether the line tells of a process that the kernel ended."""
+        """Record a process that the kernel ended, and return whether the line reports one."""
         if found := _MEMORY.search(line.text):
             self._memory = (int(found[1]) * 1024, int(found[2]) * 1024)
         elif found := _KILLED.search(line.text):
@@ -91,7 +92,7 @@ class Kernel(Parser):
         return bool(found)
 
     def _stall(self, line: LogLine, own: bool) -> bool:
-        """Whether the line tells of a link, a file server or a task that stands still."""
+        """Record a link, file server or task that is stuck, and return whether the line reports one."""
         if own and (found := _LINK.search(line.text)):
             self._link(line, found[1], up=found[2].lower() == "up")
         elif found := _SERVER.search(line.text):
@@ -125,7 +126,7 @@ class Kernel(Parser):
         self.job.add(xid, (xid.node, xid.gpu, xid.code))
 
     def _link(self, line: LogLine, name: str, up: bool) -> None:
-        """A port without a cable also says that it is down, but at boot, and without having been up."""
+        """Record a link that went up or down. Ignore one that is down at boot, as a port without a cable is."""
         key = (line.host, "link", name)
         if up or key in self._dated or (line.uptime or 0) > BOOT_S:
             stall = KernelStall("link", name, ended=up, node=line.host, quotes=(line.quote(),))

@@ -1,11 +1,11 @@
-"""What a DataLoader says of workers that died."""
+"""Parses a DataLoader's messages about workers that died."""
 
 import re
 import signal
 
 from ....libraries.torch_data import WORKER_NAME
 from ....model.processes import Exit
-from ..job import KEPT, Draft, Parser, keep, signal_code
+from ..job import KEPT, Parser, ProcessDraft, keep, signal_code
 from ..lines import LogLine
 
 _DIED = re.compile(
@@ -32,6 +32,6 @@ class Loaders(Parser):
             code = -_SIGNALS[found[1][0]]
             self._died(line, self.job.of_key((line.stream.file, "worker", code)), code)
 
-    def _died(self, line: LogLine, worker: Draft, code: int | None) -> None:
+    def _died(self, line: LogLine, worker: ProcessDraft, code: int | None) -> None:
         worker.name, worker.child, worker.parent = WORKER_NAME, True, self.job.of_line(line)
         keep(worker.exits, Exit(code, quotes=(line.quote(),)))

@@ -1,9 +1,9 @@
-"""NCCL's own INFO and WARN lines, and the errors of NCCL that torch passes on."""
+"""Parses NCCL's own INFO and WARN lines, and the errors of NCCL that torch passes on."""
 
 import re
 
 from ....model.events import NcclInit, NcclInterface, NcclTransport, NcclTrouble, NcclTroubleKind
-from ..job import Draft, LoggedJob, Parser
+from ..job import LoggedJob, Parser, ProcessDraft
 from ..lines import LogLine, shorten
 
 LAST_ERROR_LINES = 8  # within which torch adds NCCL's own words to such an error
@@ -38,7 +38,7 @@ _TROUBLE = re.compile("|".join(f"({pattern})" for _, pattern in _TROUBLES))
 
 
 class Nccl(Parser):
-    TELLING = (b"nccl warn",)
+    PRIORITY_TRIGGERS = (b"nccl warn",)
     # Not "nccl info", whose lines for each collective can fill a log and would use up the allowance.
     TRIGGERS = (b"nccl error", b" : using ", b"bootstrap:", b" nranks ", b"] via ", b", retrying")
 
@@ -61,7 +61,7 @@ class Nccl(Parser):
             self._trouble(line, self.job.of_line(line))
         return False
 
-    def _read(self, line: LogLine, owner: Draft) -> None:
+    def _read(self, line: LogLine, owner: ProcessDraft) -> None:
         if found := _INTERFACE.search(line.text):
             self.job.add(NcclInterface(found[1], shorten(found[2]), quotes=(line.quote(),)), owner=owner)
         elif found := _COMMUNICATOR.search(line.text):
@@ -73,7 +73,7 @@ class Nccl(Parser):
         else:
             self._trouble(line, owner)
 
-    def _communicator(self, line: LogLine, owner: Draft, found: re.Match[str]) -> None:
+    def _communicator(self, line: LogLine, owner: ProcessDraft, found: re.Match[str]) -> None:
         member, size, identity = int(found[2]), int(found[3]), _IDENTITY.search(line.text)
         event = NcclInit("closed", member, size, identity[1] if identity else "", quotes=(line.quote(),))
         if found[4].startswith("Init"):
@@ -86,7 +86,7 @@ class Nccl(Parser):
         if device := _DEVICE.search(line.text):
             owner.device = int(device[1])
 
-    def _trouble(self, line: LogLine, owner: Draft) -> None:
+    def _trouble(self, line: LogLine, owner: ProcessDraft) -> None:
         found = _TROUBLE.search(line.text)
         if not found or not found.lastindex:
             return

@@ -1,4 +1,4 @@
-"""The line that NCCL prints for each collective with `NCCL_DEBUG_SUBSYS=COLL`."""
+"""Parses the line that NCCL prints for each collective with `NCCL_DEBUG_SUBSYS=COLL`."""
 
 import re
 

@@ -1,10 +1,10 @@
-"""The job's own words: its counters, that it is done, and which rank is which process on which GPU."""
+"""Parses the job's own output: its step counters, that it is done, and each rank's pid and GPU."""
 
 import re
 
 from ....model.base import Frame, Stack
 from ....model.events import Milestone, Prompt, Step
-from ..job import STAMPS_KEPT, Draft, LoggedJob, Parser, keep
+from ..job import STAMPS_KEPT, LoggedJob, Parser, ProcessDraft, keep
 from ..lines import LogLine, shorten
 from ..stamps import Stamp, find_stamp
 
@@ -57,7 +57,7 @@ class ProgressParser(Parser):
         super().__init__(job)
         self._stopped: Stack = ()  # where a debugger last said that it is
         self._counts: dict[str, int] = {}  # the last of each unit
-        self._left_over: list[tuple[LogLine, Draft, Step]] = []
+        self._left_over: list[tuple[LogLine, ProcessDraft, Step]] = []
 
     def feed(self, line: LogLine) -> None:
         if line.claimed:
@@ -82,7 +82,7 @@ class ProgressParser(Parser):
             self.job.world(int(found[found.lastindex or 0]))
         self._remark(line, text, owner, stepped=bool(step))
 
-    def _remark(self, line: LogLine, text: str, owner: Draft, stepped: bool) -> None:
+    def _remark(self, line: LogLine, text: str, owner: ProcessDraft, stepped: bool) -> None:
         if "(pdb)" in text or "ipdb>" in text:
             self.job.add(Prompt(stack=self._stopped, quotes=(line.quote(),)), owner=owner)
         elif _QUESTION.search(line.text[-READ:]):
@@ -96,7 +96,7 @@ class ProgressParser(Parser):
         if self._left_over and not self.job.file.cancelled:
             self.job.gap("The steps below the failure are older than it: several writers wrote over each other.")
 
-    def _step(self, line: LogLine, owner: Draft, step: Step) -> None:
+    def _step(self, line: LogLine, owner: ProcessDraft, step: Step) -> None:
         if not self._left_over and not self._is_left_over(line, step):
             self._count(line, owner, step)
             return
@@ -105,7 +105,7 @@ class ProgressParser(Parser):
             while self._left_over:
                 self._count(*self._left_over.pop(0))
 
-    def _count(self, line: LogLine, owner: Draft, step: Step) -> None:
+    def _count(self, line: LogLine, owner: ProcessDraft, step: Step) -> None:
         job, file, stamp = self.job, line.stream.file, _stamp(line, step)
         job.file.cancelled, job.file.cancelled_at = False, None  # if it was, it has been started again
         step.quotes = (line.quote(),)
@@ -122,7 +122,7 @@ class ProgressParser(Parser):
             keep(stamps, stamp, STAMPS_KEPT)
 
     def _is_left_over(self, line: LogLine, step: Step) -> bool:
-        """Whether a step below a launcher's last word was printed before it, as when nodes write over each other.
+        """Return whether a step line below a launcher's final message is older, as when nodes write over each other.
 
         A new launch would first print its start-up, and would not be ahead of the one that failed.
         """
@@ -133,7 +133,7 @@ class ProgressParser(Parser):
         stamp, ended = _stamp(line, step), self.job.later_stamps.get(file.name)
         return ahead or bool(stamp and ended and stamp.since(ended) < 0)
 
-    def _identity(self, line: LogLine, text: str, owner: Draft, named: re.Match[str]) -> None:
+    def _identity(self, line: LogLine, text: str, owner: ProcessDraft, named: re.Match[str]) -> None:
         if len(_RANK.findall(text)) > 1:
             return
         self.job.world(int(named[2] or 0))

@@ -1,4 +1,4 @@
-"""`py-spy dump`, with or without --native, --locals and --subprocesses. Values of variables are never kept."""
+"""Parses `py-spy dump`, with or without --native, --locals and --subprocesses. It keeps no variable's value."""
 
 import re
 from pathlib import PurePosixPath
@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from ....libraries import runs_helper
 from ....model.base import Frame
 from ....model.threads import Syscall, SyscallKind, Thread
-from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_THREADS, Draft, LoggedJob, Parser, keep
+from ..job import LOOKS_KEPT, MOST_FRAMES, MOST_THREADS, LoggedJob, Parser, ProcessDraft, keep
 from ..lines import LogLine, shorten
 from ..stacks import frame_quotes
 
@@ -32,7 +32,7 @@ class PySpy(Parser):
 
     def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
-        self._process: Draft | None = None
+        self._process: ProcessDraft | None = None
         self._threads: list[Thread] = []
         self._title: LogLine | None = None  # of the thread being read
         self._frames: list[tuple[Frame, LogLine]] = []

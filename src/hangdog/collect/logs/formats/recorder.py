@@ -1,4 +1,4 @@
-"""Flight Recorder dumps: one pickle, or JSON document, for each rank."""
+"""Reads Flight Recorder dumps, which are one pickle or JSON document for each rank."""
 
 import json
 import pickletools
@@ -82,7 +82,7 @@ def _decode(data: bytes) -> tuple[dict[str, Group], list[Membership]]:
 
 
 def _name_numbered_groups(configs: dict[Any, Any], entries: list[Entry]) -> dict[str, Any]:
-    """`pg_config` by name. torch 2.3 has only each process's own numbers, so there the members make up a name."""
+    """Return `pg_config` keyed by group name. torch 2.3 has only local numbers, so its members make up a name."""
     numbered = {key: ranks for key, ranks in configs.items() if isinstance(ranks, list)}
     names, alike = {}, Counter[int]()
     for key, ranks in sorted(numbered.items()):
@@ -96,7 +96,7 @@ def _name_numbered_groups(configs: dict[Any, Any], entries: list[Entry]) -> dict
 
 
 def _finished_counts(dump: dict[str, Any], names: list[str]) -> dict[str, int]:
-    """The number of the last operation in each group that has nothing unfinished, from `pg_status`.
+    """Return the number of the last operation in each group that has nothing unfinished, from `pg_status`.
 
     That knows a group only by the process's own number. Both numbers and names go up as groups are made, and the
     entries can confirm the pairing. Only the older NCCL backend counts there as its entries do.

@@ -1,4 +1,4 @@
-"""The lines that no other parser knows: those that sound like an error, and the last that the job printed."""
+"""Reads the lines that no other parser knows: those that sound like an error, and the job's last output."""
 
 import re
 
@@ -47,8 +47,8 @@ class Complaints(Parser):
             self.job.add(complaint, (file.name, grave, min(file.complaints, KEPT)))
 
 
-class LastWords(Parser):
-    """When the job last printed anything, for a log that a scheduler has ended."""
+class LastOutput(Parser):
+    """Finds when the job last printed anything, in a log that ends with a scheduler's cancellation."""
 
     TRIGGERS = (b"cancelled at", b"death signal")
     LOOKS_BACK = True

@@ -1,4 +1,4 @@
-"""How PBS, LSF, HTCondor, Kubernetes and Ray say that they ended a job."""
+"""Parses the messages with which PBS, LSF, HTCondor, Kubernetes and Ray end a job."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The messages of srun and slurmstepd."""
+"""Parses the messages of srun and slurmstepd."""
 
 import re
 
@@ -19,7 +19,7 @@ MOST_TASKS = 256  # on one node
 
 
 class Slurm(Parser):
-    TELLING = (b"kill event", b"cancelled at")
+    PRIORITY_TRIGGERS = (b"kill event", b"cancelled at")
     TRIGGERS = (b"srun: error", b"memory limit")
 
     def feed(self, line: LogLine) -> None:

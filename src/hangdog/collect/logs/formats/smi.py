@@ -1,4 +1,4 @@
-"""nvidia-smi's table, CSV and `dmon`, and GPU models and driver versions that the job printed."""
+"""Parses nvidia-smi's table, CSV and `dmon`, and GPU models and driver versions that the job printed."""
 
 import re
 
@@ -59,7 +59,7 @@ class Smi(Parser):
         return True
 
     def _dmon_row(self, text: str) -> dict[str, str]:
-        """Counted from the right, as a date and a time may stand in front."""
+        """Return a row of `nvidia-smi dmon` by column name, counted from the right since a date may come first."""
         values = text.split()[-len(self._dmon) :] if self._dmon else []
         numeric = len(values) == len(self._dmon) and all(each == "-" or each.isdecimal() for each in values)
         return dict(zip(self._dmon, values, strict=True)) if numeric else {}
@@ -75,12 +75,12 @@ class Smi(Parser):
             self._driver = found[1]
         elif found := _DEVICE.match(text):
             self._row = gpu = Gpu(f"GPU-{found[1]}", index=int(found[1]), name=shorten(found[2]), driver=self._driver)
-            gpu.bus_id, gpu.uncorrected_ecc, gpu.quotes = pci_slot(found[3]), whole(found[4]), (line.quote(),)
+            gpu.bus_id, gpu.uncorrected_ecc, gpu.quotes = pci_slot(found[3]), integer(found[4]), (line.quote(),)
             add_gpu(self.job, line, gpu)
         elif self._row and (found := _READINGS.search(text[:200])):
             gpu, self._row = self._row, None
-            gpu.power_w, gpu.power_limit_w, gpu.utilisation = number(found[1]), number(found[2]), whole(found[5])
-            gpu.memory_used, gpu.memory_total = whole(found[3], MIB), whole(found[4], MIB)
+            gpu.power_w, gpu.power_limit_w, gpu.utilisation = number(found[1]), number(found[2]), integer(found[5])
+            gpu.memory_used, gpu.memory_total = integer(found[3], MIB), integer(found[4], MIB)
             gpu.fault = "ERR!" if text.count("ERR!") > 1 else None  # one alone is a fan without a sensor
             gpu.quotes += (line.quote(),)
         elif found := _PROCESS.match(text):
@@ -92,7 +92,7 @@ class Smi(Parser):
                 process.quotes = process.quotes or [line.quote()]
 
     def _csv(self, line: LogLine, row: dict[str, str]) -> None:
-        index, bus = whole(row.get("index", "")), re.fullmatch(BUS, row.get("pci.bus_id", ""))
+        index, bus = integer(row.get("index", "")), re.fullmatch(BUS, row.get("pci.bus_id", ""))
         identity = f"GPU-{index}" if index is not None else row.get("uuid") or (bus and bus[0]) or f"GPU-{self._rows}"
         self._rows += 1
         fault = re.search(r"GPU is lost|GPU requires reset|Unknown Error", line.text)
@@ -102,13 +102,13 @@ class Smi(Parser):
             name=shorten(row.get("name", "")),
             bus_id=pci_slot(bus[0]) if bus else "",
             driver=shorten(row.get("driver_version", "")),
-            utilisation=whole(row.get("utilization.gpu", "")),
-            memory_traffic=whole(row.get("utilization.memory", "")),
+            utilisation=integer(row.get("utilization.gpu", "")),
+            memory_traffic=integer(row.get("utilization.memory", "")),
             power_w=number(row.get("power.draw", "")),
             power_limit_w=number(row.get("power.limit") or row.get("enforced.power.limit", "")),
-            memory_used=whole(row.get("memory.used", ""), MIB),
-            memory_total=whole(row.get("memory.total", ""), MIB),
-            uncorrected_ecc=whole(row.get("ecc.errors.uncorrected.volatile.total", "")),
+            memory_used=integer(row.get("memory.used", ""), MIB),
+            memory_total=integer(row.get("memory.total", ""), MIB),
+            uncorrected_ecc=integer(row.get("ecc.errors.uncorrected.volatile.total", "")),
             fault=fault[0] if fault else None,
             quotes=(line.quote(),),
         )
@@ -129,6 +129,6 @@ def number(text: str) -> float | None:
     return float(found[0]) if found else None
 
 
-def whole(text: str, unit: int = 1) -> int | None:
+def integer(text: str, unit: int = 1) -> int | None:
     value = number(text)
     return None if value is None else int(value * unit)

@@ -1,11 +1,11 @@
-"""`nvidia-smi -q`: an indented tree of names and values for each GPU."""
+"""Parses `nvidia-smi -q`, which prints an indented tree of names and values for each GPU."""
 
 import re
 
 from ....model.gpus import Gpu, pci_slot
 from ..job import LoggedJob, Parser
 from ..lines import LogLine, shorten
-from .smi import BUS, MIB, add_gpu, number, whole
+from .smi import BUS, MIB, add_gpu, integer, number
 
 _GPU = re.compile(rf"GPU ({BUS})$")
 _RECOVERY = {"Reset": "GPU requires reset", "Reboot": "node requires reboot"}
@@ -46,15 +46,15 @@ class SmiQuery(Parser):
 
 
 def _read(gpu: Gpu, heading: str, name: str, value: str) -> bool:
-    """Stores a value that tells of the GPU's health or load, and says whether its line is worth quoting."""
-    if heading == "Volatile" and "Uncorrectable" in name and (errors := whole(value)):
+    """Store a value about the GPU's health or load, and return whether its line is worth quoting."""
+    if heading == "Volatile" and "Uncorrectable" in name and (errors := integer(value)):
         gpu.uncorrected_ecc = (gpu.uncorrected_ecc or 0) + errors
         return True
     if name == "GPU Recovery Action" and value in _RECOVERY | _ADVICE:
         gpu.fault, gpu.degraded = _RECOVERY.get(value), _ADVICE.get(value)
         return True
     if heading == "Utilization" and name.upper() == "GPU":
-        gpu.utilisation = whole(value)
+        gpu.utilisation = integer(value)
         return True
     _read_detail(gpu, heading, name, value)
     return False
@@ -62,9 +62,9 @@ def _read(gpu: Gpu, heading: str, name: str, value: str) -> bool:
 
 def _read_detail(gpu: Gpu, heading: str, name: str, value: str) -> None:
     if heading == "Utilization" and name == "Memory":
-        gpu.memory_traffic = whole(value)
+        gpu.memory_traffic = integer(value)
     elif heading == "FB Memory Usage" and name == "Used":
-        gpu.memory_used = whole(value, MIB)
+        gpu.memory_used = integer(value, MIB)
     elif name == "Product Name":
         gpu.name = shorten(value)
     elif name.endswith("Power Draw") and gpu.power_w is None:  # the later ones are the memory's and the module's

@@ -1,4 +1,4 @@
-"""The messages of Gloo and of the rendezvous store, inside a traceback or by themselves."""
+"""Parses the messages of Gloo and of the rendezvous store, inside a traceback or by themselves."""
 
 import re
 
@@ -43,7 +43,7 @@ class Store(Parser):
             self._collective(line)
 
     def _connecting(self, line: LogLine) -> bool:
-        """Whether the line tells of a store that cannot be reached."""
+        """Record a rendezvous store that cannot be reached, and return whether the line reports one."""
         if found := _CONNECT.search(line.text):
             self._timeout(line, StoreTimeout("connect", shorten(f"{found[1]}:{found[2]}") if found[1] else ""))
         elif (found := _UNRESOLVED.search(line.text)) and (now := find_stamp(line.text) or find_stamp(line.stamp)):
@@ -53,7 +53,7 @@ class Store(Parser):
         return bool(found)
 
     def _joining(self, line: LogLine) -> bool:
-        """Whether the line tells of a wait for the other ranks at the store."""
+        """Record a wait for other ranks at the rendezvous store, and return whether the line is about one."""
         text = line.text
         if (found := _JOINING.search(text)) and int(found[2]) <= MOST_RANKS:
             joining = StoreTimeout("clients", expected=int(found[2]), quotes=(line.quote(),))

@@ -1,11 +1,11 @@
-"""What torchrun says of how its workers ended."""
+"""Parses what torchrun says of how its workers ended."""
 
 import re
 import signal
 
 from ....model.events import Cancelled
 from ....model.processes import Exit
-from ..job import MOST_NAMELESS, Draft, Launcher, LoggedJob, Parser, keep, put, signal_code
+from ..job import MOST_NAMELESS, Launcher, LoggedJob, Parser, ProcessDraft, keep, put, signal_code
 from ..lines import LogLine, Stream
 
 _CLOSING = re.compile(r"(?:Sending process|shutdown process|Terminating process) (\d{1,9}) (?:closing signal|via)(.*)")
@@ -59,10 +59,10 @@ class Torchrun(Parser):
             self._ended(line, worker, code, asked=code == -signal.SIGTERM and entry.get("section") == "Failures:")
             self.job.note_end(line, final=True)
 
-    def _worker(self, line: LogLine, pid: int) -> Draft:
+    def _worker(self, line: LogLine, pid: int) -> ProcessDraft:
         launcher = put(self.job.launchers, line.stream, self.job.launchers.get(line.stream, Launcher()), MOST_NAMELESS)
         return put(launcher.pids, pid, self.job.of_pid(line, pid), MOST_NAMELESS)
 
-    def _ended(self, line: LogLine, worker: Draft, code: int | None, asked: bool = False) -> None:
+    def _ended(self, line: LogLine, worker: ProcessDraft, code: int | None, asked: bool = False) -> None:
         keep(worker.exits, Exit(code, asked=asked, quotes=(line.quote(),)))
         self.job.note_time(line)

@@ -1,4 +1,4 @@
-"""Python's tracebacks. One that ends in KeyboardInterrupt is no failure: it shows where a thread stood."""
+"""Parses Python's tracebacks. One that ends in KeyboardInterrupt is no failure: it shows where a thread was."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from ....model.processes import Error, ErrorKind, Exit
 from ....model.threads import Thread
 from ...secrets import scrub_source
 from ..interleaved import MOST_OPEN, ROOTS, Announced, OpenTraceback, OpenTraces
-from ..job import LOOKS_KEPT, MOST_EVENTS, Draft, LoggedJob, Parser, keep, put, signal_code
+from ..job import LOOKS_KEPT, MOST_EVENTS, LoggedJob, Parser, ProcessDraft, keep, put, signal_code
 from ..lines import LogLine, Stream, shorten
 from .exits import is_relayed
 
@@ -53,13 +53,13 @@ _AT_EXIT = frozenset({"_shutdown", "_exit_function", "_python_exit"})
 
 @dataclass(slots=True)
 class _Channel:
-    """The lines that share all their prefixes."""
+    """Holds the state of parsing for the lines that have the same stream and rank prefix."""
 
     open: OpenTraces = field(default_factory=OpenTraces)
     number: int = 0  # of the last line that belonged to a traceback
     framed: OpenTraceback | None = None  # its last frame still lacks the source line
-    ended: tuple[Draft, Error] | None = None  # the last error, which the next traceback may continue
-    owner: Draft | None = None  # of the next traceback
+    ended: tuple[ProcessDraft, Error] | None = None  # the last error, which the next traceback may continue
+    owner: ProcessDraft | None = None  # of the next traceback
     title: str = ""
     announced: list[Announced] = field(default_factory=list)  # of the next tracebacks
     last_announced: Announced = None
@@ -70,7 +70,7 @@ class _Channel:
 
 
 class Tracebacks(Parser):
-    TELLING = (b"most recent call",)
+    PRIORITY_TRIGGERS = (b"most recent call",)
     TRIGGERS = (b'file "', b"error", b"exception", b"keyboardinterrupt", b"terminate called")
 
     def __init__(self, job: LoggedJob) -> None:
@@ -121,7 +121,7 @@ class Tracebacks(Parser):
         return not _FRAME.search(text)
 
     def _structure(self, channel: _Channel, line: LogLine) -> bool:
-        """Whether the line says something of the traceback that follows it."""
+        """Record a line that introduces the next traceback, such as a thread's name, and return whether it is one."""
         text = line.text.lstrip()
         if text.startswith(_CHAINED):
             if channel.ended:
@@ -150,7 +150,7 @@ class Tracebacks(Parser):
         return line.claimed
 
     def _more_of_the_message(self, channel: _Channel, line: LogLine) -> bool:
-        """Whether the line goes on from an exception that ended in a colon. It may be the one that was wrapped."""
+        """Add the line to an exception whose message ended in a colon, and return whether it belongs there."""
         error = channel.unfinished
         if not error or not line.text.strip():
             return False
@@ -165,7 +165,7 @@ class Tracebacks(Parser):
         return True
 
     def _rest(self, channel: _Channel, line: LogLine) -> bool:
-        """Whether the line is a source line, or the exception that ends a traceback."""
+        """Record a frame's source line or the exception that ends a traceback, and return whether it is either."""
         if not channel.open.traces:
             return False
         if not (ending := _ending(channel, line)):
@@ -187,7 +187,7 @@ class Tracebacks(Parser):
         return True
 
     def _native(self, channel: _Channel, line: LogLine) -> bool:
-        """Whether the line tells of a C++ exception that aborted its process. The backends' own are read elsewhere."""
+        """Record a C++ exception that aborted its process, bar NCCL's and Gloo's. Return whether the line is of one."""
         if thrown := _THROWN.search(line.text):
             channel.thrown = thrown[1]
             return True
@@ -199,7 +199,7 @@ class Tracebacks(Parser):
         return True
 
     def _bare(self, line: LogLine) -> None:
-        """An exception that a rank printed without its traceback."""
+        """Record an exception that a rank printed without its traceback."""
         found = _MENTIONED.search(line.text) if "Error" in line.text else None
         if not found or "what():" in line.text or "ProcessGroupNCCL" in line.text or self._spawn_exit(line):
             return
@@ -215,7 +215,7 @@ class Tracebacks(Parser):
         return bool(found)
 
     def _abandon(self, channel: _Channel) -> None:
-        """Ends the tracebacks that were cut off. Beside whole ones, or with no header either, they are only stacks."""
+        """End the tracebacks that were cut off. One is an error only if it has a header and no whole one came."""
         while channel.open.traces:
             trace = channel.open.traces.pop(0)
             if trace.frames and self._interrupted:
@@ -254,7 +254,7 @@ class Tracebacks(Parser):
             if error.kind == "uncaught":
                 self.job.note_end(end)
 
-    def _owner(self, trace: OpenTraceback) -> Draft:
+    def _owner(self, trace: OpenTraceback) -> ProcessDraft:
         if trace.owner:
             return trace.owner
         writer = self.job.of_line(trace.start)
@@ -281,7 +281,7 @@ def _without_margin(channel: _Channel, text: str) -> str:
 
 
 def _ending(channel: _Channel, line: LogLine) -> re.Match[str] | None:
-    """The type and the message of the exception that the line ends a traceback with."""
+    """Match the type and message of the exception on this line, if the line ends an open traceback."""
     traces, text = channel.open.traces, line.text
     if len(traces) > 1 and (together := _RUN_TOGETHER.search(text)) and "raise " not in text[: together.start()]:
         return together
@@ -292,7 +292,7 @@ def _ending(channel: _Channel, line: LogLine) -> re.Match[str] | None:
 
 
 def _times(ending: re.Match[str]) -> int:
-    """How many processes have written their exception's type into the line."""
+    """Return how many processes wrote their exception's type into the same line at once."""
     return ending.string.count(ending[1], 0, ending.start(2) if ending[2] else None)
 
 

@@ -1,4 +1,4 @@
-"""torch's NCCL watchdog, in the wordings of 1.10 to 2.16.
+"""Parses the messages of torch's NCCL watchdog, in the wordings of 1.10 to 2.16.
 
 A time-out names the operation but not its group; a second line, since 2.3, names the group and the counters.
 The backend of 2.15 and later says only which group timed out, and after how long.
@@ -11,7 +11,7 @@ from ....model.collectives import Group, Membership, Operation
 from ....model.events import Absent, NcclTrouble
 from ....model.processes import Error
 from ...collectives.flight_recorder import operation_name
-from ..job import KEPT, MOST_EVENTS, MOST_FRAMES, MOST_RANKS, Draft, LoggedJob, Parser, put
+from ..job import KEPT, MOST_EVENTS, MOST_FRAMES, MOST_RANKS, LoggedJob, Parser, ProcessDraft, put
 from ..lines import LogLine, shorten
 
 DEFAULT_GROUP = "0"
@@ -41,13 +41,13 @@ _UNEQUAL_BY_DESIGN = ("all_to_all", "gather", "scatter", "coalesced")
 
 
 class Watchdog(Parser):
-    TELLING = (b"worknccl(", b"last enqueued", b"[tc][rank=")
+    PRIORITY_TRIGGERS = (b"worknccl(", b"last enqueued", b"[tc][rank=")
     TRIGGERS = (b"processgroupnccl", b"finished collective")
 
     def __init__(self, job: LoggedJob) -> None:
         super().__init__(job)
-        self._unplaced: dict[Draft, tuple[str, Operation]] = {}  # a time-out, and the group assumed for it
-        self._gathered: dict[Draft, tuple[Operation, int]] = {}  # an all-gather, and from how many ranks
+        self._unplaced: dict[ProcessDraft, tuple[str, Operation]] = {}  # a time-out, and the group assumed for it
+        self._gathered: dict[ProcessDraft, tuple[Operation, int]] = {}  # an all-gather, and from how many ranks
         self._said: dict[tuple[int, str, int], None] = {}
         self._failed: Operation | None = None  # whose stack is being printed
 
@@ -106,7 +106,7 @@ class Watchdog(Parser):
     def _note_group(self, key: str, description: str) -> None:
         put(self.job.groups, key, self.job.groups.get(key) or Group((), shorten(description), "nccl"), MOST_EVENTS)
 
-    def _fail(self, line: LogLine, owner: Draft, message: str) -> None:
+    def _fail(self, line: LogLine, owner: ProcessDraft, message: str) -> None:
         if not owner.errors:
             owner.errors.append(Error("uncaught", "DistBackendError", shorten(message), quotes=(line.quote(),)))
 
@@ -119,8 +119,11 @@ class Watchdog(Parser):
         if len(sizes) == 1:
             self.job.world(sizes.pop())
 
-    def _owner(self, line: LogLine, member: int, group: str | None) -> Draft:
-        """Before 2.2 no prefix gives the global rank, and only in the default group is it the member's number."""
+    def _owner(self, line: LogLine, member: int, group: str | None) -> ProcessDraft:
+        """Return the draft of the rank that wrote a watchdog line.
+
+        Before torch 2.2 no prefix gives the global rank, and only in the default group is it the same as `member`.
+        """
         if line.rank is not None:
             return self.job.of_rank(line.rank)
         if group in (None, DEFAULT_GROUP):
@@ -129,7 +132,7 @@ class Watchdog(Parser):
             return self.job.of_rank(member)
         return self.job.of_key((line.stream, group, member))
 
-    def _work(self, line: LogLine, owner: Draft, member: int, group: str | None, work: re.Match[str]) -> None:
+    def _work(self, line: LogLine, owner: ProcessDraft, member: int, group: str | None, work: re.Match[str]) -> None:
         seq, name = int(work["seq"] or 0), operation_name(work["name"])
         for key, membership in owner.memberships.items():
             if owner.members.get(key) == member and any((op.seq, op.name) == (seq, name) for op in membership.pending):
@@ -148,7 +151,7 @@ class Watchdog(Parser):
         if name == "all_gather" and given and not gathered % given:
             put(self._gathered, owner, (operation, gathered // given), MOST_RANKS)
 
-    def _counters(self, line: LogLine, owner: Draft, member: int, group: str, found: re.Match[str]) -> None:
+    def _counters(self, line: LogLine, owner: ProcessDraft, member: int, group: str, found: re.Match[str]) -> None:
         issued, done = max(0, int(found["issued"])), int(found["done"])
         done = done if 0 <= done <= issued else 0  # -1, or uninitialised, before the first has completed
         seq = int(found["seq"]) if found["seq"] else done + 1
@@ -160,8 +163,8 @@ class Watchdog(Parser):
         if not membership.pending and (found["seq"] or done < issued):
             membership.pending = (Operation(seq, "", timed_out=bool(found["seq"]), quotes=membership.quotes),)
 
-    def _place(self, owner: Draft, member: int, group: str, seq: int) -> None:
-        """Move a time-out from the group that was assumed for it to the one now named."""
+    def _place(self, owner: ProcessDraft, member: int, group: str, seq: int) -> None:
+        """Move a timed-out operation from the process group that was assumed for it to the one now named."""
         holder = owner if owner.rank is not None else self.job.named.get(member, owner)
         assumed, operation = self._unplaced.get(holder, ("", None))
         if not operation or operation.seq != seq:
@@ -173,12 +176,12 @@ class Watchdog(Parser):
                 del holder.memberships[assumed]
             self._add(owner, member, group, operation)
 
-    def _add(self, owner: Draft, member: int, group: str, operation: Operation) -> None:
+    def _add(self, owner: ProcessDraft, member: int, group: str, operation: Operation) -> None:
         membership = self._membership(owner, member, group)
         others = [other for other in membership.pending if other.name or other.seq != operation.seq]
         membership.pending = tuple(sorted([*others[1 - KEPT :], operation], key=lambda pending: pending.seq))
 
-    def _membership(self, owner: Draft, member: int, group: str) -> Membership:
+    def _membership(self, owner: ProcessDraft, member: int, group: str) -> Membership:
         owner.joined = True
         put(owner.members, group, member, MOST_GROUPS)
         return put(owner.memberships, group, owner.memberships.get(group) or Membership(group), MOST_GROUPS)
