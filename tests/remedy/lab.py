@@ -14,8 +14,8 @@ import psutil
 from hangdog.collect.look import JobReader
 from hangdog.collect.probe_client.injection import injecting, probe_folder
 from hangdog.model.evidence import FORMAT, Evidence
-from hangdog.supervise.recover import remedies
-from hangdog.supervise.recover.paused_trainers import Held
+from hangdog.supervise.recover import healing
+from hangdog.supervise.recover.paused_trainers import PausedTrainers
 from tests.support.jobs import wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -77,23 +77,24 @@ class Lab:
         return Evidence(FORMAT, "run", snapshots, sources=reader.sources(snapshots), overdue=True)
 
     def heal(self):
-        return wait_for(lambda: remedies.heal(self.probes, self.evidence()))
+        return wait_for(lambda: healing.heal(self.probes, self.evidence()))
 
-    def rescue(self):
-        return remedies.rescue(self.probes, self.evidence(), self.folder / "rescued.pt")
+    def rescue(self, is_moving=False):
+        """Have the ranks save their state, and leave them alive."""
+        paths = self.folder / "state", self.folder / "rescued.pt"
+        return PausedTrainers(self.probes).save(*paths, is_moving=is_moving, wake_suspended=False).action
 
     def save(self, is_moving=False):
-        """Have every rank save its share, and then end them all."""
-        self.probes.refresh()
-        outcome = Held(self.probes).save(self.folder / "state", is_moving, wakes=False)
+        """Have the ranks save their state, and then end them all."""
+        action = self.rescue(is_moving)
         self.close()
-        return outcome.action
+        return action
 
     def said(self, pid):
         self.probes.refresh()
         pages = (*self.probes.departed, *self.probes.pages.values())
         notes = next(page.notes for page in pages if page.pid == pid)
-        return " ".join([*notes.get("said", ()), notes.get("outlook", "")])
+        return " ".join(text for text, _ in notes.get("said", ()))
 
     def notes(self, pid):
         self.probes.refresh()

@@ -5,7 +5,7 @@ from time import sleep
 import psutil
 import pytest
 
-from hangdog.supervise.recover import remedies
+from hangdog.supervise.recover import healing
 from tests.remedy.checks import assert_as_if_undisturbed
 from tests.support.jobs import wait_for
 
@@ -169,4 +169,4 @@ def test_an_exception_from_the_jobs_signal_handler_is_not_swallowed(lab):
 def test_a_hang_without_a_loader_asks_nobody(lab):
     lab.start("training.train", stuck="forward")
     lab.await_file("stuck-0")
-    assert remedies.heal(lab.probes, lab.evidence()) == []
+    assert healing.heal(lab.probes, lab.evidence()) == []

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from hangdog.supervise.recover import remedies
+from hangdog.supervise.recover import healing
 from tests.remedy.test_heal import FAULTY, heal_once_stuck, heal_when_still
 from tests.support.jobs import wait_for
 
@@ -42,7 +42,7 @@ def test_a_stopped_worker_is_left_alone_until_the_stall_limit(lab):
     wait_for(lambda: any(child.status() == psutil.STATUS_STOPPED for child in psutil.Process(pid).children()))
     evidence = lab.evidence()
     evidence.overdue = False
-    assert not any(action.done for action in remedies.heal(lab.probes, evidence))
+    assert not any(action.done for action in healing.heal(lab.probes, evidence))
     assert heal_when_still(lab).done
 
 
@@ -135,7 +135,7 @@ def test_no_healing_is_claimed_for_a_loader_that_has_moved_on(lab):
     earlier = lab.evidence()
     (lab.folder / "go").touch()
     lab.await_file("fault-40-0")
-    assert remedies.heal(lab.probes, earlier) == []
+    assert healing.heal(lab.probes, earlier) == []
     assert not lab.notes(pid)
 
 

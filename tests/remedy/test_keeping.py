@@ -13,6 +13,8 @@ from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.remedy.state.store import exports, states
 from hangdog.remedy.state.tracking import training_end
 from hangdog.runfolder import folder as run_folder
+from hangdog.supervise.options import Options
+from hangdog.supervise.recover.state_folder import StateFolder
 from tests.remedy.lab import PROGRAMS
 from tests.support.jobs import HANGDOG, Job
 
@@ -94,6 +96,20 @@ def test_an_exported_file_is_known_by_its_contents_and_its_name(tmp_path):
     own = exports.path_for(tmp_path, "")
     assert not own.exists()
     assert [(path.name, exports.step_of(path)) for path in exports.find(own)] == [("rescued-slurm-7.0.1.pt", 3)]
+
+
+@pytest.mark.parametrize(
+    ("resume", "checkpoint_step", "is_offered"), [(True, 3, True), (True, 4, False), (False, 4, False)]
+)
+def test_an_earlier_runs_file_is_offered_only_by_resume_and_never_behind_the_jobs_checkpoint(
+    tmp_path, resume, checkpoint_step, is_offered
+):
+    shutil.copy(FORMATS / "1" / "rescued.pt", tmp_path)  # of step 3
+    folder = StateFolder(Options(rescue=True, resume=resume), tmp_path, "")
+    folder.take_over()
+    folder.withdraw_export(checkpoint_step)
+    assert ("HANGDOG_RESUME_FROM" in folder.variables()) is is_offered
+    assert (tmp_path / "rescued.pt").exists() is (is_offered or not resume)
 
 
 def test_old_incidents_that_hold_a_file_of_the_users_are_not_cleared(tmp_path, monkeypatch):

@@ -1,11 +1,16 @@
 import os
+import shutil
 import signal
 import stat
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint
 
-from hangdog.supervise.recover import remedies
+import hangdog
+from hangdog.collect.probe_client.probes import Probes
+from hangdog.supervise.recover import save_round
 from tests.remedy.checks import assert_state
 from tests.support.jobs import wait_for
 
@@ -19,7 +24,7 @@ def rescued(lab):
 def refusal(lab):
     action = lab.rescue()
     assert not action.done
-    assert not list(lab.folder.glob("rescued*"))
+    assert not [*lab.folder.glob("rescued*"), *lab.folder.glob("state/*/*.shard")]
     return action.text
 
 
@@ -167,21 +172,58 @@ def test_another_rank_is_tried_when_one_cannot_write(lab):
 
 
 def test_a_rescue_that_gets_stuck_is_given_up(lab, monkeypatch):
-    monkeypatch.setattr(remedies, "WRITE_S", 1)
+    monkeypatch.setattr(save_round, "PATIENCE_S", 1)
     stuck(lab, extra="Gathers")
-    assert "did not finish within 1 s" in refusal(lab)
+    assert "wrote nothing for 1 s" in refusal(lab)
 
 
-def test_a_path_that_cannot_be_written_is_a_refusal(lab):
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_file_of_the_users_is_not_replaced_and_the_state_can_still_be_read(lab):
     stuck(lab)
-    action = remedies.rescue(lab.probes, lab.evidence(), lab.folder / "absent" / "rescued.pt")
-    assert not action.done
-    assert "No such file or directory" in action.text
+    (lab.folder / "rescued.pt").write_text("mine")
+    action = lab.rescue()
+    assert (action.done, "is not hangdog's to replace" in action.text) == (False, True)
+    assert (lab.folder / "rescued.pt").read_text() == "mine"
+    weights = {"0.weight": torch.zeros(4, 4)}
+    torch.distributed.checkpoint.load({"model": weights}, storage_reader=hangdog.storage_reader(lab.folder))
+    assert torch.equal(weights["0.weight"], truth(lab, 3)["model"]["0.weight"])
+
+
+def test_processes_that_train_on_their_own_are_refused(lab):
+    stuck(lab)
+    stuck(lab, rank=1)
+    assert "several processes train on their own" in refusal(lab)
+
+
+@pytest.mark.parametrize("options", [{}, {"split": True}, {"wrap": ["compile"]}], ids=str)
+def test_resume_loads_the_exported_file_by_type_whatever_the_names(lab, options):
+    stuck(lab, split="split" in options)
+    saved = rescued(lab)
+    assert lab.run("training.resume_by_type", **options) == 3
+    assert_state(saved, torch.load(lab.folder / "loaded.pt"), 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"without": "net"}, "needs both the model and the optimizer"), ({"norm": True}, "Missing key")],
+)
+def test_resume_raises_where_it_would_skip_steps_without_loading_them(lab, options, reason):
+    stuck(lab)
+    rescued(lab)
+    pid = lab.start("training.resume_by_type", **options)
+    assert reason in wait_for(lambda: lab.ended(pid))["error"]
+
+
+def test_resume_loads_a_file_of_format_1(lab):
+    shutil.copy(Path(__file__).parents[1] / "formats" / "1" / "rescued.pt", lab.folder)
+    stored = torch.load(lab.folder / "rescued.pt")
+    assert lab.run("training.resume_linear") == [3, stored["model"]["weight"].tolist()]
 
 
 def test_a_job_that_has_not_stepped_has_nothing_to_save(lab):
     lab.start("training.hang")
     wait_for((lab.folder / "stuck-0").exists)
+    lab.probes = Probes(lab.probes.folder)  # without the dead trainers of earlier tests
     assert "has finished an optimizer step" in refusal(lab)
 
 

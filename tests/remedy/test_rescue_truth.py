@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from hangdog.supervise.recover import remedies
 from tests.remedy.checks import assert_state
 from tests.remedy.test_rescue import refusal, rescued
 
@@ -116,12 +115,3 @@ def test_a_part_that_each_rank_holds_for_itself_is_refused(lab, head, lags, reas
 def test_a_part_outside_ddp_that_is_alike_on_all_ranks_is_saved(lab):
     both_ranks(lab, "shared")
     assert rescued(lab)["step"] == 4
-
-
-def test_a_rescue_that_is_called_off_writes_nothing(lab):
-    lab.start("training.train", stuck="forward", extra="Gathers")
-    lab.await_file("stuck-0")
-    asked = iter(range(40))
-    action = remedies.rescue(lab.probes, lab.evidence(), lab.folder / "rescued.pt", lambda: next(asked, None) is None)
-    assert (action.done, "called off" in action.text) == (False, True)
-    assert not list(lab.folder.glob("rescued*"))

@@ -1,13 +1,12 @@
 import pytest
 
-from hangdog.model.report import SCHEMA, Action, Finding, Location, Report
-from hangdog.supervise.recover.restarts import SOUND_RUN_S, Restarts
+from hangdog.model.report import SCHEMA, Finding, Location, Report
+from hangdog.supervise.recover.restarts import LONG_ATTEMPT_S, Restarts
 
 
-def failure(step, line=7, rescued=False, checkpoint_step=None):
+def failure(step, line=7):
     finding = Finding("rank-exception", "", locations=[Location("train.py", line)] if line else [])
-    actions = [Action("rescue", True, "")] if rescued else []
-    return Report(SCHEMA, "crashed", [finding], step=step, actions=actions, checkpoint_step=checkpoint_step)
+    return Report(SCHEMA, "crashed", [finding], step=step)
 
 
 @pytest.mark.parametrize(
@@ -33,24 +32,6 @@ def test_failures_without_a_line_are_not_called_the_same():
     assert [restarts.plan(failure(20, line=None), False).kind for _ in range(3)] == ["restart"] * 3
 
 
-@pytest.mark.parametrize(
-    ("second", "still_offered"),
-    [
-        (failure(100, checkpoint_step=100), False),
-        (failure(100, checkpoint_step=15), True),
-        (failure(100), True),
-        (failure(100, checkpoint_step=90, rescued=True), True),
-    ],
-)
-def test_a_rescued_state_is_never_behind_the_jobs_own_checkpoint(second, still_offered):
-    restarts = Restarts(9)
-    restarts.rescued = True
-    restarts.plan(failure(20, rescued=True), True)
-    action = restarts.plan(second, True)
-    assert restarts.rescued is still_offered
-    assert ("is newer" in action.text) is not still_offered
-
-
 def delays(restarts, count, ran_s=1.0, saved=False):
     found = []
     for _ in range(count):
@@ -65,7 +46,7 @@ def test_the_pause_grows_by_half_up_to_a_minute():
     assert found[-1] == max(found) == 60
 
 
-@pytest.mark.parametrize("sound", [{"ran_s": SOUND_RUN_S + 1}, {"saved": True}], ids=str)
+@pytest.mark.parametrize("sound", [{"ran_s": LONG_ATTEMPT_S + 1}, {"saved": True}], ids=str)
 def test_the_pause_begins_afresh_after_a_long_attempt_or_one_that_saved(sound):
     restarts = Restarts(99)
     delays(restarts, 10)

@@ -260,8 +260,8 @@ def test_a_stream_that_cannot_be_read_again_is_said(lab):
     ("options", "line"),
     [
         ({"world": 2, "wrap": "ddp"}, "--resume saves model, optimizer, loader, scheduler, scaler and the random gen"),
-        ({"world": 2, "wrap": "fsdp"}, "cannot save a killed rank's share, which has no replica: --snapshot-every"),
-        ({"loader": "none"}, "cannot save the place in the data"),
+        ({"world": 2, "wrap": "fsdp"}, "cannot save a killed rank's state, which has no replica: --snapshot-every"),
+        ({"loader": "none"}, "cannot save the position in the data"),
     ],
 )
 def test_without_a_fault_nothing_changes_and_one_line_says_what_is_saved(lab, bare, options, line):

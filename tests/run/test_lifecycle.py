@@ -45,16 +45,16 @@ def test_a_call_that_never_returns_delays_the_exit_only_once(world, stuck):
     assert world.clock.time <= 20 + 15
 
 
-def test_term_during_a_rescue_calls_it_off_and_the_incident_is_still_written(world):
-    world.grade, world.slow["rescue"] = "hung", 22
+def test_a_save_that_outlasts_term_by_ten_minutes_is_called_off_and_the_incident_is_still_written(world):
+    world.grade, world.slow["rescue"] = "hung", 612
     world.at(10, world.job.terminate)
     assert world.run(on_hang="restart", rescue=True) == 124
     assert world.story() == [("hung", "no rescue", "no restart")]
     assert world.called("rescue")[0].cancelled and len(world.job.attempts) == 1
 
 
-def test_a_rescue_that_is_nearly_done_at_term_is_finished(world):
-    world.grade, world.slow["rescue"] = "hung", 8
+def test_a_rescue_that_is_under_way_at_term_is_finished(world):
+    world.grade, world.slow["rescue"] = "hung", 60
     world.at(10, world.job.terminate)
     assert world.run(rescue=True) == -signal.SIGTERM
     assert world.story() == [("hung", "rescue")]
@@ -75,13 +75,13 @@ def test_a_step_during_the_looks_takes_the_verdict_away(world):
     assert (world.run(on_hang="kill"), world.story(), len(world.called("look"))) == (0, [], 1)
 
 
-def test_a_job_that_moves_during_its_rescue_is_neither_ended_nor_resumed_from_it_later(world):
+def test_a_job_that_moves_during_its_rescue_is_not_ended_and_a_later_restart_gets_that_state(world):
     world.slow["rescue"], world.moves_again = 10, 20
     world.at(40, world.job.exit, 3)
     world.at(50, world.job.exit, 0)
     assert world.run(on_hang="restart", rescue=True, give_up_after_s=10) == 0
-    assert world.story() == [("stalled", "rescue"), ("crashed", "restart")]
-    assert "HANGDOG_RESUME_FROM" not in world.job.attempts[1]
+    assert world.story() == [("stalled", "rescue"), ("crashed", "rescue", "restart")]
+    assert ["HANGDOG_RESUME_FROM" in each for each in world.job.attempts] == [False, True]
 
 
 def test_a_likely_hang_gets_its_remedies_and_its_end_only_at_the_stall_limit(world):

@@ -3,9 +3,11 @@
 import heapq
 import itertools
 import json
+import shutil
 import signal
 import threading
 from math import inf
+from pathlib import Path
 from types import SimpleNamespace
 
 from hangdog.deadline import BackgroundCall, is_cancelled
@@ -18,7 +20,8 @@ from hangdog.supervise.detect import examiner, member
 from hangdog.supervise.node import Pulse, TickResult
 from hangdog.supervise.options import Options
 from hangdog.supervise.recover.endings import TrainingEndings
-from hangdog.supervise.recover.paused_trainers import Alarm
+from hangdog.supervise.recover.paused_trainers import SaveTrigger
+from hangdog.supervise.recover.save_round import SaveOutcome
 from hangdog.supervise.supervisor import Supervisor
 
 GRADES = {"hung": {}, "likely": {"likely_hung": True}, "way-out": {"way_out": "Its parent has a time limit."}}
@@ -88,23 +91,31 @@ class FakeJob:
         return []
 
 
-class FakeHeld:
-    """No process holds its ending."""
+class FakeTrainers:
+    """No process holds its ending, and a save exports a stored file."""
 
-    def ranks(self):
-        return None
+    def __init__(self, take):
+        self._take = take
 
     def endings(self):
         return TrainingEndings()
 
-    def sayings(self):
+    def notices(self):
         return []
 
-    def alarm(self, root, is_quiet):
-        return Alarm.NONE
+    def trigger(self, root, is_quiet):
+        return SaveTrigger.NONE
 
-    def has_news(self, root, wakes):
+    def has_unsaved_work(self, root, wake_suspended):
         return False
+
+    def checkpoint_since_save(self):
+        return 0
+
+    def save(self, root, export_file, is_moving, wake_suspended):
+        self._take("rescue")
+        shutil.copy(Path(__file__).parents[1] / "formats" / "1" / "rescued.pt", export_file)
+        return SaveOutcome(Action("rescue", True, "saved"), is_ours=True)
 
     def release(self, is_final, until_term=False):
         pass
@@ -114,7 +125,7 @@ class FakeNode:
     def __init__(self, world):
         self._world, self._attempt, self._inside = world, len(world.job.attempts), False
         self._count, self._quiet_from = 0, world.clock.time
-        self.held = FakeHeld()
+        self.paused_trainers = FakeTrainers(self._take)
         self.probes = SimpleNamespace(folder=world.folder / "probes")
 
     def _take(self, name):
@@ -153,10 +164,6 @@ class FakeNode:
     def heal(self, evidence):
         self._take("heal")
         return [Action("heal", False, "no loader")]
-
-    def rescue(self, evidence, path):
-        self._take("rescue")
-        return Action("rescue", True, "saved")
 
     def interrupt_tests(self):
         return []

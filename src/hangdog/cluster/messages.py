@@ -36,10 +36,6 @@ class Heal(LeaderEntry):
     pass
 
 
-class Rescue(LeaderEntry):
-    node: str
-
-
 class KeepLead(LeaderEntry, tag="Hold"):
     """Shows that its author still leads, and asks for nothing."""
 
@@ -67,14 +63,13 @@ class End(LeaderEntry):
     requeue: bool = False  # the node that leads does that, if there is no restart
     attempt: int = 0
     failure: Failure | None = None
-    rescued: bool = False
 
 
 class Start(LeaderEntry):
     go: bool
 
 
-AnyEntry = Look | Heal | Rescue | KeepLead | Rest | End | Start
+AnyEntry = Look | Heal | KeepLead | Rest | End | Start
 
 
 def frees_lead(entry: AnyEntry) -> bool:
@@ -88,7 +83,6 @@ class Answer(msgspec.Struct, omit_defaults=True):
     progress: int = 0  # differs between two answers if the node has moved
     attempt: int = 0
     saved: bool = False
-    rescued: bool = False  # there is a single rescued file for the next attempt
     timed_out: bool = False  # the time-out of one of its collectives has just passed
     actions: list[Action] = []
     ready: bool = False  # to start again

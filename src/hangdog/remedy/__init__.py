@@ -1,32 +1,28 @@
-"""Runs inside the job, only when asked for: heals its loaders, rescues its state, and counts steps across restarts.
+"""Runs inside the job, only when asked for: it heals loaders, saves and loads state, and counts steps across restarts.
 
-Unlike the probe, this changes what the job does, but only after a fault. Nothing loads until the job imports torch.
+Unlike the probe, this changes what the job does. It hooks the optimizers and loaders, sets a handler for TERM at the
+first step, and steps in after a fault. Nothing loads until the job imports torch.
 """
 
 from __future__ import annotations
 
-from ..probe import hooks, page
-
-SAYINGS_KEPT = 8
+from ..probe import hooks
 
 
 def start(wanted: list[str]) -> None:
+    """Install the named remedies (heal, rescue, resume, restart) as soon as the job imports torch."""
     if "heal" in wanted:
         hooks.after_import("torch", _start_healing)
     if "rescue" in wanted or "restart" in wanted:
         hooks.after_import("torch", _start_counting)
     if "rescue" in wanted:
-        hooks.after_import("torch", _start_rescuing)
+        hooks.after_import("torch", _start_saving)
     if "resume" in wanted:
         hooks.after_import("torch", _start_resuming)
 
 
-def say(text: str) -> None:
-    """Have the supervisor tell the user, once for all ranks."""
-    page.append("said", text, SAYINGS_KEPT)
-
-
 def resume_loop(objects: dict[str, object]) -> int:
+    """Do the work of `hangdog.resume()`: load the newest state into these objects, and return the steps finished."""
     from .state import entry
 
     return entry.resume(objects)
@@ -44,17 +40,13 @@ def _start_counting(_torch: object) -> None:
     starting_step.install()
 
 
-def _start_rescuing(_torch: object) -> None:
-    from .state.save import export
-    from .state.tracking import exit_hold, job_checkpoints, steps
+def _start_saving(_torch: object) -> None:
+    from .state import entry
 
-    steps.install()
-    job_checkpoints.install()
-    export.install()
-    exit_hold.install()
+    entry.install_saving()
 
 
 def _start_resuming(_torch: object) -> None:
     from .state import entry
 
-    entry.install()
+    entry.install_resuming()

@@ -18,7 +18,6 @@ from ..model.base import UsageError
 from ..model.evidence import Evidence
 from ..model.packing import pack
 from ..model.report import Report
-from ..remedy.state.store import exports
 from ..report import json
 from ..report.text import printable
 from .sharing import folder_within
@@ -82,9 +81,6 @@ class RunFolder:
         for name in ("incidents", "status", REQUESTS):
             (self.path / name).mkdir(0o700, exist_ok=True)
         tempfile.TemporaryFile(dir=self.path / "incidents").close()
-
-    def rescue_file(self, launch: str) -> Path:
-        return exports.path_for(self.path.resolve(), launch)
 
     def _add_faulty_nodes(self, hosts: list[str]) -> None:
         """Add the hosts to the run's `exclude` file, in the form that Slurm's --exclude takes."""

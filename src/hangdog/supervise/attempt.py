@@ -46,7 +46,7 @@ class Attempt:
     ) -> None:
         self._options, self._job, self._member, self._responder = options, job, member, responder
         self._life, self._node, self._tracker, self._cluster = member.life, member.node, member.tracker, member.cluster
-        self._publisher, self._stacks, self._keeper = publisher, stacks, responder.keeper
+        self._publisher, self._stacks, self._saves = publisher, stacks, responder.saves
         self._examiner = Examiner(options, member, responder, self._publish)
         self._ranks: list[RankStatus] = []
         self._next_sample = 0.0
@@ -54,7 +54,7 @@ class Attempt:
     @property
     def endings(self) -> TrainingEndings:
         """How the job's trainings have ended, if the job has exited with status 0."""
-        return self._keeper.endings
+        return self._saves.endings
 
     def watch(self) -> End | None:
         """Returns when the job has ended or is to be ended, with the decision if one was taken."""
@@ -63,15 +63,15 @@ class Attempt:
             while not cluster.end:
                 life.enter(Phase.WATCHING)
                 life.sleep(pause_s)
-                steps = (self._take_stock, self._keeper.attend, self._examine_if_due, self._publish)
+                steps = (self._take_stock, self._saves.tick, self._examine_if_due, self._publish)
                 went_well = [self._try(step) for step in steps]
                 pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
         if job.status == -signal.SIGTERM:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
         if job.status == 0 and not (cluster.end or job.stop_signal):
-            self._try(self._keeper.judge_clean_exit)
+            self._try(self._saves.judge_clean_exit)
         status = 1 if self.endings.has_crashed else job.status
-        self._try(lambda: self._keeper.wind_up(bool(cluster.end or job.terminated or status)))
+        self._try(lambda: self._saves.save_at_end(bool(cluster.end or job.terminated or status)))
         with contextlib.suppress(CallAbandoned):
             if job.terminated and not cluster.end:
                 life.enter(Phase.LAST_LOOK)
@@ -139,8 +139,9 @@ class Attempt:
         """Ends the job's processes if that has been decided or asked for. True if it is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(Phase.ENDING)
-        self._keeper.release(until_term=bool(end or job.terminated))
+        self._saves.release(until_term=bool(end or job.terminated))
         if not (end or job.terminated):
+            self._saves.withdraw_stale_export()
             return False
         hung, used = [], set()
         if end:
@@ -160,6 +161,7 @@ class Attempt:
         elif end:
             with contextlib.suppress(OSError):
                 life.ask(node.clear_leaks, used)
+        self._saves.withdraw_stale_export()  # Every node must see the result when the next attempt starts.
         # A process that is not gone still holds its GPU or its port.
         return bool(end and end.restart and self._agree(end, ready=not (survivors or job.stop_signal)))
 

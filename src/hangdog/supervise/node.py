@@ -8,7 +8,6 @@ import logging
 import os
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -22,7 +21,6 @@ from ..collect.observer import NodeObserver
 from ..collect.probe_client import answers, unprobed
 from ..collect.probe_client.injection import probe_folder
 from ..collect.probe_client.notes import read_progress
-from ..deadline import is_cancelled
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
@@ -36,8 +34,8 @@ from .options import Options
 from .process import leaks, pytest_shutdown
 from .process.job import Job
 from .ray.client import RayClient
-from .recover import remedies
-from .recover.paused_trainers import Held
+from .recover import healing
+from .recover.paused_trainers import PausedTrainers
 
 IDLE_ANSWER_S = 0.5
 RAREST_CENSUS_S = 60.0
@@ -75,7 +73,7 @@ class LocalNode:
         started = time.time()
         self._cleanup = contextlib.ExitStack()
         self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
-        self.held = Held(probes)
+        self.paused_trainers = PausedTrainers(probes)
         self._reader = JobReader(name, probes, started, procfs.channels(os.getpid()).union(job.shared_channels))
         self._observer = NodeObserver(self._reader, gpus, self.pids, started)
         self._gpu_use, self._history = self._observer.gpu_use, self._observer.history
@@ -85,7 +83,7 @@ class LocalNode:
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
         self.texts = self._reader.texts
-        self._progress_sampled = self._heals_asked = self._checkpoint_at_rescue = 0
+        self._progress_sampled = self._heals_asked = 0
         self._heals_seen = 0.0
         self._blind_reasons: set[str] = set()
         self._first_life = self._next_census = 0.0
@@ -227,22 +225,9 @@ class LocalNode:
         return (OomKill(time=time.time(), node=self._name, limit=memory.limit),)
 
     def heal(self, evidence: Evidence) -> list[Action]:
-        actions = remedies.heal(self.probes, evidence)
+        actions = healing.heal(self.probes, evidence)
         self._heals_asked = sum(action.done for action in actions)
         return actions
-
-    def rescue(self, evidence: Evidence, path: Path) -> Action:
-        action = remedies.rescue(self.probes, evidence, path, is_cancelled)
-        if action.done:
-            self._checkpoint_at_rescue = self._own_checkpoint()
-        return action
-
-    def _own_checkpoint(self) -> int:
-        pages = (*self.probes.departed, *self.probes.pages.values())
-        return max((page.notes.get("checkpoint_step", 0) for page in pages), default=0)
-
-    def has_saved_since_rescue(self) -> bool:
-        return self._own_checkpoint() != self._checkpoint_at_rescue
 
     def interrupt_tests(self) -> list[psutil.Process]:
         return pytest_shutdown.interrupt(self.probes)

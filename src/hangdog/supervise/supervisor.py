@@ -30,7 +30,7 @@ from .process import scheduler
 from .process.job import CannotStart, Job
 from .recover.responder import Responder
 from .recover.restarts import Restarts
-from .recover.state_folder import Resuming
+from .recover.state_folder import StateFolder
 
 WE_ENDED_IT, WE_FAILED = 124, 125
 
@@ -60,7 +60,7 @@ class Supervisor:
         self._stacks = StackRequests(path, identity)
         self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
         self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
-        self._resuming = Resuming(options, self._folder.rescue_file(identity.launch), self._restarts)
+        self._states = StateFolder(options, path, identity.launch)
         self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
         self._gpus = GpuWatcher(identity.node)
         # A thousand healthy nodes have nothing to add to what the first one says.
@@ -74,7 +74,7 @@ class Supervisor:
         try:
             log.log(self._routine, "watching as 1 of %d, with %s", self._identity.size, self._options)
             self._check_folder()
-            for line in self._life.finish(self._resuming.take_over):
+            for line in self._life.finish(self._states.take_over):
                 self._messenger.say(line)
             outcome = self._attempts()
         except CannotStart as error:
@@ -126,7 +126,7 @@ class Supervisor:
                         life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
                     if not self._identity.index:
-                        for line in life.finish(self._resuming.remove_finished, attempt.endings):
+                        for line in life.finish(self._states.remove_finished, attempt.endings):
                             self._messenger.say(line)
                     outcome = self._outcome(end, running)
                     return ("crashed", outcome[1]) if attempt.endings.has_crashed else outcome
@@ -147,22 +147,19 @@ class Supervisor:
             node = self._open_node(self._identity.node, self._job, self._gpus, options)
         except OSError as error:
             raise UsageError(f"could not set up the probe: {error}") from error
-        rescue_file = self._folder.rescue_file(self._identity.launch)
-        variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt), **self._resuming.variables()}
+        variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt), **life.finish(self._states.variables)}
         if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
             variables["NCCL_SET_THREAD_NAME"] = os.environ.get("NCCL_SET_THREAD_NAME", "1")
         try:
             self._job.start(node.probes, variables)
             tracker = StallTracker(options, life.now, messenger.say_recovered)
             cluster = Coordinator(self._identity, self._shared_log, life)
-            member = Member(life, node, tracker, cluster, self._restarts, messenger, rescue_file)
-            responder = Responder(options, member, self._folder, self._requeues)
+            member = Member(life, node, tracker, cluster, self._restarts, messenger)
+            responder = Responder(options, member, self._folder, self._requeues, self._states)
             yield Attempt(options, self._job, member, responder, self._publisher, self._stacks)
         finally:
             life.enter(Phase.ENDING)
             try:
-                if options.resume and life.ask(node.has_saved_since_rescue):
-                    life.finish(self._resuming.drop_stale)
                 life.ask(node.close)
             except TimeoutError:  # a look is stuck for good, and its descriptors must stay open
                 shutil.rmtree(node.probes.folder, ignore_errors=True)

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import lr_scheduler
 
+import hangdog
+
 STUCK_AFTER = 3
 
 
@@ -136,6 +138,26 @@ def train(
         truth = {name: part.state_dict() for name, part in truth.items()}
         torch.save({**truth, "optimizers": [each.state_dict() for each in optimizers]}, f"true-{rank}-{step + 1}.pt")
     return [parameter.tolist() for parameter in plain.parameters()]
+
+
+def resume_by_type(split=False, wrap=(), norm=False, without=None):
+    """Hand over the objects of `train` under unusual names and in another order, and keep what was loaded."""
+    os.environ["HANGDOG_RESUME_FROM"] = "rescued.pt"
+    model = network(norm)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizers = [torch.optim.AdamW(part, lr=0.1) for part in ([trained[:1], trained[1:]] if split else [trained])]
+    scheduler = SCHEDULES["step"](optimizers[0])
+    objects = {"ema": copy.deepcopy(model), "opt": optimizers[::-1], "net": wrapped(model, wrap), "lr": scheduler}
+    step = hangdog.resume(**{name: thing for name, thing in objects.items() if not without or name in ("opt", "lr")})
+    loaded = {"model": model, "optimizer": optimizers[0], "scheduler": scheduler}
+    torch.save({name: each.state_dict() for name, each in loaded.items()}, "loaded.pt")
+    return step
+
+
+def resume_linear():
+    os.environ["HANGDOG_RESUME_FROM"] = "rescued.pt"
+    model = nn.Linear(2, 1)
+    return hangdog.resume(net=model, opt=torch.optim.Adam(model.parameters())), model.weight.tolist()
 
 
 def two_models():

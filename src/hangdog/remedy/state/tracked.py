@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...probe import hooks, lifecycle, page, wire
-from .. import say
+from ...probe import hooks, lifecycle
+from ..notices import say
 from .components import generators
-from .components.data_position import Place
-from .components.kinds import Optimizer, Part, Weights
-from .load.saved_state import Resumption, Saved, Training
-from .save import captures, snapshots, writer
-from .save.discovery import Refusal
-from .store import journal
+from .components.data_position import DataPosition
+from .components.kinds import Component, ModuleComponent, OptimizerComponent, StateEntry
+from .errors import CannotSave, reason_of
+from .load.resumption import Resumption
+from .load.saved_state import SavedState
+from .save import captures
+from .save.rank_state import RankState
+from .save.snapshots import Snapshots
+from .save.update_site import UpdateSite
+from .store import journal, states
+from .store.agreement import OWN
 from .store.journal import BEGIN, END, key_of
 from .tensors import replicas
 from .tracking import exit_hold, starting_step, steps, training_end
+from .tracking.between_updates import BetweenUpdates
+from .tracking.identity import TrainingIdentity
 
-current: Session | None = None
+NOTHING_NEW = "it has taken no step since it began"
+
+current: TrackedTraining | None = None
 
 
 def install() -> None:
@@ -37,7 +45,7 @@ def close() -> None:
     global current
     closing, current = current, None
     if closing:
-        closing.let_go()
+        closing.stop_tracking()
 
 
 def _job_has_loaded(optimizer: Any) -> None:
@@ -46,36 +54,46 @@ def _job_has_loaded(optimizer: Any) -> None:
 
 
 def _mode_set(*_: object) -> None:
-    if current:
-        current.has_evaluated = True
+    if current and current.update_site:
+        current.update_site.has_evaluated = True
 
 
-class Session:
-    def __init__(self, training: Training, parts: list[Part], has_loader: bool) -> None:
+class TrackedTraining:
+    def __init__(
+        self,
+        identity: TrainingIdentity,
+        components: list[Component],
+        *,
+        has_loader: bool,
+        is_hand_written: bool = False,
+    ) -> None:
         """`has_loader`: something will call `begin`. Otherwise each mark is taken as an update ends."""
-        self.training, self.parts, self.has_loader = training, parts, has_loader
-        self.optimizers = {id(part.stepper): part for part in parts if isinstance(part, Optimizer)}
-        weights = {key: p for part in parts if isinstance(part, Weights) for key, p in part.weights.items()}
-        for part in self.optimizers.values():
-            part.name_weights({id(weight): key for key, weight in reversed(weights.items())})
-        self.weights = [*weights.values(), *(weight for part in self.optimizers.values() for weight in part.trained)]
+        self.identity, self.components, self.has_loader = identity, components, has_loader
+        self.optimizers = {id(each.optimizer): each for each in components if isinstance(each, OptimizerComponent)}
+        weights = {
+            key: p for each in components if isinstance(each, ModuleComponent) for key, p in each.weights.items()
+        }
+        for each in self.optimizers.values():
+            each.name_weights({id(weight): key for key, weight in reversed(weights.items())})
+        self.weights = [*weights.values(), *(weight for each in self.optimizers.values() for weight in each.trained)]
         generators.devices = {weight.device for weight in self.weights if weight.is_cuda}
-        self.outline = {key: text for part in parts for key, text in part.outline().items()}
-        self.marks = captures.Marks(lifecycle._file(journal.SUFFIX), parts)
+        self.signature = {key: text for each in components for key, text in each.signature().items()}
+        self._captures = captures.CaptureHistory(lifecycle._file(journal.SUFFIX), components)
         self.step = self.update = 0
-        self.obstacle = ""  # why nothing can be saved
-        self.resumption: Resumption | None = None  # until the job is back on new ground
-        self.holders: dict[int, str] = {}
-        self.facts: dict[str, Any] = {"rank": training.rank, "training": training.number, "has_loader": has_loader}
-        self.facts.update(parts=[], compared={})
-        self.snapshots = snapshots.Snapshots(self)
-        self.has_evaluated = self.is_hand_written = False
-        self.update_site: tuple[int, list[tuple[Any, int]], int] = (0, [], 0)  # its thread, its stack, batches so far
+        self._obstacle = ""  # why nothing can be saved
+        self.resumption: Resumption | None = None  # until the job is past the step that was saved
+        self._holders: dict[int, str] = {}
+        # What the supervisor needs to report for this rank if it dies. The keys are those of `RankState.report`.
+        self._facts: dict[str, Any] = {"rank": identity.rank, "training": identity.number, "has_loader": has_loader}
+        self._facts.update(parts=[], compared={})
+        self._snapshots = Snapshots()
+        self._is_hand_written = is_hand_written
+        self.update_site: UpdateSite | None = None  # only where there is no loader
         self._pid = os.getpid()
         self._counts: Counter[int] = Counter()
         self._base, self._must_recount = 0, False
 
-    def start(self, saved: Saved | None, own_step: int | None = None) -> int:
+    def start(self, saved: SavedState | None, own_step: int | None = None) -> int:
         """Load the state, unless the job has loaded a later one. Gives the steps that need not be taken again."""
         global current
         close()
@@ -84,59 +102,59 @@ class Session:
             say(f"the job's own checkpoint of step {own_step} is newer than the saved step {saved.step}")
         self.step = own_step
         if saved and saved.step >= own_step:
-            self.resumption = Resumption(saved, self.parts, self.outline)
+            self.resumption = Resumption(saved, self.components, self.signature)
             self.step = saved.first_step
         current = self
         self._set_origins()
-        for part in self.parts:
-            if isinstance(part, Place):
-                part.follow()
-        self.marks.journal.put_json(journal.OUTLINE, self.outline)
+        for each in self.components:
+            if isinstance(each, DataPosition):
+                each.start_tracking()
+        self._captures.journal.put_json(journal.SIGNATURE, self.signature)
         self._attempt(self._review)
-        page.note(session=(self.training.session, self.training.rank, self.training.world))
-        training_end.note(self.training.number, is_finished=False)
+        self.identity.announce()
+        training_end.note(self.identity.number, is_finished=False)
         exit_hold.arm()
         return self.step
 
-    def let_go(self) -> None:
-        for part in self.parts:
-            if isinstance(part, Place):
-                part.let_go()
-        self.marks.journal.close()
+    def stop_tracking(self) -> None:
+        for each in self.components:
+            if isinstance(each, DataPosition):
+                each.stop_tracking()
+        self._captures.journal.close()
         if self._pid == os.getpid():
-            page.note(session=None)
+            self.identity._replace(number=states.DISCOVERED).announce()  # A later failure can still save the model.
 
     def _own_step(self) -> int:
-        return max(starting_step.find_origin(part.stepper).step or 0 for part in self.optimizers.values())
+        return max(starting_step.find_origin(each.optimizer).step or 0 for each in self.optimizers.values())
 
     def _set_origins(self) -> None:
-        for part in self.optimizers.values():
-            starting_step.set_origin(part.stepper, self.step)
+        for each in self.optimizers.values():
+            starting_step.set_origin(each.optimizer, self.step)
 
     def job_has_loaded(self, optimizer: Any) -> None:
         """The job goes on from a checkpoint of its own after all."""
-        if part := self.optimizers.get(id(optimizer)):
-            part.follow_groups()
+        if component := self.optimizers.get(id(optimizer)):
+            component.follow_groups()
             self.resumption, self._must_recount = None, True
-            self.marks.kept.clear()
+            self._captures.kept.clear()
 
     def _recount(self) -> None:
         self._must_recount = False
-        counts = [starting_step.find_origin(part.stepper).step for part in self.optimizers.values()]
+        counts = [starting_step.find_origin(each.optimizer).step for each in self.optimizers.values()]
         if None in counts:
-            raise Refusal("it has loaded a checkpoint of its own since, and nothing tells that one's step")
+            raise CannotSave("it has loaded a checkpoint of its own since, and nothing tells that one's step")
         self.step = max(filter(None, counts), default=0)
         self._set_origins()
 
     def _attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """A failure costs the saving, and never the job."""
         try:
-            return None if self.obstacle else function(*args)
+            return None if self._obstacle else function(*args)
         except Exception as error:
             if hooks._from_signal_handler(error):
                 raise
-            self.obstacle = writer.reason_of(error)
-            say(f"--resume cannot save this job: {self.obstacle}")
+            self._obstacle = reason_of(error)
+            say(f"--resume cannot save this job: {self._obstacle}")
             return None
 
     # As a step begins.
@@ -151,99 +169,173 @@ class Session:
 
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
         """Take the mark, if this is the first call since an update. It counts once the result is called."""
-        if key_of(BEGIN, self.update) in self.marks.kept and not again:
+        if key_of(BEGIN, self.update) in self._captures.kept and not again:
             return _nothing
         if len(self.optimizers) > 1 and steps.is_mid_round(self.records().values()):
             return _nothing
-        taken = self._attempt(self._take, BEGIN, self.parts)
+        taken = self._attempt(self._take, BEGIN, self.components)
         return lambda: self._begun(taken)
 
-    def _begun(self, taken: captures.Taken | None) -> None:
-        self._leave_old_ground()
+    def _begun(self, taken: captures.Capture | None) -> None:
+        self._finish_resuming()
         if taken:
             self._base = self.update
             self._attempt(self._keep, taken)
 
-    def _leave_old_ground(self) -> None:
+    def _finish_resuming(self) -> None:
         if self.resumption and not self.resumption.awaits_update:
             self.resumption.finish()
             self.resumption = None
 
-    def _take(self, kind: int, parts: list[Part]) -> captures.Taken:
+    def _take(self, kind: int, components: list[Component]) -> captures.Capture:
         if self._must_recount:
             self._recount()
-        values = captures.contents(parts, with_generators=parts is self.parts)
+        values = captures.contents(components, with_generators=components is self.components)
         return captures.take(kind, self.update, self.step, self._base, values)
 
-    def _keep(self, taken: captures.Taken) -> None:
-        in_flight = sum(len(record.flights) for record in self.records().values()) if generators.devices else 0
-        self.marks.keep(taken, in_flight)
-        if taken.mark.kind == (BEGIN if self.has_loader else END) and self.update and not self.resumption:
-            self.snapshots.take_if_due()
+    def _keep(self, taken: captures.Capture) -> None:
+        in_flight = sum(len(record.queued_steps) for record in self.records().values()) if generators.devices else 0
+        self._captures.keep(taken, in_flight)
+        if taken.entry.kind == (BEGIN if self.has_loader else END) and self.update and not self.resumption:
+            self._take_snapshot_if_due()
+
+    def _take_snapshot_if_due(self) -> None:
+        if self._snapshots.is_due(self.step):
+            state = self._rank_state(self.update, ahead=0)
+            state.captures = list(self._captures.kept.values())
+            self._snapshots.take(state)
 
     # As an update ends.
 
     def records(self) -> dict[Any, steps.OptimizerRecord]:
         """Of the optimizers that have stepped."""
-        steppers = (part.stepper for part in self.optimizers.values())
-        return {each: steps.records[each] for each in steppers if each in steps.records and steps.records[each].steps}
+        optimizers = (each.optimizer for each in self.optimizers.values())
+        return {each: steps.records[each] for each in optimizers if each in steps.records and steps.records[each].steps}
 
     def updated(self, optimizer: Any) -> None:
-        part = self.optimizers.get(id(optimizer))
-        if not part:
+        component = self.optimizers.get(id(optimizer))
+        if not component:
             if not steps.records[optimizer].wrapped:
                 self._attempt(_refuse, f"a {type(optimizer).__name__} takes steps that `resume` was not given")
             return
         if not self.has_loader:
-            self._leave_old_ground()
+            self._finish_resuming()
         if self._must_recount:
             self._attempt(self._recount)
         self.update += 1
-        if self.update == 1 and self.is_hand_written:
-            hooks.quietly(training_end.examine_loops, self.training.number)
-        count, before = self._counts[id(optimizer)] + 1, self._rounds()
+        if self.update == 1 and self._is_hand_written:
+            hooks.quietly(training_end.examine_loops, self.identity.number)
+        count, before = self._counts[id(optimizer)] + 1, self._steps_taken()
         self._counts[id(optimizer)] = count
-        self.step += self._rounds() - before
-        ends_step = not count % part.updates_per_step
+        self.step += self._steps_taken() - before
+        ends_step = not count % component.updates_per_step
         if self.resumption and self.resumption.awaits_update:
-            self.resumption.replace_update(part.name if ends_step else "")
+            self.resumption.replace_update(component.name if ends_step else "")
         if ends_step:
-            self.facts["last"] = part.name
-            self._attempt(self._mark_update)
+            self._facts["last"] = component.name
+            self._attempt(self._capture_update)
 
-    def _rounds(self) -> int:
-        return max(self._counts[key] // part.updates_per_step for key, part in self.optimizers.items())
+    def _steps_taken(self) -> int:
+        return max(self._counts[key] // each.updates_per_step for key, each in self.optimizers.items())
 
-    def _mark_update(self) -> None:
-        rounds = self._rounds()
+    def _capture_update(self) -> None:
+        rounds = self._steps_taken()
         if not rounds & (rounds - 1):
             self._review()
         if not self.has_loader:
-            self.has_evaluated = False
-            self.update_site = (writer.this_thread(), writer.lines_of(sys._getframe()), page.counters[wire.BATCHES])
-        changing = [part for part in self.parts if part.changes_in_update]
-        self._keep(self._take(END, changing if self.has_loader else self.parts))
+            self.update_site = UpdateSite()
+        changing = [each for each in self.components if each.changes_in_update]
+        self._keep(self._take(END, changing if self.has_loader else self.components))
 
     def _review(self) -> None:
         """Work that is too slow for every step."""
-        for part in self.parts:
-            part.review()
-        self.marks.review()
+        for each in self.components:
+            each.review()
+        self._captures.review()
         if self.update:
-            self.check_optimizers()
-            self.holders = self.holders or replicas.holders(self.weights)
-            writer.compare(self)
-        if self.update and "outlook" not in page.notes:
-            page.note(outlook=writer.outlook(self))
-        self.marks.journal.put_json(journal.FACTS, self.facts)
+            self._check_optimizers()
+            self._holders = self._holders or replicas.holders(self.weights)
+            is_first = not self._facts["parts"]
+            self._note_groups()
+            if is_first:
+                say(self._coverage(), is_routine=True)
+        self._captures.journal.put_json(journal.FACTS, self._facts)
 
-    def check_optimizers(self) -> None:
-        for part in self.optimizers.values():
-            if not part.is_as_given():
-                raise Refusal(f"`{part.name}` trains other weights than it did when `resume` was called")
+    def _check_optimizers(self) -> None:
+        for each in self.optimizers.values():
+            if not each.is_as_given():
+                raise CannotSave(f"`{each.name}` trains other weights than it did when `resume` was called")
 
-    def doubts(self) -> list[str]:
-        return [doubt for part in self.parts for doubt in part.doubts()]
+    def _note_groups(self) -> None:
+        """Note which groups of values this rank has, and digests by which a replica could stand in for its own ones."""
+        state = self._rank_state(self.update, ahead=0)
+        self._facts["parts"] = list(state.files)
+        self._facts["compared"][str(self.update)] = {key: d for key, d in state.digests.items() if key.startswith(OWN)}
+        for group in state.files:
+            list(state.items(group))  # This raises now for what could not be written later.
+
+    def _coverage(self) -> str:
+        """Return the line that tells the user what is saved, and what a fault would cost."""
+        names = ", ".join(each.name for each in self.components if not each.name.startswith("_"))
+        text, groups = f"--resume saves {names} and the random generators", self._facts["parts"]
+        lacks = [] if self.has_loader else ["the position in the data, as it was given no loader"]
+        if self._snapshots.every:
+            text += f"; a killed rank costs at most {self._snapshots.every} steps"
+        elif self.identity.world == 1 or any(group.startswith("rank-") for group in groups):
+            lacks.append("a killed rank's state, which has no replica: --snapshot-every keeps a copy")
+        elif own := [f"`{group.removeprefix(OWN)}`" for group in groups if group.startswith(OWN)]:
+            lacks.append(f"a killed rank's {', '.join(own)}, unless other ranks have the same")
+        inexact = [f"Inexact: {caveat}" for caveat in self._caveats()]
+        return ". ".join([text, *(f"It cannot save {each}" for each in lacks), *inexact])
+
+    def _caveats(self) -> list[str]:
+        return [caveat for each in self.components for caveat in each.caveats()]
+
+    def _rank_state(self, update: int, ahead: int) -> RankState:
+        everyone = replicas.name_of(list(range(self.identity.world)))
+        groups: dict[str, list[StateEntry]] = {}
+        for each in self.components:
+            for entry in each.entries(ahead):
+                known = everyone if each.is_alike_everywhere else self._holders.get(id(entry.like))
+                groups.setdefault(known or OWN + each.name, []).append(entry)
+        state = RankState(self.identity, update, groups)
+        state.signature, tail = self.signature, {"moved": False, "last": self._facts["last"]}
+        state.report.update(self._facts, step=self.step, doubts=self._caveats(), tail=tail)
+        return state
+
+    # On the writer's thread: see `writer.Savable`.
+
+    def has_begun_step(self) -> bool:
+        return not self.has_loader or key_of(BEGIN, self.update) in self._captures.kept
+
+    def pause(self) -> BetweenUpdates:
+        if self._obstacle or not self.update or self.resumption:
+            raise CannotSave(self._obstacle or NOTHING_NEW)
+        return BetweenUpdates(self.records(), list(self.records().values()))
+
+    def state_to_save(self, pause: BetweenUpdates) -> RankState:
+        history, update = self._captures, self.update - pause.ahead
+        if not (ended := history.kept.get(key_of(END, update))):
+            raise CannotSave(
+                "it is in the middle of an optimizer step, so the state is torn" if update else NOTHING_NEW
+            )
+        self._check_optimizers()
+        taken = [each for each in list(history.kept.values()) if each.entry.update <= update and each.is_ready]
+        if self.update_site and not pause.ahead:
+            taken += filter(None, [self.update_site.capture_next_step(ended, self.components)])
+        caveats, has_changed = pause.check_unchanged(), history.have_untrained_changed(update)
+        if (begun := history.kept.get(key_of(BEGIN, update))) and history.untrained_changed_since(begun):
+            caveats.append("weights that no optimizer trains are from within the next step")
+
+        def verify() -> None:
+            if history.have_untrained_changed(update) != has_changed:
+                raise CannotSave("it changed weights that no optimizer trains while they were being copied")
+
+        state = self._rank_state(update, pause.ahead)
+        state.captures, state.verify = taken, verify
+        state.report["doubts"] += caveats
+        state.report["tail"]["moved"] = has_changed
+        return state
 
 
 def _nothing() -> None:
@@ -251,4 +343,4 @@ def _nothing() -> None:
 
 
 def _refuse(reason: str) -> None:
-    raise Refusal(reason)
+    raise CannotSave(reason)

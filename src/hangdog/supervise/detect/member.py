@@ -2,12 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from ...cluster.coordinator import Coordinator
-from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rescue, Rest
+from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rest
 from ...cluster.pooling import FULL_DETAIL_NODES, pack_for_leader
 from ...deadline import CallAbandoned
 from ...diagnose import diagnose
@@ -33,7 +32,6 @@ class Member:
     cluster: Coordinator
     restarts: Restarts
     messenger: Messenger
-    rescue_file: Path
     _seen: Evidence | None = None  # in the examination that is under way
 
     def poll(self) -> int:
@@ -61,7 +59,7 @@ class Member:
 
     def answer(self, request: Look, own: Evidence | None) -> Answer:
         tracker, size = self.tracker, self.cluster.identity.size
-        answer = Answer(attempt=self.restarts.attempt, rescued=self.restarts.rescued, timed_out=tracker.has_timed_out)
+        answer = Answer(attempt=self.restarts.attempt, timed_out=tracker.has_timed_out)
         if own and size > 1:
             own, digest = self.life.compute(trim_evidence, own) if size > FULL_DETAIL_NODES else (own, None)
             answer.evidence = self.life.compute(pack_for_leader, own, size, request.thorough or request.crashed, digest)
@@ -71,9 +69,6 @@ class Member:
 
     def heal(self) -> list[Action]:
         return self.life.ask(self.node.heal, self._seen) if self._seen else []
-
-    def rescue(self) -> list[Action]:
-        return [self.life.ask(self.node.rescue, self._seen, self.rescue_file)] if self._seen else []
 
     def follow(self) -> None:
         """Does what the node that leads has asked for."""
@@ -90,8 +85,6 @@ class Member:
     def _answer_to(self, entry: AnyEntry) -> Answer | None:
         if isinstance(entry, Heal):
             return Answer(actions=self.heal())
-        if isinstance(entry, Rescue) and entry.node == self.cluster.identity.node:
-            return Answer(actions=self.rescue())
         if not isinstance(entry, Look):
             return None
         self.poll()
@@ -105,7 +98,7 @@ class Member:
     def _take_note(self, entry: Rest | End) -> None:
         tracker, restarts = self.tracker, self.restarts
         if isinstance(entry, End):
-            restarts.attempt, restarts.last, restarts.rescued = entry.attempt, entry.failure, entry.rescued
+            restarts.attempt, restarts.last = entry.attempt, entry.failure
         else:
             tracker.quiet.looked(self.life.now(), entry.took_s)
             if entry.healing:

@@ -9,25 +9,27 @@ from pathlib import Path
 
 from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Page, Probes
+from ...model.report import Action
 from ...probe import wire
 from ...remedy.state.store import SIGNALS, states
 from .endings import TrainingEndings, judge
-from .save_round import ANSWER_S, SILENT, Outcome, Ranks, Saving, next_folder
+from .save_round import ANSWER_S, LocalRanks, SaveOutcome, SaveRound, next_folder
 
 SIGNALS_KEPT = 1 << 12
 
 
-class Alarm(Enum):
+class SaveTrigger(Enum):
     NONE = auto()
     ELSEWHERE = auto()  # another node is saving
     ENDING = auto()  # a trainer here has raised, died or been sent TERM
 
 
-class Held:
+class PausedTrainers:
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
-        self._mourned: set[int] = set()
+        self._noticed_dead: set[int] = set()
         self._saved_at: dict[int, int] = {}  # each trainer's steps when saving was last tried
+        self._checkpoint_at_save = 0
         self._one_was_silent = self._has_seen_term = False
         self._seen: dict[int, Page] = {}  # every trainer of this attempt, by pid, in the order of their starts
 
@@ -48,26 +50,37 @@ class Held:
     def _living(self) -> list[int]:
         return [page.pid for page in self._trainers() if not page.gone_at and page.is_attended]
 
-    def ranks(self) -> Ranks | None:
-        """Those of the latest session, if the job has begun one."""
-        sessions = [(page.pid, page.notes["session"]) for page in self._trainers() if page.notes.get("session")]
-        if not sessions:
+    def ranks(self) -> LocalRanks | None:
+        """Return this node's ranks in the job's latest training, or None if the job has begun none."""
+        noted = [(page.pid, page.notes["training"]) for page in self._trainers() if "training" in page.notes]
+        if not noted:
             return None
-        latest, _, world = sessions[-1][1]
-        return Ranks(latest, world, {rank: pid for pid, (session, rank, _) in sessions if session == latest})
+        latest = noted[-1][1]
+        pids = {each["rank"]: pid for pid, each in noted if each["token"] == latest["token"]}
+        return LocalRanks(latest["token"], latest["world"], pids, is_discovered=latest["number"] == states.DISCOVERED)
 
-    def sayings(self) -> list[str]:
-        """What the job's processes want the user to know."""
-        notes = [page.notes for page in (*self._probes.departed, *self._probes.pages.values())]
-        return [text for each in notes for text in (*each.get("said", ()), each.get("outlook")) if text]
+    def notices(self) -> list[tuple[str, bool]]:
+        """Return the lines that the job's processes have for the user, each with whether every node has the same."""
+        pages = (*self._probes.departed, *self._probes.pages.values())
+        return [notice for page in pages for notice in page.notes.get("said", ())]
 
-    def alarm(self, root: Path, is_quiet: bool) -> Alarm:
+    def _own_checkpoint(self) -> int:
+        return max((page.notes.get("checkpoint_step", 0) for page in self._trainers()), default=0)
+
+    def checkpoint_since_save(self) -> int:
+        """Return the step of the checkpoint that the job has written itself since our last save, or 0 if none."""
+        self._probes.refresh()
+        return 0 if (step := self._own_checkpoint()) == self._checkpoint_at_save else step
+
+    def trigger(self, root: Path, is_quiet: bool) -> SaveTrigger:
         living, trainers = self._living(), self._trainers()
-        dead = {page.pid for page in trainers if page.pid not in living and "ended" not in page.notes} - self._mourned
-        self._mourned |= dead
+        dead = {
+            page.pid for page in trainers if page.pid not in living and "ended" not in page.notes
+        } - self._noticed_dead
+        self._noticed_dead |= dead
         if dead or any(page.notes.get("held") or self._has_term(page.pid) for page in trainers if page.pid in living):
-            return Alarm.ENDING
-        return Alarm.ELSEWHERE if is_quiet and self._is_awaited(root) else Alarm.NONE
+            return SaveTrigger.ENDING
+        return SaveTrigger.ELSEWHERE if is_quiet and self._is_awaited(root) else SaveTrigger.NONE
 
     def _has_term(self, pid: int) -> bool:
         with contextlib.suppress(OSError), open(self._probes.file(pid, SIGNALS), "r+b", buffering=0) as file:
@@ -80,47 +93,64 @@ class Held:
 
     def _is_awaited(self, root: Path) -> bool:
         ranks = self.ranks()
-        return bool(ranks and len(ranks.pids) < ranks.world and states.names(next_folder(root, ranks.session)))
+        return bool(ranks and len(ranks.pids) < ranks.world and states.names(next_folder(root, ranks.token)))
 
     def _steps(self) -> dict[int, int]:
         self._probes.refresh()
         return {page.pid: page.counters[wire.STEPS] for page in self._trainers()}
 
-    def has_news(self, root: Path, wakes: bool) -> bool:
+    def has_unsaved_work(self, root: Path, wake_suspended: bool) -> bool:
         """Whether saving could give anything that it has not given yet."""
-        steps = self._steps()
-        if not (self.ranks() or self._living()) or not any(steps.values()):
+        steps, ranks = self._steps(), self.ranks()
+        # Discovered objects are in no journal and no snapshot, so only a living rank can save them.
+        is_lost = not ranks or (ranks.is_discovered and len(ranks.pids) == ranks.world and not self._living())
+        if is_lost or not any(steps.values()):
             return self._is_awaited(root)
-        return not steps.items() <= self._saved_at.items() or (wakes and self._one_was_silent) or self._is_awaited(root)
+        return (
+            not steps.items() <= self._saved_at.items()
+            or (wake_suspended and self._one_was_silent)
+            or self._is_awaited(root)
+        )
 
-    def stop(self) -> None:
-        """Keep the trainers from their next update, for a rescue of one file."""
-        self._probes.ask({pid: {"ask": "hold"} for pid in self._living()}, ANSWER_S)
-        self._saved_at = self._steps()
+    def save(self, root: Path, export_file: Path, *, is_moving: bool, wake_suspended: bool) -> SaveOutcome:
+        """Save the latest training into a new folder in `root`, together with the other nodes.
 
-    def save(self, root: Path, is_moving: bool, wakes: bool) -> Outcome:
-        """`wakes`: the job is to be ended, so a rank that is suspended may as well save its share first."""
-        ranks = self.ranks()
-        assert ranks
-        for pid in self._living() if wakes else ():
-            if (main := procfs.read_stat(f"/proc/{pid}")) and main.state == "T":
-                self._probes.ask({each: {"ask": "hold"} for each in self._living()}, 0)
+        With `wake_suspended`, the job is about to be ended, so a rank that is suspended is continued to save first.
+        """
+        self._saved_at, ranks, living = self._steps(), self.ranks(), self._living()
+        if not ranks:
+            return _not_saved("no process on this node has finished an optimizer step")
+        if ranks.is_discovered and set(living) - set(ranks.pids.values()):
+            return _not_saved("several processes train on their own, and one file cannot stand for them all")
+        if wake_suspended and (suspended := list(filter(_is_suspended, living))):
+            self._probes.ask({pid: {"ask": "hold"} for pid in living}, 0)
+            for pid in suspended:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
-                is_moving = True
-        outcome = Saving(self._probes, ranks, root).run(is_moving)
-        self._saved_at, self._one_was_silent = self._steps(), not outcome.action.done and SILENT in outcome.action.text
+        outcome = SaveRound(self._probes, ranks, root, export_file).run(is_moving)
+        self._saved_at, self._one_was_silent = self._steps(), outcome.lacks_silent_rank
+        if outcome.action.done:
+            self._checkpoint_at_save = self._own_checkpoint()
         for pid in set(ranks.pids.values()).difference(self._living()) if not self._one_was_silent else ():
             shutil.rmtree(self._probes.file(pid, states.SNAPSHOTS), ignore_errors=True)
         return outcome
 
-    def release(self, is_final: bool, until_term: bool = False) -> None:
+    def release(self, *, is_final: bool, until_term: bool = False) -> None:
         """Let them end, or go on. After one that `is_final` they hold nothing more."""
         request = {"ask": "release", "final": is_final, "parked": until_term}
-        asleep = [pid for pid in self._living() if (main := procfs.read_stat(f"/proc/{pid}")) and main.state == "T"]
+        asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued
         answers = self._probes.ask({pid: request for pid in self._living() if pid not in asleep}, ANSWER_S)
         for pid in answers if is_final else ():
             with contextlib.suppress(OSError):
                 os.truncate(self._probes.file(pid, SIGNALS), 0)
         self._probes.refresh()
+
+
+def _is_suspended(pid: int) -> bool:
+    main = procfs.read_stat(f"/proc/{pid}")
+    return main is not None and main.state == "T"
+
+
+def _not_saved(reason: str) -> SaveOutcome:
+    return SaveOutcome(Action("rescue", False, f"Nothing was saved: {reason}."), is_ours=True)

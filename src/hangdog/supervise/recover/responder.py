@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...cluster.messages import End, Heal, Rescue
+from ...cluster.messages import End, Heal
 from ...deadline import CallAbandoned
 from ...model.evidence import Evidence
 from ...model.grades import Grade, grade_of
@@ -18,20 +18,20 @@ from ..detect.member import Member
 from ..detect.tracker import Due
 from ..options import Options
 from ..process.scheduler import Requeues
-from . import remedies
-from .save_policy import Keeper
-
-RESCUE_S = 1800.0
+from .save_policy import SavePolicy
+from .state_folder import StateFolder
 
 log = logging.getLogger(__name__)
 
 
 class Responder:
-    def __init__(self, options: Options, member: Member, folder: RunFolder, requeues: Requeues) -> None:
+    def __init__(
+        self, options: Options, member: Member, folder: RunFolder, requeues: Requeues, states: StateFolder
+    ) -> None:
         self._options, self._member, self._folder, self._requeues = options, member, folder, requeues
         self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
         self._messenger, self._restarts = member.messenger, member.restarts
-        self.keeper = Keeper(options, member)
+        self.saves = SavePolicy(options, member, states)
         self._shown = False  # the report at hand
 
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
@@ -41,8 +41,8 @@ class Responder:
         ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
         # Nodes that cannot agree still give up together, each by its own clock.
         obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
-        goes_on = not crashed and self._try_remedies(report, evidence, incident, due)
-        if (earlier := self._tracker.told.rescue or (crashed and self.keeper.last)) and earlier not in report.actions:
+        goes_on = not crashed and self._try_remedies(report, incident, due)
+        if (earlier := self._tracker.told.rescue or (crashed and self.saves.last)) and earlier not in report.actions:
             report.actions.append(earlier)
         if obstacle and not goes_on:
             report.actions.append(Action(self._options.on_hang, False, obstacle))
@@ -67,7 +67,7 @@ class Responder:
         """Writes an incident that calls for no action of ours."""
         self._announce(report, evidence, self._store(report, evidence))
 
-    def _try_remedies(self, report: Report, evidence: Evidence, incident: Path | None, due: Due) -> bool:
+    def _try_remedies(self, report: Report, incident: Path | None, due: Due) -> bool:
         """Whether the job is to be left to go on: it is being healed, or it has moved meanwhile."""
         tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
         grade = grade_of(report, due.overdue)
@@ -83,36 +83,21 @@ class Responder:
             if self._options.rescue and all_are_due and not tracker.told.rescue:
                 self._messenger.show(report, incident)  # a large state takes a while to write
                 self._shown, kind = True, "rescue"
-                report.actions.append(action := self._rescue(evidence))
-                # Kept with the quiet: if the job goes on after all, a later restart must not go back to this state.
+                report.actions.append(action := self.saves.save_hung())
                 tracker.told = replace(tracker.told, rescue=action if action.done else None)
                 return self._member.poll() != progress
         except CallAbandoned:
             report.actions.append(Action(kind, False, "called off, since the job has ended or was told to"))
         return False
 
-    def _rescue(self, evidence: Evidence) -> Action:
-        """Without a session, one node at a time, so that there is one state."""
-        if self.keeper.has_session:
-            return self.keeper.save_hung()
-        action, me = Action("rescue", False, "Nothing was saved: the node did not answer."), self._cluster.identity.node
-        supervised = {me, *self._cluster.others}  # a Ray worker's node has only an agent
-        for node in [each for each in remedies.best_nodes(evidence) if each in supervised] or [me]:
-            answers = self._member.rescue() if node == me else self._cluster.order(Rescue(node), [node], RESCUE_S)
-            action = answers[0] if answers else action
-            if action.done or not answers:  # a node that is silent may yet write the file
-                break
-        return action
-
-    def _note_what_is_saved(self) -> bool:
-        """Whether this attempt has saved any state, on any node."""
-        rescue, last, answers = self._tracker.told.rescue, self.keeper.last, self._cluster.answers.values()
-        self._restarts.rescued |= bool(rescue and not self.keeper.has_session) or any(each.rescued for each in answers)
-        return bool(rescue or (last and last.done)) or any(each.saved for each in answers)
+    def _has_saved(self) -> bool:
+        """Return whether this attempt has saved any state, ours or its own, on any node."""
+        last, answers = self.saves.last, self._cluster.answers.values()
+        return bool(self._tracker.told.rescue or (last and last.done)) or any(each.saved for each in answers)
 
     def _decide(self, report: Report, stuck: bool) -> End:
         options, actions, restarts = self._options, report.actions, self._restarts
-        saved = self._note_what_is_saved()
+        saved = self._has_saved()
         requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
@@ -129,7 +114,7 @@ class Responder:
             if requeues:
                 text = "asking Slurm to requeue the job" if may_requeue else "all requeues are used up"
                 actions.append(Action("requeue", may_requeue, text))
-        return replace(end, attempt=restarts.attempt, failure=restarts.last, rescued=restarts.rescued)
+        return replace(end, attempt=restarts.attempt, failure=restarts.last)
 
     def _carry_out(self, end: End | None) -> End | None:
         if end:

@@ -6,17 +6,16 @@ from ...cluster.messages import Failure
 from ...model.report import Action, Report
 
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60.0
-SOUND_RUN_S = 600  # an attempt that lasted this long starts the back-off afresh
+LONG_ATTEMPT_S = 600  # an attempt that lasted this long starts the back-off afresh
 
 
 class Restarts:
     def __init__(self, most: int, asked_to_stop: Callable[[], object] = lambda: False) -> None:
         self.attempt = 0
         self.last: Failure | None = None
-        self.rescued = False  # there is a rescued state, and no checkpoint of the job's own is newer
         self._most = most
         self._asked_to_stop = asked_to_stop
-        self._rescued_step = self._quick_failures = 0
+        self._quick_failures = 0
 
     def plan(self, report: Report, saved: bool) -> Action:
         """The decision. `saved`: this attempt wrote a state, its own or a rescued one, that the next can start from."""
@@ -25,24 +24,18 @@ class Restarts:
         last, self.last = self.last, _failure(report)
         (where, step), gained = self.last, saved and bool(report.step)
         if where and last and last[0] == where and (step == last[1] or (step < last[1] and not gained)):
-            text = "not restarting: the same cause at the same line twice, with no new ground gained, is a bug"
+            text = "not restarting: the same cause at the same line twice, at no later step, is a bug"
             return Action("give-up", True, text)
         if self.attempt >= self._most:
             return Action("give-up", True, f"not restarting: all {self._most} restarts are used up")
-        if gained:  # so waiting longer each time would only lose ground
+        if gained:  # The job gets further each time, so a longer wait would only waste time.
             self._quick_failures = 0
-        text = f"starting the job again ({self.attempt + 1} of {self._most})"
-        if any(action.kind == "rescue" and action.done for action in report.actions):
-            self._rescued_step = step
-        elif self.rescued and (report.checkpoint_step or 0) > self._rescued_step:
-            self.rescued = False
-            text += f", without HANGDOG_RESUME_FROM: its own checkpoint of step {report.checkpoint_step} is newer"
-        return Action("restart", True, text)
+        return Action("restart", True, f"starting the job again ({self.attempt + 1} of {self._most})")
 
     def next_delay(self, ran_s: float) -> float:
         """The pause before the next attempt, which this call counts."""
         self.attempt += 1
-        self._quick_failures = 1 if ran_s > SOUND_RUN_S else self._quick_failures + 1
+        self._quick_failures = 1 if ran_s > LONG_ATTEMPT_S else self._quick_failures + 1
         return float(min(FIRST_DELAY_S * 1.5 ** min(self._quick_failures - 1, 20), LONGEST_DELAY_S))
 
 

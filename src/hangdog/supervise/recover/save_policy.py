@@ -4,78 +4,81 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from ...cluster.messages import Look
 from ...deadline import CallAbandoned
 from ...model.report import Action
-from ...runfolder.folder import STATES
 from ..detect.member import Member
 from ..lifecycle import Phase
 from ..options import Options
 from .endings import TrainingEndings
-from .paused_trainers import Alarm
-
-_ROUTINE = ("--resume saves", "resuming after", "the weights, optimizer")  # which the first node says for all
+from .paused_trainers import SaveTrigger
+from .save_round import SaveOutcome
+from .state_folder import StateFolder
 
 log = logging.getLogger(__name__)
 
 
-class Keeper:
-    def __init__(self, options: Options, member: Member) -> None:
-        self.last: Action | None = None  # what came of the latest saving
+class SavePolicy:
+    """Has this node's trainers save their state whenever that is due in one attempt, and then lets them go on."""
+
+    def __init__(self, options: Options, member: Member, folder: StateFolder) -> None:
+        self.last: Action | None = None  # what came of the latest save
         self.endings = TrainingEndings()  # known once the job has exited by itself with status 0
         self._is_wanted, self._member, self._life = options.rescue, member, member.life
-        self._root = member.rescue_file.with_name(STATES)
+        self._trainers, self._folder = member.node.paused_trainers, folder
 
-    @property
-    def has_session(self) -> bool:
-        """Whether the ranks save a share each, and not one of them a file."""
-        return self._is_wanted and bool(self._life.ask(self._member.node.held.ranks))
-
-    def attend(self) -> None:
-        """For each tick."""
+    def tick(self) -> None:
+        """Save the state if a trainer is ending, or if another node has begun saving."""
         if not self._is_wanted:
             return
-        held = self._member.node.held
-        self._pass_on_sayings()
-        alarm = self._life.ask(held.alarm, self._root, not self._member.tracker.is_moving)
-        if alarm is not Alarm.NONE:
+        self._print_notices()
+        trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._member.tracker.is_moving)
+        if trigger is not SaveTrigger.NONE:
             with self._saving():
                 try:
-                    self._save_if_due(is_moving=True, wakes=False)
+                    self._save_if_due(wake_suspended=False)
                 finally:
-                    self._life.ask(held.release, alarm is Alarm.ENDING)
+                    self._life.ask(lambda: self._trainers.release(is_final=trigger is SaveTrigger.ENDING))
 
     def save_hung(self) -> Action:
+        """Save the state of a job that has hung or stalled, unless it is saved already, and return the result."""
         with self._saving():
-            held = self._member.node.held
             try:
-                if not self.last or self._life.ask(held.has_news, self._root, False):
-                    self.last = self._life.ask(held.save, self._root, False, False).action
+                if self.last and not self._has_unsaved_work(wake_suspended=False):
+                    return self.last
+                return self._save(is_moving=False, wake_suspended=False).action
             finally:
-                self._life.ask(held.release, False)
-        return self.last
+                self._life.ask(lambda: self._trainers.release(is_final=False))
 
     def judge_clean_exit(self) -> None:
         """Find out how the trainings have ended, in a job that has exited with status 0."""
         if self._is_wanted:
             with contextlib.suppress(CallAbandoned), self._saving():
-                self.endings = self._life.ask(self._member.node.held.endings)
+                self.endings = self._life.ask(self._trainers.endings)
         if self.endings.has_crashed:
             self._member.messenger.say("a training process has failed, although the command exited with status 0")
 
-    def wind_up(self, is_ending_badly: bool) -> None:
-        """Once the watching is over. The trainers then stay where they are until `release`."""
+    def save_at_end(self, is_ending_badly: bool) -> None:
+        """Save a job that has failed or is to be ended. Its trainers then stay where they are until `release`."""
         if self._is_wanted:
             with contextlib.suppress(CallAbandoned), self._saving():
                 if is_ending_badly:
-                    self._save_if_due(is_moving=True, wakes=True)
+                    self._save_if_due(wake_suspended=True)
                 self._life.ask(self._member.node.poll)
-                self._pass_on_sayings()
+                self._print_notices()
 
     def release(self, until_term: bool) -> None:
+        """Let the trainers end. With `until_term`, TERM comes next, and they take no further step before it."""
         if self._is_wanted:
             with contextlib.suppress(OSError):
-                self._life.ask(self._member.node.held.release, True, until_term)
+                self._life.ask(lambda: self._trainers.release(is_final=True, until_term=until_term))
+
+    def withdraw_stale_export(self) -> None:
+        """Remove the exported file if the job has since written a checkpoint of a later step, so that it loads that."""
+        with contextlib.suppress(OSError):
+            step = self._life.ask(self._trainers.checkpoint_since_save) if self._is_wanted else 0
+            if step and self._life.finish(self._folder.withdraw_export, step):
+                text = f"the job's own checkpoint of step {step} is newer, so HANGDOG_RESUME_FROM will not be set"
+                self._member.messenger.say(text)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -86,30 +89,26 @@ class Keeper:
         finally:
             self._life.enter(before)
 
-    def _pass_on_sayings(self) -> None:
-        member = self._member
-        for text in self._life.ask(member.node.held.sayings):
-            if not (member.cluster.identity.shares_log and member.cluster.identity.index and text.startswith(_ROUTINE)):
-                member.messenger.say_once(text)
+    def _print_notices(self) -> None:
+        identity = self._member.cluster.identity
+        for text, is_routine in self._life.ask(self._trainers.notices):
+            if not (is_routine and identity.shares_log and identity.index):
+                self._member.messenger.say_once(text)
 
-    def _save_if_due(self, is_moving: bool, wakes: bool) -> None:
-        member, held = self._member, self._member.node.held
-        if not self._life.ask(held.has_news, self._root, wakes):
-            return
-        if self.has_session:
-            self.last, is_ours = self._life.ask(held.save, self._root, is_moving, wakes)
-        elif member.tracker.told.rescue or member.cluster.end or self._life.ask(self._is_being_written):
-            return
-        else:
-            self._life.ask(held.stop)
-            member.look(Look(crashed=True))
-            self.last, is_ours = member.rescue()[0], True
-            member.restarts.rescued |= self.last.done
-        if is_ours:
-            log.info("%s", self.last.text)
-            member.messenger.say(self.last.text)
+    def _has_unsaved_work(self, *, wake_suspended: bool) -> bool:
+        return self._life.ask(self._trainers.has_unsaved_work, self._folder.root, wake_suspended)
 
-    def _is_being_written(self) -> bool:
-        """By another node, whose replica is as good as ours."""
-        file = self._member.rescue_file
-        return self._member.cluster.identity.size > 1 and any(file.parent.glob(f"{file.name}.*.partial"))
+    def _save(self, *, is_moving: bool, wake_suspended: bool) -> SaveOutcome:
+        root, export = self._folder.root, self._folder.export_file
+        outcome = self._life.ask(
+            lambda: self._trainers.save(root, export, is_moving=is_moving, wake_suspended=wake_suspended)
+        )
+        self.last = outcome.action
+        return outcome
+
+    def _save_if_due(self, *, wake_suspended: bool) -> None:
+        if self._has_unsaved_work(wake_suspended=wake_suspended):
+            outcome = self._save(is_moving=True, wake_suspended=wake_suspended)
+            if outcome.is_ours:
+                log.info("%s", outcome.action.text)
+                self._member.messenger.say(outcome.action.text)

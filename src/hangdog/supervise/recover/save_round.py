@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,67 +21,74 @@ from ...collect.secrets import scrub
 from ...deadline import stop_if_cancelled
 from ...fs import create
 from ...model.report import Action
-from ...remedy.state.store import agreement, journal, shards, states
+from ...remedy.state.store import agreement, exports, journal, shards, states
 
 ANSWER_S = 5.0
 PATIENCE_S = 25.0  # with nothing new in the folder
+ROLL_CALL_S = 8.0  # for the other nodes, where any one replica is enough
 POLL_S, LOOK_S = 0.02, 1.0
-GONE, SILENT = "it is gone", "it does not answer"
 
 
-class Ranks(NamedTuple):
+class LocalRanks(NamedTuple):
     """Those of one session on this node, living or not."""
 
-    session: str
+    token: str
     world: int
     pids: dict[int, int]  # by rank
+    is_discovered: bool  # the job has handed over no objects
 
 
-class Outcome(NamedTuple):
+class SaveOutcome(NamedTuple):
     action: Action
     is_ours: bool  # this node wrote the manifest, or found that there could be none
+    lacks_silent_rank: bool = False  # it failed, and a living rank did not answer, which may yet be woken
 
 
-def next_folder(root: Path, session: str) -> Path:
+def next_folder(root: Path, token: str) -> Path:
     """That of the saving which is under way, or else of the next."""
-    folders = (root / f"{session}.{number}" for number in itertools.count())
+    folders = (root / f"{token}.{number}" for number in itertools.count())
     return next(folder for folder in folders if states.OUTCOME not in states.names(folder))
 
 
-class Saving:
-    def __init__(self, probes: Probes, ranks: Ranks, root: Path) -> None:
-        self._probes, self._ranks, self._root = probes, ranks, root
-        self._folder = next_folder(root, ranks.session)
-        self._excuses: dict[int, str] = {}  # of the ranks that write nothing
-        self._is_ours = False
+class SaveRound:
+    def __init__(self, probes: Probes, ranks: LocalRanks, root: Path, export_file: Path) -> None:
+        self._probes, self._ranks, self._root, self._export_file = probes, ranks, root, export_file
+        self._folder = next_folder(root, ranks.token)
+        self._refusals: dict[int, str] = {}  # of the ranks that write nothing
+        self._silent: set[int] = set()
+        self._writers: list[int] = []  # the ranks on this node that have written their files
+        self._is_ours = self._lacks_silent_rank = False
         self._has_all = False  # every rank's node takes part
 
-    def run(self, is_moving: bool) -> Outcome:
+    def run(self, is_moving: bool) -> SaveOutcome:
         try:
             self._root.mkdir(0o700, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
             done, text = self._save(is_moving)
-        except (OSError, shards.Damaged) as error:
+        except (OSError, shards.DamagedState) as error:
             self._is_ours = True
             done, text = False, f"{self._root}: {getattr(error, 'strerror', None) or error}"
             with contextlib.suppress(OSError):
                 if states.MANIFEST not in states.names(self._folder):
                     states.remove_tensors(self._folder)
-        return Outcome(Action("rescue", done, text if done else f"Nothing was saved: {text}."), self._is_ours)
+        action = Action("rescue", done, text if done else f"Nothing was saved: {text}.")
+        return SaveOutcome(action, self._is_ours, lacks_silent_rank=self._lacks_silent_rank and not done)
 
     def _save(self, is_moving: bool) -> tuple[bool, str]:
-        answers = self._ask({"ask": "save"})
-        reached = self._pool("reached", {rank: answers.get(rank, {}).get("update", 0) for rank in self._ranks.pids})
+        answers = self._ask({"ask": "save"}, self._ranks.pids)
+        reached = self._gather("reached", {rank: answers.get(rank, {}).get("update", 0) for rank in self._ranks.pids})
         request = {"ask": "save", "folder": str(self._folder), "update": max(reached.values()), "moving": is_moving}
-        self._await(self._folder, lambda: not any("working" in each for each in self._ask(request).values()))
+        self._await_answers(request, self._ranks.pids)
         for rank in self._ranks.pids:
-            if states.report_name(rank) not in states.names(self._folder):
+            if states.report_name(rank) in states.names(self._folder):
+                self._writers.append(rank)
+            else:
                 self._report_for(rank)
         done, text = self._settle(self._folder)
-        if done or not self._has_all:
+        if done or not self._has_all or self._ranks.is_discovered:
             return done, text
         snapshots = {rank: self._snapshots(rank) for rank in self._ranks.pids}
-        update = agreement.common_snapshot(self._pool("snapshots", {r: list(each) for r, each in snapshots.items()}))
+        update = agreement.common_snapshot(self._gather("snapshots", {r: list(each) for r, each in snapshots.items()}))
         if update is None or not self._has_all:
             return done, text
         (folder := self._folder.with_name(f"{self._folder.name}-snapshot")).mkdir(0o700, exist_ok=True)
@@ -89,9 +97,21 @@ class Saving:
         done, then = self._settle(folder)
         return done, f"{then} That is the last snapshot, as {text}." if done else text
 
-    def _ask(self, request: Message) -> dict[int, Message]:
+    def _await_answers(self, request: Message, ranks: dict[int, int]) -> None:
+        """Repeat a request until these ranks have done the work, and note a refusal for any that takes too long."""
+        working: dict[int, str] = {}
+
+        def is_done() -> bool:
+            working.clear()
+            working.update({r: each["working"] for r, each in self._ask(request, ranks).items() if "working" in each})
+            return not working
+
+        self._await(self._folder, is_done)
+        self._refusals.update({r: f"it wrote nothing for {PATIENCE_S:g} s{hint}" for r, hint in working.items()})
+
+    def _ask(self, request: Message, ranks: dict[int, int]) -> dict[int, Message]:
         """The answers of the ranks that still take part. One that is silent while it writes may just be busy."""
-        pids = {pid: rank for rank, pid in self._ranks.pids.items() if rank not in self._excuses}
+        pids = {pid: rank for rank, pid in ranks.items() if rank not in self._refusals}
         awake = [pid for pid in pids if (main := procfs.read_stat(f"/proc/{pid}")) and main.state not in "tT"]
         answers = self._probes.ask(dict.fromkeys(awake, request), ANSWER_S)
         for pid, rank in pids.items():
@@ -99,16 +119,18 @@ class Saving:
                 answers[pid] = {"working": ""}
             elif (answer := answers.get(pid)) is None:
                 main = procfs.read_stat(f"/proc/{pid}")
-                self._excuses[rank] = SILENT if main and main.state != "Z" else GONE
-            elif excuse := answer.get("refused") or answer.get("failed"):
-                self._excuses[rank] = scrub(excuse)
+                if main and main.state != "Z":
+                    self._silent.add(rank)
+                self._refusals[rank] = "it does not answer" if rank in self._silent else "it is gone"
+            elif refusal := answer.get("refused") or answer.get("failed"):
+                self._refusals[rank] = scrub(refusal)
         return {pids[pid]: answer for pid, answer in answers.items() if answer is not None}
 
-    def _await(self, folder: Path, is_done: Callable[[], bool]) -> None:
+    def _await(self, folder: Path, is_done: Callable[[], bool], patience_s: float | None = None) -> None:
         """Wait for as long as the folder keeps changing, and keep the ranks from moving on meanwhile."""
         seen, changed_at = -1, time.monotonic()
         looked_at = changed_at
-        while not is_done() and time.monotonic() < changed_at + PATIENCE_S:
+        while not is_done() and time.monotonic() < changed_at + (patience_s or PATIENCE_S):
             stop_if_cancelled()
             time.sleep(POLL_S * (1 + self._ranks.world / 64))
             if time.monotonic() > looked_at + LOOK_S:
@@ -117,51 +139,82 @@ class Saving:
                 if (size := _size_of(folder)) != seen:
                     seen, changed_at = size, looked_at
 
-    def _pool(self, topic: str, own: dict[int, Any]) -> dict[int, Any]:
+    def _gather(self, topic: str, own: dict[int, Any]) -> dict[int, Any]:
         """What each node says of each of its ranks."""
-        pooled, read = dict(own), set[str]()
+        gathered, read = dict(own), set[str]()
 
         def is_whole() -> bool:
             for name in {name for name in states.names(self._folder) if name.startswith(topic)} - read:
-                pooled.update({int(rank): value for rank, value in states.read_json(self._folder / name).items()})
+                gathered.update({int(rank): value for rank, value in states.read_json(self._folder / name).items()})
                 read.add(name)
-            return len(pooled) >= self._ranks.world
+            return len(gathered) >= self._ranks.world
 
         if len(own) < self._ranks.world:
             states.write_json(self._folder / f"{topic}-{min(own)}.json", own)
-            self._await(self._folder, is_whole)
-        self._has_all = len(pooled) >= self._ranks.world
-        return pooled
+            self._await(self._folder, is_whole, ROLL_CALL_S if self._ranks.is_discovered else None)
+        self._has_all = len(gathered) >= self._ranks.world
+        return gathered
 
     def _report_for(self, rank: int) -> None:
-        marks = journal.read(self._probes.file(self._ranks.pids[rank], journal.SUFFIX))
-        facts = marks.pop(journal.key_of(journal.FACTS), None)
+        path = self._probes.file(self._ranks.pids[rank], journal.SUFFIX)
+        entries = {} if self._ranks.is_discovered else journal.read(path)
+        facts = entries.pop(journal.key_of(journal.FACTS), None)
         report = {"rank": rank, "parts": [], **json.loads(facts.data if facts else "{}")}
-        report["refused"] = self._excuses.get(rank, f"it wrote nothing for {PATIENCE_S:g} s")
-        states.publish(self._folder, report, marks.values())
+        report.update(refused=self._refusals.get(rank, "it wrote nothing"), is_silent=rank in self._silent)
+        states.publish(self._folder, report, entries.values())
 
     def _settle(self, folder: Path) -> tuple[bool, str]:
         wanted = {states.report_name(rank) for rank in range(self._ranks.world)}
         if self._has_all:
             self._await(folder, lambda: wanted.issubset(states.names(folder)))
-        self._is_ours = create(folder / "settler", b"")
+        if self._ranks.is_discovered and not self._writers and any(".shard" in name for name in states.names(folder)):
+            self._await(folder, lambda: states.OUTCOME in states.names(folder))  # Only a living rank can export.
+        self._is_ours = len(self._ranks.pids) == self._ranks.world or create(folder / "settler", b"")
         if self._is_ours:
-            states.write_json(folder / states.OUTCOME, self._commit(folder))
+            found = (states.read_json(folder / states.report_name(rank)) for rank in range(self._ranks.world))
+            reports = {each["rank"]: each for each in found if each}
+            has_silent = any(each.get("is_silent") for each in reports.values())
+            states.write_json(folder / states.OUTCOME, [*self._commit(folder, reports), has_silent])
         self._await(folder, lambda: states.OUTCOME in states.names(folder))
-        done, text = states.read_json(folder / states.OUTCOME) or (False, "the node that was to finish it fell silent")
+        no_outcome = (False, "the node that was to finish it fell silent", False)
+        done, text, has_silent = states.read_json(folder / states.OUTCOME) or no_outcome
+        self._lacks_silent_rank |= has_silent
         return done, text
 
-    def _commit(self, folder: Path) -> tuple[bool, str]:
-        found = (states.read_json(folder / states.report_name(rank)) for rank in range(self._ranks.world))
+    def _commit(self, folder: Path, reports: dict[int, states.Document]) -> tuple[bool, str]:
         try:
-            manifest = agreement.manifest_of({each["rank"]: each for each in found if each}, self._ranks.world)
+            manifest = agreement.manifest_of(reports, self._ranks.world)
         except agreement.NoAgreement as reason:
             states.remove_tensors(folder)
             return False, str(reason)
         states.commit(folder, manifest)
+        where = f"to {folder}"
+        if manifest["training"] == states.DISCOVERED:
+            if failure := self._export(folder):
+                return False, f"step {manifest['step']} is in {folder}, but could not be exported: {failure}"
+            where = f"({', '.join(manifest['keys'])}) from rank {manifest['ranks'][0]['rank']} to {self._export_file}"
         states.prune(folder, manifest["training"])
         inexact = f" Approximate: {'; '.join(manifest['approximate'])}." if manifest["approximate"] else ""
-        return True, f"Saved step {manifest['step']} to {folder}.{inexact}"
+        return True, f"Saved step {manifest['step']} {where}.{inexact}"
+
+    def _export(self, folder: Path) -> str | None:
+        """Have a rank on this node write the state in this folder as one plain file. Return the reason if that fails.
+
+        We move the file into place ourselves, so that a rank which we have given up on cannot do it later.
+        """
+        rank = next((rank for rank in self._writers if rank not in self._refusals), None)
+        if rank is None:
+            return "no rank is left to do it"
+        try:
+            self._await_answers({"ask": "export", "folder": str(folder)}, {rank: self._ranks.pids[rank]})
+            if rank in self._refusals:
+                return self._refusals[rank]
+            if not exports.is_replaceable(self._export_file):
+                return f"{self._export_file} is not hangdog's to replace"
+            shutil.move(folder / states.EXPORT_DRAFT, self._export_file)
+            return None
+        finally:
+            (folder / states.EXPORT_DRAFT).unlink(missing_ok=True)
 
     def _snapshots(self, rank: int) -> dict[int, Path]:
         """Its whole ones, by update."""

@@ -1,4 +1,4 @@
-"""What an attempt is told of the states in the run folder, and when they are removed."""
+"""Looks after the saved states of a run between its attempts: what the next one is told, and what is removed."""
 
 import contextlib
 from pathlib import Path
@@ -8,59 +8,79 @@ from ...remedy.state.store import exports, shards, states
 from ...runfolder.folder import STATES, WRITE_S
 from ..options import Options
 from .endings import TrainingEndings
-from .restarts import Restarts
 
 REMOVE_S = 60.0
 
 
-class Resuming:
-    def __init__(self, options: Options, rescue_file: Path, restarts: Restarts) -> None:
-        self._options, self._rescue_file, self._restarts = options, rescue_file, restarts
-        self._root = rescue_file.with_name(STATES)
+class StateFolder:
+    """Knows where a run's states and its exported file are, and which of them an attempt may go on from."""
+
+    def __init__(self, options: Options, run_folder: Path, launch: str) -> None:
+        self._options, self._launch = options, launch
+        self.root = run_folder.resolve() / STATES
+        self.export_file = self.root.with_name(exports.name_for(launch))
+        self._foreign_export: int | None = None  # the time of change of an earlier run's, which only --resume takes
 
     def take_over(self) -> list[str]:
-        """Adopt what an earlier run has left. Gives lines for the user."""
+        """Adopt what an earlier run has left in the folder, and return lines for the user about it."""
         with contextlib.suppress(OSError):
-            return within(WRITE_S, self._take_over) if self._options.resume else []
+            return within(WRITE_S, self._take_over) if self._options.rescue else []
         return []
 
     def _take_over(self) -> list[str]:
-        (self._root / states.CROWDED).unlink(missing_ok=True)
-        if files := exports.find(self._rescue_file):
-            with contextlib.suppress(FileNotFoundError):  # another node was first
-                files[0].rename(self._rescue_file)
-            self._restarts.rescued = True
-        folders = states.folders(self._root)
-        unfinished = [each for each in folders if not {states.MANIFEST, states.OUTCOME} & set(states.names(each))]
+        self.export_file = exports.path_for(self.root.parent, self._launch)
+        if not self._options.resume:
+            self._foreign_export = self.export_file.stat().st_mtime_ns if self.export_file.exists() else None
+            return []
+        (self.root / states.CROWDED).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another node was first.
+            for newest in exports.find(self.export_file)[:1]:
+                newest.rename(self.export_file)
+        ended = {states.MANIFEST, states.OUTCOME}
+        unfinished = [folder for folder in states.folders(self.root) if ended.isdisjoint(states.names(folder))]
         return [f"{folder} is passed over: the run that was saving it did not finish" for folder in unfinished]
 
+    def _exported_step(self) -> int | None:
+        """Return the step of the exported file that this run may go on from, or None if there is none."""
+        file = self.export_file
+        if file.name not in states.names(file.parent) or file.stat().st_mtime_ns == self._foreign_export:
+            return None
+        return exports.step_of(file)
+
     def variables(self) -> dict[str, str]:
-        found = {"HANGDOG_RESUME_FROM": str(self._rescue_file)} if self._restarts.rescued else {}
+        """Return the environment variables by which the next attempt finds its state."""
+        found = {}
+        with contextlib.suppress(OSError):
+            if self._options.rescue and within(WRITE_S, self._exported_step) is not None:
+                found[exports.VARIABLE] = str(self.export_file)
         if self._options.resume:
-            found[states.VARIABLE] = str(self._root)
+            found[states.VARIABLE] = str(self.root)
             found[states.EVERY_VARIABLE] = str(self._options.snapshot_every or "")
         return found
 
-    def drop_stale(self) -> None:
-        """Remove a single rescued file that is behind the job's own checkpoint, which a later run could not know."""
-        self._restarts.rescued = False
-        with contextlib.suppress(OSError):
-            if within(WRITE_S, exports.step_of, self._rescue_file) is not None:
-                within(WRITE_S, self._rescue_file.unlink)
+    def withdraw_export(self, checkpoint_step: int) -> bool:
+        """Remove the exported file if it is behind the job's own checkpoint of this step, and return whether it was."""
+        step = within(WRITE_S, self._exported_step)
+        if step is None or step >= checkpoint_step:
+            return False
+        within(WRITE_S, self.export_file.unlink)
+        return True
 
     def remove_finished(self, endings: TrainingEndings) -> list[str]:
         """Remove the states of the trainings that have run to their end. Return lines for the user about the rest."""
-        with contextlib.suppress(OSError, shards.Damaged):
+        with contextlib.suppress(OSError, shards.DamagedState):
             if self._options.resume and (endings.finished or endings.unfinished):
                 return within(REMOVE_S, self._remove_finished, endings)
         return []
 
     def _remove_finished(self, endings: TrainingEndings) -> list[str]:
-        is_all = not endings.unfinished
-        if endings.finished:
-            states.remove_trainings(self._root, {*endings.finished, *([states.DISCOVERED] if is_all else [])})
-        for path in exports.find(self._rescue_file) if is_all else ():
-            path.unlink(missing_ok=True)
-        kept = [folder for folder, _ in states.complete(self._root)] + exports.find(self._rescue_file)
+        if not endings.unfinished:
+            for path in exports.find(self.export_file):
+                path.unlink(missing_ok=True)
+            states.remove_trainings(self.root, {*endings.finished, states.DISCOVERED})
+        elif endings.finished:
+            states.remove_trainings(self.root, set(endings.finished))
+        kept = [folder for folder, manifest in states.complete(self.root) if manifest["training"] != states.DISCOVERED]
         why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"
-        return [f"{path} is kept, since {why}" for path in kept[:1] if not endings.has_crashed]
+        found = [] if endings.has_crashed else kept + exports.find(self.export_file)
+        return [f"{path} is kept, since {why}" for path in found[:1]]

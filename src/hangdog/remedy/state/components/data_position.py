@@ -17,25 +17,25 @@ from typing import Any, Protocol
 import torch
 
 from ....probe import hooks, progress
-from ... import say
-from .. import CannotResume
+from ...notices import say
+from ..errors import CannotResume
 from ..tensors import packing
 from ..tensors.device import in_memory
 from ..tracking import starting_step
 from . import generators
-from .kinds import Part
+from .kinds import Component
 
 REPLAY_S = 20.0
 LOOK_AHEAD = 2  # batches that a wrapper, such as Accelerate's, may hold
 _LINKS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _COUNTS = ("epoch", "_epoch", "iteration")
 
-_followed: dict[int, Place] = {}  # by the id of the loader, which the place keeps alive
+_tracked: dict[int, DataPosition] = {}  # by the id of the loader, which the place keeps alive
 _patched: set[type] = set()
 _latest: Callable[[], Any] = lambda: None  # noqa: E731  the iterator that a DataLoader gave last
 
 
-class Steps(Protocol):
+class StepListener(Protocol):
     """What the place that a training goes by tells its session."""
 
     update: int
@@ -67,15 +67,15 @@ def is_indexed(loader: Any) -> bool:
     return bool(getattr(_base(loader), "_dataset_kind", None) == torch.utils.data.dataloader._DatasetKind.Map)
 
 
-def outline_of(loader: Any) -> str:
+def signature_of(loader: Any) -> str:
     if not is_indexed(loader):
         return "a stream"
     return f"{hooks.attempt(len, loader)} batches from {hooks.attempt(len, loader.dataset)} samples"
 
 
-def doubts_of(loader: Any) -> list[str]:
+def caveats_of(loader: Any) -> list[str]:
     persistent = getattr(loader, "persistent_workers", False)
-    return ["after the first epoch, persistent workers go on with other random numbers"] * persistent
+    return ["after the first epoch, persistent workers go on with other random numbers"] if persistent else []
 
 
 def order_of(loaders: list[Any]) -> bytes:
@@ -123,19 +123,21 @@ def replay(iterator: Any, batches: int, may_skip: bool, on_skip: Callable[[int],
 
 def _digest(batch: Any) -> int | None:
     """Of the beginning of its first tensor."""
-    first = next((each for each in starting_step.parts(batch) if type(each) is torch.Tensor and each.is_cpu), None)
+    first = next(
+        (each for each in starting_step.nested_values(batch) if type(each) is torch.Tensor and each.is_cpu), None
+    )
     return None if first is None else zlib.crc32(in_memory(first.flatten()[:256].contiguous().view(torch.uint8)))
 
 
-class Pass:
+class TrackedIterator:
     """Stands in for a loader's iterator."""
 
-    def __init__(self, place: Place, iterator: Any, order: bytes, resumed: dict[str, Any] | None) -> None:
+    def __init__(self, place: DataPosition, iterator: Any, order: bytes, resumed: dict[str, Any] | None) -> None:
         self._place, self.iterator, self.resumed = place, iterator, resumed
         self.position: dict[str, Any] = {"order": order, "first": None, "served": 0, "digest": None}
-        self.is_over = self.is_aside = False
+        self.is_over = self.is_secondary = False
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> TrackedIterator:
         return self
 
     def __len__(self) -> int:
@@ -163,38 +165,40 @@ class Pass:
         return batch
 
 
-class Place(Part):
+class DataPosition(Component):
     """With `steps`, the first fetch after an update is where a step begins."""
 
     def __init__(self, name: str, loader: Any) -> None:
         super().__init__(name)
         self.loader = loader
-        self.steps: Steps | None = None
+        self.listener: StepListener | None = None
         self._is_indexed = is_indexed(loader)
         self._keeps_own_place = hasattr(type(_base(loader)), "state_dict")
-        self._current: Callable[[], Pass | None] = lambda: None
+        self._current: Callable[[], TrackedIterator | None] = lambda: None
         self._length: int | None = None
         self._began_at = -1  # the update at which the current pass began
         self._beginning: bytes | None = None  # the order of a pass that is about to begin
         self._resumed: dict[str, Any] | None = None
 
-    def follow(self) -> None:
+    def start_tracking(self) -> None:
         kind = type(self.loader)
         if kind not in _patched:
             _patch(kind)
-        _followed[id(self.loader)] = self
+        _tracked[id(self.loader)] = self
 
-    def let_go(self) -> None:
-        _followed.pop(id(self.loader), None)
+    def stop_tracking(self) -> None:
+        _tracked.pop(id(self.loader), None)
 
-    def outline(self) -> dict[str, str]:
-        return {self.name: outline_of(self.loader)}
+    def signature(self) -> dict[str, str]:
+        return {self.name: signature_of(self.loader)}
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         own = self._keeps_own_place and bool(getattr(self.loader, "num_workers", 0))
-        return doubts_of(self.loader) + ["a stateful loader's workers go on with other random numbers"] * own
+        return caveats_of(self.loader) + (
+            ["a stateful loader's workers go on with other random numbers"] if own else []
+        )
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         current = self._current()
         if self._beginning or not current or current.is_over:
             return {"order": self._beginning or order_of([self.loader]), "served": None}
@@ -202,8 +206,8 @@ class Place(Part):
             return {**current.position, "own": self.loader.state_dict()}
         return current.resumed or current.position
 
-    def go_to(self, mark: Any) -> None:
-        self._resumed = mark
+    def restore(self, captured: Any) -> None:
+        self._resumed = captured
 
     def open(self, stock: Callable[[Any], Any]) -> Any:
         """The iterator of a new pass."""
@@ -213,35 +217,37 @@ class Place(Part):
             restore_order([self.loader], resumed["order"])
         if resumed and resumed["served"] is None:
             resumed = None
-            self.steps.arrive() if self.steps else generators.restore(outside)
+            self.listener.arrive() if self.listener else generators.restore(outside)
         if resumed and "own" in resumed:
             self.loader.load_state_dict(resumed["own"])
         earlier, order = self._current(), hooks.quietly(order_of, [self.loader])
-        is_aside = bool(earlier and not earlier.is_over and earlier.position["served"] != self._length)
-        if not (resumed or is_aside):
+        is_secondary = bool(earlier and not earlier.is_over and earlier.position["served"] != self._length)
+        if not (resumed or is_secondary):
             hooks.quietly(self._begin_with_pass, order)
-        opened = Pass(self, stock(self.loader), order, resumed)
+        opened = TrackedIterator(self, stock(self.loader), order, resumed)
         if resumed:
             generators.restore(outside)
-        opened.is_aside = is_aside  # a look at the data, or a pass that replaces the other: its fetches will tell
-        if not is_aside:
+        opened.is_secondary = (
+            is_secondary  # a look at the data, or a pass that replaces the other: its fetches will tell
+        )
+        if not is_secondary:
             self._adopt(opened)
         return opened
 
-    def _adopt(self, opened: Pass) -> None:
-        self._current, opened.is_aside = weakref.ref(opened), False
+    def _adopt(self, opened: TrackedIterator) -> None:
+        self._current, opened.is_secondary = weakref.ref(opened), False
         self._length = hooks.attempt(len, self.loader) if self._is_indexed else None
-        self._began_at = self.steps.update if self.steps else -1
+        self._began_at = self.listener.update if self.listener else -1
 
     def _begin_with_pass(self, order: bytes) -> None:
-        if self.steps:
+        if self.listener:
             self._beginning = order
             try:
-                self.steps.begin(again=self._began_at == self.steps.update)  # the pass before it trained nothing
+                self.listener.begin(again=self._began_at == self.listener.update)  # the pass before it trained nothing
             finally:
                 self._beginning = None
 
-    def catch_up(self, opened: Pass) -> None:
+    def catch_up(self, opened: TrackedIterator) -> None:
         assert opened.resumed
         position, opened.resumed, outside = opened.resumed, None, generators.capture()
         if position["first"]:
@@ -252,18 +258,18 @@ class Place(Part):
             if position["digest"] not in (None, hooks.attempt(_digest, last)):
                 say(f"`{self.name}` gave other data when it was read again, so samples may repeat or be left out")
         opened.position = position
-        self.steps.arrive() if self.steps else generators.restore(outside)
+        self.listener.arrive() if self.listener else generators.restore(outside)
 
-    def before_fetch(self, opened: Pass) -> Callable[[Any], None] | None:
+    def before_fetch(self, opened: TrackedIterator) -> Callable[[Any], None] | None:
         """What is to be called with the batch, if there is one."""
-        position, steps = opened.position, self.steps
-        if opened.is_aside and self._current() is None:
+        position, listener = opened.position, self.listener
+        if opened.is_secondary and self._current() is None:
             self._adopt(opened)
         begun = None
-        if steps and not opened.is_aside and self._length is None:
-            begun = steps.prepare_begin()  # if the pass is over, what follows it belongs to the last step
-        elif steps and not opened.is_aside and position["served"] < (self._length or 0):
-            steps.begin()
+        if listener and not opened.is_secondary and self._length is None:
+            begun = listener.prepare_begin()  # if the pass is over, what follows it belongs to the last step
+        elif listener and not opened.is_secondary and position["served"] < (self._length or 0):
+            listener.begin()
         if not position["served"]:
             position["first"] = packing.pack(generators.capture())[0]
         if self._is_indexed and not begun:
@@ -281,7 +287,7 @@ def _patch(kind: Any) -> None:
     stock = kind.__iter__
 
     def opening(loader: Any) -> Any:
-        place = _followed.get(id(loader)) if type(loader) is kind else None
+        place = _tracked.get(id(loader)) if type(loader) is kind else None
         return place.open(stock) if place else stock(loader)
 
     hooks.replace(kind, "__iter__", opening)

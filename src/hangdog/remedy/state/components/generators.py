@@ -10,6 +10,8 @@ import torch
 
 from ..tensors.packing import bytes_of, tensor_of
 
+KEY = ""  # their key in a capture, which no component can have
+
 devices: set[Any] = set()  # the GPUs that hold the job's weights
 
 

@@ -4,65 +4,73 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ....probe.objects import is_a
-from .. import CannotResume
+from ..errors import CannotResume
 from ..tensors import packing, samples, shard_items
 from ..tensors.replicas import is_sharded
 
-if TYPE_CHECKING:
-    from ..load.saved_state import Saved
-
-LARGEST_IN_MARK = 1 << 16  # bytes of one buffer, or of one object
+GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+LARGEST_CAPTURED = 1 << 16  # bytes of one buffer, or of one object
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     key: str
     value: Any  # a tensor, or plain data with tensors in it
     like: Any = None  # the weight that is held by the same ranks
     is_extra: bool = False  # only for readers other than us, so replicas need not agree on it
 
 
-class Part:
-    changes_in_update = False  # so its mark is also taken when an update ends
+class StateSource(Protocol):
+    """Gives a component the values that it had when its rank was saved, by their keys."""
+
+    def has(self, key: str) -> bool: ...
+    def keys_under(self, prefix: str) -> list[str]: ...
+    def copy_into(self, key: str, tensor: Any) -> None: ...
+    def value(self, key: str, weights: list[Any]) -> Any: ...
+
+
+class Component:
+    changes_in_update = False  # so it is also captured when an update ends
+    is_set_by_updates = False  # only the code right after an update changes it, as with a scheduler
     is_alike_everywhere = False
     is_trained = False  # a module with weights that an optimizer changes
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         """What must be the same in the job that loads it."""
         return {}
 
     def review(self) -> None:
         """Called before the first mark, and then ever more rarely."""
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         """What may change within a step. It is packed at once."""
 
-    def go_to(self, mark: Any) -> None:
+    def restore(self, captured: Any) -> None:
         """Take a value that `mark` gave."""
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
         """What is too large for a mark. `ahead`: updates that Python has finished and the device has not begun."""
         yield from ()
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         """Take the values that `entries` gave."""
 
-    def followers(self) -> list[Any]:
+    def untrained_tensors(self) -> list[Any]:
         """The tensors among its entries that something other than an optimizer may change, such as an EMA."""
         return []
 
-    def load_followers(self, saved: Saved) -> None:
+    def load_untrained_tensors(self, saved: StateSource) -> None:
         """Take the values of those alone."""
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         return []
 
 
@@ -80,7 +88,7 @@ def named_modules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from named_modules(child, prefix if wraps or name in _WRAPPERS else f"{prefix}.{name}")
 
 
-class Weights(Part):
+class ModuleComponent(Component):
     """A module, read without `state_dict`, whose hooks may communicate or free what a stuck forward pass holds."""
 
     changes_in_update = True
@@ -117,63 +125,65 @@ class Weights(Part):
                 groups.setdefault((buffer.dtype, buffer.device), []).append(buffer)
         return list(groups.values())
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         return {key: describe(tensor) for key, tensor in {**self.weights, **self._buffers_now()}.items()}
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         if not (self._buffers or self._extras):
             return None
         flat = [torch.cat([each.detach().reshape(-1) for each in group]) for group in self._small_buffers()]
         return flat, {at: module.get_extra_state() for at, module in self._extras.items()}
 
-    def go_to(self, mark: Any) -> None:
-        for group, flat in zip(self._small_buffers(), mark[0]):
+    def restore(self, captured: Any) -> None:
+        for group, flat in zip(self._small_buffers(), captured[0]):
             sizes = [each.numel() for each in group]
             if sum(sizes) != len(flat):
                 raise CannotResume(f"the buffers of `{self.name}` have other sizes than they were saved with")
             for buffer, values in zip(group, flat.split(sizes)):
                 buffer.data.copy_(values.view(buffer.shape))
-        for at, state in mark[1].items():
+        for at, state in captured[1].items():
             self._extras[at].set_extra_state(state)
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
         first = next(iter(self.weights.values()), None)
-        yield from (Entry(key, weight, weight) for key, weight in self.weights.items())
+        yield from (StateEntry(key, weight, weight) for key, weight in self.weights.items())
         for key, buffer in self._buffers_now().items():
-            yield Entry(key, buffer, buffer) if key in self._large else Entry(key, buffer, first, is_extra=True)
+            yield (
+                StateEntry(key, buffer, buffer) if key in self._large else StateEntry(key, buffer, first, is_extra=True)
+            )
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         for key, tensor in {**self.weights, **self._buffers_now()}.items():
             if key in self.weights or key in self._large:
                 saved.copy_into(key, tensor)
 
-    def _followers(self) -> dict[str, Any]:
+    def _untrained_tensors(self) -> dict[str, Any]:
         large = (
             {key: buffer for key, buffer in self._buffers_now().items() if key in self._large} if self._large else {}
         )
         return {**self._frozen, **large}
 
-    def followers(self) -> list[Any]:
-        return list(self._followers().values())
+    def untrained_tensors(self) -> list[Any]:
+        return list(self._untrained_tensors().values())
 
-    def load_followers(self, saved: Saved) -> None:
-        for key, tensor in self._followers().items():
+    def load_untrained_tensors(self, saved: StateSource) -> None:
+        for key, tensor in self._untrained_tensors().items():
             saved.copy_into(key, tensor)
 
 
 def _is_large(buffer: Any) -> bool:
-    return is_sharded(buffer) or shard_items.size_of(buffer) > LARGEST_IN_MARK
+    return is_sharded(buffer) or shard_items.size_of(buffer) > LARGEST_CAPTURED
 
 
-class Optimizer(Part):
+class OptimizerComponent(Component):
     """Its state is put back as it was, since `load_state_dict` would cast it to the type of the weights."""
 
-    changes_in_update = True
+    changes_in_update = is_set_by_updates = True
     updates_per_step = 1
 
     def __init__(self, name: str, optimizer: Any) -> None:
         super().__init__(name)
-        self.stepper = optimizer  # whose `step` makes an update
+        self.optimizer = optimizer  # whose `step` makes an update
         sharded = is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
         self._holder = optimizer.optim if sharded else optimizer
         self._groups = [*optimizer.param_groups, *(self._holder.param_groups if sharded else ())]
@@ -191,40 +201,40 @@ class Optimizer(Part):
 
     def is_as_given(self) -> bool:
         """Whether it still trains the same weights, in the same groups."""
-        return list(map(id, samples.parameters(self.stepper))) == list(map(id, self.trained))
+        return list(map(id, samples.parameters(self.optimizer))) == list(map(id, self.trained))
 
     def follow_groups(self) -> None:
         """`load_state_dict` replaces them."""
-        self._groups = [*self.stepper.param_groups, *(self._holder.param_groups if self._state_is_own else ())]
+        self._groups = [*self.optimizer.param_groups, *(self._holder.param_groups if self._state_is_own else ())]
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         weights = f"{len(self._names)} weights ({zlib.crc32(repr(list(self._names)).encode()):x})"
         kind = f"{type(self._holder).__name__} of {weights} in {len(self._groups)} groups"
         return {self.name: kind, **{key: describe(weight) for key, weight in self._loose.items()}}
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return [{**group, "params": None, "param_names": None} for group in self._groups]
 
-    def go_to(self, mark: Any) -> None:
-        for group, settings in zip(self._groups, mark):
+    def restore(self, captured: Any) -> None:
+        for group, settings in zip(self._groups, captured):
             for key, value in settings.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(value)
                 elif key not in ("params", "param_names"):
                     group[key] = value
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
-        yield from (Entry(key, weight, weight) for key, weight in self._loose.items())
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
+        yield from (StateEntry(key, weight, weight) for key, weight in self._loose.items())
         if not self._is_stock:
-            yield Entry(self.name, self._holder.state_dict())
+            yield StateEntry(self.name, self._holder.state_dict())
             return
         for prefix, weight in self._names.items():
             for key, value in dict(self._holder.state.get(weight, {})).items():
                 counts_ahead = ahead and key == "step" and not getattr(value, "is_cuda", False)
                 like = None if self._state_is_own else weight
-                yield Entry(f"{prefix}.{key}", value - ahead if counts_ahead else value, like)
+                yield StateEntry(f"{prefix}.{key}", value - ahead if counts_ahead else value, like)
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         for key, weight in self._loose.items():
             saved.copy_into(key, weight)
         if not self._is_stock:
@@ -237,76 +247,78 @@ class Optimizer(Part):
                 self._holder.state[weight] = {key: saved.value(f"{prefix}.{key}", [weight]) for key in keys}
 
 
-class Scaler(Part):
+class ScalerComponent(Component):
     """A GradScaler, whose `state_dict` would wait for the device."""
+
+    is_set_by_updates = True
 
     def __init__(self, name: str, scaler: Any) -> None:
         super().__init__(name)
         self._scaler = scaler
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         scale = getattr(self._scaler, "_scale", None)  # a disabled one has none
         return None if scale is None else (scale, self._scaler._growth_tracker)
 
-    def go_to(self, mark: Any) -> None:
+    def restore(self, captured: Any) -> None:
         self._scaler.load_state_dict(
-            {**self._scaler.state_dict(), "scale": float(mark[0]), "_growth_tracker": int(mark[1])}
+            {**self._scaler.state_dict(), "scale": float(captured[0]), "_growth_tracker": int(captured[1])}
         )
 
 
-class Stateful(Part):
+class StateDictComponent(Component):
     """Anything with a state dict. A small one goes into each mark, and a large one is read when it is needed."""
 
     def __init__(self, name: str, thing: Any, weights: list[Any]) -> None:
         super().__init__(name)
         self._thing, self._weights = thing, weights
         self._is_large = False
-        self.is_schedule = isinstance(getattr(thing, "scheduler", thing), torch.optim.lr_scheduler.LRScheduler)
-        settings = thing.state_dict() if self.is_schedule else {}
+        self.is_set_by_updates = isinstance(getattr(thing, "scheduler", thing), torch.optim.lr_scheduler.LRScheduler)
+        settings = thing.state_dict() if self.is_set_by_updates else {}
         self._code = [key for key, value in settings.items() if not packing.is_plain(value)]  # the job has its own
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         return {self.name: type(self._thing).__name__}
 
     def review(self) -> None:
         if not self._is_large:
-            data, held = packing.pack(self.mark(), inline=False)
+            data, held = packing.pack(self.capture(), inline=False)
             self._is_large = (
-                any(map(is_sharded, held)) or len(data) + sum(map(shard_items.size_of, held)) > LARGEST_IN_MARK
+                any(map(is_sharded, held)) or len(data) + sum(map(shard_items.size_of, held)) > LARGEST_CAPTURED
             )
 
     def _state(self) -> Any:
         state = self._thing.state_dict()
         return {key: value for key, value in state.items() if key not in self._code} if self._code else state
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return None if self._is_large else self._state()
 
-    def go_to(self, mark: Any) -> None:
+    def restore(self, captured: Any) -> None:
         own = self._thing.state_dict() if self._code else {}
-        self._thing.load_state_dict({**{key: own[key] for key in self._code}, **mark} if own else mark)
+        self._thing.load_state_dict({**{key: own[key] for key in self._code}, **captured} if own else captured)
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
         if self._is_large:
-            yield Entry(self.name, self._state())
+            yield StateEntry(self.name, self._state())
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         if saved.has(self.name):
-            self.go_to(saved.value(self.name, self._weights))
+            self.restore(saved.value(self.name, self._weights))
 
-    load_followers = load
+    load_untrained_tensors = load
 
-    def followers(self) -> list[Any]:
+    def untrained_tensors(self) -> list[Any]:
         return packing.pack(self._state(), inline=False)[1] if self._is_large else []
 
 
-class Generator(Part):
+class GeneratorComponent(Component):
     def __init__(self, name: str, generator: Any) -> None:
         super().__init__(name)
         self._generator = generator
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return self._generator.get_state()
 
-    def go_to(self, mark: Any) -> None:
-        self._generator.set_state(mark)
+    def restore(self, captured: Any) -> None:
+        self._generator.set_state(captured)

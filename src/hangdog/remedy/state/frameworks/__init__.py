@@ -1,42 +1,10 @@
-"""One module for each framework that owns the training loop, or a kind of state."""
+"""Adapts the frameworks that own the training loop, or that wrap its objects, to `--resume`.
 
-from __future__ import annotations
+To add one, write a module with a `FRAMEWORK` (see `base.Framework`), and put it in the list below.
+"""
 
-from collections.abc import Callable
-from typing import Any
+from . import accelerate, base, deepspeed, lightning, transformers
 
-from ....probe import errors, hooks
-from ..tracking import exit_hold, training_end
+FRAMEWORKS = [accelerate.FRAMEWORK, deepspeed.FRAMEWORK, lightning.FRAMEWORK, transformers.FRAMEWORK]
 
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(stock, *args)` called in place of a method."""
-    stock = getattr(owner, name)
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return wrapper(stock, *args, **kwargs)
-        except BaseException as error:
-            hooks.hide_frame(error)
-            raise
-
-    hooks.replace(owner, name, method)
-
-
-def to_the_end(loop: Callable[[], Any], has_finished: Callable[[], bool]) -> Any:
-    """Run a framework's loop. If it raises, the state is saved before the framework tears anything down."""
-    from .. import tracked
-
-    try:
-        result = loop()
-        if tracked.current:
-            hooks.quietly(training_end.note, tracked.current.training.number, bool(hooks.quietly(has_finished)))
-        return result
-    except (Exception, KeyboardInterrupt) as error:
-        if tracked.current:
-            hooks.quietly(errors.record, "uncaught", error)  # now, so that it is known to be the first failure
-            hooks.quietly(exit_hold.hold_failure)
-        raise
-    finally:
-        hooks.quietly(exit_hold.await_saving)
-        tracked.close()
+base.known.extend(FRAMEWORKS)  # One framework can run on another, as the Trainer does on DeepSpeed.

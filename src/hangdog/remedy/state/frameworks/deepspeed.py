@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from ....probe.objects import is_a
-from ..components.kinds import Entry, Optimizer, Part, Stateful, Weights
-
-if TYPE_CHECKING:
-    from ..load.saved_state import Saved
+from ..components.kinds import (
+    Component,
+    ModuleComponent,
+    OptimizerComponent,
+    StateDictComponent,
+    StateEntry,
+    StateSource,
+)
+from .base import Framework
 
 _COUNTS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-def is_engine(thing: Any) -> bool:
-    return is_a(thing, "deepspeed.runtime.engine", "DeepSpeedEngine")
+def _claim(objects: dict[str, Any]) -> list[Component]:
+    """Remove each engine from the objects, with those that it covers already, and return the engines' components."""
+    engines = {name: e for name, e in objects.items() if is_a(e, "deepspeed.runtime.engine", "DeepSpeedEngine")}
+    found = [component for name, engine in engines.items() for component in _components_of(name, engine)]
+    covered = {id(x) for e in engines.values() for x in (e, e.module, e.optimizer, e.basic_optimizer, e.lr_scheduler)}
+    for name in [name for name, thing in objects.items() if id(thing) in covered]:
+        del objects[name]
+    return found
 
 
-def is_within(thing: Any, engines: Iterable[Any]) -> bool:
-    """Whether an engine's parts cover it already."""
-    held = ((e, e.module, e.optimizer, e.basic_optimizer, e.lr_scheduler) for e in engines)
-    return any(thing is each for things in held for each in things)
-
-
-def parts_of(name: str, engine: Any) -> list[Part]:
+def _components_of(name: str, engine: Any) -> list[Component]:
     if type(engine).__name__ != "DeepSpeedEngine":
         raise NotImplementedError(f"DeepSpeed's {type(engine).__name__} is not supported")
     zero, stage = engine.optimizer, int(engine.zero_optimization_stage())
@@ -36,10 +41,10 @@ def parts_of(name: str, engine: Any) -> list[Part]:
     if any(getattr(zero, each, None) for each in ("swap_optimizer", "params_in_nvme_and_cpu", "zenflow", "use_muon")):
         raise NotImplementedError("DeepSpeed's NVMe offload, ZenFlow and Muon are not supported")
     found = [_Module(name, engine.module), _Partitions("optimizer", zero, stage), _Counts("_engine", engine)]
-    return found + ([Stateful("scheduler", engine.lr_scheduler, [])] if engine.lr_scheduler else [])
+    return found + ([StateDictComponent("scheduler", engine.lr_scheduler, [])] if engine.lr_scheduler else [])
 
 
-class _Module(Weights):
+class _Module(ModuleComponent):
     """Only its buffers and the weights that are not trained."""
 
     def __init__(self, name: str, module: Any) -> None:
@@ -48,11 +53,11 @@ class _Module(Weights):
         self.weights = {key: getattr(p, "ds_tensor", p) for key, p in self.weights.items() if not p.requires_grad}
         self._frozen = self.weights
 
-    def outline(self) -> dict[str, str]:
-        return {**super().outline(), **self._shapes}
+    def signature(self) -> dict[str, str]:
+        return {**super().signature(), **self._shapes}
 
 
-class _Partitions(Optimizer):
+class _Partitions(OptimizerComponent):
     """ZeRO steps the inner optimizer once for each partition."""
 
     def __init__(self, name: str, zero: Any, stage: int) -> None:
@@ -64,13 +69,13 @@ class _Partitions(Optimizer):
     def is_as_given(self) -> bool:
         return True  # ZeRO swaps its groups at each step, and never the partitions
 
-    def outline(self) -> dict[str, str]:
-        return {**super().outline(), "ZeRO stage": str(self._stage)}
+    def signature(self) -> dict[str, str]:
+        return {**super().signature(), "ZeRO stage": str(self._stage)}
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
         return super().entries(ahead // self.updates_per_step)
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         super().load(saved)
         if self._has_begun:  # within a step, which goes on to do what follows
             return
@@ -85,15 +90,18 @@ class _Partitions(Optimizer):
                 zero.update_lp_params()
 
 
-class _Counts(Part):
+class _Counts(Component):
     def __init__(self, name: str, engine: Any) -> None:
         super().__init__(name)
         self._owners = ((engine, _COUNTS), (engine.optimizer.loss_scaler, _SCALE))
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return [{key: getattr(owner, key) for key in keys if hasattr(owner, key)} for owner, keys in self._owners]
 
-    def go_to(self, mark: Any) -> None:
-        for (owner, _), values in zip(self._owners, mark):
+    def restore(self, captured: Any) -> None:
+        for (owner, _), values in zip(self._owners, captured):
             for key, value in values.items():
                 setattr(owner, key, value)
+
+
+FRAMEWORK = Framework(claim=_claim)

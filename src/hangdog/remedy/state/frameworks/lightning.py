@@ -10,18 +10,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....probe import hooks
-from .. import CannotResume, entry, tracked
+from .. import tracked
 from ..components import data_position, generators
-from ..components.kinds import Part
-from ..load import saved_state
+from ..components.kinds import Component
+from ..errors import CannotResume
 from ..tensors import packing
-from ..tracking import exit_hold
-from . import around, own_checkpoints, to_the_end
+from ..tracking import exit_hold, identity
+from . import own_checkpoints
+from .base import Framework, around, components_of, prepare, run_loop
 
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 
 
-def install() -> None:
+def _install() -> None:
     wrappers: dict[tuple[str, str, str], Callable[..., Any]] = {
         ("loops.fit_loop", "_FitLoop", "run"): _run,
         ("loops.training_epoch_loop", "_TrainingEpochLoop", "advance"): _advance,
@@ -46,7 +47,7 @@ def _hold_killer(module: Any) -> None:
 
 def _select(stock: Callable[..., Any], connector: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
     chosen = stock(connector, task, *args, **kwargs)
-    return (own_checkpoints.newer(saved_state.trainings_begun()) if task == "fit" else None) or chosen
+    return (own_checkpoints.newer(identity.trainings_begun()) if task == "fit" else None) or chosen
 
 
 def _save_checkpoint(
@@ -59,16 +60,16 @@ def _save_checkpoint(
 
 def _run(stock: Callable[..., Any], loop: Any) -> Any:
     trainer = loop.trainer
-    if prepared := entry.prepare(lambda: _parts(trainer)):
+    if prepared := prepare(lambda: _components(trainer)):
         training, found, saved = prepared
-        begun = tracked.Session(training, found, has_loader=True)
-        begun.start(saved, trainer.global_step // len(trainer.optimizers))
-        if begun.resumption:
+        tracking = tracked.TrackedTraining(training, found, has_loader=True)
+        tracking.start(saved, trainer.global_step // len(trainer.optimizers))
+        if tracking.resumption:
             for each in _loops(loop):
                 each.on_iteration_done()  # forget any checkpoint of its own
             for count in (loop.epoch_progress.total, loop.epoch_progress.current):
                 count.ready, count.started = count.ready - 1, count.started - 1
-    return to_the_end(lambda: stock(loop), lambda: _has_finished(trainer))
+    return run_loop(lambda: stock(loop), lambda: _has_finished(trainer))
 
 
 def _has_finished(trainer: Any) -> bool:
@@ -76,7 +77,7 @@ def _has_finished(trainer: Any) -> bool:
     return not trainer.should_stop or any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
 
 
-def _parts(trainer: Any) -> list[Part]:
+def _components(trainer: Any) -> list[Component]:
     if not trainer.optimizers or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
         raise NotImplementedError("it has no optimizer")
     if type(trainer.strategy).__name__ == "DeepSpeedStrategy":
@@ -88,7 +89,7 @@ def _parts(trainer: Any) -> list[Part]:
     objects.update(scaler=getattr(trainer.precision_plugin, "scaler", None), _progress=_Progress(trainer))
     helpers = (each for each in (*trainer.callbacks, trainer.datamodule) if each is not None)
     objects["_callback"] = [each for each in helpers if each.state_dict()]
-    return entry.parts_of({name: thing for name, thing in objects.items() if thing is not None})
+    return components_of(objects)
 
 
 def _loops(loop: Any) -> Iterator[Any]:
@@ -99,7 +100,11 @@ def _loops(loop: Any) -> Iterator[Any]:
 
 
 def _data() -> _Data | None:
-    return next((part for part in tracked.current.parts if isinstance(part, _Data)), None) if tracked.current else None
+    return (
+        next((component for component in tracked.current.components if isinstance(component, _Data)), None)
+        if tracked.current
+        else None
+    )
 
 
 def _open(stock: Callable[..., Any], fetcher: Any) -> Any:
@@ -113,18 +118,18 @@ def _open(stock: Callable[..., Any], fetcher: Any) -> Any:
 
 
 def _advance(stock: Callable[..., Any], loop: Any, fetcher: Any) -> Any:
-    if (begun := tracked.current) and (data := _data()):
-        if begun.resumption and data.resumed:
-            begun.resumption.rewind()
+    if (tracking := tracked.current) and (data := _data()):
+        if tracking.resumption and data.resumed:
+            tracking.resumption.rewind()
             data.catch_up()
-            begun.arrive()
+            tracking.arrive()
         if not fetcher.done and not loop.restarting:
             hooks.quietly(data.before_fetch, loop.batch_progress.current.ready)
-            hooks.quietly(begun.begin)
+            hooks.quietly(tracking.begin)
     return stock(loop, fetcher)
 
 
-class _Data(Part):
+class _Data(Component):
     def __init__(self, trainer: Any) -> None:
         super().__init__("data")
         self._trainer = trainer
@@ -141,29 +146,29 @@ class _Data(Part):
         combined = self._trainer.fit_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         module = self._trainer.lightning_module
         owner = next(kind for kind in type(module).__mro__ if "on_save_checkpoint" in vars(kind))
-        extra = ["what `on_save_checkpoint` adds is not saved"] * (owner.__name__ != "CheckpointHooks")
-        return [doubt for loader in self.loaders for doubt in data_position.doubts_of(loader)] + extra
+        extra = [] if owner.__name__ == "CheckpointHooks" else ["what `on_save_checkpoint` adds is not saved"]
+        return [caveat for loader in self.loaders for caveat in data_position.caveats_of(loader)] + extra
 
     def before_fetch(self, counted: int) -> None:
         if not self.position["first"]:
             self.position["first"], self._skipped = packing.pack(generators.capture())[0], counted
-            self.position["outline"] = [data_position.outline_of(loader) for loader in self.loaders]
+            self.position["outline"] = [data_position.signature_of(loader) for loader in self.loaders]
         self.position.update(served=counted - self._skipped, counted=counted)
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return self.position
 
-    def go_to(self, mark: Any) -> None:
-        self.resumed = mark
+    def restore(self, captured: Any) -> None:
+        self.resumed = captured
 
     def catch_up(self) -> None:
         assert self.resumed
         position, self.resumed, loaders, fetcher = self.resumed, None, self.loaders, self.fetcher
-        if (outline := [data_position.outline_of(loader) for loader in loaders]) != position["outline"]:
-            raise CannotResume(f"the data was {position['outline']} and is now {outline}")
+        if (signature := [data_position.signature_of(loader) for loader in loaders]) != position["outline"]:
+            raise CannotResume(f"the data was {position['outline']} and is now {signature}")
         data_position.restore_order(loaders, position["order"])
         iter(fetcher)
         generators.restore(packing.unpack(position["first"]))
@@ -177,22 +182,22 @@ class _Data(Part):
         count(self._skipped)
 
 
-class _Progress(Part):
+class _Progress(Component):
     def __init__(self, trainer: Any) -> None:
         super().__init__("_progress")
         self._trainer = trainer
         held = [each for loop in _loops(trainer.fit_loop) for each in vars(loop).values()]
         self._counts = [count for each in held for count in _counts(each)]
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         return {"accumulate_grad_batches": str(self._trainer.accumulate_grad_batches), "counts": str(len(self._counts))}
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         counts = [{key: value for key, value in vars(each).items() if isinstance(value, int)} for each in self._counts]
         return counts, self._trainer.fit_loop.epoch_loop._batches_that_stepped
 
-    def go_to(self, mark: Any) -> None:
-        counts, self._trainer.fit_loop.epoch_loop._batches_that_stepped = mark
+    def restore(self, captured: Any) -> None:
+        counts, self._trainer.fit_loop.epoch_loop._batches_that_stepped = captured
         for each, values in zip(self._counts, counts):
             vars(each).update(values)
 
@@ -203,3 +208,6 @@ def _counts(thing: Any) -> Iterator[Any]:
         yield thing
         for inner in vars(thing).values():
             yield from _counts(inner)
+
+
+FRAMEWORK = Framework(install=_install)

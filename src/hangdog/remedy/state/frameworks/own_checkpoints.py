@@ -9,7 +9,7 @@ from typing import Any
 from .. import tracked
 from ..store import states
 from ..tensors import replicas
-from ..tracking import steps
+from ..tracking import identity, steps
 
 _unconfirmed: list[tuple[Path, dict[str, Any]]] = []
 
@@ -17,9 +17,11 @@ _unconfirmed: list[tuple[Path, dict[str, Any]]] = []
 def written(path: Any, step: int) -> None:
     """It is noted only after the next update, by when the other ranks have written their files too."""
     if tracked.current and replicas.rank_and_world()[0] == 0:
-        training = tracked.current.training
         _unconfirmed[:] = [
-            (states.checkpoint_note(training.root, training.number), {"path": os.path.abspath(path), "step": step})
+            (
+                states.checkpoint_note(identity.states_folder(), tracked.current.identity.number),
+                {"path": os.path.abspath(path), "step": step},
+            )
         ]
         if _confirm not in steps.listeners:
             steps.listeners.append(_confirm)
@@ -33,7 +35,7 @@ def _confirm(_optimizer: Any) -> None:
 
 
 def newer(training: int) -> str | None:
-    root = Path(os.environ[states.VARIABLE])
+    root = identity.states_folder()
     checkpoint = next(map(states.read_json, states.checkpoint_notes(root, training)), None)
     ours = max((manifest["step"] for _, manifest in states.complete(root, training)), default=0)
     return (

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....probe import hooks
-from ... import say
-from .. import entry, tracked
+from ...notices import say
+from .. import tracked
 from ..components import data_position
-from ..components.kinds import Entry, Part
+from ..components.kinds import Component, StateEntry, StateSource
 from ..load import saved_state
-from . import around, own_checkpoints, to_the_end
+from ..tracking import identity
+from . import own_checkpoints
+from .base import Framework, around, components_of, prepare, run_loop
 
 _METHODS = ("train", "_init_training_state", "_prepare_for_training", "_run_epoch", "_save_checkpoint")
 _STATE = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
@@ -22,7 +24,7 @@ _TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_ste
 _NAME = "trainer"
 
 
-def install() -> None:
+def _install() -> None:
     hooks.after_import("transformers.trainer", _patch)
 
 
@@ -37,9 +39,9 @@ def _patch(module: Any) -> None:
 
 
 def _train(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if own := own_checkpoints.newer(saved_state.trainings_begun()):
+    if own := own_checkpoints.newer(identity.trainings_begun()):
         args, kwargs = (own, *args[1:]), {key: kwargs[key] for key in kwargs if key != "resume_from_checkpoint"}
-    return to_the_end(lambda: stock(trainer, *args, **kwargs), lambda: _has_finished(trainer))
+    return run_loop(lambda: stock(trainer, *args, **kwargs), lambda: _has_finished(trainer))
 
 
 def _has_finished(trainer: Any) -> bool:
@@ -62,13 +64,13 @@ def _save_checkpoint(
 def _init_state(stock: Callable[..., Any], trainer: Any, most: int, per_epoch: int, *args: Any, **kwargs: Any) -> Any:
     """The epochs and batches that are done."""
     done = stock(trainer, most, per_epoch, *args, **kwargs)
-    found = trainer._hangdog_found = entry.prepare(list)
+    found = trainer._hangdog_found = prepare(list)
     saved = found and found[2]
     if not saved or saved.step < trainer.state.global_step:
         return done
-    progress = saved.mark(saved.own["start"]).get(_NAME)
+    progress = saved.captured(saved.own["start"]).get(_NAME)
     if not progress:
-        raise saved.misfit("it was not saved from a Trainer")
+        raise saved.mismatch("it was not saved from a Trainer")
     return progress["place"]
 
 
@@ -83,30 +85,30 @@ def _prepare(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
 
 
 def _follow(
-    trainer: Any, model: Any, loader: Any, training: saved_state.Training, saved: saved_state.Saved | None
+    trainer: Any, model: Any, loader: Any, training: identity.TrainingIdentity, saved: saved_state.SavedState | None
 ) -> None:
     objects = {"model": model, "loader": loader, "scaler": getattr(trainer.accelerator, "scaler", None)}
     if not trainer.is_deepspeed_enabled:
         objects["optimizer"] = trainer.optimizer
     objects["scheduler"] = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     objects.update({_NAME: _Progress(trainer), "_loss": _Loss(trainer)})
-    found = entry.parts_of({name: thing for name, thing in objects.items() if thing is not None})
-    begun = tracked.Session(training, found, has_loader=True)
-    next(part for part in found if isinstance(part, data_position.Place)).steps = begun
-    begun.start(saved, trainer.state.global_step)
+    found = components_of(objects)
+    tracking = tracked.TrackedTraining(training, found, has_loader=True)
+    next(component for component in found if isinstance(component, data_position.DataPosition)).listener = tracking
+    tracking.start(saved, trainer.state.global_step)
 
 
 def _run_epoch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (begun := tracked.current):
+    if not (tracking := tracked.current):
         return stock(trainer, *args, **kwargs)
     call = inspect.signature(stock).bind(trainer, *args, **kwargs)
     given = call.arguments
-    progress = next(part for part in begun.parts if isinstance(part, _Progress))
+    progress = next(component for component in tracking.components if isinstance(component, _Progress))
     is_first = given["epoch"] == given["epochs_trained"]
-    progress.enter(given["epoch"], given["steps_trained_in_current_epoch"] * is_first)
-    if not (is_first and begun.resumption):
+    progress.enter(given["epoch"], given["steps_trained_in_current_epoch"] if is_first else 0)
+    if not (is_first and tracking.resumption):
         return stock(trainer, *args, **kwargs)
-    begun.resumption.rewind()
+    tracking.resumption.rewind()
     given["resume_from_checkpoint"] = "hangdog"
     vars(trainer).update(get_resumed_dataloader=lambda loader, _: loader, _load_rng_state=lambda _: None)
     try:
@@ -115,7 +117,7 @@ def _run_epoch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: An
         del trainer.get_resumed_dataloader, trainer._load_rng_state
 
 
-class _Progress(Part):
+class _Progress(Component):
     is_alike_everywhere = True
 
     def __init__(self, trainer: Any) -> None:
@@ -128,13 +130,13 @@ class _Progress(Part):
         steps_done = batches_done // self._trainer.args.gradient_accumulation_steps
         self._epoch, self._step_at_start = epoch, self._trainer.state.global_step - steps_done
 
-    def outline(self) -> dict[str, str]:
+    def signature(self) -> dict[str, str]:
         return {"gradient_accumulation_steps": str(self._trainer.args.gradient_accumulation_steps)}
 
     def _callbacks(self) -> dict[str, Any]:
         return {type(each).__name__: each for each in self._trainer.callback_handler.callbacks if _exports_state(each)}
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         trainer, state = self._trainer, self._trainer.state
         batches = (state.global_step - self._step_at_start) * trainer.args.gradient_accumulation_steps
         return {
@@ -145,16 +147,16 @@ class _Progress(Part):
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
         }
 
-    def go_to(self, mark: Any) -> None:
-        vars(self._trainer.state).update(mark["state"], log_history=self._history[: mark["logged"]])
-        vars(self._trainer).update(mark["totals"])
+    def restore(self, captured: Any) -> None:
+        vars(self._trainer.state).update(captured["state"], log_history=self._history[: captured["logged"]])
+        vars(self._trainer).update(captured["totals"])
         for name, callback in self._callbacks().items():
-            vars(callback).update(mark["callbacks"].get(name, {}))
+            vars(callback).update(captured["callbacks"].get(name, {}))
 
-    def entries(self, ahead: int) -> Iterator[Entry]:
-        yield Entry(f"{_NAME}.log_history", list(self._trainer.state.log_history))
+    def entries(self, ahead: int) -> Iterator[StateEntry]:
+        yield StateEntry(f"{_NAME}.log_history", list(self._trainer.state.log_history))
 
-    def load(self, saved: saved_state.Saved) -> None:
+    def load(self, saved: StateSource) -> None:
         self._history = saved.value(f"{_NAME}.log_history", [])
 
 
@@ -162,7 +164,7 @@ def _exports_state(callback: Any) -> bool:
     return any(kind.__name__ == "ExportableState" for kind in type(callback).__mro__)
 
 
-class _Loss(Part):
+class _Loss(Component):
     """The sum that is logged next, so that a step which is gone through again logs the loss that it had."""
 
     changes_in_update = True
@@ -171,9 +173,12 @@ class _Loss(Part):
         super().__init__("_loss")
         self._trainer = trainer
 
-    def mark(self) -> Any:
+    def capture(self) -> Any:
         return getattr(self._trainer, "_tr_loss", None)
 
-    def go_to(self, mark: Any) -> None:
+    def restore(self, captured: Any) -> None:
         if hasattr(self._trainer, "_tr_loss"):
-            self._trainer._tr_loss.copy_(mark)
+            self._trainer._tr_loss.copy_(captured)
+
+
+FRAMEWORK = Framework(install=_install)

@@ -1,123 +1,197 @@
-"""The training state of this process as of its last finished step, or the reason why there is none."""
+"""Saves a job that has handed over nothing, by finding its models, optimizers, schedulers and scalers in memory.
+
+The search runs only when a save is due, so a healthy job does not pay for it. Nothing was captured as the step began,
+so such a state has no random generators and no position in the data. Its values are the objects' own state dicts.
+"""
 
 from __future__ import annotations
 
+import os
 import zlib
+from collections import Counter, OrderedDict
 from typing import Any
 
 import torch
 
+from ....probe import page
+from ....probe.objects import is_a
+from ...notices import say
+from ..components.discovery import TrainedModules, instances, refuse_shards
+from ..components.kinds import GradScaler, StateEntry
+from ..errors import CannotSave, NotPlain
+from ..store import exports, states
 from ..tensors import samples
-from ..tracking import starting_step, steps, weight_checks
-from ..tracking.between_updates import Pause
-from .discovery import Models, Refusal, instances, refuse_shards
-from .plain import Copier, NotPlain
-from .schedules import Settings
+from ..tensors.device import raw_bytes, to_host
+from ..tracking import identity, starting_step, steps, training_end, weight_checks
+from ..tracking.between_updates import BetweenUpdates
+from .rank_state import RankState
+from .schedules import OptimizerSettings
 
-VERSION = 1
+GROUP = "ranks-alike"
+_ATOMS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
 
-_Scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+def install() -> None:
+    """Announce the training after an optimizer's first step, unless the job has handed over its objects."""
+    steps.listeners.append(_after_update)
 
 
-class State:
-    """Making one reads nothing from a GPU. Its methods do, and are for use within `device.own_streams`."""
-
-    def __init__(self) -> None:
-        known = list(steps.records.items())
-        # One that wraps another comes first, since that is the one that the job will load.
-        self._records = dict(sorted((pair for pair in known if pair[1].steps), key=lambda pair: pair[1].wrapped))
-        if not self._records:
-            raise Refusal("it has no optimizer that has finished a step")
-        refuse_shards([optimizer for optimizer, _ in known])
-        self.pause = Pause(self._records, [record for _, record in known])
-        self._ahead = self.pause.ahead
-        self.trained = list({id(p): p for optimizer in self._records for p in samples.parameters(optimizer)}.values())
-        refuse_shards(self.trained)
-        found = instances(torch.nn.Module, _Scaler)
-        self.models = Models([each for each in found if isinstance(each, torch.nn.Module)], self.trained)
-        self._scalers = [each for each in found if isinstance(each, _Scaler) and each._enabled]
-
-    def step(self) -> int:
-        """The steps finished since the start of training."""
-        if max(record.steps for record in self._records.values()) <= self._ahead:
-            raise Refusal("the GPU has not finished a step")
-        return max(self._step_of(optimizer, record) for optimizer, record in self._records.items())
-
-    def _step_of(self, optimizer: Any, record: steps.OptimizerRecord) -> int:
-        own, before = self._own_count(optimizer), record.count.before()
-        if own is not None and (record.reloaded or before is None):
-            return own
-        if before is None:
-            raise Refusal(
-                "its step is unknown: it resumed from a checkpoint that has no `step` or `global_step` beside the "
-                "weights, and its optimizer does not count"
-            )
-        return max(before + record.steps - self._ahead, own or 0)
-
-    def _own_count(self, optimizer: Any) -> int | None:
-        """The step by the optimizer's own counter, if it keeps one."""
-        state = next(iter(optimizer.state.values()), None)
-        if not isinstance(state, dict) or state.get("step") is None:
-            return None
-        return int(Copier()(state["step"])) - (0 if getattr(state["step"], "is_cuda", False) else self._ahead)
-
-    def summary(self) -> dict[str, Any]:
-        """What the supervisor needs to tell replicas from shards. `local` is a digest of what no DDP keeps alike."""
-        trained, found = set(map(id, self.trained)), self.models.found
-        layout = [(name, tuple(p.shape), id(p) in trained) for model in found for name, p in model.named_parameters()]
-        held = [tensor for model in found for tensor in (*model.parameters(), *model.buffers())]
-        states = [state for optimizer in self._records for state in optimizer.state.values() if isinstance(state, dict)]
-        held += [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
-        return {
-            "step": self.step(),
-            "layout": zlib.crc32(repr(layout).encode()),
-            "weights": weight_checks.digest(self.trained),
-            "local": weight_checks.digest(self.models.local) if self.models.local else None,
-            "bytes": sum(tensor.numel() * tensor.element_size() for tensor in held),
-        }
-
-    def document(self, doubts: list[str]) -> dict[str, Any]:
-        """The contents of the rescued file, with the supervisor's `doubts` among ours."""
-        step, plain = self.step(), Copier()
-        doubts = [*doubts, *weight_checks.doubts(self._records, self._ahead), *self._doubts()]
-        settings = [Settings(optimizer, record, step, self._ahead) for optimizer, record in self._records.items()]
+def _after_update(optimizer: Any) -> None:
+    announced = page.notes.get("training")
+    if announced and (announced["number"] != states.DISCOVERED or steps.records[optimizer].steps > 1):
+        return
+    if not announced:
+        identity.of_training(states.DISCOVERED).announce()
         try:
-            parts = {
-                "model": [plain(model.state_dict()) for model in self.models.found],
-                "optimizer": [plain(each.optimizer_state()) for each in settings],
-                "scheduler": [state for each in settings for state in each.scheduler_states(plain)],
-                "scaler": [plain(scaler.state_dict()) for scaler in self._scalers],
-            }
-        except NotPlain as error:
-            raise Refusal(f"its state holds a {error}, which `weights_only=True` cannot load") from None
-        document: dict[str, Any] = {"hangdog": VERSION, "step": step}
-        document.update({name: states[0] for name, states in parts.items() if states})
-        document.update({f"{name}s": states for name, states in parts.items() if len(states) > 1})
-        if self.models.loose:
-            document["parameters"] = plain(self.models.loose)
-        doubts += [doubt for each in settings for doubt in each.doubts]
-        always = "random generators and the position in the data are not saved"
-        return {**document, "approximate": list(dict.fromkeys([always, *filter(None, doubts)]))}
+            refuse_shards([*steps.records, *samples.parameters(optimizer)])
+            text = "the weights, optimizer and scheduler can be saved, but not the generators or the data's position"
+        except CannotSave as reason:
+            text = f"this job cannot be saved: {reason}"
+        say(f"{text}. For an exact resume, use --resume and call hangdog.resume() before the loop", is_routine=True)
+    if os.environ.get(states.VARIABLE):
+        training_end.examine_loops(states.DISCOVERED)
 
-    def _doubts(self) -> list[str]:
-        records = self._records.items()
-        doubts = {
-            "buffers, such as BatchNorm's statistics, may be from a later forward pass": any(
-                next(model.buffers(), None) is not None for model in self.models.found
-            ),
-            "the job wrote to some weights after that step": any(
-                not record.updating and steps.versions(optimizer) != record.versions for optimizer, record in records
-            ),
-            "the scaler may be one update behind": any(scaler._per_optimizer_states for scaler in self._scalers),
-            "a scheduler that is not torch's is not saved": any(
-                "initial_lr" in optimizer.param_groups[0] and not steps.schedulers(optimizer) and not record.wrapped
-                for optimizer, record in records
-            ),
-            "`step` does not allow for the state that the job loaded while it trained": any(
-                record.reloaded and self._own_count(optimizer) is None for optimizer, record in records
-            ),
-            "trained tensors that are in no module are under `parameters`": bool(self.models.loose),
-        }
-        return [doubt for doubt in doubts if doubts[doubt]] + [
-            starting_step.origin(each).doubt for each in self._records
+
+class DiscoveredTraining:
+    """Stands for whatever the optimizers of this process train, when the job has handed over no objects."""
+
+    @property
+    def update(self) -> int:
+        return sum(record.steps for record in self.records().values() if not record.wrapped)
+
+    @property
+    def weights(self) -> list[Any]:
+        return list({id(p): p for optimizer in self.records() for p in samples.parameters(optimizer)}.values())
+
+    def records(self) -> dict[Any, steps.OptimizerRecord]:
+        # An optimizer that wraps another comes first, since that is the one that the job will load.
+        stepped = (pair for pair in list(steps.records.items()) if pair[1].steps)
+        return dict(sorted(stepped, key=lambda pair: pair[1].wrapped))
+
+    def has_begun_step(self) -> bool:
+        return True
+
+    def pause(self) -> BetweenUpdates:
+        if not self.records():
+            raise CannotSave("it has no optimizer that has finished a step")
+        refuse_shards([*steps.records, *self.weights])
+        return BetweenUpdates(self.records(), list(steps.records.values()))
+
+    def state_to_save(self, pause: BetweenUpdates) -> RankState:
+        who, records, trained = identity.TrainingIdentity(**page.notes["training"]), self.records(), self.weights
+        if max(record.steps for record in records.values()) <= pause.ahead:
+            raise CannotSave("the GPU has not finished a step")
+        step = max(_step_of(optimizer, record, pause.ahead) for optimizer, record in records.items())
+        found = instances(torch.nn.Module, GradScaler)
+        modules = TrainedModules([each for each in found if isinstance(each, torch.nn.Module)], trained, who.world)
+        scalers = [each for each in found if isinstance(each, GradScaler) and each._enabled]
+        caveats = [*pause.check_unchanged(), *_caveats(records, modules, scalers)]
+        settings = [OptimizerSettings(optimizer, record, step, pause.ahead) for optimizer, record in records.items()]
+        document = _document(modules, settings, scalers, caveats)
+        weights = [
+            StateEntry(f"model{index or ''}.{key}", weight)
+            for index, model in enumerate(modules.found)
+            for key, weight in model.named_parameters()
         ]
+        state = RankState(who, step, {GROUP: [*weights, StateEntry(exports.KEY, document, is_extra=True)]})
+        trained_ids = set(map(id, trained))
+        layout = [(each.key, tuple(each.value.shape), id(each.value) in trained_ids) for each in weights]
+        state.report.update(
+            step=step,
+            keys=list(document),
+            doubts=list(dict.fromkeys(filter(None, caveats))),
+            layout=zlib.crc32(repr(layout).encode()),
+            outside_ddp=weight_checks.digest(modules.outside_ddp) if modules.outside_ddp else None,
+        )
+        return state
+
+
+training = DiscoveredTraining()
+
+
+def _step_of(optimizer: Any, record: steps.OptimizerRecord, ahead: int) -> int:
+    """Return how many steps the device has finished with this optimizer, counted from the start of training."""
+    own, before = _own_count(optimizer, ahead), record.count.before()
+    if own is not None and (record.reloaded or before is None):
+        return own
+    if before is None:
+        raise CannotSave(
+            "its step is unknown: it resumed from a checkpoint that has no `step` or `global_step` beside the "
+            "weights, and its optimizer does not count"
+        )
+    return max(before + record.steps - ahead, own or 0)
+
+
+def _own_count(optimizer: Any, ahead: int) -> int | None:
+    """Return the step by the optimizer's own counter, or None if it keeps none."""
+    state = next(iter(optimizer.state.values()), None)
+    if not isinstance(state, dict) or (count := state.get("step")) is None:
+        return None
+    if getattr(count, "is_cuda", False):
+        return int(to_host(raw_bytes(count)).view(count.dtype)[count.storage_offset()])
+    return int(count) - ahead
+
+
+def _document(
+    modules: TrainedModules, settings: list[OptimizerSettings], scalers: list[Any], caveats: list[str]
+) -> dict[str, Any]:
+    """Return the state dicts under the keys of the exported file, and add to `caveats` what they leave out."""
+    schedulers: list[dict[str, Any]] = []
+    for original in (state for each in settings for state in each.scheduler_states()):
+        schedulers.append({})
+        for key, value in original.items():
+            try:
+                schedulers[-1][key] = _plain(value)
+            except NotPlain:  # This is mostly a function, and the scheduler that loads the state has its own.
+                caveats.append(f"the scheduler's `{key}` is not saved")
+    caveats += [caveat for each in settings for caveat in each.caveats]
+    lists = {
+        "model": [_plain(model.state_dict()) for model in modules.found],
+        "optimizer": [_plain(each.optimizer_state()) for each in settings],
+        "scheduler": schedulers,
+        "scaler": [_plain(scaler.state_dict()) for scaler in scalers],
+    }
+    document: dict[str, Any] = {name: each[0] for name, each in lists.items() if each}
+    document.update({f"{name}s": each for name, each in lists.items() if len(each) > 1})
+    return {**document, "parameters": modules.loose} if modules.loose else document
+
+
+def _plain(value: Any) -> Any:
+    """Return the value in containers that `torch.load(weights_only=True)` reads. Its tensors are not copied."""
+    if type(value) in _ATOMS or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, dict):
+        copy: Any = (type(value) if type(value) in (OrderedDict, Counter) else dict)()
+        for key, item in value.items():
+            copy[_plain(key)] = _plain(item)
+        if type(value) is OrderedDict and hasattr(value, "_metadata"):  # the versions of the modules
+            copy._metadata = _plain(value._metadata)
+        return copy
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(map(_plain, value))
+    if is_a(value, "numpy", "generic"):  # such as a rate that came from np.cos
+        return _plain(value.item())
+    raise NotPlain(type(value).__name__)
+
+
+def _caveats(records: dict[Any, steps.OptimizerRecord], modules: TrainedModules, scalers: list[Any]) -> list[str]:
+    pairs = records.items()
+    applies = {
+        "buffers, such as BatchNorm's statistics, may be from a later forward pass": any(
+            next(model.buffers(), None) is not None for model in modules.found
+        ),
+        "the job wrote to some weights after that step": any(
+            not record.updating and steps.versions(optimizer) != record.versions for optimizer, record in pairs
+        ),
+        "the scaler may be one update behind": any(scaler._per_optimizer_states for scaler in scalers),
+        "a scheduler that is not torch's is not saved": any(
+            "initial_lr" in optimizer.param_groups[0] and not steps.schedulers(optimizer) and not record.wrapped
+            for optimizer, record in pairs
+        ),
+        "`step` does not allow for the state that the job loaded while it trained": any(
+            record.reloaded and _own_count(optimizer, 0) is None for optimizer, record in pairs
+        ),
+        "trained tensors that are in no module are under `parameters`": bool(modules.loose),
+    }
+    return [text for text in applies if applies[text]] + [starting_step.origin(each).caveat for each in records]

@@ -8,49 +8,40 @@ from typing import Any
 import torch
 
 from ..tracking import steps
-from .plain import Copier, NotPlain
 
 
-class Settings:
+class OptimizerSettings:
     def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int, ahead: int) -> None:
         """`ahead`: how many steps Python has finished that the device has not begun."""
-        self.doubts: list[str] = []
+        self.caveats: list[str] = []
         self._optimizer, self._ahead = optimizer, ahead
         then = record.unfinished()[0].settings if ahead else steps.settings(optimizer)
-        self._twin = twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer), param_groups=[dict(then.get(id(g), g)) for g in optimizer.param_groups])
-        self._schedulers = [_scheduler_twin(scheduler, twin, then) for scheduler in steps.schedulers(optimizer)]
+        self._copy = copied = object.__new__(type(optimizer))
+        vars(copied).update(vars(optimizer), param_groups=[dict(then.get(id(g), g)) for g in optimizer.param_groups])
+        self._schedulers = [_scheduler_copy(scheduler, copied, then) for scheduler in steps.schedulers(optimizer)]
         for scheduler in self._schedulers:
             if _steps_taken(scheduler) == step - 1:
                 self._catch_up(scheduler, step)
 
     def _catch_up(self, scheduler: Any, step: int) -> None:
         """Take the step that a scheduler owes, where the job is stuck between the optimizer's and its own."""
-        in_place = any(isinstance(group.get("lr"), torch.Tensor) for group in self._twin.param_groups)
+        in_place = any(isinstance(group.get("lr"), torch.Tensor) for group in self._copy.param_groups)
         if step > 1 and not in_place and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             scheduler.step()
         else:
-            self.doubts.append("the scheduler may be one step behind")
+            self.caveats.append("the scheduler may be one step behind")
 
     def optimizer_state(self) -> Any:
         state = self._optimizer.state_dict()
-        for saved, group in zip(state.get("param_groups", ()), self._twin.param_groups):
+        for saved, group in zip(state.get("param_groups", ()), self._copy.param_groups):
             saved.update({key: value for key, value in group.items() if key in saved and key != "params"})
         for key, own in state["state"].items() if self._ahead else ():
             if "step" in own and not getattr(own["step"], "is_cuda", False):
                 state["state"][key] = {**own, "step": own["step"] - self._ahead}
         return state
 
-    def scheduler_states(self, plain: Copier) -> list[Any]:
-        """Each one's state without what is not data, such as a function: the scheduler that loads it has its own."""
-        states: list[dict[str, Any]] = [{} for _ in self._schedulers]
-        for scheduler, kept in zip(self._schedulers, states):
-            for key, value in scheduler.state_dict().items():
-                try:
-                    kept[key] = plain(value)
-                except NotPlain:
-                    self.doubts.append(f"the scheduler's `{key}` is not saved")
-        return states
+    def scheduler_states(self) -> list[dict[str, Any]]:
+        return [scheduler.state_dict() for scheduler in self._schedulers]
 
 
 def _steps_taken(scheduler: Any) -> int:
@@ -58,9 +49,9 @@ def _steps_taken(scheduler: Any) -> int:
     return int(getattr(scheduler, "last_epoch", None) or getattr(first_of_chain, "last_epoch", 0))
 
 
-def _scheduler_twin(scheduler: Any, optimizer: Any, settings: dict[int, Any]) -> Any:
-    twin = copy.copy(scheduler)
-    vars(twin).update(settings.get(id(scheduler), {}), optimizer=optimizer)
-    if hasattr(twin, "_schedulers"):
-        twin._schedulers = [_scheduler_twin(part, optimizer, settings) for part in twin._schedulers]
-    return twin
+def _scheduler_copy(scheduler: Any, optimizer: Any, settings: dict[int, Any]) -> Any:
+    copied = copy.copy(scheduler)
+    vars(copied).update(settings.get(id(scheduler), {}), optimizer=optimizer)
+    if hasattr(copied, "_schedulers"):
+        copied._schedulers = [_scheduler_copy(part, optimizer, settings) for part in copied._schedulers]
+    return copied

@@ -9,50 +9,49 @@ from __future__ import annotations
 import os
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ....probe import lifecycle
-from ... import say
+from ...notices import say
 from ..store import shards, states
-from . import writer
-
-if TYPE_CHECKING:
-    from ..tracked import Session
+from .rank_state import RankState
 
 GENERATIONS = 2
 SPARE = 0.1  # of the shared memory and of the memory, for the job's own needs
 
 
 class Snapshots:
-    def __init__(self, session: Session) -> None:
+    """Writes this rank's state to shared memory every so many steps, as `--snapshot-every` asks."""
+
+    def __init__(self) -> None:
         every = os.environ.get(states.EVERY_VARIABLE, "")
         self.every = int(every) if every.strip().isdecimal() else 0
-        self._session, self._taken = session, 0
+        self._taken = 0
         self._folder = Path(lifecycle._file(states.SNAPSHOTS))
-        shutil.rmtree(self._folder, ignore_errors=True)  # of an earlier training
+        shutil.rmtree(self._folder, ignore_errors=True)  # An earlier training of this process may have left some.
 
-    def take_if_due(self) -> None:
-        if self.every and not self._session.step % self.every:
-            try:
-                self._take()
-            except OSError as error:
-                self.every = 0
-                shutil.rmtree(self._folder, ignore_errors=True)
-                say(f"--snapshot-every takes no snapshots: {error.strerror or error}")
+    def is_due(self, step: int) -> bool:
+        return bool(self.every) and step % self.every == 0
 
-    def _take(self) -> None:
-        session, folder = self._session, self._folder / str(self._taken % GENERATIONS)
-        share = writer.Share(session, session.update, 0)
+    def take(self, state: RankState) -> None:
+        """Write a snapshot. If that fails, tell the user and take no more."""
+        try:
+            self._write(state, self._folder / str(self._taken % GENERATIONS))
+        except OSError as error:
+            self.every = 0
+            shutil.rmtree(self._folder, ignore_errors=True)
+            say(f"--snapshot-every takes no snapshots: {error.strerror or error}")
+
+    def _write(self, state: RankState, folder: Path) -> None:
         if not self._taken:
-            check_room(self._folder.parent, GENERATIONS * share.size)
+            check_room(self._folder.parent, GENERATIONS * state.size)
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / states.report_name(session.training.rank)).unlink(missing_ok=True)
+        (folder / states.report_name(state.report["rank"])).unlink(missing_ok=True)
         older = sorted(folder.glob("*.shard"))
-        for part, name in sorted(share.files.items(), key=lambda pair: pair[1]):
+        for group, name in sorted(state.files.items(), key=lambda pair: pair[1]):
             if older:
                 older.pop(0).rename(folder / name)
-            shards.write(folder / name, share.items(part), durable=False)
-        share.publish(folder, list(session.marks.kept.values()), session.doubts(), moved=False, durable=False)
+            shards.write(folder / name, state.items(group), durable=False)
+        state.publish(folder, durable=False)
         self._taken += 1
 
 

@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .journal import BEGIN, END, key_of
-from .states import Document
+from .states import DISCOVERED, Document
 
-OWN = "own-"  # starts the name of a part that nothing is known to keep alike on several ranks
+OWN = "own-"  # starts the name of a group of values that nothing is known to keep alike on several ranks
 
 
 class NoAgreement(Exception):
@@ -21,6 +21,10 @@ class NoAgreement(Exception):
 
 
 def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
+    if discovered := [each for each in reports.values() if "files" in each and each["training"] == DISCOVERED]:
+        return _manifest_of_one_replica(discovered, world)
+    if not any("files" in each for each in reports.values()) and reports:
+        raise NoAgreement(_refusals(reports))
     if absent := [rank for rank in range(world) if rank not in reports]:
         raise NoAgreement(f"nothing was heard of {_ranks(absent)}")
     updates = sorted({each["update"] for each in reports.values() if "files" in each})
@@ -31,20 +35,44 @@ def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
         except NoAgreement as reason:
             reasons.append(str(reason))
     if not found:
-        raise NoAgreement(reasons[0] if reasons else _refusals(reports))
+        raise NoAgreement(reasons[0])
     return max(found, key=lambda each: (each["first_step"], not each["again"]))
 
 
+def _manifest_of_one_replica(reports: list[Document], world: int) -> Document:
+    """Return the manifest for discovered objects, of which a script loads one rank's copy into all of its ranks."""
+    steps = {each["step"] for each in reports}
+    local_digests = {(each["step"], each["outside_ddp"]) for each in reports}
+    if len({each["layout"] for each in reports}) > 1 or len(local_digests) > len(steps):
+        raise NoAgreement("the ranks hold different weights, so none has the whole model: call hangdog.resume()")
+    # A step that only some ranks took, they may have taken alone, so the one before it is preferred. A rank further
+    # behind has stopped training, as under `join()`, and comes last.
+    for step in sorted(steps, key=lambda step: (step != max(steps) - 1, -step)):
+        peers = sorted((each for each in reports if each["step"] == step), key=lambda each: each["rank"])
+        if (chosen := peers[0])["outside_ddp"] is None or len(peers) > 1 or world == 1:
+            break
+    else:
+        raise NoAgreement("some weights are outside DDP, and no two ranks at the same step show that they are alike")
+    caveats = ["random generators and the position in the data are not saved"]
+    if any(each["digests"] != chosen["digests"] for each in peers):
+        caveats.append("the ranks' weights have drifted apart, and these are one rank's")
+    if chosen["outside_ddp"] is not None and len(peers) < world:
+        caveats.append(f"weights outside DDP were compared on only {len(peers)} of {world} ranks")
+    files = {"shards": list(chosen["files"].values()), "marks": chosen["marks_file"], "replica": chosen["marks_file"]}
+    found = {"training": DISCOVERED, "step": step, "keys": chosen["keys"], "ranks": [{**files, "rank": chosen["rank"]}]}
+    return {**found, "approximate": caveats + chosen["doubts"]}
+
+
 def _manifest_at(update: int, reports: list[Document]) -> Document:
-    sound = [each for each in reports if "files" in each and each["update"] == update]
-    step, base = sound[0]["marks"][key_of(END, update)]
-    if odd := [each["rank"] for each in sound if each["marks"][key_of(END, update)] != [step, base]]:
-        raise NoAgreement(f"{_ranks(odd)} and rank {sound[0]['rank']} count their steps differently")
-    ranks = [_files_of(report, update, sound) for report in reports]
-    doubts = [doubt for each in sound for doubt in each["doubts"]]
+    writers = [each for each in reports if "files" in each and each["update"] == update]
+    step, base = writers[0]["marks"][key_of(END, update)]
+    if odd := [each["rank"] for each in writers if each["marks"][key_of(END, update)] != [step, base]]:
+        raise NoAgreement(f"{_ranks(odd)} and rank {writers[0]['rank']} count their steps differently")
+    ranks = [_files_of(report, update, writers) for report in reports]
+    caveats = [caveat for each in writers for caveat in each["doubts"]]
     again = not all(key_of(BEGIN, update) in each["marks"] for each in reports)
     start = key_of(BEGIN, base if again else update)
-    if again and not sound[0]["has_loader"]:
+    if again and not writers[0]["has_loader"]:
         for report, files in zip(reports, ranks):
             if key_of(END, update) not in report["marks"]:
                 raise NoAgreement(f"rank {report['rank']} did not finish step {step}, and no loader marks its start")
@@ -55,41 +83,41 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
                 raise NoAgreement(f"rank {report['rank']} was not seen to take a batch for step {step}")
             files["start"] = start
     return {
-        "training": sound[0]["training"],
+        "training": writers[0]["training"],
         "step": step,
-        "first_step": step - again,
+        "first_step": step - 1 if again else step,
         "again": again,
         "end": key_of(END, update),
-        "approximate": list(dict.fromkeys(doubts)),
+        "approximate": list(dict.fromkeys(caveats)),
         "ranks": ranks,
     }
 
 
-def _files_of(report: Document, update: int, sound: list[Document]) -> Document:
+def _files_of(report: Document, update: int, writers: list[Document]) -> Document:
     """Its own files if it wrote them at this update, and else those of its replicas."""
     own = report["marks_file"]
     if "files" in report and report["update"] == update:
         return {"shards": sorted(report["files"].values()), "marks": own, "replica": own, **report["tail"]}
     why = report.get("refused") or f"it is at step {report['step']}"
     shards, replica = [], None
-    for part in report["parts"]:
-        holders = [each for each in sound if part in each["files"] and _are_alike(part, report, each)]
-        if not holders or len({each["digests"][part] for each in holders}) > 1:
-            what = f"its `{part[len(OWN) :]}`" if part.startswith(OWN) else "its shard"
+    for group in report["parts"]:
+        holders = [each for each in writers if group in each["files"] and _are_alike(group, report, each)]
+        if not holders or len({each["digests"][group] for each in holders}) > 1:
+            what = f"its `{group[len(OWN) :]}`" if group.startswith(OWN) else "its shard"
             raise NoAgreement(f"no other rank is known to hold {what} for rank {report['rank']} ({why})")
-        shards.append(holders[0]["files"][part])
+        shards.append(holders[0]["files"][group])
         replica = replica or holders[0]
     if not replica:
         raise NoAgreement(f"rank {report['rank']} had not finished a step ({why})")
     return {"shards": sorted(shards), "marks": own, "replica": replica["marks_file"], **replica["tail"]}
 
 
-def _are_alike(part: str, one: Document, other: Document) -> bool:
+def _are_alike(group: str, one: Document, other: Document) -> bool:
     """By the way that the part is distributed, or else as its samples were each time that both ranks took them."""
-    if not part.startswith(OWN):
+    if not group.startswith(OWN):
         return True
     both = one["compared"].keys() & other["compared"].keys()
-    return len(both) > 1 and all(one["compared"][at].get(part) == other["compared"][at].get(part) for at in both)
+    return len(both) > 1 and all(one["compared"][at].get(group) == other["compared"][at].get(group) for at in both)
 
 
 def common_snapshot(snapshots: Mapping[int, list[int]]) -> int | None:

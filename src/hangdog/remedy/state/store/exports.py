@@ -12,16 +12,25 @@ from pathlib import Path
 from . import states
 
 VERSION = 1
+KEY = "export"  # in a shard, of the state dicts that the file is made from
 VARIABLE = "HANGDOG_RESUME_FROM"
 
 _NAME = re.compile(r"rescued(-(slurm|pbs|lsf)-.+|-\d+-nodes)?(-hangdog)*\.pt")
 
 
+def name_for(launch: str, tries: int = 0) -> str:
+    """Return a name for the exported file of this launch of a job. Launches that share a folder each have their own."""
+    return f"rescued{'-' if launch else ''}{launch}{'-hangdog' * tries}.pt"
+
+
 def path_for(run_folder: Path, launch: str) -> Path:
     """Return where this launch of a job exports its state. A name that a file of the user's has is passed over."""
-    stem = f"rescued-{launch}" if launch else "rescued"
-    paths = (run_folder / f"{stem}{'-hangdog' * tries}.pt" for tries in count())
-    return next(path for path in paths if not os.path.lexists(path) or step_of(path) is not None)
+    return next(filter(is_replaceable, (run_folder / name_for(launch, tries) for tries in count())))
+
+
+def is_replaceable(path: Path) -> bool:
+    """Return whether an exported file may be put at this path: nothing is there, or only an earlier one."""
+    return not os.path.lexists(path) or step_of(path) is not None
 
 
 def step_of(path: Path) -> int | None:

@@ -13,12 +13,12 @@ from ....probe import descriptors
 SUFFIX = ".journal"
 SLOT_BYTES = 16 << 20  # the file is sparse
 KEPT = 3  # of each kind: ranks may be an update apart, and one may be half written
-FACTS, OUTLINE, BEGIN, END = range(4)
+FACTS, SIGNATURE, BEGIN, END = range(4)
 _KINDS = 4
 _HEAD, _TAIL = struct.Struct("<5q"), struct.Struct("<q")
 
 
-class Mark(NamedTuple):
+class JournalEntry(NamedTuple):
     """What a rank noted as a step began, or as an update ended."""
 
     kind: int
@@ -40,30 +40,30 @@ def as_json(value: Any) -> bytes:
     return json.dumps(value).encode()
 
 
-class Writer:
+class JournalWriter:
     def __init__(self, path: str) -> None:
         descriptors.remove(path)
         self._file = descriptors.set_aside(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         self._serials = itertools.count(1)
         self._turns = [0] * _KINDS
 
-    def put(self, mark: Mark) -> None:
+    def put(self, entry: JournalEntry) -> None:
         """Its serial number goes before and after it, so that one which a kill cut short is known."""
-        if len(mark.data) + _HEAD.size + _TAIL.size > SLOT_BYTES or not self._file.intact():
+        if len(entry.data) + _HEAD.size + _TAIL.size > SLOT_BYTES or not self._file.intact():
             return
-        serial, self._turns[mark.kind] = next(self._serials), (self._turns[mark.kind] + 1) % KEPT
-        head = _HEAD.pack(serial, mark.update, mark.step, mark.base, len(mark.data))
-        offset = (mark.kind * KEPT + self._turns[mark.kind]) * SLOT_BYTES
-        os.pwrite(self._file.fd, b"".join((head, mark.data, _TAIL.pack(serial))), offset)
+        serial, self._turns[entry.kind] = next(self._serials), (self._turns[entry.kind] + 1) % KEPT
+        head = _HEAD.pack(serial, entry.update, entry.step, entry.base, len(entry.data))
+        offset = (entry.kind * KEPT + self._turns[entry.kind]) * SLOT_BYTES
+        os.pwrite(self._file.fd, b"".join((head, entry.data, _TAIL.pack(serial))), offset)
 
     def put_json(self, kind: int, value: Any) -> None:
-        self.put(Mark(kind, 0, 0, 0, as_json(value)))
+        self.put(JournalEntry(kind, 0, 0, 0, as_json(value)))
 
     def close(self) -> None:
         self._file.close()
 
 
-def read(path: str) -> dict[str, Mark]:
+def read(path: str) -> dict[str, JournalEntry]:
     """The whole marks in it by key, of each the one that was written last."""
     found = []
     with open(path, "rb", buffering=0) as file:
@@ -72,5 +72,5 @@ def read(path: str) -> dict[str, Mark]:
             serial, update, step, base, size = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
             data = file.read(min(size, SLOT_BYTES))
             if serial and file.read(_TAIL.size) == _TAIL.pack(serial):
-                found.append((serial, Mark(slot // KEPT, update, step, base, data)))
-    return {mark.key: mark for _, mark in sorted(found)}
+                found.append((serial, JournalEntry(slot // KEPT, update, step, base, data)))
+    return {entry.key: entry for _, entry in sorted(found)}

@@ -16,17 +16,17 @@ _TRAILER = struct.Struct("<QI8s")
 _MAGIC = b"hangdog2"
 
 
-class Item(NamedTuple):
+class ShardItem(NamedTuple):
     key: str
     facts: dict[str, Any]
     chunks: Iterable[Any]  # buffers, each of which is used before the next is asked for
 
 
-class Damaged(RuntimeError):
+class DamagedState(RuntimeError):
     """Names a file that is missing or not as it was written."""
 
 
-def write(path: Path, items: Iterable[Item], durable: bool = True) -> None:
+def write(path: Path, items: Iterable[ShardItem], durable: bool = True) -> None:
     """Write over the file in place. One that need not be `durable` gets no checksum, and is not flushed."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         index, checksum = {}, 0
@@ -59,7 +59,7 @@ def seal(path: Path) -> list[int]:
         file.seek(max(0, size - _TRAILER.size))
         trailer = file.read()
     if len(trailer) < _TRAILER.size or not trailer.endswith(_MAGIC):
-        raise Damaged(f"{path} is cut short")
+        raise DamagedState(f"{path} is cut short")
     return [size, _TRAILER.unpack(trailer)[1]]
 
 
@@ -72,17 +72,17 @@ class Shard:
                 # Writable only so that torch will take it: no page is ever copied.
                 self._data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         except OSError as error:
-            raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+            raise DamagedState(f"{path} cannot be read: {error.strerror}") from None
         body = self._data[: -_TRAILER.size]
         if sealed and (found != sealed or zlib.crc32(body) != sealed[1]):
-            raise Damaged(f"{path} is damaged: it is not what was written")
+            raise DamagedState(f"{path} is damaged: it is not what was written")
         try:
             self.index: dict[str, Any] = json.loads(bytes(body[-_TRAILER.unpack(self._data[len(body) :])[0] :]))
         except ValueError:
-            raise Damaged(f"{path} is damaged: its index cannot be read") from None
+            raise DamagedState(f"{path} is damaged: its index cannot be read") from None
 
     def __getitem__(self, key: str) -> memoryview:
         return self._data[self.index[key]["start"] : self.index[key]["end"]]
 
-    def items(self) -> list[Item]:
-        return [Item(key, facts, [self[key]]) for key, facts in self.index.items()]
+    def items(self) -> list[ShardItem]:
+        return [ShardItem(key, facts, [self[key]]) for key, facts in self.index.items()]

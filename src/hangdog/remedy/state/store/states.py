@@ -13,20 +13,21 @@ from typing import Any
 
 from . import journal, shards
 
-VERSION = 2  # 1 is the single file of `--rescue`
+VERSION = 2  # 1 is the exported file of `--rescue`
 VARIABLE, EVERY_VARIABLE = "HANGDOG_STATE_DIR", "HANGDOG_SNAPSHOT_EVERY"
 MANIFEST = "manifest.json"
 OUTCOME = "outcome.json"  # the saving is over, well or not
 REFUSED = "refused.json"  # a rank has found the state damaged
 SNAPSHOTS = ".snapshots"  # after a pid, in the probe's folder: it holds a folder for each generation
 CROWDED = "hangdog-crowded"  # several trainings run side by side, and their states could not be told apart
+EXPORT_DRAFT = "export.draft"
 KEPT = 2
 DISCOVERED = -1  # the number of a training whose objects hangdog found by itself
 ABANDONED_AFTER_S = 3600.0
 
 # A state's folder is named with a random token, which is how we know that we made it.
 _OUR_FOLDER = re.compile(r"[0-9a-f]{12}\.\d+(-snapshot)?")
-_OUR_TENSORS = re.compile(r"(ranks?|own)-.+\.(shard(\.(draft|[0-9a-f]+))?|marks(\.\d+)?)")
+_OUR_TENSORS = re.compile(r"export\.draft|ranks?-.+\.(shard(\.(draft|[0-9a-f]+))?|marks(\.\d+)?)")
 _OUR_RECORDS = re.compile(r"((rank|reached|snapshots)-\d+|manifest|outcome|refused)\.json|settler|\.[0-9a-f]{12}")
 
 Document = dict[str, Any]
@@ -51,7 +52,7 @@ def read_json(path: Path) -> Any:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError:
-        raise shards.Damaged(f"{path} is damaged: it is not JSON") from None
+        raise shards.DamagedState(f"{path} is damaged: it is not JSON") from None
 
 
 def names(folder: Path) -> list[str]:
@@ -69,15 +70,15 @@ def report_name(rank: int) -> str:
 def publish(
     folder: Path,
     report: Document,
-    marks: Iterable[journal.Mark],
-    more: Iterable[shards.Item] = (),
+    entries: Iterable[journal.JournalEntry],
+    more: Iterable[shards.ShardItem] = (),
     durable: bool = True,
 ) -> None:
     """Write a rank's marks, and then its report, which lists them."""
-    marks, rank = list(marks), report["rank"]
+    entries, rank = list(entries), report["rank"]
     name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
-    shards.write(folder / name, [*(shards.Item(mark.key, {}, [mark.data]) for mark in marks), *more], durable)
-    listed = {mark.key: [mark.step, mark.base] for mark in marks}
+    shards.write(folder / name, [*(shards.ShardItem(entry.key, {}, [entry.data]) for entry in entries), *more], durable)
+    listed = {entry.key: [entry.step, entry.base] for entry in entries}
     write_json(folder / report_name(rank), {**report, "marks": listed, "marks_file": name})
 
 
@@ -106,7 +107,7 @@ def manifest_in(folder: Path) -> Document | None:
     if not isinstance(manifest, dict) or "hangdog" not in manifest:
         return None
     if manifest["hangdog"] > VERSION:
-        raise shards.Damaged(f"{folder} has format {manifest['hangdog']}, which needs a newer hangdog")
+        raise shards.DamagedState(f"{folder} has format {manifest['hangdog']}, which needs a newer hangdog")
     return manifest
 
 
@@ -120,7 +121,7 @@ def complete(root: Path, training: int | None = None) -> list[tuple[Path, Docume
 def checkpoint_notes(root: Path, training: int) -> list[Path]:
     """Return the files in which hangdog has noted a framework's own checkpoint of this training, the newest first."""
     found = [checkpoint_note(root, training)]
-    with contextlib.suppress(OSError, shards.Damaged, TypeError):
+    with contextlib.suppress(OSError, shards.DamagedState, TypeError):
         if set(read_json(older := root / f"checkpoint-{training}.json")) == {"path", "step"}:  # as releases named it
             found.append(older)
     return [path for path in found if path.exists()]

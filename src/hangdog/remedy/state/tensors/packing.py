@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ....probe.objects import is_a
-from ..save.plain import NotPlain
+from ..errors import NotPlain
 
 _CLASSES = (collections.OrderedDict, collections.Counter, collections.deque, collections.defaultdict)
 _BUILT_IN = (complex, range, int, float, list, dict, set)

@@ -7,23 +7,24 @@ from typing import Any
 
 import torch
 
-from ..save.discovery import Refusal
-from ..store.shards import Item, Shard
+from ..errors import CannotSave
+from ..store.shards import Shard, ShardItem
 from . import packing, samples
 from .device import STAGING_BYTES, in_memory, raw_bytes, to_host
 from .replicas import is_sharded
 
 
-def item_of(key: str, tensor: Any) -> Item:
+def item_of(key: str, tensor: Any) -> ShardItem:
     """With the piece's place in the whole, for a DTensor."""
     piece = samples.local(tensor)
-    if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or piece.layout != torch.strided:
-        raise Refusal(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
+    is_dense = piece.layout == torch.strided and not piece.is_quantized
+    if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense:
+        raise CannotSave(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
     facts: dict[str, Any] = {"dtype": packing.dtype_name(piece.dtype), "on_host": piece.is_cpu}
     facts.update(shape=list(piece.shape), stride=list(piece.stride()))
     if is_sharded(tensor):
         facts.update(whole=list(tensor.shape), layout=layout_of(tensor), offsets=_offsets(tensor))
-    return Item(key, facts, _chunks(piece))
+    return ShardItem(key, facts, _chunks(piece))
 
 
 def layout_of(tensor: Any) -> str:
@@ -58,7 +59,7 @@ def _chunks(piece: Any) -> Iterator[Any]:
     start, size = piece.storage_offset() * piece.element_size(), size_of(piece)
     raw = raw_bytes(piece)[start : start + size]
     if len(raw) < size:
-        raise Refusal("the memory of one of its tensors has been freed")
+        raise CannotSave("the memory of one of its tensors has been freed")
     for offset in range(0, size, STAGING_BYTES):
         yield in_memory(to_host(raw[offset : offset + STAGING_BYTES]))
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..save.discovery import Refusal
+from ..errors import CannotSave
 from . import steps, weight_checks
 
 
-class Pause:
+class BetweenUpdates:
     def __init__(self, records: dict[Any, steps.OptimizerRecord], expected: list[steps.OptimizerRecord]) -> None:
         """`records` are those of the optimizers that have stepped. `expected` has those that are yet to as well."""
         self._records = records
         self._began_at = self._position()
         self.ahead = self._steps_ahead()  # how many steps Python has finished that the device has not begun
         if steps.is_mid_round(expected):
-            raise Refusal("only some of its optimizers have taken this step, so the state is torn")
+            raise CannotSave("only some of its optimizers have taken this step, so the state is torn")
 
     def _position(self) -> list[tuple[int, bool, int]]:
         return [(record.steps, record.updating, len(record.unfinished())) for record in self._records.values()]
@@ -23,20 +23,20 @@ class Pause:
     def check_unchanged(self) -> list[str]:
         """What may not be exact. Refuses what has been read, if the job has trained or swapped its weights."""
         if self._position() != self._began_at:
-            raise Refusal("it trained on while its state was being copied")
-        return weight_checks.doubts(self._records, self.ahead)
+            raise CannotSave("it trained on while its state was being copied")
+        return weight_checks.caveats(self._records, self.ahead)
 
     def _steps_ahead(self) -> int:
         counts = set()
         for record in self._records.values():
             if record.captured:
-                raise Refusal("its optimizer runs in a CUDA graph, whose steps cannot be told apart")
+                raise CannotSave("its optimizer runs in a CUDA graph, whose steps cannot be told apart")
             unfinished = record.unfinished()
             untouched = bool(unfinished) and not unfinished[0].begun.query()
-            queued = [flight for flight in unfinished if flight.ended is not None]
+            queued = [queued_step for queued_step in unfinished if queued_step.ended is not None]
             if (queued or record.updating) and not untouched:
-                raise Refusal("it is in the middle of an optimizer step, so the state is torn")
+                raise CannotSave("it is in the middle of an optimizer step, so the state is torn")
             counts.add(len(queued))
         if len(counts) > 1:
-            raise Refusal("the GPU has taken this step for only some of the optimizers, so the state is torn")
+            raise CannotSave("the GPU has taken this step for only some of the optimizers, so the state is torn")
         return counts.pop()

@@ -20,7 +20,7 @@ import time
 from typing import Any, Literal
 
 from ....probe import descriptors, hooks, lifecycle, page, server, wire
-from ..store import SIGNALS, states
+from ..store import SIGNALS
 from . import steps, training_end, update_barrier
 
 REARM_AFTER_S = 60.0  # the job was expected to end, and has not
@@ -32,32 +32,26 @@ _set_action.argtypes = ctypes.c_int, ctypes.c_void_p
 _armed_pid = _parent = 0
 _jobs_handler: Any = signal.SIG_DFL
 _signals: descriptors.Owned | None = None
-_stood_down_at = 0.0  # 0: endings are held
+_released_at = 0.0  # 0: endings are held
 _term_is_owed = _has_failed = _has_left_loop = False
 
 
 def install() -> None:
     server.handlers["hold"] = _hold_as_asked
     server.handlers["release"] = _release_as_asked
-    steps.listeners.append(_after_update)
-    update_barrier.on_lapse = _pass_on_term
+    steps.listeners.append(lambda _: arm())
+    update_barrier.on_expiry = _pass_on_term
     os.register_at_fork(after_in_child=lambda: hooks.quietly(_disarm_child))
-
-
-def _after_update(optimizer: Any) -> None:
-    arm()
-    if steps.records[optimizer].steps == 1 and os.environ.get(states.VARIABLE) and not page.notes.get("session"):
-        training_end.examine_loops(states.DISCOVERED)
 
 
 def arm() -> None:
     """Begin to hold endings. For after each update, by which time the job has set its own handlers."""
-    global _armed_pid, _parent, _stood_down_at
-    if _armed_pid and not (_stood_down_at and time.monotonic() > _stood_down_at + REARM_AFTER_S):
+    global _armed_pid, _parent, _released_at
+    if _armed_pid and not (_released_at and time.monotonic() > _released_at + REARM_AFTER_S):
         return
     if not _armed_pid:
         _watch_exits()
-    _armed_pid, _parent, _stood_down_at = os.getpid(), os.getppid(), 0.0
+    _armed_pid, _parent, _released_at = os.getpid(), os.getppid(), 0.0
     if threading.current_thread() is threading.main_thread():
         _take_term()
     page.note(armed=True, ending=None, started_by_shell=hooks.attempt(_name_of, _parent) in _SHELLS)
@@ -105,7 +99,7 @@ def _disarm_child() -> None:
 
 def _can_hold() -> bool:
     supervisor = os.path.join(lifecycle._folder, wire.SUPERVISOR)
-    return _armed_pid == os.getpid() and not _stood_down_at and server.supervisor_lives(supervisor)
+    return _armed_pid == os.getpid() and not _released_at and server.supervisor_lives(supervisor)
 
 
 def _on_term(number: int, frame: Any) -> None:
@@ -113,7 +107,7 @@ def _on_term(number: int, frame: Any) -> None:
     hooks.quietly(_note_ending, "interrupted")
     if signal.getsignal(number) is _on_term and hooks.quietly(_can_hold):
         _term_is_owed = True
-        update_barrier.shut()
+        update_barrier.close()
         hooks.quietly(lambda: page.note(held="term"))
         return
     _term_is_owed = False
@@ -128,7 +122,7 @@ def _on_term(number: int, frame: Any) -> None:
 def hold_failure() -> None:
     """Wait until the state has been saved. For a thread that is about to end the job."""
     if _can_hold():
-        update_barrier.shut()
+        update_barrier.close()
         page.note(held="failure")
     await_saving()
 
@@ -183,7 +177,7 @@ def _errors() -> list[dict[str, Any]]:
 
 
 def _hold_as_asked(_request: dict[str, Any]) -> dict[str, Any]:
-    update_barrier.shut()
+    update_barrier.close()
     return {}
 
 
@@ -200,8 +194,8 @@ def _release_as_asked(request: dict[str, Any]) -> dict[str, Any]:
 
 def _pass_on_term() -> None:
     """Let TERM have its usual effect from now on, and send again one that was held."""
-    global _stood_down_at, _term_is_owed
-    _stood_down_at, noted = time.monotonic(), b""
+    global _released_at, _term_is_owed
+    _released_at, noted = time.monotonic(), b""
     ours = signal.getsignal(signal.SIGTERM) is _on_term
     if ours and not callable(_jobs_handler):
         _set_action(signal.SIGTERM, None)

@@ -43,7 +43,7 @@ def _saved(content: Any) -> None:
     trained = [record.sampled for record in list(steps.records.values()) if record.steps]
     if not trained or (isinstance(content, dict) and "hangdog" in content):
         return
-    parts = list(starting_step.parts(content))
+    parts = list(starting_step.nested_values(content))
     parts += [weight for part in parts if isinstance(part, torch.nn.Module) for weight in part.parameters()]
     shapes = {part.shape for part in parts if isinstance(part, torch.Tensor) and not part.is_nested}
     if any(2 * sum(weight.shape in shapes for weight in sampled) > len(sampled) for sampled in trained):

@@ -22,14 +22,14 @@ from ....probe import hooks, lifecycle, page, progress, wire
 from ..tensors import samples
 
 STEP_KEYS = ("step", "global_step", "iteration", "iter_num")
-FILES_KEPT, MOST_PARTS, DEEPEST = 8, 50_000, 4
+FILES_KEPT, MOST_VALUES, DEEPEST = 8, 50_000, 4
 
 
-class Origin(NamedTuple):
+class StartingStep(NamedTuple):
     """Where an optimizer's training stood before its first step in this process."""
 
     step: int | None = 0  # None: it goes on from somewhere, and nothing says where
-    doubt: str = ""
+    caveat: str = ""
 
 
 class _File(NamedTuple):
@@ -43,7 +43,7 @@ class _File(NamedTuple):
 _files: deque[_File] = deque(maxlen=FILES_KEPT)
 _read_groups: deque[Any] = deque(maxlen=FILES_KEPT)  # the `param_groups` of optimizer states that came from a file
 _counters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of those that were given a state
-_origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+_origins: weakref.WeakKeyDictionary[Any, StartingStep] = weakref.WeakKeyDictionary()
 _hook: Any = None
 
 
@@ -53,25 +53,25 @@ def install() -> None:
     hooks.after_import("torch._dynamo", _keep_from_compiler)
 
 
-def origin(optimizer: Any) -> Origin:
-    return _origins.get(optimizer, Origin())
+def origin(optimizer: Any) -> StartingStep:
+    return _origins.get(optimizer, StartingStep())
 
 
 def set_origin(optimizer: Any, step: int) -> None:
-    _origins[optimizer] = Origin(step)
+    _origins[optimizer] = StartingStep(step)
     page.note(resumed_at=max(0, step - page.counters[wire.STEPS]))
 
 
-def parts(value: Any) -> Iterator[Any]:
+def nested_values(value: Any) -> Iterator[Any]:
     """A checkpoint and what is in it, down to its tensors."""
-    return islice(_parts(value, DEEPEST), MOST_PARTS)
+    return islice(_nested_values(value, DEEPEST), MOST_VALUES)
 
 
-def _parts(value: Any, depth: int) -> Iterator[Any]:
+def _nested_values(value: Any, depth: int) -> Iterator[Any]:
     yield value
     if depth and isinstance(value, (dict, list, tuple)):
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _parts(part, depth - 1)
+            yield from _nested_values(part, depth - 1)
 
 
 def _file_read(document: Any, source: Any = None, *_: object) -> None:
@@ -81,7 +81,9 @@ def _file_read(document: Any, source: Any = None, *_: object) -> None:
     _read_groups.extend(each["param_groups"] for each in holders if isinstance(each, dict) and "param_groups" in each)
     key = next((key for key in STEP_KEYS if type(document.get(key)) is int), None)
     if key:
-        tensors = [each for each in parts(document) if isinstance(each, torch.Tensor) and samples.can_sample(each)]
+        tensors = [
+            each for each in nested_values(document) if isinstance(each, torch.Tensor) and samples.can_sample(each)
+        ]
         recent = bool(hooks.attempt(_is_from_this_run, source))
         _files.append(_File(key, document[key], "hangdog" in document, recent, set(_digests(tensors))))
         _await_first_steps()
@@ -126,24 +128,26 @@ def _before_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
 def _settle(optimizer: Any) -> None:
     if optimizer in _origins:
         return
-    _origins[optimizer] = Origin(None)  # in case of a failure below
+    _origins[optimizer] = StartingStep(None)  # in case of a failure below
     found = _origins[optimizer] = find_origin(optimizer)
     if found.step and not page.counters[wire.STEPS]:
         page.note(resumed_at=found.step)
 
 
-def find_origin(optimizer: Any) -> Origin:
+def find_origin(optimizer: Any) -> StartingStep:
     """Where it stands by what the job has loaded so far."""
     file, loaded, counter = _file_of(optimizer), optimizer in _counters, _counters.get(optimizer)
     if file and file.rescued:
-        return Origin(file.step)
+        return StartingStep(file.step)
     if counter is not None:
-        return Origin(counter)
+        return StartingStep(counter)
     if file and (loaded or file.from_this_run):
-        return Origin(file.step, f"`step` counts on from the `{file.key}` of the job's own checkpoint")
+        return StartingStep(file.step, f"`step` counts on from the `{file.key}` of the job's own checkpoint")
     if file:
-        return Origin(0, f"`step` counts from the weights that the job loaded, whose `{file.key}` was {file.step}")
-    return Origin(None if loaded else 0)
+        return StartingStep(
+            0, f"`step` counts from the weights that the job loaded, whose `{file.key}` was {file.step}"
+        )
+    return StartingStep(None if loaded else 0)
 
 
 def _file_of(optimizer: Any) -> _File | None:

@@ -32,12 +32,12 @@ _version = operator.attrgetter("_version")
 records: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()
 _schedulers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _stepped: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()  # in order of the first step
-_trainers: list[tuple[list[weakref.ref[Any]], Count]] = []  # sampled weights that still live, and who trained them
+_trainers: list[tuple[list[weakref.ref[Any]], StepCount]] = []  # sampled weights that still live, and who trained them
 _ticks = itertools.count(1)
 listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose update is ending
 
 
-class Flight:
+class QueuedStep:
     """A step that the device may not have finished, and what Python had before it."""
 
     def __init__(self, optimizer: Any, record: OptimizerRecord, device: Any) -> None:
@@ -47,13 +47,13 @@ class Flight:
         self.ended: Any = None
 
 
-class Count:
+class StepCount:
     """How far one optimizer has come. It outlives the optimizer, for another that takes over its weights."""
 
     def __init__(self) -> None:
         self.steps = 0
         self.origin: int | None = 0
-        self.predecessor: Count | None = None
+        self.predecessor: StepCount | None = None
         self.taken_over_at = 0  # the predecessor's steps, at this one's first
 
     def before(self) -> int | None:
@@ -68,14 +68,14 @@ class OptimizerRecord:
     """All that is known of one optimizer."""
 
     def __init__(self) -> None:
-        self.count = Count()
+        self.count = StepCount()
         self.updating = False
         self.tick = 0  # the order of the optimizers' last steps
         self.versions = 0  # of the weights, which a change in place raises unless it goes through `.data`
         self.sampled: list[Any] = []  # weights
         self.samples: list[Any] | None = None  # of them, as the last step left them
         self.gaps: deque[tuple[int, list[Any], list[Any]]] = deque(maxlen=GAPS_KEPT)  # after a step, before the next
-        self.flights: deque[Flight] = deque(maxlen=MOST_IN_FLIGHT)
+        self.queued_steps: deque[QueuedStep] = deque(maxlen=MOST_IN_FLIGHT)
         self.captured = False  # in a CUDA graph, whose replays we do not see
         self.wrapped = False  # another optimizer's step takes this one's
         self.reloaded = False  # it was given a state after its first step
@@ -85,8 +85,12 @@ class OptimizerRecord:
     def steps(self) -> int:
         return self.count.steps
 
-    def unfinished(self) -> list[Flight]:
-        return [flight for flight in list(self.flights) if flight.ended is None or not flight.ended.query()]
+    def unfinished(self) -> list[QueuedStep]:
+        return [
+            queued_step
+            for queued_step in list(self.queued_steps)
+            if queued_step.ended is None or not queued_step.ended.query()
+        ]
 
     def finished_gaps(self) -> list[tuple[list[Any], list[Any]]]:
         """Samples from just after a step and from just before the next, where the device is past both."""
@@ -143,14 +147,14 @@ def _first_weight(optimizer: Any) -> Any:
     return next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
 
 
-def leader() -> OptimizerRecord:
+def first_optimizer() -> OptimizerRecord:
     """The optimizer that begins each round of steps."""
     return next(iter(_stepped.values()))
 
 
 def is_mid_round(among: Iterable[OptimizerRecord]) -> bool:
     """Whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
-    return bool(_stepped) and any(each.period and leader().steps - each.turn == each.period for each in among)
+    return bool(_stepped) and any(each.period and first_optimizer().steps - each.turn == each.period for each in among)
 
 
 def _created(optimizer: Any) -> None:
@@ -178,7 +182,7 @@ def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """Mark the update as begun. Gives the step's arguments, if its closure is to be watched."""
     record = _record(optimizer)
     if not record.steps and not record.updating:
-        _meet(optimizer, record)
+        _relate_to_others(optimizer, record)
     _start_update(optimizer, record)
     steps = record.steps
     if record.samples and not steps & (steps - 1) and not record.captured:  # after steps 1, 2, 4 and so on
@@ -190,7 +194,7 @@ def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _meet(optimizer: Any, record: OptimizerRecord) -> None:
+def _relate_to_others(optimizer: Any, record: OptimizerRecord) -> None:
     """Before its first step, find out whether it works inside another optimizer or takes over from one."""
     record.sampled, weights = samples.chosen(optimizer), set(map(id, samples.parameters(optimizer)))
     _trainers[:] = [(refs, count) for refs, count in _trainers if any(ref() is not None for ref in refs)]
@@ -225,7 +229,7 @@ def _outside_update(closure: Any, optimizer: Any, record: OptimizerRecord) -> An
 
 def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
     was_updating, record.updating = record.updating, True  # set first, so that whoever shuts the gate sees it
-    if update_barrier.shut_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
+    if update_barrier.closed_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
         record.updating = False
         update_barrier.wait()
         record.updating = True
@@ -237,12 +241,12 @@ def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
         return
     if not record.steps:
         hooks.quietly(prepare, samples.parameters(optimizer))
-    flights = record.flights
-    if flights and flights[-1].ended is None:
-        flights.pop()
-    while flights and flights[0].ended.query():
-        flights.popleft()
-    flights.append(Flight(optimizer, record, device))
+    queued_steps = record.queued_steps
+    if queued_steps and queued_steps[-1].ended is None:
+        queued_steps.pop()
+    while queued_steps and queued_steps[0].ended.query():
+        queued_steps.popleft()
+    queued_steps.append(QueuedStep(optimizer, record, device))
 
 
 def _end(optimizer: Any) -> None:
@@ -252,13 +256,13 @@ def _end(optimizer: Any) -> None:
             record.count.origin = starting_step.origin(optimizer).step
         record.count.steps += 1
         _stepped.setdefault(optimizer, record)
-        clock = leader().steps
+        clock = first_optimizer().steps
         record.turn, record.period = clock, clock - record.turn
         for listener in listeners:
             hooks.quietly(listener, optimizer)
     now = versions(optimizer)
     record.tick = next(_ticks)
     record.samples = None if record.captured else hooks.quietly(samples.take, record.sampled)
-    if record.flights and not record.captured:
-        record.flights[-1].ended = record.flights[-1].stream.record_event()
+    if record.queued_steps and not record.captured:
+        record.queued_steps[-1].ended = record.queued_steps[-1].stream.record_event()
     record.versions, record.updating = now, False

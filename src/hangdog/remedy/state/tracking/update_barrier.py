@@ -11,24 +11,29 @@ from collections.abc import Callable
 LEASE_S = 60.0
 POLL_S = 0.01
 
-shut_until = 0.0  # 0: it is open
-lets_through: Callable[[], bool] = bool  # an update that this rank needs in order to catch up
-on_lapse: Callable[[], None] = lambda: None  # noqa: E731
+
+def never() -> bool:
+    return False
 
 
-def shut() -> None:
-    global shut_until
-    shut_until = time.monotonic() + LEASE_S
+closed_until = 0.0  # 0: it is open
+may_catch_up: Callable[[], bool] = never  # whether this rank needs another update to be level with the others
+on_expiry: Callable[[], None] = lambda: None  # noqa: E731
+
+
+def close() -> None:
+    global closed_until
+    closed_until = time.monotonic() + LEASE_S
 
 
 def reopen() -> None:
-    global shut_until, lets_through
-    shut_until, lets_through = 0.0, bool
+    global closed_until, may_catch_up
+    closed_until, may_catch_up = 0.0, never
 
 
 def wait(to_update: bool = True) -> None:
-    while shut_until and not (to_update and lets_through()):
-        if time.monotonic() > shut_until > 0:
+    while closed_until and not (to_update and may_catch_up()):
+        if time.monotonic() > closed_until > 0:
             reopen()
-            on_lapse()
+            on_expiry()
         time.sleep(POLL_S)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from ..save.discovery import Refusal
+from ..errors import CannotSave
 from ..tensors import samples
 from ..tensors.device import in_memory, raw_bytes, to_host
 from .steps import OptimizerRecord
@@ -20,14 +20,14 @@ from .steps import OptimizerRecord
 COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
-def doubts(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
+def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
     """What may not be exact about the weights. Raises a refusal if they may not be the trained ones at all."""
     checked, changed, habitual = set(), set(), set()
     stepped_later: set[int] = set()  # by another optimizer
     for optimizer, record in sorted(records.items(), key=lambda pair: -pair[1].tick):
         taken = record.unfinished()[0].samples if ahead else record.samples
         if taken is None:
-            raise Refusal("its weights could not be followed from step to step")
+            raise CannotSave("its weights could not be followed from step to step")
         for place, (weight, sample) in enumerate(zip(record.sampled, taken)):
             if id(weight) in stepped_later:
                 continue
@@ -41,7 +41,7 @@ def doubts(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
                     habitual.add(id(weight))
         stepped_later.update(map(id, samples.parameters(optimizer)))
     if changed and (changed - habitual or changed == checked):
-        raise Refusal(
+        raise CannotSave(
             "the job has changed the weights since its last step, as when an average is swapped in for validation, "
             "so these may not be the trained ones"
         )

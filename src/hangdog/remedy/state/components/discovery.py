@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ....probe.objects import is_a
+from ..errors import CannotSave
 
 _SHARDING = (
     ("torch.distributed.tensor", "DTensor"),
@@ -18,10 +19,6 @@ _SHARDING = (
     ("torch.distributed.optim", "ZeroRedundancyOptimizer"),
 )
 _SHARD_MARKS = {"tensor_model_parallel": "tensor parallelism", "ds_id": "DeepSpeed ZeRO"}  # set on parameters
-
-
-class Refusal(Exception):
-    """Why this process has no state that is fit to save."""
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -46,24 +43,24 @@ def refuse_shards(things: list[Any]) -> None:
         scheme = next((name for module, name in _SHARDING if is_a(thing, module, name)), None)
         scheme = scheme or next((_SHARD_MARKS[m] for m in _SHARD_MARKS if vars(thing).get(m, False) is not False), None)
         if scheme:
-            raise Refusal(f"its state is sharded ({scheme}), and one file cannot hold it")
+            raise CannotSave(f"its state is sharded ({scheme}), and one file cannot hold it")
 
 
-class Models:
-    def __init__(self, modules: list[Any], trained: list[Any]) -> None:
+class TrainedModules:
+    def __init__(self, modules: list[Any], trained: list[Any], world: int) -> None:
         self._trained = {id(parameter): place for place, parameter in enumerate(trained)}
         built = [module for module in modules if "_modules" in vars(module) and not _is_the_compilers(module)]
         self._holds = {id(module): self._held_by(module) for module in built}
-        holders = [module for module in built if self._holds[id(module)]]
+        self.holders = holders = [module for module in built if self._holds[id(module)]]
         replicated = [m for m in holders if isinstance(m, torch.nn.parallel.DistributedDataParallel)]
         roots = self._roots(holders, replicated)
         covered = {place for root in roots for place in self._holds[id(root)]}
         self.found = list(map(unwrap, roots))  # the outermost modules, without their wrappers
         self.loose = [parameter for place, parameter in enumerate(trained) if place not in covered]  # in no module
-        self.local = _outside_ddp([*(p for root in roots for p in root.parameters()), *self.loose], replicated)
-        _refuse_parts(roots, replicated)
+        self.outside_ddp = _outside_ddp([*(p for root in roots for p in root.parameters()), *self.loose], replicated)
+        _refuse_parts(roots, replicated, world)
         if 2 * _size(self.loose) >= _size(trained):
-            raise Refusal("most of what the optimizer trains is in no nn.Module, as with flat or sharded copies")
+            raise CannotSave("most of what the optimizer trains is in no nn.Module, as with flat or sharded copies")
 
     def _roots(self, holders: list[Any], replicated: list[Any]) -> list[Any]:
         """The fewest outermost modules that hold all that any does, in the order of the optimizers' parameters."""
@@ -88,10 +85,10 @@ def _outside_ddp(parameters: list[Any], replicated: list[Any]) -> list[Any]:
     return [parameter for parameter in parameters if id(parameter) not in alike]
 
 
-def _refuse_parts(roots: list[Any], replicated: list[Any]) -> None:
+def _refuse_parts(roots: list[Any], replicated: list[Any], world: int) -> None:
     refuse_shards([part for root in roots for part in (*root.modules(), *root.parameters())])
-    if any(each.process_group.size() < torch.distributed.get_world_size() for each in replicated):
-        raise Refusal("DDP spans only some of the ranks, so the others hold other parts of the model")
+    if any(each.process_group.size() < world for each in replicated):
+        raise CannotSave("DDP spans only some of the ranks, so the others hold other parts of the model")
 
 
 def _size(parameters: list[Any]) -> int:

@@ -1,0 +1,96 @@
+"""Defines what a framework provides to `--resume`, and the steps with which any training begins and ends."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ....probe import errors, hooks
+from ...notices import say
+from .. import tracked
+from ..components import by_type
+from ..components.kinds import Component
+from ..load import saved_state
+from ..store import states
+from ..tracking import exit_hold, identity, training_end
+
+
+class Framework(NamedTuple):
+    """Holds the functions by which one framework takes part in `--resume`. Each is optional.
+
+    `install` hooks its training loop. `unwrap` returns the object to save in place of a wrapper. `claim` removes from
+    the job's objects those that only the framework knows how to save, and returns their components.
+    """
+
+    install: Callable[[], None] = lambda: None
+    unwrap: Callable[[Any], Any] = lambda thing: thing
+    claim: Callable[[dict[str, Any]], list[Component]] = lambda _objects: []
+
+
+known: list[Framework] = []
+
+
+def unwrapped(objects: dict[str, Any]) -> dict[str, Any]:
+    """Return the objects without wrappers and without None, and with a name for each item of a list."""
+    found = {}
+    for name, given in objects.items():
+        is_several = isinstance(given, (list, tuple)) and name != "loader"
+        for index, thing in enumerate(given if is_several else [given]):
+            for framework in known:
+                thing = framework.unwrap(thing)
+            found[f"{name}{index or ''}"] = thing
+    return {name: thing for name, thing in found.items() if thing is not None}
+
+
+def components_of(objects: dict[str, Any]) -> list[Component]:
+    """Return the components that save these objects of the job, given by name."""
+    objects = unwrapped(objects)
+    claimed = [component for framework in known for component in framework.claim(objects)]
+    return by_type.components_of(objects, claimed)
+
+
+def prepare(
+    make_components: Callable[[], list[Component]],
+) -> tuple[identity.TrainingIdentity, list[Component], saved_state.SavedState | None] | None:
+    """Return the next training's identity, components and newest state; None without `--resume`, or if unsupported."""
+    if not os.environ.get(states.VARIABLE):
+        return None
+    tracked.close()
+    try:
+        training, components = identity.next_training(), make_components()
+    except NotImplementedError as error:
+        say(f"--resume cannot follow this training: {error}")
+        return None
+    return training, components, saved_state.newest(training)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a method of `owner`, so that `wrapper(original, *args)` is called in its place."""
+    stock = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return wrapper(stock, *args, **kwargs)
+        except BaseException as error:
+            hooks.hide_frame(error)
+            raise
+
+    hooks.replace(owner, name, method)
+
+
+def run_loop(loop: Callable[[], Any], has_finished: Callable[[], bool]) -> Any:
+    """Run a framework's training loop. If it raises, have the state saved before the framework tears anything down."""
+    try:
+        result = loop()
+        if tracked.current:
+            hooks.quietly(training_end.note, tracked.current.identity.number, bool(hooks.quietly(has_finished)))
+        return result
+    except (Exception, KeyboardInterrupt) as error:
+        if tracked.current:
+            hooks.quietly(errors.record, "uncaught", error)  # Noted now, it is known to be the first failure.
+            hooks.quietly(exit_hold.hold_failure)
+        raise
+    finally:
+        hooks.quietly(exit_hold.await_saving)
+        tracked.close()

@@ -1,0 +1,61 @@
+"""Loads the plain file that HANGDOG_RESUME_FROM names into the objects that were given to `hangdog.resume()`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from ...notices import say
+from ..components.discovery import TrainedModules
+from ..components.kinds import GradScaler
+from ..errors import CannotResume, CannotSave
+from ..store import exports
+from ..tensors import samples
+from ..tracking import steps
+
+
+def load(objects: dict[str, Any]) -> int:
+    """Load the file into the objects, matching them by type, and return its step. Return 0 if there is no file."""
+    if not (path := os.environ.get(exports.VARIABLE)):
+        return 0
+    state = torch.load(path, weights_only=True)
+    try:
+        loaded = _load(state, list(objects.values()))
+    except (CannotSave, RuntimeError, ValueError) as error:
+        raise CannotResume(f"{path} does not fit the objects given to hangdog.resume(): {error}") from None
+    if left := [f"`{name}`" for name, thing in objects.items() if not _is_among(thing, loaded)]:
+        say(f"{path} holds nothing for {', '.join(left)}. For an exact resume, use --resume", is_routine=True)
+    return int(state["step"])
+
+
+def _load(state: dict[str, Any], things: list[Any]) -> list[Any]:
+    """Load all that the file has for these objects, and return those that were loaded."""
+    made = {id(optimizer): index for index, optimizer in enumerate(list(steps.records))}  # The file has this order.
+    optimizers = [thing for thing in things if isinstance(thing, torch.optim.Optimizer)]
+    optimizers.sort(key=lambda optimizer: made.get(id(optimizer), 0))
+    if not optimizers or not any(isinstance(thing, torch.nn.Module) for thing in things):
+        raise ValueError("it needs both the model and the optimizer")
+    trained = list({id(p): p for optimizer in optimizers for p in samples.parameters(optimizer)}.values())
+    inner = [module for thing in things if isinstance(thing, torch.nn.Module) for module in thing.modules()]
+    modules = TrainedModules(inner, trained, world=1)
+    schedulers = [each for optimizer in optimizers for each in steps.schedulers(optimizer) if _is_among(each, things)]
+    scalers = [thing for thing in things if isinstance(thing, GradScaler) and thing._enabled]
+    given = {"model": modules.found, "optimizer": optimizers, "scheduler": schedulers, "scaler": scalers}
+    saved = {kind: state.get(f"{kind}s", [state[kind]] if kind in state else []) for kind in given}
+    # The file also has an optimizer that works inside another, which the job does not load itself.
+    if len(modules.found) != len(saved["model"]) or len(optimizers) > len(saved["optimizer"]):
+        raise ValueError(f"it holds {len(saved['model'])} models and {len(saved['optimizer'])} optimizers")
+    if len(modules.loose) != len(state.get("parameters", ())):
+        raise ValueError("some of the weights that the optimizer trains are in none of the modules")
+    pairs = [pair for kind in given for pair in zip(given[kind], saved[kind])]
+    for thing, its_state in pairs:
+        thing.load_state_dict(its_state)
+    for weight, value in zip(modules.loose, state.get("parameters", ())):
+        weight.data.copy_(value)
+    return [thing for thing, _ in pairs] + modules.holders
+
+
+def _is_among(thing: Any, things: list[Any]) -> bool:
+    return any(thing is each for each in things)

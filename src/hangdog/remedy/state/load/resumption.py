@@ -1,0 +1,73 @@
+"""Puts a saved state into the job's objects, at each moment where the job would otherwise run off its course."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ...notices import say
+from ..components import generators
+from ..components.kinds import Component
+from .saved_state import SavedState
+
+
+class Resumption:
+    """Loads a state when it is made, and again wherever the job would otherwise run off its course."""
+
+    def __init__(self, saved: SavedState, components: list[Component], signature: dict[str, str]) -> None:
+        saved.check(signature)
+        self._saved, self._components = saved, components
+        self.awaits_update: bool = saved.manifest["again"]
+        self.is_loading = False
+        self._load(components)
+        self._restore(saved.own["start"])
+        again = f", by going through step {saved.step} again with its saved result" if self.awaits_update else ""
+        say(f"resuming after step {saved.step} from {saved.folder}{again}", is_routine=True)
+
+    def _load(self, components: list[Component]) -> None:
+        self.is_loading = True
+        with torch.no_grad():
+            for component in components:
+                component.load(self._saved)
+        self.is_loading = False
+
+    def _restore(self, key: str) -> None:
+        values = self._saved.captured(key)
+        for component in self._components:
+            if values.get(component.name) is not None:
+                component.restore(values[component.name])
+        if generators.KEY in values:
+            generators.restore(values[generators.KEY])
+
+    def arrive(self) -> None:
+        generators.restore(self._saved.captured(self._saved.own["start"])[generators.KEY])
+
+    def rewind(self) -> None:
+        """Undo whatever a framework's start has changed in the objects since they were loaded."""
+        self._restore(self._saved.own["start"])
+
+    def replace_update(self, finished: str) -> None:
+        """Put the saved result in place of the update that is ending. `finished` names an optimizer that is done."""
+        with _or_exit():
+            self._load([component for component in self._components if component.changes_in_update])
+            if finished == self._saved.own["last"]:
+                self._restore(self._saved.manifest["end"])
+                self.awaits_update = False
+
+    def finish(self) -> None:
+        """The step that was gone through again has changed an EMA a second time, so load that once more."""
+        if self._saved.manifest["again"] and self._saved.own["moved"]:
+            with _or_exit(), torch.no_grad():
+                for component in self._components:
+                    component.load_untrained_tensors(self._saved)
+
+
+@contextlib.contextmanager
+def _or_exit() -> Iterator[None]:
+    """Our hooks keep exceptions from the job, but this one must not train on."""
+    try:
+        yield
+    except Exception as error:
+        raise SystemExit(f"hangdog: the saved state could not be loaded: {error}") from error

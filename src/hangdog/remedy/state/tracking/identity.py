@@ -1,0 +1,79 @@
+"""Tells the trainings of a job apart, and gives all ranks of one training the same name for its saves."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ....probe import lifecycle, page
+from ..store import states
+from ..tensors import replicas
+
+
+class TrainingIdentity(NamedTuple):
+    """Says which training of the job this process takes part in, and as which rank."""
+
+    number: int  # among those that the job runs one after another, or `states.DISCOVERED`
+    token: str  # names the folders of its saves; the same on all ranks, and in no other attempt
+    rank: int
+    world: int
+
+    def announce(self) -> None:
+        """Tell the supervisor that this process can save its part of this training."""
+        page.note(training=self._asdict())
+
+
+def states_folder() -> Path:
+    """Return the folder in which `--resume` keeps this run's states."""
+    return Path(os.environ[states.VARIABLE])
+
+
+def of_training(number: int) -> TrainingIdentity:
+    """Return this rank's identity in the training with this number."""
+    return TrainingIdentity(number, agreed(f"{number}/token", os.urandom(6).hex()), *replicas.rank_and_world())
+
+
+def next_training() -> TrainingIdentity:
+    """Count one more training of this rank, and return its identity."""
+    rank, world = replicas.rank_and_world()
+    if world == 1 and int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        raise NotImplementedError("it must be called after `init_process_group`")
+    number = _count_training(rank, states_folder())
+    if states.CROWDED in states.names(states_folder()):
+        raise NotImplementedError("several trainings run side by side here; give each a `hangdog run` of its own")
+    return of_training(number)
+
+
+def trainings_begun() -> int:
+    """Return how many trainings this rank has started in this attempt, in any process."""
+    # The process group may not have been made yet.
+    rank = replicas.rank_and_world()[0] or os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0
+    return next(number for number in itertools.count() if not _claim(rank, number).is_symlink())
+
+
+def _claim(rank: object, number: int) -> Path:
+    return Path(lifecycle._folder, f"training-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}-{rank}-{number}")
+
+
+def _count_training(rank: int, root: Path) -> int:
+    for number in itertools.count():
+        try:
+            _claim(rank, number).symlink_to(f"/proc/{os.getpid()}")
+            break
+        except FileExistsError:
+            if (other := _claim(rank, number)).exists() and other.resolve().name != str(os.getpid()):
+                root.mkdir(0o700, exist_ok=True)
+                (root / states.CROWDED).touch()
+    return number
+
+
+def agreed(topic: str, proposal: str) -> str:
+    """Return the value that the first rank proposed for this topic, without waiting for any other rank."""
+    if replicas.rank_and_world()[1] == 1:
+        return proposal
+    key = f"hangdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{topic}"  # torchrun's store outlives restarts.
+    return str(torch.distributed.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode())
