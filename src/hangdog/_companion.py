@@ -21,7 +21,7 @@ def is_watched() -> bool:
 
 
 def start(options: dict[str, str]) -> None:
-    """Only a bad option raises: a job that cannot be watched still runs."""
+    """Start a supervisor and the probe for this process. Only a bad option raises: an unwatched job still runs."""
     try:
         answer = _ask_for_supervisor(options)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -50,7 +50,7 @@ def _ask_for_supervisor(options: dict[str, str]) -> str:
 
 
 def _place_in_group() -> dict[str, str]:
-    """The supervisors of a job's ranks find each other by these, which mp.spawn does not set."""
+    """Return RANK and WORLD_SIZE, by which the ranks' supervisors find each other. mp.spawn does not set them."""
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return {}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..libraries import launchers, torch_core
 from ..model.base import Frame, Stack
 from ..probe import wire
 from .secrets import scrub
@@ -20,11 +21,16 @@ ATTEMPTS = 3  # a running thread can change its frames under the reader
 SAMPLES_PER_S = 200
 MOST_STACKS = 48
 _SAMPLED_FRAME = re.compile(r"(.+?) \((.+):(\d+)\)")
-_RANK_VARIABLES = ("rank", "global_rank", "world_size", "world", "i", "nprocs")
+_RANK_VARIABLES = (
+    *launchers.RANK_NAMES,
+    *launchers.WORLD_SIZE_NAMES,
+    torch_core.RANK_ARGUMENT,
+    torch_core.RANKS_ARGUMENT,
+)
 
 
 class Unreadable(Exception):
-    """py-spy gave no stacks. `denied`: for lack of the right to trace the process."""
+    """Raised when py-spy gives no stacks. `denied` is true if it lacked the right to trace the process."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -67,7 +73,7 @@ class SpiedThread(msgspec.Struct):
 
 
 def dump(pid: int, *flags: str) -> list[SpiedThread]:
-    """Every Python thread of a process. Raises Unreadable."""
+    """Return every Python thread of a process. Raises Unreadable."""
     for _ in range(ATTEMPTS - 1):
         try:
             return _dump(pid, flags)
@@ -78,7 +84,7 @@ def dump(pid: int, *flags: str) -> list[SpiedThread]:
 
 
 def rank_variables(pid: int) -> list[tuple[Frame, dict[str, int]]]:
-    """The main thread's frames, with those of their variables that may be a rank or a world size. No other is kept."""
+    """Return the main thread's frames, each with only those variables that may be a rank or a world size."""
     threads = dump(pid, "--locals")
     main = next((each for each in threads if each.os_thread_id == pid or each.thread_name == "MainThread"), None)
     frames = main.frames if main else []
@@ -91,7 +97,7 @@ def _rank_values(frame: _Frame) -> dict[str, int]:
 
 
 def sample(pid: int, seconds: int) -> tuple[Stack, ...]:
-    """The stacks in which the main thread was seen during that time, the most frequent first."""
+    """Return the stacks in which the main thread was seen during that time, the most frequent first."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "samples"
         flags = ["--idle", "--threads", "--format=raw", f"--rate={SAMPLES_PER_S}", f"--duration={seconds}"]
@@ -121,7 +127,7 @@ def _dump(pid: int, flags: tuple[str, ...]) -> list[SpiedThread]:
 
 
 def _run(command: str, pid: int, flags: tuple[str, ...], seconds: float) -> bytes:
-    """What py-spy printed. Raises Unreadable with its complaint."""
+    """Run py-spy on a process and return its output. Raise Unreadable with its complaint if it fails."""
     # Beside our Python first: under sudo or pipx, that folder is not on PATH.
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
     try:

@@ -1,12 +1,17 @@
 """Declares what is known of Python's standard library: its threads, its blocking calls and its shells."""
 
 import re
+import signal
 from itertools import pairwise
 
 from ..model.base import Stack
 from ..model.threads import SignalKind
 from .base import Code, Library, Meaning, Message, Role
 from .paths import is_standard, module_path
+
+PROGRAM_NAME = re.compile(r"python(?:(\d)\.(\d+))?[\d.t]*")
+SKIPS_SITECUSTOMIZE = re.compile(r"-[bBdiOPqRsuvx]*([IES])")  # a word of the command line
+FATAL_SIGNALS = {"Aborted": signal.SIGABRT, "Segmentation fault": signal.SIGSEGV, "Bus error": signal.SIGBUS}
 
 THREADING = Code("threading.py")
 CONDITION_WAIT = Code("threading.py", "wait")

@@ -12,6 +12,8 @@ JOB_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE",)),
 )
 RANK_HINTS = ("LOCAL_RANK", "SLURM_PROCID")  # variables that give the rank on one node, at least
+# What training scripts commonly call these, the most telling first.
+RANK_NAMES, WORLD_SIZE_NAMES = ("global_rank", "rank"), ("world_size", "world")
 LOCAL_RANK, LOCAL_SIZE = "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 
 _AGENT = "torch/distributed/elastic/agent/server/api.py"

@@ -32,7 +32,7 @@ def gpus(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_a_context() -> list[bytes]:
-    """UUIDs. None of these calls loads the driver, starts it or makes a context."""
+    """Return the UUIDs of the GPUs on which this process has a CUDA context, without starting the driver."""
     ctypes = sys.modules["ctypes"]
     driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     count, device, flags, active = (ctypes.c_int() for _ in range(4))
@@ -67,7 +67,7 @@ def _away_s() -> float:
 
 
 def callee(frame: FrameType) -> str:
-    """The name of what the frame is calling: `item` for `f(x.item())` in the inner call, `bool` for `if x:`."""
+    """Return the name of what the frame is calling: `item` for `f(x.item())` in the inner call, `bool` for `if x:`."""
     dis = sys.modules["dis"]
     code = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     call = code.pop()
@@ -77,7 +77,7 @@ def callee(frame: FrameType) -> str:
         return ""
     if call.opname == "CALL" and code[-1].opname == "PRECALL":
         code.pop()
-    arguments = call.arg + call.opname.endswith("_KW")
+    arguments = call.arg + 1 if call.opname.endswith("_KW") else call.arg
     while arguments or code[-1].opname in ("KW_NAMES", "PUSH_NULL"):
         each = code.pop()
         if "JUMP" in each.opname:

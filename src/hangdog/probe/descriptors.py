@@ -14,7 +14,7 @@ ROOM = 8
 
 
 class Owned:
-    """A descriptor of ours, for as long as it is `intact`."""
+    """A file descriptor that the probe opened, with the inode by which it can tell if the job has reused the number."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -29,7 +29,7 @@ class Owned:
 
 
 def identity(fd: int) -> tuple[int, ...] | None:
-    """The inode and device behind a descriptor; None if it is closed."""
+    """Return the inode and device behind a descriptor; None if it is closed."""
     try:
         return os.fstat(fd)[1:3]
     except OSError:
@@ -37,7 +37,7 @@ def identity(fd: int) -> tuple[int, ...] | None:
 
 
 def set_aside(fd: int) -> Owned:
-    """The same file at a high number, with `fd` closed. Where none is free, `fd` itself, unless a standard stream's."""
+    """Move `fd` to a high number and return it. Where none is free it stays, unless it is a standard stream's."""
     try:
         moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(3, min(os.sysconf("SC_OPEN_MAX"), HIGHEST) - ROOM))
     except OSError:

@@ -34,12 +34,13 @@ def _watch_groups(module: Any) -> None:
 
 
 def _start_recorder(*_: object) -> None:
-    """Switch it on just before a group is made, so as to override nothing, and by the name that this torch expects."""
+    """Turn on torch's Flight Recorder just before a group is made, unless the job has set its size itself."""
     recorders.note_settings()
     is_set = os.environ.keys() & set(recorders.SIZE_VARIABLES)
     if recorders.version() < recorders.RECORDER_ON_SINCE and "rank" not in page.notes and not is_set:
         renamed = hasattr(sys.modules["torch"]._C._distributed_c10d, "_dump_fr_trace")
-        os.putenv(recorders.SIZE_VARIABLES[renamed], "2000")
+        old_name, new_name = recorders.SIZE_VARIABLES
+        os.putenv(new_name if renamed else old_name, "2000")
 
 
 def _before_backends(*_: object) -> None:
@@ -54,7 +55,7 @@ def _after_backends(*_: object) -> None:
 
 
 def _still_unnamed() -> list[int]:
-    """Those of the backends' threads that have kept the name that they inherited."""
+    """Return the ids of the backends' threads that still have the name that they inherited from the process."""
     _unnamed_threads.intersection_update(map(int, os.listdir("/proc/self/task")))
     inherited = _kernel_name(os.getpid())
     return [tid for tid in list(_unnamed_threads) if hooks.attempt(_kernel_name, tid) == inherited]
@@ -90,7 +91,7 @@ def global_rank(group: Any, rank_in_group: int) -> int:
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    """The groups and, with `recorder`, their operations. `frames` adds each one's stack, which can take a second."""
+    """Describe this rank's process groups. `recorder` in the request adds their operations, `frames` their stacks."""
     if "rank" not in page.notes:
         return {}  # a forked worker has a copy of its parent's groups, but none of their threads
     described = recorders.describe(bool(request.get("recorder")), bool(request.get("frames")))

@@ -4,13 +4,13 @@ faulthandler writes to a bare number from inside a signal handler, where nothing
 that number or faulthandler itself. So we track what is still ours:
 
 - faulthandler holds on to the file object that it was last given. While ours lives, the setting is ours to change.
-- The number is checked after `os.closerange` and `os.dup2`, and the supervisor checks it from outside every second.
+- The number is checked after `os.closerange` and `os.dup2`, and the supervisor checks it from outside as it polls.
   Once it is lost, faulthandler is pointed at no file until the probe's thread has opened the page again.
 
 Rejected: turning faulthandler off, which would also remove any handler that native code has put over it; and wrapping
 `os.close`, which finalizers call and classes keep as an attribute.
 
-The hole: a fatal signal in the second after `os.close` or native code freed our number and a file got it.
+The hole: a fatal signal in the two seconds after `os.close` or native code freed our number and a file got it.
 """
 
 from __future__ import annotations

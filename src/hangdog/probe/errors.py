@@ -33,7 +33,7 @@ def install() -> None:
 
 
 def _message(error: BaseException) -> str:
-    """An exception's text. On the probe's own thread, without running a `__str__` of the job's."""
+    """Return an exception's text. On the probe's own thread, it avoids running a `__str__` of the job's."""
     if _thread.get_native_id() != page.counters[wire.HELPER_TID]:
         return str(error)
     arguments = BaseException.args.__get__(error)  # type: ignore[attr-defined]
@@ -44,7 +44,7 @@ def _message(error: BaseException) -> str:
 
 
 def _without_secrets(message: str) -> str:
-    """The message without secrets from the job's own environment or options, which the supervisor cannot know."""
+    """Mask the secrets from the job's environment or options in a message. The supervisor cannot know them."""
     words = [word for word in getattr(sys, "argv", ()) if type(word) is str]
     options = {name: value for name, value in zip(words, words[1:]) if name.startswith("-") and "=" not in name}
     options.update(word.partition("=")[::2] for word in words if "=" in word)
@@ -54,7 +54,7 @@ def _without_secrets(message: str) -> str:
 
 
 def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any]:
-    """An exception as plain data, in the form of `model.processes.Error`."""
+    """Return an exception as plain data, in the form of `model.processes.Error`."""
     message = stacks.text(hooks.quietly(_without_secrets, hooks.attempt(_message, error) or "") or "")
     if len(message) > LONGEST_MESSAGE:
         message = message[: LONGEST_MESSAGE // 4] + "\n" + message[-LONGEST_MESSAGE * 3 // 4 :]

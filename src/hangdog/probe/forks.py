@@ -41,21 +41,21 @@ def before_fork() -> None:
         {"ident": ident, "name": stacks.text(getattr(known.get(ident), "_name", "")), "stack": stacks.brief(stack)}
         for ident, stack in list(others.items())[:THREADS_KEPT]
     ]
-    in_job = sum(int(tid) != ours for tid in os.listdir("/proc/self/task"))
+    in_job = len([tid for tid in os.listdir("/proc/self/task") if int(tid) != ours])
     _records[_thread.get_ident()] = {"threads": threads, "native_threads": max(0, in_job - 1 - len(others))}
     if sys.version_info >= (3, 12):
         _hide_fork_warning(in_job == 1)
 
 
 def take_record() -> dict[str, Any]:
-    """What the parent's other threads were doing when it forked this process."""
+    """Return what the parent's other threads were doing when it forked this process."""
     record = _records.get(_thread.get_ident(), {})
     _records.clear()
     return record
 
 
 def _hide_fork_warning(hide: bool) -> None:
-    """Python warns of a fork in a process with threads. Where ours is the only one, the job has not earned that."""
+    """Hide or restore Python's warning of a fork with threads, which our thread alone must not set off."""
     global _warning_filter
     import warnings
 
@@ -67,13 +67,13 @@ def _hide_fork_warning(hide: bool) -> None:
 
 
 def runs_a_command() -> bool:
-    """Whether this child was forked by a `subprocess` module, which only lets Python run in it for a `preexec_fn`."""
+    """Return whether this child was forked by `subprocess`, which runs Python in it only for a `preexec_fn`."""
     frames = stacks.walk(sys._getframe())
     return bool(frames) and frames[0].f_code.co_filename.endswith("/subprocess.py")
 
 
 def may_exec() -> bool:
-    """Whether the code that forked this child, or a function that it names, can exec or change its namespaces."""
+    """Return whether the code that forked this child, or a function that it names, can exec or change namespaces."""
     frames = stacks.walk(sys._getframe())[:FRAMES_READ]
     if frames and str(frames[0].f_globals.get("__name__")).startswith("multiprocessing."):
         return False
@@ -90,7 +90,7 @@ def may_exec() -> bool:
 
 
 def _named_by(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[CodeType, dict[str, Any]]]:
-    """The functions inside this code, and those outside the standard library that it may call, with their globals."""
+    """Yield the functions that `code` contains or may call, bar the standard library's, each with its globals."""
     yield from ((inner, scope) for inner in code.co_consts if type(inner) is type(code))
     named: list[Any] = [scope.get(name) for name in code.co_names]
     owners = [value for value in named if type(value) is type(sys) or issubclass(type(value), type)]

@@ -23,7 +23,7 @@ _waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def quietly(function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result, or None if it fails. The failure is counted, and does not reach the job."""
+    """Call `function(*args)` and return its result, or None if it fails. The failure is counted, and not raised."""
     try:
         return function(*args)
     except Exception as error:
@@ -32,7 +32,7 @@ def quietly(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """The function's result, or None if it fails. For a failure that is ordinary, and hides nothing from a report."""
+    """Call `function(*args)` and return its result, or None if it fails. The failure is expected, and not counted."""
     try:
         return function(*args)
     except Exception as error:
@@ -62,7 +62,7 @@ def _contain(error: Exception, culprit: object) -> None:
 
 
 def _from_signal_handler(error: Exception) -> bool:
-    """Whether a signal handler raised it, as for a time-out. One runs in whichever frame is current, also in ours."""
+    """Return whether a signal handler raised `error`, as for a time-out. A handler can run inside our frames."""
     try:
         entry = error.__traceback__
         while entry and entry.tb_next:
@@ -88,7 +88,7 @@ def _is_passed_its_caller(callee: FrameType, caller: FrameType) -> bool:
 
 
 def _name_of(thing: Any) -> str:
-    """A module's name, or that of a function or class with the last part of its module's."""
+    """Return a module's name, or that of a function or class with the last part of its module's."""
     name = getattr(thing, "__qualname__", None)
     if name is None:
         return str(getattr(thing, "__name__", type(thing).__name__))
@@ -96,7 +96,7 @@ def _name_of(thing: Any) -> str:
 
 
 def _run_as(name: str, function: Callable[..., Any], *args: Any) -> None:
-    """Like `quietly`, for a callback whose own name would say nothing."""
+    """Call `function(*args)`, and count any failure under `name` instead of raising it."""
     try:
         function(*args)
     except Exception as error:
@@ -162,7 +162,7 @@ def hide_frame(error: BaseException) -> None:
 
 
 class _Finder:
-    """Finds nothing itself: it wraps the loader that another finder gives for a module that we wait for."""
+    """An import finder that wraps the loader of each module that we wait for, and finds nothing itself."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         callbacks = _waiting.pop(name, None)  # popped, so that a finder that asks all the others cannot loop
@@ -181,7 +181,7 @@ class _Finder:
 
 
 class _Loader:
-    """Runs the real loader and then our callbacks, and leaves no trace in the module."""
+    """An import loader that runs the real one and then our callbacks, and leaves no trace in the module."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

@@ -36,7 +36,7 @@ def keep_running_code() -> None:
 
 
 def note_at_exit() -> None:
-    """For a rank, which may be the one that the others then wait for, and for a program that has failed."""
+    """Note how often each line ran, if this process has failed or is a rank that the others may now wait for."""
     failed, entry = [], getattr(sys, "last_traceback", None)
     while entry:
         failed.append(entry.tb_frame.f_code)
@@ -54,7 +54,7 @@ def is_the_jobs(file: object) -> bool:
 
 
 def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
-    """By file and line: a count, `wire.UNCOUNTED`, or 0 for never. A line that leaves no trace is left out."""
+    """Return how often each line of the job's code ran, by file: a count, or `wire.UNCOUNTED` for at least once."""
     tables = getattr(sys.modules.get("dis"), "__dict__", {})  # torch has imported it
     found: dict[str, dict[int, int]] = {}
     if not _is_readable(tables):
@@ -70,7 +70,7 @@ def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
 
 
 def _is_readable(tables: dict[str, Any]) -> bool:
-    """Whether a sample's counters say what we know it to have done."""
+    """Return whether this Python's instruction counters can be read, by trying them on a sample function."""
     scope: dict[str, Any] = {}
     source = "def sample(one):\n if one:\n  return one - one\n return one - one"
     exec(compile(source, "<sample>", "exec"), scope)  # to run the text itself would make Python forget a Ctrl-C
@@ -85,7 +85,7 @@ def _is_readable(tables: dict[str, Any]) -> bool:
 
 
 def _jobs_code(running: list[CodeType]) -> Iterator[CodeType]:
-    """Each function of the job's own files, those that are running first."""
+    """Return each function of the job's own files, those that are running first."""
     seen: set[int] = set()
     for source in (running, _kept, _in_modules()):
         for root in source:
@@ -106,7 +106,7 @@ def _in_modules() -> Iterator[CodeType]:
 
 
 def _behind(values: Iterable[object], module: object, depth: int) -> Iterator[CodeType]:
-    """The code of these functions, of what they wrap, and of the methods of the module's own classes."""
+    """Return the code of these functions, of what they wrap, and of the methods of the module's own classes."""
     value: Any
     for value in values if depth else ():
         kind, inner = type(value), []
@@ -122,7 +122,7 @@ def _behind(values: Iterable[object], module: object, depth: int) -> Iterator[Co
 
 
 def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
-    """The lines of one function. Each has the count of its first counting instruction that no jump can get round."""
+    """Return how often each line of a function ran, by the line's first counter that no jump can get round."""
     live, fresh, plain = code._co_code_adaptive, code.replace()._co_code_adaptive, code.co_code
     lines: dict[int, int] = {}
     if live == fresh:
@@ -139,7 +139,10 @@ def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
 
 
 def _times_run(live: bytes, fresh: bytes, names: list[str]) -> int:
-    """Of one instruction. Four bits of its counter say how many intervals have begun, and the rest what is left."""
+    """Return how often one instruction ran, from its present bytes and those of a copy that never ran.
+
+    Four bits of its counter say how many intervals have begun, and the rest what is left of the last.
+    """
     generic = names[live[0]].endswith("_ADAPTIVE") if sys.version_info < (3, 12) else live[0] == fresh[0]
     if live[2:] == fresh[2:]:
         return wire.UNCOUNTED if sys.version_info < (3, 12) and not generic else 0

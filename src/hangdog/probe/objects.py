@@ -17,7 +17,7 @@ LOCKS = (_thread.LockType, _thread.RLock)
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing and cannot be fooled into running a `__class__` property."""
+    """Return whether `value` is an instance of the named class, without importing or running any of the job's code."""
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(kind, type) and type.__subclasscheck__(kind, type(value)):
         return True
@@ -26,7 +26,7 @@ def is_a(value: object, module: str, name: str) -> bool:
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """The stored value of an attribute; None where reading it would take a property or `__getattr__`."""
+    """Return the stored value of an attribute; None where reading it would take a property or `__getattr__`."""
     classes = owner.__mro__ if issubclass(type(owner), type) else type(owner).__mro__
     inherited: Any = next((vars(cls)[name] for cls in classes if name in vars(cls)), None)
     try:
@@ -59,7 +59,7 @@ def resolve(path: Sequence[Any], frame: FrameType, variables: dict[str, Any]) ->
 
 
 def bare_lock(value: Any) -> Any:
-    """The native lock inside a Condition or a multiprocessing lock; None for anything else."""
+    """Return the native lock inside a Condition or a multiprocessing lock; None for anything else."""
     for _ in range(3):
         if issubclass(type(value), LOCKS) or is_a(value, "_multiprocessing", "SemLock"):
             return value
@@ -72,7 +72,7 @@ def bare_lock(value: Any) -> Any:
 
 
 def descriptor(value: Any) -> int | None:
-    """The descriptor behind a file, a socket or a multiprocessing connection."""
+    """Return the descriptor behind a file, a socket or a multiprocessing connection."""
     try:
         for module, name in (("_io", "FileIO"), ("_socket", "socket")):
             if is_a(value, module, name):

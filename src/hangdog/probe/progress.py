@@ -115,7 +115,7 @@ def _watch_loaders(module: Any) -> None:
 
 
 def _facts(loader: Any) -> dict[str, Any]:
-    """What we know of a loader, for as long as it lives."""
+    """Return what we know of a loader, for as long as it lives."""
     key = id(loader)
     if key not in _seen:
         _seen[key] = (_weakref.ref(loader, lambda _, forget=_seen.pop: forget(key, None)), {})  # type: ignore[misc]
@@ -135,7 +135,7 @@ def _length_asked(length: int, loader: Any) -> None:
 
 
 def _stock_length(sampler: Any) -> int | None:
-    """A sampler's length if it is one of torch's, else None: the job's own may be slow or have side effects."""
+    """Return a sampler's length if it is one of torch's, else None: the job's own may be slow or have side effects."""
     inner = sampler
     while inner is not None:
         if not type(inner).__module__.startswith(("torch.utils.data.", "builtins")):
@@ -145,7 +145,7 @@ def _stock_length(sampler: Any) -> int | None:
 
 
 def _track(loader: Any) -> _Tracked:
-    """A loader's record. A new loader takes over that of a dropped one from the same lines."""
+    """Return a loader's record. A new loader takes over that of a dropped one from the same lines."""
     for tracked in _tracked:
         if tracked.loader() is loader:
             return tracked
@@ -164,7 +164,7 @@ def _track(loader: Any) -> _Tracked:
 
 
 def _free_slot() -> int:
-    """The place of an unused set of counters. If there is none, the oldest idle loader gives up its own."""
+    """Return the offset of an unused set of loader counters. If there is none, the oldest idle loader's is taken."""
     if len(_tracked) < wire.LOADERS:
         return wire.FIRST_LOADER + len(_tracked) * wire.LOADER_SLOTS
     oldest = min(_tracked, key=lambda tracked: (page.counters[tracked.slot + wire.STATE] == wire.ACTIVE, tracked.begun))

@@ -40,7 +40,7 @@ def note_settings() -> None:
 
 
 def describe(dump: bool = False, frames: bool = False) -> dict[str, Any]:
-    """Every group with its backends and, with `dump`, each backend's recorder or the reason why there is none."""
+    """Describe every process group and its backends. With `dump`, add each backend's Flight Recorder."""
     world = sys.modules[C10D]._world
     groups = [_group(group, str(name), world) for group, name in list(world.pg_names.items())]
     if not dump:
@@ -74,7 +74,7 @@ def _backend(name: str, backend: Any) -> dict[str, Any]:
 
 
 def _recorder(backend: str, frames: bool) -> bytes | str:
-    """The pickle as it is, since unpacking it would cost the job time and memory; or else the reason, in words."""
+    """Return a backend's Flight Recorder, still pickled to spare the job, or a reason why it cannot be read."""
     sizes = [os.environ[name] for name in reversed(SIZE_VARIABLES) if os.environ.get(name)]
     if sizes[:1] == ["0"]:
         return "its size is set to 0"

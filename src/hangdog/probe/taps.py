@@ -33,7 +33,7 @@ _bars: dict[object, tuple[float, float]] = {}  # by its total: the last count, a
 
 
 def listen(request: dict[str, Any]) -> dict[str, Any]:
-    """By thread: what it has printed since the last request, and how long ago it took a bar further."""
+    """Return, by thread, what it has printed since the last request, and how long ago it advanced a progress bar."""
     global _until
     now = monotonic()
     if now > _until:
@@ -53,7 +53,7 @@ def listen(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tap(owner: Any, name: str, note: Callable[..., None]) -> None:
-    """Have `note` called with the arguments of each call of a method, for as long as the lease lasts."""
+    """Wrap a method so that `note` gets the arguments of each call, until the supervisor stops asking."""
     key, own = (id(owner), name), vars(owner).get(name)
     if key in _tapped:
         return

@@ -49,7 +49,7 @@ COUNTS_WRAP_FROM, COUNT_PERIOD = 4083, 4095  # a count from the first of these o
 
 
 def trains(steps: int, batches: int) -> bool:
-    """Whether a pass that saw so many optimizer steps over so many batches was a training pass."""
+    """Return whether a pass that saw so many optimizer steps over so many batches was a training pass."""
     return 0 < steps <= MOST_STEPS_PER_BATCH * batches
 
 
@@ -59,7 +59,7 @@ SHORTEST_SECRET = 8
 
 
 def secret_values(settings: Mapping[str, str]) -> list[str]:
-    """The values of those variables or options whose names say that they are secret, the longest first."""
+    """Return the values of those variables or options whose names say that they are secret, the longest first."""
     names = {name: name.upper().replace("-", "_") + "_" for name in settings}
     values = [settings[name] for name, words in names.items() if any(part in words for part in _SECRET_PARTS)]
     return sorted((value for value in values if len(value) >= SHORTEST_SECRET), key=len, reverse=True)

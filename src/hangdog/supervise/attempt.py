@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class Attempt:
+    """Watches one start of the job, examines it when that is due, and ends its processes."""
+
     def __init__(
         self,
         options: Options,
@@ -57,7 +59,7 @@ class Attempt:
         return self._saves.endings
 
     def watch(self) -> End | None:
-        """Returns when the job has ended or is to be ended, with the decision if one was taken."""
+        """Watch the job until it has ended or is to be ended. Return the decision to end it, if one was taken."""
         life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
         with contextlib.suppress(CallAbandoned):
             while not cluster.end:
@@ -136,7 +138,7 @@ class Attempt:
         )
 
     def end(self, end: End | None) -> bool:
-        """Ends the job's processes if that has been decided or asked for. True if it is to start again."""
+        """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(Phase.ENDING)
         self._saves.release(until_term=bool(end or job.terminated))
@@ -176,7 +178,7 @@ class Attempt:
         return self._cluster.agree_to_restart(ready, self._options.grace_s + KILL_WAIT_S, refuse)
 
     def farewell(self) -> Answer:
-        """What the other nodes should know of a part of the job that has ended by itself."""
+        """Return what the other nodes should know of a part of the job that has ended by itself."""
         if not self._cluster.end:
             with contextlib.suppress(Exception):  # the job's status must still get through
                 return self._member.answer(Look(), self._member.look(Look()))

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Phase(Enum):
+    """What the supervisor is doing, which decides the events that cut its waits short."""
+
     STARTING = auto()
     WATCHING = auto()
     EXAMINING = auto()
@@ -65,7 +67,7 @@ _CUT_SHORT = {
 
 
 class Clock:
-    """Time that stands still while we are suspended, as the job most likely is too. Tests replace it."""
+    """A clock that stands still while we are suspended, as the job most likely is too. Tests replace it."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -78,7 +80,7 @@ class Clock:
         return self._last - self._lost_s
 
     def pause(self, seconds: float) -> None:
-        """Until a signal comes, a child ends or a call returns, and at most that long."""
+        """Sleep for at most `seconds`, or until a signal comes, a child ends or a call returns."""
         self._job.wait(min(seconds, LONGEST_PAUSE_S))
 
     def start(self, function: Callable[..., T], *args: Any) -> BackgroundCall[T]:
@@ -86,6 +88,8 @@ class Clock:
 
 
 class Lifecycle:
+    """Runs blocking calls on other threads, and waits for them in a way that the job's end can cut short."""
+
     def __init__(self, job: Job, clock: Clock) -> None:
         self.state = Phase.STARTING
         self.now = clock.now
@@ -108,7 +112,7 @@ class Lifecycle:
         return self.state in (Phase.WATCHING, Phase.EXAMINING, Phase.RESPONDING)
 
     def wait(self, until: Callable[[], bool], seconds: float = inf) -> bool:
-        """Whether it came true in time. Signals are passed on and children reaped meanwhile."""
+        """Wait for `until()` to be true, and return whether it was in time. Meanwhile, pass on signals and reap."""
         deadline = self.now() + seconds
         while not until():
             if (left := deadline - self.now()) <= 0:
@@ -121,17 +125,17 @@ class Lifecycle:
             raise CallAbandoned
 
     def finish(self, function: Callable[..., T], *args: Any) -> T:
-        """The result of a call that has deadlines of its own, and must not be cut short."""
+        """Call a function that has deadlines of its own on another thread, and return its result whatever happens."""
         call = self._clock.start(function, *args)
         self.wait(lambda: call.done)
         return call.result()
 
     def compute(self, function: Callable[..., T], *args: Any) -> T:
-        """The result of a pure function."""
+        """Call a pure function on another thread, and return its result unless the wait is cut short."""
         return self._await(self._clock.start(function, *args), inf)
 
     def ask(self, function: Callable[..., T], *args: Any) -> T:
-        """The result of a method of this attempt's node. No two run at once, even if the first was called off."""
+        """Call a method of the `LocalNode` on another thread, and return its result. No two such calls run at once."""
         seconds = inf if self.is_watching else NODE_S
         if (earlier := self._node_call) and not earlier.done:
             self._wait_for(earlier, 0 if self._node_is_stuck else seconds)

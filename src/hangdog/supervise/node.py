@@ -175,7 +175,7 @@ class LocalNode:
         ]
 
     def _has_healed_itself(self) -> bool:
-        """Whether a dead worker has been replaced since the last call, which happens inside the job, unasked."""
+        """Return whether a dead worker has been replaced since the last call, which happens inside the job, unasked."""
         notes = (note for page in self.probes.pages.values() for note in page.notes.get("remedies", ()))
         new = [note for note in notes if note["done"] and note["time"] > self._heals_seen]
         self._heals_seen = max((note["time"] for note in new), default=self._heals_seen)

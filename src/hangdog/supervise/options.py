@@ -10,6 +10,8 @@ MAX_RESTARTS = 3
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of `hangdog run`, from its flags and environment variables."""
+
     dir: Path | None = None
     dir_is_shared: bool = False  # it came from the environment, which other jobs may have too
     stall_after_s: float | None = None

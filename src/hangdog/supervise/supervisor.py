@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """Runs and watches a job, restarting it as the options say."""
+
     def __init__(
         self,
         options: Options,
@@ -69,7 +71,7 @@ class Supervisor:
             self._messenger.say(elsewhere)
 
     def run(self) -> int:
-        """The job's status, negative for a signal, or one of our own."""
+        """Watch the job to its end, and return its exit status (negative for a signal) or one of our own."""
         outcome: Outcome = ("crashed", WE_FAILED)
         try:
             log.log(self._routine, "watching as 1 of %d, with %s", self._identity.size, self._options)
@@ -108,7 +110,7 @@ class Supervisor:
                 self._shared_log.leave(Answer())  # unless an attempt has said more
 
     def _outlast(self) -> Outcome:
-        """Waits for a job that we can no longer watch."""
+        """Wait for a job that we can no longer watch, and return how it ended."""
         job = self._job
         self._life.wait(lambda: job.ended or job.terminated)
         if job.terminated:

@@ -31,7 +31,7 @@ def add_errors(processes: Sequence[Process]) -> None:
 
 
 def _holders_by_file(processes: Sequence[Process]) -> dict[str, list[tuple[Process, int]]]:
-    """Each file that is a standard stream or is named like a log, with the processes and descriptors that have it."""
+    """Map each file that is a standard stream, or named like a log, to the processes and descriptors that have it."""
     holders: dict[str, list[tuple[Process, int]]] = {}
     for process in processes:
         for fd, target in procfs.links(f"/proc/{process.pid}"):
@@ -41,7 +41,7 @@ def _holders_by_file(processes: Sequence[Process]) -> dict[str, list[tuple[Proce
 
 
 def _recent_errors(name: str, link: str) -> list[tuple[int | None, Error]]:
-    """The exceptions at the end of a file, each with its rank, bar those that the job has gone on from."""
+    """Return the exceptions at the end of a file, each with its rank, bar those that the job has gone on from."""
     if not stat.S_ISREG(os.stat(link).st_mode):  # reading a pipe or a terminal would take what is in it
         return []
     with open(link, "rb") as file:
@@ -60,7 +60,7 @@ def _recent_errors(name: str, link: str) -> list[tuple[int | None, Error]]:
 
 
 def _owner(writers: list[Process], rank: int | None, error: Error) -> Process | None:
-    """The one process that could have printed the error; None if none or several could."""
+    """Return the one process that could have printed the error; None if none or several could."""
     if rank is not None and any(process.rank is not None for process in writers):
         writers = [process for process in writers if process.rank == rank]
     if error.kind == "uncaught":  # whoever raised it has left its program
@@ -73,12 +73,12 @@ def _owner(writers: list[Process], rank: int | None, error: Error) -> Process | 
 
 
 def _trainers(processes: list[Process]) -> list[Process]:
-    """The ranks, or else the Python processes that are not workers."""
+    """Return the ranks, or else the Python processes that are not workers."""
     ranks = [process for process in processes if process.rank is not None]
     return ranks or [each for each in processes if each.main and each.main.stack and not each.multiprocessing]
 
 
 def _is_leaving(process: Process) -> bool:
-    """Whether its program has ended, and it waits for its threads or children."""
+    """Return whether a process's program has ended, and it only waits for its threads or children."""
     stack = process.main.stack if process.main else ()
     return any(code.on(stack) for code in cpython.EXITING)

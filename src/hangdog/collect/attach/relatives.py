@@ -49,14 +49,14 @@ class _Process:
 
     @cached_property
     def channels(self) -> set[str]:
-        """Its pipes and sockets, but not the standard streams, which strangers share."""
+        """The process's pipes and sockets, without the standard streams, which strangers share."""
         links = dict(procfs.links(f"/proc/{self.pid}"))
         standard = {links.get(fd) for fd in range(3)}
         return {target for target in links.values() if target.startswith(("pipe:", "socket:"))} - standard
 
     @cached_property
     def job(self) -> tuple[str, ...] | None:
-        """What all ranks of its job have in common, and no others; None if it is not a rank."""
+        """A key that all ranks of this process's job have in common, and no others. None if it is not a rank."""
         variables = procfs.environment(self.pid)
         for rank, names in launchers.JOB_VARIABLES:
             if all(name in variables for name in (rank, *names)) and self.is_python and self.has_torch:
@@ -65,7 +65,7 @@ class _Process:
         return None
 
     def is_copy_of(self, other: "_Process") -> bool:
-        """Whether one of the two was forked from the other, or this one was started by multiprocessing."""
+        """Return whether one of the two was forked from the other, or this one was started by multiprocessing."""
         spawned = cpython.STARTED_BY_MULTIPROCESSING.search(self.command) and other.is_python
         return bool(spawned or (self.is_python and self.command and self.command == other.command))
 
@@ -91,7 +91,7 @@ class Machine:
         self._above_us = {each.pid for each in psutil.Process().parents()}
 
     def job_of(self, pid: int) -> list[int]:
-        """The pids of the job that a process is part of, its first process first. Empty if there is no such process."""
+        """Return the pids of the job that process `pid` is part of, the job's first process first."""
         if pid not in self._all:
             return []
         found = dict.fromkeys(self._tree_of(self._all[pid]))
@@ -114,7 +114,7 @@ class Machine:
         return {*supervisors, *(pid for pid in children if _SIDE_PROCESS.search(self._all[pid].command))}
 
     def _tree_of(self, process: _Process) -> list[int]:
-        """All below the top of its job. Under `hangdog run`, that is the command and the orphans that it has left."""
+        """Return the top process of this process's job and all below it, with any orphans under `hangdog run`."""
         if process.pid in self.hangdogs:
             return self._job_under(process if process.is_supervisor else self._all[process.stat.parent])
         top = self._top(process)
@@ -128,19 +128,19 @@ class Machine:
         return self._tree_of(caller) if caller and not caller.is_supervisor else self._watched_by(supervisor.pid)
 
     def _watched_by(self, supervisor: int) -> list[int]:
-        """The processes below it that are not hangdog's, those of the oldest child first."""
+        """Return a supervisor's descendants that are not hangdog's own, those of the oldest child first."""
         children = sorted(self._children.get(supervisor, ()), key=lambda pid: self._all[pid].stat.started)
         return [pid for child in children for pid in self._family(child) if pid not in self.hangdogs]
 
     def shared_with_strangers(self, job: list[int]) -> set[str]:
-        """The pipes, sockets and files that a process outside the job has open too, or may have."""
+        """Return the pipes, sockets and files that a process outside the job has open too, or may have."""
         members = set(job)
         tops = [pid for pid in job if pid in self._all and self._all[pid].stat.parent not in members]
         inherited = {target for pid in tops for fd, target in procfs.links(f"/proc/{pid}") if fd < 3}
         return inherited.union(*(procfs.channels(pid) for pid in self._all.keys() - members))
 
     def _family(self, top: int) -> list[int]:
-        """A process and all its descendants."""
+        """Return a process and all its descendants."""
         found = [top]
         for pid in found:
             found += self._children.get(pid, ())
@@ -154,7 +154,7 @@ class Machine:
         return children
 
     def _top(self, process: _Process) -> _Process:
-        """The highest ancestor that is part of the job, which a shell or a test harness is not."""
+        """Return the highest ancestor that is part of the job, which a shell or a test harness is not."""
         while True:
             parent = self._all.get(process.stat.parent)
             while parent and parent.stat.name in launchers.WRAPPERS and parent.pid not in self._above_us:
@@ -164,7 +164,7 @@ class Machine:
             process = parent
 
     def _works_for(self, process: _Process, parent: _Process) -> bool:
-        """Whether the parent is part of the same job as the process."""
+        """Return whether the parent is part of the same job as the process."""
         if parent.is_supervisor:
             return False
         if process.is_copy_of(parent):

@@ -13,14 +13,14 @@ Claim = tuple[int | None, int | None]  # rank and world size
 
 
 def has_joined(process: Process) -> bool:
-    """Whether it is in a process group, or joining one. A group's threads do not survive a fork into a worker."""
+    """Return whether a process is in a process group, or joining one. A forked worker has no group's threads."""
     main = process.main
     joining = main and main.stack and any(frame.function == c10d.INIT for frame in main.stack)
     return bool(joining) or any(c10d.GROUP_THREADS.match(thread.name) for thread in process.threads)
 
 
 def claim(pid: int) -> Claim:
-    """The rank and world size that a process seems to have.
+    """Return the rank and world size that a process seems to have.
 
     They come from the arguments of init_process_group, the job's own `rank`, or the number that mp.spawn gave it.
     """
@@ -29,12 +29,12 @@ def claim(pid: int) -> Claim:
         frames = pyspy.rank_variables(pid)
     told = [values for frame, values in frames if frame.function == c10d.INIT]
     told += [values for frame, values in reversed(frames) if is_users(frame.file)]
-    ranks = [values[name] for name in ("global_rank", "rank") for values in told if name in values]
+    ranks = [values[name] for name in launchers.RANK_NAMES for values in told if name in values]
     spawned = (values for frame, values in frames if torch_core.starts_rank(frame))
     ranks += [values[torch_core.RANK_ARGUMENT] for values in spawned if torch_core.RANK_ARGUMENT in values]
     variables = procfs.environment(pid)
     ranks += [int(variables[name]) for name in launchers.RANK_HINTS if variables.get(name, "").isdecimal()]
-    sizes = [values[name] for name in ("world_size", "world") for values in told if name in values]
+    sizes = [values[name] for name in launchers.WORLD_SIZE_NAMES for values in told if name in values]
     return next(iter(ranks), None), next(iter(sizes), None)
 
 
@@ -64,7 +64,7 @@ def _grant_claims(processes: Sequence[Process], claims: dict[int, Claim]) -> lis
 
 
 def _dead_siblings(processes: Sequence[Process]) -> list[Process]:
-    """The processes without a rank that have ended, and were started by a launcher of ranks."""
+    """Return the processes without a rank that have ended, and were started by a launcher of ranks."""
     ranked = [process for process in processes if process.joined or process.rank is not None]
     launchers = {process.parent for process in ranked} - {process.pid for process in ranked}
     return [process for process in processes if process.exit and process.rank is None and process.parent in launchers]

@@ -32,7 +32,7 @@ def apply(view: KernelView, survey: Message, inspection: Message | None, groups:
 
 
 def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -> dict[str, str]:
-    """Returns the key in `groups` for each of this process's own group names."""
+    """Add a probe's stacks and groups to the view. Return the key in `groups` for each of its group names."""
     process = view.process
     by_tid = {thread.tid: thread for thread in process.threads}
     unclaimed = set(by_tid) - {thread["tid"] for thread in survey["threads"]}
@@ -58,7 +58,7 @@ def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -
 
 
 def _apply_plugins(process: Process, facts: Message) -> None:
-    """Each fact is named after the field that it fills."""
+    """Copy what the probe's plugins reported into `process`. Each fact is named after the field that it fills."""
     for name, told in facts.items():
         if told is not None:
             setattr(process, name, msgspec.convert(told, _FIELD_TYPES[name]))
@@ -68,7 +68,7 @@ def _apply_plugins(process: Process, facts: Message) -> None:
 
 
 def owner_of_stack(ident: int, view: KernelView, candidates: set[int]) -> int | None:
-    """A thread that `threading` does not know: its ident is the address just above its own stack."""
+    """Return the kernel's id of the thread with this Python ident, which is an address just above its stack."""
     depths = {ident - pointer: tid for tid, pointer in view.stack_pointers.items() if tid in candidates}
     return depths.get(min((depth for depth in depths if 0 < depth < DEEPEST_STACK_BYTES), default=0))
 
@@ -106,7 +106,7 @@ def _reach(view: KernelView, told: Message | None) -> Reach | None:
 
 
 def _apply_joining(process: Process, call: Message) -> None:
-    """init_process_group has not returned, so only its arguments tell the rank; -1 leaves it to the environment."""
+    """Set a process's rank from the arguments of its unfinished init_process_group, unless they are -1."""
     process.joined = True
     if call["rank"] >= 0 and call["world_size"] > 0:
         process.rank, process.world_size = call["rank"], call["world_size"]

@@ -6,7 +6,7 @@ ANSWER_S = 2.0
 
 
 def text_of(probes: Probes, file: str) -> str | None:
-    """None for any other file, and where two kernels have different cells of that name."""
+    """Return the source of a notebook cell named like `In[3]`. None for another file, or if two kernels disagree."""
     if not file.startswith("In["):
         return None
     kernels = [pid for pid, page in probes.pages.items() if "cells" in page.notes]

@@ -1,13 +1,13 @@
 """Turns what a probe wrote on its page into evidence."""
 
 import re
-import signal
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
+from ...libraries import cpython
 from ...model.base import Frame, Stack
 from ...model.processes import Error, Exit, Fork, Loader, Process, Progress, Remedy
 from ...model.tasks import Runner
@@ -20,7 +20,6 @@ LONGEST_MESSAGE = 300
 MOST_FAILURES = 5
 
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.M)
-_FATAL = {"Aborted": signal.SIGABRT, "Segmentation fault": signal.SIGSEGV, "Bus error": signal.SIGBUS}
 _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", wire.LEFT: "left"}
 
 
@@ -52,7 +51,7 @@ def scrub_names(threads: Sequence[PastThread]) -> None:
 
 
 def failures(pages: Iterable[Page]) -> list[str]:
-    """A sentence for each part of the probe that has failed in any of these processes."""
+    """Return a sentence for each part of the probe that has failed in any of these processes."""
     counts: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
     for page in pages:
         for name, (count, reason) in page.notes.get("failures", {}).items():
@@ -71,10 +70,10 @@ def _failure(name: str, reason: str, by_pid: dict[int, int]) -> str:
 
 
 def departed_process(page: Page, node: str) -> Process:
-    """A process that has ended, as its page describes it."""
+    """Return a process that has ended, as its page describes it."""
     ended = page.notes.get("ended")
     failed = any(error["kind"] == "uncaught" for error in page.notes.get("errors", ()))
-    code = page.notes.get("code", None if ended is None else int(failed))
+    code = page.notes.get("code", None if ended is None else 1 if failed else 0)
     process = Process(page.pid, node, exit=Exit(code=code, time=ended or page.gone_at or 0.0))
     apply_notes(process, page.notes, page.counters)
     return process
@@ -88,17 +87,19 @@ def add_last_words(ending: Exit, dump: str) -> None:
         guilty = next((block for block in blocks if block.startswith("Current")), None)
         ending.stack, ending.native = printed_frames(guilty or blocks[-1]), guilty is None
         if ending.code is None:  # its parent has not told us
-            ending.code = next((-each for name, each in _FATAL.items() if threads.startswith(f": {name}")), None)
+            ending.code = next(
+                (-each for name, each in cpython.FATAL_SIGNALS.items() if threads.startswith(f": {name}")), None
+            )
 
 
 def printed_frames(text: str) -> Stack:
-    """The frames of a printed traceback or dump, in its own order and without the probe's."""
+    """Return the frames of a printed traceback or dump, in its own order and without the probe's."""
     found = (Frame(file, int(line), function) for file, line, function in _TRACEBACK_LINE.findall(text))
     return tuple(frame for frame in found if wire.PACKAGE not in frame.file)
 
 
 def read_error(note: Message) -> Error:
-    """A noted exception, with its message cut to one line and cleared of secrets."""
+    """Return a noted exception, with its message cut to one line and cleared of secrets."""
     error = msgspec.convert(note, Error)
     lines = [line for line in error.message.splitlines() if line.strip()] or [""]
     relayed = printed_frames(error.message)  # an exception from another process, with that one's traceback as text
@@ -111,7 +112,7 @@ def read_error(note: Message) -> Error:
 
 
 def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
-    """The process's counters, phase and loaders."""
+    """Return the process's counters, phase and loaders."""
     in_order = sorted(notes.get("loaders", ()), key=lambda facts: counters[facts["slot"] + wire.BEGUN])
     return Progress(
         steps=counters[wire.STEPS],

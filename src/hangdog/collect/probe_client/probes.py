@@ -185,7 +185,7 @@ class Probes:
                     os.unlink(self.file(page.pid, suffix))
 
     def has_seen(self, pid: int) -> bool:
-        """Whether a process with this pid has ever had a page."""
+        """Return whether a process with this pid has ever had a page."""
         return pid < MOST_PIDS and bool(self._seen[pid // 8] >> pid % 8 & 1)
 
     def close(self) -> None:

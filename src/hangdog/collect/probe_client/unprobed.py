@@ -1,7 +1,6 @@
 """Finds the job's Pythons that the probe has not reached, and says why, with what to change."""
 
 import os
-import re
 import time
 from collections.abc import Iterable
 from itertools import takewhile
@@ -9,6 +8,7 @@ from itertools import takewhile
 import psutil
 
 from ..._boot.sitecustomize import FOLDER_VARIABLE
+from ...libraries import cpython
 from ...model.evidence import Snapshot
 from ..kernel import procfs
 from .injection import BOOT_VARIABLE, boot_folder
@@ -16,12 +16,9 @@ from .probes import Probes
 
 STARTED_S = 3.0  # a younger one may yet report, or be a command that is over before it matters
 
-_PYTHON = re.compile(r"python(?:(\d)\.(\d+))?[\d.t]*")
-_SKIPPING_FLAG = re.compile(r"-[bBdiOPqRsuvx]*([IES])")
-
 
 def blind_spots(probes: Probes, pids: Iterable[int]) -> dict[int, tuple[str, str]]:
-    """For each such process: why it has no probe, and the sentences that tell of it."""
+    """Return, by pid, why each of these Pythons has no probe: a short reason, and a message for the user."""
     found = {}
     for pid in (each for each in pids if each not in probes.pages):
         if why := _why_not_probed(pid, str(probes.folder)):
@@ -39,10 +36,10 @@ def add_to(snapshot: Snapshot, probes: Probes) -> None:
 
 
 def _why_not_probed(pid: int, folder: str) -> tuple[str, str] | None:
-    """The reason and the advice. None for another program, and for a Python that is meant to have no probe."""
+    """Return why a Python has no probe, and what to change. None for another program, or if that is intended."""
     try:
         process = psutil.Process(pid)
-        python = _PYTHON.fullmatch(os.path.basename(process.exe()))
+        python = cpython.PROGRAM_NAME.fullmatch(os.path.basename(process.exe()))
         if not python or time.time() - process.create_time() < STARTED_S:
             return None
         options = takewhile(lambda word: word.startswith("-") and word not in ("-c", "-m"), process.cmdline()[1:])
@@ -53,7 +50,7 @@ def _why_not_probed(pid: int, folder: str) -> tuple[str, str] | None:
         return None
     if python[1] and (int(python[1]), int(python[2])) < (3, 9):
         return "its Python is older than 3.9", "Use a newer one."
-    if flag := next(filter(None, map(_SKIPPING_FLAG.match, options)), None):
+    if flag := next(filter(None, map(cpython.SKIPS_SITECUSTOMIZE.match, options)), None):
         return f"it was started with -{flag[1]}", "Drop that flag."
     if FOLDER_VARIABLE not in variables:
         return "it was started with a new environment", f"Pass PYTHONPATH and {FOLDER_VARIABLE} on to it."

@@ -1,6 +1,6 @@
 """What the probe knows of other stacks than torch. A plugin is loaded only once the job has imported its package.
 
-That happens on the thread that imports the package, never on the helper thread. A plugin has `install(module)`, and
+That happens on the thread that imports the package, never on the probe's thread. A plugin has `install(module)`, and
 adds to the lists below.
 """
 

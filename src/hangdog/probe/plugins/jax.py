@@ -23,7 +23,7 @@ def install(_jax: Any) -> None:
 
 
 def _count_calls(hook: Any) -> None:
-    """A compiled call runs no Python but this hook. JAX takes it back for `jax_debug_nans`."""
+    """Count each compiled call as progress, through the only Python that it runs: the hook for `jax_debug_nans`."""
     if hook.get_global() is None:
         hook.set_global(_count)
 

@@ -45,14 +45,14 @@ def _stage_ends(*_: object) -> None:
 
 
 def _expect_interrupt(_request: dict[str, Any]) -> dict[str, Any]:
-    """Whether SIGINT will now fail the test that runs, and stop the session."""
+    """Prepare for the supervisor's SIGINT, and answer whether it will fail the running test and stop the session."""
     global _is_ending
     _is_ending = _item is not None and _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
     return {"ready": _is_ending}
 
 
 def _failing_at_the_end(stage: Callable[[], Any]) -> Callable[[], Any]:
-    """Left to itself, pytest would leave the interrupted test out of its results."""
+    """Wrap a test's stage so that our interrupt fails it. pytest would leave the test out of its results."""
 
     def guarded() -> Any:
         __tracebackhide__ = True

@@ -1,7 +1,7 @@
 """Ray: which task each thread runs, which results it waits for, and what the cluster cannot place.
 
 Ray keeps most of this in native code and by thread, so it is noted on the way: when a task is submitted, begins and
-ends. The helper thread calls into Ray only to read, and with a time-out where that asks the cluster.
+ends. The probe's thread calls into Ray only to read, and with a time-out where that asks the cluster.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def _task_begins(worker: Any, task: Any, *_: object) -> None:
 
 
 def _describe_actor(core: Any, actor: str, first_call: str, is_rays: bool) -> None:
-    """It knows its name and its resources once its constructor is over."""
+    """Note which Ray actor this process is. Its name and resources are known only once its constructor is over."""
     kind, _, method = first_call.partition(".")
     _own.update(actor=actor, kind=kind, internal=is_rays)
     if method != "__init__":
@@ -117,7 +117,7 @@ def worked_since(began: float) -> bool:
 
 
 def _actor_of(task: Any) -> str:
-    """Empty for a task that is no actor's."""
+    """Return the id of the Ray actor that a task belongs to, or an empty string if it has none."""
     actor: str = task.hex()[16:]
     return "" if actor.startswith(_NO_ACTOR) else actor
 
@@ -165,7 +165,7 @@ def _runner(request: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _demands(worker: Any) -> list[dict[str, Any]]:
-    """What the cluster has been asked for and has not placed, each with the room that there is for it."""
+    """Return what the cluster has been asked for and has not placed, each with the room that there is for it."""
     reply = sys.modules["ray.core.generated.autoscaler_pb2"].GetClusterStatusReply()
     reply.ParseFromString(worker.gcs_client.get_cluster_status(timeout_s=CLUSTER_S))
     state = reply.cluster_resource_state
@@ -176,7 +176,7 @@ def _demands(worker: Any) -> list[dict[str, Any]]:
 
 
 def _demand(bundles: Any, group: bool, nodes: list[Any]) -> dict[str, Any]:
-    """A placement group may spread over the nodes, and anything else must fit on one."""
+    """Describe the resources that a request needs and those free. Only a placement group may spread over nodes."""
     needs: dict[str, float] = {}
     for bundle in bundles:
         for resource, amount in bundle.resources_bundle.items():
@@ -205,7 +205,7 @@ def _awaited(frames: Frames) -> list[dict[str, Any]]:
 
 
 def _owed(references: list[Any]) -> dict[str, Any]:
-    """The tasks behind those references that have no value yet. One that is only on its way here has a size."""
+    """Describe the Ray tasks behind those references that have no value yet. One that is on its way has a size."""
     plain = [each for each in references if type(each) is sys.modules["ray"].ObjectRef]
     core = sys.modules[WORKER].global_worker.core_worker
     places = core.get_local_object_locations(plain)

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Examiner:
+    """Takes the looks at a job that is quiet or has crashed, and decides whether they show anything new to report."""
+
     def __init__(self, options: Options, member: Member, responder: Responder, on_told: Callable[[], None]) -> None:
         self._options, self._member, self._responder, self._on_told = options, member, responder, on_told
         self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
@@ -35,7 +37,7 @@ class Examiner:
         self._progress = 0  # when the turn began
 
     def examine(self, insist: bool) -> None:
-        """`insist`: something is due, so the quiet is to be reported, proof or not."""
+        """Look at the quiet job, and report it if it is stuck. With `insist`, report the quiet even without a proof."""
         tracker, quiet = self._tracker, self._tracker.quiet
         pause_s = float("inf") if insist else quiet.since_progress(self._life.now())
         if not (self._cluster.may_try(pause_s, quiet.usual_pause_s) and self._cluster.take_turn()):
@@ -70,7 +72,7 @@ class Examiner:
         self._member.messenger.say_once("the job is not given up while it uses the CPU, as its progress is not seen")
 
     def _is_excused(self, report: Report) -> bool:
-        """Whether the job is at work, with no time-out near that would abort it all the same."""
+        """Return whether the job is at work, with no time-out near that would abort it all the same."""
         self._rest.worked_s = report.worked_s
         self._tracker.note_work(report.worked_s)
         return report.worked_s is not None and not (self._tracker.due().near_abort or self._tracker.has_timed_out)
@@ -87,12 +89,12 @@ class Examiner:
         )
 
     def _is_new(self, report: Report, grade: Grade) -> bool:
-        """Whether it tells more than has been told. A stall after a proof is only a look that failed."""
+        """Return whether a report says more than the earlier ones. A stall after a proof is only a look that failed."""
         told = self._tracker.told
         return grade >= told.grade and (grade, report.findings[0].cause) not in told.reports
 
     def take_last_look(self) -> None:
-        """Leaves evidence of a job that was quiet when it was told to end."""
+        """Store evidence of a job that was quiet when it was told to end."""
         tracker, began = self._tracker, self._life.now()
         self._member.poll()
         self._cluster.answer_s = HURRIED_ANSWER_S
@@ -133,14 +135,14 @@ class Examiner:
                 self._end = self._responder.respond_to_status(status, report)
 
     def _with_look_before_abort(self, evidence: Evidence) -> Evidence:
-        """After a time-out, the ranks that died are its victims, so the last look from before it comes first."""
+        """Put the last look from before a collective's time-out first, as the ranks that died of it are victims."""
         died = evidence.exit_status or any(p.exit and p.rank is not None for p in evidence.snapshots[-1].processes)
         if not (died and any(answer.timed_out for answer in self._cluster.answers.values())):
             return evidence
         return replace(joined(self._look(Look(crashed=True, recall=True)), evidence), timed_out=True)
 
     def _wait_for_turn(self, is_seen_to: Callable[[], bool]) -> bool:
-        """False if another node has done what this one meant to."""
+        """Wait until this node may lead an examination. Return False if another has meanwhile done what it meant to."""
         self._cluster.listen(0)
         while True:
             self._member.follow()
@@ -169,7 +171,7 @@ class Examiner:
             self._cluster.end_turn(self._end or rest)
 
     def _look(self, request: Look) -> Evidence:
-        """One pass over the whole job."""
+        """Take one snapshot of the whole job, on all its nodes."""
         member, tracker, cluster, began = self._member, self._tracker, self._cluster, self._life.now()
         cluster.post(request)
         own = member.look(request)
@@ -207,6 +209,6 @@ class Examiner:
 
 
 def _computes(evidence: Evidence) -> bool:
-    """Whether both looks found some thread on the CPU."""
+    """Return whether both looks found some thread on the CPU."""
     looks = evidence.snapshots[-2:]
     return all(any(thread.state == "R" for each in look.processes for thread in each.threads) for look in looks)

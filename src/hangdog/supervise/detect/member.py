@@ -35,7 +35,7 @@ class Member:
     _seen: Evidence | None = None  # in the examination that is under way
 
     def poll(self) -> int:
-        """A count that changes when a trainer on this node makes progress."""
+        """Return a count that changes when a trainer on this node makes progress."""
         self.tracker.note(self.life.ask(self.node.poll))
         return self.tracker.pulse.progress
 

@@ -11,9 +11,10 @@ LOOKING_SHARE = 1 / 20  # of a long pause, however slow one look is
 
 
 class Quiet:
-    """Progress is a step or a batch in a rank. A sign of life is weaker: it puts off a stall, but not a look.
+    """Keeps the times of the job's last progress, sign of life and work, and works out when to look next.
 
-    Work is weaker still. It puts off a stall, but the quiet goes on, since a collective's time-out does too.
+    Progress is a step or a batch in a rank. A sign of life is weaker: it puts off a stall, but not a look. Work is
+    weaker still. It puts off a stall, but the quiet goes on, since a collective's time-out does too.
     """
 
     def __init__(self, now: float, stall_after_s: float | None) -> None:
@@ -36,7 +37,7 @@ class Quiet:
         self._life = max(self._life, when)
 
     def excuse(self, now: float) -> None:
-        """The job has had nothing to do, which says nothing of how long its pauses are."""
+        """Count the quiet from now, because the job had nothing to do. That says nothing of how long its pauses are."""
         self._progress = self._life = now
         self._next_look = now + FIRST_LOOK_S
 

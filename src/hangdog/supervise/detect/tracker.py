@@ -104,7 +104,7 @@ class StallTracker:
         return Due(overdue=overdue, near_abort=near, given_up=given_up)
 
     def must_insist(self) -> bool:
-        """Whether something is due that needs two looks now, whatever the first one shows."""
+        """Return whether something is due that needs two looks now, whatever the first one shows."""
         due, told = self.due(), self.told
         if due.given_up or self.owes_remedies(due) or ((due.overdue or due.near_abort) and not told.reports):
             return True

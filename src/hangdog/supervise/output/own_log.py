@@ -24,6 +24,8 @@ LAST_WRITE_S = 2.0
 
 
 class OwnLog(logging.Handler):
+    """A logging handler that appends to hangdog.log in the run folder, from a thread of its own."""
+
     def __init__(self, folder: Path, node: str, secret: str | None, on_error: Callable[[str], None]) -> None:
         super().__init__()
         self._path, self._node, self._secret, self._on_error = folder.absolute() / NAME, node, secret, on_error

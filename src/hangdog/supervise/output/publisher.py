@@ -23,6 +23,8 @@ MOST_OUTAGES = 100
 
 
 class Publisher:
+    """Keeps this supervisor's status file and metrics file up to date."""
+
     def __init__(self, folder: RunFolder, identity: NodeIdentity, metrics: Path | None) -> None:
         self.status = Status(SCHEMA, identity.node, os.getpid(), time.time(), INTERVAL_S, "starting")
         self.status.launch, self.status.nodes, self.status.machine = identity.launch, identity.size, this_machine()
@@ -39,7 +41,7 @@ class Publisher:
     def update(
         self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None, grade: Grade = Grade.NONE
     ) -> None:
-        """A new state is written at once, and the rest with the next regular write."""
+        """Set the job's status. A new state is written at once, and the rest with the next regular write."""
         state = "hung" if grade is Grade.HUNG else "stalled" if grade else state
         before, self._grade = (self.status.state, self._grade), grade
         self.status.likely_hung = grade in (Grade.LIKELY, Grade.LIKELY_OVERDUE)
@@ -52,7 +54,7 @@ class Publisher:
             self._changed.set()
 
     def _note_outage(self, state: State, quiet_s: float) -> None:
-        """One that is still open lasts until the status was written."""
+        """Record when the job stops or resumes running. An outage with no end lasts until the status was written."""
         outages, now = self.status.outages, time.time()
         is_open = bool(outages) and outages[-1][1] is None
         if state in ("stalled", "hung", "restarting") and not is_open:

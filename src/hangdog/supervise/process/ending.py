@@ -24,7 +24,7 @@ def end_processes(
     is_due_term: Callable[[int], bool],
     hung: Collection[int],
 ) -> list[int]:
-    """The pids that outlived KILL.
+    """Send TERM and then KILL to the processes that `pids` lists, and return those that outlived KILL.
 
     `hung` are the processes whose main threads are stuck: once they have shown that they cannot run a handler,
     there is nothing to wait for.

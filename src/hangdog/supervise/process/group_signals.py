@@ -15,6 +15,8 @@ SENDER_S = 0.1  # Slurm signals a step's processes one after another
 
 
 class GroupSignalDetector:
+    """Tells whether a signal that we received was sent to our whole process group."""
+
     def __init__(self, numbers: Collection[int]) -> None:
         self.pid: int | None = None
         self._numbers = numbers

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 
 class CannotStart(Exception):
+    """Raised when the job's command is missing or not executable. `status` is what a shell would exit with."""
+
     def __init__(self, command: str, error: OSError) -> None:
         missing = error.errno == errno.ENOENT
         super().__init__(f"{command}: {'command not found' if missing else error.strerror}")
@@ -46,7 +48,7 @@ class CannotStart(Exception):
 
 
 class Job(ABC):
-    """Make it before any thread, so that all of them inherit the blocked signals."""
+    """The processes that a supervisor watches. Make it before any thread, so that all inherit the blocked signals."""
 
     command: Sequence[str] = ()
     pid = 0  # of its first process
@@ -71,13 +73,13 @@ class Job(ABC):
 
     @abstractmethod
     def pids(self, helper: int | None = None) -> list[int]:
-        """Its processes, the first one first. `helper` is a child of ours that is none of them."""
+        """List the job's processes, its first one first. `helper` is a child of ours that is none of them."""
 
     @abstractmethod
     def _receive(self, received: signal.struct_siginfo) -> None: ...
 
     def wait(self, seconds: float) -> None:
-        """Handles one signal, or none if the time runs out first, and reaps."""
+        """Wait up to `seconds` for one signal and handle it, then reap the children that have ended."""
         received = signal.sigtimedwait(self._awaited, seconds)
         if received and received.si_signo != signal.SIGCHLD:
             log.debug("received signal %d", received.si_signo)
@@ -92,11 +94,11 @@ class Job(ABC):
 
     @staticmethod
     def wake() -> None:
-        """Ends a `wait` early. Any thread may call this."""
+        """End a `wait` early. Any thread may call this."""
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 
     def end(self, pids: Callable[[], list[int]], grace_s: float, gently: bool, hung: Collection[int] = ()) -> list[int]:
-        """The pids that outlived KILL. `gently`: the first process gets TERM alone, and may end the rest itself."""
+        """End the job's processes, and return those that outlived KILL. If `gently`, the first gets TERM alone."""
         return end_processes(pids, self.wait, grace_s, lambda pid: self._is_due_term(pid, gently), hung)
 
     def _is_due_term(self, pid: int, gently: bool) -> bool:
@@ -104,6 +106,8 @@ class Job(ABC):
 
 
 class ChildJob(Job):
+    """A job that `hangdog run` starts as its own child."""
+
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__()
         self.command = command
@@ -164,7 +168,7 @@ class ChildJob(Job):
 
 
 class Caller(Job):
-    """A process that began without us. We are not its parent, so we never learn its status or start it again."""
+    """A job that has called `watch()`. We are not its parent, so we never learn its status or start it again."""
 
     def __init__(self, pid: int, interactive: bool, on_ready: Callable[[dict[str, str]], None]) -> None:
         """`on_ready` gets the variables that lead the process and its children to the probe."""
@@ -197,7 +201,7 @@ class Caller(Job):
 
 
 def _own_environment() -> dict[str, str]:
-    """Ours, less the secret that is ours alone and the variable that Python adds under a C locale."""
+    """Return our environment for the job: without the webhook, and without what Python adds under a C locale."""
     environment = {name: value for name, value in os.environ.items() if name != "HANGDOG_NOTIFY"}
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as original:
         given = (os.fsdecode(entry).partition("=") for entry in original.read().split(b"\0"))
@@ -207,7 +211,7 @@ def _own_environment() -> dict[str, str]:
 
 
 def end_like(status: int) -> int:
-    """If a signal killed the job, die of it too, so that a shell loop stops. As pid 1 we cannot, and return."""
+    """Return the job's exit status as ours. If a signal killed it, die of that too, so that a shell loop stops."""
     if status >= 0:
         return status
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -16,13 +16,13 @@ _TEMPORARY = re.compile(r"torch_|psm_|sem\.mp-|nccl-|cuda\.shm\.")  # never data
 
 
 def in_use_by(pids: Iterable[int]) -> set[str]:
-    """The names in /dev/shm that these processes have mapped or open."""
+    """Return the names in /dev/shm that these processes have mapped or open."""
     text = "\n".join(f"{procfs.read(f'/proc/{pid}/maps')}\n" + "\n".join(procfs.channels(pid)) for pid in pids)
     return set(re.findall(r"/dev/shm/([^/\n]+)$", text, re.M))
 
 
 def clear(used: set[str], was_ours: Callable[[int], bool], since: float) -> None:
-    """Call it once the job is gone. `used` is what the job had in use before that."""
+    """Delete what a job that has ended left in /dev/shm. `used` holds the names that it had in use before that."""
     leaked = set()
     for path in SHM.glob("*"):
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ WRAP_UP_S = 15.0
 
 
 def interrupt(probes: Probes) -> list[psutil.Process]:
-    """Interrupts each test that runs. Gives the sessions that will now wrap up, with xdist's controller."""
+    """Interrupt each running test, and return the pytest processes that will now wrap up, with xdist's controller."""
     testing = [pid for pid, page in probes.pages.items() if "pytest" in page.notes]
     answers = probes.ask({pid: {"ask": "end_test"} for pid in testing}, ANSWER_S)
     sessions = []

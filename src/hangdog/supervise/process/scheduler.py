@@ -16,7 +16,7 @@ LONGEST_MESSAGE = 1024  # the kubelet keeps the last 4 KiB, and the job may have
 
 
 class Requeues:
-    """Requeues of this Slurm job.
+    """Counts the requeues of this Slurm job that we asked for, and asks for more.
 
     Slurm's count includes pre-emptions and failed nodes. So each run of the job leaves a mark, which a requeue of
     ours takes away: an earlier run that still has one does not count. If the marks are lost, every run counts.
@@ -29,22 +29,20 @@ class Requeues:
         # One task of an array has the array's own id, and that id alone would requeue all of them.
         task = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
         self._job = "_".join(map(str, task)) if all(task) else variable("SLURM_JOB_ID", "")
-        self._mark, self._asked_to_stop = (
-            run_folder / "requeues" / f"{quote(self._job, safe='')}.{number}",
-            asked_to_stop,
-        )
+        self._mark = run_folder / "requeues" / f"{quote(self._job, safe='')}.{number}"
+        self._asked_to_stop = asked_to_stop
         if wanted:
             with contextlib.suppress(OSError):
                 self.used -= within(MARK_S, self._leave_mark, number)
 
     def _leave_mark(self, number: int) -> int:
-        """How many earlier runs still have theirs."""
+        """Create this run's marker file, and return how many earlier runs still have theirs."""
         self._mark.parent.mkdir(0o700, exist_ok=True)
         self._mark.touch(0o600)
         return sum(self._mark.with_suffix(f".{each}").exists() for each in range(number))
 
     def request(self) -> str | None:
-        """What went wrong, if anything did. Only for the main thread: it would reap scontrol from under another."""
+        """Ask Slurm to requeue the job, and return any error. Only the main thread may, or it would reap scontrol."""
         if self._asked_to_stop():
             return "it has been asked to stop"
         with contextlib.suppress(OSError):
@@ -58,6 +56,6 @@ class Requeues:
 
 
 def leave_termination_message(text: str) -> None:
-    """The file exists only where a kubelet has put it."""
+    """Append `text` to the pod's termination log, which exists only under Kubernetes."""
     with contextlib.suppress(OSError), open(os.open(TERMINATION_LOG, os.O_WRONLY | os.O_APPEND), "wb") as file:
         file.write(f"hangdog: {printable(text)}".encode()[:LONGEST_MESSAGE].decode(errors="ignore").encode() + b"\n")

@@ -105,7 +105,8 @@ class RayAgent:
         (pulse, result), heartbeat = self._node.tick(sample), self._heartbeat
         if self._node.probes.pages:
             self._workers.last_seen = time.monotonic()
-        self._signs += result.works_unseen
+        if result.works_unseen:
+            self._signs += 1
         heartbeat.beat += 1
         heartbeat.progress, heartbeat.life = pulse.progress, pulse.life + self._signs
         heartbeat.patience_s, heartbeat.ranks = pulse.patience_s, result.ranks

@@ -77,8 +77,10 @@ class RayClient:
 
     def _take_in(self, own: str, heartbeat: Heartbeat) -> None:
         before = self._heard[own].heartbeat if own in self._heard else Heartbeat("")
-        self.progress += heartbeat.progress != before.progress
-        self.life += heartbeat.life != before.life
+        if heartbeat.progress != before.progress:
+            self.progress += 1
+        if heartbeat.life != before.life:
+            self.life += 1
         if heartbeat.beat != before.beat:
             self._heard[own] = _Heard(heartbeat, self._polled)
 
