@@ -68,8 +68,7 @@ class UsageHistory:
                 track.add(now, value)
 
         for page in pages:
-            found = procfs.read_stat(f"/proc/{page.pid}")
-            add("rss", (found and found.rss) or None, pid=page.pid, rank=page.notes.get("rank"))
+            add("rss", procfs.resident_bytes(page.pid) or None, pid=page.pid, rank=page.notes.get("rank"))
         for page in trainers:
             owner = {"pid": page.pid, "rank": page.notes.get("rank")}
             add("steps", page.counters[wire.STEPS], **owner)

@@ -12,6 +12,7 @@ from ..probe_client.probes import Page, Probes
 WORKING_BYTES = 1 << 18  # more than log lines and polling would move between two samples
 WORKING_CPU_S = 0.05
 FEW_PROCESSES = 32
+MOST_GLANCES = 3  # between two full polls
 
 
 class Activity:
@@ -24,26 +25,26 @@ class Activity:
         self.moved: set[int] = set()  # the pids in which the last poll found progress
         self._counts: dict[int, int] = {}
         self._total = 0
-        self._glanced = False
+        self._glances = 0
         self._sleepers: dict[int, int | None] = {}
         self._outside: dict[int, Thread] = {}
         self._issued: dict[tuple[int, str], int | None] = {}
 
     def glance(self) -> bool:
         """Return whether the trainers' counters alone show progress. With many processes, that saves a full poll."""
-        if self._glanced or len(self._counts) <= FEW_PROCESSES:
+        if self._glances >= MOST_GLANCES or len(self._counts) <= FEW_PROCESSES:
             return False
         for page in self.trainers:
             if self._probes.pages.get(page.pid) is page:  # a look may have closed it
                 page.refresh()
         if gained := sum(page.progress - self._counts[page.pid] for page in self.trainers):
             self._counts |= {page.pid: page.progress for page in self.trainers}
-            self._total, self._sleepers, self._glanced = self._total + gained, {}, True
+            self._total, self._sleepers, self._glances = self._total + gained, {}, self._glances + 1
             self.progress, self.life = self.progress + 1, self.life + 1
-        return self._glanced
+        return gained > 0
 
     def poll(self) -> None:
-        self._glanced = False
+        self._glances = 0
         self._probes.refresh()
         before, self._counts = self._counts, {pid: page.progress for pid, page in self._probes.pages.items()}
         moved = self.moved = {pid for pid, count in self._counts.items() if count > before.get(pid, 0)}

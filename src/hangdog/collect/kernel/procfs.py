@@ -65,6 +65,11 @@ def read_stat(folder: str) -> Stat | None:
     )
 
 
+def resident_bytes(pid: int) -> int:
+    """Return a process's resident memory, or 0 if it has gone. This costs less than `read_stat`."""
+    return int((read(f"/proc/{pid}/statm") or "0 0").split()[1]) * _PAGE
+
+
 def descendants(root: int, spare: Collection[int] = ()) -> list[int]:
     try:
         return [child.pid for child in psutil.Process(root).children(recursive=True) if child.pid not in spare]
