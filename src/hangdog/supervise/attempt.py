@@ -7,23 +7,25 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..cluster.coordinator import Abandoned
+from ..cluster.coordinator import Abandoned, Coordinator
 from ..cluster.messages import Answer, End, Look
 from ..cluster.stacks import StackRequests
 from ..deadline import CallAbandoned
 from ..diagnose import diagnose
-from ..model.status import RankStatus
 from .detect.examiner import Examiner
 from .detect.member import Member
-from .detect.tracker import TICK_S
-from .lifecycle import Phase
+from .detect.tracker import TICK_S, StallTracker
+from .lifecycle import Lifecycle, Phase
+from .node import LocalNode
 from .options import Options
+from .output.messenger import Messenger
 from .output.publisher import Publisher
 from .process import pytest_shutdown
 from .process.ending import KILL_WAIT_S
 from .process.job import Job
 from .recover.endings import TrainingEndings
 from .recover.responder import Responder
+from .recover.save_policy import SavePolicy
 
 SAMPLE_S = 5.0
 WORK_WATCHED_FROM = 1 / 6  # of the stall limit
@@ -41,16 +43,22 @@ class Attempt:
         self,
         options: Options,
         job: Job,
+        *,
+        life: Lifecycle,
+        node: LocalNode,
+        tracker: StallTracker,
+        cluster: Coordinator,
         member: Member,
         responder: Responder,
+        saves: SavePolicy,
+        messenger: Messenger,
         publisher: Publisher,
         stacks: StackRequests,
     ) -> None:
         self._options, self._job, self._member, self._responder = options, job, member, responder
-        self._life, self._node, self._tracker, self._cluster = member.life, member.node, member.tracker, member.cluster
-        self._publisher, self._stacks, self._saves = publisher, stacks, responder.saves
-        self._examiner = Examiner(options, member, responder, self._publish)
-        self._ranks: list[RankStatus] = []
+        self._life, self._node, self._tracker, self._cluster = life, node, tracker, cluster
+        self._messenger, self._publisher, self._stacks, self._saves = messenger, publisher, stacks, saves
+        self._examiner = Examiner(options, member, responder, life, tracker, cluster, messenger, publisher)
         self._next_sample = 0.0
 
     @property
@@ -99,7 +107,7 @@ class Attempt:
             self._next_sample = now + min(SAMPLE_S, tracker.own_limit_s / 3)
         pulse, result = life.ask(self._node.tick, sample)
         tracker.note(pulse)
-        self._ranks = result.ranks
+        self._publisher.ranks = result.ranks
         if self._job.interactive and tracker.own_quiet_s > TICK_S and life.ask(self._node.is_between_cells):
             tracker.quiet.excuse(now)
             tracker.moved(now, "the interpreter is back at its prompt")
@@ -108,7 +116,7 @@ class Attempt:
         if sample and tracker.own_quiet_s > tracker.own_limit_s * WORK_WATCHED_FROM:
             life.ask(self._node.watch_work, tracker.own_limit_s)
         for warning in result.warnings:
-            self._member.messenger.say_once(f"warning: {warning}")
+            self._messenger.say_once(f"warning: {warning}")
             self._publisher.warn(warning)
         if result.healed_itself:
             life.enter(Phase.RESPONDING)
@@ -131,11 +139,7 @@ class Attempt:
             self._examiner.examine(insist=False)
 
     def _publish(self) -> None:
-        tracker = self._tracker
-        ranks = [replace(rank, waiting=tracker.waiting.get(rank.rank)) for rank in self._ranks]
-        self._publisher.update(
-            "running" if tracker.pulse.life else "starting", tracker.quiet_s, ranks, tracker.told.grade
-        )
+        self._publisher.follow(self._tracker)
 
     def end(self, end: End | None) -> bool:
         """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""
@@ -157,9 +161,7 @@ class Attempt:
                 grace_s = min(grace_s, ORPHANS_GRACE_S)
         if survivors := job.end(node.pids, grace_s, gently=not end, hung=hung):
             log.warning("processes %s survived SIGKILL", survivors)
-            self._member.messenger.say(
-                f"processes {survivors} survived SIGKILL: they are stuck in the kernel or a driver"
-            )
+            self._messenger.say(f"processes {survivors} survived SIGKILL: they are stuck in the kernel or a driver")
         elif end:
             with contextlib.suppress(OSError):
                 life.ask(node.clear_leaks, used)
@@ -171,7 +173,7 @@ class Attempt:
         def refuse(reason: str) -> None:
             if reason:
                 log.info("no node is restarted: %s", reason)
-                self._member.messenger.say(f"no node is restarted: {reason}")
+                self._messenger.say(f"no node is restarted: {reason}")
             self._responder.requeue(end)
 
         self._life.enter(Phase.AGREEING)

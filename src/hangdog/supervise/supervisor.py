@@ -30,6 +30,7 @@ from .process import scheduler
 from .process.job import CannotStart, Job
 from .recover.responder import Responder
 from .recover.restarts import Restarts
+from .recover.save_policy import SavePolicy
 from .recover.state_folder import StateFolder
 
 WE_ENDED_IT, WE_FAILED = 124, 125
@@ -157,8 +158,33 @@ class Supervisor:
             tracker = StallTracker(options, life.now, messenger.say_recovered)
             cluster = Coordinator(self._identity, self._shared_log, life)
             member = Member(life, node, tracker, cluster, self._restarts, messenger)
-            responder = Responder(options, member, self._folder, self._requeues, self._states)
-            yield Attempt(options, self._job, member, responder, self._publisher, self._stacks)
+            saves = SavePolicy(options, life, node, tracker, self._identity, messenger, self._states)
+            responder = Responder(
+                options,
+                self._folder,
+                life=life,
+                tracker=tracker,
+                cluster=cluster,
+                member=member,
+                saves=saves,
+                restarts=self._restarts,
+                requeues=self._requeues,
+                messenger=messenger,
+            )
+            yield Attempt(
+                options,
+                self._job,
+                life=life,
+                node=node,
+                tracker=tracker,
+                cluster=cluster,
+                member=member,
+                responder=responder,
+                saves=saves,
+                messenger=messenger,
+                publisher=self._publisher,
+                stacks=self._stacks,
+            )
         finally:
             life.enter(Phase.ENDING)
             try:

@@ -153,10 +153,6 @@ def thread_names(pid: int) -> dict[int, str]:
     return {tid: (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in thread_ids(pid)}
 
 
-def catches(pid: int, number: int) -> bool:
-    return number in (_signals(pid, "SigCgt") or ())
-
-
 def is_pending(pid: int, number: int) -> bool:
     return number in (_signals(pid, "ShdPnd") or ())
 

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from ...cluster.coordinator import CROWDED, WAIT_S, Abandoned, Moving
+from ...cluster.coordinator import CROWDED, WAIT_S, Abandoned, Coordinator, Moving
 from ...cluster.messages import End, KeepLead, Look, Rest
 from ...diagnose import diagnose
 from ...model.evidence import FORMAT, Evidence, joined
 from ...model.grades import Grade, grade_of
 from ...model.report import SCHEMA, Action, Report
 from ...report import words
-from ..lifecycle import Phase
+from ..lifecycle import Lifecycle, Phase
 from ..options import Options
+from ..output.messenger import Messenger
+from ..output.publisher import Publisher
 from ..recover.responder import Responder
 from .member import Member, living
-from .tracker import Due
+from .tracker import Due, StallTracker
 
 BETWEEN_LOOKS_S = 0.3
 QUIET_AT_STOP_S = 10.0  # a job that is stopped after this much quiet gets a last look
@@ -29,9 +31,19 @@ log = logging.getLogger(__name__)
 class Examiner:
     """Takes the looks at a job that is quiet or has crashed, and decides whether they show anything new to report."""
 
-    def __init__(self, options: Options, member: Member, responder: Responder, on_told: Callable[[], None]) -> None:
-        self._options, self._member, self._responder, self._on_told = options, member, responder, on_told
-        self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
+    def __init__(
+        self,
+        options: Options,
+        member: Member,
+        responder: Responder,
+        life: Lifecycle,
+        tracker: StallTracker,
+        cluster: Coordinator,
+        messenger: Messenger,
+        publisher: Publisher,
+    ) -> None:
+        self._options, self._member, self._responder, self._publisher = options, member, responder, publisher
+        self._life, self._tracker, self._cluster, self._messenger = life, tracker, cluster, messenger
         self._rest = Rest()  # what the other nodes will hear of this turn, unless it ends the job
         self._end: End | None = None
         self._progress = 0  # when the turn began
@@ -69,7 +81,7 @@ class Examiner:
 
     def _spare(self) -> None:
         self._tracker.spare()
-        self._member.messenger.say_once("the job is not given up while it uses the CPU, as its progress is not seen")
+        self._messenger.say_once("the job is not given up while it uses the CPU, as its progress is not seen")
 
     def _is_excused(self, report: Report) -> bool:
         """Return whether the job is at work, with no time-out near that would abort it all the same."""
@@ -126,10 +138,10 @@ class Examiner:
                 raise
             except Exception as error:  # the job must still be restarted
                 log.warning("the look into the crash failed", exc_info=True)
-                self._member.messenger.say(f"could not tell why the job failed: {type(error).__name__}")
+                self._messenger.say(f"could not tell why the job failed: {type(error).__name__}")
             self._cluster.post(KeepLead())
             if report.findings:
-                self._rest.headline = self._member.messenger.note_headline(report)
+                self._rest.headline = self._messenger.note_headline(report)
                 self._end = self._responder.respond(report, evidence, Due())
             else:
                 self._end = self._responder.respond_to_status(status, report)
@@ -161,7 +173,7 @@ class Examiner:
         except Abandoned:
             log.debug("the job has moved, or another node leads")
             if self._cluster.crowded:
-                self._member.messenger.say_once(f"{CROWDED}: give each its own --dir")
+                self._messenger.say_once(f"{CROWDED}: give each its own --dir")
         finally:
             if rest.healing:
                 tracker.start_afresh()
@@ -188,7 +200,7 @@ class Examiner:
         if not request.crashed:
             tracker.heard(min(each.quiet_s for each in answers), max(each.limit_s for each in answers))
             tracker.note_deadline(evidence, began)
-        member.restarts.attempt = max(each.attempt for each in answers)  # a new pod counts from 0
+        member.adopt_attempt_number(answers)
         due = tracker.due()
         return replace(evidence, quiet_s=tracker.quiet_s, overdue=due.overdue or due.near_abort)
 
@@ -204,8 +216,8 @@ class Examiner:
         self._cluster.post(KeepLead())  # only the node that still leads writes an incident
         told = self._tracker.told
         self._tracker.tell(replace(told, reports=(*told.reports, (grade, report.findings[0].cause))), report)
-        self._rest.headline = self._member.messenger.note_headline(report)
-        self._on_told()
+        self._rest.headline = self._messenger.note_headline(report)
+        self._publisher.follow(self._tracker)
 
 
 def _computes(evidence: Evidence) -> bool:

@@ -1,7 +1,7 @@
 """This node's part in an examination, whichever node leads it: it looks, answers, tries remedies and takes note."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -24,63 +24,75 @@ def living(evidence: Evidence) -> int:
     return sum(not process.exit for process in evidence.snapshots[-1].processes)
 
 
-@dataclass
 class Member:
-    life: Lifecycle
-    node: LocalNode
-    tracker: StallTracker
-    cluster: Coordinator
-    restarts: Restarts
-    messenger: Messenger
-    _seen: Evidence | None = None  # in the examination that is under way
+    """Takes this node's looks and answers for it in an examination, whichever node leads that."""
+
+    def __init__(
+        self,
+        life: Lifecycle,
+        node: LocalNode,
+        tracker: StallTracker,
+        cluster: Coordinator,
+        restarts: Restarts,
+        messenger: Messenger,
+    ) -> None:
+        self._life, self._node, self._tracker, self._cluster = life, node, tracker, cluster
+        self._restarts, self._messenger = restarts, messenger
+        self._seen: Evidence | None = None  # in the examination that is under way
 
     def poll(self) -> int:
         """Return a count that changes when a trainer on this node makes progress."""
-        self.tracker.note(self.life.ask(self.node.poll))
-        return self.tracker.pulse.progress
+        self._tracker.note(self._life.ask(self._node.poll))
+        return self._tracker.pulse.progress
 
     def look(self, request: Look) -> Evidence:
-        """One look at this node."""
-        tracker, identity, last = self.tracker, self.cluster.identity, self.tracker.last_seen
+        """Take one snapshot of this node, and return it as evidence."""
+        tracker, identity, last = self._tracker, self._cluster.identity, self._tracker.last_seen
         if request.recall and last:
             return last
-        began = self.life.now()
-        own, collective_s = self.life.ask(self.node.look, request.thorough, request.stalled)
+        began = self._life.now()
+        own, collective_s = self._life.ask(self._node.look, request.thorough, request.stalled)
         if collective_s is not None and collective_s < tracker.own_quiet_s - TICK_S and not tracker.has_timed_out:
-            tracker.moved(self.life.now() - collective_s, "a collective finished")
+            tracker.moved(self._life.now() - collective_s, "a collective finished")
         own.snapshots[-1].launches = {identity.node: identity.plan} if identity.size > 1 else {}
-        if self.life.is_watching and not request.crashed:
+        if self._life.is_watching and not request.crashed:
             tracker.saw(own, began)
-        elif self.life.state is Phase.LAST_LOOK and last and not request.thorough and living(own) < living(last):
+        elif self._life.state is Phase.LAST_LOOK and last and not request.thorough and living(own) < living(last):
             own = last  # the scheduler is signalling the job's processes itself, so the look before has to do
         own = replace(own, quiet_s=tracker.own_quiet_s, overdue=tracker.due().overdue)
         self._seen = joined(self._seen, own) if request.thorough and self._seen else own
         return own
 
     def answer(self, request: Look, own: Evidence | None) -> Answer:
-        tracker, size = self.tracker, self.cluster.identity.size
-        answer = Answer(attempt=self.restarts.attempt, timed_out=tracker.has_timed_out)
+        tracker, size = self._tracker, self._cluster.identity.size
+        answer = Answer(attempt=self._restarts.attempt, timed_out=tracker.has_timed_out)
         if own and size > 1:
-            own, digest = self.life.compute(trim_evidence, own) if size > FULL_DETAIL_NODES else (own, None)
-            answer.evidence = self.life.compute(pack_for_leader, own, size, request.thorough or request.crashed, digest)
+            own, digest = self._life.compute(trim_evidence, own) if size > FULL_DETAIL_NODES else (own, None)
+            answer.evidence = self._life.compute(
+                pack_for_leader, own, size, request.thorough or request.crashed, digest
+            )
         answer.progress = self.poll()
         answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved
         return answer
 
+    def adopt_attempt_number(self, answers: Iterable[Answer]) -> None:
+        """Take the highest number that any node gives this attempt, since a new pod counts from 0."""
+        self._restarts.attempt = max(each.attempt for each in answers)
+
     def heal(self) -> list[Action]:
-        return self.life.ask(self.node.heal, self._seen) if self._seen else []
+        return self._life.ask(self._node.heal, self._seen) if self._seen else []
 
     def follow(self) -> None:
-        """Does what the node that leads has asked for."""
-        for heard in self.cluster.news():
+        """Do what the node that leads has asked for since the last call."""
+        for heard in self._cluster.news():
             if isinstance(heard.entry, Rest | End):
                 self._take_note(heard.entry)
                 continue
-            if self.life.is_watching:  # an answer that is half made is finished, or this node would seem silent
-                self.life.enter(Phase.RESPONDING)
+            if self._life.is_watching:  # an answer that is half made is finished, or this node would seem silent
+                self._life.enter(Phase.RESPONDING)
             with contextlib.suppress(CallAbandoned):
                 if answer := self._answer_to(heard.entry):
-                    self.cluster.answer(heard, answer)
+                    self._cluster.answer(heard, answer)
 
     def _answer_to(self, entry: AnyEntry) -> Answer | None:
         if isinstance(entry, Heal):
@@ -88,19 +100,19 @@ class Member:
         if not isinstance(entry, Look):
             return None
         self.poll()
-        if self.tracker.is_moving and not entry.crashed and self.life.state is not Phase.POST_MORTEM:
+        if self._tracker.is_moving and not entry.crashed and self._life.state is not Phase.POST_MORTEM:
             return self.answer(entry, None)
         own = self.look(entry)
         if not entry.thorough:
-            self.tracker.note_waits(self.life.compute(diagnose, own, False))
+            self._tracker.note_waits(self._life.compute(diagnose, own, False))
         return self.answer(entry, own)
 
     def _take_note(self, entry: Rest | End) -> None:
-        tracker, restarts = self.tracker, self.restarts
+        tracker, restarts = self._tracker, self._restarts
         if isinstance(entry, End):
             restarts.attempt, restarts.last = entry.attempt, entry.failure
         else:
-            tracker.quiet.looked(self.life.now(), entry.took_s)
+            tracker.quiet.looked(self._life.now(), entry.took_s)
             if entry.healing:
                 tracker.start_afresh()
             else:
@@ -108,6 +120,6 @@ class Member:
                 tracker.tell(entry.told)
                 tracker.note_work(entry.worked_s)
         if entry.headline:
-            self.messenger.headline = entry.headline
-            if not self.cluster.identity.shares_log:
-                self.messenger.say(f"{entry.headline} (the report is in the output of {entry.by})")
+            self._messenger.headline = entry.headline
+            if not self._cluster.identity.shares_log:
+                self._messenger.say(f"{entry.headline} (the report is in the output of {entry.by})")

@@ -15,6 +15,7 @@ from ...model.grades import Grade
 from ...model.report import SCHEMA
 from ...model.status import RankStatus, State, Status
 from ...runfolder.folder import RunFolder
+from ..detect.tracker import StallTracker
 
 INTERVAL_S = 30.0
 LAST_WRITE_S = 2.0
@@ -28,6 +29,7 @@ class Publisher:
     def __init__(self, folder: RunFolder, identity: NodeIdentity, metrics: Path | None) -> None:
         self.status = Status(SCHEMA, identity.node, os.getpid(), time.time(), INTERVAL_S, "starting")
         self.status.launch, self.status.nodes, self.status.machine = identity.launch, identity.size, this_machine()
+        self.ranks: list[RankStatus] = []  # as the last tick found them
         self._file = status_file(folder.path, identity)
         self._job_name = folder.path.resolve().name
         self._metrics = metrics
@@ -37,6 +39,11 @@ class Publisher:
         self._grade = Grade.NONE
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
+
+    def follow(self, tracker: StallTracker) -> None:
+        """Set the status of a job that is being watched, from its tracker and the latest `ranks`."""
+        ranks = [msgspec.structs.replace(rank, waiting=tracker.waiting.get(rank.rank)) for rank in self.ranks]
+        self.update("running" if tracker.pulse.life else "starting", tracker.quiet_s, ranks, tracker.told.grade)
 
     def update(
         self, state: State, quiet_s: float = 0.0, ranks: list[RankStatus] | None = None, grade: Grade = Grade.NONE

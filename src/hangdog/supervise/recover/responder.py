@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ...cluster.coordinator import Coordinator
 from ...cluster.messages import End, Heal
 from ...deadline import CallAbandoned
 from ...model.evidence import Evidence
@@ -15,23 +16,35 @@ from ...model.units import duration
 from ...report import words
 from ...runfolder.folder import RunFolder
 from ..detect.member import Member
-from ..detect.tracker import Due
+from ..detect.tracker import Due, StallTracker
+from ..lifecycle import Lifecycle
 from ..options import Options
+from ..output.messenger import Messenger
 from ..process.scheduler import Requeues
+from .restarts import Restarts
 from .save_policy import SavePolicy
-from .state_folder import StateFolder
 
 log = logging.getLogger(__name__)
 
 
 class Responder:
     def __init__(
-        self, options: Options, member: Member, folder: RunFolder, requeues: Requeues, states: StateFolder
+        self,
+        options: Options,
+        folder: RunFolder,
+        *,
+        life: Lifecycle,
+        tracker: StallTracker,
+        cluster: Coordinator,
+        member: Member,
+        saves: SavePolicy,
+        restarts: Restarts,
+        requeues: Requeues,
+        messenger: Messenger,
     ) -> None:
         self._options, self._member, self._folder, self._requeues = options, member, folder, requeues
-        self._life, self._tracker, self._cluster = member.life, member.tracker, member.cluster
-        self._messenger, self._restarts = member.messenger, member.restarts
-        self.saves = SavePolicy(options, member, states)
+        self._life, self._tracker, self._cluster = life, tracker, cluster
+        self._messenger, self._restarts, self._saves = messenger, restarts, saves
         self._shown = False  # the report at hand
 
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
@@ -42,7 +55,7 @@ class Responder:
         # Nodes that cannot agree still give up together, each by its own clock.
         obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
         goes_on = not crashed and self._try_remedies(report, incident, due)
-        if (earlier := self._tracker.told.rescue or (crashed and self.saves.last)) and earlier not in report.actions:
+        if (earlier := self._tracker.told.rescue or (crashed and self._saves.last)) and earlier not in report.actions:
             report.actions.append(earlier)
         if obstacle and not goes_on:
             report.actions.append(Action(self._options.on_hang, False, obstacle))
@@ -83,7 +96,7 @@ class Responder:
             if self._options.rescue and all_are_due and not tracker.told.rescue:
                 self._messenger.show(report, incident)  # a large state takes a while to write
                 self._shown, kind = True, "rescue"
-                report.actions.append(action := self.saves.save_hung())
+                report.actions.append(action := self._saves.save_hung())
                 tracker.told = replace(tracker.told, rescue=action if action.done else None)
                 return self._member.poll() != progress
         except CallAbandoned:
@@ -92,7 +105,7 @@ class Responder:
 
     def _has_saved(self) -> bool:
         """Return whether this attempt has saved any state, ours or its own, on any node."""
-        last, answers = self.saves.last, self._cluster.answers.values()
+        last, answers = self._saves.last, self._cluster.answers.values()
         return bool(self._tracker.told.rescue or (last and last.done)) or any(each.saved for each in answers)
 
     def _decide(self, report: Report, stuck: bool) -> End:

@@ -4,11 +4,14 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from ...cluster.identity import NodeIdentity
 from ...deadline import CallAbandoned
 from ...model.report import Action
-from ..detect.member import Member
-from ..lifecycle import Phase
+from ..detect.tracker import StallTracker
+from ..lifecycle import Lifecycle, Phase
+from ..node import LocalNode
 from ..options import Options
+from ..output.messenger import Messenger
 from .endings import TrainingEndings
 from .paused_trainers import SaveTrigger
 from .save_round import SaveOutcome
@@ -20,18 +23,28 @@ log = logging.getLogger(__name__)
 class SavePolicy:
     """Has this node's trainers save their state whenever that is due in one attempt, and then lets them go on."""
 
-    def __init__(self, options: Options, member: Member, folder: StateFolder) -> None:
+    def __init__(
+        self,
+        options: Options,
+        life: Lifecycle,
+        node: LocalNode,
+        tracker: StallTracker,
+        identity: NodeIdentity,
+        messenger: Messenger,
+        folder: StateFolder,
+    ) -> None:
         self.last: Action | None = None  # what came of the latest save
         self.endings = TrainingEndings()  # known once the job has exited by itself with status 0
-        self._is_wanted, self._member, self._life = options.rescue, member, member.life
-        self._trainers, self._folder = member.node.paused_trainers, folder
+        self._is_wanted, self._life, self._node, self._tracker = options.rescue, life, node, tracker
+        self._identity, self._messenger = identity, messenger
+        self._trainers, self._folder = node.paused_trainers, folder
 
     def tick(self) -> None:
         """Save the state if a trainer is ending, or if another node has begun saving."""
         if not self._is_wanted:
             return
         self._print_notices()
-        trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._member.tracker.is_moving)
+        trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._tracker.is_moving)
         if trigger is not SaveTrigger.NONE:
             with self._saving():
                 try:
@@ -55,7 +68,7 @@ class SavePolicy:
             with contextlib.suppress(CallAbandoned), self._saving():
                 self.endings = self._life.ask(self._trainers.endings)
         if self.endings.has_crashed:
-            self._member.messenger.say("a training process has failed, although the command exited with status 0")
+            self._messenger.say("a training process has failed, although the command exited with status 0")
 
     def save_at_end(self, is_ending_badly: bool) -> None:
         """Save a job that has failed or is to be ended. Its trainers then stay where they are until `release`."""
@@ -63,7 +76,7 @@ class SavePolicy:
             with contextlib.suppress(CallAbandoned), self._saving():
                 if is_ending_badly:
                     self._save_if_due(wake_suspended=True)
-                self._life.ask(self._member.node.poll)
+                self._life.ask(self._node.poll)
                 self._print_notices()
 
     def release(self, until_term: bool) -> None:
@@ -78,7 +91,7 @@ class SavePolicy:
             step = self._life.ask(self._trainers.checkpoint_since_save) if self._is_wanted else 0
             if step and self._life.finish(self._folder.withdraw_export, step):
                 text = f"the job's own checkpoint of step {step} is newer, so HANGDOG_RESUME_FROM will not be set"
-                self._member.messenger.say(text)
+                self._messenger.say(text)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -90,10 +103,10 @@ class SavePolicy:
             self._life.enter(before)
 
     def _print_notices(self) -> None:
-        identity = self._member.cluster.identity
+        identity = self._identity
         for text, is_routine in self._life.ask(self._trainers.notices):
             if not (is_routine and identity.shares_log and identity.index):
-                self._member.messenger.say_once(text)
+                self._messenger.say_once(text)
 
     def _has_unsaved_work(self, *, wake_suspended: bool) -> bool:
         return self._life.ask(self._trainers.has_unsaved_work, self._folder.root, wake_suspended)
@@ -111,4 +124,4 @@ class SavePolicy:
             outcome = self._save(is_moving=True, wake_suspended=wake_suspended)
             if outcome.is_ours:
                 log.info("%s", outcome.action.text)
-                self._member.messenger.say(outcome.action.text)
+                self._messenger.say(outcome.action.text)
