@@ -15,7 +15,7 @@ from .histories import Difference
 from .rank_groups import RankGroup
 from .traces import USUAL_TIMES, BranchTrace
 
-MOST_COMPARED = 128  # processes of one party
+MOST_COMPARED = 128  # processes of one group of ranks
 
 
 class Suspicion(IntEnum):

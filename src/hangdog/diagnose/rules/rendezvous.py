@@ -133,10 +133,10 @@ def wrong_address(context: RuleContext) -> Iterator[Candidate]:
     waiting = _waiting_launchers(context) or connecting
     hosts = [each for process in waiting for each in (process, *job.ancestors(process))]
     stores = {port_of(s.local): each for each in hosts for s in sockets_of(each) if s.state == "listen"}
-    strays = [process for process in waiting if _is_unconnected(process, stores)]
+    unconnected = [process for process in waiting if _is_unconnected(process, stores)]
     everyone = not _unreported(job) and len({process.node for process in waiting}) == len(job.now.launches)
-    if strays and (stores or (everyone and _is_launcher_waiting(waiting[0]))):
-        yield Candidate(Tier.FAILURE, _astray(job, strays, stores))
+    if unconnected and (stores or (everyone and _is_launcher_waiting(waiting[0]))):
+        yield Candidate(Tier.FAILURE, _unconnected_finding(job, unconnected, stores))
 
 
 def _is_unconnected(process: Process, stores: dict[int, Process]) -> bool:
@@ -144,12 +144,12 @@ def _is_unconnected(process: Process, stores: dict[int, Process]) -> bool:
     return process.descriptors is not None and stores.keys().isdisjoint(ports)
 
 
-def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) -> Finding:
-    ranks = sorted({rank for process in strays for rank in _ranks(job, process)})
-    who = name_nodes(host_of(process.node) for process in strays)
+def _unconnected_finding(job: JobIndex, unconnected: list[Process], stores: dict[int, Process]) -> Finding:
+    ranks = sorted({rank for process in unconnected for rank in _ranks(job, process)})
+    who = name_nodes(host_of(process.node) for process in unconnected)
     who = f"{name_ranks(ranks)} on {who}" if ranks else f"the launcher on {who}"
     summary = f"{who} reached the rendezvous and cannot connect to its store: the address is wrong or blocked"
-    first = strays[0]
+    first = unconnected[0]
     given = job.now.launches[first.node].address if first.node in job.now.launches else ""
     trying = next((each.remote for each in sockets_of(first) if each.state == "syn-sent"), None)
     evidence = [
@@ -159,7 +159,7 @@ def _astray(job: JobIndex, strays: list[Process], stores: dict[int, Process]) ->
         None if stores else "no node has opened the store, so none takes that address for its own",
     ]
     locations = place(job, job.main(first).thread.stack, depth=2)
-    found = blame(job, "rendezvous-incomplete", summary, strays, locations, evidence, c10d.ADDRESS_FIX)
+    found = blame(job, "rendezvous-incomplete", summary, unconnected, locations, evidence, c10d.ADDRESS_FIX)
     found.ranks = ranks
     return found
 
