@@ -17,6 +17,7 @@ from hangdog.model.collectives import Group
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence, joined
 from hangdog.model.packing import EvidenceUnpacker, pack
 from hangdog.model.processes import Error, Exit, Process, Progress
+from hangdog.model.threads import Syscall
 from hangdog.report import terminal
 from hangdog.runfolder.folder import RunFolder
 from tests.support.large_job import CAUSES, CULPRIT, PER_NODE, LargeJob
@@ -118,12 +119,23 @@ def test_leaving_twins_out_changes_nothing_that_is_said_of_the_ranks(fault):
 
 def test_a_twin_that_could_end_the_job_or_has_moved_is_read():
     job, node = large("loader"), 7
-    for change, verdict in (({"alarm": True}, "stalled"), ({"progress": Progress(901)}, "hung")):
+    for change, is_likely in (({"alarm": True}, False), ({"progress": Progress(901)}, True)):
         look = job.look(node)
         look.snapshots[0].processes = tuple(replace(each, **change) for each in look.snapshots[0].processes)
         evidence = two_passes(job, shares={node: sealed(look, job.nodes)})
         assert all(f"node{node}" in {each.node for each in look.processes} for look in evidence.snapshots)
-        assert diagnose(evidence).verdict == verdict
+        report = diagnose(evidence)
+        assert (report.verdict, report.likely_hung) == ("stalled", is_likely)
+
+
+@pytest.mark.parametrize("change", [{"switches": 1}, {"syscall": Syscall("sleep", timed=True)}])
+def test_a_thread_that_a_twin_leaves_out_must_be_still_too(change):
+    job, node = large("mismatch"), 7
+    look = job.look(node)
+    rank = look.snapshots[0].processes[0]
+    rank.threads = tuple(replace(each, **change) if each.name == "pt_autograd_0" else each for each in rank.threads)
+    report = diagnose(two_passes(job, shares={node: sealed(look, job.nodes)}))
+    assert (report.verdict, report.likely_hung) == ("stalled", True)
 
 
 def test_a_silent_node_is_blamed_rather_than_the_groups_that_it_holds_up():

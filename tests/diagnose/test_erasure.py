@@ -30,14 +30,6 @@ WHOLE = (
     "Hold",
     "Results",
 )
-NAMES = ("node", "p2p")  # part of the name of a process, and of an operation
-# A tracker's thread and a rank's main thread are ruled out by their role, and a search can only overrule that. It is
-# cut short in most real jobs, so that cannot count against the role. In these jobs, nothing else shows the way out.
-SAVED_BY_A_SEARCH = (
-    "healthy-dashboard-column-ends-cooldown",
-    "healthy-progress-bar-monitor-skips-stuck-decoder",
-    "healthy-rank-interrupts-peers-stuck-read",
-)
 # A recorder that gave nothing leaves a membership that says so.
 UNRECORDED = {"pending": (), "finished": (), "issuers": (), "recorded": False}
 
@@ -56,7 +48,7 @@ def losses(value):
 
 def changes(field, value):
     default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-    if field.required or field.name in NAMES or value == default:
+    if field.required or value == default:
         return
     yield UNRECORDED if field.name in UNRECORDED else {field.name: default}
     if isinstance(value, Reach):
@@ -96,8 +88,6 @@ def kinds_of_loss(evidence):
 def test_no_lost_fact_makes_a_healthy_job_hung(name):
     evidence = recorded(name)
     kinds = kinds_of_loss(evidence)
-    if name in SAVED_BY_A_SEARCH:
-        kinds = {kind: lost for kind, lost in kinds.items() if "complete=False" not in str(kind)}
     assert len(kinds) > 20
     assert [kind for kind, lost in kinds.items() if is_called_hung(evidence, lost)] == []
     choose = random.Random(name)

@@ -38,10 +38,10 @@ def jobs(draw):
     return groups, plans
 
 
-def process_of(plan, rank, groups, look):
+def process_of(plan, rank, groups, look, heartbeat):
     pid = 100 + rank
     main = Thread(pid, ident=1, state="S", switches=5, syscall=ASLEEP, stack=(Frame("/job/train.py", 9, "main"),))
-    main.reach = Reach(complete=True)
+    main.reach = Reach(complete=True, nearby_complete=True)
     process = Process(
         pid,
         "node",
@@ -72,17 +72,18 @@ def process_of(plan, rank, groups, look):
     }
     reach = Reach(complete=True, objects=frozenset({42} if plan == "fed" else ()))
     side = Thread(pid + 50, ident=2, state="R", stack=(Frame("/job/train.py", 3, "beat"),), reach=reach)
-    process.threads = (msgspec.structs.replace(main, **changes.get(plan, {})), side)
+    process.threads = (msgspec.structs.replace(main, **changes.get(plan, {})),)
+    process.threads += (side,) if heartbeat or plan == "fed" else ()
     process.alarm = plan == "alarm"
     if plan == "dead":
         process.threads, process.exit = (), Exit(-9)
     return process
 
 
-def evidence_of(groups, plans):
+def evidence_of(groups, plans, heartbeat=True):
     table = {str(index): Group(tuple(sorted(members))) for index, members in enumerate(groups)}
     looks = (
-        Snapshot(look, tuple(process_of(plan, rank, groups, look) for rank, plan in enumerate(plans)), table)
+        Snapshot(look, tuple(process_of(plan, rank, groups, look, heartbeat) for rank, plan in enumerate(plans)), table)
         for look in (0, 1)
     )
     return Evidence(FORMAT, "run", tuple(looks), quiet_s=2, overdue=True)
@@ -103,16 +104,16 @@ def ranks_that_can_go_on(groups, plans):
 
 
 @seeded
-@given(jobs())
-def test_hung_exactly_when_a_living_rank_can_never_go_on(job):
+@given(jobs(), st.booleans())
+def test_likely_hung_when_a_rank_can_never_go_on_and_hung_when_nothing_can(job, heartbeat):
     groups, plans = job
     living = {rank for rank, plan in enumerate(plans) if plan != "dead"}
-    report = diagnose(evidence_of(groups, plans))
+    report = diagnose(evidence_of(groups, plans, heartbeat))
     stuck = living - ranks_that_can_go_on(groups, plans)
     assert (report.verdict == "hung" or report.likely_hung) == (bool(stuck) and "alarm" not in plans)
     assert bool(report.way_out) == (bool(stuck) and "alarm" in plans)
-    if "starved" not in plans:  # nothing else takes a search to rule the heartbeat out
-        assert not report.likely_hung
+    is_still = bool(stuck) and stuck == living and not (heartbeat and "starved" in plans)  # only those have one
+    assert (report.verdict == "hung") == is_still
     assert all(finding.evidence and finding.fix for finding in report.findings)
 
 

@@ -52,7 +52,7 @@ def test_a_mismatch_is_proved_and_blamed_on_the_call_not_on_the_later_item():
     report = diagnose(evidence(mismatched()))
     assert (report.verdict, report.findings[0].cause, report.findings[0].ranks) == ("hung", "collective-mismatch", [0])
     assert [each.line for each in report.findings[0].locations] == [40, 30]
-    assert any("oldest unfinished" in each for each in report.assumptions)
+    assert not any(each.can_err for each in report.assumed)
 
 
 @pytest.mark.parametrize(
@@ -253,8 +253,8 @@ def test_transfers_that_pair_up_are_no_deadlock():
 
 def test_a_peer_is_named_by_its_place_in_the_group():
     ranks = [rank(0, stack=(line(60),), call=("", 0.0)), rank(1, entry("recv 0<-1", 0, group="1")), starved(2)]
-    verdict, _, blamed = outcome(evidence(ranks, [IDLE, SPINNING, IDLE], groups={"1": (1, 2)}))
-    assert (verdict, blamed) == ("hung", [2])
+    found = evidence(ranks, [IDLE, SPINNING, IDLE], groups={"1": (1, 2)})
+    assert (grade(found), outcome(found)[2]) == ("likely", [2])  # rank 0 still runs
 
 
 def test_the_parts_of_a_finished_batch_are_not_left_pending():

@@ -1,7 +1,5 @@
 """Who is ruled out as a releaser, and on what grounds: real processes without torch, under each Python."""
 
-import textwrap
-
 import pytest
 
 from tests.probe.waiting import examined, settled
@@ -226,6 +224,34 @@ RELEASED = {
         connection = server.accept()
         ready(), client.sendall(bytes(64 << 20))
         """,
+    "a future that only a loop's list holds": """
+        def serve(inbox):
+            for seconds, future in [inbox.pop(), inbox.pop()]:
+                time.sleep(seconds), future.set_result(0)
+        def main():
+            future = futures.Future()
+            start(serve, [(0, future), (600, futures.Future())]), ready(), future.result()
+        main()
+        """,
+    "a handler that waits above a join": """
+        lock, pool = threading.Lock(), futures.ThreadPoolExecutor(1)
+        def save(*unused):
+            del unused
+            with lock:
+                trainer_may_go.set(), ready(), pool.submit(time.sleep, 600).result()
+        signal.signal(signal.SIGUSR1, save)
+        trainer_may_go = threading.Event()
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+        start(lambda: (trainer_may_go.wait(), lock.acquire())).join()
+        """,
+    "an alarm that ends a program with no handler": """
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=lambda: signal.alarm(600))
+        ready(), child.wait()
+        """,
+    "an alarm in an isolated Python": """
+        code = "import signal, threading; signal.alarm(600); threading.Event().wait()"
+        ready(), subprocess.run([sys.executable, "-I", "-c", code])
+        """,
     "a program that could be a watchdog": """
         child = subprocess.Popen(["sh", "-c", "sleep 600; kill -INT $PPID"])
         ready(), threading.Event().wait()
@@ -246,35 +272,24 @@ with lock:
     ready(), lock.acquire()
 """
 
-# name: whether the hang is only likely, an assumption that must be listed, and the program
-GRADES = {
-    "a deadlock beside a heartbeat": (False, "read-in-full", DEADLOCK),
-    "a deadlock beside a thread that takes the lock too": (
-        False,
-        "owner",
-        "def log():\n    time.sleep(600)\n    with lock: pass\nstart(log)" + DEADLOCK,
-    ),
-    "a deadlock beside an exit handler that kills": (
-        False,
-        "owner",
-        "import atexit; atexit.register(lambda: os.kill(0, 0))" + DEADLOCK,
-    ),
-    "a deadlock beside a thread that runs programs": (
-        True,
-        "partly-read",
-        "start(lambda: (time.sleep(600), subprocess.run(['nvidia-smi'])))" + DEADLOCK,
-    ),
-    "a deadlock beside an unknown native thread": (
-        True,
-        "native-thread",
-        "import ctypes; libc = ctypes.CDLL(None)\n"
-        "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(600))" + DEADLOCK,
-    ),
-    "an empty queue beside a heartbeat": (True, "out-of-reach", "ready(), queue.Queue().get()"),
-    "an empty queue beside a monitor that has its owner": (
-        True,
-        "out-of-reach",
-        """
+# Each is stuck beside the prelude's heartbeat, which a search has to rule out.
+LIKELY = {
+    "a deadlock": DEADLOCK,
+    "a deadlock beside a thread that takes the lock too": "def log():\n    time.sleep(600)\n    with lock: pass\n"
+    "start(log)" + DEADLOCK,
+    "a deadlock beside an exit handler that kills": "import atexit; atexit.register(lambda: os.kill(0, 0))" + DEADLOCK,
+    "a deadlock beside a thread that runs programs": "start(lambda: (time.sleep(600), subprocess.run(['nvidia-smi'])))"
+    + DEADLOCK,
+    "an empty queue": "ready(), queue.Queue().get()",
+    "an empty queue whose producer has died": """
+        def main():
+            items = queue.Queue()
+            def produce():
+                items.put(1 / 0)
+            start(produce).join(), ready(), items.get()
+        main()
+        """,
+    "an empty queue beside a monitor that has its owner": """
         class Trainer:
             def __init__(self):
                 self.batches, self.step = queue.Queue(), 0
@@ -284,12 +299,24 @@ GRADES = {
         trainer = Trainer()
         start(trainer.monitor), ready(), trainer.batches.get()
         """,
+}
+
+# Each is deadlocked with no heartbeat, beside one thing. The guess that this takes, or None for a proof.
+BESIDE = {
+    "nothing": (None, ""),
+    "an idle pool": (None, "futures.ThreadPoolExecutor(2).submit(int)"),
+    "a child that waits for good": (None, "mp.Process(target=threading.Event().wait).start()"),
+    "a thousand idle threads": (None, "work = queue.Queue()\nfor _ in range(1000): start(work.get)"),
+    "a thread that sleeps": ("active-thread", "start(time.sleep, 600)"),
+    "a thread that waits with a time-out": ("active-thread", "start(threading.Event().wait, 600)"),
+    "a thread that listens": ("active-thread", "start(socket.create_server(('127.0.0.1', 0)).accept)"),
+    "a native thread that sleeps": (
+        "active-thread",
+        "import ctypes; libc = ctypes.CDLL(None)\n"
+        "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(600))",
     ),
-    "an empty queue beside a handler": (
-        True,
-        "handlers",
-        "signal.signal(signal.SIGUSR1, lambda *_: print('save'))\nready(), queue.Queue().get()",
-    ),
+    "a program without a probe": ("unseen-process", "child = subprocess.Popen(['cat'], stdin=subprocess.PIPE)"),
+    "a signal handler": ("handlers", "signal.signal(signal.SIGUSR1, lambda *_: print('save'))"),
 }
 
 
@@ -311,11 +338,19 @@ def test_a_job_with_a_way_out_is_told_so(tmp_path, name):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", GRADES)
-def test_the_grade_follows_from_what_is_assumed(tmp_path, name, version):
-    likely, assumption, source = GRADES[name]
-    with examined(tmp_path, python(version), textwrap.dedent(source)) as examine:
+@pytest.mark.parametrize("name", LIKELY)
+def test_a_hang_beside_a_heartbeat_is_only_likely(tmp_path, name, version):
+    with examined(tmp_path, python(version), LIKELY[name]) as examine:
         report = settled(examine)
-    assert (report.verdict, report.likely_hung) == (("stalled", True) if likely else ("hung", False))
-    assert assumption in [each.kind for each in report.assumed]
-    assert any(each.can_err for each in report.assumed) == likely
+    assert (report.verdict, report.likely_hung) == ("stalled", True)
+    assert [each.kind for each in report.assumed if each.can_err] == ["active-thread"]
+    assert report.findings[0].evidence[-1].endswith("at train.py:10 is still active.")
+
+
+@pytest.mark.parametrize("name", BESIDE)
+def test_only_a_still_world_is_hung(tmp_path, name):
+    guess, source = BESIDE[name]
+    with examined(tmp_path, python("3.11"), source + DEADLOCK, heartbeat=False) as examine:
+        report = settled(examine)
+    assert (report.verdict, report.likely_hung) == (("stalled", True) if guess else ("hung", False))
+    assert [each.kind for each in report.assumed if each.can_err] == ([guess] if guess else [])

@@ -25,14 +25,13 @@ def heartbeat():
         time.sleep(0.05)
 def ready():
     os.write(1, b"ready")
-start(heartbeat)
 """
 
 
 @contextlib.contextmanager
-def examined(folder, interpreter, source):
+def examined(folder, interpreter, source, heartbeat=True):
     """Yields a function that takes two looks at the program and diagnoses them."""
-    script = write_script(folder, PRELUDE + textwrap.dedent(source))
+    script = write_script(folder, PRELUDE + ("start(heartbeat)\n" if heartbeat else "\n") + textwrap.dedent(source))
     with probe_folder() as probes, Job(folder, [interpreter, script], injecting(probes, {})) as job:
         reader = JobReader("node", probes, time.time(), outside=procfs.channels(os.getpid()))
 

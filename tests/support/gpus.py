@@ -64,7 +64,7 @@ def rank(
         "ident": 1,
         "state": "R",
         "stack": stack,
-        "reach": Reach(complete=True),
+        "reach": Reach(complete=True, nearby_complete=True),
         "native_call": call and NativeCall(*call),
     } | (thread or {})
     usual = {

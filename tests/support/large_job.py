@@ -30,7 +30,7 @@ ASLEEP, POLLING = Syscall("futex", False, address=1 << 40, shared=False), Syscal
 
 def thread(tid, name, stack=(), syscall=ASLEEP, **more):
     ident = 139_000_000_000_000 + tid if stack else None
-    more |= {"native": not stack, "reach": Reach(complete=True) if stack else None}
+    more |= {"native": not stack, "reach": Reach(complete=True, nearby_complete=True) if stack else None}
     return Thread(
         tid, name, ident, "S", switches=1000 + tid, cpu_s=12.5, io_bytes=4096, syscall=syscall, stack=stack, **more
     )

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import msgspec
 
 from ..deadline import each_within, stop_if_cancelled
-from ..libraries import FRAMEWORK_MODULES, native_role, ray, role_on
+from ..libraries import FRAMEWORK_MODULES, role_on
 from ..libraries.base import Role
 from ..libraries.torch_data import runs_worker
 from ..model.base import Frame, Source, Stack
@@ -129,7 +129,7 @@ class JobReader:
                 "search_s": SLOW_ANSWER_S / 2,
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
                 "reach": _worth_searching(pid, survey, thorough),
-                "callbacks": thorough and _may_run_callbacks(pid, survey),
+                "callbacks": thorough and len(survey["threads"]) > 1,
                 "runs": thorough and not any(map(runs_worker, answers.stacks_in(survey))),
             }
             for pid, survey in surveys.items()
@@ -186,6 +186,8 @@ class JobReader:
             for pid in survey["children"].keys() & processes.keys():
                 processes[pid].origin = msgspec.convert(survey["children"][pid], Stack)
         for pid, process in processes.items():
+            if _may_have_an_unseen_alarm(process, surveys.get(process.parent or 0)):
+                process.alarm = process.alarm or None
             if process.exit:
                 process.exit.code = self.exits.get(pid, process.exit.code)
                 if pid in pages:
@@ -202,7 +204,7 @@ def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
 
 
 def _worth_searching(pid: int, survey: Message, thorough: bool) -> dict[int, bool]:
-    """The idents of the threads whose reach can matter, each with whether a role vouches for the libraries it runs."""
+    """Return the idents of the threads to search, each with whether only its nearest objects are searched."""
     trains = survey["steps"] or "rank" in survey["notes"] or survey["notes"].get("parent") == os.getpid()
     wanted = {}
     for thread, stack in zip(survey["threads"], answers.stacks_in(survey), strict=True):
@@ -215,15 +217,14 @@ def _worth_searching(pid: int, survey: Message, thorough: bool) -> dict[int, boo
     return wanted
 
 
-def _may_run_callbacks(pid: int, survey: Message) -> bool:
-    """Whether any thread may have to be ruled out. The search touches every object, so it is not made for nothing."""
-    idents = _worth_searching(pid, survey, thorough=False)
-    searched = {thread["tid"] for thread in survey["threads"] if thread["ident"] in idents}
-    python = {pid, survey["helper"], *(thread["tid"] for thread in survey["threads"])}
-    names = {tid: name for tid, name in procfs.thread_names(pid).items() if tid not in python}
-    in_ray = "runner" in survey["notes"]
-    natives = [tid for tid, name in names.items() if not (native_role(name) or (in_ray and ray.is_own_thread(name)))]
-    return bool(searched - {pid}) or not all(procfs.sleeps_for_good(pid, tid) for tid in (*natives, *searched))
+def _may_have_an_unseen_alarm(process: Process, parent_survey: Message | None) -> bool:
+    """Return whether a process without a probe is of a kind that is often given an alarm as its time limit.
+
+    No file in /proc shows an alarm. Other programs are guessed to have none, which is one reason why they end a proof.
+    """
+    if process.probe != "absent" or parent_survey is None:
+        return False
+    return process.pid in parent_survey["prepared_children"] or process.name.startswith(("python", "perl"))
 
 
 def _stacks(process: Process) -> Iterator[tuple[Frame, ...]]:

@@ -83,7 +83,7 @@ def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None
     proof = prove(job, graph, two_looks)
     seems_stopped = evidence.sampled_only and (context.proved or not motion.is_moving(job))
     report.verdict, report.unseen = "healthy", overview.unseen(job, graph)
-    if proof.grade or proof.way_out_is_known or evidence.overdue or seems_stopped:
+    if proof.grade or proof.watchdog_is_known or evidence.overdue or seems_stopped:
         report.verdict, report.findings = "stalled", _findings(context)
     wording.state(job, proof, report)
     report.worked_s = min((each.age_s for each in context.working.values()), default=None)

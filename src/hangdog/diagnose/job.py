@@ -51,6 +51,7 @@ class JobIndex:
         self.processes: dict[Key, Process] = {(p.node, p.pid): p for p in self.now.processes}
         self._actors: dict[int, list[Actor]] = {}
         self._active: dict[int, list[Actor]] = {}
+        self._earlier: dict[int, dict[int, Actor]] = {}
 
     def actors(self, process: Process) -> list[Actor]:
         """Its threads, the main one first. One of which nothing is known still has a main thread."""
@@ -105,10 +106,13 @@ class JobIndex:
         return self.evidence.sources.get(frame.key, _NO_SOURCE)
 
     def earlier(self, actor: Actor) -> Actor | None:
-        """The same thread in the look before."""
+        """Return the same thread as the look before saw it, or None if it was not there."""
         process = self._before.get((actor.process.node, actor.process.pid))
-        thread = next((t for t in process.threads if t.tid == actor.thread.tid), None) if process else None
-        return Actor(process, thread) if process and thread else None
+        if process is None:
+            return None
+        if id(process) not in self._earlier:
+            self._earlier[id(process)] = {thread.tid: Actor(process, thread) for thread in process.threads}
+        return self._earlier[id(process)].get(actor.thread.tid)
 
     def holders(self, node: str, channel: str) -> list[tuple[Process, int, Descriptor]]:
         return self._channels.get((node, channel), [])
@@ -146,6 +150,11 @@ class JobIndex:
         """Two jobs side by side: a collective cannot be matched to its members."""
         living = [p.rank for p in self.now.processes if p.rank is not None and not p.exit]
         return len(living) != len(set(living))
+
+    @cached_property
+    def has_lost_a_thread(self) -> bool:
+        """Whether a thread has ended since the look before, or one that a node left out of its evidence has run."""
+        return any(_threads_of(then) != _threads_of(self.processes.get(key)) for key, then in self._before.items())
 
     @cached_property
     def roots(self) -> list[Actor]:
@@ -198,6 +207,10 @@ class JobIndex:
             for fd, descriptor in (process.descriptors or {}).items():
                 channels[process.node, descriptor.channel].append((process, fd, descriptor))
         return channels
+
+
+def _threads_of(process: Process | None) -> tuple[set[int], int]:
+    return ({thread.tid for thread in process.threads}, process.left_out) if process else (set(), 0)
 
 
 def _lifetime(process: Process) -> tuple[float, int]:

@@ -5,19 +5,22 @@ proof leads to them, so a node that has such a wait leaves out nothing. Its dige
 """
 
 import hashlib
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from ..libraries import gloo
+from ..libraries import gloo, role_of
+from ..libraries.base import Role
 from ..model.digests import EVERYONE, Digest, RankDigest
 from ..model.evidence import Evidence
 from ..model.gpus import load_of
 from ..model.processes import Process
+from ..model.threads import Thread
 from .job import Actor, JobIndex
-from .proof.assumptions import Assumption, Basis
 from .proof.graph import Graph, Wait
-from .proof.releasers import COMMUNICATE, Answer, Releasers, is_parked
-from .proof.verdict import ways_out
+from .proof.releasers import COMMUNICATE, Could, Releasers, is_parked
+from .proof.still_world import obstacles
+from .proof.verdict import who_could_interrupt
 from .proof.waits import build_graph
 
 _BETWEEN_RANKS = ("collective", "p2p", "rendezvous")
@@ -34,20 +37,45 @@ def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
     settled = all(graph.waits[each].may_move_because or graph.waits[each].kind == "child" for each, _ in answers)
     if not (ranks and only_waits and settled):
         return evidence, digest
+    moving = [each for each in obstacles(job, two_looks=False) if each.actor and not _carries_collectives(each.actor)]
+    processes = _without_idle(job, {each.actor for each in moving})
+    left_out = _hash(_left_out(job, processes))
     if not digest.whole_groups and not evidence.events and not any(map(_has_failed, job.now.processes)):
-        beside = sorted({f"{actor.role} {answer}" for actor, answer in answers}), job.now.gaps
+        others = sorted({f"{actor.role} {answer}" for actor, answer in answers})
+        beside = others, sorted({each.guess.name for each in moving}), job.now.gaps
         digest.ranks = tuple(_rank_digest(job, root, graph.waits[root], beside) for root in ranks)
-        digest.trace = _hash([_trace(root) for root in ranks])
-    processes = _worth_sharing(job, digest)
-    return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=processes),)), digest
-
-
-def _worth_sharing(job: JobIndex, digest: Digest) -> tuple[Process, ...]:
-    """Return the processes that are not idle. Of ranks that are alike, only the first keeps its history."""
+        digest.trace = _hash([left_out, *(_trace(root) for root in ranks)])
+    # Of ranks that are alike, only the first keeps its history.
     firsts = {each.likeness: each.rank for each in reversed(digest.ranks)}
     alike = {each.rank for each in digest.ranks}.difference(firsts.values())
-    kept = (_bare(job, process) for process in job.now.processes if not _is_idle(job, process))
-    return tuple(_without_history(process) if process.rank in alike else process for process in kept)
+    shared = (replace(_without_history(each) if each.rank in alike else each, left_out=left_out) for each in processes)
+    return replace(evidence, snapshots=(replace(evidence.snapshots[-1], processes=tuple(shared)),)), digest
+
+
+def _carries_collectives(actor: Actor) -> bool:
+    """Return whether a thread waits in its rank's collectives, of which only the whole job's evidence can judge."""
+    return actor.thread.native and actor.role is Role.COMMUNICATION and gloo.owns_thread(actor.thread)
+
+
+def _without_idle(job: JobIndex, moving: Collection[Actor | None]) -> list[Process]:
+    """Return the node's processes without the threads and workers that neither move nor matter to a cause."""
+    kept = (each for each in job.now.processes if not _is_idle(job, each) or any(a in moving for a in job.actors(each)))
+    return [_bare(job, process, moving) for process in kept]
+
+
+def _left_out(job: JobIndex, kept: list[Process]) -> list[tuple[int, int | None]]:
+    """Return what changes if a thread that is left out runs. One that polls counts only if it moves data."""
+    shared = {thread.tid for process in kept for thread in process.threads}
+    threads = [thread for process in job.now.processes for thread in process.threads if thread.tid not in shared]
+    threads.sort(key=lambda thread: thread.tid)
+    return [
+        (each.tid, each.switches if _sleeps_for_good(each) else each.io_bytes if each.stack else None)
+        for each in threads
+    ]
+
+
+def _sleeps_for_good(thread: Thread) -> bool:
+    return thread.syscall is not None and thread.syscall.kind != "poll" and thread.syscall.timed is False
 
 
 def _without_other_nodes(evidence: Evidence) -> Evidence:
@@ -58,13 +86,17 @@ def _without_other_nodes(evidence: Evidence) -> Evidence:
     return replace(evidence, snapshots=(replace(look, groups=groups),))
 
 
-def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Answer]]:
-    """Return the threads that no fact keeps from joining a collective or ending a process."""
+def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Could]]:
+    """Return the threads that might join a collective or end a process."""
     releasers = Releasers(job, two_looks=False)
     side = (each for process in job.ranks.values() for each in job.active(process) if not each.is_main)
-    others = (pair for pair in ways_out(job, releasers) if not (pair[0].is_main and pair[0].process.rank is not None))
+    others = (
+        pair
+        for pair in who_could_interrupt(job, releasers)
+        if not (pair[0].is_main and pair[0].process.rank is not None)
+    )
     answers = [*others, *((each, releasers.could(each, COMMUNICATE)) for each in side)]
-    return [(who, why) for who, why in answers if not (isinstance(why, Assumption) and why.basis is Basis.FACT)]
+    return [(who, why) for who, why in answers if why is not Could.NO]
 
 
 def _demands(job: JobIndex, graph: Graph) -> Digest:
@@ -91,7 +123,7 @@ def _rank_digest(job: JobIndex, root: Actor, wait: Wait, beside: object) -> Rank
     process, progress = root.process, root.process.progress
     pending = [(each.group, op) for each in process.memberships for op in each.pending]
     likeness = (
-        (wait.what, wait.group, wait.may_move_because, [why.name for why, _ in wait.exclusions], root.thread.stack),
+        (wait.what, wait.group, wait.may_move_because, wait.guesses, [gap for gap, _ in wait.gaps], root.thread.stack),
         [(group, op.seq, op.name, op.sizes, op.stack, op.novel, op.timed_out) for group, op in pending],
         progress and (progress.steps, progress.phase, [replace(each, startup_s=0.0) for each in progress.loaders]),
         [
@@ -100,7 +132,7 @@ def _rank_digest(job: JobIndex, root: Actor, wait: Wait, beside: object) -> Rank
             if gpu.uuid in process.gpus
         ],
         ([(error.type, error.steps) for error in process.errors], process.alarm, beside),
-        root.thread.reach and root.thread.reach.interrupts,
+        root.thread.reach and (root.thread.reach.interrupts, root.thread.reach.nearby_complete),
         [each.history and each.history.lately for each in process.memberships],
     )
     issued = tuple((each.group, each.issued if each.recorded else None) for each in process.memberships)
@@ -128,13 +160,14 @@ def _without_history(process: Process) -> Process:
     return replace(process, ways={}, memberships=tuple(replace(each, history=None) for each in process.memberships))
 
 
-def _bare(job: JobIndex, process: Process) -> Process:
+def _bare(job: JobIndex, process: Process, moving: Collection[Actor | None]) -> Process:
     if process.rank is None:
         return process
     side = (each for each in job.actors(process) if not each.is_first)
-    busy = [each.thread for each in side if each.thread.state == "R" or not (each.is_inert or is_parked(each))]
+    busy = [each.thread for each in side if each in moving or not (each.is_inert or is_parked(each))]
     # Gloo's threads are read only for whether any of them moves bytes.
     carriers = [thread for thread in process.threads if gloo.owns_thread(thread) and thread.tid != process.pid]
+    carriers.sort(key=lambda thread: role_of(process, thread) is not Role.COMMUNICATION)  # that one runs callbacks
     moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in carriers)) for first in carriers[:1]]
     threads = (*filter(None, [process.main]), *(thread for thread in busy if thread not in carriers), *moved)
     sockets = process.descriptors and {fd: each for fd, each in process.descriptors.items() if each.kind == "tcp"}

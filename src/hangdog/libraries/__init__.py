@@ -11,7 +11,7 @@ from itertools import takewhile
 from ..model.base import Frame, Stack
 from ..model.causes import Cause
 from ..model.processes import Error, Process
-from ..model.threads import Thread
+from ..model.threads import Idle, Thread
 from . import (
     accelerate,
     c10d,
@@ -105,7 +105,7 @@ def _is_third_party(file: str) -> bool:
 def role_of(process: Process, thread: Thread) -> Role | None:
     """Return what a library keeps this thread for, or None for the job's own threads and unrecognised ones."""
     if thread.stack:
-        role = role_on(thread.stack)
+        role = Role.IDLE if thread.subject(Idle) else role_on(thread.stack)
         return None if role is Role.IDLE and thread.state not in ("S", "") else role
     if thread.ident is not None:
         return None

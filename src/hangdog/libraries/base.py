@@ -55,7 +55,7 @@ class Role(Enum):
     """What a library's thread is there for. A thread without a role may do anything."""
 
     HOUSEKEEPING = "runs none of the job's code"
-    IDLE = "does nothing until the code that owns it hands it work"
+    IDLE = "does nothing until it is handed work; known by where it waits, so a proof may rest on it"
     TRACKER = "logs or draws, and releases only those who have called into its library"
     COMMUNICATION = "carries out collectives, and runs the callbacks of those that finish"
     LAUNCHER = "waits for its children, for as long as they take"

@@ -112,11 +112,16 @@ def _is_idle_feeder(stack: Stack) -> bool:
     return len(stack) > 1 and stack[0] in CONDITION_WAIT and stack[1] in QUEUE_FEEDER
 
 
+def _is_idle_sharer(stack: Stack) -> bool:
+    """Return whether this is the thread that hands out a batch's shared memory, waiting for a request."""
+    return bool(ACCEPT.on(stack[:1]) and RESOURCE_SHARER.on(stack[3:4]))
+
+
 LIBRARY = Library(
     name="Python",
     checked="3.9 to 3.13",
     threads={RESOURCE_SHARER: Role.HOUSEKEEPING, Code("multiprocessing/resource_tracker.py"): Role.HOUSEKEEPING},
-    waiting_threads={_is_idle_feeder: Role.IDLE},
+    waiting_threads={_is_idle_feeder: Role.IDLE, _is_idle_sharer: Role.IDLE},
     messages=(
         Message(r"^KeyboardInterrupt\b", Meaning.RELAYED),
         Message(r"^(bdb\.)?BdbQuit", Meaning.GAVE_UP),

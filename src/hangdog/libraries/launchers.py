@@ -2,6 +2,7 @@
 
 from ..model.base import Stack
 from .base import Code, Library, Meaning, Message, Role
+from .cpython import CONDITION_WAIT
 
 AGENT_NAME = "pt_elastic"
 WRAPPERS = frozenset(("sh", "bash", "dash", "zsh", "env", "timeout", "time", "numactl", "uv"))  # they run one command
@@ -19,6 +20,8 @@ LOCAL_RANK, LOCAL_SIZE = "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 _AGENT = "torch/distributed/elastic/agent/server/api.py"
 AWAITS_NODES = Code(_AGENT, "_rendezvous")
 _MONITOR = Code(_AGENT, "_invoke_run")
+_TAILS_A_LOG = Code("torch/distributed/elastic/multiprocessing/tail_log.py", "tail_logfile")
+_KEEPS_ALIVE = Code("torch/distributed/elastic/rendezvous/utils.py", "_run")
 _ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers", "_exit_barrier", "_rendezvous")
 
 
@@ -36,6 +39,11 @@ def _monitors_workers(stack: Stack) -> bool:
     return bool(_MONITOR.on(stack)) and not _ACTING.on(stack)
 
 
+def _is_idle_side_thread(stack: Stack) -> bool:
+    """Return whether torchrun's thread sleeps between two reads of a log, or between two heartbeats."""
+    return bool(_TAILS_A_LOG.on(stack[:1]) or (CONDITION_WAIT.on(stack[:1]) and _KEEPS_ALIVE.on(stack[2:3])))
+
+
 LIBRARY = Library(
     name="torchrun",
     checked="torch 2.4 and 2.13",
@@ -45,7 +53,7 @@ LIBRARY = Library(
         Code("torch/distributed/elastic/rendezvous/"): Role.HOUSEKEEPING,
         Code("torch/distributed/elastic/multiprocessing/tail_log.py"): Role.HOUSEKEEPING,
     },
-    waiting_threads={_monitors_workers: Role.LAUNCHER},
+    waiting_threads={_monitors_workers: Role.LAUNCHER, _is_idle_side_thread: Role.IDLE},
     programs={
         **dict.fromkeys(("mpirun", "mpiexec", "orted", "prterun", "prted", "uv", "micromamba", "pixi"), Role.LAUNCHER),
         **dict.fromkeys(("sh", "bash", "dash", "zsh"), Role.SHELL),

@@ -19,6 +19,8 @@ NATIVE_LIBRARY = "/libtorch"  # in the maps of a process that has imported torch
 RANK_ARGUMENT = "i"  # of the function that `starts_rank` knows
 RANKS_ARGUMENT = "nprocs"  # of `spawn`
 
+_WATCHES_PARENT = Code("torch/_inductor/compile_worker/utils.py", "run")  # ends a compile worker that is orphaned
+
 
 def may_be_in_a_job(name: str) -> bool:
     """Return whether the kernel's name for a process, which may be unknown, could be that of a training job's."""
@@ -40,6 +42,7 @@ LIBRARY = Library(
     checked="2.4 and 2.13",
     packages=("torch", "torchvision", "triton"),
     # Autograd's threads work only for a thread that is in `backward`, whose own wait leads to them.
-    native_threads={r"pt_autograd|pt_tcpstore|torch_shm_manag|jemalloc": Role.HOUSEKEEPING},
-    threads={Code("torch/_inductor/compile_worker/"): Role.TRACKER},
+    native_threads={r"pt_tcpstore|torch_shm_manag|jemalloc": Role.HOUSEKEEPING, "pt_autograd": Role.IDLE},
+    threads={Code("torch/_inductor/compile_worker/timer.py"): Role.HOUSEKEEPING},
+    waiting_threads={lambda stack: _WATCHES_PARENT.on(stack[:1]): Role.IDLE},
 )

@@ -35,6 +35,11 @@ class Operation(Record):
     novel: bool | None = None  # this rank never made this call after the one before it
     quotes: tuple[Quote, ...] = ()
 
+    @property
+    def is_transfer(self) -> bool:
+        """Whether it is a send or a receive, by its flag or, where a source gives none, by its name."""
+        return self.p2p or self.name.startswith(("send", "recv"))
+
 
 class Site(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Names a place in the code that issues a collective. Of library frames, it keeps those that identify the call."""

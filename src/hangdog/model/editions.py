@@ -27,6 +27,13 @@ def from_first_edition(process: Process) -> None:
             thread.reach = Reach(complete=False)
 
 
+def from_second_edition(process: Process) -> None:
+    """Count each search as having covered the nearest objects. One that gave up did not overrule a role."""
+    for thread in process.threads:
+        if thread.reach:
+            thread.reach.nearby_complete = True
+
+
 def _was_inspected(process: Process) -> bool:
     """Whether nothing says otherwise. A probe that had been asked would have named what a Condition's waiter awaits."""
     tops = [(thread, thread.stack[0]) for thread in process.threads if thread.stack]
@@ -36,4 +43,6 @@ def _was_inspected(process: Process) -> bool:
 
 def _may_be_watchdog(thread: Thread) -> bool:
     """Whether it could be faulthandler's, of which nothing was noted: a native thread in a timed futex."""
+    if thread.name.startswith(("pt_nccl", "pt_gloo")):  # torch has named it, whereas faulthandler's inherits a name
+        return False
     return thread.syscall is not None and thread.syscall.kind == "futex" and bool(thread.syscall.timed)

@@ -6,7 +6,7 @@ import msgspec
 
 from .base import Record, Source, UsageError
 from .collectives import Group
-from .editions import from_first_edition
+from .editions import from_first_edition, from_second_edition
 from .events import AnyEvent
 from .gpus import Gpu
 from .nodes import Launch
@@ -78,13 +78,14 @@ class _Stamp(msgspec.Struct):
 
 
 def brought_up_to_date(evidence: Evidence, edition: int) -> Evidence:
+    """Return evidence of an earlier edition with the facts filled in that were implied then."""
     if edition < 3:  # the origin implied these facts
         evidence.has_clock = evidence.lists_processes = evidence.has_kernel_state = evidence.origin != "logs"
         evidence.sampled_only = evidence.origin == "attach"
-    if edition < 2:
-        for snapshot in evidence.snapshots:
-            for process in snapshot.processes:
+        for process in (each for snapshot in evidence.snapshots for each in snapshot.processes):
+            if edition < 2:
                 from_first_edition(process)
+            from_second_edition(process)
     return evidence
 
 

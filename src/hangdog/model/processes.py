@@ -150,7 +150,7 @@ class Process(Record):
     alarm: bool | None = None  # an alarm or a timer may go off
     handlers: Reach | None = None  # what its signal handlers could do; `guessed` if it has any of its own
     handles_children: bool | None = None  # it has a handler of its own for SIGCHLD
-    callbacks: Reach | None = None  # what the callbacks could do that native code and libraries hold for it
+    callbacks: Reach | None = None  # the `calls` of the job's functions that it has handed to other code
     restarts_left: int | None = None  # how many more times its launcher would replace it
     handled: frozenset[int] = frozenset()  # the objects of `handlers`, as the first edition of evidence has them
     progress: Progress | None = None
@@ -171,6 +171,7 @@ class Process(Record):
     runner: Runner | None = None
     blind_spot: str = ""  # sentences on a part of the job that is not seen, which is this process or works for it
     twins: tuple[int, ...] = ()  # in a large job: ranks that wait just as this one does, and are left out
+    left_out: int = 0  # in a large job: a hash of the state of the node's idle threads, which are left out
     ways: dict[str, tuple[Ways, ...]] = {}  # by file: how it went at the branches that it is seen to reach
 
     @property

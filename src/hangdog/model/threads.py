@@ -79,7 +79,7 @@ class Call(Subject, tag="call"):
 class Handle(Subject, tag="handle"):
     """A native torch.distributed object whose method the thread is in."""
 
-    kind: Literal["work", "store"]
+    kind: Literal["work", "future", "store"]
 
 
 class Results(Subject, tag="results"):
@@ -90,7 +90,11 @@ class Results(Subject, tag="results"):
     complete: bool = False  # those are all
 
 
-AnySubject = Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
+class Idle(Subject, tag="idle"):
+    """A mark that a library's thread has nothing to do when it next wakes, as the library's own state shows."""
+
+
+AnySubject = Idle | Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
 S = TypeVar("S", bound=Subject)
 
 
@@ -115,7 +119,9 @@ class Reach(Record):
     interrupts: bool = False  # its code can signal a thread, or end or replace a process
     unlocks: bool = False  # its code releases locks by hand
     opens: bool = False  # its code opens files or receives descriptors, so it may come by a channel that it lacks
-    guessed: bool = False  # it builds names at run time, or runs something else that could not be read
+    guessed: bool = False  # of signal handlers: the job has some of its own, besides those that ask it to end
+    nearby_complete: bool = False  # it covered at least the objects nearest to the thread
+    calls: frozenset[str] = frozenset()  # the methods that end a wait, such as `put`, which the job's own code names
 
 
 class NativeCall(Record):
@@ -155,6 +161,7 @@ class Thread(Record):
     tasks: tuple[Stack, ...] = ()  # where the tasks of its asyncio loop are suspended
     quotes: tuple[Quote, ...] = ()
     native: bool = False  # its process's Python threads were listed, and it is none of them
+    in_handler: bool = False  # a signal handler is on its stack
     has_children: bool = False  # it started a process that lives, which may have asked to die with it
     work: tuple[Work, ...] = ()
 

@@ -16,6 +16,7 @@ EXITS_KEPT = 32
 
 threads: dict[int, dict[str, Any]] = {}  # by the kernel's thread id, oldest first
 children: dict[int, Any] = {}  # pid: where it was started
+prepared: dict[int, None] = {}  # the children that ran a `preexec_fn`, which may have set an alarm
 _signalled: dict[int, None] = {}
 
 
@@ -32,7 +33,7 @@ def install() -> None:
 
 def forget() -> None:
     """Drop the parent's threads and children, in a forked child."""
-    for table in (threads, children, _signalled, _targets):
+    for table in (threads, children, prepared, _signalled, _targets):
         table.clear()
 
 
@@ -67,6 +68,14 @@ def _child_started(_: None, child: Any, *_rest: object) -> None:
     _remember(children, child.pid, stacks.here(), CHILDREN_KEPT)
 
 
+def _program_started(
+    _: None, child: Any, _args: object, _executable: object, preexec_fn: object, *_rest: object
+) -> None:
+    _child_started(None, child)
+    if preexec_fn is not None:
+        _remember(prepared, child.pid, None, CHILDREN_KEPT)
+
+
 def _child_signalled(child: Any, *_rest: object) -> None:
     _remember(_signalled, child.pid, None, CHILDREN_KEPT)
 
@@ -82,7 +91,7 @@ def _child_polled(_: object, child: Any, *_rest: object) -> None:
 
 
 def _watch_subprocess(module: Any) -> None:
-    hooks.observe(module.Popen, "_execute_child", after=_child_started)
+    hooks.observe(module.Popen, "_execute_child", after=_program_started)
     hooks.observe(module.Popen, "_handle_exitstatus", after=_child_polled)
     hooks.observe(module.Popen, "send_signal", _child_signalled)
 

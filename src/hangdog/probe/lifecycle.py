@@ -23,9 +23,9 @@ from . import (
     server,
     stacks,
     taps,
+    timers,
     wire,
 )
-from .search import callbacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def start(folder: str, has_remedies: bool) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(server.start, _file(wire.SOCKET))
-    for module in (dumps, errors, family, progress, distributed, callbacks, plugins, taps):
+    for module in (dumps, errors, family, progress, distributed, timers, plugins, taps):
         hooks.quietly(module.install)
     return True
 

@@ -10,14 +10,16 @@ import os
 import sys
 import time
 
-from . import distributed, errors, family, holders, hooks, line_counts, page, plugins, stacks, subjects, wire
-from .search import callbacks, reach
+from . import distributed, errors, family, holders, hooks, line_counts, page, plugins, stacks, subjects, timers, wire
+from .search import callbacks, ownership, reach
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from types import FrameType
     from typing import Any
+
+SEARCH_CPU_S = 1.0  # for all the searches of one look
 
 main_ident = 0
 
@@ -60,7 +62,8 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "threads": threads,
         "ended_threads": list(started.values())[-8:],
         "children": dict(family.children),
-        "alarm": _kernel_may_interrupt(),
+        "prepared_children": list(family.prepared),
+        "alarm": timers.any_armed(),
         "modules": [name for name in request.get("modules", ()) if name in sys.modules],
         "handling": (hooks.attempt(_handled_by_main) or []) + (hooks.quietly(_failed_tasks) or []),
         "notes": dict(page.notes),
@@ -69,21 +72,6 @@ def survey(request: dict[str, Any]) -> dict[str, Any]:
         "plugins": plugins.survey(request),
         "distributed": hooks.quietly(distributed.answer, request) or {},
     }
-
-
-def _kernel_may_interrupt() -> bool:
-    """Whether a timer is running, or a handler waits for a descriptor to be ready, so that no sender is needed."""
-    by_descriptor = any(callable(_signal.getsignal(number)) for number in (_signal.SIGIO, _signal.SIGURG))
-    by_timer = _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or callbacks.watchdog_armed
-    return by_timer or by_descriptor or _has_a_signalling_descriptor()
-
-
-def _has_a_signalling_descriptor() -> bool:
-    """A notice of a folder's change, a lease or asynchronous I/O may send any signal to a descriptor's owner."""
-    fcntl = sys.modules.get("fcntl")
-    if fcntl is None:
-        return False
-    return any(hooks.attempt(fcntl.fcntl, int(fd), fcntl.F_GETOWN) for fd in os.listdir("/proc/self/fd"))
 
 
 def _handled_by_main() -> list[dict[str, Any]]:
@@ -101,37 +89,56 @@ def _failed_tasks() -> list[dict[str, Any]]:
 
 
 def inspect(request: dict[str, Any]) -> dict[str, Any]:
-    """What each thread waits on and holds; for those listed under `reach`, also what they could touch."""
-    sites, search_until = request["sites"], time.monotonic() + request["search_s"]
+    """Answer with what each thread waits on and holds, and for those listed under `reach`, what they could touch."""
+    threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
+    handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
+    runners = subjects.running_futures(threads)
+    found = {
+        ident: _waits_and_holds(stack, request["sites"], runners, handlers.values() if ident == main_ident else None)
+        for ident, stack in threads.items()
+    }
+    cpu_limit, time_limit = time.thread_time() + SEARCH_CPU_S, time.monotonic() + request["search_s"]
 
     def search(function: Callable[..., Any], *args: Any) -> Any:
-        """On a starved machine it is left out, so that the rest of the answer is in time."""
-        return hooks.quietly(function, *args) if time.monotonic() < search_until else None
+        """Run a search, unless the look has used up its time, as it does on a starved machine."""
+        in_time = time.thread_time() < cpu_limit and time.monotonic() < time_limit
+        return hooks.quietly(function, *args) if in_time else None
 
-    threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
-    runners = subjects.running_futures(threads)
-    found = {ident: _waits_and_holds(stack, sites, runners) for ident, stack in threads.items()}
-    wanted = request["reach"]  # each with whether its role vouches for the libraries that it runs
+    handed = search(_search_callbacks, threads) if request.get("callbacks") else None
+    wanted = request["reach"]  # each with whether only its nearest objects are searched
     for ident, told in found.items():  # last, since it is slow enough for the threads to move meanwhile
         told["reach"] = search(reach.of_thread, threads[ident], wanted[ident]) if ident in wanted else None
-    handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
     return {
         "threads": found,
         "handlers": hooks.quietly(_reach_of_handlers, handlers),
         "handles_children": _is_the_jobs(handlers.get(_signal.SIGCHLD)),
-        "callbacks": search(callbacks.search, threads, handlers.values()) if request.get("callbacks") else None,
+        "callbacks": handed,
         "runs": hooks.quietly(line_counts.of_threads, frames().values()) if request.get("runs") else None,
     }
 
 
-def _waits_and_holds(stack: subjects.Frames, sites: subjects.Sites, runners: dict[int, int]) -> dict[str, Any]:
-    awaited = plugins.waits(stack) + subjects.waits(stack, sites, runners)
+def _waits_and_holds(
+    stack: subjects.Frames, sites: subjects.Sites, runners: dict[int, int], handlers: Iterable[Any] | None
+) -> dict[str, Any]:
+    """Describe one thread. `handlers` are given for the main thread, the only one that runs them."""
+    depth = None if handlers is None else subjects.handler_depth(stack, handlers)
+    current = stack[:depth]  # the wait that a handler has interrupted is not the thread's wait
+    awaited = plugins.waits(current) + subjects.waits(current, sites, runners)
     return {
         "at": stacks.place(stack[0][0]) if stack else None,
+        "in_handler": depth is not None,
         "subjects": awaited,
         "holds": hooks.quietly(list, holders.holds(stack, sites, [each.get("id", 0) for each in awaited])) or [],
         "tasks": hooks.quietly(subjects.tasks, stack) or [],
     }
+
+
+def _search_callbacks(threads: dict[int, subjects.Frames]) -> dict[str, Any]:
+    """Search the job's modules for callbacks. To list all modules would copy many pages of a forked child."""
+    every_frame = [pair for stack in threads.values() for pair in stack]
+    in_use = {id(frame.f_globals): frame.f_globals for frame, _ in every_frame}.values()
+    own = [scope for scope in in_use if ownership.of_scope(scope) == ownership.OWN]
+    return callbacks.search(every_frame, own if "fork" in page.notes else ownership.own_modules())
 
 
 def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Turns frames into plain data, and reads their variables without leaving a trace."""
+"""Turns frames into plain data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
-    from typing import Any
 
     Stack = list[tuple[str, int, str]]
 
@@ -16,7 +15,6 @@ DEEPEST = 120
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _PICKLED = "<dynamic-code>"  # cloudpickle's name for a function's file; the function's globals keep the real one
-_OPTIMIZED = 1  # CO_OPTIMIZED: a function, whose f_locals is a copy
 
 names: dict[str, str] = {}  # for code whose file does not exist, such as a notebook's cell
 
@@ -75,20 +73,3 @@ def of_traceback(traceback: TracebackType | None) -> Stack:
             stack.append(place(traceback.tb_frame, traceback.tb_lineno))
         traceback = traceback.tb_next
     return brief(stack[::-1])
-
-
-def variables(frame: FrameType, callee: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A copy of a frame's variables. `callee` holds those of the frame that it is calling.
-
-    Before Python 3.13, reading `f_locals` leaves a second reference to each value in the frame, which would
-    keep a tensor alive long after the job deleted it. Take those out again, unless the job has the
-    dictionary too, or a tracer is at work, which would write the gaps back into the frame.
-    """
-    live = frame.f_locals
-    copy = dict(live)
-    traced = frame.f_trace is not None or any(value is frame for value in (callee or {}).values())
-    code = frame.f_code
-    if type(live) is dict and code.co_flags & _OPTIMIZED and not traced and sys.getrefcount(live) <= 3:
-        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
-            live.pop(name, None)
-    return copy

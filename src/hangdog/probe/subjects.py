@@ -10,9 +10,12 @@ import sys
 
 from . import distributed, holders, hooks, stacks
 from .objects import LOCKS, BuiltinFunction, attribute, is_a, resolve
+from .search import ownership
+from .variables import of_frame
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from types import FrameType
     from typing import Any
 
@@ -35,10 +38,22 @@ _WAIT_TENSOR = "_c10d_functional::wait_tensor"  # where compiled code and DTenso
 
 
 def with_variables(frame: FrameType) -> Frames:
-    frames: Frames = []
-    for each in stacks.walk(frame):
-        frames.append((each, stacks.variables(each, frames[-1][1] if frames else None)))
-    return frames
+    """Return a thread's frames, innermost first, each with a copy of its variables."""
+    return [(each, hooks.quietly(of_frame, each) or {}) for each in stacks.walk(frame)]
+
+
+def handler_depth(frames: Frames, handlers: Iterable[Any]) -> int | None:
+    """Return how many frames there are up to and including the innermost signal handler's. None if none is running.
+
+    A handler is known by its code, or else by the interrupted frame among its arguments.
+    """
+    functions = [each.__func__ if type(each).__name__ == "method" else each for each in handlers]
+    codes = [each.__code__ for each in functions if type(each) is type(handler_depth)]
+    for depth, (frame, variables) in enumerate(frames, 1):
+        values = [*variables.values(), *(each[-1] for each in variables.values() if type(each) is tuple and each)]
+        if any(code is frame.f_code for code in codes) or (frame.f_back and any(v is frame.f_back for v in values)):
+            return depth
+    return None
 
 
 def running_futures(threads: dict[int, Frames]) -> dict[int, int]:
@@ -55,8 +70,12 @@ def waits(frames: Frames, sites: Sites, runners: dict[int, int]) -> list[dict[st
     if not frames:
         return []
     found = hooks.quietly(_signals, frames, runners) or hooks.quietly(_native_target, *frames[0], sites) or []
+    is_interrupted = False  # by the job's own code, as when a finalizer runs inside a `join`
     for frame, variables in frames[:12]:
         found += hooks.quietly(_subjects_of_frame, frame, variables) or []
+        if not is_interrupted:
+            found += hooks.quietly(_awaited_ends, frame, variables) or []
+        is_interrupted = is_interrupted or ownership.of_code(frame.f_code, frame.f_globals) == ownership.OWN
     return found
 
 
@@ -127,12 +146,15 @@ def _native_subject(value: Any) -> dict[str, Any] | None:
         return {"type": "lock", "id": id(value), "locked": value.locked()}
     if is_a(value, "_queue", "SimpleQueue"):
         return {"type": "signal", "id": id(value), "kind": "queue"}
-    if is_a(value, _NATIVE_C10D, "Work") or is_a(value, "torch._C", "Future"):
+    if is_a(value, "torch._C", "Future"):
+        return {"type": "handle", "kind": "future"}
+    if is_a(value, _NATIVE_C10D, "Work"):
         return {"type": "handle", "kind": "work"}
     return {"type": "handle", "kind": "store"} if is_a(value, _NATIVE_C10D, "Store") else None
 
 
-def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict[str, Any]]:
+def _awaited_ends(frame: FrameType, variables: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the threads or the child process whose end this frame waits for."""
     function, module = frame.f_code.co_name, frame.f_globals.get("__name__")
     this: Any = variables.get("self")
     if module == "threading" and function == "join":
@@ -141,12 +163,16 @@ def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict
         alive = list(frame.f_globals["_active"].values())
         main = frame.f_globals["_main_thread"]
         return [{"type": "thread", "ident": t._ident} for t in alive if not t._daemonic and t is not main]
+    return [{"type": "child", "pid": int(this.pid)}] if (module, function) in _AWAIT_A_CHILD else []
+
+
+def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict[str, Any]]:
+    function, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+    this: Any = variables.get("self")
     if module == "selectors" and function == "select":
         keys = list(this._fd_to_key.values())
         reads, writes = ([int(key.fd) for key in keys if key.events & event] for event in (1, 2))
         return [{"type": "descriptors", "reads": reads, "writes": writes, "id": id(attribute(this, "_selector"))}]
-    if (module, function) in _AWAIT_A_CHILD:
-        return [{"type": "child", "pid": int(this.pid)}]
     if function == "_get_data" and is_a(this, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
         return [_fetch(this)]
     if module == "torch._ops" and _WAIT_TENSOR in (attribute(this, "_name"), attribute(this, "_qualified_op_name")):

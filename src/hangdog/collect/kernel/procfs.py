@@ -138,19 +138,8 @@ def read_process(pid: int, node: str) -> KernelView | None:
     return view
 
 
-def sleeps_for_good(pid: int, tid: int) -> bool:
-    """Return whether a thread is in a futex wait that has no time-out."""
-    call = syscalls.decode(read(f"/proc/{pid}/task/{tid}/syscall") or "", syscalls.MemoryMap(""))
-    return call is not None and call.kind == "futex" and call.timed is False
-
-
 def thread_ids(pid: int) -> list[int]:
     return [int(tid) for tid in _listing(f"/proc/{pid}/task")]
-
-
-def thread_names(pid: int) -> dict[int, str]:
-    """Return the kernel's name for each thread of a process, keyed by thread id."""
-    return {tid: (read(f"/proc/{pid}/task/{tid}/comm") or "").strip() for tid in thread_ids(pid)}
 
 
 def is_pending(pid: int, number: int) -> bool:

@@ -76,7 +76,6 @@ def owner_of_stack(ident: int, view: KernelView, candidates: set[int]) -> int | 
 def _apply_inspection(view: KernelView, inspection: Message, group_keys: dict[str, str]) -> None:
     process = view.process
     process.handlers, process.callbacks = _reach(view, inspection["handlers"]), _reach(view, inspection["callbacks"])
-    process.handled = process.handlers.objects if process.handlers else frozenset()
     process.handles_children = inspection["handles_children"]
     for thread in view.process.threads:
         told = inspection["threads"].get(thread.ident)
@@ -90,6 +89,7 @@ def _apply_inspection(view: KernelView, inspection: Message, group_keys: dict[st
                 subject["group"] = group_keys.get(subject["group"])
             if "world_size" in subject and not view.process.joined:
                 _apply_joining(view.process, subject)
+        thread.in_handler = told["in_handler"]
         thread.subjects = msgspec.convert(told["subjects"], tuple[AnySubject, ...])
         thread.tasks = msgspec.convert(told["tasks"], tuple[Stack, ...])
         thread.holds = tuple(

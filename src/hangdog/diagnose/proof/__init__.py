@@ -1,1 +1,1 @@
-"""Which threads can never move: what each waits for, who could release it, and what that takes for granted."""
+"""Works out what each thread waits for, which threads can never move, and whether that proves a hang."""

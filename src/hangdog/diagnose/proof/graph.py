@@ -1,11 +1,10 @@
-"""The wait-for graph, and the one rule that decides what can never move.
+"""Holds the wait-for graph, and the one rule that decides what can never move.
 
 Start from every node that may move by itself, and spread that along the edges: any one releaser frees a wait, except
 that a collective needs all its absent members. What is left can never move.
 
 A `Wait` may move until a reader shows otherwise by making it `Blocked`, so a gap in the evidence loses a proof and
-never makes one. A thread that is ruled out as a releaser is not dropped: it is kept among the wait's `exclusions`
-with the assumption that ruled it out, and `verdict` puts it back wherever that assumption is not good enough.
+never makes one.
 """
 
 from collections import defaultdict
@@ -16,7 +15,7 @@ from typing import Literal
 from ...model.collectives import Operation
 from ...model.threads import SignalKind
 from ..job import Actor
-from .assumptions import Assumption
+from .assumptions import Gap, Guess
 
 Kind = Literal[
     "running",
@@ -58,16 +57,20 @@ class Wait:
     may_move_because: str | None = "its wait is not understood"  # without anyone's help
     retries: bool = False  # it wakes now and then, only to wait again
     on_gpu: bool = False  # the thread spins rather than sleeps, and its reader has shown that it only waits
-    exclusions: Sequence["Exclusion"] = ()
+    guesses: Sequence[Guess] = ()
+    gaps: Sequence[tuple[Gap, "Node | None"]] = ()
     resource: Resource | None = None
     operation: Operation | None = None
     group: str | None = None
     rank: int | None = None  # set on the node for "this rank joins in"
 
-    def assume(self, assumption: Assumption, ruled_out: "Node | None" = None) -> None:
-        """Take something for granted. If it is wrong, that node could release the wait, or with none, anything."""
-        if (assumption, ruled_out) not in self.exclusions:
-            self.exclusions = (*self.exclusions, (assumption, ruled_out))
+    def note_guess(self, guess: Guess) -> None:
+        """Record that this wait was read by a guess."""
+        self.guesses = (*self.guesses, guess)
+
+    def note_gap(self, gap: Gap, releaser: "Node | None" = None) -> None:
+        """Record that something was not seen, so that `releaser` might end the wait, or without one, anything."""
+        self.gaps = (*self.gaps, (gap, releaser))
 
 
 @dataclass(slots=True, eq=False)
@@ -78,11 +81,10 @@ class Blocked(Wait):
 
 
 Node = Actor | Wait
-Exclusion = tuple[Assumption, Node | None]
 
 
 class Graph:
-    """Everything that the roots wait for, directly or not. `stuck` holds if every assumption does."""
+    """The waits of the training threads and of all that they wait for. `stuck` has those that cannot move."""
 
     def __init__(self, roots: Iterable[Actor], wait_of: Callable[[Actor], Wait]) -> None:
         self.wait_of = wait_of
@@ -101,7 +103,7 @@ class Graph:
                 pending += wait.possible_releasers
 
     def beyond(self, starts: Iterable[Node]) -> list[Node]:
-        """The starts and all that they wait for."""
+        """Return the starts and all that they wait for, directly or not."""
         found = dict.fromkeys(starts)
         pending = list(found)
         for node in pending:
@@ -113,8 +115,8 @@ class Graph:
         return pending
 
 
-def never_moving(waits: dict[Node, Wait], restored: Mapping[Node, Collection[Node | None]] = {}) -> set[Node]:
-    """The nodes that nothing can set going. `restored` has further releasers of some, where None is anything at all."""
+def never_moving(waits: dict[Node, Wait], unseen: Mapping[Node, Collection[Node | None]] = {}) -> set[Node]:
+    """Return the nodes that nothing can set going. `unseen` adds releasers to some, where None is anything at all."""
     waiters: dict[Node | None, list[Node]] = defaultdict(list)  # whom each node would free by itself
     gates: dict[Node | None, list[Node]] = defaultdict(list)  # and whom it would bring one step nearer
     lacking: dict[Node, int] = {}
@@ -130,7 +132,7 @@ def never_moving(waits: dict[Node, Wait], restored: Mapping[Node, Collection[Nod
             (gates if wait.needs_all else waiters)[owner].append(node)
         for other in wait.possible_releasers:
             waiters[other].append(node)
-    for node, releasers in restored.items():
+    for node, releasers in unseen.items():
         for releaser in releasers:
             waiters[releaser].append(node)
     stuck = waits.keys() - moving

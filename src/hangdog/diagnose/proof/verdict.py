@@ -1,133 +1,92 @@
-"""Grades a graph in which some root is stuck: hung, likely hung, or neither.
+"""Grades a graph in which a training thread is stuck: hung, likely hung, or neither.
 
-The graph's own `stuck` takes every assumption for granted, which suits the search for a cause. A verdict must not.
-So the spread is run again with the threads put back that were ruled out on too weak a basis: first those that were
-merely not seen, which leaves a likely hang, then those that a search ruled out, which leaves a proof.
+The graph's own `stuck` passes over gaps in the evidence, which suits the search for a cause. A verdict must not, so
+the spread is run again with those gaps counted as able to move. If a training thread is still stuck, and no part of
+the job could end or replace it, the hang is likely. It is proved only if `still_world` then finds nothing that moves.
 
-Ways out are judged for the job as a whole, and not for each wait. Whoever can end one process can end the hang of any
-other, since the launcher or a parent then ends or replaces the rest.
+Whoever can end one process can end the hang of any other, since the launcher or a parent then ends or replaces the
+rest. So that is judged for the job as a whole, and not for each wait.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeGuard
+from typing import Literal
 
 from ...libraries.base import Role
 from ...libraries.torch_data import is_loader_worker
 from ...model.processes import Process
 from ...model.threads import Results
 from ..job import Actor, JobIndex
-from .assumptions import Assumption, Basis
-from .graph import Graph, Node, Wait, never_moving
-from .releasers import INTERRUPT, Answer, Could, Releasers
+from .assumptions import Gap
+from .graph import Graph, Node, never_moving
+from .releasers import INTERRUPT, Could, Releasers
+from .still_world import Obstacle, obstacles
 
 
 @dataclass
 class Proof:
+    """What the evidence shows of a job in which a training thread is stuck."""
+
     grade: Literal["hung", "likely hung"] | None = None
-    assumptions: set[Assumption] = field(default_factory=set)
-    way_out: Actor | None = None  # who may yet end the stuck part
-    way_out_is_known: bool = False  # it is seen to be able to, as opposed to not seen to be unable to
-    doubt: Assumption | None = None  # that would have been needed, and that nothing supports
+    obstacles: list[Obstacle] = field(default_factory=list)  # why a likely hang is not proved
+    watchdog: Actor | None = None  # a thread that may yet end or replace the stuck part
+    watchdog_is_known: bool = False  # it is seen to be able to, as opposed to not seen to be unable to
+    gap: Gap | None = None  # what would have had to be seen
 
 
 def prove(job: JobIndex, graph: Graph, two_looks: bool) -> Proof:
-    """With `two_looks` off, it is a forecast, which counts on what a thorough look has yet to find out."""
+    """Grade the job. With `two_looks` off, give the grade that it would get if a second look agreed."""
     roots = [root for root in job.roots if root in graph.stuck]
     if not roots:
         return Proof()
-    trial = _Trial(job, graph, roots, Releasers(job, two_looks))
-    likely = trial.trusting(_least_basis(two_looks))
-    if not likely.grade or all(each.basis is Basis.FACT for each in likely.assumptions):
-        return likely
-    proved = trial.trusting(Basis.FACT)
-    return proved if proved.grade else likely
+    if alarmed := next((each for each in job.now.processes if each.alarm and not each.exit), None):
+        return Proof(watchdog=job.main(alarmed), watchdog_is_known=True)
+    if len({bool(process.node) for process in job.now.processes}) > 1:
+        return Proof(gap=Gap.NODE)
+    watchdogs = _watchdogs(job, graph, roots, two_looks)
+    stuck = likely_stuck(graph, two_looks, watchdogs)
+    if active := [each for each in watchdogs if each not in stuck]:
+        known = next((each for each in active if watchdogs[each] is Could.YES), None)
+        return Proof(watchdog=known or active[0], watchdog_is_known=known is not None)
+    if stuck.isdisjoint(roots):
+        return Proof(gap=next((gap for node in graph.beyond(roots) for gap, _ in graph.waits[node].gaps), None))
+    found = list(obstacles(job, two_looks))
+    return Proof("likely hung" if found else "hung", found)
 
 
-def likely_stuck(graph: Graph, two_looks: bool) -> set[Node]:
-    """The nodes that are hung or likely hung, whatever ways out the job has."""
-    return never_moving(*_with_restored(graph, [], _least_basis(two_looks)))
-
-
-def _least_basis(two_looks: bool) -> Basis:
-    return Basis.SEARCH if two_looks else Basis.NOT_YET
-
-
-class _Trial:
-    def __init__(self, job: JobIndex, graph: Graph, roots: list[Actor], releasers: Releasers) -> None:
-        self._graph, self._roots = graph, roots
-        self._facts = {Assumption.NO_OUTSIDER}
-        self._ways_out: dict[Actor, Answer] = {}
-        helpers = _helpers(job, graph, roots)
-        for actor, plain in ways_out(job, releasers):
-            answer = _beside_helpers(actor, plain, helpers) if helpers else plain
-            if isinstance(answer, Assumption) and answer.basis is Basis.FACT:
-                self._facts.add(answer)
-            else:
-                self._ways_out[actor] = answer
-        self._alarmed = next((job.main(each) for each in job.now.processes if each.alarm and not each.exit), None)
-
-    def trusting(self, least: Basis) -> Proof:
-        """What is shown if only assumptions with that basis or a firmer one are made."""
-        if self._alarmed:
-            return Proof(way_out=self._alarmed, way_out_is_known=True)
-        suspects = [each for each, answer in self._ways_out.items() if not _is_trusted(answer, least)]
-        waits, restored = _with_restored(self._graph, suspects, least)
-        stuck = never_moving(waits, restored) if restored or suspects else self._graph.stuck
-        if escapes := [each for each in suspects if each not in stuck]:
-            first = min(escapes, key=lambda each: self._ways_out[each] is not Could.YES)
-            return Proof(way_out=first, way_out_is_known=self._ways_out[first] is Could.YES)
-        roots = [root for root in self._roots if root in stuck]
-        if not roots:
-            return Proof(doubt=next((each for each in _made(waits, self._roots) if each.basis < least), None))
-        return self._graded(_made(waits, [*roots, *suspects], stuck), least)
-
-    def _graded(self, in_waits: set[Assumption], least: Basis) -> Proof:
-        """The proof that rests on those assumptions, and on the ones that closed the ways out."""
-        made = {each for each in (*in_waits, *self._ways_out.values()) if _is_trusted(each, least)}
-        return Proof("hung" if all(each.basis is Basis.FACT for each in made) else "likely hung", made | self._facts)
-
-
-def _with_restored(
-    graph: Graph, suspects: list[Actor], least: Basis
-) -> tuple[dict[Node, Wait], dict[Node, list[Node | None]]]:
-    """The graph grown by the suspects and by all who are not ruled out after all, and the edges to the latter."""
+def likely_stuck(graph: Graph, two_looks: bool, also: Iterable[Actor] = ()) -> set[Node]:
+    """Return the nodes that cannot move even if all that was not seen can. `also` adds threads to the graph."""
     waits, done = dict(graph.waits), 0
-    restored: dict[Node, list[Node | None]] = {}
-    graph.extend(waits, suspects)
+    unseen: dict[Node, list[Node | None]] = defaultdict(list)
+    graph.extend(waits, also)
     while fresh := list(waits.items())[done:]:
         done = len(waits)
         for node, wait in fresh:
-            if wait.exclusions and (back := [who for why, who in wait.exclusions if why.basis < least]):
-                restored[node] = back
-                graph.extend(waits, filter(None, back))
-    return waits, restored
+            for gap, releaser in wait.gaps:
+                if two_looks or gap is not Gap.NOT_SEARCHED:
+                    unseen[node].append(releaser)
+                    graph.extend(waits, filter(None, [releaser]))
+    return never_moving(waits, unseen) if unseen or len(waits) > len(graph.waits) else graph.stuck
 
 
-def _is_trusted(answer: Answer, least: Basis) -> TypeGuard[Assumption]:
-    return isinstance(answer, Assumption) and answer.basis >= least
+def _watchdogs(job: JobIndex, graph: Graph, roots: list[Actor], two_looks: bool) -> dict[Actor, Could]:
+    """Return the threads that could end or replace the stuck part, if they can move themselves."""
+    own = {id(root.process) for root in job.roots}
+    awaited = (node.process for node in graph.beyond(roots) if isinstance(node, Actor))
+    helpers = {id(each): each for each in awaited if id(each) not in own and each.rank is None}
+    ruled_out = (Could.NO,) if two_looks else (Could.NO, Could.NOT_SEARCHED)
+    found = {}
+    for actor, answer in who_could_interrupt(job, Releasers(job, two_looks)):
+        if answer not in ruled_out:
+            found[actor] = answer
+        elif helpers and _could_end_a_helper(actor, helpers):
+            found[actor] = Could.UNKNOWN
+    return found
 
 
-def _made(waits: dict[Node, Wait], starts: list[Actor], within: set[Node] | None = None) -> set[Assumption]:
-    """The assumptions of the starts' waits, and of all that those lead to."""
-    seen: set[Node] = set(starts)
-    pending, made = list(seen), set()
-    for node in pending:
-        wait = waits[node]
-        targets = [*wait.owners, *wait.possible_releasers]
-        for assumption, ruled_out in wait.exclusions:
-            made.add(assumption)
-            if ruled_out is not None and ruled_out in waits:
-                targets.append(ruled_out)
-        for target in targets:
-            if target not in seen and (within is None or target in within):
-                seen.add(target)
-                pending.append(target)
-    return made
-
-
-def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answer]]:
-    """Every thread of the job, with whether it could end or replace a stuck part."""
+def who_could_interrupt(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Could]]:
+    """Yield every thread of the job, with whether it could end or replace a stuck process."""
     parents = {id(parent): parent for root in job.roots if (parent := job.parent(root.process))}
     parents |= {id(driver): driver for driver in job.drivers}
     above = {id(each) for parent in parents.values() for each in (parent, *job.ancestors(parent))}
@@ -149,34 +108,23 @@ def ways_out(job: JobIndex, releasers: Releasers) -> Iterator[tuple[Actor, Answe
                 yield actor, releasers.could(actor, INTERRUPT)
 
 
-def _helpers(job: JobIndex, graph: Graph, roots: list[Actor]) -> dict[int, Process]:
-    """The processes that the roots wait for, other than ranks: loader workers, pools and programs."""
-    own = {id(root.process) for root in job.roots}
-    awaited = (node.process for node in graph.beyond(roots) if isinstance(node, Actor))
-    return {id(each): each for each in awaited if id(each) not in own and each.rank is None}
+def _could_end_a_helper(actor: Actor, helpers: dict[int, Process]) -> bool:
+    """Return whether a thread could bring about the death of a helper process that the job waits for.
 
-
-def _beside_helpers(actor: Actor, answer: Answer, helpers: dict[int, Process]) -> Answer:
-    """A job often survives a helper's death, and that takes no call that reading could find.
-
-    Its own threads can run it into a limit or a broken pipe. If one that was started with it fails, their pool or
-    loader ends them all. Any other thread can close what it depends on.
+    That takes no call that a search could find. The helper's own threads can run it into a limit or a broken pipe,
+    and if a process that was started with it fails, their pool or loader ends them all.
     """
     process = actor.process
-    if not isinstance(answer, Assumption) or actor.role is not None or actor.thread.native:
-        return answer
-    if actor.is_main and process.rank is not None:
-        return answer
+    if actor.role is not None or actor.thread.native or (actor.is_main and process.rank is not None):
+        return False
     kin = (each for each in helpers.values() if (each.node, each.parent) == (process.node, process.parent))
-    if id(process) in helpers or (actor.is_main and any(each.origin == process.origin for each in kin)):
-        return Could.UNKNOWN
-    return Assumption.HELPERS_LIVE if answer is Assumption.READ_IN_FULL else answer
+    return id(process) in helpers or (actor.is_main and any(each.origin == process.origin for each in kin))
 
 
-def _of_launcher(job: JobIndex, launcher: Process) -> Answer:
-    """One that restarts its workers is a way out for as long as any of them may still fail."""
+def _of_launcher(job: JobIndex, launcher: Process) -> Could:
+    """Return whether a launcher could replace its workers, which it does only while it has restarts left."""
     final = all(child.restarts_left == 0 for child in job.children(launcher) if not child.exit)
-    return Assumption.NO_WATCHDOG if final else Could.UNKNOWN
+    return Could.NO if final else Could.UNKNOWN
 
 
 def _waits_with_a_limit(parent: Actor) -> bool:

@@ -69,5 +69,7 @@ def scope_of(owner: Any) -> dict[str, Any]:
         return {}
 
 
-def module_scopes() -> list[dict[str, Any]]:
-    return [scope_of(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]
+def own_modules() -> list[dict[str, Any]]:
+    """Return the globals of each module of the job's own."""
+    scopes = (scope_of(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys)))
+    return [scope for scope in scopes if of_scope(scope) == OWN]

@@ -1,22 +1,18 @@
-"""Works out what a thread could still do, so that a heartbeat does not count as a producer for every queue.
+"""Guesses what a thread could still do, so that a heartbeat does not count as a producer for every queue.
 
-Python can get at anything from anywhere, so no answer here is certain. Following every reference is useless: through
-its globals, any function leads to the whole process. Tracing what a thread does would slow the job, and says nothing
-of what it will do next. So the search follows references as the thread's code could:
+Python can get at anything from anywhere, so no answer here is certain, and no proof rests on one. Following every
+reference is useless: through its globals, any function leads to the whole process. So the search follows references as
+the thread's code could, the nearest first:
 
-- It starts from the variables of the thread's frames, and reads the code of each frame and function that it meets,
-  suspended generators and coroutines included.
+- It starts from the variables of the thread's frames, and reads the code of each frame and function that it meets.
 - An attribute of a module, or of one of the job's own objects, is followed once some code that was read names it.
 - An object that a library holds, or whose class extends a library's, is opened whole: the library may call any of it.
-- Imports inside functions lead to their modules. An import of the job's that has not happened yet ends the search.
-- If any code builds names at run time, a second round opens all that the first left shut.
+- If the job's code builds names at run time, all that was left shut is opened.
 
-The standard library, torch, numpy and psutil are not read, since they cannot name the job's objects. What they, or
-native code, have been handed to call is the business of `callbacks`.
+The standard library, torch, numpy and psutil are not read, since they cannot name the job's objects.
 
-The holes, which are why a verdict that rests on this is only likely: a value that is only on a running frame's
-operand stack or in a context variable, an object that native code holds and calls methods of, and an
-object in a container so long that it is only sampled.
+To touch an object in a forked child copies its page, so there the search stays within a few hundred objects and opens
+no large container. It is plain Python, so the job's threads take their turns with the GIL meanwhile.
 """
 
 from __future__ import annotations
@@ -25,7 +21,9 @@ import _weakref
 import gc
 import sys
 import time
+from itertools import islice
 
+from .. import page
 from ..objects import LOCKS, BuiltinFunction, attribute, descriptor, is_a
 from . import bytecode, ownership
 from .ownership import OWN, UNREAD, scope_of
@@ -38,9 +36,12 @@ if TYPE_CHECKING:
 
     from ..subjects import Frames
 
-MOST_OBJECTS = 60_000
-MOST_CPU_S = 0.3
-SAMPLED = 100
+MOST_OBJECTS = 20_000
+NEAREST = 4000  # objects, for a thread that leads to the whole job
+NEAREST_AFTER_FORK = 300
+MOST_CPU_S = 0.2
+MOST_ITEMS = 200  # of one container
+MOST_ITEMS_AFTER_FORK = 16
 
 
 def _words(text: str) -> frozenset[str]:
@@ -56,9 +57,8 @@ _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset)
 _FRAME_OF = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
 # They keep arguments for a function of the job's, and call nothing on them.
 _CARRIERS = _words("method cell partial Thread Timer _WorkItem Process ForkProcess SpawnProcess ForkServerProcess")
-_CONSTRUCTORS = _words(
-    "__init__ __new__ __post_init__ __init_subclass__"
-)  # they run only for code that names the class
+# They run only for code that names the class.
+_CONSTRUCTORS = _words("__init__ __new__ __post_init__ __init_subclass__")
 _PLAIN_BASES = _words("object ABC Generic Protocol")
 # What the libraries that are not read call on an object that they are given, besides its special methods.
 _PROTOCOLS = _words("forward write writelines flush read readline readinto close put put_nowait send set_result")
@@ -72,10 +72,10 @@ _ROLES = (
     ("_io", "FileIO", "channel"),
     ("_socket", "socket", "channel"),
     ("multiprocessing.connection", "Connection", "channel"),
-    ("ctypes", "CDLL", "foreign"),
 )
-# Any use of one of these may be a collective.
-_SHARDED = (
+# Any use of one of these may be a collective. A torch future runs callbacks that are out of sight.
+_COMMUNICATING = (
+    ("torch._C", "Future"),
     ("torch.distributed.tensor", "DTensor"),
     ("torch.distributed.fsdp", "FSDPModule"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel"),
@@ -91,7 +91,10 @@ _UNLOCKS = _words("release release_lock __exit__")
 _OPENS = _words("open recv_fds recv_handle recvmsg rebuild_connection recv Semaphore")  # `recv` unpickles descriptors
 _DIFFERENTIATES = _words("backward autograd")  # the hooks on a graph issue collectives, and are out of sight
 _ENDING_COMMANDS = _words("kill pkill killall scancel scontrol qdel bkill kubectl")
-_RUNS_PROGRAMS = _words("subprocess system popen Popen check_call check_output create_subprocess_exec")
+_RELEASES = _words(
+    "put put_nowait get_nowait task_done set notify notify_all release abort reset set_result set_exception cancel "
+    "send sendall send_bytes shutdown"
+)
 _BUILDS_NAMES = _words("getattr vars __dict__ __getattribute__ methodcaller attrgetter getmembers")
 _FINDS_MODULES = _words("import_module __import__")
 _FINDS_ANYTHING = _words("get_objects get_referrers f_locals f_globals")
@@ -100,8 +103,18 @@ _SILENT = ("get_", "is_", "_")  # get_rank, is_initialized, torch's own exceptho
 _GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather recv reduce scatter send")
 
 
+def releasing_calls(code: CodeType) -> frozenset[str]:
+    """Return the methods that end a wait, such as `put`, which this code names."""
+    named = _RELEASES.intersection(code.co_names)
+    return named and named - bytecode.globals_read(code)
+
+
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, most_objects: int = MOST_OBJECTS) -> None:
+        self.is_forked = "fork" in page.notes
+        self.most_objects = NEAREST_AFTER_FORK if self.is_forked else most_objects
+        self.modules: list[dict[str, Any]] = []  # of libraries, which are looked into by name and never listed
+        self.calls: set[str] = set()
         self.seen: dict[tuple[int, bool], Any] = {}
         self.pending: list[tuple[Any, bool]] = []  # each with whether a library holds it
         self.names: set[str] = set(_PROTOCOLS)
@@ -113,32 +126,22 @@ class _Search:
         self.fds = {1, 2}  # anything may print
         self.semaphores: set[int] = set()
         self.flags: set[str] = set()
+        self.ran_out = False
         self.deadline = time.thread_time() + MOST_CPU_S
 
     def push(self, values: Iterable[Any], handed: bool = False) -> None:
         self.pending += [(value, handed) for value in values if type(value) not in _ATOMS]
 
     def run(self) -> None:
-        while self.pending:
-            value, handed = self.pending.pop()
+        """Visit what is pending, and what that leads to, until the search is over or has reached a limit."""
+        for value, handed in self.pending:  # it grows meanwhile
+            if len(self.seen) >= self.most_objects or time.thread_time() > self.deadline:
+                self.ran_out = True
+                break
             if (id(value), handed) not in self.seen and (id(value), True) not in self.seen:
                 self.seen[id(value), handed] = value
                 self.visit(value, handed)
-                if not len(self.seen) % 256 and (len(self.seen) > MOST_OBJECTS or time.thread_time() > self.deadline):
-                    self.flags.add("cut short")
-                    self.pending.clear()
-
-    def widen(self) -> None:
-        """The second round. Where only a library builds names, what it adds to the flags is merely suspected."""
-        if self.flags.isdisjoint(("builds names", "library builds names")):
-            return
-        before = set(self.flags)
-        while self.shut and "cut short" not in self.flags:
-            shut, self.shut = self.shut, []
-            self.push(shut)
-            self.run()
-        if "builds names" not in before and self.flags - before:
-            self.flags = before | self.flags & {"raw io", "unlocks", "opens"} | {"guessed"}
+        self.pending = []
 
     def read(self, code: CodeType, scope: dict[str, Any]) -> None:
         owner = ownership.of_code(code, scope)
@@ -155,7 +158,7 @@ class _Search:
             self.judge_own(code, scope)
         else:
             self.flag_if("interrupts", _ENDS, names)
-            self.flag_if("library builds names", _BUILDS_NAMES, names)
+            self.flag_if("builds names", _BUILDS_NAMES, names if self.most_objects == MOST_OBJECTS else ())
         for inner in code.co_consts:
             if type(inner) is _Code:
                 self.read(inner, scope)
@@ -174,12 +177,12 @@ class _Search:
         self.flag_if("opens", _OPENS, names)
         self.flag_if("communicates", ("_c10d_functional", "c10d"), names)
         self.flag_if("unlocks", _UNLOCKS, names)
-        self.flag_if("guessed", _RUNS_PROGRAMS, names)
+        self.calls |= releasing_calls(code)
         self.flag_if("builds names", _BUILDS_NAMES | _FINDS_MODULES, names)
-        self.flag_if("cut short", _FINDS_ANYTHING, names)
-        self.flag_if("cut short", ("eval", "exec"), read)
+        self.flag_if("opaque", _FINDS_ANYTHING, names)
+        self.flag_if("opaque", ("eval", "exec"), read)
         if not _PICKLERS.isdisjoint(names):  # what it loads may be any function
-            self.flag_if("cut short", ("load", "loads", "Unpickler"), names)
+            self.flag_if("opaque", ("load", "loads", "Unpickler"), names)
         if "globals" in read:
             self.flags.add("builds names")
             self.open(scope, own=True)
@@ -194,13 +197,14 @@ class _Search:
         top = name.partition(".")[0]
         self.push([*found, sys.modules.get(top)])
         if required and not found and top not in getattr(sys, "stdlib_module_names", ()):
-            self.flags.add("cut short")
+            self.flags.add("opaque")
 
     def learn(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.names:
                 self.names.add(name)
                 self.push(self.unnamed.pop(name, ()))
+                self.push(scope.get(name) for scope in self.modules)
 
     def open(self, scope: Any, own: bool, cls: type | None = None) -> None:
         """Follow what has been named in a namespace, and keep the rest for when it is. `cls`: it is that class's."""
@@ -208,7 +212,7 @@ class _Search:
         if key in self.opened:
             return
         self.opened.add(key)
-        for name, value in list(scope.items()):
+        for name, value in list(islice(scope.items(), MOST_OBJECTS)):
             if type(value) in _ATOMS or type(name) is not str:
                 continue
             special = name.startswith("__") and name.endswith("__")
@@ -220,23 +224,31 @@ class _Search:
                     self.shut.append(value)
 
     def open_own_modules(self) -> None:
-        for scope in ownership.module_scopes():
-            if ownership.of_scope(scope) == OWN:
-                self.open(scope, own=True)
+        for scope in () if self.is_forked else ownership.own_modules():
+            self.open(scope, own=True)
+
+    def module(self, scope: dict[str, Any]) -> None:
+        if ownership.of_scope(scope) == OWN:
+            self.open(scope, own=True)
+        elif id(scope) not in self.opened:
+            self.opened.add(id(scope))
+            self.modules.append(scope)
+            self.push(scope.get(name) for name in list(self.names) if not name.startswith("__"))
 
     def visit(self, value: Any, handed: bool) -> None:
         kind = type(value)
-        container = next((each for each in _CONTAINERS if issubclass(kind, each)), None)
+        container = next((each for each in _containers() if issubclass(kind, each)), None)
         if value is sys.modules:
             self.open_own_modules()
-        elif container and container.__len__(value) > MOST_OBJECTS:
-            self.sample(value, container)
+        elif container and container.__len__(value) > (MOST_ITEMS_AFTER_FORK if self.is_forked else MOST_ITEMS):
+            items = dict.values(value) if container is dict else container.__iter__(value)
+            self.push([] if self.is_forked else list(islice(items, MOST_ITEMS)), handed)
         elif kind in _CONTAINERS:
             self.push(gc.get_referents(value), handed)
         elif kind is _Function:
             self.function(value)
         elif issubclass(kind, _Module):
-            self.open(scope_of(value), own=ownership.of_scope(scope_of(value)) == OWN)
+            self.module(scope_of(value))
         elif issubclass(kind, type):
             self.open_class(value, whole=True)
             self.push(vars(cls).get(name) for cls in value.__mro__ for name in _CONSTRUCTORS)
@@ -246,12 +258,6 @@ class _Search:
             self.suspended(value)
         else:
             self.instance(value, handed)
-
-    def sample(self, value: Any, container: Any) -> None:
-        """Touching every item would also copy the pages that a forked worker shares with its parent."""
-        items = dict.values(value) if container is dict else container.__iter__(value)
-        plain = all(type(item) in _ATOMS for _, item in zip(range(SAMPLED), items))
-        self.flags.add("guessed" if plain else "cut short")
 
     def function(self, function: Any) -> None:
         module, name = str(function.__module__), function.__name__
@@ -273,7 +279,6 @@ class _Search:
         elif owner.__name__ in ("posix", "fcntl", "_signal", "_thread"):
             self.flag_if("raw io", _RAW_IO, [name])
             self.flag_if("interrupts", _ENDS_IN_OWN_CODE, [name])
-            self.flag_if("guessed", _RUNS_PROGRAMS, [name])
 
     def suspended(self, generator: Any) -> None:
         frame = getattr(generator, _FRAME_OF[type(generator).__name__])
@@ -303,7 +308,7 @@ class _Search:
             self.open_class(kind, whole=not self.kinds[kind][1])
         role, plain = self.kinds[kind]
         self.note(value, role)
-        if not handed and any(is_a(value, module, name) for module, name in _SHARDED):
+        if not handed and any(is_a(value, module, name) for module, name in _COMMUNICATING):
             self.flags.add("communicates")
         if plain and not handed:
             self.open(scope_of(value), own=True)
@@ -324,13 +329,13 @@ class _Search:
             self.semaphores.add(value.handle)
         elif role == "channel" and (fd := descriptor(value)) is not None:
             self.fds.add(fd)
-        elif role in ("group", "foreign"):
+        elif role == "group":
             self.flags.add(role)
         elif type(value) in (_weakref.ProxyType, _weakref.CallableProxyType):
-            self.flags.add("cut short")  # it cannot be looked through without running its target's code
+            self.flags.add("opaque")  # it cannot be looked through without running its target's code
 
     def finalizer(self, reference: Any) -> None:
-        """It runs on whichever thread drops the object. The standard library's own only keep weak sets tidy."""
+        """Follow a weak reference's callback, which runs on whichever thread drops the object."""
         if issubclass(type(reference), _weakref.ReferenceType):
             callback = vars(_weakref.ReferenceType)["__callback__"].__get__(reference)
             if is_a(callback, "weakref", "finalize"):
@@ -340,10 +345,14 @@ class _Search:
 
     def result(self, own_code_only: bool = False) -> dict[str, Any]:
         self.run()
-        self.widen()
+        while self.shut and "builds names" in self.flags and not self.ran_out:
+            shut, self.shut = self.shut, []
+            self.push(shut)
+            self.run()
         flags = self.flags
         return {
-            "complete": "cut short" not in flags,
+            "complete": not self.ran_out and "opaque" not in flags,
+            "nearby_complete": not self.ran_out or len(self.seen) >= self.most_objects,
             "objects": list(self.objects),
             "fds": list(self.fds),
             "handles": list(self.semaphores),
@@ -352,19 +361,23 @@ class _Search:
             "interrupts": "own interrupts" in flags or ("interrupts" in flags and not own_code_only),
             "opens": "opens" in flags,
             "unlocks": "unlocks" in flags,
-            "guessed": not flags.isdisjoint(("guessed", "builds names", "group", "foreign")),
+            "calls": list(self.calls),
         }
 
 
+def _containers() -> tuple[Any, ...]:
+    return (*_CONTAINERS, attribute(sys.modules.get("_collections"), "deque") or list)
+
+
 def _is_plain(cls: type) -> bool:
-    """Whether only the job's own code knows this class, and its instances keep everything in their `__dict__`."""
+    """Return whether only the job's code knows this class, and its instances keep everything in their `__dict__`."""
     if ownership.of_class(cls) == OWN:
         return not vars(cls).get("__slots__")
     return cls.__name__ in _PLAIN_BASES
 
 
 def _hooks(names: set[str]) -> list[Any]:
-    """What the standard library would call on any thread's behalf, without its code naming it."""
+    """Return what the standard library would call on any thread's behalf, without its code naming it."""
     found = [attribute(sys.modules.get("threading"), "excepthook")]
     found += [stream for stream in (sys.stdout, sys.stderr) if ownership.of_class(type(stream)) == OWN]
     for reference in list(attribute(sys.modules.get("logging"), "_handlerList") or ()):
@@ -376,25 +389,26 @@ def _hooks(names: set[str]) -> list[Any]:
 
 
 def of_callables(callables: list[Any]) -> dict[str, Any]:
-    """What calling any of these could do."""
+    """Return what calling any of these could do."""
     found = _Search()
     found.fds.clear()
     found.push(callables)
     return found.result()
 
 
-def of_thread(frames: Frames, own_code_only: bool = False) -> dict[str, Any]:
-    """What the thread with these frames, innermost first, could still do.
+def of_thread(frames: Frames, nearby_only: bool = False) -> dict[str, Any]:
+    """Return what the thread with these frames, innermost first, could still do.
 
-    `own_code_only`: its role vouches for the libraries that it runs, so only the job's own code can make it interrupt.
+    `nearby_only` is for a training thread or a tracker's, which leads to the whole job. Only the nearest objects are
+    searched, and only the job's own code is taken to end a process.
     """
-    found = _Search()
+    found = _Search(NEAREST if nearby_only else MOST_OBJECTS)
     for frame, variables in frames:
         code = frame.f_code
         if code.co_name == "_bootstrap" and code.co_filename.endswith("multiprocessing/process.py"):
             found.push([variables.get("self")])
             break  # below lie the parent's frames, which a forked child never returns to
-        found.frame(frame, () if code.co_name == "<module>" else variables.values())
+        found.frame(frame, variables.values())
     found.run()
     found.push(_hooks(found.names), handed=True)
-    return found.result(own_code_only)
+    return found.result(own_code_only=nearby_only)

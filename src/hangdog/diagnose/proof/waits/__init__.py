@@ -5,17 +5,19 @@ from functools import partial
 
 from ....libraries.base import Role
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
+from ..assumptions import Gap
 from ..graph import Graph, Wait
 from ..releasers import Releasers
-from ..stillness import why_not_still
+from ..unchanged import why_it_may_wake
 from . import channels, children, collectives, exchanges, gpu, loaders, locks, rendezvous, tasks
 from .members import Members
 
 
-def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = ()) -> Graph:
-    """The graph from the job's roots and from `also`. With `two_looks` off, as if a second look had agreed."""
-    releasers = Releasers(job, two_looks)
+def build_graph(
+    job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (), releasers: Releasers | None = None
+) -> Graph:
+    """Build the graph from the training threads and `also`. With `two_looks` off, assume that a second look agrees."""
+    releasers = releasers or Releasers(job, two_looks)
     members = Members(job, releasers)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
@@ -33,7 +35,7 @@ def build_graph(job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (
     def wait_of(actor: Actor) -> Wait:
         wait = next(filter(None, (read(actor) for read in readers)), None) or _not_waiting(actor)
         if not wait.may_move_because and actor.role is not Role.LAUNCHER:  # which wakes all the time, to no effect
-            wait.may_move_because = why_not_still(job, actor, wait, two_looks)
+            wait.may_move_because = why_it_may_wake(job, actor, wait, two_looks)
             _add_signals(job, actor, wait)
             if trackers := releasers.trackers_called(actor):
                 wait.possible_releasers = [*wait.possible_releasers, *trackers]
@@ -64,14 +66,14 @@ def _children(job: JobIndex, actor: Actor) -> list[Actor]:
 
 
 def _add_signals(job: JobIndex, actor: Actor, wait: Wait) -> None:
-    """The signals that a process brings on itself: its alarm, and a child's end where it has a handler for that."""
+    """Allow for the signals that a process brings on itself: its alarm, and SIGCHLD if it has a handler for that."""
     process = actor.process
     if actor.role is Role.SHELL:
         return
     if process.alarm is None:
-        wait.assume(Assumption.UNSEEN_SIGNALS)
+        wait.note_gap(Gap.SIGNALS)
     if actor.is_first and process.handles_children:
         wait.possible_releasers = [*wait.possible_releasers, *_children(job, actor)]
     elif actor.is_first and process.handles_children is None:
         for child in _children(job, actor):
-            wait.assume(Assumption.UNSEEN_SIGNALS, child)
+            wait.note_gap(Gap.SIGNALS, child)

@@ -59,12 +59,12 @@ class ChannelWaits:
             [node for wait in waits for node in wait.owners],
             [node for wait in waits for node in wait.possible_releasers],
             may_move_because=next(filter(None, (wait.may_move_because for wait in waits)), None),
-            exclusions=[each for wait in waits for each in wait.exclusions],
+            gaps=[each for wait in waits for each in wait.gaps],
             resource=waits[-1].resource,
         )
         if polled.id is not None:
             others = (each for each in self._job.actors(actor.process) if each is not actor)
-            self._releasers.if_seen(whole, others, touch(polled.id))
+            self._releasers.add_if_seen(whole, others, touch(polled.id))
         return whole
 
     def _is_prompting(self, actor: Actor) -> bool:
@@ -106,7 +106,7 @@ class ChannelWaits:
         own_side, wait.possible_releasers = wait.possible_releasers, ()
         for process, number in ends:
             self._releasers.fill(wait, actor, process, use(number))
-        self._releasers.latecomers(wait, actor, (process for process, _ in ends))
+        self._releasers.add_latecomers(wait, actor, (process for process, _ in ends))
         able: dict[Node, None] = dict.fromkeys(wait.possible_releasers)
         # Closing the last copy of the other end also wakes it, and a process does that just by ending.
         if all(process is not actor.process for process, _ in ends):

@@ -18,7 +18,10 @@ def _in_a_library(job: JobIndex, actor: Actor) -> Wait | None:
     thread, inside = actor.thread, library_top(actor.thread.stack)
     children = job.children(actor.process)
     if actor.role is Role.LAUNCHER:
-        return _for_any(_mains(job, children), "its workers")
+        wait = _for_any(_mains(job, children), "its workers")
+        if _has_a_failure_to_notice(children):
+            wait.may_move_because = "it will notice that a worker has failed"
+        return wait
     if launchers.AWAITS_NODES.on(thread.stack):
         return Wait("child", "the other nodes", may_move_because="a node could still join")
     if cpython.FORK_SERVER.on(inside[:2]):
@@ -33,6 +36,14 @@ def _in_a_library(job: JobIndex, actor: Actor) -> Wait | None:
     return None
 
 
+def _has_a_failure_to_notice(workers: list[Process]) -> bool:
+    """Return whether a rank has failed that belongs to the same round of restarts as the living ones."""
+    rounds = {each.restarts_left for each in workers if not each.exit}
+    return any(
+        each.exit and each.exit.code and each.rank is not None and each.restarts_left in rounds for each in workers
+    )
+
+
 def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
     told, call = actor.thread.subject(Child), actor.thread.syscall
     if actor.thread.state == "R" or not (told or (call and call.kind == "wait")):
@@ -40,15 +51,21 @@ def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
     if (pid := told.pid if told else call.child if call else None) is not None:
         child = job.processes.get((actor.process.node, pid))
         return _for_any(_mains(job, [child] if child else []))
-    wait = _for_any(_not_just_utilities(job, actor))
+    wait = _for_any(_awaited_children(job, actor))
     wait.possible_releasers = [each for each in job.active(actor.process) if each is not actor and each.thread.stack]
     return wait  # any of those could start a child that ends
 
 
-def _not_just_utilities(job: JobIndex, parent: Actor) -> list[Actor]:
-    """Its children, but for the `tee` in a shell's pipeline, say, which lasts as long as the command before it."""
+def _awaited_children(job: JobIndex, parent: Actor) -> list[Actor]:
+    """Return the children whose end would wake it. A shell above the training does not wait for its `tail -f`."""
     mains = _mains(job, job.children(parent.process))
-    return [main for main in mains if parent.role is not Role.SHELL or main.role is not Role.UTILITY] or mains
+    if parent.role is not Role.SHELL or not any(map(_trains, job.descendants(parent.process))):
+        return mains
+    return [main for main in mains if main.role is not Role.UTILITY] or mains
+
+
+def _trains(process: Process) -> bool:
+    return process.rank is not None or bool(process.progress and (process.progress.steps or process.progress.batches))
 
 
 def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
@@ -59,9 +76,12 @@ def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
     if not actor.is_main:
         return [main for main in [job.main(process)] if main not in wait.owners]
     stopped = [main for main in _mains(job, job.children(process)) if main.thread.state == "T" and not thread.stack]
-    counts = process.progress
-    trains = process.rank is not None or (counts and (counts.steps or counts.batches))
-    if trains or wait.owners or wait.kind not in ("sleep", "unknown", "signal") or not job.evidence.has_kernel_state:
+    if (
+        _trains(process)
+        or wait.owners
+        or wait.kind not in ("sleep", "unknown", "signal")
+        or not job.evidence.has_kernel_state
+    ):
         return stopped
     return stopped or _at_work(job, process)
 

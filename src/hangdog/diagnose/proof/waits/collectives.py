@@ -9,8 +9,9 @@ from ....model.collectives import Operation
 from ....model.processes import Process
 from ....model.threads import Call, Handle, Lock, Signal
 from ...job import Actor
-from ..assumptions import Assumption
+from ..assumptions import Guess
 from ..graph import Blocked, Wait
+from ..releasers import WAKE
 from .members import NEAR_DEADLINE, WORLD, Members, Pending, called, deadline_is_near, label, transfer_label
 
 MOST_PEERS = 64  # the ranks of a larger group share one node for "any of us"
@@ -32,13 +33,15 @@ class CollectiveWaits:
         if thread.state == "R" or (call and (call.kind != "futex" or is_openmp(call))):
             return None  # computing, perhaps with a collective in flight
         # Gloo marks a transfer as finished only once it has been waited for.
-        pending = [(key, each) for key, each in pending if not each.p2p and not (each.on_gpu and thread.state)]
+        pending = [(key, each) for key, each in pending if not each.is_transfer and not (each.on_gpu and thread.state)]
         if actor.role is Role.COMMUNICATION and pending:  # its callbacks run when one of them finishes
             return self._collective(actor, pending)
         return self._by_call(actor, pending)
 
     def _by_call(self, actor: Actor, pending: list[Pending]) -> Wait | None:
         thread = actor.thread
+        if (handle := thread.subject(Handle)) and handle.kind == "future":
+            return self._on_future(actor, pending) if pending else None
         name, on_work = called(thread.stack), self._waits_on_work(actor)
         if name in c10d.P2P or (on_work and not pending):
             return self._transfer(actor, name if name in c10d.P2P else None)
@@ -54,6 +57,12 @@ class CollectiveWaits:
             wait.possible_releasers = [*wait.possible_releasers, self._members.anyone(WORLD)]
             if thread.syscall and thread.syscall.timed:
                 wait.may_move_because = "its wait has a time-out"
+        return wait
+
+    def _on_future(self, actor: Actor, pending: list[Pending]) -> Wait:
+        """Read the wait for a torch future, which a collective may complete, and so may any thread of the process."""
+        wait = self._collective(actor, pending)
+        self._members.releasers.fill(wait, actor, actor.process, WAKE)
         return wait
 
     def _waits_on_work(self, actor: Actor) -> bool:
@@ -98,7 +107,7 @@ class CollectiveWaits:
             return None
         timeout_s, quiet_s = self._members.timeout_s(actor), self._job.evidence.quiet_s
         wait = self._collective(actor, [(key, Operation(0, name or "collective", timeout_s=timeout_s, age_s=quiet_s))])
-        wait.assume(Assumption.READ_FROM_STACK)
+        wait.note_guess(Guess.READ_FROM_STACK)
         if not name or not self._links_are_idle or not all(map(self._blocks, blind)):
             wait.may_move_because = EXCHANGING
         return wait
@@ -115,7 +124,7 @@ class CollectiveWaits:
         what = transfer_label(name or "an isend or irecv", call.peer)
         wait = Blocked("p2p", what, owners, operation=Operation(0, name or "p2p", p2p=True), group=key)
         # Gloo's own wait is always timed, so only the source shows a time-out that the user passed.
-        may_be_timed = not name and ".wait()" not in self._job.source(actor.thread.stack[0]).text
+        may_be_timed = not name and not any(".wait()" in self._job.source(top).text for top in actor.thread.stack[:1])
         if may_be_timed or deadline_is_near(members.timeout_s(actor), self._job.evidence.quiet_s):
             wait.may_move_because = NEAR_DEADLINE
         elif not self._links_are_idle or not self._blocks(key):

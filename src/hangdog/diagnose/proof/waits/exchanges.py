@@ -8,7 +8,7 @@ from ....libraries import jax, library_top, mpi
 from ....model.collectives import Exchange, Operation
 from ....model.processes import Process
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
+from ..assumptions import Guess
 from ..graph import Blocked, Wait
 from ..releasers import COMMUNICATE, WAKE, Releasers
 from .members import label, transfer_label
@@ -44,7 +44,7 @@ class ExchangeWaits:
             self._gates[key] = self._gate(actor.process, call, operation)
         wait = Blocked("collective", label(operation), [self._gates[key]], operation=operation, on_gpu=True)
         wait.group = f"mpi/{call.group}"
-        wait.assume(Assumption.IN_MPI)
+        wait.note_guess(Guess.IN_MPI)
         earlier = self._job.earlier(actor)
         if earlier and _call_of(earlier) != call:
             wait.may_move_because = "it has moved since the look before"
@@ -89,8 +89,8 @@ class ExchangeWaits:
             elif not process.exit:
                 main, *side = self._job.actors(process)
                 arrival.owners = [main]
-                self._releasers.sort(arrival, (each for each in side if each.thread.native), COMMUNICATE)
-                self._releasers.sort(arrival, (each for each in side if not each.thread.native), WAKE)
+                self._releasers.add(arrival, (each for each in side if each.thread.native), COMMUNICATE)
+                self._releasers.add(arrival, (each for each in side if not each.thread.native), WAKE)
         return self._arrivals[rank]
 
 

@@ -15,7 +15,7 @@ from ....model.processes import Process
 from ....model.threads import Call, Lock, Signal, Thread
 from ...devices import name_devices
 from ...job import Actor
-from ..assumptions import Assumption
+from ..assumptions import Guess
 from ..graph import Blocked, Wait
 from ..releasers import is_parked
 from .members import NEAR_DEADLINE, WORLD, Members, called, deadline_is_near, membership_of, transfer_label
@@ -90,7 +90,7 @@ class GpuWaits:
         in_backend = _in_c10d(thread) and thread.stack[0] not in c10d.OBJECT_COPIES
         only_waits = in_backend or (call is not None and call.name in nccl.SYNCS)
         if not only_waits:
-            wait.assume(Assumption.IN_LAUNCH)
+            wait.note_guess(Guess.IN_LAUNCH)
         if call is None:
             wait.may_move_because = "without a probe's word it could be computing rather than waiting"
         elif call.seconds < (SYNC_S if only_waits else LAUNCH_S):
@@ -112,7 +112,7 @@ class GpuWaits:
         if not (spins and _in_backward(main.thread) and self._streams.queue(actor.process)):
             return None
         wait = Blocked("gpu", "waits for its GPU", [main], on_gpu=True)
-        wait.assume(Assumption.IN_LAUNCH)
+        wait.note_guess(Guess.IN_LAUNCH)
         return wait
 
     def _leaving(self, actor: Actor) -> Wait | None:
@@ -122,7 +122,8 @@ class GpuWaits:
             return None
         name = "destroy_process_group"
         wait = Blocked("collective", name, [self._busy_ranks], on_gpu=True, operation=Operation(0, name), group=key)
-        wait.assume(Assumption.LEAVING if self._members.group(key).name == "0" else Assumption.IN_LAUNCH)
+        if self._members.group(key).name != "0":  # a rank that destroys the default group issues nothing more
+            wait.note_guess(Guess.IN_LAUNCH)
         return self._vouch(actor, wait)
 
     @cached_property
@@ -197,7 +198,7 @@ def _is_called_from_native_code(thread: Thread) -> bool:
 
 
 def _waits_on_cpu(process: Process) -> bool:
-    return any(not (each.on_gpu or each.p2p) for own in process.memberships for each in own.pending)
+    return any(not (each.on_gpu or each.is_transfer) for own in process.memberships for each in own.pending)
 
 
 def _call_of(thread: Thread) -> Call:

@@ -5,7 +5,6 @@ from ....libraries.torch_data import AWAITS_BATCH, NEXT_BATCH, awaits_work, is_l
 from ....model.processes import Process
 from ....model.threads import Fetch
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
 from ..graph import Blocked, Wait
 
 
@@ -42,7 +41,6 @@ def _for_a_batch(job: JobIndex, actor: Actor) -> Wait:
     fetch, workers = actor.thread.subject(Fetch), owing_workers(job, actor)
     what = f"batch {fetch.batch + 1} from its loader" if fetch else "a batch from its loader"
     wait = Blocked("loader", what, retries=True)
-    wait.assume(Assumption.LOADER)
     busy = [each for worker in workers for each in job.active(worker) if each.is_main or _is_feeder(each)]
     wait.owners = busy or [job.main(worker) for worker in workers if not worker.exit]
     pinning = job.by_ident(actor.process, fetch.pin_thread) if fetch else None

@@ -7,10 +7,18 @@ from ....libraries.openmp import is_openmp
 from ....model.base import Stack
 from ....model.threads import Hold, Joined, Lock, Signal, SignalKind, Syscall
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
 from ..graph import Blocked, Wait
 from ..releasers import WAKE, Need, Releasers, is_parked, post, touch
 
+_RELEASED_BY: dict[SignalKind, tuple[str, ...]] = {
+    "queue": ("put", "put_nowait", "get_nowait", "task_done"),
+    "event": ("set",),
+    "condition": ("notify", "notify_all"),
+    "semaphore": ("release",),
+    "barrier": ("abort", "reset"),
+    "future": ("set_result", "set_exception", "cancel"),
+    "pool result": (),
+}
 _SHARED = (
     (cpython.PROCESS_QUEUE, "a multiprocessing queue"),
     (cpython.PROCESS_LOCKS, "a multiprocessing event, condition or barrier"),
@@ -35,15 +43,13 @@ class LockWaits:
         job, thread = self._job, actor.thread
         if joined := [job.by_ident(actor.process, each.ident) for each in thread.subjects if isinstance(each, Joined)]:
             ended = "the thread has just ended" if None in joined else None
-            wait: Wait = Blocked("join", "a thread to end", list(filter(None, joined)), may_move_because=ended)
-            wait.assume(Assumption.OWNER)
-            return wait
+            return Blocked("join", "a thread to end", list(filter(None, joined)), may_move_because=ended)
         if signal := thread.subject(Signal):
             # The thread that runs a future is expected to settle it, but any other that has the future can.
             runner = job.by_ident(actor.process, signal.runner)
             wait = _signal(signal.kind, thread.stack)
             wait.owners = [runner] if runner else []
-            return self._in_process(actor, wait, touch(signal.id))
+            return self._in_process(actor, wait, touch(signal.id, _RELEASED_BY[signal.kind]))
         lock = thread.subject(Lock)
         return self._lock(actor, lock) if lock and lock.locked else None
 
@@ -61,12 +67,11 @@ class LockWaits:
             owner = job.by_ident(actor.process, lock.owner)
             unnamed = [each for each in job.actors(actor.process) if each.thread.ident is None]
             wait.owners = [owner] if owner else [each for each in unnamed if not each.thread.native]
-            wait.assume(Assumption.OWNER)
             return wait
         wait.owners, certain = _holders(job.actors(actor.process), lambda hold: hold.id == lock.id)
         if not certain:
-            return self._in_process(actor, wait, touch(lock.id))
-        self._releasers.breakers(wait, [actor.process], touch(lock.id))
+            return self._in_process(actor, wait, touch(lock.id, ("release",)))
+        self._releasers.add_lock_breakers(wait, [actor.process], touch(lock.id))
         return wait
 
     def _between_processes(self, actor: Actor, call: Syscall) -> Wait:
@@ -82,18 +87,16 @@ class LockWaits:
         threads = (each for process in sharing for each in job.actors(process))
         wait.owners, certain = _holders(threads, lambda hold: hold.semaphore == key)
         if certain:
-            self._releasers.breakers(wait, sharing, post(key))
+            self._releasers.add_lock_breakers(wait, sharing, post(key))
             return wait
         for process in sharing:
             self._releasers.fill(wait, actor, process, post(key))
-        self._releasers.latecomers(wait, actor, sharing)
+        self._releasers.add_latecomers(wait, actor, sharing)
         return wait
 
     def _openmp(self, actor: Actor, call: Syscall) -> Wait:
         pool = [each for each in self._job.active(actor.process) if each is not actor and not each.thread.stack]
-        wait = Blocked("native", f"the OpenMP pool of {call.library}", possible_releasers=pool)
-        wait.assume(Assumption.OPENMP)
-        return wait
+        return Blocked("native", f"the OpenMP pool of {call.library}", possible_releasers=pool)
 
     def _from_stack(self, actor: Actor) -> Wait | None:
         """Without a probe the object is unknown, so any thread might release it; the source suggests which."""

@@ -5,6 +5,7 @@ There is one node for each operation and one for each absent rank, so the graph 
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
 
 from ....libraries import backend_named, c10d, library_top, once_per_stack
@@ -14,7 +15,7 @@ from ....model.collectives import Group, Membership, Operation
 from ....model.processes import Process
 from ....model.threads import Call
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
+from ..assumptions import Gap, Guess
 from ..graph import Blocked, Wait
 from ..releasers import COMMUNICATE, Releasers
 
@@ -36,9 +37,6 @@ class Standing(Enum):
     UNEQUAL = auto()  # it has issued one of another size, or has finished another kind
     ISSUED = auto()
     PAST = auto()
-
-
-_ASSUMED_ABSENT = {Standing.UNSEEN: Assumption.UNSEEN_RECORDS, Standing.UNEQUAL: Assumption.UNEQUAL}
 
 
 def deadline_is_near(timeout_s: float | None, waited_s: float | None) -> bool:
@@ -65,7 +63,7 @@ def membership_of(process: Process, key: str) -> Membership | None:
 
 class Members:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
-        self.job, self._releasers = job, releasers
+        self.job, self.releasers = job, releasers
         self.doomed: set[Wait] = set()  # gates that no member can open any more
         self._gates: dict[object, Wait] = {}
         self._compared: Counter[str] = Counter()
@@ -108,7 +106,7 @@ class Members:
             elif not process.exit:
                 main, *side = self.job.actors(process)
                 arrival.owners = [main]
-                self._releasers.sort(arrival, side, COMMUNICATE)
+                self.releasers.add(arrival, side, COMMUNICATE)
         return self._arrivals[rank]
 
     def anyone(self, key: str) -> Wait:
@@ -138,9 +136,10 @@ class Members:
             if standing is Standing.PAST and operation.on_gpu and not is_one_sided:
                 self._gates[identity] = Wait("gpu", gate.what, may_move_because=f"rank {rank} has finished it")
                 return self._gates[identity]
-            if standing in _ASSUMED_ABSENT:
-                owners.append(Blocked("collective", f"rank {rank}", [self.arrival(rank)], rank=rank))
-                owners[-1].assume(_ASSUMED_ABSENT[standing])
+            if standing is Standing.UNSEEN:
+                owners.append(replace(self._absence(rank), gaps=[(Gap.RECORDS, None)]))
+            elif standing is Standing.UNEQUAL:
+                owners.append(replace(self._absence(rank), guesses=[Guess.UNEQUAL]))
             elif standing in (Standing.ABSENT, Standing.ELSEWHERE):
                 owners.append(self.arrival(rank))
                 if standing is Standing.ELSEWHERE or ((process := self.job.ranks.get(rank)) and process.exit):
@@ -152,8 +151,11 @@ class Members:
             gate.may_move_because = f"it is not known how {self.group(key).backend} waits"
         return gate
 
+    def _absence(self, rank: int) -> Wait:
+        return Blocked("collective", f"rank {rank}", [self.arrival(rank)], rank=rank)
+
     def is_one_sided(self, key: str, operation: Operation) -> bool:
-        return operation.p2p or not (backend := self.backend(key)) or operation.name in backend.one_sided
+        return operation.is_transfer or not (backend := self.backend(key)) or operation.name in backend.one_sided
 
     def standing(self, rank: int, key: str, operation: Operation) -> tuple[Standing, Operation | None]:
         """Where a member is and, if it has the operation unfinished, its own record of that."""
@@ -174,7 +176,7 @@ class Members:
         if theirs := _numbered(membership.pending, operation):
             standing = self._compare(key, operation, theirs)
             return standing, theirs if standing is Standing.ISSUED else None
-        if operation.on_gpu and any(each.seq < operation.seq and not each.p2p for each in membership.pending):
+        if operation.on_gpu and any(each.seq < operation.seq and not each.is_transfer for each in membership.pending):
             return Standing.ISSUED, operation  # a list that was cut short
         done = self._finished_in_place_of(membership, operation) if operation.on_gpu else None
         is_past = done is None or self._compare(key, operation, done) is Standing.ISSUED
@@ -211,4 +213,4 @@ class Members:
 
 
 def _numbered(operations: tuple[Operation, ...], like: Operation) -> Operation | None:
-    return next((each for each in operations if each.seq == like.seq and not each.p2p), None)
+    return next((each for each in operations if each.seq == like.seq and not each.is_transfer), None)

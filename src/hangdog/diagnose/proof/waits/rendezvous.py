@@ -69,5 +69,5 @@ class RendezvousWaits:
         if call == "init_process_group" or len(present) < len(expected) or not late:
             return Wait("rendezvous", call, late, may_move_because="a rank could still join")
         gate = Blocked("rendezvous", call, late)
-        self._releasers.sort(gate, (each for main in late for each in job.actors(main.process)[1:]), COMMUNICATE)
+        self._releasers.add(gate, (each for main in late for each in job.actors(main.process)[1:]), COMMUNICATE)
         return gate

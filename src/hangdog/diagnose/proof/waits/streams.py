@@ -18,7 +18,7 @@ from ....model.collectives import Operation
 from ....model.gpus import Load
 from ....model.processes import Process
 from ...devices import Device, devices
-from ..assumptions import Assumption
+from ..assumptions import Guess
 from ..graph import Blocked, Node, Wait
 from .members import NEAR_DEADLINE, Members, Pending, deadline_is_near, label, transfer_label
 
@@ -82,17 +82,17 @@ class Streams:
     def _fill(self, wait: Wait, process: Process, all_streams: bool) -> Wait:
         queue = self.queue(process)
         key, oldest = wait.group, wait.operation = queue[0]
-        if oldest.p2p:
+        if oldest.is_transfer:
             wait.kind, wait.what = "p2p", transfer_label(oldest.name.partition(" ")[0], self.peer(key, oldest))
             gate = self._transfers(process)
         else:
             wait.what, gate = label(oldest), self._members.gate(key, oldest, self._delay)
-        lanes = {(group, each.p2p and each.name): (group, each) for group, each in reversed(queue)}
+        lanes = {(group, each.is_transfer and each.name): (group, each) for group, each in reversed(queue)}
         wait.owners = [gate]
         wait.possible_releasers = [self._any_change(process, *pair) for pair in lanes.values() if pair[1] is not oldest]
         holds_up = all_streams or gate in self._members.doomed or self._made_stream_wait(process, oldest)
-        is_fact = holds_up and not self._members.is_one_sided(key, oldest)
-        wait.assume(Assumption.ONE_STREAM if is_fact else Assumption.ONLY_SPINS)
+        if not holds_up or self._members.is_one_sided(key, oldest):
+            wait.note_guess(Guess.ONLY_SPINS)
         wait.may_move_because = self._doubt(process)
         return wait
 
@@ -126,7 +126,7 @@ class Streams:
 
     def _any_change(self, process: Process, key: str, operation: Operation) -> Wait:
         """The node for "something happens that an operation lacks", for one that is not its rank's oldest."""
-        if operation.p2p:
+        if operation.is_transfer:
             return Blocked("p2p", operation.name, possible_releasers=self._other_end(process, key, operation))
         gate = self._members.gate(key, operation, self._delay)
         if gate not in self._lenient:

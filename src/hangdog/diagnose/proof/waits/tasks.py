@@ -11,7 +11,7 @@ from ....model.processes import Process
 from ....model.tasks import Owed, Task
 from ....model.threads import Results
 from ...job import Actor, JobIndex
-from ..assumptions import Assumption
+from ..assumptions import Guess
 from ..graph import Blocked, Wait
 from ..releasers import WAKE, Releasers
 
@@ -38,7 +38,7 @@ class TaskWaits:
         answers = [self._who_owes(each) for each in results.owed]
         owners = list(dict.fromkeys(owner for owners, _ in answers for owner in owners))
         wait = Blocked("task", self._name(results), owners, [self._anyone], retries=True)
-        wait.assume(Assumption.TASKS)
+        wait.note_guess(Guess.TASKS)
         if results.timed:
             wait.may_move_because = "its wait has a time-out"
         elif not (results.owed and results.complete):
@@ -96,5 +96,5 @@ class TaskWaits:
         """The node for "some thread of the job cancels a task, or kills an actor"."""
         wait = Blocked("task", "a cancellation")
         for process in self._job.runners:
-            self._releasers.sort(wait, (each for each in self._job.actors(process) if not each.thread.native), WAKE)
+            self._releasers.add(wait, (each for each in self._job.actors(process) if not each.thread.native), WAKE)
         return wait

@@ -1,11 +1,12 @@
-"""The test that every thread in a proof must pass: asleep for good, and the same in two looks."""
+"""Checks a blocked thread against the kernel's view: asleep with no time-out, and the same in two looks."""
 
+from ...model.threads import Thread
 from ..job import Actor, JobIndex
 from .graph import Wait
 
 
-def why_not_still(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
-    """What could end this wait, or has, whoever its releasers are. None if nothing."""
+def why_it_may_wake(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
+    """Return why this wait could end with no releaser's help, or has ended already. None if it cannot."""
     thread, call = actor.thread, actor.thread.syscall
     if actor.process.probe == "silent":
         return "its process did not answer"
@@ -38,6 +39,11 @@ def _unchanged(earlier: Actor | None, actor: Actor, wait: Wait) -> bool:
         return False
     if wait.retries:
         return then.io_bytes == now.io_bytes and then.subjects == now.subjects and then.stack == now.stack
+    return has_slept(then, now)
+
+
+def has_slept(then: Thread, now: Thread) -> bool:
+    """Return whether two looks at one thread show that it did not run between them."""
     return now.switches is not None and then.switches == now.switches and then.syscall == now.syscall
 
 

@@ -1,0 +1,84 @@
+"""Decides whether nothing in the job moves or can wake, which is what `hung` means.
+
+A waiting thread is woken by another thread, by a timer, or from outside the job. So if every thread is blocked, none
+has a timer and none waits on the outside, then none will ever run again. Who could release whom does not matter, and
+no search, role or reading of the source is asked.
+
+The alternative is to rule out each active thread by what its code can reach. Python can reach anything from anywhere,
+so that is only ever a guess, and `releasers` makes it for the lesser verdict of likely hung.
+
+The holes: a process outside the job that signals it or opens one of its semaphores, and a library's thread that does
+more at its idle point than `libraries` says.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...libraries.base import Role
+from ...model.processes import Process
+from ..devices import devices
+from ..job import Actor, JobIndex
+from .assumptions import Guess
+from .graph import Graph
+from .releasers import NoReleasers, is_parked
+from .unchanged import has_slept
+from .waits import build_graph
+
+IDLE_CPU_S = 0.05  # between two looks; a loop that only polls uses less
+
+
+class Obstacle(NamedTuple):
+    """One reason why the job is not shown to be still, with the guess that it takes to pass over it."""
+
+    guess: Guess
+    actor: Actor | None = None
+
+
+def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
+    """Yield every reason why something in the job might still move. The job is hung only if there is none."""
+    living = [process for process in job.now.processes if not process.exit]
+    threads = [actor for process in living for actor in job.actors(process) if not is_idle(job, actor, two_looks)]
+    graph = build_graph(job, two_looks, threads, NoReleasers(job, two_looks))
+
+    if job.now.silent_nodes or job.now.absent_nodes:
+        yield Obstacle(Guess.UNSEEN_PROCESS)
+    for process in living:
+        if process.probe != "answered" or process.alarm is not False:
+            yield Obstacle(Guess.UNSEEN_PROCESS, job.main(process))
+        elif _may_run_a_handler(job, graph, process):
+            yield Obstacle(Guess.HANDLERS, job.main(process))
+    for actor in threads:
+        if actor not in graph.stuck:
+            yield Obstacle(Guess.ACTIVE_THREAD, actor)
+    if two_looks and job.has_lost_a_thread:  # it may have woken another that we had already read
+        yield Obstacle(Guess.ACTIVE_THREAD)
+    if any(device.load == "working" for device in devices(job)):
+        yield Obstacle(Guess.BUSY_GPU)
+    for wait in graph.waits.values():
+        yield from map(Obstacle, wait.guesses)
+        if wait.gaps:
+            yield Obstacle(Guess.UNSEEN_PROCESS)
+
+
+def is_idle(job: JobIndex, actor: Actor, two_looks: bool) -> bool:
+    """Return whether this is a library's side thread at a point where it does nothing until it is handed work."""
+    thread, earlier = actor.thread, job.earlier(actor) if two_looks else actor
+    if actor.is_first or earlier is None:
+        return False
+    if not thread.native:
+        return actor.role is Role.IDLE and earlier.thread.io_bytes == thread.io_bytes
+    if is_parked(actor):
+        return has_slept(earlier.thread, thread)
+    # A backend's own loop polls all the time, and NCCL's spins for as long as a collective is unfinished.
+    only_polls = thread.cpu_s - earlier.thread.cpu_s < IDLE_CPU_S
+    return actor.role is Role.HOUSEKEEPING and (only_polls or any(each.pending for each in actor.process.memberships))
+
+
+def _may_run_a_handler(job: JobIndex, graph: Graph, process: Process) -> bool:
+    """Return whether a signal handler of the job's is running, or would run as soon as its signal came."""
+    first = next(actor for actor in job.actors(process) if actor.is_first)
+    if process.handlers is None or first.thread.in_handler:
+        return True
+    # Python runs a handler only between calls, so never while the thread is in a collective.
+    in_collective = graph.waits[first].kind in ("collective", "p2p")
+    return process.handlers.guessed and not in_collective and first.role is not Role.LAUNCHER

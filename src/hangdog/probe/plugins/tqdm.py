@@ -1,0 +1,28 @@
+"""Tells when tqdm's monitor thread is idle. Nearly every job has one, and it wakes every ten seconds."""
+
+from __future__ import annotations
+
+from .. import plugins
+from ..objects import attribute
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..subjects import Frames
+
+
+def install(_: Any) -> None:
+    plugins.subjects.append(_idle_monitor)
+
+
+def _idle_monitor(frames: Frames) -> list[dict[str, Any]]:
+    """Mark a sleeping monitor that has no bar to redraw. It redraws only those that skip updates, and each once."""
+    places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in frames[:3]]
+    if places != [("threading", "wait"), ("threading", "wait"), ("tqdm._monitor", "run")]:
+        return []
+    references = attribute(attribute(attribute(frames[2][1]["self"], "tqdm_cls"), "_instances"), "data")
+    skips = [attribute(reference(), "miniters") for reference in list(references)]
+    return (
+        [{"type": "idle"}] if all(each is None or (type(each) in (int, float) and each <= 1) for each in skips) else []
+    )
