@@ -104,7 +104,7 @@ class Action(msgspec.Struct):
 class Assumed(msgspec.Struct, frozen=True):
     """States an assumption that the verdict rests on."""
 
-    kind: str  # a stable id, such as `out-of-reach`
+    kind: str  # a stable id, such as `active-thread`
     can_err: bool  # it rests on a search or a measurement, so the hang is only likely
     text: str
 
