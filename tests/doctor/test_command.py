@@ -109,6 +109,12 @@ def test_the_drivers_version_comes_from_its_kernel_module(tmp_path, module):
     assert versions.gather(None, tmp_path)["driver"] == "550.54.15"
 
 
+def test_a_secret_in_torchs_error_is_not_printed(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('no answer from https://bob:sword@mirror/wheel')")
+    result = doctor("--json", "--python", sys.executable, PYTHONPATH=str(tmp_path))
+    assert failures(result)["torch"]["summary"] == "OSError: no answer from https://***@mirror/***"
+
+
 def test_a_lookup_that_never_returns_is_unknown(monkeypatch):
     release = threading.Event()
     monkeypatch.setenv("MASTER_ADDR", "node0")

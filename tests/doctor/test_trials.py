@@ -112,7 +112,8 @@ def test_the_deadline_ends_a_torch_that_hangs_with_all_its_children(site):
 
 def test_the_trials_end_when_doctor_is_killed(site):
     (site / "torch.py").write_text(f"import time; open('{site}/ready', 'w'); time.sleep(600)")
-    script = "import sys, time; from hangdog.doctor import Trials; Trials.run(sys.executable, time.monotonic() + 600)"
+    script = "import sys, time; from hangdog.doctor import TrialResults; "
+    script += "TrialResults.run(sys.executable, time.monotonic() + 600)"
     with subprocess.Popen([sys.executable, "-c", script]) as doctor:
         wait_for((site / "ready").exists)
         assert trial_processes(site)

@@ -23,7 +23,7 @@ from ..probe import wire
 HIDDEN = "***"
 
 _URL = re.compile(
-    r"""(?P<scheme>(?<=\w)(?<!file)://)(?P<user>[^\s"']{1,512}@)?"""
+    r"""(?P<scheme>(?<=\w)(?<!file):(?://|\\/\\/))(?P<user>[^\s"']{1,512}@)?"""
     r"""(?P<host>\[[\w:.%]*\](?::\d+)?|[\w.-]*(?::\d{1,5}(?!\w))?)(?P<rest>[^\s"']*[^\s"'.,:;)\]>])?"""
 )
 _MANUALS = ("pytorch.org", "docs.pytorch.org", "docs.python.org", "docs.nvidia.com")  # error messages link to these
@@ -33,7 +33,7 @@ _TOKEN = r"(?<!pad_)(?<![be]os_)(?<!unk_)token|(?<![a-z])(?:auth|bearer|basic|si
 _IS = r"""\\?["']?\]? {0,3}(?:==?|=>|:) {0,3}"""
 _QUOTE = r"""[rbu]?\\?["']"""
 _VALUE = r"""(?:(?<=')[^']+|(?<=")[^"]+|[^\s"'=>\\]\S*)"""
-_NO_PLAIN_WORD = r"""(?!(?-i:[A-Za-z][a-z_-]*|and/or|[A-Z]+|[\d.]{1,7})[.,:;)"']*(?:\s|$)|[<(\[`]|\w+[(\[])"""
+_NO_PLAIN_WORD = r"""(?!(?-i:[A-Za-z][a-z_-]*|and/or|[A-Z]+|[\d.]{1,7})[.,:;)\]`"']*(?:\s|$)|[<(\[`]|\w+[(\[])"""
 # Each pair is what stays, and what follows it and is masked whatever it looks like.
 _URL_PARTS = (  # of one that lacks its scheme, or its host too
     (r"""(?:\burl:? ["']?|(?-i:GET|POST|PUT|PATCH|HEAD|DELETE) )/""", r"""[^\s"']+"""),
@@ -41,16 +41,18 @@ _URL_PARTS = (  # of one that lacks its scheme, or its host too
     (r"\?(?=[\w-]{1,64}=)", r"""[^\s"']+"""),
     (r"(?<![\w./:-])[\w.-]{1,64}:(?!//)", r"""[^\s"']{1,128}(?=@[\w.-])"""),
 )
-_ARGUMENTS = (  # as `subprocess` quotes them, in a list that holds an option, and of programs that log in
-    (r"\bCommand '(?:[\[(][^,]{1,300}, |[^\s'\[(]{1,200} )", r"(?s:.+?)(?=[\])]?' (?:returned|died|timed)|$)"),
+_ARGUMENTS = (  # as `subprocess` quotes them, after an option, in a list that holds one, and of programs that log in
+    (r"\bCommand '(?:[\[(][^,]{1,300}, |[^\s'\[(=]{1,200} |\w+=)", r"(?s:.+?)(?=[\])]?' (?:returned|died|timed)|$)"),
+    (r"""\b(?:args|argv|cmd|command)(?:=|: )\[["'][^,\]]{1,200}, """, r".+(?=\])|.+"),
+    (rf"(?<![\w-])--[\w-]{{1,40}}[= ]{_NO_PLAIN_WORD}(?![-\d/.]|[\w./-]*[./][a-z])", r"""[^\s"'`]+"""),
     (r"""\[(?=["']--?[a-z])|\[["'][^,\]]{1,200}, (?=(?:[^,\]]{0,200}, ){0,8}?["']--?[a-z])""", r".+(?=\])|.+"),
     (r"\b(?:curl|wget|sshpass|mysql\w{0,5}|psql|redis-cli|docker login) (?=-)", r"[^\n`]+"),
 )
 _LABELLED_VALUES = (  # a word such as "token" also stands in harmless sentences, where a plain word follows it
     (rf"(?<![\w-])--[\w-]{{0,40}}(?:{_SECRET}|token|auth|key)[= ](?:{_QUOTE})?(?!-)", _VALUE),
     (rf"(?:authorization|cookie){_IS}(?:{_QUOTE})?", r"""[^\s"'][^"'\n]*"""),
-    (rf"(?:{_SECRET})(?:{_IS}(?:{_QUOTE})?| (?:is |was )?{_QUOTE}| provided: )", _VALUE),
-    (rf"(?:{_TOKEN}|(?-i:_KEY))(?:=(?:{_QUOTE})?|{_IS}{_QUOTE})(?=[\w%+/-]{{8}})", _VALUE),
+    (rf"(?:{_SECRET})(?:{_IS}(?:{_QUOTE})?| (?:is |was )?{_QUOTE}| provided: | for \S{{1,64}}: )", _VALUE),
+    (rf"(?:{_TOKEN}|(?-i:_KEY))(?:=(?=[\w%+/-]{{8}})|{_IS}{_QUOTE}(?=\w))", _VALUE),
     (rf"(?:{_SECRET}|{_TOKEN})(?:{_IS}| is | was | )(?:{_QUOTE})?{_NO_PLAIN_WORD}(?=\S{{6}})", _VALUE),
     (r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----", r"(?s:.+)"),
 )
@@ -67,7 +69,7 @@ _ANY_PATH = re.compile(r"/?[a-z._][a-z_-]{2}[a-z\d._-]{0,12}/|.*/[^/]*\.[a-z]\w{
 _HASH = re.compile(r"[a-z\d._-]+")  # caches name their folders and files by one
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.I)
 _WORD_START = re.compile(r"(?=[A-Z][a-z]{2})")
-_LONGER_THAN_A_WORD = re.compile(r"[a-z]{24}|[A-Z]{24}|\d{24}")
+_LONGER_THAN_A_WORD = re.compile(r"[a-z]{24}|\d{24}|[A-Z][A-Z\d]{19}")
 # For each letter, those that commonly follow it. They make up 94% of the pairs in the words of torch's source.
 _FOLLOWERS = (
     "a:bcdgiklmnprstuvy b:aeilorsu c:acehiklorstu d:adeilosu e:acdefgilmnpqrstvwx f:aefilortu g:aehinorsu h:aeiort "
@@ -134,7 +136,7 @@ def _masked_url(url: re.Match[str]) -> str:
     rest = url["rest"] or ""
     if rest.strip("/") and url["host"] not in _MANUALS:
         rest = rest[0] + HIDDEN if rest[0] in "/:?" else HIDDEN
-    return f"://{HIDDEN + '@' if url['user'] else ''}{url['host']}{rest}"
+    return f"{url['scheme']}{HIDDEN + '@' if url['user'] else ''}{url['host']}{rest}"
 
 
 def _masked_word(match: re.Match[str]) -> str:

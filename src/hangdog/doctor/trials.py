@@ -15,6 +15,7 @@ from typing import Literal
 
 import msgspec
 
+from ..collect.secrets import scrub
 from ..probe import recorders
 
 _ON_LOOPBACK = {
@@ -75,7 +76,7 @@ class TrialResults:
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(1)  # inside a driver it may not die
             errors.seek(0)
-            self.last_error_line = errors.read(_LONGEST_LINE).strip().rpartition("\n")[2][:600]
+            self.last_error_line = scrub(errors.read(_LONGEST_LINE).strip().rpartition("\n")[2])[:600]
 
     def _lines(self, descriptor: int, until: float) -> Iterator[bytes]:
         poll, rest = select.poll(), b""
@@ -90,6 +91,7 @@ class TrialResults:
     def _note(self, line: bytes) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):  # a wrapper or a start-up file may print too
             step = msgspec.json.decode(line, type=TrialStep)
+            step.text = scrub(step.text)
             before = self.steps.get(step.trial)
             if not before or before.state != "failed":  # later failures follow from the first
                 self.steps[step.trial] = step

@@ -146,7 +146,7 @@ def is_pending(pid: int, number: int) -> bool:
     return number in (_signals(pid, "ShdPnd") or ())
 
 
-def _signals(pid: int | str, name: str) -> set[int] | None:
+def _signals(pid: int, name: str) -> set[int] | None:
     mask = re.search(rf"^{name}:\s+(\w+)", read(f"/proc/{pid}/status") or "", re.M)
     return {bit + 1 for bit in range(64) if int(mask[1], 16) >> bit & 1} if mask else None
 
