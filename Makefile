@@ -10,10 +10,14 @@ ON_NEWEST := tests/gpu/test_simulated.py::test_for_real tests/gpu/test_recorders
 # The tests start hangdog hundreds of times, and it would be compiled for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu test-newest bench-nccl newest lint
+.PHONY: demo quick test test-all test-gpu test-newest bench-nccl newest lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hangdog demo
+
+# Every test that starts no process and needs no torch.
+quick: .venv-quick/installed
+	.venv-quick/bin/pytest -q -p tests.support.quick -n 2 --dist worksteal -m "not slow and not gpu"
 
 # Two at a time: most tests spend their time waiting for a job.
 test: .venv/installed
@@ -53,6 +57,12 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --group dev --editable ".[apprise,metrics]"
+	touch $@
+
+.venv-quick/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-quick
+	.venv-quick/bin/pip install --quiet "pip>=25.1"
+	.venv-quick/bin/pip install --quiet --group quick --editable ".[apprise,metrics]"
 	touch $@
 
 .venv-demo/installed: pyproject.toml

@@ -11,6 +11,8 @@ from hangdog.model.evidence import Evidence
 from hangdog.model.threads import Reach
 from tests.support.cases import RECORDED, recorded
 
+pytestmark = pytest.mark.sampled
+
 HEALTHY = sorted(path.name.removesuffix(".json.gz") for path in RECORDED.glob("*healthy*.json.gz"))
 MIXTURES = 25
 FOLDERS = ["aim", "wandb", "torch", "tqdm", "megatron/core", "lib/python3.11", "site-packages/mlflow/env", "bin"]

@@ -23,7 +23,7 @@ RECORDED = [*SHAPES, *(case for case in OTHERS if (cases.RECORDED / f"{case.name
 IN_EVERY_RUN = ("barrier-on-one-rank", "short-rank-destroys-its-group", "healthy-pipeline-with-a-slow-stage")
 PATIENT_STALL_S = 40  # so that on a busy machine the stall's report does not come before the proof
 
-needs_newest = pytest.mark.skipif(not simulated_nccl.is_available(sys.executable), reason="run `make test-newest`")
+needs_newest = pytest.mark.skipif(not simulated_nccl.is_available(), reason="run `make test-newest`")
 
 
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case.name)

@@ -2,7 +2,6 @@ import shutil
 
 import msgspec
 import pytest
-from playwright.sync_api import sync_playwright
 
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import Evidence, Series, Snapshot
@@ -18,6 +17,8 @@ NO_EVIDENCE = Evidence(1, "logs", has_clock=False)
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright  # Here, so that `make quick` runs the tests that need no browser.
+
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:

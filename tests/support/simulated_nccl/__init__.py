@@ -6,6 +6,7 @@ It needs torch 2.16 or later in the job's Python, and g++. The backend is built 
 import dataclasses
 import fcntl
 import hashlib
+import importlib.metadata
 import json
 import os
 import re
@@ -32,8 +33,12 @@ def _installation(python):
     return json.loads(subprocess.run([python, "-c", _ASK], capture_output=True, check=True).stdout)
 
 
-def is_available(python):
-    return tuple(map(int, _installation(python)[0].split(".")[:2])) >= OLDEST_TORCH
+def is_available():
+    """Return whether this Python has a torch that is new enough."""
+    try:
+        return tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= OLDEST_TORCH
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def build(python):
