@@ -350,7 +350,7 @@ def test_a_hang_beside_a_heartbeat_is_only_likely(tmp_path, name, version):
 @pytest.mark.parametrize("name", BESIDE)
 def test_only_a_still_world_is_hung(tmp_path, name):
     guess, source = BESIDE[name]
-    with examined(tmp_path, python("3.11"), source + DEADLOCK, heartbeat=False) as examine:
+    with examined(tmp_path, python("3.11"), source + DEADLOCK, prelude="") as examine:
         report = settled(examine)
     assert (report.verdict, report.likely_hung) == (("stalled", True) if guess else ("hung", False))
     assert [each.kind for each in report.assumed if each.can_err] == ([guess] if guess else [])

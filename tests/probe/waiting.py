@@ -29,9 +29,9 @@ def ready():
 
 
 @contextlib.contextmanager
-def examined(folder, interpreter, source, heartbeat=True):
+def examined(folder, interpreter, source, prelude="start(heartbeat)\n"):
     """Yields a function that takes two looks at the program and diagnoses them."""
-    script = write_script(folder, PRELUDE + ("start(heartbeat)\n" if heartbeat else "\n") + textwrap.dedent(source))
+    script = write_script(folder, PRELUDE + prelude + textwrap.dedent(source))
     with probe_folder() as probes, Job(folder, [interpreter, script], injecting(probes, {})) as job:
         reader = JobReader("node", probes, time.time(), outside=procfs.channels(os.getpid()))
 

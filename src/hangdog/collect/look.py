@@ -1,4 +1,4 @@
-"""One look at the job's processes on this node, from every source that can see them.
+"""Takes one look at the job's processes on this node, from every source that can see them.
 
 The probes answer first and /proc is read last. So a thread whose switch count is the same in two looks
 slept through the whole of the second one's questions.
@@ -36,7 +36,7 @@ PROC_S = 5.0
 
 class JobReader:
     def __init__(self, node: str, probes: Probes, started: float, outside: Collection[str]) -> None:
-        """`outside` names the pipes and sockets that the job shares with processes that are not its own."""
+        """Prepare to look at a job. `outside` names the pipes and sockets that it shares with other processes."""
         self.node = node
         self.probes = probes
         self.exits: dict[int, int] = {}  # statuses of the processes that we reaped ourselves
@@ -47,7 +47,7 @@ class JobReader:
         self._explains = False  # whether the last look could end up in a report
 
     def look(self, pids: Collection[int], *, thorough: bool = False, spinning: Collection[int] = ()) -> Snapshot:
-        """Unless `thorough`, a running process is only asked for its stacks, bar those that may be `spinning`."""
+        """Return a snapshot of the processes. A running one gives only its stacks, unless `thorough` or `spinning`."""
         self.probes.refresh()
         mains = {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
         awake = [pid for pid, main in mains.items() if main.state not in "TZ"]
@@ -77,7 +77,7 @@ class JobReader:
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
     def _read_proc(self, mains: dict[int, Thread]) -> tuple[dict[int, KernelView], set[int]]:
-        """The kernel's view of each process, and those of which it gave only the main thread in time."""
+        """Return the kernel's view of each process, and the pids for which /proc did not answer in time."""
         read = each_within(PROC_S, lambda pid: procfs.read_process(pid, self.node), mains)
         unread = mains.keys() - read.keys()
         views = {pid: view for pid, view in read.items() if view}
@@ -169,7 +169,7 @@ class JobReader:
                     thread.syscall.timed = None
 
     def _add_family(self, processes: dict[int, Process], surveys: dict[int, Message]) -> None:
-        """The processes that have ended, and what each parent knows of its children."""
+        """Add the processes that have ended, and what each parent knows of its children."""
         pages = {page.pid: page for page in self.probes.departed} | self.probes.pages
         for pid in pages.keys() - processes.keys():
             if pages[pid].gone_at:

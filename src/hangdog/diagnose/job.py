@@ -1,4 +1,4 @@
-"""The evidence, indexed: who is whose child, which process is which rank, and whose progress the job depends on."""
+"""Indexes the evidence: who is whose child, which process is which rank, and which threads train."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,17 +30,17 @@ class Actor:
 
     @property
     def is_inert(self) -> bool:
-        """Whether its role keeps it from doing anything for another thread of its own accord."""
+        """Whether this is a library's thread that does nothing for other threads of its own accord."""
         return self.role in _INERT
 
     @property
     def is_main(self) -> bool:
-        """Whether it does its process's work. That is the first thread, unless it has left the training to another."""
+        """Whether this thread does its process's work: the first thread, unless it left the training to another."""
         return self.is_first if self.leads is None else self.leads
 
     @property
     def is_first(self) -> bool:
-        """Whether the program began on it. Signal handlers run there, and the process ends when it returns."""
+        """Whether the program began on this thread. Signal handlers run there, and the process ends when it returns."""
         return self.thread.tid == self.process.pid
 
 
@@ -54,7 +54,7 @@ class JobIndex:
         self._earlier: dict[int, dict[int, Actor]] = {}
 
     def actors(self, process: Process) -> list[Actor]:
-        """Its threads, the main one first. One of which nothing is known still has a main thread."""
+        """Return a process's threads, the main one first. Even a process that was not seen has a main thread."""
         if id(process) not in self._actors:
             threads = [process.main or Thread(process.pid), *(t for t in process.threads if t.tid != process.pid)]
             actors = [Actor(process, thread, role_of(process, thread)) for thread in threads]
@@ -69,7 +69,7 @@ class JobIndex:
         return self.actors(process)[0]
 
     def active(self, process: Process) -> list[Actor]:
-        """Its threads that could do something for another."""
+        """Return the threads of a process that could do something for another thread."""
         if id(process) not in self._active:
             alive = () if process.exit else self.actors(process)
             self._active[id(process)] = [actor for actor in alive if not actor.is_inert]
@@ -97,7 +97,7 @@ class JobIndex:
         return [each for each in found if each is not process]
 
     def rank_of(self, process: Process) -> int | None:
-        """Its own rank, or that of the rank it works for."""
+        """Return a process's own rank, or else that of its nearest ancestor that has one."""
         if process.rank is not None:
             return process.rank
         return next((each.rank for each in self.ancestors(process) if each.rank is not None), None)
@@ -118,12 +118,12 @@ class JobIndex:
         return self._channels.get((node, channel), [])
 
     def neighbours(self, process: Process) -> list[Process]:
-        """The living processes on its node, itself included."""
+        """Return the living processes on the same node as this one, itself included."""
         return self._living_by_node.get(process.node, [])
 
     @cached_property
     def ranks(self) -> dict[int, Process]:
-        """Where a launcher has restarted a rank, the living process, or else the last to die."""
+        """The process of each rank. Where a launcher has restarted one, the living process, or else the last to die."""
         ranked = sorted((p for p in self.now.processes if p.rank is not None), key=_lifetime)
         return {process.rank: process for process in ranked if process.rank is not None}
 
@@ -142,12 +142,12 @@ class JobIndex:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """The last counters that a log shows."""
+        """The last step and epoch counts that the job printed, if the evidence is from a log."""
         return [event for event in self.evidence.events if isinstance(event, Step)]
 
     @cached_property
     def ranks_are_ambiguous(self) -> bool:
-        """Two jobs side by side: a collective cannot be matched to its members."""
+        """Whether two living processes claim one rank, so that a collective cannot be matched to its members."""
         living = [p.rank for p in self.now.processes if p.rank is not None and not p.exit]
         return len(living) != len(set(living))
 
@@ -164,7 +164,7 @@ class JobIndex:
         return [self.main(process) for process in ranked or self._above_trainers(living) or self._outermost(living)]
 
     def _above_trainers(self, living: list[Process]) -> list[Process]:
-        """The topmost Python above each process that has made progress, since a parent may give up on its child.
+        """Return the topmost Python above each process that has made progress, as a parent may give up on its child.
 
         Workers that serve a driver count through it.
         """
@@ -176,7 +176,7 @@ class JobIndex:
         return list(tops.values())
 
     def _outermost(self, living: list[Process]) -> list[Process]:
-        """The first process on each node; in a log, all that have no parent."""
+        """Return the first process on each node or, for a log, all processes that have no parent."""
         orphans = [each for each in living if not (parent := self.parent(each)) or parent.exit]
         first_on_each_node = {each.node: each for each in reversed(orphans)}
         return list(first_on_each_node.values())[::-1] if self.evidence.lists_processes else orphans

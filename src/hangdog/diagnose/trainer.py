@@ -1,4 +1,4 @@
-"""Which thread of a process trains, where that is not the one that the program began on."""
+"""Finds the thread of a process that trains, where that is not the one that the program began on."""
 
 from ..libraries import runs_training, users
 from ..model.processes import Process
@@ -6,7 +6,7 @@ from ..model.threads import Fetch, Joined, Signal, Thread
 
 
 def stand_in(process: Process) -> Thread | None:
-    """The one side thread that trains while the first only waits or polls. None if there is no such thread."""
+    """Return the one side thread that trains while the main thread only waits or polls, or None if there is none."""
     first = process.main
     trainers = _trainers(process)
     if first is None or first.tid in trainers or not _only_attends(first):
@@ -16,7 +16,7 @@ def stand_in(process: Process) -> Thread | None:
 
 
 def _trainers(process: Process) -> set[int]:
-    """The tids of the threads that have taken steps or been given work. Until the first step, collectives count."""
+    """Return the ids of the threads that have taken steps or, before the first step, issued collectives."""
     if process.progress and process.progress.steps:
         return set(process.progress.trainers) | _given_work(process)
     issuers = {ident for membership in process.memberships for ident in membership.issuers}
@@ -25,7 +25,7 @@ def _trainers(process: Process) -> set[int]:
 
 
 def _given_work(process: Process) -> set[int]:
-    """The side threads on which a library runs the job's code: a Ray Train rank's loop, or an actor's call."""
+    """Return the ids of the side threads on which Ray runs the job's training loop or an actor's call."""
     runner, side = process.runner, [thread for thread in process.threads if thread.tid != process.pid]
     calls = {task.thread for task in runner.tasks} if runner and not runner.internal else set()
     return {each.tid for each in side if runs_training(each.stack) or (each.ident and each.ident in calls)}

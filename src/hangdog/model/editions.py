@@ -35,14 +35,14 @@ def from_second_edition(process: Process) -> None:
 
 
 def _was_inspected(process: Process) -> bool:
-    """Whether nothing says otherwise. A probe that had been asked would have named what a Condition's waiter awaits."""
+    """Return whether the probe seems to have read the process's objects, as it then names each awaited Condition."""
     tops = [(thread, thread.stack[0]) for thread in process.threads if thread.stack]
     waiting = [thread for thread, top in tops if top.function == "wait" and top.file.endswith("/threading.py")]
     return not waiting or any(thread.subjects for thread in waiting)
 
 
 def _may_be_watchdog(thread: Thread) -> bool:
-    """Whether it could be faulthandler's, of which nothing was noted: a native thread in a timed futex."""
+    """Return whether a native thread could be faulthandler's watchdog, which waits in a futex with a time-out."""
     if thread.name.startswith(("pt_nccl", "pt_gloo")):  # torch has named it, whereas faulthandler's inherits a name
         return False
     return thread.syscall is not None and thread.syscall.kind == "futex" and bool(thread.syscall.timed)

@@ -1,4 +1,4 @@
-"""One thread at one moment: what the kernel says of it, and the objects that its stack works on."""
+"""Describes one thread at one moment: what the kernel says of it, and the objects that it waits on and holds."""
 
 from typing import Literal, TypeVar
 
@@ -34,7 +34,7 @@ class Lock(Subject, tag="lock"):
 
 
 class Signal(Subject, tag="signal"):
-    """Something that any thread of the process could complete."""
+    """A queue, event, future or the like that a thread waits on, and any thread of its process could complete."""
 
     id: int
     kind: SignalKind
@@ -56,7 +56,7 @@ class Polled(Subject, tag="descriptors"):
 
 
 class Fetch(Subject, tag="loader"):
-    """A DataLoader iterator that has workers."""
+    """The wait of a DataLoader iterator for a batch from its workers."""
 
     workers: tuple[int, ...]
     owing: tuple[int, ...]  # the workers whose answer would let the loop go on
@@ -77,7 +77,7 @@ class Call(Subject, tag="call"):
 
 
 class Handle(Subject, tag="handle"):
-    """A native torch.distributed object whose method the thread is in."""
+    """A native object of torch that the thread waits on: a collective's Work, a future or a store."""
 
     kind: Literal["work", "future", "store"]
 
@@ -125,7 +125,7 @@ class Reach(Record):
 
 
 class NativeCall(Record):
-    """The call that a thread has not come back from."""
+    """A call into native code that the thread has not returned from."""
 
     name: str  # as the code spells it, such as `item`; empty for an operator
     seconds: float  # at least; 0 where the thread has run Python since it was last asked
@@ -135,7 +135,7 @@ WorkSign = Literal["bar", "output", "writing", "reading"]
 
 
 class Work(Record):
-    """A sign that a thread gets on, though the job takes no steps. Only one within the stall limit is kept."""
+    """A recent sign that a thread is making progress, though the job takes no optimizer steps."""
 
     sign: WorkSign
     age_s: float
@@ -166,7 +166,7 @@ class Thread(Record):
     work: tuple[Work, ...] = ()
 
     def subject(self, kind: type[S]) -> S | None:
-        """The innermost of its subjects that is of this kind."""
+        """Return the innermost object of this kind that the thread waits on, or None."""
         for each in self.subjects:
             if isinstance(each, kind):
                 return each

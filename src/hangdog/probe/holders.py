@@ -24,7 +24,7 @@ _Function: Any = type(lambda: None)
 
 
 def holds(frames: Frames, sites: Sites, awaited: list[int]) -> Iterator[dict[str, Any]]:
-    """`awaited` has the ids of what the thread waits on."""
+    """Yield the locks that a thread holds or seems to hold. `awaited` has the ids of those that it waits for."""
     released = [bare_lock(each.get("self")) for frame, each in frames[:2] if frame.f_code.co_name == "wait"]
     for depth, (frame, variables) in enumerate(frames):
         site = sites.get(stacks.place(frame)[:2], {})
@@ -39,14 +39,14 @@ def holds(frames: Frames, sites: Sites, awaited: list[int]) -> Iterator[dict[str
 
 
 def _entered(frame: FrameType, site: dict[str, Any]) -> list[Any]:
-    """The paths of the contexts that the frame is certainly inside."""
+    """Return the expressions, as paths, of the `with` blocks that the frame is certainly inside."""
     items = site.get("entering", [])
     in_body = _is_in_body(frame, site) and hasattr(frame.f_code, "co_positions")
     return [*site.get("within", ()), *(items if in_body else items[: item_being_entered(frame, site) or 0])]
 
 
 def _is_in_body(frame: FrameType, site: dict[str, Any]) -> bool:
-    """Of a `with` whose body is on the same line. Before Python 3.11, it may also be working out an item."""
+    """Return whether the frame is in the body of a one-line `with`. Before Python 3.11, that is a guess."""
     code: Any = frame.f_code
     if "body" not in site:
         return False
@@ -57,7 +57,7 @@ def _is_in_body(frame: FrameType, site: dict[str, Any]) -> bool:
 
 
 def item_being_entered(frame: FrameType, site: dict[str, Any]) -> int | None:
-    """Which item of `with a, b:` the frame is at: each is entered by the same instruction."""
+    """Return the index of the item of `with a, b:` that the frame is entering, or None if that is not known."""
     items = site.get("entering", ())
     if not items or _is_in_body(frame, site):
         return None
@@ -85,7 +85,7 @@ def _perhaps_held(frame: FrameType, variables: dict[str, Any], site: dict[str, A
 
 
 def _members(value: Any) -> list[Any]:
-    """What is in a small collection, for a loop that takes each lock in it."""
+    """Return the items of a small collection, for a loop that takes each lock in it."""
     if is_a(value, "_weakrefset", "WeakSet"):
         return [reference() for reference in _members(attribute(value, "data"))]
     if type(value) not in (list, tuple, set, frozenset, dict) or len(value) > MOST_IN_A_COLLECTION:
@@ -94,7 +94,7 @@ def _members(value: Any) -> list[Any]:
 
 
 def _taken_by(manager: Any, owner: Any) -> list[Any]:
-    """What is named in the code of a context manager, or of the method or property of `owner` that gives one."""
+    """Return the objects that a context manager's code names, since one of them may be a lock that it holds."""
     if type(manager) is property:
         manager = manager.fget
     elif type(manager) is not _Function:
@@ -111,7 +111,7 @@ def _taken_by(manager: Any, owner: Any) -> list[Any]:
 
 
 def _is_locked(lock: Any) -> bool:
-    """Of a lock that does not know its owner. An RLock does, so there is nothing to guess."""
+    """Return whether a plain lock or a semaphore is held. An RLock knows its owner, so it needs no such guess."""
     if type(lock) is LOCKS[0]:
         return bool(lock.locked())
     return is_a(lock, "_multiprocessing", "SemLock") and bool(lock._is_mine())

@@ -1,4 +1,4 @@
-"""The answers that the supervisor can ask for, from cheap to intrusive."""
+"""Answers the supervisor's questions about this process's threads, from the cheap to the costly."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ main_ident = 0
 
 
 def frames() -> dict[int, FrameType]:
-    """The innermost frame of each thread but the calling one."""
+    """Return the innermost frame of each thread but the calling one, keyed by thread ident."""
     collecting = gc.isenabled()
     gc.disable()  # a collection inside this call can deadlock Python 3.11
     try:
@@ -42,7 +42,7 @@ def known_threads() -> dict[int, Any]:
 
 
 def survey(request: dict[str, Any]) -> dict[str, Any]:
-    """Every thread's stack. Touches none of the job's objects."""
+    """Answer with every thread's stack and what the probe has noted, without touching the job's objects."""
     hooks.quietly(errors.record_uncaught)
     known, started = known_threads(), dict(family.threads)
     threads = []
@@ -81,7 +81,7 @@ def _handled_by_main() -> list[dict[str, Any]]:
 
 
 def _failed_tasks() -> list[dict[str, Any]]:
-    """asyncio tells of a task's exception only once nothing refers to the task."""
+    """Describe the exceptions of failed asyncio tasks, which asyncio reports only once nothing refers to the task."""
     registry = getattr(sys.modules.get("asyncio.tasks"), "__dict__", {})
     tasks = list(registry.get("_scheduled_tasks") or registry.get("_all_tasks") or ())
     failed = [task for task in tasks if task._log_traceback and task._exception][:3]
@@ -142,7 +142,7 @@ def _search_callbacks(threads: dict[int, subjects.Frames]) -> dict[str, Any]:
 
 
 def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:
-    """What the job's signal handlers could do. Those that ask it to end count only for what they plainly release."""
+    """Return what the job's signal handlers could do. Those for TERM and INT count only for objects that they reach."""
     own = {number: handler for number, handler in handlers.items() if _is_the_jobs(handler)}
     ending = reach.of_callables([own.pop(number, None) for number in (_signal.SIGTERM, _signal.SIGINT)])
     found = reach.of_callables(list(own.values()))
@@ -150,14 +150,14 @@ def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:
 
 
 def _is_the_jobs(handler: Any) -> bool:
-    """False for no handler, for Python's default, and for one of torch's that has no earlier one to pass on to."""
+    """Return whether a signal handler is the job's own: not Python's default, nor torch's with none behind it."""
     if type(handler) is type(frames) and str(handler.__module__).startswith("torch."):
         return any(map(callable, gc.get_referents(*handler.__closure__ or ())))
     return handler is not None and handler is not _signal.default_int_handler
 
 
 def socket_timeouts(request: dict[str, Any]) -> dict[str, Any]:
-    """Which of these sockets the kernel times out by itself, which no system call shows."""
+    """Answer with those of the requested sockets that have a time-out in the kernel, which no system call shows."""
     return {"timed": [fd for fd in request["fds"] if hooks.attempt(_never_times_out, fd) is not True]}
 
 
@@ -175,7 +175,7 @@ def _never_times_out(fd: int) -> bool:
 
 
 def syscalls(request: dict[str, Any]) -> dict[str, Any]:
-    """For a supervisor that Yama keeps from reading these: a process may always read its own."""
+    """Answer with each thread's current system call, for a supervisor that Yama keeps from reading them in /proc."""
     return {"syscalls": {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
 
 

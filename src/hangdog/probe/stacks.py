@@ -20,7 +20,7 @@ names: dict[str, str] = {}  # for code whose file does not exist, such as a note
 
 
 def text(value: object) -> str:
-    """An exact `str` that both marshal and JSON accept."""
+    """Return a value's text as an exact `str` that both marshal and JSON accept."""
     return str(value).encode("utf-8", "replace").decode()
 
 
@@ -33,7 +33,7 @@ def is_standard(file: str) -> bool:
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first, without our own. Of a very deep stack, both ends."""
+    """Return a frame and its callers, innermost first and without hangdog's own. A very deep stack loses its middle."""
     frames = []
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OURS):
@@ -57,7 +57,7 @@ def capture(frame: FrameType | None) -> Stack:
 
 
 def brief(stack: Stack) -> Stack:
-    """The innermost frames and the user's own: enough to point at a line, and small enough to keep."""
+    """Return a stack cut to its innermost frames and the job's own, so that it is small enough to keep."""
     own = [entry for entry in stack[3:] if not is_installed(entry[0]) and not is_standard(entry[0])]
     return stack[:3] + own[:6]
 

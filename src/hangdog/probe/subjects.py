@@ -57,7 +57,7 @@ def handler_depth(frames: Frames, handlers: Iterable[Any]) -> int | None:
 
 
 def running_futures(threads: dict[int, Frames]) -> dict[int, int]:
-    """The id of each future that a pool thread is working on, with that thread."""
+    """Return, by the id of each future that a thread pool is working on, the ident of the thread that runs it."""
     return {
         id(attribute(variables["self"], "future")): ident
         for ident, frames in threads.items()
@@ -80,7 +80,7 @@ def waits(frames: Frames, sites: Sites, runners: dict[int, int]) -> list[dict[st
 
 
 def tasks(frames: Frames) -> list[Any]:
-    """Where each task of this thread's event loop is suspended."""
+    """Return the stack at which each asyncio task of this thread's event loop is suspended."""
     loop = next((v["self"] for _, v in frames if is_a(v.get("self"), "asyncio.base_events", "BaseEventLoop")), None)
     if loop is None:
         return []
@@ -95,7 +95,7 @@ def tasks(frames: Frames) -> list[Any]:
 
 
 def _signals(frames: Frames, runners: dict[int, int]) -> list[dict[str, Any]]:
-    """A Condition that has not been notified yet, named after whatever is built on it."""
+    """Describe the Condition that the thread waits on, as the queue, event or future that is built on it."""
     variables = frames[0][1]
     condition = variables.get("self")
     if not is_a(condition, "threading", "Condition") or variables.get("waiter") not in attribute(condition, "_waiters"):
@@ -132,7 +132,7 @@ def _native_target(frame: FrameType, variables: dict[str, Any], sites: Sites) ->
 
 
 def _import_lock(lock: Any, waiter: int | None) -> list[dict[str, Any]]:
-    """A module's lock, which the thread that imports it holds until the module's top level has run."""
+    """Describe a module's import lock, if another thread than the waiter holds it."""
     if lock.owner in (None, waiter):
         return []
     return [{"type": "lock", "id": id(lock), "owner": int(lock.owner), "module": stacks.text(lock.name)}]

@@ -38,11 +38,11 @@ def _operands(code: CodeType, opcodes: frozenset[int], shift: int) -> set[str]:
 
 
 def globals_read(code: CodeType) -> set[str]:
-    """The globals and built-ins that it reads: `eval` for `eval(text)`, but not for `model.eval()`."""
+    """Return the globals and built-ins that the code reads: `eval` for `eval(text)`, but not for `model.eval()`."""
     in_functions, at_the_top = _opcodes("lambda b: a", less="lambda b: b"), _opcodes("b = a", less="b = None")
     return _operands(code, in_functions, _GLOBAL_SHIFT) | _operands(code, at_the_top, 0)
 
 
 def imports(code: CodeType) -> set[str]:
-    """The modules in its import statements, without the dots of a relative one."""
+    """Return the modules that the code's import statements name, without the dots of a relative import."""
     return _operands(code, _opcodes("import a", less="a = 0; b = None"), _IMPORT_SHIFT)

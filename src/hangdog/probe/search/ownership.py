@@ -1,4 +1,4 @@
-"""Whose code a file or a class is, as far as the searches need to know."""
+"""Tells whether code is the job's own, a library's, or part of Python or torch, which the searches do not read."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def of_file(file: str) -> int:
 
 
 def of_code(code: Any, scope: dict[str, Any]) -> int:
-    """Of code with these globals. What was compiled from text, as a dataclass's methods are, goes with its module."""
+    """Return whose code this is. What was compiled from text, as a dataclass's methods are, is its module's."""
     if not code.co_filename.startswith("<") or code.co_filename.startswith("<frozen "):
         return of_file(code.co_filename)
     return of_scope(scope) if "__file__" in scope or scope.get("__name__") == "__main__" else LIBRARY
@@ -42,7 +42,7 @@ def of_function(function: Any) -> int:
 
 
 def of_scope(scope: dict[str, Any]) -> int:
-    """Of a module, by its globals. One without a file is built in, unless it is a notebook's or was made by hand."""
+    """Return whose a module is, given its globals. One without a file is built in, unless the job made it."""
     package = str(scope.get("__name__")).partition(".")[0]
     file = scope.get("__file__")
     if type(file) is not str or not file.startswith("/"):  # a native submodule goes with its package
@@ -62,7 +62,7 @@ def of_class(kind: type) -> int:
 
 
 def scope_of(owner: Any) -> dict[str, Any]:
-    """Its `__dict__`, past any `__getattribute__` of the job's. Empty where it has none."""
+    """Return an object's `__dict__` without running a `__getattribute__` of the job's. It is empty if there is none."""
     try:
         return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:

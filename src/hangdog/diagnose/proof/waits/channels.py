@@ -1,4 +1,4 @@
-"""Waits on descriptors: pipes, sockets, files, file locks and standard input."""
+"""Reads waits on file descriptors: pipes, sockets, files, file locks and standard input."""
 
 import re
 

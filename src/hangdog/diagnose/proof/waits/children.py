@@ -1,4 +1,4 @@
-"""Waits for child processes: by a call that blocks, by polling, and in a launcher, which only relays."""
+"""Reads waits for child processes: by a call that blocks, by polling, and in a launcher."""
 
 from ....libraries import cpython, launchers, library_top, pools, torch_core, users
 from ....libraries.base import Role
@@ -69,7 +69,7 @@ def _trains(process: Process) -> bool:
 
 
 def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
-    """The best guess at whom a thread that may move is watching, so that the search for a cause can go on."""
+    """Return the threads that a sleeping thread is probably polling for, so that the search for a cause can go on."""
     process, thread = actor.process, actor.thread
     if not actor.is_first or thread.state != "S":
         return []
@@ -87,7 +87,7 @@ def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
 
 
 def _at_work(job: JobIndex, parent: Process) -> list[Actor]:
-    """Its children that run the job's code, or that stand above a process which does."""
+    """Return the main threads of the children that run the job's code, or that have a descendant which does."""
 
     def works(process: Process) -> bool:
         main = job.main(process)

@@ -1,4 +1,4 @@
-"""Waits in a backend that blocks the thread, as Gloo does: a collective for its members, a transfer for its peer."""
+"""Reads waits in collectives, sends and receives of a backend that blocks the calling thread, as Gloo does."""
 
 from functools import cached_property
 
@@ -74,7 +74,7 @@ class CollectiveWaits:
         return bool(stack) and ".wait()" in self._job.source(stack[0]).text and not library_top(stack)
 
     def _collective(self, actor: Actor, pending: list[Pending]) -> Wait:
-        """Which of several unfinished operations it waits on is not known, so any of them may free it."""
+        """Return a wait that any of these unfinished collectives can end, as it is not known which is awaited."""
         group, operation = pending[0]
         gates = [self._members.gate(key, each) for key, each in pending]
         wait = Blocked("collective", label(operation), gates, operation=operation, group=group)
@@ -88,7 +88,7 @@ class CollectiveWaits:
         return wait
 
     def _may_time_out(self, actor: Actor, operation: Operation) -> bool:
-        """A barrier takes a time-out of its own, which the recorder may not show."""
+        """Return whether the operation's time-out is near. A barrier can have its own, which the recorder omits."""
         if deadline_is_near(operation.timeout_s, operation.age_s):
             return True
         if operation.name != "barrier":
@@ -99,7 +99,7 @@ class CollectiveWaits:
         return caller is not None and "timeout" in self._job.source(caller).text
 
     def _from_stack(self, actor: Actor, name: str) -> Wait | None:
-        """The wait in a collective that no recorder could have shown. None where one would have."""
+        """Return the wait in a collective that only the stack shows, or None if a recorder would have shown it."""
         key = (actor.thread.subject(Call) or Call()).group or WORLD
         memberships = [each for each in actor.process.memberships if key in (WORLD, each.group)]
         blind = [each.group for each in memberships if not each.recorded]
@@ -133,7 +133,7 @@ class CollectiveWaits:
 
     @cached_property
     def _links_are_idle(self) -> bool:
-        """A transfer in progress shows only in Gloo's sockets and threads."""
+        """Whether no rank's Gloo sockets or threads move data, which is the only sign of a transfer in progress."""
         return all(self._is_silent(process) for process in self._job.ranks.values() if not process.exit)
 
     def _is_silent(self, process: Process) -> bool:

@@ -1,4 +1,4 @@
-"""Collectives that are not torch's: MPI's, which the probe numbers, and JAX's, which only a stack shows.
+"""Reads waits in collectives that are not torch's: MPI's, which the probe numbers, and JAX's, seen on a stack.
 
 A rank spins while it waits in MPI, and no transfer can be seen. So a wait there is ruled stuck only by a member that
 has not begun the call. A wait in JAX never is: its calls are queued, and have deadlines of their own.
@@ -51,7 +51,7 @@ class ExchangeWaits:
         return wait
 
     def _gate(self, process: Process, call: Exchange, operation: Operation) -> Wait:
-        """The node for "this collective ends"."""
+        """Return the graph node that moves when this MPI collective ends."""
         members = {rank: self._job.ranks.get(rank) for rank in self._members(process, call)}
         elsewhere = [rank for rank, each in members.items() if each and _is_in_another(each, call)]
         absent = [rank for rank, each in members.items() if each is None or each.exit or _is_behind(each, call)]
@@ -80,7 +80,7 @@ class ExchangeWaits:
         return call.ranks or tuple(range(process.world_size or 0))
 
     def _arrival(self, rank: int) -> Wait:
-        """The node for "this rank makes another call". No search knows these libraries, so any Python thread might."""
+        """Return the graph node that moves when this rank makes another call, which any of its Python threads may."""
         if rank not in self._arrivals:
             process = self._job.ranks.get(rank)
             arrival = self._arrivals[rank] = Blocked("collective", f"rank {rank}", rank=rank)
@@ -100,11 +100,11 @@ def _call_of(actor: Actor) -> Exchange | None:
 
 
 def _is_behind(process: Process, call: Exchange) -> bool:
-    """False where its count was not seen."""
+    """Return whether a rank is seen not to have begun this MPI collective yet."""
     return process.exchanges is not None and process.exchanges.begun.get(call.group, 0) < call.seq
 
 
 def _is_in_another(process: Process, call: Exchange) -> bool:
-    """Whether it is in a call of another kind under the same number."""
+    """Return whether a rank is in a different kind of MPI collective under the same sequence number."""
     same_place = (each for each in (process.exchanges.calls if process.exchanges else ()) if each.group == call.group)
     return any(each.seq == call.seq and each.name.lower() != call.name.lower() for each in same_place)

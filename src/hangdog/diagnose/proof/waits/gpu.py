@@ -1,4 +1,4 @@
-"""Waits on a GPU. A call such as NCCL's returns once it is queued, and the thread stops later.
+"""Reads waits on a GPU. A call such as NCCL's returns once it is queued, and the thread stops later.
 
 It then spins, just as one that computes does. So a proof needs three witnesses: the probe, that the thread has stayed
 in one call; the Flight Recorder, that an operation cannot end; and NVML, that the GPU only spins. If that call is of a
@@ -60,7 +60,7 @@ class GpuWaits:
         )
 
     def _seems_to_wait(self, actor: Actor) -> bool:
-        """Enough to name a cause, though not to prove it: a full queue of kernels can stop a thread on any line."""
+        """Return whether the thread looks as if it waits for its GPU. That can name a cause, but proves nothing."""
         thread, process = actor.thread, actor.process
         loads, has_pending = self._streams.loads(process), bool(self._streams.queue(process))
         if _in_backward(thread) or not (thread.stack or thread.state):  # another thread does the work; a mere dump
@@ -85,7 +85,7 @@ class GpuWaits:
         return gpu_spins or top.function == "synchronize" or bool(_SYNC_IN_SOURCE.search(self._job.source(top).text))
 
     def _vouch(self, actor: Actor, wait: Wait) -> Wait:
-        """Adds what the probe's word on the thread leaves in doubt."""
+        """Return the wait, marked as doubtful unless the thread has stayed in a call that only waits for the GPU."""
         thread, call = actor.thread, actor.thread.native_call
         in_backend = _in_c10d(thread) and thread.stack[0] not in c10d.OBJECT_COPIES
         only_waits = in_backend or (call is not None and call.name in nccl.SYNCS)
@@ -100,13 +100,13 @@ class GpuWaits:
         return wait
 
     def _autograd_threads(self, main: Actor) -> list[Actor]:
-        """Those that may be at work for a thread in `backward`, bar the native ones that spin."""
+        """Return the autograd threads that may be working for a thread in `backward`, bar native ones that spin."""
         side = self._job.actors(main.process)[1:] if _in_backward(main.thread) else []
         asleep = (a for a in side if "autograd" in a.thread.name and a.thread.state != "R" and not is_parked(a))
         return [*asleep, *(each for each in side if _is_called_from_native_code(each.thread))]
 
     def _of_autograd(self, actor: Actor) -> Wait | None:
-        """A hook that autograd's thread runs, such as FSDP's, spins for the same reason as `backward` waits."""
+        """Return the wait of an autograd thread that spins in a hook, such as FSDP's, while `backward` waits for it."""
         main = self._job.main(actor.process)
         spins = actor.thread.state in ("R", "") and _is_called_from_native_code(actor.thread)
         if not (spins and _in_backward(main.thread) and self._streams.queue(actor.process)):
@@ -116,7 +116,7 @@ class GpuWaits:
         return wait
 
     def _leaving(self, actor: Actor) -> Wait | None:
-        """Destroying a communicator waits for the other members, which matters if they have work unfinished."""
+        """Return the wait of a thread in `destroy_process_group`, which waits for ranks that have work unfinished."""
         thread, key = actor.thread, _call_of(actor.thread).group or WORLD
         if not (thread.native_call and _is_leaving(thread) and self._busy_ranks.owners):
             return None
@@ -133,7 +133,7 @@ class GpuWaits:
         return Blocked("collective", "any rank", [self._members.arrival(rank) for rank in busy])
 
     def _setting_up(self, actor: Actor) -> Wait | None:
-        """The first call on a communicator, which blocks until its members have met, before anything is recorded."""
+        """Return the wait in a communicator's first call, which blocks, unrecorded, until all members have met."""
         thread, process, call = actor.thread, actor.process, _call_of(actor.thread)
         key = call.group or WORLD
         backend, own = self._members.backend(key), membership_of(process, key)
@@ -167,14 +167,14 @@ class GpuWaits:
         return [each for each in process.threads if _in_c10d(each)] if process and not process.exit else []
 
     def _may_join(self, rank: int, key: str) -> bool:
-        """Whether a member is in the set-up of a communicator, or may be past it."""
+        """Return whether a rank is setting up this group's communicator, or may have done so already."""
         process = self._job.ranks.get(rank)
         own = membership_of(process, key) if process and not process.exit else None
         calls = map(_call_of, self._threads_in_c10d(rank))
         return bool(own and own.issued != 0) or any(call.group in (key, None) and call.peer is None for call in calls)
 
     def _meets(self, rank: int, process: Process) -> bool:
-        """Whether a rank is in a transfer with this process, or has one queued."""
+        """Return whether a rank is sending to or receiving from this process, or has such a call queued."""
         calls = (_call_of(each) for each in self._threads_in_c10d(rank) if each.stack[0] in c10d.TRANSFERS)
         queue = self._streams.queue(peer) if (peer := self._job.ranks.get(rank)) and not peer.exit else []
         queued = (self._streams.peer(*pair) for pair in queue)
@@ -202,6 +202,6 @@ def _waits_on_cpu(process: Process) -> bool:
 
 
 def _call_of(thread: Thread) -> Call:
-    """The arguments of the call that it is in. `send` knows its peer, and the `isend` inside it does not."""
+    """Return the arguments of the thread's torch.distributed call, preferring a frame that names the peer."""
     calls = [each for each in thread.subjects if isinstance(each, Call)]
     return next((call for call in calls if call.peer is not None), calls[0] if calls else Call())

@@ -1,4 +1,4 @@
-"""A DataLoader waits on the worker that owes the next batch. If that worker is idle, the batch is lost."""
+"""Reads a DataLoader's wait for the worker that owes the next batch. If that worker is idle, the batch is lost."""
 
 from ....libraries import cpython, library_top
 from ....libraries.torch_data import AWAITS_BATCH, NEXT_BATCH, awaits_work, is_loader_worker
@@ -9,13 +9,13 @@ from ..graph import Blocked, Wait
 
 
 def is_fetching(actor: Actor) -> bool:
-    """Whether the thread waits for a loader's next batch."""
+    """Return whether the thread waits for a DataLoader's next batch."""
     inside = library_top(actor.thread.stack)
     return bool(AWAITS_BATCH.on(inside) or (len(inside) > 1 and NEXT_BATCH.on(inside) and inside[0].function == "wait"))
 
 
 def owing_workers(job: JobIndex, actor: Actor) -> list[Process]:
-    """The workers whose answer would let the thread go on. Without a probe, it could be any of them."""
+    """Return the DataLoader workers that owe the thread its next batch. Without a probe, that is all of them."""
     if fetch := actor.thread.subject(Fetch):
         return [worker for pid in fetch.owing if (worker := job.processes.get((actor.process.node, pid)))]
     return [each for each in job.descendants(actor.process) if is_loader_worker(each)]

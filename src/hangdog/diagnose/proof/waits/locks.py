@@ -1,4 +1,4 @@
-"""Waits on a futex: locks, queues, events, futures, joins, semaphores between processes, and native code."""
+"""Reads waits on a futex: locks, queues, events, futures, joins, semaphores between processes, and native code."""
 
 from collections.abc import Callable, Iterable
 
@@ -99,7 +99,7 @@ class LockWaits:
         return Blocked("native", f"the OpenMP pool of {call.library}", possible_releasers=pool)
 
     def _from_stack(self, actor: Actor) -> Wait | None:
-        """Without a probe the object is unknown, so any thread might release it; the source suggests which."""
+        """Return the wait that the stack suggests where no probe named the object. Any thread may release it."""
         job, stack = self._job, actor.thread.stack
         if not stack:
             return None
@@ -118,7 +118,7 @@ class LockWaits:
         return wait
 
     def _native(self, actor: Actor) -> Wait:
-        """Private memory: only a thread of this process can wake it, whatever the code is."""
+        """Return a wait on private memory in native code, which only a thread of the same process can end."""
         wait = Blocked("native", "a lock or thread in native code")
         self._in_process(actor, wait, WAKE)
         # A library's own threads may release that library's locks, whatever their role.
@@ -128,7 +128,7 @@ class LockWaits:
 
 
 def _holders(threads: Iterable[Actor], is_it: Callable[[Hold], bool]) -> tuple[list[Actor], bool]:
-    """Those who hold a lock, and whether that is certain. If it is only a guess, it rules nobody else out."""
+    """Return the threads that hold a lock, and whether that is certain or only a guess."""
     found = [(each, hold.guessed) for each in threads for hold in each.thread.holds if is_it(hold)]
     certain = [each for each, guessed in found if not guessed]
     return list(dict.fromkeys(certain or [each for each, _ in found])), bool(certain)
@@ -161,7 +161,7 @@ def _seems_to_hold(job: JobIndex, holder: Actor, waiting: Stack) -> bool:
 
 
 def same_name(first: str | None, second: str) -> bool:
-    """Whether two expressions are likely one lock, as `self.lock` in one method and `stats.lock` in another are."""
+    """Return whether two expressions probably name one lock, as `self.lock` and `stats.lock` do."""
     return first is not None and _last_name(first) == _last_name(second)
 
 

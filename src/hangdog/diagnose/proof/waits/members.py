@@ -1,4 +1,4 @@
-"""Whom a collective still lacks. It is the same for every backend, given the facts in its `Backend`.
+"""Works out which ranks a collective still lacks, in the same way for every backend.
 
 There is one node for each operation and one for each absent rank, so the graph grows in step with the job.
 """
@@ -29,7 +29,7 @@ Pending = tuple[str, Operation]  # with the key of its group
 
 
 class Standing(Enum):
-    """Where a member is, with respect to one collective."""
+    """How far one rank has come with respect to one collective of its group."""
 
     ABSENT = auto()
     UNSEEN = auto()
@@ -45,7 +45,7 @@ def deadline_is_near(timeout_s: float | None, waited_s: float | None) -> bool:
 
 @once_per_stack
 def called(stack: Stack) -> str | None:
-    """The collective that a stack is in. Empty: one that torch makes, of a kind that the stack does not tell."""
+    """Return the name of the collective that a stack is in: None for none, and empty if its kind does not show."""
     return c10d.collective_on(library_top(stack))
 
 
@@ -89,13 +89,13 @@ class Members:
         return bool((backend := self.backend(key)) and backend.on_stream)
 
     def timeout_s(self, actor: Actor) -> float | None:
-        """Of the call that a thread is in, or else the shortest of its rank's groups."""
+        """Return the time-out of the thread's distributed call, or else the shortest of its rank's groups."""
         call = actor.thread.subject(Call) or Call()
         keys = [call.group] if call.group else [each.group for each in actor.process.memberships]
         return call.timeout_s or min((self.group(key).timeout_s or 0.0 for key in keys), default=None)
 
     def arrival(self, rank: int) -> Wait:
-        """The node for "this rank makes another call"."""
+        """Return the graph node that moves when this rank makes another distributed call."""
         if rank not in self._arrivals:
             process = self.job.ranks.get(rank)
             arrival = self._arrivals[rank] = Blocked("collective", f"rank {rank}", rank=rank)
@@ -110,7 +110,7 @@ class Members:
         return self._arrivals[rank]
 
     def anyone(self, key: str) -> Wait:
-        """The node for "some member of this group makes another call"."""
+        """Return the graph node that moves when any member of this group makes another distributed call."""
         if key not in self._gates:
             self._gates[key] = Blocked("p2p", "any rank", [self.arrival(rank) for rank in self.group(key).ranks])
         return self._gates[key]
@@ -118,7 +118,7 @@ class Members:
     def gate(
         self, key: str, operation: Operation, delay: Callable[[int, Operation], Wait | None] | None = None
     ) -> Wait:
-        """The node for "this collective ends". `delay` gives what still holds back a member that has issued it.
+        """Return the graph node that moves when this collective ends. `delay` tells what holds back a rank in it.
 
         It is of the kind `gpu` where a member has finished it, so that all have done their part.
         """
@@ -158,7 +158,7 @@ class Members:
         return operation.is_transfer or not (backend := self.backend(key)) or operation.name in backend.one_sided
 
     def standing(self, rank: int, key: str, operation: Operation) -> tuple[Standing, Operation | None]:
-        """Where a member is and, if it has the operation unfinished, its own record of that."""
+        """Return how far a rank has come in a collective, with its own record of it if that is unfinished."""
         process = self.job.ranks.get(rank)
         if process is None or process.exit:
             return Standing.ABSENT, None
@@ -183,7 +183,7 @@ class Members:
         return Standing.PAST if is_past else Standing.UNEQUAL, None
 
     def _finished_in_place_of(self, membership: Membership, operation: Operation) -> Operation | None:
-        """A sender can run further ahead than its list of finished operations reaches. Its history has their names."""
+        """Return what a rank finished under this operation's number, from its recent operations or its history."""
         if done := _numbered(membership.finished, operation):
             return done
         site = membership.history.site_of(operation.seq) if membership.history else None
@@ -193,7 +193,7 @@ class Members:
     def _standing_by_name(
         self, process: Process, membership: Membership, operation: Operation
     ) -> tuple[Standing, Operation | None]:
-        """Without a number: from an old watchdog's line, an old torch's recorder, or a stack."""
+        """Return how far a rank has come in a collective that has no sequence number, going by the name alone."""
         theirs = next((each for each in membership.pending if each.name == operation.name), None)
         if operation.on_gpu:
             return Standing.ISSUED if theirs else Standing.ABSENT if membership.recorded else Standing.UNSEEN, theirs

@@ -1,4 +1,4 @@
-"""Waits for other ranks to turn up: init_process_group, new_group and the store."""
+"""Reads waits for other ranks to turn up: in `init_process_group`, in `new_group` and on the store."""
 
 from ....libraries import c10d, library_top, once_per_stack
 from ....model.base import Stack
@@ -30,7 +30,7 @@ def expected_ranks(job: JobIndex, actor: Actor) -> list[int]:
 
 
 class RendezvousWaits:
-    """Ranks in the same call share one node, so that the graph grows in step with the job."""
+    """Reads waits in a rendezvous. Ranks in one call share a graph node, so the graph grows in step with the job."""
 
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers

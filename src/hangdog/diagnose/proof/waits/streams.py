@@ -1,4 +1,4 @@
-"""What holds up the operations that a rank has queued on its GPU, whatever its threads are doing.
+"""Works out what holds up the operations that a rank has queued on its GPU, whatever its threads are doing.
 
 The recorder shows what is unfinished, and not on which stream. The oldest operation is taken to hold up the rest. That
 is a fact only if the call made its stream wait, or if the operation can never end anyway. Otherwise it rests on the
@@ -37,7 +37,7 @@ class Streams:
         self._lenient: dict[Wait, Wait] = {}
 
     def queue(self, process: Process) -> list[Pending]:
-        """Its unfinished operations on the GPU, oldest first."""
+        """Return the rank's unfinished operations on the GPU, oldest first."""
         if id(process) not in self._queues:
             pending = [(each.group, op) for each in process.memberships for op in each.pending if op.on_gpu]
             self._queues[id(process)] = sorted(pending, key=lambda pair: -(pair[1].age_s or 0))
@@ -51,7 +51,7 @@ class Streams:
         return {device.load for device in [d for d in own if any(user is process for user in d.users)] or own}
 
     def why_it_could_work(self, process: Process) -> str | None:
-        """None if its GPU only spins, or is idle while a call into the backend connects the ranks."""
+        """Return why the rank's GPU may be doing real work, or None if it only spins or waits to connect."""
         connecting = c10d.C10D.on(self._job.main(process).thread.stack[:1])
         loads = self.loads(process)
         return (
@@ -61,19 +61,19 @@ class Streams:
         )
 
     def peer(self, key: str, operation: Operation) -> int | None:
-        """The other end of a transfer, which the recorder names by its place in the group."""
+        """Return the global rank at the other end of a send or receive, which the recorder names within the group."""
         transfer, ranks = _TRANSFER.match(operation.name), self._members.group(key).ranks
         return ranks[int(transfer[2])] if transfer and int(transfer[2]) < len(ranks) else None
 
     def wait_for(self, process: Process, all_streams: bool) -> Wait:
-        """The wait of a thread for its rank's queue, which is not empty. `all_streams`: for the whole device."""
+        """Return a thread's wait for its rank's queued operations. `all_streams` means for the whole device."""
         wait = self._fill(Blocked("collective", "", on_gpu=True), process, all_streams)
         while self._unfilled:
             self._fill(*self._unfilled.pop(), all_streams=False)
         return wait
 
     def _node(self, process: Process) -> Wait:
-        """The node for "this rank's queue moves on"."""
+        """Return the graph node that moves when this rank's oldest queued operation ends."""
         if id(process) not in self._nodes:
             self._nodes[id(process)] = Blocked("collective", "")
             self._unfilled.append((self._nodes[id(process)], process))
@@ -104,7 +104,7 @@ class Streams:
         return self.why_it_could_work(process)
 
     def _made_stream_wait(self, process: Process, operation: Operation) -> bool:
-        """Whether the call was a synchronous one. DDP's are not, but `backward` waits for them as it ends."""
+        """Return whether the call was synchronous. DDP's count too, as `backward` waits for them at its end."""
         stack = operation.stack
         if not c10d.C10D.on(stack[:1]):
             from_autograd = not stack and operation.thread not in (None, self._job.main(process).thread.ident)
@@ -113,7 +113,7 @@ class Streams:
         return caller is not None and not _MAY_BE_ASYNC.search(self._job.source(caller).text)
 
     def _delay(self, rank: int, theirs: Operation) -> Wait | None:
-        """What keeps a member from running a collective that it has queued."""
+        """Return the wait that keeps a rank from running a collective that it has queued, or None if nothing does."""
         process = self._job.ranks[rank]
         key, oldest = next(iter(self.queue(process)), ("", theirs))
         if oldest is not theirs:
@@ -125,7 +125,7 @@ class Streams:
         return None
 
     def _any_change(self, process: Process, key: str, operation: Operation) -> Wait:
-        """The node for "something happens that an operation lacks", for one that is not its rank's oldest."""
+        """Return the graph node that moves when a queued operation, not its rank's oldest, gets anything it lacks."""
         if operation.is_transfer:
             return Blocked("p2p", operation.name, possible_releasers=self._other_end(process, key, operation))
         gate = self._members.gate(key, operation, self._delay)
@@ -136,12 +136,12 @@ class Streams:
         return self._lenient[gate]
 
     def _first_batch(self, process: Process) -> list[Pending]:
-        """The oldest operation, and the transfers that run together with it."""
+        """Return the rank's oldest queued operation, with the sends and receives that were batched with it."""
         queue = self.queue(process)
         return list(takewhile(lambda pair: pair[1].batched or c10d.BATCH.on(pair[1].stack[:4]), queue)) or queue[:1]
 
     def _transfers(self, process: Process) -> Wait:
-        """The node for the first batch. Any part may be the only one left, so any of their peers may release it."""
+        """Return the graph node for the rank's first batch of sends and receives, which any of their peers may end."""
         batch = self._first_batch(process)
         gate = Blocked("p2p", batch[0][1].name, [end for pair in batch for end in self._other_end(process, *pair)])
         if all(self._is_matched(process, *pair, self._first_batch) for pair in batch):
@@ -159,7 +159,7 @@ class Streams:
     def _is_matched(
         self, process: Process, key: str, operation: Operation, among: Callable[[Process], list[Pending]]
     ) -> bool:
-        """Whether the peer has the other half of a transfer among those of its operations."""
+        """Return whether the peer of a send or receive has the matching call among those that `among` gives."""
         other = self._job.ranks.get(peer) if (peer := self.peer(key, operation)) is not None else None
         return any(
             group == key and theirs.name[:4] != operation.name[:4] and self.peer(key, theirs) == process.rank

@@ -1,4 +1,4 @@
-"""Waits in a runtime such as Ray: for the results of tasks, and of an idle worker for its next one.
+"""Reads waits in a runtime such as Ray: for the results of tasks, and of an idle worker for its next task.
 
 `ray.get` returns as soon as any one of its tasks fails, so any of them may end the wait. So may `ray.kill` or
 `ray.cancel`, from anywhere in the job.
@@ -28,7 +28,7 @@ class TaskWaits:
         return None
 
     def _for_work(self, actor: Actor) -> Wait:
-        """Never a proof: a call may be on its way, or its arguments."""
+        """Return an idle worker's wait for its next call. It proves nothing, since a call may be on its way."""
         busy = [each for each in self._busy if each.process is actor.process]
         drivers = [self._job.main(each) for each in self._job.drivers]
         what = "the calls that it runs" if busy else "its next call"
@@ -51,7 +51,7 @@ class TaskWaits:
         return wait
 
     def _who_owes(self, owed: Owed) -> tuple[list[Actor], str | None]:
-        """The threads that must get on for this result to come, and why it might come even if they do not."""
+        """Return the threads that must move for this result to come, and why it might come even if they do not."""
         job = self._job
         process, task = self._running.get(owed.task) or (job.by_actor.get(owed.actor), None)
         if process and process.probe != "answered":
@@ -86,14 +86,14 @@ class TaskWaits:
 
     @cached_property
     def _busy(self) -> list[Actor]:
-        """The workers' threads that run the job's code."""
+        """The threads of Ray's workers that are running the job's own code."""
         workers = (each for each in self._job.runners if each.runner and not each.runner.driver)
         threads = (each for process in workers for each in self._job.active(process))
         return [each for each in threads if any(map(users, (each.thread.stack, *each.thread.tasks)))]
 
     @cached_property
     def _anyone(self) -> Wait:
-        """The node for "some thread of the job cancels a task, or kills an actor"."""
+        """The graph node that moves when any thread of the job cancels a task or kills an actor."""
         wait = Blocked("task", "a cancellation")
         for process in self._job.runners:
             self._releasers.add(wait, (each for each in self._job.actors(process) if not each.thread.native), WAKE)
