@@ -1,4 +1,4 @@
-"""Lets `torch.distributed.checkpoint` read a state of `--resume` where it lies. It runs in the user's program."""
+"""Lets `torch.distributed.checkpoint` read a saved state in place. It runs in the user's program."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ Offsets = tuple[int, ...]
 
 
 class StateReader(StorageReader):  # type: ignore[misc]
-    """Each rank's piece of a DTensor is a chunk. A plain tensor is offered only if all who hold it have the same."""
+    """Offers the tensors of a saved state to `torch.distributed.checkpoint.load`.
+
+    Each rank's piece of a DTensor is a chunk. A plain tensor is offered only if all ranks that hold it have the same.
+    """
 
     def __init__(self, path: Path) -> None:
         self._folder, manifest = _find(path)
@@ -41,7 +44,7 @@ class StateReader(StorageReader):  # type: ignore[misc]
         return metadata.Metadata({key: each for key, each in found.items() if each})
 
     def _describe(self, key: str) -> Any:
-        """None if the pieces leave a hole, which torch would leave as it finds it."""
+        """Return a tensor's metadata, or None if its pieces leave a hole, which torch would silently leave unloaded."""
         pieces = {offsets: shard.index[stored] for offsets, (shard, stored) in self._pieces[key].items()}
         first = next(iter(pieces.values()))
         whole = torch.Size(first.get("whole", first["shape"]))
@@ -70,7 +73,7 @@ class StateReader(StorageReader):  # type: ignore[misc]
             raise ValueError("give the folder to hangdog.storage_reader(), and no checkpoint_id")
 
     def set_up_storage_reader(self, *_: Any, **_options: Any) -> None:
-        """All is read when it is made."""
+        """Do nothing, since the constructor has read the indexes already."""
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
@@ -84,7 +87,7 @@ class StateReader(StorageReader):  # type: ignore[misc]
 
 
 def _find(path: Path) -> tuple[Path, states.Document]:
-    """The state in that folder, or the newest of that run."""
+    """Return the folder and manifest of the state at this path, or of the newest state of the run at this path."""
     if manifest := states.manifest_in(path):
         return path, manifest
     for newest in (*states.complete(path / "state"), *states.complete(path)):

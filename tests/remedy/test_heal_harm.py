@@ -140,6 +140,6 @@ def test_no_healing_is_claimed_for_a_loader_that_has_moved_on(lab):
 
 
 def test_workers_leave_nothing_in_the_probes_folder(lab):
-    before = {*lab.probes.folder.glob("*.board"), *lab.probes.folder.glob("*.witness*")}
+    before = {*lab.probes.folder.glob("*.status"), *lab.probes.folder.glob("*.fetch*")}
     lab.run("stateful.read", kind="cached", plan=[(FAULTY, "killed")])
-    assert {*lab.probes.folder.glob("*.board"), *lab.probes.folder.glob("*.witness*")} == before
+    assert {*lab.probes.folder.glob("*.status"), *lab.probes.folder.glob("*.fetch*")} == before

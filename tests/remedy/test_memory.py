@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
-from hangdog.remedy.heal.memory import Survey
+from hangdog.remedy.heal.memory import DatasetSurvey
 from hangdog.remedy.heal.worker import digest
 
 
@@ -56,9 +56,9 @@ def counting():
 )
 def test_ordinary_datasets_have_a_steady_fingerprint(held):
     dataset = Holder(held)
-    first = Survey(dataset, default_collate).fingerprint
+    first = DatasetSurvey(dataset, default_collate).fingerprint
     assert first is not None
-    assert Survey(dataset, default_collate).fingerprint == first
+    assert DatasetSurvey(dataset, default_collate).fingerprint == first
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_ordinary_datasets_have_a_steady_fingerprint(held):
 )
 def test_a_change_shows(held, change):
     dataset = Holder(held)
-    before = Survey(dataset).fingerprint
+    before = DatasetSurvey(dataset).fingerprint
     change(held)
-    assert Survey(dataset).fingerprint != before
+    assert DatasetSurvey(dataset).fingerprint != before
 
 
 @pytest.mark.parametrize(
@@ -88,12 +88,12 @@ def test_a_change_shows(held, change):
     ids=["iterator", "generator", "file", "too much"],
 )
 def test_what_cannot_be_read_has_no_fingerprint(held):
-    assert Survey(Holder(held)).fingerprint is None
+    assert DatasetSurvey(Holder(held)).fingerprint is None
 
 
 def test_the_generators_of_many_joined_datasets_are_all_found():
     parts = [Holder(random.Random()) for _ in range(100)]
-    assert Survey(ConcatDataset(parts)).generators == [part.held for part in parts]
+    assert DatasetSurvey(ConcatDataset(parts)).generators == [part.held for part in parts]
 
 
 def test_a_digest_goes_by_value():

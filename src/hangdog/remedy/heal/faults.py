@@ -1,4 +1,4 @@
-"""A failure of a loader's workers, and the note that the supervisor gets of what was done about it."""
+"""Describes a failure of a loader's workers, and tells the supervisor what was done about it."""
 
 from __future__ import annotations
 
@@ -13,24 +13,32 @@ NOTES_KEPT = 32
 
 
 class Fault(Exception):
-    def __init__(self, text: str, places: list[int], dead: Iterable[int] = (), lost: Iterable[int] = ()) -> None:
+    """Describes one failure of a loader's workers, and holds the answer that the supervisor gets about it."""
+
+    def __init__(self, text: str, worker_ids: list[int], dead: Iterable[int] = (), lost: Iterable[int] = ()) -> None:
         super().__init__(text)
-        self.places = places  # in the pool, of the workers that are to blame
+        self.worker_ids = worker_ids  # of the workers that are to blame
         self.dead = list(dead)  # pids
         self.lost = set(lost)  # pids of living workers that will not finish their fetch, and may be killed in it
         self.began = time.monotonic()
         self.answer = {"working": f"{text}. Its workers will be replaced once those that are at work have finished."}
 
     @classmethod
-    def of_deaths(cls, workers: list[Any], places: list[int]) -> Fault:
-        endings = [f"worker {place} (pid {workers[place].pid}) {_ending(workers[place].exitcode)}" for place in places]
-        return cls(f"DataLoader {' and '.join(endings)}", places, dead=[workers[place].pid for place in places])
+    def of_deaths(cls, workers: list[Any], worker_ids: list[int]) -> Fault:
+        endings = [
+            f"worker {worker_id} (pid {workers[worker_id].pid}) {_ending(workers[worker_id].exitcode)}"
+            for worker_id in worker_ids
+        ]
+        return cls(
+            f"DataLoader {' and '.join(endings)}", worker_ids, dead=[workers[worker_id].pid for worker_id in worker_ids]
+        )
 
     def refusal(self, reason: str) -> str:
         return f"{self}, and is not healed: {reason}."
 
 
 def record(done: bool, text: str, dead: list[int]) -> None:
+    """Leave a note for the supervisor that a loader was healed, or why it was not."""
     note = {"kind": "heal", "done": done, "text": stacks.text(text), "time": time.time(), "stack": stacks.here()}
     hooks.quietly(page.append, "remedies", {**note, "dead": dead}, NOTES_KEPT)
 

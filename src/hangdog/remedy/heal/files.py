@@ -16,7 +16,7 @@ import sys
 from typing import Any
 
 from ...probe import hooks
-from .board import FOLDER, Board
+from .worker_status import FOLDER, WorkerStatus
 
 Version = tuple[int, int, int, int]  # a file's device, inode, size and time of change
 
@@ -33,7 +33,7 @@ def version(path: Any) -> Version | None:
 
 
 def being_written(pid: int) -> str | None:
-    """A file that this child of ours has opened and is writing. Not a log, which is appended to."""
+    """Return a file that this child process is writing, or None. A log, which is appended to, does not count."""
     ours = set(_open_files(os.getpid()).values())
     for fd, path in _open_files(pid).items():
         with contextlib.suppress(OSError), open(f"/proc/{pid}/fdinfo/{fd}") as facts:
@@ -53,11 +53,11 @@ def _open_files(pid: int) -> dict[str, str]:
     return found
 
 
-class Writes:
-    """The worker's side."""
+class WriteWatcher:
+    """Notes, inside a worker, which files it writes, and whether it reads one that a lost worker left unfinished."""
 
-    def __init__(self, board: Board, half_written: list[Version]) -> None:
-        self._board, self._half_written = board, half_written
+    def __init__(self, worker_status: WorkerStatus, half_written: list[Version]) -> None:
+        self._status, self._half_written = worker_status, half_written
         self._writing: list[str] = []
         self._read: list[str] = []  # of the half-written ones
         self._busy = False  # our own calls are audited too
@@ -73,7 +73,7 @@ class Writes:
         sys.addaudithook(audit)
 
     def end_fetch(self) -> str | None:
-        """A half-written file that the fetch has read and not written anew."""
+        """Return a half-written file that the fetch now ending has read and not written anew, or None."""
         read, self._read = self._read, []
         if self._writing:
             self._publish([])
@@ -93,5 +93,5 @@ class Writes:
 
     def _publish(self, writing: list[str]) -> None:
         self._writing = writing
-        if self._board.pid == os.getpid():  # and not a process that the dataset has forked
-            self._board.note_writing(writing)
+        if self._status.pid == os.getpid():  # and not a process that the dataset has forked
+            self._status.note_writing(writing)

@@ -1,4 +1,4 @@
-"""Whether this program can start workers that do not inherit its memory."""
+"""Tells whether this program can start DataLoader workers that do not inherit its memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _GUARDS = {ast.dump(ast.parse(test).body[0]) for test in ("__name__ == '__main__
 
 
 def reruns_the_job() -> bool:
-    """Whether such a worker, which imports the main script, would train too, for want of a `__main__` guard."""
+    """Return whether a worker that imports the main script would start training too, for want of a `__main__` guard."""
     scope = vars(sys.modules["__main__"])
     innermost = look.frames().get(look.main_ident) or sys._getframe()
     frames = [f for f in stacks.walk(innermost) if f.f_globals is scope and f.f_code.co_name == "<module>"]

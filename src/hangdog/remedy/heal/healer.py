@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import _utils
 
 from ...probe import hooks, stacks
-from . import board, files, fresh_start, obstacles, pool, worker
+from . import files, fresh_start, obstacles, pool, worker, worker_status
 from .faults import Fault, record
 from .trials import Trials
 
@@ -30,7 +30,10 @@ NOTICE_S = 1.0  # a waiting thread that has not taken up a fault by then is itse
 
 
 class Healer:
-    """It refers to its iterator only during a wait: in a cycle, the iterator would be finalized in some worker."""
+    """Heals one iterator over an indexed dataset, by replacing its workers and sending them the batches still owed.
+
+    It refers to its iterator only during a wait: in a reference cycle, the iterator would be finalized in some worker.
+    """
 
     results: pool.ResultPipe
 
@@ -52,18 +55,20 @@ class Healer:
     # On the thread that reads the loader.
 
     def begin_pass(self, acknowledgements: int) -> None:
-        """Persistent workers each acknowledge a new pass before they get any of its batches."""
+        """Forget the last pass. Persistent workers send so many `acknowledgements` before any batch of the new one."""
         self._acknowledgements = acknowledgements
         self._owed: dict[int, tuple[int, Any]] = {}  # by batch: its worker and its indices
         self.drawn: Any = None  # the indices that the sampler gave last
         self._ready: deque[Any] = deque()
         self._trials = Trials()
 
-    def sent(self, batch: int, place: int) -> None:
-        self._owed[batch] = (place, self.drawn)
+    def sent(self, batch: int, worker_id: int) -> None:
+        self._owed[batch] = (worker_id, self.drawn)
 
     def get(self, iterator: Any, stock: Callable[[Any], Any]) -> Any:
-        """The next answer of any worker, in place of `_get_data`."""
+        """Return the next answer of any worker in place of `_get_data`, which is `stock`, and heal any fault on the
+        way.
+        """
         self._waiting = iterator
         try:
             while self._trials.pending or not self._ready:
@@ -75,7 +80,7 @@ class Healer:
             self._waiting = None
 
     def wait(self, iterator: Any, stock: Callable[[Any, float], Any], seconds: float) -> Any:
-        """What `_try_get_data` gives, which by itself looks for dead workers only every five seconds."""
+        """Wait for data in place of `_try_get_data`, which by itself looks for dead workers only every five seconds."""
         deadline = time.monotonic() + seconds
         while not self.asked:
             success, data = stock(iterator, min(pool.LOOK_S, seconds))
@@ -88,16 +93,22 @@ class Healer:
         raise self.asked
 
     def _time_out(self, iterator: Any, seconds: float) -> None:
-        """Raise a fault, unless a worker that owes the batch is only slow. That is for torch to raise, as ever."""
-        places = self._owing(iterator)
+        """Raise a Fault for the loader's time-out, unless a worker that owes the batch is only slow.
+
+        Then torch raises.
+        """
+        worker_ids = self._owing(iterator)
         pids = [each.pid for each in iterator._workers]
         lost = {pid for pid in pids if obstacles.is_stopped(pid) or obstacles.is_deadlocked(pid)}
-        if all(pids[place] in lost or board.state(pids[place]) == board.IDLE for place in places):
+        if all(
+            pids[worker_id] in lost or worker_status.state(pids[worker_id]) == worker_status.IDLE
+            for worker_id in worker_ids
+        ):
             text = f"DataLoader timed out after {seconds:g} seconds at batch {iterator._rcvd_idx + 1}"
-            raise Fault(text, places, lost=lost)
+            raise Fault(text, worker_ids, lost=lost)
 
     def _owing(self, iterator: Any) -> list[int]:
-        """The places of the workers whose answer would let the loop go on."""
+        """Return the ids of the workers whose answer would let the loop go on."""
         if self._trials.pending:
             return [self._trials.pending[0].worker]
         head = self._owed.get(iterator._rcvd_idx) if getattr(iterator, "_in_order", True) else None
@@ -130,36 +141,36 @@ class Healer:
 
     def _accept(self, iterator: Any, answer: Any) -> None:
         trials, batch, self._refused = self._trials, answer[0], None
-        greeting = isinstance(batch, _utils.worker._ResumeIteration)
+        handshake = isinstance(batch, _utils.worker._ResumeIteration)
         if self._acknowledgements:
-            self._acknowledgements -= greeting
+            self._acknowledgements -= 1 if handshake else 0
             self._ready.append(answer)
             return
-        if not greeting and batch != ALONE:
+        if not handshake and batch != ALONE:
             self._owed.pop(batch, None)
             trials.delivered(batch)
             self._ready.append(answer)
         if trials.pending:
-            if greeting:
-                trials.greeted = True
+            if handshake:
+                trials.has_started = True
             else:
                 trials.passed()
             self._send(iterator)
 
     def _send(self, iterator: Any) -> None:
-        queues, greeting = iterator._index_queues, _utils.worker._ResumeIteration()
+        queues, handshake = iterator._index_queues, _utils.worker._ResumeIteration()
         if self._trials.pending:
             trial = self._trials.pending[0]
             task = (trial.batch if trial.whole else ALONE, trial.indices)
-            queues[trial.worker].put(task if self._trials.greeted else greeting)
+            queues[trial.worker].put(task if self._trials.has_started else handshake)
             return
         if self._moved:  # and it has helped, so later passes start that way too
             self._moved, self._context = False, multiprocessing.get_context(fresh_start.METHOD)
             hooks.quietly(setattr, self._loader(), "multiprocessing_context", self._context)
         for queue in queues[: self._acknowledgements]:
-            queue.put(greeting)
-        for batch, (place, indices) in self._owed.items():
-            queues[place].put((batch, indices))
+            queue.put(handshake)
+        for batch, (worker_id, indices) in self._owed.items():
+            queues[worker_id].put((batch, indices))
 
     def _heal(self, iterator: Any, fault: Fault) -> None:
         """Replace the workers. Failing that, go on waiting or raise, whichever torch would have done."""
@@ -182,19 +193,19 @@ class Healer:
             if "working" in fault.answer:
                 fault.answer = {"refused": fault.refusal("the job interrupted the healing")}
             for each in workers:
-                board.set_paused(each.pid, False)
+                worker_status.set_paused(each.pid, False)
 
     def _plain_obstacle(self, iterator: Any, fault: Fault) -> str | None:
-        """A reason not to heal that takes no time to find."""
-        verdict = self._trials.verdict(fault.places, self._owed, iterator._auto_collation)
+        """Return a reason not to heal that takes no time to find, or None."""
+        verdict = self._trials.verdict(fault.worker_ids, self._owed, iterator._auto_collation)
         return verdict or obstacles.unfinished_file(fault.lost)
 
     def _replace(self, iterator: Any, fault: Fault) -> str | None:
-        """Why there are no new workers, if so."""
+        """Replace the workers and send them the batches that are owed. Return the reason if that fails."""
         remark = ""
-        if self._moved and fault.dead and not self._trials.greeted:
+        if self._moved and fault.dead and not self._trials.has_started:
             self._moved, remark = False, f" They are forked again, since they die under {fresh_start.METHOD}."
-        self._trials.blame(fault.places, self._owed, iterator._auto_collation)
+        self._trials.blame(fault.worker_ids, self._owed, iterator._auto_collation)
         self._half_written += filter(None, map(files.version, pool.end(iterator)))
         self._generation += 1
         try:
@@ -218,7 +229,7 @@ class Healer:
 
     def _start(self, iterator: Any) -> None:
         salt = hash((iterator._base_seed, self._generation))
-        init = worker.Replacing(iterator, salt, self._half_written)
+        init = worker.ReplacementInit(iterator, salt, self._half_written)
         pool.start(iterator, self._start_method, init, salt, self._device)
         self.results = pool.adopt(iterator)
 
@@ -226,7 +237,7 @@ class Healer:
         return bool((self._context or multiprocessing).get_start_method() == "fork")
 
     def _move(self, iterator: Any) -> str:
-        """Start the workers without a fork if that can be done, and give a remark on it."""
+        """Start the workers without a fork if that can be done, and return a sentence on it for the user."""
         self._may_move = False
         obstacle = "the script has no `__main__` guard"
         if hooks.quietly(fresh_start.reruns_the_job) is False:
@@ -242,9 +253,9 @@ class Healer:
     # On the probe's thread.
 
     def ask(self, stuck: bool, never_moving: set[int], suspended: set[int]) -> Fault | None:
-        """The fault whose `answer` tells what comes of the supervisor's findings. None if nobody waits any longer.
+        """Take the supervisor's findings, and return the fault that they amount to, or None if nobody waits any longer.
 
-        `stuck`: the wait for the batch can never end. The sets are pids.
+        `stuck` means that the wait for the batch can never end. The two sets hold pids.
         """
         iterator = self._waiting
         if iterator is None:
@@ -252,19 +263,21 @@ class Healer:
         pids = [each.pid for each in iterator._workers]
         suspended = {pid for pid in pids if pid in suspended and obstacles.is_stopped(pid)}
         # An idle worker never moves either, until it is sent an index.
-        lost = suspended | {pid for pid in pids if pid in never_moving and board.state(pid) != board.IDLE}
+        lost = suspended | {
+            pid for pid in pids if pid in never_moving and worker_status.state(pid) != worker_status.IDLE
+        }
         under_way = self.healing or self.asked
         if under_way and lost - under_way.lost:
             under_way.lost = under_way.lost | lost
             return under_way
         if self._refused:
             return self._refused
-        places = self._owing(iterator)
-        fault = Fault(f"DataLoader is waiting for batch {iterator._rcvd_idx + 1}", places)
-        if under_way or not (stuck or suspended or any(pids[place] in lost for place in places)):
+        worker_ids = self._owing(iterator)
+        fault = Fault(f"DataLoader is waiting for batch {iterator._rcvd_idx + 1}", worker_ids)
+        if under_way or not (stuck or suspended or any(pids[worker_id] in lost for worker_id in worker_ids)):
             reason = "a worker is at work or may wake, and killing it could cut a sample short"
         else:
-            fault = Fault(f"DataLoader is stuck at batch {iterator._rcvd_idx + 1}", places, lost=lost)
+            fault = Fault(f"DataLoader is stuck at batch {iterator._rcvd_idx + 1}", worker_ids, lost=lost)
             reason = self._plain_obstacle(iterator, fault) or ""
         if reason:
             fault.answer = {"refused": fault.refusal(reason)}
@@ -273,21 +286,24 @@ class Healer:
         return fault
 
     def hurry(self) -> None:
-        """Free a thread that is reading half a message, or a tensor's memory, from a lost worker."""
+        """Kill the lost workers at once if the waiting thread is blocked on one, reading half a message or a tensor."""
         fault = self.asked
         if fault and not self.healing and time.monotonic() > fault.began + NOTICE_S:
             pool.kill([each for each in self.results.workers if each.pid in fault.lost])
 
 
 def _let_finish(workers: list[Any], fault: Fault, seconds: float) -> str | None:
-    """Pause the workers, and wait until each is idle, dead or lost. Gives the reason if one is still at work."""
+    """Pause the workers, and wait until each is idle, dead or lost.
+
+    Return a reason not to heal if one is still at work.
+    """
     began = time.monotonic()
     while True:
         living = [each.pid for each in workers if each.is_alive() and each.pid not in fault.lost]
         for pid in living:
-            board.set_paused(pid, True)
+            worker_status.set_paused(pid, True)
         time.sleep(0.005)
-        busy = [pid for pid in living if board.state(pid) != board.IDLE]
+        busy = [pid for pid in living if worker_status.state(pid) != worker_status.IDLE]
         if not busy:
             return None
         waited = time.monotonic() - began
@@ -299,12 +315,15 @@ def _let_finish(workers: list[Any], fault: Fault, seconds: float) -> str | None:
 
 
 def _as_torch_says(dead: list[int]) -> str:
-    """The words by which the job's own handlers, and the diagnosis, know a worker's death."""
+    """Return torch's own sentence for these workers' deaths, by which the job's handlers and the diagnosis know one."""
     return f"DataLoader worker (pid(s) {', '.join(map(str, dead))}) exited unexpectedly. " if dead else ""
 
 
 def _raised_by_the_job(error: BaseException) -> bool:
-    """Whether a signal handler of the job's raised it. torch reports that as a death, if there has been one too."""
+    """Return whether the job's signal handler raised this error.
+
+    torch reports that as a death, if a worker died too.
+    """
     traceback = (error.__cause__ or error).__traceback__
     while traceback and traceback.tb_next:
         traceback = traceback.tb_next

@@ -1,4 +1,4 @@
-"""Puts a healer behind each DataLoader iterator that can have one, and knows why the others cannot."""
+"""Attaches a healer to each DataLoader iterator that can have one, and explains why the others cannot."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, Callable
 from torch.utils.data import _utils, dataloader
 
 from ...probe import hooks, progress, server
-from . import board, pool, replayer, worker
+from . import pool, replayer, worker, worker_status
 from .faults import Fault, record
 from .healer import Healer
 
@@ -44,7 +44,7 @@ def install() -> None:
     _quieten_pinning(_utils.pin_memory)
     worker.install()
     hooks.observe(dataloader._BaseDataLoaderIter, "__init__", _attach)
-    hooks.observe(_Iterator, "_shutdown_workers", after=_remove_boards)
+    hooks.observe(_Iterator, "_shutdown_workers", after=_remove_status_files)
     server.handlers["heal"] = _answer
 
 
@@ -86,7 +86,7 @@ def _replay_passes_of(kind: type) -> None:
     for name, override in overrides.items():
         _override(owner, name, override, _replayer)
     if owner is not _Iterator:
-        hooks.observe(owner, "_shutdown_workers", after=_remove_boards)
+        hooks.observe(owner, "_shutdown_workers", after=_remove_status_files)
 
 
 def _begin_replayed_pass(
@@ -161,10 +161,10 @@ def _shutdown_workers(healer: Healer, stock: Any, iterator: Any) -> None:
         pool.kill(iterator._workers)  # a stopped one ignores torch's SIGTERM, and would block the job's exit
 
 
-def _remove_boards(_: None, iterator: Any) -> None:
+def _remove_status_files(_: None, iterator: Any) -> None:
     for each in getattr(iterator, "_workers", ()):
         if each._parent_pid == os.getpid():  # a forked child may finalize its copy of the iterator
-            board.remove(each.pid)
+            worker_status.remove(each.pid)
 
 
 def _hide_from_sigchld(module: Any) -> None:
@@ -179,7 +179,7 @@ def _hide_from_sigchld(module: Any) -> None:
 
 
 def _explain_deaths_of(kind: type) -> None:
-    """Watch `_try_get_data` too, which raises a death that the signal handler misses, as off the main thread."""
+    """Explain the worker deaths that this iterator type raises from `_try_get_data`, and no signal handler sees."""
     owner: Any = next((base for base in kind.__mro__ if "_try_get_data" in vars(base)), None)
     if owner and owner not in _explaining_kinds:
         _explaining_kinds.add(owner)
@@ -228,7 +228,10 @@ def _pids(iterator: Any) -> set[int]:
 
 
 def _answer(request: dict[str, Any]) -> dict[str, str]:
-    """What has come of the request so far: `working`, `text` or `refused`. Nothing if no loader is waited on."""
+    """Return what has come of a request to heal: `working`, `text` or `refused`.
+
+    It is empty if no loader is waited on.
+    """
     global _ticket, _faults
     iterators = list(_iterators.values())
     if request["ticket"] != _ticket:
@@ -240,7 +243,10 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
 
 
 def _ask(iterator: Any, request: dict[str, Any]) -> Fault | None:
-    """The fault, if the request is about this iterator. Each of its `waits` is workers, a batch, and if it is stuck."""
+    """Pass a request to heal on to this iterator, and return its fault, or None if the request is about another.
+
+    Each of the request's `waits` has the pids of some workers, a batch number, and whether that wait can never end.
+    """
     pids, healer = _pids(iterator), _any_healer(iterator)
     waits = [stuck for seen, batch, stuck in request["waits"] if pids & set(seen) and iterator._rcvd_idx == batch]
     if healer and (waits or healer.healing):

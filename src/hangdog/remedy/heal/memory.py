@@ -49,22 +49,24 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PLAIN_SIZE = type("Plain", (), {}).__basicsize__
 
 
-class Survey:
+class DatasetSurvey:
+    """Walks all that a dataset can reach, to list its random generators and to fingerprint the rest of its state."""
+
     def __init__(self, *roots: Any) -> None:
         self.generators: list[Any] = []
-        self._marks: list[Any] = []
+        self._seen_values: list[Any] = []
         self._readable = True
         seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
         pending = deque(roots)
-        while pending and len(self._marks) < MOST_OBJECTS:
+        while pending and len(self._seen_values) < MOST_OBJECTS:
             value = pending.popleft()
             if type(value) in _VALUES:
-                self._marks.append(value if value == value else "nan")
+                self._seen_values.append(value if value == value else "nan")
             elif id(value) not in seen:
                 seen[id(value)] = value
-                self._marks.append(id(value))
+                self._seen_values.append(id(value))
                 pending += self._parts(value)
-        self.fingerprint = self._marks if self._readable and not pending else None
+        self.fingerprint = self._seen_values if self._readable and not pending else None
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -107,7 +109,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether an instance has nothing but its attributes."""
+    """Return whether an instance of this class holds nothing but its Python attributes."""
     slots = sum(type(member) is types.MemberDescriptorType for base in kind.__mro__ for member in vars(base).values())
     written_in_python = all(map(_is_written_in_python, kind.__mro__[:-1]))
     return kind is types.SimpleNamespace or (written_in_python and kind.__basicsize__ <= _PLAIN_SIZE + 8 * slots)
@@ -124,7 +126,7 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def _array_parts(array: Any) -> list[Any]:
-    """Not the contents of a tensor on a GPU, since a forked worker may not touch them."""
+    """Return what shows a change in an array. A tensor on a GPU is not read, since a forked worker may not touch it."""
     if isinstance(array, torch.Tensor):
         small = array.numel() <= LONGEST_READ and array.is_cpu and array.layout == torch.strided
         return [array.numel(), repr(array.tolist()) if small else 0 if array.is_inference() else array._version]
@@ -144,7 +146,7 @@ def _code_parts(code: Any) -> Iterable[Any]:
 
 
 def _named(scope: dict[str, Any], names: list[str], depth: int = 3) -> list[Any]:
-    """The globals of these names, in a module of the job's own and in those of its own that it imports."""
+    """Return the globals with these names, in one of the job's own modules and in those of its own that it imports."""
     file = scope.get("__file__", "<main>" if scope.get("__name__") == "__main__" else None)
     if not depth or not isinstance(file, str) or stacks.is_standard(file) or stacks.is_installed(file):
         return []

@@ -1,9 +1,9 @@
-"""The reasons not to replace a loader's workers. Each function gives one, or None.
+"""Looks for reasons not to replace a loader's workers.
 
 Replaying is sound only if a sample depends on nothing but its index and on random streams. No inspection can tell a
-harmless cache from a place in a stream, so where a worker's dataset has changed, new workers fetch one of its batches
-again, from the same random states, and must get the same bytes. Checking every dataset so was rejected: it would
-refuse those that draw on the system's entropy or the clock, and fetch more than is needed.
+harmless cache from a position in a stream, so where a worker's dataset has changed, new workers fetch one of its
+batches again, from the same random states, and must get the same bytes. Checking every dataset so was rejected: it
+would refuse those that draw on the system's entropy or the clock, and fetch more than is needed.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...probe import wire
-from . import board, files, pool, worker
+from . import files, pool, worker, worker_status
 
 CHECK_S, CHECK_FETCHES = 60.0, 10  # the check gets this long, and the time of so many fetches more
 STILL_S = 0.1
@@ -28,21 +28,23 @@ _WAKING_SIGNALS = sum(1 << number - 1 for number in (signal.SIGALRM, signal.SIGU
 
 
 def unfinished_file(pids: set[int]) -> str | None:
+    """Return a reason not to kill these workers if one of them is writing a file, and else None."""
     for pid in sorted(pids):
-        if board.state(pid) != board.IDLE and (path := files.being_written(pid)):
+        if worker_status.state(pid) != worker_status.IDLE and (path := files.being_written(pid)):
             return f"worker {pid} is half way through writing {path}, which a new worker could take for whole"
     return None
 
 
 def state_in_workers(iterator: Any, context: Any) -> str | None:
-    witnesses = [board.witness(each.pid) for each in iterator._workers]
-    known = [witness for witness in witnesses if witness]
+    """Return a reason not to replace the workers if their dataset may keep state in them, and else None."""
+    recorded_fetches = [worker_status.recorded_fetch(each.pid) for each in iterator._workers]
+    known = [recorded_fetch for recorded_fetch in recorded_fetches if recorded_fetch]
     if not known:
         return None
     statuses: list[int | None] = [None]
-    if all(witness.digest is not None for witness in known):
-        seconds = CHECK_S + CHECK_FETCHES * max(witness.seconds for witness in known)
-        statuses = pool.run_aside(iterator, context, worker.Checking(iterator, witnesses), seconds)
+    if all(recorded_fetch.digest is not None for recorded_fetch in known):
+        seconds = CHECK_S + CHECK_FETCHES * max(recorded_fetch.seconds for recorded_fetch in known)
+        statuses = pool.run_aside(iterator, context, worker.RefetchInit(iterator, recorded_fetches), seconds)
     if worker.DIFFERS in statuses:
         return (
             "a new worker gives other samples for the same indices and seeds, as if the dataset keeps state in its "
@@ -54,12 +56,15 @@ def state_in_workers(iterator: Any, context: Any) -> str | None:
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal has suspended it. Not a debugger: somebody is at work there."""
+    """Return whether a signal has suspended the process.
+
+    A debugger's stop does not count: somebody is at work there.
+    """
     return _status(f"/proc/{pid}").get("State", "").startswith("T")
 
 
 def is_deadlocked(pid: int) -> bool:
-    """Whether each of its threads waits, without a time-out, for another of them.
+    """Return whether each thread of the process waits, without a time-out, for another of its threads.
 
     The supervisor proves much more, but only once the job has gone quiet for long enough.
     """
@@ -71,10 +76,10 @@ def is_deadlocked(pid: int) -> bool:
 
 
 def _endless_waits(pid: int) -> dict[str, str] | None:
-    """How often each thread has slept, by its tid. None if any may wake, or cannot be read."""
+    """Return how often each thread of the process has slept, by tid, or None if any may wake or cannot be read."""
     waits = {}
     try:
-        with open(f"{board.FOLDER}/{pid}{wire.PAGE}", "rb") as page:
+        with open(f"{worker_status.FOLDER}/{pid}{wire.PAGE}", "rb") as page:
             helper = int.from_bytes(os.pread(page.fileno(), 8, 8 * wire.HELPER_TID), sys.byteorder)
         for tid in set(os.listdir(f"/proc/{pid}/task")) - {str(helper)}:
             number, _, operation, _, timeout, *_ = Path(f"/proc/{pid}/task/{tid}/syscall").read_text().split()

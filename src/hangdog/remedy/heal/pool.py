@@ -1,4 +1,4 @@
-"""The workers and queues of one DataLoader iterator, which can be ended and replaced as a whole.
+"""Ends and replaces the workers and queues of one DataLoader iterator, all at once.
 
 Replacing one worker is not enough. All of them share a result queue and an event, and the one that failed may have
 taken a lock of either with it, or left half a message in the pipe. So nothing here ever takes one of their locks.
@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 
 from ...probe import hooks
-from . import board
+from . import worker_status
 
 LOOK_S = 0.2  # how often a wait for a batch looks at the workers
 END_S = 2.0  # a worker in a call to a dead file server outlives SIGKILL
@@ -37,7 +37,7 @@ _PARTS = (
 
 
 class ResultPipe(Connection):
-    """The reading end of the result queue. The stock one waits for ever for the rest of a torn message."""
+    """Reads the workers' result queue, and gives up if one dies. The stock reader waits for ever on half a message."""
 
     workers: list[Any]
     abandoned = False
@@ -59,12 +59,12 @@ class ResultPipe(Connection):
         raise EOFError("a worker ended in the middle of a message")
 
     def dead(self) -> list[int]:
-        """The places of the dead workers."""
-        sound = (None, 0) if self.may_finish else (None,)
-        return [number for number, worker in enumerate(self.workers) if worker.exitcode not in sound]
+        """Return the ids of the workers that have died."""
+        normal = (None, 0) if self.may_finish else (None,)
+        return [number for number, worker in enumerate(self.workers) if worker.exitcode not in normal]
 
     def await_dead(self) -> list[int]:
-        """`dead`, after a short wait: a worker's sockets close a moment before its parent can tell that it ended."""
+        """Return the ids of dead workers after a short wait, since their sockets close just before their exit shows."""
         deadline = time.monotonic() + 5 * LOOK_S
         while not self.dead() and not self.abandoned and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -72,7 +72,7 @@ class ResultPipe(Connection):
 
 
 def adopt(iterator: Any, may_finish: bool = False) -> ResultPipe:
-    """The iterator's result pipe, turned into one that notices a dead worker."""
+    """Turn the iterator's result pipe into one that notices a dead worker, and return it."""
     reader = iterator._worker_result_queue._reader
     reader.workers, reader.may_finish = iterator._workers, may_finish
     reader.__class__ = ResultPipe
@@ -80,7 +80,7 @@ def adopt(iterator: Any, may_finish: bool = False) -> ResultPipe:
 
 
 def kill(workers: list[Any]) -> None:
-    """Kill them, and the programs that they were waiting for. It does not block, so any thread may call it."""
+    """Kill these workers and the programs that they started. It does not block, so any thread may call it."""
     for worker in workers:
         if worker.is_alive():
             helpers = _helpers(worker.pid)
@@ -90,7 +90,7 @@ def kill(workers: list[Any]) -> None:
 
 
 def _helpers(pid: int) -> list[int]:
-    """Its descendants, bar those that serve others too: daemons, and torch's keeper of shared memory."""
+    """Return a worker's descendants, except those that serve others too: daemons and torch's shared memory manager."""
     found = []
     for listing in glob.glob(f"/proc/{pid}/task/*/children"):
         with contextlib.suppress(OSError):
@@ -106,7 +106,7 @@ def _text(path: str) -> str:
 
 
 def end(iterator: Any) -> list[str]:
-    """End the workers, let go of all that they shared, and give the files that they were writing.
+    """End the iterator's workers, release all that they shared, and return the files that they were writing.
 
     The iterator may be only half built.
     """
@@ -125,8 +125,8 @@ def end(iterator: Any) -> list[str]:
         while worker.is_alive() and time.monotonic() < deadline:  # `join` relies on a pipe that its children share
             time.sleep(0.001)
         hooks.quietly(_remove_segments, worker.pid)
-        writing += board.writing(worker.pid)
-        board.remove(worker.pid)
+        writing += worker_status.writing(worker.pid)
+        worker_status.remove(worker.pid)
     for queue in parts.get("_index_queues", ()):
         hooks.attempt(_close_index_queue, queue)
     return writing
@@ -138,7 +138,7 @@ def _wake_reader(results: Any) -> None:
 
 
 def _close_index_queue(queue: Any) -> None:
-    """Close it and drain it: its feeder thread may be blocked on a full pipe, which nobody else will ever read."""
+    """Close and drain a worker's index queue, whose feeder thread may be blocked on a pipe that nobody will read."""
     with open(os.dup(queue._reader.fileno()), "rb", buffering=0) as pipe:
         os.set_blocking(pipe.fileno(), False)
         queue._buffer.clear()
@@ -165,11 +165,11 @@ def start(iterator: Any, context: Any, init: Any, seed: int, device: int) -> Non
     with torch.cuda.device(device):
         donor = _launch(iterator, context, init, seed, iterator._pin_memory)
     vars(iterator).update({name: value for name, value in vars(donor).items() if name in _PARTS})
-    donor._workers = []  # or its finalizer would remove their boards
+    donor._workers = []  # or its finalizer would remove their status files
 
 
 def run_aside(iterator: Any, context: Any, init: Any, seconds: float) -> list[int | None]:
-    """The exit statuses of a second set of workers, whose `init` ends them. None for one that did not start or end."""
+    """Start a second set of workers, which `init` ends, and return their exit statuses; None if one did not end."""
     donor = hooks.attempt(_launch, iterator, context, init, iterator._base_seed, False)
     if donor is None:
         return [None]
@@ -183,7 +183,7 @@ def run_aside(iterator: Any, context: Any, init: Any, seconds: float) -> list[in
 
 
 def _launch(iterator: Any, context: Any, init: Any, seed: int, pin_memory: bool) -> Any:
-    """An iterator over an empty loader, for which torch has started workers just as it did for this one."""
+    """Return an iterator over an empty loader, for which torch has started workers just as it did for `iterator`."""
     empty = DataLoader(
         iterator._dataset,
         batch_size=1 if iterator._auto_collation else None,

@@ -26,7 +26,7 @@ def restore(owned: list[Any], saved: list[Any]) -> None:
 
 
 def reseed(owned: list[Any], salt: int) -> None:
-    """Move each stream to a place that depends on where it is, so that streams which differ go on differing."""
+    """Give each random generator a new seed that depends on its state, so that those which differ go on differing."""
     for generator in _with_global(owned):
         seed = random.Random(f"{salt} {_state(generator)}").getrandbits(32)
         if isinstance(generator, torch.Generator):

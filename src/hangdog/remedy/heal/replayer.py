@@ -1,7 +1,7 @@
-"""Heals a loader whose workers each have a place in the data: an iterable dataset, or torchdata's StatefulDataLoader.
+"""Heals a loader whose workers each have a position in the data: an iterable dataset, or a StatefulDataLoader.
 
-Such a place dies with its worker. So a new iterator begins the pass again, from the generators that it began with, and
-is read up to where the old one was. It takes the old one's place only if each of those batches came out the same. A
+Such a position dies with its worker. So a new iterator begins the pass again, from the generators that it began with,
+and is read up to where the old one was. It replaces the old one only if each of those batches came out the same. A
 loader that can tell its state is first tried from a recent one, which spares most of the reading.
 """
 
@@ -17,7 +17,7 @@ import torch
 
 from ...probe import hooks, page, wire
 from ..state.components import data_position, generators
-from . import board, obstacles, pool, worker
+from . import obstacles, pool, worker, worker_status
 from .faults import Fault, record
 from .healer import Healer
 
@@ -30,10 +30,12 @@ ATTRIBUTE = "_hangdog_replayer"
 
 
 class _Differs(Exception):
-    """Why a new iterator cannot stand in."""
+    """Raised when a new iterator cannot replace the old one. The message says why."""
 
 
 class Replayer(Healer):
+    """Heals one iterator by reading its pass again with new workers, and comparing each batch's checksum."""
+
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._plan = copy.copy(loader)  # the job may drop its loader and keep the iterator
@@ -42,7 +44,7 @@ class Replayer(Healer):
         self.note_order()
 
     def note_order(self, is_later_pass: bool = False) -> None:
-        """For just before a pass begins."""
+        """Remember what decides the order of the data. Call it just before a pass begins."""
         self._order = data_position.order_of([self._plan])
         self._first_state = None if is_later_pass else self._first_state
         self._start_record(0)
@@ -53,7 +55,7 @@ class Replayer(Healer):
         self._tries: Counter[int] = Counter()
 
     def next_batch(self, iterator: Any, stock: Callable[[Any], Any]) -> Any:
-        """In place of `_next_data`."""
+        """Return the iterator's next batch in place of `_next_data`, which is `stock`, healing any fault on the way."""
         if iterator._num_yielded != self._first + len(self._digests):  # it began in the middle, or a batch raised
             self._start_record(iterator._num_yielded)
         if hasattr(iterator, "state_dict") and self._digests and not len(self._digests) % STATE_EVERY:
@@ -90,7 +92,7 @@ class Replayer(Healer):
             return "its batches come in no fixed order, so the pass cannot be read again"
         if len(self._digests) < iterator._num_workers or -1 in self._digests:
             return "nothing could show that its data comes out the same when it is read again"
-        if written := [path for pid in fault.dead for path in board.writing(pid)]:
+        if written := [path for pid in fault.dead for path in worker_status.writing(pid)]:
             return f"a worker died while it was writing {written[0]}, which a new one could take for whole"
         return obstacles.unfinished_file(fault.lost)
 
@@ -114,7 +116,7 @@ class Replayer(Healer):
         return reason
 
     def _take_over(self, iterator: Any, state: Any) -> int:
-        """Bring a new iterator to this one's place and move its parts over. Gives the batches that were read."""
+        """Bring a new iterator to this one's position, move its workers over, and return how many batches were read."""
         plan = copy.copy(self._plan)
         plan.next_iter_state = copy.deepcopy(state)
         data_position.restore_order([plan], self._order)
@@ -128,7 +130,7 @@ class Replayer(Healer):
         else:
             vars(iterator).update({name: value for name, value in vars(donor).items() if "_hangdog" not in name})
         finally:
-            donor._shutdown, donor._workers = True, []  # or its finalizer would remove their boards
+            donor._shutdown, donor._workers = True, []  # or its finalizer would remove their status files
             torch._C._remove_worker_pids(id(donor))
         return read
 
@@ -152,6 +154,6 @@ class Replayer(Healer):
 
 
 def _digest(batch: Any) -> int:
-    """-1 if it has none."""
+    """Return a checksum of the batch, or -1 if none can be taken."""
     found = hooks.attempt(worker.digest, batch, SAMPLED)
     return -1 if found is None else found

@@ -1,4 +1,4 @@
-"""Runs in each worker of a loader, and keeps its board. It changes nothing until a worker has failed."""
+"""Runs in each DataLoader worker, and keeps its status file. It changes nothing until a worker has failed."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from torch.utils.data import _utils
 
 from ...probe import hooks, stacks
 from . import randomness
-from .board import Board, Witness
-from .files import Version, Writes
-from .memory import Survey
+from .files import Version, WriteWatcher
+from .memory import DatasetSurvey
+from .worker_status import RecordedFetch, WorkerStatus
 
-SURVEY_SHARE = 1 / 500  # of a worker's time, beyond the surveys at fetches 1, 2, 4, 8 and so on
-AGREES, DIFFERS = 40, 41  # the exit status of a worker that has fetched a witness again
+SURVEY_FRACTION = 1 / 500  # of a worker's time, beyond the surveys at fetches 1, 2, 4, 8 and so on
+AGREES, DIFFERS = 40, 41  # the exit status of a worker that has repeated a recorded fetch
 
 _watcher: _Watcher | None = None
 _half_written: list[Version] = []
@@ -32,31 +32,33 @@ def install() -> None:
 
 
 def _attach(_: None, fetcher: Any, *_arguments: object) -> None:
-    """A persistent worker makes a fetcher for each pass. Those that the dataset makes itself are not ours."""
+    """Watch a worker's new fetcher, unless the dataset made it itself. A persistent worker makes one for each pass."""
     global _watcher
     callers = [frame.f_code for frame in stacks.walk(sys._getframe())[:2]]
     if all(code.co_name != "_worker_loop" for code in callers):
         return
-    if _watcher is None or _watcher.board.pid != os.getpid():
+    if _watcher is None or _watcher.worker_status.pid != os.getpid():
         by_index = _utils.worker._worker_loop.__code__ in callers and not hasattr(fetcher, "dataset_iter")
         _watcher = _Watcher(fetcher.dataset, fetcher.collate_fn, by_index)
     fetcher.fetch = _watcher.watching(fetcher.fetch)
 
 
 class _Watcher:
+    """Wraps the fetches of one worker, to keep its status and to notice whether its dataset keeps state."""
+
     def __init__(self, dataset: Any, collate: Any, by_index: bool) -> None:
-        """`by_index`: new workers would be sent only the indices that are owed, so any state of this one matters."""
+        """With `by_index`, new workers get only the indices that are owed, so any state of this one matters."""
         self._roots, self._by_index = (dataset, collate), by_index
-        survey = hooks.quietly(Survey, *self._roots) if by_index else None
+        survey = hooks.quietly(DatasetSurvey, *self._roots) if by_index else None
         self._generators = survey.generators if survey else []
         self._fingerprint = survey and survey.fingerprint
         self._fetches, self._next_survey = 0, 0.0
-        self.board = Board()
-        self._writes = Writes(self.board, _half_written)
+        self.worker_status = WorkerStatus()
+        self._writes = WriteWatcher(self.worker_status, _half_written)
 
     def watching(self, stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch(indices: Any) -> Any:
-            self.board.begin_fetch()
+            self.worker_status.begin_fetch()
             self._fetches += 1
             began = time.monotonic()
             due = self._by_index and (not self._fetches & (self._fetches - 1) or began > self._next_survey)
@@ -70,7 +72,7 @@ class _Watcher:
                 raise
             finally:
                 cut = hooks.quietly(self._writes.end_fetch)
-                self.board.end_fetch()
+                self.worker_status.end_fetch()
             if cut:
                 raise RuntimeError(f"hangdog cannot heal this DataLoader: a lost worker left {cut} half written.")
             return batch
@@ -81,14 +83,16 @@ class _Watcher:
         return list(indices) if type(indices) is list else indices, randomness.states(self._generators)
 
     def _survey(self, before: tuple[Any, list[Any]] | None, batch: Any, began: float) -> None:
-        """Keep this fetch as the witness, if the dataset may have changed since the worker started."""
+        """Record this fetch so that it can be repeated, if the dataset may have changed since the worker started."""
         fetched = time.monotonic()
-        survey = hooks.quietly(Survey, *self._roots) if self._fingerprint is not None else None
+        survey = hooks.quietly(DatasetSurvey, *self._roots) if self._fingerprint is not None else None
         if not survey or survey.fingerprint != self._fingerprint:
             self._fingerprint = None
             indices, states = before or (None, [])
-            self.board.note_witness(Witness(indices, states, before and hooks.attempt(digest, batch), fetched - began))
-        self._next_survey = fetched + (time.monotonic() - fetched + 0.001) / SURVEY_SHARE
+            self.worker_status.record_fetch(
+                RecordedFetch(indices, states, before and hooks.attempt(digest, batch), fetched - began)
+            )
+        self._next_survey = fetched + (time.monotonic() - fetched + 0.001) / SURVEY_FRACTION
 
 
 class _Digester(pickle.Pickler):
@@ -112,14 +116,14 @@ class _Digester(pickle.Pickler):
 
 
 def digest(batch: Any, most: int | None = None) -> int:
-    """With `most`, of about so many elements of each tensor, evenly spaced."""
+    """Return a checksum of a batch. With `most`, use only about so many evenly spaced elements of each tensor."""
     digester = _Digester(most)
     digester.dump(batch)
     return digester.sum
 
 
-class Replacing:
-    """The `worker_init_fn` of a new worker. The job's own may set fixed seeds, so the streams are moved after it."""
+class ReplacementInit:
+    """Serves as the `worker_init_fn` of a new worker: it runs the job's own, which may fix seeds, and then reseeds."""
 
     def __init__(self, iterator: Any, salt: int, half_written: list[Version]) -> None:
         self._init, self._collate = iterator._worker_init_fn, iterator._collate_fn
@@ -129,35 +133,35 @@ class Replacing:
         _half_written[:] = self._half_written
         if self._init is not None:
             self._init(worker)
-        survey = hooks.quietly(Survey, _utils.worker.get_worker_info().dataset, self._collate)
+        survey = hooks.quietly(DatasetSurvey, _utils.worker.get_worker_info().dataset, self._collate)
         randomness.reseed(survey.generators if survey else [], hash((self._salt, worker)))
 
 
-class Checking:
-    """The `worker_init_fn` of a worker that only fetches its predecessor's witness, and exits with the result.
+class RefetchInit:
+    """Serves as the `worker_init_fn` of a worker that only repeats a recorded fetch, and exits with the result.
 
     It fetches twice, since a worker's very first fetch comes out the same even from a stream.
     """
 
-    def __init__(self, iterator: Any, witnesses: list[Witness | None]) -> None:
+    def __init__(self, iterator: Any, recorded_fetches: list[RecordedFetch | None]) -> None:
         self._init, self._collate = iterator._worker_init_fn, iterator._collate_fn
-        self._batched, self._witnesses = iterator._auto_collation, witnesses
+        self._batched, self._recorded_fetches = iterator._auto_collation, recorded_fetches
 
     def __call__(self, worker: int) -> None:
-        witness, status = self._witnesses[worker], 1
+        recorded_fetch, status = self._recorded_fetches[worker], 1
         try:
-            status = AGREES if witness is None or self._agrees(worker, witness) else DIFFERS
+            status = AGREES if recorded_fetch is None or self._agrees(worker, recorded_fetch) else DIFFERS
         finally:
             os._exit(status)
 
-    def _agrees(self, worker: int, witness: Witness) -> bool:
+    def _agrees(self, worker: int, recorded_fetch: RecordedFetch) -> bool:
         if self._init is not None:
             self._init(worker)
         dataset = _utils.worker.get_worker_info().dataset
-        generators = Survey(dataset, self._collate).generators
+        generators = DatasetSurvey(dataset, self._collate).generators
         fetcher = _utils.fetch._MapDatasetFetcher(dataset, self._batched, self._collate, False)
         for _ in range(2):
-            randomness.restore(generators, witness.random_states)
-            if digest(fetcher.fetch(witness.indices)) != witness.digest:
+            randomness.restore(generators, recorded_fetch.random_states)
+            if digest(fetcher.fetch(recorded_fetch.indices)) != recorded_fetch.digest:
                 return False
         return True

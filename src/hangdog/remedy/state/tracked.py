@@ -1,4 +1,4 @@
-"""One training as this rank follows it: its parts, its count of steps, and its marks."""
+"""Tracks a training whose objects the job has handed over, so that this rank can save it at any moment."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def install() -> None:
 
 
 def close() -> None:
+    """Stop tracking the current training, if there is one."""
     global current
     closing, current = current, None
     if closing:
@@ -59,6 +60,8 @@ def _mode_set(*_: object) -> None:
 
 
 class TrackedTraining:
+    """Counts one training's steps on this rank, captures its small state at each, and gathers its state to save."""
+
     def __init__(
         self,
         identity: TrainingIdentity,
@@ -67,7 +70,7 @@ class TrackedTraining:
         has_loader: bool,
         is_hand_written: bool = False,
     ) -> None:
-        """`has_loader`: something will call `begin`. Otherwise each mark is taken as an update ends."""
+        """With `has_loader`, something will call `begin` at each step. Otherwise state is captured as updates end."""
         self.identity, self.components, self.has_loader = identity, components, has_loader
         self.optimizers = {id(each.optimizer): each for each in components if isinstance(each, OptimizerComponent)}
         weights = {
@@ -94,7 +97,7 @@ class TrackedTraining:
         self._base, self._must_recount = 0, False
 
     def start(self, saved: SavedState | None, own_step: int | None = None) -> int:
-        """Load the state, unless the job has loaded a later one. Gives the steps that need not be taken again."""
+        """Load the state, unless the job has loaded a later one, and return how many steps need not be taken again."""
         global current
         close()
         own_step = self._own_step() if own_step is None else own_step
@@ -132,7 +135,7 @@ class TrackedTraining:
             starting_step.set_origin(each.optimizer, self.step)
 
     def job_has_loaded(self, optimizer: Any) -> None:
-        """The job goes on from a checkpoint of its own after all."""
+        """Forget the resumed state and count steps anew, as the job has loaded its own optimizer state."""
         if component := self.optimizers.get(id(optimizer)):
             component.follow_groups()
             self.resumption, self._must_recount = None, True
@@ -147,7 +150,7 @@ class TrackedTraining:
         self._set_origins()
 
     def _attempt(self, function: Callable[..., Any], *args: Any) -> Any:
-        """A failure costs the saving, and never the job."""
+        """Return the function's result. If it fails, tell the user and give up saving, but never disturb the job."""
         try:
             return None if self._obstacle else function(*args)
         except Exception as error:
@@ -160,15 +163,16 @@ class TrackedTraining:
     # As a step begins.
 
     def arrive(self) -> None:
-        """The job has come to the place at which its mark was taken."""
+        """Restore the random generators, now that the job's loader is back at the saved position."""
         if self.resumption:
             self.resumption.arrive()
 
     def begin(self, again: bool = False) -> None:
+        """Capture the small state, since a step begins now. With `again`, replace an earlier capture for this step."""
         self.prepare_begin(again)()
 
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
-        """Take the mark, if this is the first call since an update. It counts once the result is called."""
+        """Capture the small state in case a step begins now, and return a function that confirms that it has."""
         if key_of(BEGIN, self.update) in self._captures.kept and not again:
             return _nothing
         if len(self.optimizers) > 1 and steps.is_mid_round(self.records().values()):
@@ -208,11 +212,12 @@ class TrackedTraining:
     # As an update ends.
 
     def records(self) -> dict[Any, steps.OptimizerRecord]:
-        """Of the optimizers that have stepped."""
+        """Return the records of this training's optimizers that have taken a step, by optimizer."""
         optimizers = (each.optimizer for each in self.optimizers.values())
         return {each: steps.records[each] for each in optimizers if each in steps.records and steps.records[each].steps}
 
     def updated(self, optimizer: Any) -> None:
+        """Count the update that this optimizer is ending, and capture the state that an update changes."""
         component = self.optimizers.get(id(optimizer))
         if not component:
             if not steps.records[optimizer].wrapped:
@@ -248,7 +253,7 @@ class TrackedTraining:
         self._keep(self._take(END, changing if self.has_loader else self.components))
 
     def _review(self) -> None:
-        """Work that is too slow for every step."""
+        """Do the checks that are too slow for every step, and note their results in the journal."""
         for each in self.components:
             each.review()
         self._captures.review()

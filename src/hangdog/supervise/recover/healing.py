@@ -1,4 +1,4 @@
-"""Asks the job to heal its loaders or to save its state. The work is done inside it, by `remedy`."""
+"""Asks the job's processes to heal their DataLoaders. The work is done inside them, by `remedy.heal`."""
 
 import os
 import time
@@ -19,9 +19,10 @@ _SILENT = {"refused": "it does not answer"}
 
 
 def heal(probes: Probes, evidence: Evidence) -> list[Action]:
-    """An action for each process that waits on a loader. `done`: its workers are replaced, or are about to be.
+    """Ask each process that waits on a loader to replace its workers, and return an action for each answer.
 
-    Only those that can never move, or that have been left suspended until the stall limit, are killed in a fetch.
+    An action is `done` if the workers are replaced, or are about to be. Only workers that can never move, or that have
+    been left suspended until the stall limit, are killed in a fetch.
     """
     readers = {p.pid: p for p in _local(probes, evidence) if _fetches(p) or _has_workers(p)}
     stuck = stuck_threads(evidence) if readers else set()
@@ -39,7 +40,7 @@ def _fetches(process: Process) -> list[tuple[int, Fetch]]:
 
 
 def _has_workers(process: Process) -> bool:
-    """Whether it has a loader with workers. One that is being healed shows no `Fetch`."""
+    """Return whether the process has a loader with workers. One that is being healed shows no `Fetch`."""
     return bool(process.progress and any(loader.workers for loader in process.progress.loaders))
 
 
@@ -55,7 +56,7 @@ def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, in
 
 
 def _await(probes: Probes, requests: Mapping[int, Message], seconds: float) -> dict[int, Message]:
-    """Each process's last answer. The first request starts the work, and the same one again asks how it is going."""
+    """Return each process's last answer. The first request starts the work, and repeating it asks how that is going."""
     ticket, deadline = os.urandom(8), time.monotonic() + seconds
     waiting = {pid: {**request, "ticket": ticket} for pid, request in requests.items()}
     results: dict[int, Message] = dict.fromkeys(requests, _SILENT)
@@ -75,7 +76,10 @@ def _await(probes: Probes, requests: Mapping[int, Message], seconds: float) -> d
 
 
 def _local(probes: Probes, evidence: Evidence) -> Iterator[Process]:
-    """The living processes that report to us. A process on another node may have the same pid, but not the rank."""
+    """Yield the living processes that report to us.
+
+    One on another node may have the same pid, but not the same rank.
+    """
     for process in evidence.snapshots[-1].processes if evidence.snapshots else ():
         page = probes.pages.get(process.pid)
         if page and not process.exit and page.notes.get("rank") == (process.rank if process.joined else None):

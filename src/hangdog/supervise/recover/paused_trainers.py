@@ -1,4 +1,4 @@
-"""The processes of this node that hold their ending until the state is saved. Any of this can block."""
+"""Talks to the training processes of this node, which put off their exit until their state is saved."""
 
 import contextlib
 import os
@@ -19,12 +19,16 @@ SIGNALS_KEPT = 1 << 12
 
 
 class SaveTrigger(Enum):
+    """Names the reason why a save is due now, if it is."""
+
     NONE = auto()
     ELSEWHERE = auto()  # another node is saving
     ENDING = auto()  # a trainer here has raised, died or been sent TERM
 
 
 class PausedTrainers:
+    """Pauses this node's training processes, has them save, and releases them. Any of its methods can block."""
+
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self._noticed_dead: set[int] = set()
@@ -34,7 +38,7 @@ class PausedTrainers:
         self._seen: dict[int, Page] = {}  # every trainer of this attempt, by pid, in the order of their starts
 
     def _trainers(self) -> list[Page]:
-        """The living ones last."""
+        """Return the pages of the processes that train, the dead ones first."""
         departed = sorted(self._probes.departed, key=lambda page: page.gone_at or 0)
         found = [page for page in (*departed, *self._probes.pages.values()) if page.notes.get("armed")]
         self._seen.update({page.pid: page for page in found})
@@ -73,6 +77,7 @@ class PausedTrainers:
         return 0 if (step := self._own_checkpoint()) == self._checkpoint_at_save else step
 
     def trigger(self, root: Path, is_quiet: bool) -> SaveTrigger:
+        """Return whether a trainer here is ending, or, if the job `is_quiet`, another node waits for us to save."""
         living, trainers = self._living(), self._trainers()
         dead = {
             page.pid for page in trainers if page.pid not in living and "ended" not in page.notes
@@ -100,7 +105,7 @@ class PausedTrainers:
         return {page.pid: page.counters[wire.STEPS] for page in self._trainers()}
 
     def has_unsaved_work(self, root: Path, wake_suspended: bool) -> bool:
-        """Whether saving could give anything that it has not given yet."""
+        """Return whether a save now could give anything that the last one did not."""
         steps, ranks = self._steps(), self.ranks()
         # Discovered objects are in no journal and no snapshot, so only a living rank can save them.
         is_lost = not ranks or (ranks.is_discovered and len(ranks.pids) == ranks.world and not self._living())
@@ -136,7 +141,10 @@ class PausedTrainers:
         return outcome
 
     def release(self, *, is_final: bool, until_term: bool = False) -> None:
-        """Let them end, or go on. After one that `is_final` they hold nothing more."""
+        """Let the trainers go on, or end if they were about to.
+
+        After a release that `is_final`, they wait for no save.
+        """
         request = {"ask": "release", "final": is_final, "parked": until_term}
         asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued

@@ -1,4 +1,4 @@
-"""What happens once there is a verdict: store the evidence, tell the user, try the remedies, decide on the end."""
+"""Responds to a verdict: it stores the evidence, tells the user, tries the remedies, and may end the job."""
 
 import logging
 from pathlib import Path
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Responder:
+    """Turns each verdict on one attempt into an incident, remedies, and a decision to end or restart the job."""
+
     def __init__(
         self,
         options: Options,
@@ -48,7 +50,7 @@ class Responder:
         self._shown = False  # the report at hand
 
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
-        """The decision to end this attempt, if that is what the verdict calls for."""
+        """Report a verdict and try the remedies. Return the decision to end this attempt, or None if it is to go on."""
         incident, grade = self._store(report, evidence), grade_of(report, due.overdue)
         stuck, crashed = grade >= Grade.LIKELY_OVERDUE, report.verdict == "crashed"
         ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
@@ -66,7 +68,7 @@ class Responder:
         return self._carry_out(end)
 
     def respond_to_status(self, status: int, report: Report) -> End | None:
-        """For a job that has failed, where nothing says why."""
+        """Decide whether to restart a job that has failed with this exit status, where nothing says why."""
         if self._options.on_hang != "restart":
             return None
         self._messenger.headline = f"the job ended with status {status}"
@@ -77,11 +79,11 @@ class Responder:
         return self._carry_out(end)
 
     def record(self, report: Report, evidence: Evidence) -> None:
-        """Writes an incident that calls for no action of ours."""
+        """Write an incident that calls for no action of ours."""
         self._announce(report, evidence, self._store(report, evidence))
 
     def _try_remedies(self, report: Report, incident: Path | None, due: Due) -> bool:
-        """Whether the job is to be left to go on: it is being healed, or it has moved meanwhile."""
+        """Heal or save the job as the options ask. Return whether to let it go on, as it is healed or has moved."""
         tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
         grade = grade_of(report, due.overdue)
         all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort

@@ -1,4 +1,4 @@
-"""Whether another attempt is worth making, and how long to wait before it."""
+"""Decides whether another attempt is worth making, and how long to wait before it."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,8 @@ LONG_ATTEMPT_S = 600  # an attempt that lasted this long starts the back-off afr
 
 
 class Restarts:
+    """Counts a job's attempts, and stops restarting when they are used up or the same failure repeats."""
+
     def __init__(self, most: int, asked_to_stop: Callable[[], object] = lambda: False) -> None:
         self.attempt = 0
         self.last: Failure | None = None
@@ -18,7 +20,7 @@ class Restarts:
         self._quick_failures = 0
 
     def plan(self, report: Report, saved: bool) -> Action:
-        """The decision. `saved`: this attempt wrote a state, its own or a rescued one, that the next can start from."""
+        """Return the decision to restart or give up. `saved` means that this attempt wrote a state or a checkpoint."""
         if self._asked_to_stop():
             return Action("restart", False, "the job has been asked to stop")
         last, self.last = self.last, _failure(report)
@@ -33,13 +35,13 @@ class Restarts:
         return Action("restart", True, f"starting the job again ({self.attempt + 1} of {self._most})")
 
     def next_delay(self, ran_s: float) -> float:
-        """The pause before the next attempt, which this call counts."""
+        """Count another attempt, and return the seconds to wait before it."""
         self.attempt += 1
         self._quick_failures = 1 if ran_s > LONG_ATTEMPT_S else self._quick_failures + 1
         return float(min(FIRST_DELAY_S * 1.5 ** min(self._quick_failures - 1, 20), LONGEST_DELAY_S))
 
 
 def _failure(report: Report) -> Failure:
-    """Its cause and line, and its step. Without a line, as for a killed rank, no two can be called the same."""
+    """Return a failure's cause and line, and its step. Without a line, as for a killed rank, no two count as equal."""
     lines = (f"{first.cause} {at.file}:{at.line}" for first in report.findings[:1] for at in first.locations)
     return next(lines, ""), report.step or 0

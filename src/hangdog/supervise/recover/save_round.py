@@ -1,8 +1,9 @@
-"""This node's part in saving the state of all ranks. The nodes meet in the state's folder, and none of them leads.
+"""Does this node's part in saving the state of all ranks. The nodes meet in the state's folder, and none of them leads.
 
 Each stops its ranks before their next update and says how far they are. All ranks go on to the furthest of those
 updates, and write. For one that cannot, its supervisor reports from the journal. The first node to see every report
-writes the manifest. If the reports make no state, the same is done with the ranks' snapshots.
+writes the manifest, and exports the state if its objects were discovered. If the reports make no state, the same is
+done with the ranks' snapshots.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ POLL_S, LOOK_S = 0.02, 1.0
 
 
 class LocalRanks(NamedTuple):
-    """Those of one session on this node, living or not."""
+    """Lists the ranks of one training that are on this node, living or not."""
 
     token: str
     world: int
@@ -39,18 +40,22 @@ class LocalRanks(NamedTuple):
 
 
 class SaveOutcome(NamedTuple):
+    """Says what came of one save, and whether this node is the one to tell the user."""
+
     action: Action
     is_ours: bool  # this node wrote the manifest, or found that there could be none
     lacks_silent_rank: bool = False  # it failed, and a living rank did not answer, which may yet be woken
 
 
 def next_folder(root: Path, token: str) -> Path:
-    """That of the saving which is under way, or else of the next."""
+    """Return the folder of the training's save that is under way, or else of its next one."""
     folders = (root / f"{token}.{number}" for number in itertools.count())
     return next(folder for folder in folders if states.OUTCOME not in states.names(folder))
 
 
 class SaveRound:
+    """Takes this node through one save of a training, from pausing its ranks to the manifest."""
+
     def __init__(self, probes: Probes, ranks: LocalRanks, root: Path, export_file: Path) -> None:
         self._probes, self._ranks, self._root, self._export_file = probes, ranks, root, export_file
         self._folder = next_folder(root, ranks.token)
@@ -61,6 +66,7 @@ class SaveRound:
         self._has_all = False  # every rank's node takes part
 
     def run(self, is_moving: bool) -> SaveOutcome:
+        """Save the state. If the job `is_moving`, ranks that are behind get time to reach the same update."""
         try:
             self._root.mkdir(0o700, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
@@ -110,7 +116,10 @@ class SaveRound:
         self._refusals.update({r: f"it wrote nothing for {PATIENCE_S:g} s{hint}" for r, hint in working.items()})
 
     def _ask(self, request: Message, ranks: dict[int, int]) -> dict[int, Message]:
-        """The answers of the ranks that still take part. One that is silent while it writes may just be busy."""
+        """Return the answers of those ranks that still take part.
+
+        One that is silent while it writes may just be busy.
+        """
         pids = {pid: rank for rank, pid in ranks.items() if rank not in self._refusals}
         awake = [pid for pid in pids if (main := procfs.read_stat(f"/proc/{pid}")) and main.state not in "tT"]
         answers = self._probes.ask(dict.fromkeys(awake, request), ANSWER_S)
@@ -127,7 +136,7 @@ class SaveRound:
         return {pids[pid]: answer for pid, answer in answers.items() if answer is not None}
 
     def _await(self, folder: Path, is_done: Callable[[], bool], patience_s: float | None = None) -> None:
-        """Wait for as long as the folder keeps changing, and keep the ranks from moving on meanwhile."""
+        """Wait until `is_done`, for as long as the folder keeps changing, and keep the ranks paused meanwhile."""
         seen, changed_at = -1, time.monotonic()
         looked_at = changed_at
         while not is_done() and time.monotonic() < changed_at + (patience_s or PATIENCE_S):
@@ -140,7 +149,7 @@ class SaveRound:
                     seen, changed_at = size, looked_at
 
     def _gather(self, topic: str, own: dict[int, Any]) -> dict[int, Any]:
-        """What each node says of each of its ranks."""
+        """Publish a value for each of this node's ranks, and return those of all nodes that answer, by rank."""
         gathered, read = dict(own), set[str]()
 
         def is_whole() -> bool:
@@ -156,6 +165,7 @@ class SaveRound:
         return gathered
 
     def _report_for(self, rank: int) -> None:
+        """Write the report of a rank that has written none, from its journal."""
         path = self._probes.file(self._ranks.pids[rank], journal.SUFFIX)
         entries = {} if self._ranks.is_discovered else journal.read(path)
         facts = entries.pop(journal.key_of(journal.FACTS), None)
@@ -164,6 +174,7 @@ class SaveRound:
         states.publish(self._folder, report, entries.values())
 
     def _settle(self, folder: Path) -> tuple[bool, str]:
+        """Wait for all reports, have one node write the manifest, and return its success and its message."""
         wanted = {states.report_name(rank) for rank in range(self._ranks.world)}
         if self._has_all:
             self._await(folder, lambda: wanted.issubset(states.names(folder)))
@@ -217,7 +228,7 @@ class SaveRound:
             (folder / states.EXPORT_DRAFT).unlink(missing_ok=True)
 
     def _snapshots(self, rank: int) -> dict[int, Path]:
-        """Its whole ones, by update."""
+        """Return the folders of this rank's complete snapshots, keyed by update number."""
         kept = Path(self._probes.file(self._ranks.pids[rank], states.SNAPSHOTS))
         reports = {kept / name: states.read_json(kept / name / states.report_name(rank)) for name in states.names(kept)}
         return {report["update"]: folder for folder, report in reports.items() if report}

@@ -1,5 +1,6 @@
-"""The place in the data. A pass is begun again from the generators that it began with, and read up to that place.
+"""Saves and restores a loader's position in the data.
 
+A pass over the data is begun again from the random generators that it began with, and read up to the saved position.
 Reading the batches, rather than skipping their indices, also brings the workers' generators and any stream to where
 they were. That could take as long as the epoch has, so an indexed dataset gets `REPLAY_S`, and the rest is skipped.
 """
@@ -30,13 +31,13 @@ LOOK_AHEAD = 2  # batches that a wrapper, such as Accelerate's, may hold
 _LINKS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 _COUNTS = ("epoch", "_epoch", "iteration")
 
-_tracked: dict[int, DataPosition] = {}  # by the id of the loader, which the place keeps alive
+_tracked: dict[int, DataPosition] = {}  # by the id of the loader, which its DataPosition keeps alive
 _patched: set[type] = set()
 _latest: Callable[[], Any] = lambda: None  # noqa: E731  the iterator that a DataLoader gave last
 
 
 class StepListener(Protocol):
-    """What the place that a training goes by tells its session."""
+    """Is told by the training loader's `DataPosition` when a step begins. `TrackedTraining` implements it."""
 
     update: int
 
@@ -54,7 +55,7 @@ def install() -> None:
 
 
 def _owners(loader: Any, depth: int = 4) -> list[Any]:
-    """The loader, its samplers and its dataset."""
+    """Return the loader, its samplers and its dataset, any of which may hold a generator or an epoch count."""
     linked = [getattr(loader, "__dict__", {}).get(link) for link in _LINKS] if depth else []
     return [loader, *(owner for each in linked if hasattr(each, "__dict__") for owner in _owners(each, depth - 1))]
 
@@ -68,6 +69,7 @@ def is_indexed(loader: Any) -> bool:
 
 
 def signature_of(loader: Any) -> str:
+    """Return a description of the loader's length, which must be the same in the job that resumes."""
     if not is_indexed(loader):
         return "a stream"
     return f"{hooks.attempt(len, loader)} batches from {hooks.attempt(len, loader.dataset)} samples"
@@ -79,7 +81,7 @@ def caveats_of(loader: Any) -> list[str]:
 
 
 def order_of(loaders: list[Any]) -> bytes:
-    """All that decides the order of a pass that begins now."""
+    """Return, packed, the generator states and epoch counts that decide the order of a pass that begins now."""
     own = []
     for owner in (owner for loader in loaders for owner in _owners(loader)):
         held = getattr(owner, "__dict__", {})
@@ -90,6 +92,7 @@ def order_of(loaders: list[Any]) -> bytes:
 
 
 def restore_order(loaders: list[Any], order: bytes) -> None:
+    """Put back what `order_of` returned, so that the loaders' next pass has the same order as that one."""
     shared, own, have_workers = packing.unpack(order)
     for base, has_workers in zip(map(_base, loaders), have_workers):
         if has_workers and getattr(base, "persistent_workers", False) and base._iterator is None:
@@ -103,7 +106,7 @@ def restore_order(loaders: list[Any], order: bytes) -> None:
 
 
 def replay(iterator: Any, batches: int, may_skip: bool, on_skip: Callable[[int], None] = lambda _: None) -> Any:
-    """Read so many batches, and give the last."""
+    """Read and discard this many batches, and return the last. With `may_skip`, skip by index once that is slow."""
     deadline, batch, left = time.monotonic() + REPLAY_S, None, batches
     while left:
         try:
@@ -122,7 +125,7 @@ def replay(iterator: Any, batches: int, may_skip: bool, on_skip: Callable[[int],
 
 
 def _digest(batch: Any) -> int | None:
-    """Of the beginning of its first tensor."""
+    """Return a checksum of the beginning of the batch's first tensor, or None if it has no tensor."""
     first = next(
         (each for each in starting_step.nested_values(batch) if type(each) is torch.Tensor and each.is_cpu), None
     )
@@ -130,7 +133,7 @@ def _digest(batch: Any) -> int | None:
 
 
 class TrackedIterator:
-    """Stands in for a loader's iterator."""
+    """Wraps a loader's iterator for one pass, counts its batches, and first catches up to a saved position."""
 
     def __init__(self, place: DataPosition, iterator: Any, order: bytes, resumed: dict[str, Any] | None) -> None:
         self._place, self.iterator, self.resumed = place, iterator, resumed
@@ -166,7 +169,10 @@ class TrackedIterator:
 
 
 class DataPosition(Component):
-    """With `steps`, the first fetch after an update is where a step begins."""
+    """Saves how far a loader has got in its current pass.
+
+    If it has a `listener`, its first fetch after an optimizer update marks the beginning of a step.
+    """
 
     def __init__(self, name: str, loader: Any) -> None:
         super().__init__(name)
@@ -210,7 +216,7 @@ class DataPosition(Component):
         self._resumed = captured
 
     def open(self, stock: Callable[[Any], Any]) -> Any:
-        """The iterator of a new pass."""
+        """Return the iterator for a new pass, in place of the loader's own `__iter__`, which is `stock`."""
         resumed, self._resumed = self._resumed, None
         outside = generators.capture() if resumed else {}
         if resumed:
@@ -248,6 +254,7 @@ class DataPosition(Component):
                 self._beginning = None
 
     def catch_up(self, opened: TrackedIterator) -> None:
+        """Read a resumed pass up to the saved position."""
         assert opened.resumed
         position, opened.resumed, outside = opened.resumed, None, generators.capture()
         if position["first"]:
@@ -261,7 +268,7 @@ class DataPosition(Component):
         self.listener.arrive() if self.listener else generators.restore(outside)
 
     def before_fetch(self, opened: TrackedIterator) -> Callable[[Any], None] | None:
-        """What is to be called with the batch, if there is one."""
+        """Note that a batch is about to be fetched. Return a function to call with that batch, or None."""
         position, listener = opened.position, self.listener
         if opened.is_secondary and self._current() is None:
             self._adopt(opened)

@@ -1,4 +1,4 @@
-"""Finds the modules that the optimizers train, and tells whether this process has the whole of them."""
+"""Finds the modules that a job's optimizers train, and tells whether this process holds the whole of them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SHARD_MARKS = {"tensor_model_parallel": "tensor parallelism", "ds_id": "DeepSpe
 
 
 def instances(*kinds: type) -> list[Any]:
-    """Every living object of these kinds.
+    """Return every living object of these types, including their subclasses.
 
     It takes one native call: a thread that resumed while we held the list of all objects could fail on a tuple in it.
     """
@@ -39,6 +39,7 @@ def _family(base: type) -> list[type]:
 
 
 def refuse_shards(things: list[Any]) -> None:
+    """Raise CannotSave if any of these modules, weights or optimizers is sharded across ranks."""
     for thing in things:
         scheme = next((name for module, name in _SHARDING if is_a(thing, module, name)), None)
         scheme = scheme or next((_SHARD_MARKS[m] for m in _SHARD_MARKS if vars(thing).get(m, False) is not False), None)
@@ -47,6 +48,8 @@ def refuse_shards(things: list[Any]) -> None:
 
 
 class TrainedModules:
+    """Picks, from the given modules, the outermost ones that hold the trained weights."""
+
     def __init__(self, modules: list[Any], trained: list[Any], world: int) -> None:
         self._trained = {id(parameter): place for place, parameter in enumerate(trained)}
         built = [module for module in modules if "_modules" in vars(module) and not _is_the_compilers(module)]
@@ -63,7 +66,7 @@ class TrainedModules:
             raise CannotSave("most of what the optimizer trains is in no nn.Module, as with flat or sharded copies")
 
     def _roots(self, holders: list[Any], replicated: list[Any]) -> list[Any]:
-        """The fewest outermost modules that hold all that any does, in the order of the optimizers' parameters."""
+        """Return the fewest outermost modules that hold all trained weights, in the optimizers' order."""
         inner = {id(child) for module in holders for child in module.children()}
         roots = replicated + [module for module in holders if id(module) not in inner]
         roots.sort(key=lambda root: (-len(self._holds[id(root)]), root not in replicated, len(list(root.modules()))))
@@ -80,7 +83,7 @@ class TrainedModules:
 
 
 def _outside_ddp(parameters: list[Any], replicated: list[Any]) -> list[Any]:
-    """Those that nothing is known to keep alike on all ranks."""
+    """Return the parameters that no DDP wrapper keeps equal on all ranks."""
     alike = {id(p) for d in replicated for name, p in d.module.named_parameters() if name not in d.parameters_to_ignore}
     return [parameter for parameter in parameters if id(parameter) not in alike]
 
@@ -96,7 +99,10 @@ def _size(parameters: list[Any]) -> int:
 
 
 def _is_the_compilers(module: Any) -> bool:
-    """Whether torch.compile made it. Its modules share the job's weights, under names that say where it found them."""
+    """Return whether torch.compile made this module.
+
+    Such a module shares the job's weights, under names that say where the compiler found them.
+    """
     if is_a(module, "torch._dynamo.output_graph", "FakeRootModule"):
         return True
     names = (*module._parameters, *module._modules)
@@ -104,6 +110,7 @@ def _is_the_compilers(module: Any) -> bool:
 
 
 def unwrap(module: Any) -> Any:
+    """Return the module without DDP, DataParallel or torch.compile around it."""
     if isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
         return unwrap(module.module)
     return unwrap(module._orig_mod) if is_a(module, "torch._dynamo.eval_frame", "OptimizedModule") else module

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch. Reading them waits for no device."""
+"""Saves and restores the global random generators of Python, NumPy and torch, without waiting for a GPU."""
 
 from __future__ import annotations
 
@@ -37,5 +37,5 @@ def restore(states: dict[str, Any]) -> None:
 
 
 def are_as(states: dict[str, Any]) -> bool:
-    """Whether nothing has been drawn since they were captured."""
+    """Return whether no random number has been drawn since `capture` returned these states."""
     return repr(capture()) == repr(states)

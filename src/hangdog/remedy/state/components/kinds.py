@@ -1,4 +1,4 @@
-"""What is saved of each kind of object that a job hands over."""
+"""Defines how each kind of object in a training is saved and restored: modules, optimizers, scalers and the rest."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class StateEntry(NamedTuple):
+    """Holds one named value that a component wants written to a shard file."""
+
     key: str
     value: Any  # a tensor, or plain data with tensors in it
     like: Any = None  # the weight that is held by the same ranks
@@ -35,6 +37,12 @@ class StateSource(Protocol):
 
 
 class Component:
+    """Saves and restores one object of the job.
+
+    Its small, fast-changing state is copied at every step (`capture`). Its large state is read only when a save is due
+    (`entries`).
+    """
+
     changes_in_update = False  # so it is also captured when an update ends
     is_set_by_updates = False  # only the code right after an update changes it, as with a scheduler
     is_alike_everywhere = False
@@ -44,33 +52,37 @@ class Component:
         self.name = name
 
     def signature(self) -> dict[str, str]:
-        """What must be the same in the job that loads it."""
+        """Return the shapes and settings, by name, that must be the same in the job that loads this state."""
         return {}
 
     def review(self) -> None:
-        """Called before the first mark, and then ever more rarely."""
+        """Do checks that are too slow for every step. It is called at the start, and after steps 1, 2, 4 and so on."""
 
     def capture(self) -> Any:
-        """What may change within a step. It is packed at once."""
+        """Return the small state that may change within a step. It need not be a copy, since it is packed at once."""
 
     def restore(self, captured: Any) -> None:
-        """Take a value that `mark` gave."""
+        """Put back a value that `capture` returned."""
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
-        """What is too large for a mark. `ahead`: updates that Python has finished and the device has not begun."""
+        """Yield the state that is too large to copy at every step.
+
+        `ahead` is the number of updates that Python has finished and the GPU has not begun.
+        """
         yield from ()
 
     def load(self, saved: StateSource) -> None:
-        """Take the values that `entries` gave."""
+        """Put back the values that `entries` yielded."""
 
     def untrained_tensors(self) -> list[Any]:
-        """The tensors among its entries that something other than an optimizer may change, such as an EMA."""
+        """Return the tensors among its entries that something other than an optimizer may change, such as an EMA."""
         return []
 
     def load_untrained_tensors(self, saved: StateSource) -> None:
-        """Take the values of those alone."""
+        """Put back only the tensors that `untrained_tensors` returns."""
 
     def caveats(self) -> list[str]:
+        """Return, for the user, each way in which resuming this object is not exact."""
         return []
 
 
@@ -80,7 +92,7 @@ def describe(tensor: Any) -> str:
 
 
 def named_modules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Its modules under the names that they have without wrappers."""
+    """Yield the module and its submodules, under the names that they have without wrappers such as DDP."""
     yield prefix, module
     wraps = isinstance(module, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel))
     for name, child in module._modules.items():
@@ -89,7 +101,10 @@ def named_modules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 class ModuleComponent(Component):
-    """A module, read without `state_dict`, whose hooks may communicate or free what a stuck forward pass holds."""
+    """Saves a module's weights and buffers.
+
+    It avoids `state_dict`, whose hooks may communicate or free what a stuck forward pass holds.
+    """
 
     changes_in_update = True
 
@@ -118,7 +133,7 @@ class ModuleComponent(Component):
         return {key: module._buffers[name] for key, (module, name) in self._buffers.items()}
 
     def _small_buffers(self) -> list[list[Any]]:
-        """By type and device, since each group is copied in one piece."""
+        """Return the small buffers grouped by type and device, since each group is copied in one piece."""
         groups: dict[Any, list[Any]] = {}
         for key, buffer in self._buffers_now().items():
             if key not in self._large:
@@ -176,7 +191,10 @@ def _is_large(buffer: Any) -> bool:
 
 
 class OptimizerComponent(Component):
-    """Its state is put back as it was, since `load_state_dict` would cast it to the type of the weights."""
+    """Saves an optimizer's state and settings.
+
+    It restores them directly, since `load_state_dict` would cast the state to the type of the weights.
+    """
 
     changes_in_update = is_set_by_updates = True
     updates_per_step = 1
@@ -194,17 +212,17 @@ class OptimizerComponent(Component):
         self._loose: dict[str, Any] = {}
 
     def name_weights(self, names: dict[int, str]) -> None:
-        """By their keys in the modules. Those that are in none are saved here."""
+        """Name the optimizer's state after its weights' `names`, by id. A weight without a name is saved here too."""
         keys = [names.get(id(weight), f"{self.name}.weight.{place}") for place, weight in enumerate(self.trained)]
         self._loose = {key: weight for key, weight in zip(keys, self.trained) if id(weight) not in names}
         self._names = {f"{self.name}.state.{key.removeprefix('model.')}": each for key, each in zip(keys, self.trained)}
 
     def is_as_given(self) -> bool:
-        """Whether it still trains the same weights, in the same groups."""
+        """Return whether the optimizer still trains the same weights as when it was handed over."""
         return list(map(id, samples.parameters(self.optimizer))) == list(map(id, self.trained))
 
     def follow_groups(self) -> None:
-        """`load_state_dict` replaces them."""
+        """Look up the optimizer's parameter groups again, since `load_state_dict` replaces them."""
         self._groups = [*self.optimizer.param_groups, *(self._holder.param_groups if self._state_is_own else ())]
 
     def signature(self) -> dict[str, str]:
@@ -248,7 +266,7 @@ class OptimizerComponent(Component):
 
 
 class ScalerComponent(Component):
-    """A GradScaler, whose `state_dict` would wait for the device."""
+    """Saves a GradScaler without calling its `state_dict`, which would wait for the GPU."""
 
     is_set_by_updates = True
 
@@ -267,7 +285,7 @@ class ScalerComponent(Component):
 
 
 class StateDictComponent(Component):
-    """Anything with a state dict. A small one goes into each mark, and a large one is read when it is needed."""
+    """Saves any object that has a state dict: a small one at every step, and a large one only when a save is due."""
 
     def __init__(self, name: str, thing: Any, weights: list[Any]) -> None:
         super().__init__(name)
@@ -313,6 +331,8 @@ class StateDictComponent(Component):
 
 
 class GeneratorComponent(Component):
+    """Saves a `torch.Generator` that the job has handed over."""
+
     def __init__(self, name: str, generator: Any) -> None:
         super().__init__(name)
         self._generator = generator

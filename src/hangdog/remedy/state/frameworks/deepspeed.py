@@ -1,4 +1,7 @@
-"""A DeepSpeed engine, with ZeRO 1 to 3: each rank's fp32 partitions are the weights, and the rest is made from them."""
+"""Saves a DeepSpeed engine with ZeRO stage 1 to 3.
+
+Each rank's fp32 partitions are its weights, and the rest is rebuilt from them.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def _components_of(name: str, engine: Any) -> list[Component]:
 
 
 class _Module(ModuleComponent):
-    """Only its buffers and the weights that are not trained."""
+    """Saves the buffers and the frozen weights of an engine's module. ZeRO holds the trained weights."""
 
     def __init__(self, name: str, module: Any) -> None:
         super().__init__(name, module, {id(weight) for weight in module.parameters() if weight.requires_grad})
@@ -58,7 +61,10 @@ class _Module(ModuleComponent):
 
 
 class _Partitions(OptimizerComponent):
-    """ZeRO steps the inner optimizer once for each partition."""
+    """Saves ZeRO's fp32 partitions and their optimizer state.
+
+    ZeRO steps the inner optimizer once for each partition.
+    """
 
     def __init__(self, name: str, zero: Any, stage: int) -> None:
         super().__init__(name, zero.optimizer)
@@ -91,6 +97,8 @@ class _Partitions(OptimizerComponent):
 
 
 class _Counts(Component):
+    """Saves an engine's step counters and its loss scale."""
+
     def __init__(self, name: str, engine: Any) -> None:
         super().__init__(name)
         self._owners = ((engine, _COUNTS), (engine.optimizer.loss_scaler, _SCALE))

@@ -1,6 +1,7 @@
-"""Lightning. Its own way to restart starts the data over and saves no generators, so it is not used.
+"""Resumes a Lightning Trainer, with no edit to the job.
 
-The loop enters the epoch as if for the first time. Just before its first batch, it is given its counts and its place.
+Lightning's own way to restart starts the data over and saves no generators, so it is not used. The loop enters the
+epoch as if for the first time. Just before its first batch, it is given its counts and its position in the data.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def _patch(kind: str, name: str, wrapper: Callable[..., Any], module: Any) -> No
 
 
 def _hold_killer(module: Any) -> None:
-    """Rank 0 sends KILL to all when a rank has died."""
+    """Have the state saved before Lightning's rank 0 kills all ranks, as it does when one has died."""
     hooks.observe(module._ChildProcessObserver, "_terminate_all", lambda _: exit_hold.hold_failure())
 
 
@@ -130,6 +131,8 @@ def _advance(stock: Callable[..., Any], loop: Any, fetcher: Any) -> Any:
 
 
 class _Data(Component):
+    """Saves the position of Lightning's fit loop in its training loaders."""
+
     def __init__(self, trainer: Any) -> None:
         super().__init__("data")
         self._trainer = trainer
@@ -183,6 +186,8 @@ class _Data(Component):
 
 
 class _Progress(Component):
+    """Saves the epoch, batch and step counters of Lightning's loops."""
+
     def __init__(self, trainer: Any) -> None:
         super().__init__("_progress")
         self._trainer = trainer
@@ -203,7 +208,7 @@ class _Progress(Component):
 
 
 def _counts(thing: Any) -> Iterator[Any]:
-    """The progress trackers in it. Their `state_dict` is too slow for every step."""
+    """Yield Lightning's progress trackers within this object. Their `state_dict` is too slow for every step."""
     if any(kind.__name__ == "_BaseProgress" for kind in type(thing).__mro__):
         yield thing
         for inner in vars(thing).values():

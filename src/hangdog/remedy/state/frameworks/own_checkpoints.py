@@ -15,7 +15,10 @@ _unconfirmed: list[tuple[Path, dict[str, Any]]] = []
 
 
 def written(path: Any, step: int) -> None:
-    """It is noted only after the next update, by when the other ranks have written their files too."""
+    """Remember that a framework has written its own checkpoint of this step.
+
+    It goes on record only after the next update, by when the other ranks have written their files too.
+    """
     if tracked.current and replicas.rank_and_world()[0] == 0:
         _unconfirmed[:] = [
             (
@@ -35,6 +38,7 @@ def _confirm(_optimizer: Any) -> None:
 
 
 def newer(training: int) -> str | None:
+    """Return the path of the framework's own checkpoint of this training, if it is newer than all our states."""
     root = identity.states_folder()
     checkpoint = next(map(states.read_json, states.checkpoint_notes(root, training)), None)
     ours = max((manifest["step"] for _, manifest in states.complete(root, training)), default=0)

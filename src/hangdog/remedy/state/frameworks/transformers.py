@@ -1,4 +1,7 @@
-"""The Hugging Face Trainer. It is told its step, and left to believe that it has skipped the batches itself."""
+"""Resumes the Hugging Face Trainer, with no edit to the job.
+
+The Trainer is told its step, and left to believe that it has skipped the finished batches itself.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ def _save_checkpoint(
 
 
 def _init_state(stock: Callable[..., Any], trainer: Any, most: int, per_epoch: int, *args: Any, **kwargs: Any) -> Any:
-    """The epochs and batches that are done."""
+    """Return how many epochs and batches the Trainer should take as done, by our state if that is the newest."""
     done = stock(trainer, most, per_epoch, *args, **kwargs)
     found = trainer._hangdog_found = prepare(list)
     saved = found and found[2]
@@ -118,6 +121,8 @@ def _run_epoch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: An
 
 
 class _Progress(Component):
+    """Saves the Trainer's step, epoch, best metric, log history and the state of its callbacks."""
+
     is_alike_everywhere = True
 
     def __init__(self, trainer: Any) -> None:
@@ -165,7 +170,7 @@ def _exports_state(callback: Any) -> bool:
 
 
 class _Loss(Component):
-    """The sum that is logged next, so that a step which is gone through again logs the loss that it had."""
+    """Saves the running sum that the Trainer logs next, so that a step which is run again logs the loss that it had."""
 
     changes_in_update = True
 

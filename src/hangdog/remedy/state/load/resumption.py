@@ -14,7 +14,11 @@ from .saved_state import SavedState
 
 
 class Resumption:
-    """Loads a state when it is made, and again wherever the job would otherwise run off its course."""
+    """Loads a saved state into the components, and sees the job through to its first new step.
+
+    If the state was saved between an update and the next step, the job runs that step again, and the saved tensors
+    replace the result of its update.
+    """
 
     def __init__(self, saved: SavedState, components: list[Component], signature: dict[str, str]) -> None:
         saved.check(signature)
@@ -42,6 +46,7 @@ class Resumption:
             generators.restore(values[generators.KEY])
 
     def arrive(self) -> None:
+        """Restore the random generators, now that the loader has caught up to the saved position."""
         generators.restore(self._saved.captured(self._saved.own["start"])[generators.KEY])
 
     def rewind(self) -> None:
@@ -49,7 +54,10 @@ class Resumption:
         self._restore(self._saved.own["start"])
 
     def replace_update(self, finished: str) -> None:
-        """Put the saved result in place of the update that is ending. `finished` names an optimizer that is done."""
+        """Put the saved result in place of the update that is ending.
+
+        `finished` names the optimizer if its step is done.
+        """
         with _or_exit():
             self._load([component for component in self._components if component.changes_in_update])
             if finished == self._saved.own["last"]:
@@ -57,7 +65,7 @@ class Resumption:
                 self.awaits_update = False
 
     def finish(self) -> None:
-        """The step that was gone through again has changed an EMA a second time, so load that once more."""
+        """Load an EMA or the like once more, if the step that was run again has changed it a second time."""
         if self._saved.manifest["again"] and self._saved.own["moved"]:
             with _or_exit(), torch.no_grad():
                 for component in self._components:
@@ -66,7 +74,7 @@ class Resumption:
 
 @contextlib.contextmanager
 def _or_exit() -> Iterator[None]:
-    """Our hooks keep exceptions from the job, but this one must not train on."""
+    """End the process if loading fails. Our hooks hide exceptions from the job, but it must not train on after this."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Finds the state that this training goes on from, checks it, and puts it into the job's objects."""
+"""Finds the saved state that a training goes on from, verifies its files, and reads values from them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..tracking.identity import TrainingIdentity, agreed, states_folder
 
 
 def newest(training: TrainingIdentity) -> SavedState | None:
+    """Return this rank's part of the training's newest usable state, which all ranks agree on, or None."""
     root = states_folder()
     try:
         found = states.complete(root, training.number)
@@ -37,7 +38,7 @@ def newest(training: TrainingIdentity) -> SavedState | None:
 
 
 class SavedState:
-    """This rank's share of a state. Making one checks every byte of it."""
+    """Reads one rank's part of a saved state. Making one verifies the checksums of all that rank's files."""
 
     def __init__(self, folder: Path, manifest: states.Document, training: TrainingIdentity) -> None:
         self.folder, self.manifest = folder, manifest
@@ -59,9 +60,11 @@ class SavedState:
             self._fields.setdefault(prefix, []).append(field)
 
     def mismatch(self, why: str) -> CannotResume:
+        """Return the error that tells the user why this state does not fit the job."""
         return CannotResume(f"the state in {self.folder} does not fit: {why}. To start afresh, use another --dir")
 
     def check(self, signature: dict[str, str]) -> None:
+        """Raise CannotResume unless the job's objects have the shapes and settings that they were saved with."""
         saved = json.loads(bytes(self._captures[0][journal.key_of(journal.SIGNATURE)]))
         if odd := [key for key in {**saved, **signature} if saved.get(key) != signature.get(key)]:
             more = f", and {len(odd) - 1} more differ" if len(odd) > 1 else ""
@@ -69,7 +72,7 @@ class SavedState:
             raise self.mismatch(f"`{odd[0]}` was {then} and is now {now}{more}")
 
     def captured(self, key: str) -> dict[str, Any]:
-        """This rank's own, with a replica's in place of what it did not live to write."""
+        """Return the small state that was captured under this key; a replica's if this rank died too early."""
 
         def holder(name: str) -> Shard:
             found = next((shard for shard in self._captures if name in shard.index), None)
@@ -100,7 +103,7 @@ class SavedState:
         target.data.copy_(source)
 
     def value(self, key: str, weights: list[Any]) -> Any:
-        """With its tensors on the device of these weights, and distributed as one of them is."""
+        """Return the saved value, with its tensors on the device of these weights and sharded like one of them."""
         shard, key = self._find(key)
         if "dtype" in shard.index[key]:
             return _placed(shard, key, weights)

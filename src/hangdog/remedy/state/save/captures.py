@@ -1,4 +1,4 @@
-"""The marks of a session: taken as a step begins and as an update ends, kept in memory and in the journal."""
+"""Copies a training's small state as each step begins and each update ends, into memory and into the journal."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..tracking import weight_checks
 
 
 class Capture:
-    """A mark with what cannot go into its bytes without waiting for a GPU."""
+    """Holds the small state of one moment: its packed bytes, and copies of the tensors that are still on a GPU."""
 
     def __init__(self, entry: JournalEntry, on_device: list[Any]) -> None:
         self.entry = entry
@@ -37,6 +37,7 @@ def contents(components: list[Component], with_generators: bool) -> dict[str, An
 
 
 def take(kind: int, update: int, step: int, base: int, values: dict[str, Any]) -> Capture:
+    """Pack these components' values as a capture. Raise CannotSave if one of them is not plain data."""
     try:
         data, on_device = packing.pack(values)
     except NotPlain as error:
@@ -46,6 +47,8 @@ def take(kind: int, update: int, step: int, base: int, values: dict[str, Any]) -
 
 
 class CaptureHistory:
+    """Keeps a rank's latest captures, with samples that show whether tensors which no optimizer trains have changed."""
+
     def __init__(self, path: str, components: list[Component]) -> None:
         self.journal = journal.JournalWriter(path)
         self.kept: dict[str, Capture] = {}
@@ -71,7 +74,10 @@ class CaptureHistory:
         return {n for n, (one, other) in enumerate(zip(now, taken.samples)) if one != weight_checks.sample_bytes(other)}
 
     def have_untrained_changed(self, update: int) -> bool:
-        """Whether the job has changed them since that update. Refuses if it seems to be half way through that."""
+        """Return whether the job has changed tensors that no optimizer trains, such as an EMA, since this update.
+
+        Raise CannotSave if it seems to be half way through changing them.
+        """
         last, before = self.kept[key_of(END, update)], self.kept.get(key_of(END, update - 1))
         changed = self.untrained_changed_since(last)
         pairs = enumerate(zip(last.samples, before.samples if before else ()))

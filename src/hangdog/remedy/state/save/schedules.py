@@ -1,4 +1,4 @@
-"""The settings of an optimizer and its schedulers as the next step would have had them, without touching either."""
+"""Works out the settings that an optimizer and its schedulers would have at the next step, without changing them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from ..tracking import steps
 
 
 class OptimizerSettings:
+    """Holds copies of an optimizer's settings and schedulers, as of the last step that the device has finished."""
+
     def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int, ahead: int) -> None:
-        """`ahead`: how many steps Python has finished that the device has not begun."""
+        """Copy the settings. `ahead` is the number of steps that Python has finished and the GPU has not begun."""
         self.caveats: list[str] = []
         self._optimizer, self._ahead = optimizer, ahead
         then = record.unfinished()[0].settings if ahead else steps.settings(optimizer)
@@ -24,7 +26,7 @@ class OptimizerSettings:
                 self._catch_up(scheduler, step)
 
     def _catch_up(self, scheduler: Any, step: int) -> None:
-        """Take the step that a scheduler owes, where the job is stuck between the optimizer's and its own."""
+        """Step a scheduler's copy, where the job is stuck between the optimizer's step and the scheduler's."""
         in_place = any(isinstance(group.get("lr"), torch.Tensor) for group in self._copy.param_groups)
         if step > 1 and not in_place and not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             scheduler.step()

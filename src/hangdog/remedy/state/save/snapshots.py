@@ -1,7 +1,7 @@
-"""`--snapshot-every`: two generations of this rank's share in shared memory, where they outlive it.
+"""Keeps two generations of this rank's state in shared memory, where they outlive it, for `--snapshot-every`.
 
-Each is written over the files of the one before last, whose pages are there already. Its report goes first and comes
-back last, so a kill in between leaves the other generation.
+Each is written over the files of the one before last, whose pages are there already. Its report is removed first and
+written last, so a kill in between leaves the other generation.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Snapshots:
 
 
 def check_room(folder: Path, size: int) -> None:
-    """Raises OSError unless every rank on this node can have so many bytes there."""
+    """Raise OSError unless every rank on this node can put `size` bytes in this folder of shared memory."""
     needed = size * int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     disk = shutil.disk_usage(folder)
     for what, free in {f"free in {folder.parent}": disk.free, "of memory to spare": _free_memory()}.items():
@@ -65,7 +65,7 @@ def check_room(folder: Path, size: int) -> None:
 
 
 def _free_memory() -> int:
-    """By the kernel and by a container's limit, since shared memory counts against both."""
+    """Return the free bytes of memory, within any container's limit, since shared memory counts against both."""
     free = 1024 * _figures(Path("/proc/meminfo"))["MemAvailable:"]
     own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
     for group in (Path("/sys/fs/cgroup", each) for each in (own, *own.parents)):

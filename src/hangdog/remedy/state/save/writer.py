@@ -119,7 +119,10 @@ def _write(training: Savable, folder: Path) -> None:
 
 
 def _write_once(path: Path, items: Iterator[shards.ShardItem], check: Callable[[], object]) -> None:
-    """Write the file, unless a replica does. The first to begin is left to it for as long as its draft grows."""
+    """Write a shard file, unless a replica does.
+
+    The first rank to begin is left to it while its draft keeps growing.
+    """
     draft, size, grew_at = path.with_name(f"{path.name}.draft"), -1, time.monotonic()
     while path.name not in states.names(path.parent):
         with contextlib.suppress(FileExistsError, FileNotFoundError):

@@ -1,12 +1,14 @@
-"""The saved states of `--resume`, as files. The ranks and the supervisor both use this, so it needs no torch.
+"""Defines the files of a saved state. The ranks and the supervisor both use this package, so it needs no torch.
 
-    DIR/state/<session>.<n>/      one attempt at saving
-        <part>-<digest>.shard     weights and optimizer state; of several ranks that hold a part, one writes it
-        rank-<R>-<pid>.marks      what changes within a step: generators, schedulers, the place in the data
+    DIR/state/<token>.<n>/        the nth save of one training in one attempt
+        <group>-<digest>.shard    weights and optimizer state; of several ranks that hold a group, one writes it
+        rank-<R>-<pid>.marks      the rank's captures: generators, schedulers, the position in the data
         rank-<R>.json             the rank's report: which update its tensors are at, and in which files
         manifest.json             written last, by a supervisor. Only this makes the folder a state
+    DIR/rescued.pt                the newest state of discovered objects, exported for `torch.load`
 
-Ranks are compared by *update*, the number of calls of an optimizer that this process has finished.
+Ranks are compared by *update*, the number of calls of an optimizer that the process has finished. In the stored files,
+`marks` are captures, `parts` are groups, and `doubts` are caveats.
 """
 
 SIGNALS = ".signals"  # after a pid, in the probe's folder: a byte for each signal that the process has received

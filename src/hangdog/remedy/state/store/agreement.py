@@ -1,9 +1,9 @@
-"""Finds the newest point from which every rank can go on, from their reports. It does no I/O.
+"""Finds the newest point from which every rank can go on, from the ranks' reports. It does no I/O.
 
-Tensors stand still from one update to the next, and marks hold all that does not. If every rank has a mark from the
-beginning of a step with the tensors as they are, the job goes on from there. Otherwise some rank was still in what
+Tensors stand still from one update to the next, and captures hold all that does not. If every rank has a capture from
+the beginning of a step with the tensors as they are, the job goes on from there. Otherwise some rank was still in what
 follows an update: the scheduler's step, validation, a checkpoint. Nobody can know what that would have done. So the job
-goes through its last step again, and the saved tensors take the place of that step's update.
+runs its last step again, and the saved tensors take the place of that step's update.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ OWN = "own-"  # starts the name of a group of values that nothing is known to ke
 
 
 class NoAgreement(Exception):
-    """Why the reports make no state."""
+    """Raised when the ranks' reports make no consistent state. The message says why, for the user."""
 
 
 def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
+    """Return the manifest of the newest consistent state in these reports, which are keyed by rank."""
     if discovered := [each for each in reports.values() if "files" in each and each["training"] == DISCOVERED]:
         return _manifest_of_one_replica(discovered, world)
     if not any("files" in each for each in reports.values()) and reports:
@@ -94,7 +95,7 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
 
 
 def _files_of(report: Document, update: int, writers: list[Document]) -> Document:
-    """Its own files if it wrote them at this update, and else those of its replicas."""
+    """Return the files that a rank will load: its own if it wrote them at this update, and else its replicas'."""
     own = report["marks_file"]
     if "files" in report and report["update"] == update:
         return {"shards": sorted(report["files"].values()), "marks": own, "replica": own, **report["tail"]}
@@ -113,7 +114,7 @@ def _files_of(report: Document, update: int, writers: list[Document]) -> Documen
 
 
 def _are_alike(group: str, one: Document, other: Document) -> bool:
-    """By the way that the part is distributed, or else as its samples were each time that both ranks took them."""
+    """Return whether two ranks hold the same values of a group: by its distribution, or by their past digests."""
     if not group.startswith(OWN):
         return True
     both = one["compared"].keys() & other["compared"].keys()
@@ -121,7 +122,7 @@ def _are_alike(group: str, one: Document, other: Document) -> bool:
 
 
 def common_snapshot(snapshots: Mapping[int, list[int]]) -> int | None:
-    """The latest update of which every rank has a snapshot."""
+    """Return the latest update of which every rank has a snapshot, or None."""
     return max(set.intersection(*map(set, snapshots.values())), default=None)
 
 

@@ -1,4 +1,7 @@
-"""A rank's latest marks, in a file in shared memory that outlives it. Its replicas have its weights, but not these."""
+"""Keeps a rank's latest captures in a file in shared memory, which outlives the rank.
+
+A killed rank's replicas have its weights, but not its random generators or its position in the data.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _HEAD, _TAIL = struct.Struct("<5q"), struct.Struct("<q")
 
 
 class JournalEntry(NamedTuple):
-    """What a rank noted as a step began, or as an update ended."""
+    """Holds what a rank noted at one moment, mostly its packed small state as a step began or an update ended."""
 
     kind: int
     update: int
@@ -41,6 +44,8 @@ def as_json(value: Any) -> bytes:
 
 
 class JournalWriter:
+    """Writes entries to a rank's journal, each over the oldest of its kind."""
+
     def __init__(self, path: str) -> None:
         descriptors.remove(path)
         self._file = descriptors.set_aside(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
@@ -48,7 +53,7 @@ class JournalWriter:
         self._turns = [0] * _KINDS
 
     def put(self, entry: JournalEntry) -> None:
-        """Its serial number goes before and after it, so that one which a kill cut short is known."""
+        """Write an entry. Its serial number goes before and after it, so that one which a kill cut short is known."""
         if len(entry.data) + _HEAD.size + _TAIL.size > SLOT_BYTES or not self._file.intact():
             return
         serial, self._turns[entry.kind] = next(self._serials), (self._turns[entry.kind] + 1) % KEPT
@@ -64,7 +69,7 @@ class JournalWriter:
 
 
 def read(path: str) -> dict[str, JournalEntry]:
-    """The whole marks in it by key, of each the one that was written last."""
+    """Return the complete entries in a journal by key. Of several with one key, the last written counts."""
     found = []
     with open(path, "rb", buffering=0) as file:
         for slot in range(_KINDS * KEPT):

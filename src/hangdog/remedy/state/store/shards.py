@@ -1,4 +1,4 @@
-"""A file of named byte strings: the data, an index in JSON, the index's length, and a checksum of all before it."""
+"""Reads and writes shard files. Each has named byte strings, an index in JSON, the index's length and a checksum."""
 
 from __future__ import annotations
 
@@ -17,17 +17,19 @@ _MAGIC = b"hangdog2"
 
 
 class ShardItem(NamedTuple):
+    """Holds one named value to write to a shard file: facts for the index, and its bytes in pieces."""
+
     key: str
     facts: dict[str, Any]
     chunks: Iterable[Any]  # buffers, each of which is used before the next is asked for
 
 
 class DamagedState(RuntimeError):
-    """Names a file that is missing or not as it was written."""
+    """Raised when a file of a saved state is missing or is not as it was written. The message names the file."""
 
 
 def write(path: Path, items: Iterable[ShardItem], durable: bool = True) -> None:
-    """Write over the file in place. One that need not be `durable` gets no checksum, and is not flushed."""
+    """Write a shard file, over an existing one in place. Unless `durable`, it gets no checksum and is not flushed."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         index, checksum = {}, 0
 
@@ -53,7 +55,7 @@ def write(path: Path, items: Iterable[ShardItem], durable: bool = True) -> None:
 
 
 def seal(path: Path) -> list[int]:
-    """Its size and checksum, by which a manifest knows it."""
+    """Return a shard file's size and stored checksum, by which a manifest recognises it."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _TRAILER.size))
@@ -64,8 +66,10 @@ def seal(path: Path) -> list[int]:
 
 
 class Shard:
+    """Maps a shard file into memory, and gives the bytes of its items by key."""
+
     def __init__(self, path: Path, sealed: list[int] | None = None) -> None:
-        """With `sealed`, every byte is checked against it."""
+        """Open the file. With `sealed`, the size and checksum from a manifest, verify every byte of it."""
         try:
             found = seal(path)
             with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""The folder of a run's states: the ranks' reports, the manifests, and which states are kept."""
+"""Manages the folder of a run's saved states: it writes reports and manifests, and removes states that are old."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """None if there is no such file."""
+    """Return the contents of a JSON file, or None if there is no such file."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -56,7 +56,7 @@ def read_json(path: Path) -> Any:
 
 
 def names(folder: Path) -> list[str]:
-    """What is in it. Listing a folder makes an NFS client check its cache, which looking up a name does not."""
+    """Return the names in a folder, if it exists. Listing makes an NFS client check its cache, unlike a look-up."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -74,7 +74,7 @@ def publish(
     more: Iterable[shards.ShardItem] = (),
     durable: bool = True,
 ) -> None:
-    """Write a rank's marks, and then its report, which lists them."""
+    """Write a rank's journal entries to a file in a state's folder, and then its report, which lists them."""
     entries, rank = list(entries), report["rank"]
     name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
     shards.write(folder / name, [*(shards.ShardItem(entry.key, {}, [entry.data]) for entry in entries), *more], durable)
@@ -83,7 +83,7 @@ def publish(
 
 
 def commit(folder: Path, manifest: Document) -> None:
-    """Make the folder a state, and remove all that the state does not need."""
+    """Write the manifest, which makes the folder a state, and remove the files that the state does not need."""
     needed = {name for rank in manifest["ranks"] for name in (*rank["shards"], rank["marks"], rank["replica"])}
     files = {name: shards.seal(folder / name) for name in sorted(needed)}
     descriptor = os.open(folder, os.O_RDONLY)

@@ -43,7 +43,10 @@ def _devices(tensors: list[Any]) -> set[Any]:
 
 
 def prepare(tensors: list[Any]) -> None:
-    """Set up all that a copy needs, since the driver may do so only at the first one. It waits for nothing."""
+    """Set up all that copying these tensors needs, since the driver may do so only at the first copy.
+
+    It does not wait.
+    """
     for device in _devices(tensors):
         source = local(next(tensor for tensor in tensors if tensor.device == device))
         with torch.cuda.stream(_stream(device)):
@@ -53,12 +56,13 @@ def prepare(tensors: list[Any]) -> None:
 
 
 def loads_kernels_lazily() -> bool:
+    """Return whether this process trains on a GPU where the loading of a kernel could block our copies."""
     return bool(_stream.cache_info().currsize) and os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
 
 
 @contextlib.contextmanager
 def own_streams(tensors: list[Any]) -> Iterator[None]:
-    """Make the streams that were set aside current, on the devices of these tensors."""
+    """Make the CUDA streams that were set aside for saving current, on the devices of these tensors."""
     with contextlib.ExitStack() as stack, torch.no_grad():
         for device in _devices(tensors):
             stack.enter_context(torch.cuda.stream(_stream(device)))
@@ -66,12 +70,15 @@ def own_streams(tensors: list[Any]) -> Iterator[None]:
 
 
 def raw_bytes(tensor: Any) -> Any:
-    """All of its storage. Copying that takes no kernel, and a stuck GPU may not be able to load or run one."""
+    """Return a byte view of the tensor's whole storage.
+
+    Copying that takes no kernel, which a stuck GPU could not run.
+    """
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def to_host(raw: Any) -> Any:
-    """These bytes on the host. Past a stuck kernel, it works only within `own_streams`."""
+    """Return a tensor of bytes on the CPU. Past a stuck kernel, this works only within `own_streams`."""
     if not raw.is_cuda:
         return raw.cpu()
     host = torch.empty(len(raw), dtype=torch.uint8, device="cpu")
@@ -82,7 +89,7 @@ def to_host(raw: Any) -> Any:
 
 
 def in_memory(raw: Any) -> Any:
-    """A buffer over bytes that are on the host, without a copy and without NumPy."""
+    """Return a Python buffer over a CPU tensor of bytes, without a copy and without NumPy."""
     view = (ctypes.c_char * len(raw)).from_address(raw.data_ptr())
     view.owner = raw  # type: ignore[attr-defined]
     return view

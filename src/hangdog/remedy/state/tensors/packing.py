@@ -1,4 +1,4 @@
-"""State as bytes, at the speed of `pickle`. Only plain data goes in, and reading it back can call nothing else."""
+"""Converts plain data and tensors to bytes and back, at the speed of `pickle`. Reading can call only listed types."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BUILT_IN = (complex, range, int, float, list, dict, set)
 
 
 def bytes_of(tensor: Any) -> bytes:
-    """The contents of a contiguous tensor on the host."""
+    """Return the contents of a contiguous CPU tensor as bytes."""
     return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
 
 
@@ -73,7 +73,7 @@ class _Packer(pickle.Pickler):
 
 
 def pack(value: Any, inline: bool = True) -> tuple[bytes, list[Any]]:
-    """Its bytes, and the tensors that are not in them: all, or with `inline` those that are not on the host."""
+    """Return the value as bytes, and the tensors that are left out of them: all, or with `inline` those on a GPU."""
     packer = _Packer(file := io.BytesIO(), 5)
     packer.apart, packer.inline = [], inline
     packer.dump(value)
@@ -81,6 +81,8 @@ def pack(value: Any, inline: bool = True) -> tuple[bytes, list[Any]]:
 
 
 def unpack(data: Any, tensor_at: Callable[[int], Any] = _set_apart) -> Any:
+    """Return the value that `pack` turned into `data`. `tensor_at(n)` supplies the nth tensor that was left out."""
+
     class Unpacker(pickle.Unpickler):
         def find_class(self, _module: str, name: str) -> Any:
             if name not in _CALLABLE:

@@ -1,4 +1,4 @@
-"""Which ranks hold the same bytes as this one, by the way that a weight is distributed."""
+"""Works out which ranks hold the same copy of a weight, from DDP's process group or a DTensor's placement."""
 
 from __future__ import annotations
 
@@ -29,12 +29,15 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def name_of(ranks: list[int]) -> str:
-    """The name of the part that just these ranks hold."""
+    """Return the name for the group of values that exactly these ranks hold."""
     return f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{min(ranks)}-{zlib.crc32(repr(sorted(ranks)).encode()):x}"
 
 
 def holders(weights: list[Any]) -> dict[int, str]:
-    """The name of each weight's part by its id, where that is known. For while the process groups still exist."""
+    """Return, by each weight's id, the name for the ranks that hold it.
+
+    Call it while the process groups still exist.
+    """
     found = {}
     for ddp in list(_wrappers):
         name = name_of(torch.distributed.get_process_group_ranks(ddp.process_group))

@@ -1,4 +1,4 @@
-"""A few numbers from a few weights, by which to tell later whether these are still the same weights.
+"""Copies a few numbers from a few weights, by which to tell later whether these are still the same weights.
 
 A tensor's version counter will not do: a change through `.data`, which is how an EMA is swapped in, does not raise it.
 Taking a sample is one small copy on the tensor's own device, and waits for nothing.
@@ -18,12 +18,12 @@ def parameters(optimizer: Any) -> list[Any]:
 
 
 def chosen(optimizer: Any) -> list[Any]:
-    """Some of the weights that it trains, from the first to the last."""
+    """Return a few of the weights that the optimizer trains, spread from the first to the last."""
     return some([each for each in parameters(optimizer) if each.requires_grad])
 
 
 def some(tensors: list[Any]) -> list[Any]:
-    """A few of those that can be sampled, from the first to the last."""
+    """Return a few of these tensors that can be sampled, spread from the first to the last."""
     if len(tensors) > 4 * TENSORS:
         tensors = [tensors[number * (len(tensors) - 1) // (4 * TENSORS - 1)] for number in range(4 * TENSORS)]
     fit = [each for each in tensors if can_sample(local(each))]
@@ -33,12 +33,12 @@ def some(tensors: list[Any]) -> list[Any]:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's piece of a DTensor, or the tensor itself."""
+    """Return this rank's piece of a DTensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def can_sample(tensor: Any) -> bool:
-    """Whether it is an ordinary tensor that fills its stretch of storage."""
+    """Return whether this is an ordinary, non-empty tensor with no gaps in its storage."""
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
     if not plain or not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or not tensor.numel():
         return False
@@ -46,12 +46,13 @@ def can_sample(tensor: Any) -> bool:
 
 
 def spread(tensor: Any) -> tuple[int, int]:
-    """How many elements its sample has, and how far apart they are in its storage."""
+    """Return how many elements the tensor's sample has, and how far apart they are in its storage."""
     size = tensor.numel()
     return (size, 1) if size <= ELEMENTS else (ELEMENTS, (size - 1) // (ELEMENTS - 1))
 
 
 def take(tensors: list[Any]) -> list[Any]:
+    """Return a copy of a few evenly spaced elements of each tensor, on its own device."""
     with torch.no_grad():
         pieces = map(local, tensors)
         return [torch.as_strided_copy(each, (count,), (step,)) for each in pieces for count, step in [spread(each)]]

@@ -1,4 +1,4 @@
-"""Tensors as the items of a shard, and back. Neither way takes a collective, and writing launches no kernel."""
+"""Converts tensors to the items of a shard file, and back. Neither way takes a collective or launches a kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .replicas import is_sharded
 
 
 def item_of(key: str, tensor: Any) -> ShardItem:
-    """With the piece's place in the whole, for a DTensor."""
+    """Return the shard item for a tensor. For a DTensor it is this rank's piece, with its offsets in the whole."""
     piece = samples.local(tensor)
     is_dense = piece.layout == torch.strided and not piece.is_quantized
     if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense:
@@ -28,12 +28,12 @@ def item_of(key: str, tensor: Any) -> ShardItem:
 
 
 def layout_of(tensor: Any) -> str:
-    """How a DTensor is spread, in words."""
+    """Return a DTensor's shape, placements and mesh as text, by which two layouts can be compared."""
     return f"{list(tensor.shape)} as {list(tensor.placements)} over {list(tensor.device_mesh.shape)}"
 
 
 def _offsets(tensor: Any) -> list[int] | None:
-    """Where this rank's piece begins. None if it is no box, or only a term of a sum."""
+    """Return where this rank's piece of a DTensor begins, or None if it is not one block or is a partial sum."""
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     for placement, place, count in zip(
         tensor.placements, tensor.device_mesh.get_coordinate(), tensor.device_mesh.shape
@@ -49,7 +49,7 @@ def _offsets(tensor: Any) -> list[int] | None:
 
 
 def size_of(tensor: Any) -> int:
-    """The bytes of storage from its first element to its last."""
+    """Return the bytes of storage that the tensor spans on this rank, from its first element to its last."""
     piece = samples.local(tensor)
     span = 1 + sum((size - 1) * step for size, step in zip(piece.shape, piece.stride()))
     return int(span * piece.element_size()) if piece.numel() else 0
@@ -65,7 +65,7 @@ def _chunks(piece: Any) -> Iterator[Any]:
 
 
 def view_of(shard: Shard, key: str) -> Any:
-    """The stored piece, on the host and without a copy."""
+    """Return the tensor that is stored under this key, on the CPU and without copying it from the mapped file."""
     facts, data = shard.index[key], shard[key]
     dtype = getattr(torch, facts["dtype"])
     if not data:

@@ -1,4 +1,4 @@
-"""The pause between two updates in which tensors are read, or the reason why the process is in none."""
+"""Checks that a process stays between two optimizer updates while its tensors are read."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from . import steps, weight_checks
 
 
 class BetweenUpdates:
+    """Stands for a pause between two optimizer updates. Making one raises CannotSave if the process is in none."""
+
     def __init__(self, records: dict[Any, steps.OptimizerRecord], expected: list[steps.OptimizerRecord]) -> None:
-        """`records` are those of the optimizers that have stepped. `expected` has those that are yet to as well."""
+        """`records` are of the optimizers that have stepped, and `expected` also has those that are yet to."""
         self._records = records
         self._began_at = self._position()
         self.ahead = self._steps_ahead()  # how many steps Python has finished that the device has not begun
@@ -21,7 +23,7 @@ class BetweenUpdates:
         return [(record.steps, record.updating, len(record.unfinished())) for record in self._records.values()]
 
     def check_unchanged(self) -> list[str]:
-        """What may not be exact. Refuses what has been read, if the job has trained or swapped its weights."""
+        """Raise CannotSave if the job has trained on or swapped its weights. Otherwise return caveats about them."""
         if self._position() != self._began_at:
             raise CannotSave("it trained on while its state was being copied")
         return weight_checks.caveats(self._records, self.ahead)

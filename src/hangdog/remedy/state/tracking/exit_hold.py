@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def arm() -> None:
-    """Begin to hold endings. For after each update, by which time the job has set its own handlers."""
+    """Begin to hold this process's exit. It is called after each update, by when the job has set its own handlers."""
     global _armed_pid, _parent, _released_at
     if _armed_pid and not (_released_at and time.monotonic() > _released_at + REARM_AFTER_S):
         return
@@ -120,7 +120,7 @@ def _on_term(number: int, frame: Any) -> None:
 
 
 def hold_failure() -> None:
-    """Wait until the state has been saved. For a thread that is about to end the job."""
+    """Ask for the state to be saved, and wait until it is. Call it on a thread that is about to end the job."""
     if _can_hold():
         update_barrier.close()
         page.note(held="failure")
@@ -164,7 +164,10 @@ def _at_exit() -> None:
 
 
 def _is_orphan() -> bool:
-    """torch's `spawn` has the kernel send INT as each thread of the parent dies, and takes that for a clean end."""
+    """Return whether this process's parent has died.
+
+    torch's `spawn` has the kernel send INT as each thread of the parent dies, and takes that for a clean end.
+    """
     try:
         with open(f"/proc/{_parent}/stat", "rb") as stat:
             return os.getppid() != _parent or stat.read().rpartition(b") ")[2][:1] == b"Z"
@@ -182,7 +185,11 @@ def _hold_as_asked(_request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _release_as_asked(request: dict[str, Any]) -> dict[str, Any]:
-    """`final`: the job is ending, so hold nothing more. `parked`: TERM comes next, and no step should come before."""
+    """Let the job go on after a save, as the supervisor asks.
+
+    `final` means that the job is ending, so nothing more is held. `parked` means that TERM comes next, and that no step
+    should come before it.
+    """
     has_failed = page.notes.get("held") == "failure"
     page.note(held=None)
     if request["final"]:

@@ -1,4 +1,4 @@
-"""Notes when the job saves its weights itself, since a restart must not send it back to an older rescued state."""
+"""Notes when the job saves its weights itself, since a restart must not send it back to an older exported state."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _watch(name: str, argument: str, module: Any) -> None:
 
 
 def _saved(content: Any) -> None:
-    """Note the step, if most sampled weights have a tensor of their shape in this. Predictions or metrics do not."""
+    """Note the current step if what the job has saved has its weights' shapes, unlike predictions or metrics."""
     trained = [record.sampled for record in list(steps.records.values()) if record.steps]
     if not trained or (isinstance(content, dict) and "hangdog" in content):
         return

@@ -26,7 +26,7 @@ FILES_KEPT, MOST_VALUES, DEEPEST = 8, 50_000, 4
 
 
 class StartingStep(NamedTuple):
-    """Where an optimizer's training stood before its first step in this process."""
+    """Says how many steps were finished before an optimizer's first step in this process, with any caveat."""
 
     step: int | None = 0  # None: it goes on from somewhere, and nothing says where
     caveat: str = ""
@@ -63,7 +63,7 @@ def set_origin(optimizer: Any, step: int) -> None:
 
 
 def nested_values(value: Any) -> Iterator[Any]:
-    """A checkpoint and what is in it, down to its tensors."""
+    """Yield a value and all that is nested in its dicts, lists and tuples, within limits of depth and number."""
     return islice(_nested_values(value, DEEPEST), MOST_VALUES)
 
 
@@ -99,7 +99,7 @@ def _digests(tensors: list[Any]) -> list[int]:
 
 
 def _state_loaded(_: None, optimizer: Any, state: Any = None) -> None:
-    """Note the optimizer's own count of steps. Not for the empty state with which Accelerate moves an optimizer."""
+    """Note the step count in a state that an optimizer has loaded, unless it is Accelerate's empty one for a move."""
     from_file = state is not None and any(state["param_groups"] is groups for groups in _read_groups)
     if optimizer.state or from_file:
         holders = [*optimizer.state.values(), *optimizer.param_groups]
@@ -109,7 +109,7 @@ def _state_loaded(_: None, optimizer: Any, state: Any = None) -> None:
 
 
 def _await_first_steps() -> None:
-    """Hook the optimizers, which a job that resumes from nothing is spared."""
+    """Hook the optimizers' steps, which is only needed in a job that has loaded a checkpoint."""
     global _hook
     _hook = _hook or register_optimizer_step_pre_hook(_before_step)
 
@@ -135,7 +135,7 @@ def _settle(optimizer: Any) -> None:
 
 
 def find_origin(optimizer: Any) -> StartingStep:
-    """Where it stands by what the job has loaded so far."""
+    """Return the step at which this optimizer's training stands, by what the job has loaded so far."""
     file, loaded, counter = _file_of(optimizer), optimizer in _counters, _counters.get(optimizer)
     if file and file.rescued:
         return StartingStep(file.step)
@@ -151,7 +151,7 @@ def find_origin(optimizer: Any) -> StartingStep:
 
 
 def _file_of(optimizer: Any) -> _File | None:
-    """The file that has most of its weights, if any has more than half."""
+    """Return the loaded checkpoint that matches more than half of the optimizer's sampled weights, or None."""
     if not _files or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return None
     digests = _digests(samples.chosen(optimizer))

@@ -1,7 +1,7 @@
-"""Follows each optimizer, so that a rescue knows which step its tensors are at and whether they are between two.
+"""Follows each optimizer, so that a save knows which step its tensors are at and whether they are between two.
 
-On a GPU the program runs ahead of the device. When a kernel sticks, Python may have finished steps that the device
-has not begun. So each step is fenced by two events, and what Python knew before it is kept until the device is past it.
+On a GPU the program runs ahead of the device. When a kernel sticks, Python may have finished steps that the device has
+not begun. So each step is fenced by two events, and what Python knew before it is kept until the device is past it.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose
 
 
 class QueuedStep:
-    """A step that the device may not have finished, and what Python had before it."""
+    """Holds an optimizer step that the GPU may not have finished, with the settings that Python had before it."""
 
     def __init__(self, optimizer: Any, record: OptimizerRecord, device: Any) -> None:
         self.settings, self.samples = settings(optimizer), record.samples
@@ -48,7 +48,7 @@ class QueuedStep:
 
 
 class StepCount:
-    """How far one optimizer has come. It outlives the optimizer, for another that takes over its weights."""
+    """Counts one optimizer's steps. It outlives the optimizer, for another that takes over its weights."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -57,7 +57,7 @@ class StepCount:
         self.taken_over_at = 0  # the predecessor's steps, at this one's first
 
     def before(self) -> int | None:
-        """The steps that were finished before its first. None if that is unknown."""
+        """Return how many steps were finished before this optimizer's first, or None if that is unknown."""
         count, inherited = self, 0
         while count.predecessor and count.predecessor.steps == count.taken_over_at:  # else the two take turns
             count, inherited = count.predecessor, inherited + count.taken_over_at
@@ -65,7 +65,7 @@ class StepCount:
 
 
 class OptimizerRecord:
-    """All that is known of one optimizer."""
+    """Holds what is known of one optimizer: its steps, whether it is in one, and samples of its weights."""
 
     def __init__(self) -> None:
         self.count = StepCount()
@@ -93,7 +93,7 @@ class OptimizerRecord:
         ]
 
     def finished_gaps(self) -> list[tuple[list[Any], list[Any]]]:
-        """Samples from just after a step and from just before the next, where the device is past both."""
+        """Return pairs of weight samples from just after a step and just before the next, if the GPU is past both."""
         finished = self.steps - len(self.unfinished())
         return [(after, before) for step, after, before in list(self.gaps) if step < finished]
 
@@ -120,14 +120,14 @@ def versions(optimizer: Any) -> int:
 
 
 def schedulers(optimizer: Any) -> list[Any]:
-    """Its schedulers that the job steps, without the ones inside a chain."""
+    """Return the optimizer's schedulers that the job steps itself, without those inside a chain."""
     own = _all_schedulers(optimizer)
     inner = [part for each in own for part in getattr(each, "_schedulers", ())]
     return [each for each in own if each not in inner]
 
 
 def settings(optimizer: Any) -> dict[int, Any]:
-    """Shallow copies of what changes outside the tensors, by the id of the original: its groups and its schedulers."""
+    """Return shallow copies of the optimizer's parameter groups and schedulers, keyed by the id of the original."""
     found = {id(group): dict(group) for group in optimizer.param_groups}
     return found | {id(each): dict(vars(each)) for each in _all_schedulers(optimizer)}
 
@@ -137,7 +137,7 @@ def _all_schedulers(optimizer: Any) -> list[Any]:
 
 
 def _stands_for(held: Any, optimizer: Any) -> bool:
-    """Whether it is the optimizer, or a wrapper of it that takes no steps of its own, such as Accelerate's."""
+    """Return whether `held` is the optimizer, or a wrapper of it that takes no steps of its own, as Accelerate's."""
     if held is optimizer or held is None or held in records:
         return held is optimizer
     return not _record(optimizer).wrapped and hooks.attempt(_first_weight, held) is _first_weight(optimizer)
@@ -148,12 +148,12 @@ def _first_weight(optimizer: Any) -> Any:
 
 
 def first_optimizer() -> OptimizerRecord:
-    """The optimizer that begins each round of steps."""
+    """Return the record of the optimizer that stepped first, and so begins each round of steps."""
     return next(iter(_stepped.values()))
 
 
 def is_mid_round(among: Iterable[OptimizerRecord]) -> bool:
-    """Whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
+    """Return whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
     return bool(_stepped) and any(each.period and first_optimizer().steps - each.turn == each.period for each in among)
 
 
@@ -179,7 +179,7 @@ def _after(optimizer: Any, _args: Any, _kwargs: Any) -> None:
 
 
 def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """Mark the update as begun. Gives the step's arguments, if its closure is to be watched."""
+    """Note that an update has begun. If the step has a closure, return its arguments with that closure wrapped."""
     record = _record(optimizer)
     if not record.steps and not record.updating:
         _relate_to_others(optimizer, record)
@@ -195,7 +195,7 @@ def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _relate_to_others(optimizer: Any, record: OptimizerRecord) -> None:
-    """Before its first step, find out whether it works inside another optimizer or takes over from one."""
+    """Find out, before an optimizer's first step, whether it works inside another optimizer or takes over from one."""
     record.sampled, weights = samples.chosen(optimizer), set(map(id, samples.parameters(optimizer)))
     _trainers[:] = [(refs, count) for refs, count in _trainers if any(ref() is not None for ref in refs)]
     sharing = [count for refs, count in _trainers if any(id(ref()) in weights for ref in refs)]
@@ -206,7 +206,10 @@ def _relate_to_others(optimizer: Any, record: OptimizerRecord) -> None:
 
 
 def _outside_update(closure: Any, optimizer: Any, record: OptimizerRecord) -> Any:
-    """The closure, with its first call left out of the update: Lightning runs the forward and backward passes there."""
+    """Wrap a step's closure so that its first call does not count as part of the update.
+
+    Lightning runs the forward and backward passes there.
+    """
     before: int | None = versions(optimizer)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -228,7 +231,7 @@ def _outside_update(closure: Any, optimizer: Any, record: OptimizerRecord) -> An
 
 
 def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
-    was_updating, record.updating = record.updating, True  # set first, so that whoever shuts the gate sees it
+    was_updating, record.updating = record.updating, True  # set first, so that whoever closes the barrier sees it
     if update_barrier.closed_until and not (was_updating or record.wrapped or is_mid_round(list(_stepped.values()))):
         record.updating = False
         update_barrier.wait()

@@ -1,6 +1,6 @@
 """Keeps the optimizers from beginning an update while the state is being saved.
 
-It stays shut only for as long as the supervisor keeps asking, so one that has died cannot hold the job.
+The barrier stays closed only for as long as the supervisor keeps asking, so one that has died cannot hold the job.
 """
 
 from __future__ import annotations

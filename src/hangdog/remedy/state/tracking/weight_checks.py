@@ -21,7 +21,7 @@ COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
 def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
-    """What may not be exact about the weights. Raises a refusal if they may not be the trained ones at all."""
+    """Return what may not be exact about the weights. Raise CannotSave if they may not be the trained ones at all."""
     checked, changed, habitual = set(), set(), set()
     stepped_later: set[int] = set()  # by another optimizer
     for optimizer, record in sorted(records.items(), key=lambda pair: -pair[1].tick):
@@ -49,7 +49,7 @@ def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
 
 
 def sample_now(weight: Any) -> list[int]:
-    """What `samples.take` would give, without the kernel that a stuck GPU could not run."""
+    """Return the bytes that `samples.take` would give, but launch no kernel, which a stuck GPU cannot run."""
     weight = samples.local(weight)
     (count, step), size, raw = samples.spread(weight), weight.element_size(), raw_bytes(weight)
     starts = (size * (weight.storage_offset() + number * step) for number in range(count))
@@ -61,7 +61,7 @@ def sample_bytes(sample: Any) -> list[int]:
 
 
 def digest(tensors: list[Any]) -> int:
-    """A checksum of the beginnings of some of them."""
+    """Return a checksum of the first bytes of some of these tensors, by which replicas are compared."""
     found = 0
     for tensor in map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]):
         start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
