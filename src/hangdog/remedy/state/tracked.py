@@ -109,6 +109,8 @@ class TrackedTraining:
             self.step = saved.first_step
         current = self
         self._set_origins()
+        for optimizer in self.optimizers.values():
+            optimizer.follow_groups()  # Loading an exported file replaces them.
         for each in self.components:
             if isinstance(each, DataPosition):
                 each.start_tracking()

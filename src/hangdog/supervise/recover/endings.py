@@ -24,7 +24,10 @@ def judge(trainers: Iterable[Page], probes: Probes) -> TrainingEndings:
         rank = page.notes.get("rank")
         latest[rank] = page
         for number, has_run_out in page.notes.get("trainings", {}).items():
-            is_finished[number, rank] = has_run_out and page.notes.get("ending") == "clean"
+            # A child of multiprocessing runs its exit hooks before its exception shows, so its exit code counts too.
+            is_finished[number, rank] = (
+                has_run_out and page.notes.get("ending") == "clean" and not page.notes.get("code")
+            )
     unfinished = frozenset(number for (number, _), done in is_finished.items() if not done)
     finished = frozenset(number for number, _ in is_finished) - unfinished
     return TrainingEndings(finished, unfinished, any(_has_crashed(page, probes) for page in latest.values()))

@@ -135,8 +135,10 @@ def _digest(batch: Any) -> int | None:
 class TrackedIterator:
     """Wraps a loader's iterator for one pass, counts its batches, and first catches up to a saved position."""
 
-    def __init__(self, place: DataPosition, iterator: Any, order: bytes, resumed: dict[str, Any] | None) -> None:
-        self._place, self.iterator, self.resumed = place, iterator, resumed
+    def __init__(
+        self, data_position: DataPosition, iterator: Any, order: bytes, resumed: dict[str, Any] | None
+    ) -> None:
+        self._data_position, self.iterator, self.resumed = data_position, iterator, resumed
         self.position: dict[str, Any] = {"order": order, "first": None, "served": 0, "digest": None}
         self.is_over = self.is_secondary = False
 
@@ -144,7 +146,7 @@ class TrackedIterator:
         return self
 
     def __len__(self) -> int:
-        return len(self._place.loader)
+        return len(self._data_position.loader)
 
     def __bool__(self) -> bool:
         return True
@@ -154,8 +156,8 @@ class TrackedIterator:
 
     def __next__(self) -> Any:
         if self.resumed:
-            self._place.catch_up(self)
-        fetched = hooks.quietly(self._place.before_fetch, self)
+            self._data_position.catch_up(self)
+        fetched = hooks.quietly(self._data_position.before_fetch, self)
         try:
             batch = next(self.iterator)
         except BaseException as error:
@@ -294,8 +296,8 @@ def _patch(kind: Any) -> None:
     stock = kind.__iter__
 
     def opening(loader: Any) -> Any:
-        place = _tracked.get(id(loader)) if type(loader) is kind else None
-        return place.open(stock) if place else stock(loader)
+        data_position = _tracked.get(id(loader)) if type(loader) is kind else None
+        return data_position.open(stock) if data_position else stock(loader)
 
     hooks.replace(kind, "__iter__", opening)
     progress.never_compile(opening.__code__)

@@ -51,15 +51,15 @@ class TrainedModules:
     """Picks, from the given modules, the outermost ones that hold the trained weights."""
 
     def __init__(self, modules: list[Any], trained: list[Any], world: int) -> None:
-        self._trained = {id(parameter): place for place, parameter in enumerate(trained)}
+        self._trained = {id(parameter): index for index, parameter in enumerate(trained)}
         built = [module for module in modules if "_modules" in vars(module) and not _is_the_compilers(module)]
         self._holds = {id(module): self._held_by(module) for module in built}
         self.holders = holders = [module for module in built if self._holds[id(module)]]
         replicated = [m for m in holders if isinstance(m, torch.nn.parallel.DistributedDataParallel)]
         roots = self._roots(holders, replicated)
-        covered = {place for root in roots for place in self._holds[id(root)]}
+        covered = {index for root in roots for index in self._holds[id(root)]}
         self.found = list(map(unwrap, roots))  # the outermost modules, without their wrappers
-        self.loose = [parameter for place, parameter in enumerate(trained) if place not in covered]  # in no module
+        self.loose = [parameter for index, parameter in enumerate(trained) if index not in covered]  # in no module
         self.outside_ddp = _outside_ddp([*(p for root in roots for p in root.parameters()), *self.loose], replicated)
         _refuse_parts(roots, replicated, world)
         if 2 * _size(self.loose) >= _size(trained):

@@ -213,7 +213,7 @@ class OptimizerComponent(Component):
 
     def name_weights(self, names: dict[int, str]) -> None:
         """Name the optimizer's state after its weights' `names`, by id. A weight without a name is saved here too."""
-        keys = [names.get(id(weight), f"{self.name}.weight.{place}") for place, weight in enumerate(self.trained)]
+        keys = [names.get(id(weight), f"{self.name}.weight.{index}") for index, weight in enumerate(self.trained)]
         self._loose = {key: weight for key, weight in zip(keys, self.trained) if id(weight) not in names}
         self._names = {f"{self.name}.state.{key.removeprefix('model.')}": each for key, each in zip(keys, self.trained)}
 

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ...notices import say
 from ..components.discovery import TrainedModules
@@ -25,7 +26,7 @@ def load(objects: dict[str, Any]) -> int:
         loaded = _load(state, list(objects.values()))
     except (CannotSave, RuntimeError, ValueError) as error:
         raise CannotResume(f"{path} does not fit the objects given to hangdog.resume(): {error}") from None
-    if left := [f"`{name}`" for name, thing in objects.items() if not _is_among(thing, loaded)]:
+    if left := [f"`{name}`" for name, thing in objects.items() if id(thing) not in map(id, loaded)]:
         say(f"{path} holds nothing for {', '.join(left)}. For an exact resume, use --resume", is_routine=True)
     return int(state["step"])
 
@@ -40,7 +41,9 @@ def _load(state: dict[str, Any], things: list[Any]) -> list[Any]:
     trained = list({id(p): p for optimizer in optimizers for p in samples.parameters(optimizer)}.values())
     inner = [module for thing in things if isinstance(thing, torch.nn.Module) for module in thing.modules()]
     modules = TrainedModules(inner, trained, world=1)
-    schedulers = [each for optimizer in optimizers for each in steps.schedulers(optimizer) if _is_among(each, things)]
+    schedulers = [thing for thing in things if isinstance(thing, (LRScheduler, ReduceLROnPlateau))]
+    followed = [each for optimizer in optimizers for each in steps.schedulers(optimizer)]
+    schedulers = [each for each in followed if each in schedulers] or schedulers
     scalers = [thing for thing in things if isinstance(thing, GradScaler) and thing._enabled]
     given = {"model": modules.found, "optimizer": optimizers, "scheduler": schedulers, "scaler": scalers}
     saved = {kind: state.get(f"{kind}s", [state[kind]] if kind in state else []) for kind in given}
@@ -55,7 +58,3 @@ def _load(state: dict[str, Any], things: list[Any]) -> list[Any]:
     for weight, value in zip(modules.loose, state.get("parameters", ())):
         weight.data.copy_(value)
     return [thing for thing, _ in pairs] + modules.holders
-
-
-def _is_among(thing: Any, things: list[Any]) -> bool:
-    return any(thing is each for each in things)

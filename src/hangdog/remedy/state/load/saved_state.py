@@ -81,7 +81,7 @@ class SavedState:
             return found
 
         values: dict[str, Any] = packing.unpack(
-            holder(key)[key], lambda place: _placed(holder(f"{key}#{place}"), f"{key}#{place}", [])
+            holder(key)[key], lambda index: _placed(holder(f"{key}#{index}"), f"{key}#{index}", [])
         )
         return values
 
@@ -107,7 +107,7 @@ class SavedState:
         shard, key = self._find(key)
         if "dtype" in shard.index[key]:
             return _placed(shard, key, weights)
-        return packing.unpack(shard[key], lambda place: _placed(*self._find(f"{key}#{place}"), weights))
+        return packing.unpack(shard[key], lambda index: _placed(*self._find(f"{key}#{index}"), weights))
 
 
 def _placed(shard: Shard, key: str, weights: list[Any]) -> Any:

@@ -42,7 +42,7 @@ def _torch_value(kind: str, value: Any) -> Any:
     return torch.Size(value) if kind == "size" else torch.device(value)
 
 
-def _set_apart(place: int) -> Any:
+def _set_apart(index: int) -> Any:
     raise pickle.UnpicklingError("only `unpack` can read this")
 
 

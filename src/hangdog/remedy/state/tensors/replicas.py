@@ -46,8 +46,10 @@ def holders(weights: list[Any]) -> dict[int, str]:
     for weight in filter(is_sharded, weights):
         layout = (id(weight.device_mesh), weight.placements)
         if layout not in by_layout:
-            places = zip(weight.placements, weight.device_mesh.get_coordinate())
-            along = tuple(slice(None) if placement.is_replicate() else place for placement, place in places)
+            coordinates = zip(weight.placements, weight.device_mesh.get_coordinate())
+            along = tuple(
+                slice(None) if placement.is_replicate() else coordinate for placement, coordinate in coordinates
+            )
             by_layout[layout] = name_of(weight.device_mesh.mesh[along].flatten().tolist())
         found[id(weight)] = by_layout[layout]
     return found

@@ -35,13 +35,13 @@ def layout_of(tensor: Any) -> str:
 def _offsets(tensor: Any) -> list[int] | None:
     """Return where this rank's piece of a DTensor begins, or None if it is not one block or is a partial sum."""
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
-    for placement, place, count in zip(
+    for placement, coordinate, count in zip(
         tensor.placements, tensor.device_mesh.get_coordinate(), tensor.device_mesh.shape
     ):
         if type(placement).__name__ == "Shard":
             axis = placement.dim
             each = -(-sizes[axis] // count)
-            start = min(sizes[axis], each * place)
+            start = min(sizes[axis], each * coordinate)
             offsets[axis], sizes[axis] = offsets[axis] + start, min(each, sizes[axis] - start)
         elif not placement.is_replicate():
             return None

@@ -5,7 +5,8 @@ knows its last step and tells us. For a hand-written loop we read the source onc
 the process exits cleanly, and its loops can only stop when they are used up or when the step count reaches a limit.
 In any doubt the training counts as unfinished, and its states stay.
 
-Hole: `raise SystemExit` in a source file that is not on the stack of the optimizer's step.
+Holes: `raise SystemExit` in a source file that is not on the stack of the optimizer's step, and a loop over an iterator
+that itself stops at a time limit.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import ast
 import functools
 import sys
 import sysconfig
+import threading
 import tokenize
 import traceback
 from collections.abc import Iterator
@@ -37,7 +39,8 @@ def examine_loops(training: int) -> None:
     """Read the job's loops around the optimizer step that is now running, and note whether they can stop early."""
     note(training, is_finished=False)  # This stands if a source file cannot be read.
     found = [_examine(file, line) for file, line in _job_frames()]
-    note(training, any(has_loop for has_loop, _ in found) and not any(may_stop for _, may_stop in found))
+    if threading.current_thread() is threading.main_thread():  # Another can die or be cut short in a clean exit.
+        note(training, any(has_loop for has_loop, _ in found) and not any(may_stop for _, may_stop in found))
 
 
 def is_inside_loop() -> bool:

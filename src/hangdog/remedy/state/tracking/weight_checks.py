@@ -28,14 +28,14 @@ def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
         taken = record.unfinished()[0].samples if ahead else record.samples
         if taken is None:
             raise CannotSave("its weights could not be followed from step to step")
-        for place, (weight, sample) in enumerate(zip(record.sampled, taken)):
+        for index, (weight, sample) in enumerate(zip(record.sampled, taken)):
             if id(weight) in stepped_later:
                 continue
             checked.add(id(weight))
             if sample_now(weight) != sample_bytes(sample):
                 changed.add(id(weight))
                 if any(
-                    sample_bytes(after[place]) != sample_bytes(before[place])
+                    sample_bytes(after[index]) != sample_bytes(before[index])
                     for after, before in record.finished_gaps()
                 ):
                     habitual.add(id(weight))
