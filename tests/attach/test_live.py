@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from hangdog.collect.attach.relatives import Machine
 from hangdog.collect.kernel import procfs
 from tests.support.cases import UNPRIVILEGED
 from tests.support.jobs import HANGDOG, Job, hangdog, torchrun, wait_for, watched, write_script
+from tests.support.nvml import nvml  # noqa: F401
 
 INVERSION = """
 import threading
@@ -202,3 +204,16 @@ def test_saved_evidence_is_private_gives_the_same_report_and_replaces_nothing(tm
 def test_a_process_that_is_not_python_is_refused(tmp_path):
     with Job(tmp_path, ["sleep", "600"]) as job:
         assert "running Python" in hangdog("attach", job.process.pid).stderr
+
+
+def test_the_drivers_errors_are_in_the_evidence(tmp_path, nvml):  # noqa: F811
+    nvml.plug(1)
+    with bare(tmp_path, INVERSION) as job:
+        job.wait_for_output("ready")
+        command = [HANGDOG, "attach", "--watch", "2s", "--save", "saved.json", str(job.process.pid)]
+        with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as attached:
+            while attached.poll() is None:  # the driver tells only of those that come while somebody listens
+                nvml.xid(0, 79)
+                time.sleep(0.3)
+    events = json.loads((tmp_path / "saved.json").read_text())["events"]
+    assert {(event["code"], event["gpu"]) for event in events} == {(79, nvml.uuid(0))}

@@ -4,15 +4,14 @@ import signal
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from hangdog.collect.kernel import procfs
+from tests.support.cases import UNPRIVILEGED
 from tests.support.jobs import HANGDOG, Job, wait_for, watched, write_script
 from tests.support.probed import compare, every_python, look, run, started
 
-UNPRIVILEGED = [sys.executable, str(Path(__file__).parents[1] / "support/unprivileged.py")]
 PRELUDE = """
     import ctypes, faulthandler, os, resource, signal, threading
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -111,10 +111,10 @@ class JobReader:
                 self._branches.add_ways(processes[pid], told)
 
     def _survey(self, pids: list[int], closely: set[int], thorough: bool) -> dict[int, Message | None]:
-        base = {"ask": "survey", "modules": FRAMEWORK_MODULES, "thorough": thorough}
+        base: wire.Request = {"ask": "survey", "modules": FRAMEWORK_MODULES, "thorough": thorough}
         surveys = _usable(self.probes.ask(dict.fromkeys(pids, base), ANSWER_S))
         ranks = [pid for pid in closely if (survey := surveys.get(pid)) and survey["distributed"]]
-        request = {**base, "recorder": True, "frames": thorough}
+        request: wire.Request = {**base, "recorder": True, "frames": thorough}
         again = _usable(self.probes.ask(dict.fromkeys(ranks, request), SLOW_ANSWER_S))
         return surveys | {pid: survey for pid, survey in again.items() if survey}
 
@@ -123,7 +123,7 @@ class JobReader:
             pid: {frame for stack in answers.stacks_in(survey) for frame in stack} for pid, survey in surveys.items()
         }
         lines = self._source.read(frame for own in frames.values() for frame in own)
-        requests = {
+        requests: dict[int, wire.Request] = {
             pid: {
                 "ask": "inspect",
                 "search_s": SLOW_ANSWER_S / 2,
@@ -137,7 +137,9 @@ class JobReader:
         return _usable(self.probes.ask(requests, SLOW_ANSWER_S))
 
     def _borrow_syscalls(self, views: dict[int, KernelView]) -> None:
-        requests = {pid: {"ask": "syscalls"} for pid, view in views.items() if view.syscalls_denied}
+        requests: dict[int, wire.Request] = {
+            pid: {"ask": "syscalls"} for pid, view in views.items() if view.syscalls_denied
+        }
         for pid, answer in _usable(self.probes.ask(requests, ANSWER_S)).items():
             texts = {tid: text.decode() for tid, text in (answer or {}).get("syscalls", {}).items() if text}
             views[pid].add_syscalls(texts.get)
@@ -151,7 +153,7 @@ class JobReader:
 
     def _describe_descriptors(self, processes: dict[int, Process]) -> None:
         sockets.describe(list(processes.values()))
-        blocked: dict[int, Message] = {}
+        blocked: dict[int, wire.Request] = {}
         for pid, process in processes.items():
             own = process.descriptors or {}
             for descriptor in own.values():

@@ -13,7 +13,7 @@ import os
 import sys
 import time
 
-from . import hooks, look, stacks
+from . import hooks, look, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _flag: Any = None  # never freed, as a pending call may point to it
 _raised_at = 0.0
 
 
-def gpus(request: dict[str, Any]) -> dict[str, Any]:
+def gpus(request: wire.Request) -> dict[str, Any]:
     return {"gpus": hooks.attempt(_with_a_context)}
 
 
@@ -45,7 +45,7 @@ def _with_a_context() -> list[bytes]:
     return found
 
 
-def native_call(request: dict[str, Any]) -> dict[str, Any]:
+def native_call(request: wire.Request) -> dict[str, Any]:
     frame = look.frames()[look.main_ident]
     # The stack first: if the flag is still up afterwards, it is the stack of that same call.
     return {"at": stacks.place(frame), "name": hooks.quietly(callee, frame) or "", "seconds": _away_s()}

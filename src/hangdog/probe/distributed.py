@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import hooks, line_counts, page, recorders, stacks
+from . import hooks, line_counts, page, recorders, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def global_rank(group: Any, rank_in_group: int) -> int:
     return int(next(rank for rank, own in ranks.items() if own == rank_in_group))
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+def answer(request: wire.Request) -> dict[str, Any]:
     """Describe this rank's process groups. `recorder` in the request adds their operations, `frames` their stacks."""
     if "rank" not in page.notes:
         return {}  # a forked worker has a copy of its parent's groups, but none of their threads

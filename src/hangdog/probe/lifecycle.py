@@ -27,10 +27,6 @@ from . import (
     wire,
 )
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _folder = ""
 
 
@@ -56,11 +52,11 @@ def _file(suffix: str) -> str:
     return os.path.join(_folder, f"{os.getpid()}{suffix}")
 
 
-def _open_files(**facts: Any) -> None:
+def _open_files() -> None:
     look.main_ident = _thread.get_ident()
     hooks.quietly(page.create, _file(wire.PAGE))  # on a full disk we can still answer questions
     script = os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
-    page.notes.update(facts, version=wire.VERSION, parent=os.getppid(), script=stacks.text(script))
+    page.notes.update({"version": wire.VERSION, "parent": os.getppid(), "script": stacks.text(script)})
     hooks.quietly(_note_launch_variables)
     hooks.quietly(dumps.point_at, page.usable_file())
 
@@ -76,7 +72,8 @@ def _in_child() -> None:
     record = forks.take_record()
     if forks.runs_a_command() or not server.supervisor_lives(os.path.join(_folder, wire.SUPERVISOR)):
         return
-    _open_files(fork=record)
+    page.notes["fork"] = record
+    _open_files()
     if not hooks.quietly(forks.may_exec):
         server.start(_file(wire.SOCKET))
 

@@ -41,7 +41,7 @@ def known_threads() -> dict[int, Any]:
     return dict(getattr(sys.modules.get("threading"), "_active", {}))
 
 
-def survey(request: dict[str, Any]) -> dict[str, Any]:
+def survey(request: wire.Request) -> dict[str, Any]:
     """Answer with every thread's stack and what the probe has noted, without touching the job's objects."""
     hooks.quietly(errors.record_uncaught)
     known, started = known_threads(), dict(family.threads)
@@ -88,7 +88,7 @@ def _failed_tasks() -> list[dict[str, Any]]:
     return [errors.describe("future", task._exception) for task in failed]
 
 
-def inspect(request: dict[str, Any]) -> dict[str, Any]:
+def inspect(request: wire.Request) -> dict[str, Any]:
     """Answer with what each thread waits on and holds, and for those listed under `reach`, what they could touch."""
     threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
     handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
@@ -156,7 +156,7 @@ def _is_the_jobs(handler: Any) -> bool:
     return handler is not None and handler is not _signal.default_int_handler
 
 
-def socket_timeouts(request: dict[str, Any]) -> dict[str, Any]:
+def socket_timeouts(request: wire.Request) -> dict[str, Any]:
     """Answer with those of the requested sockets that have a time-out in the kernel, which no system call shows."""
     return {"timed": [fd for fd in request["fds"] if hooks.attempt(_never_times_out, fd) is not True]}
 
@@ -174,7 +174,7 @@ def _never_times_out(fd: int) -> bool:
         borrowed.detach()
 
 
-def syscalls(request: dict[str, Any]) -> dict[str, Any]:
+def syscalls(request: wire.Request) -> dict[str, Any]:
     """Answer with each thread's current system call, for a supervisor that Yama keeps from reading them in /proc."""
     return {"syscalls": {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
 

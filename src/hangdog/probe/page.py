@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import mmap
 import os
 
@@ -10,10 +9,12 @@ from . import descriptors, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Literal
+
+    from typing_extensions import Unpack
 
 counters: Any = memoryview(bytearray(wire.COUNTER_BYTES)).cast("q")
-notes: dict[str, Any] = {}
+notes: wire.Notes = {}
 
 _path = ""
 _file: descriptors.Owned | None = None
@@ -51,25 +52,27 @@ def detach() -> None:
     global counters, _file
     counters = memoryview(bytearray(wire.COUNTER_BYTES)).cast("q")
     inherited, _file = _file, None
-    notes.clear()
+    notes.clear()  # type: ignore[attr-defined]
     if inherited:
         inherited.close()
 
 
-def note(**facts: Any) -> None:
+def note(**facts: Unpack[wire.Notes]) -> None:
     """Add facts to the notes, and write all of them out."""
     notes.update(facts)
     counters[wire.NOTES_REVISION] += 1
     written = None
     while written != counters[wire.NOTES_REVISION] and (file := usable_file()):  # again, if a thread overtook us
         written = notes["revision"] = counters[wire.NOTES_REVISION]
-        data = marshal.dumps(notes, wire.MARSHAL_VERSION)
+        data = wire.encode(notes)
         os.pwrite(file.fd, len(data).to_bytes(4, "little") + data, wire.COUNTER_BYTES)
 
 
-def append(topic: str, item: Any, keep: int) -> None:
+def append(topic: Literal["exits", "remedies", "said"], item: Any, keep: int) -> None:
     """Add to a list in the notes, of which only the latest few are kept."""
-    note(**{topic: [*notes.get(topic, ()), item][-keep:]})
+    items: Any = [*notes.get(topic, ()), item][-keep:]
+    notes[topic] = items
+    note()
 
 
 def usable_file() -> descriptors.Owned | None:

@@ -44,7 +44,7 @@ SPARE_TOOL_IDS = (3, 4)  # those that sys.monitoring reserves for no kind of too
 
 stack_bytes = STACK_FOR_READING
 
-handlers: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+handlers: dict[wire.RequestName, Callable[[wire.Request], dict[str, Any]]] = {
     "mend": lambda _: {},  # every request mends what the job has closed
     "survey": look.survey,
     "inspect": look.inspect,
@@ -222,10 +222,10 @@ def _answer(data: bytes) -> bytes:
     try:
         request = marshal.loads(data)
         ask = request["ask"]
-        return marshal.dumps(handlers[ask](request), wire.MARSHAL_VERSION)
+        return wire.encode(handlers[request["ask"]](request))
     except Exception as error:
         hooks.count_failure(f"the {ask} request", type(error).__name__)
-        return marshal.dumps({"failed": type(error).__name__}, wire.MARSHAL_VERSION)
+        return wire.encode({"failed": type(error).__name__})
 
 
 def _receive(channel: Any, on_waiting: Callable[[], None] | None) -> Any:

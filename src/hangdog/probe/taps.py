@@ -12,7 +12,7 @@ import _thread
 import sys
 from time import monotonic
 
-from . import hooks, progress, stacks
+from . import hooks, progress, stacks, wire
 from .objects import attribute
 
 TYPE_CHECKING = False
@@ -32,7 +32,7 @@ _advanced: dict[int, float] = {}  # likewise: when it last took a bar further
 _bars: dict[object, tuple[float, float]] = {}  # by its total: the last count, and the highest
 
 
-def listen(request: dict[str, Any]) -> dict[str, Any]:
+def listen(request: wire.Request) -> dict[str, Any]:
     """Return, by thread, what it has printed since the last request, and how long ago it advanced a progress bar."""
     global _until
     now = monotonic()

@@ -10,9 +10,96 @@ Notes, requests and answers are plain data in marshal format, which needs no imp
 
 from __future__ import annotations
 
+import marshal
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
+    from typing import Any, Literal, TypedDict
+
+    from typing_extensions import Required
+
+    _OfTheProbe = Literal["mend", "survey", "inspect", "syscalls", "socket_timeouts", "listen", "gpus", "native_call"]
+    _OfPlugins = Literal["cell", "end_test", "ray_store"]
+    _OfRemedies = Literal["heal", "hold", "release", "save", "export"]
+    RequestName = Literal[_OfTheProbe, _OfPlugins, _OfRemedies]
+
+    class Request(TypedDict, total=False):
+        """A request to a probe. Each comment names the requests that take a key."""
+
+        ask: Required[RequestName]
+        modules: Sequence[str]  # survey: say which of these are imported
+        thorough: bool  # survey
+        recorder: bool  # survey: add the Flight Recorder
+        frames: bool  # survey: with each operation's stack
+        sites: dict[tuple[str, int], Any]  # inspect: what each line of source could be waiting on
+        reach: dict[int, bool]  # inspect: the threads to search, by ident
+        search_s: float  # inspect
+        callbacks: bool  # inspect
+        runs: bool  # inspect: add how often each line has run
+        fds: list[int]  # socket_timeouts
+        name: str  # cell
+        put: dict[bytes, bytes]  # ray_store
+        get: bytes  # ray_store
+        ticket: bytes  # heal: the same while the supervisor asks how that work is going
+        waits: list[tuple[Any, Any, bool]]  # heal: each fetch's workers and batch, and whether it is stuck
+        never_moving: list[int]  # heal
+        suspended: list[int]  # heal
+        final: bool  # release
+        parked: bool  # release
+        folder: str  # save, export
+        update: int  # save
+        moving: bool  # save
+
+    class Notes(TypedDict, total=False):
+        """The facts that a process records on its page as they happen."""
+
+        version: int
+        revision: int
+        failures: dict[str, tuple[int, str]]  # of the probe's own parts: how often, and why
+        script: str
+        parent: int
+        multiprocessing: bool
+        environment: dict[str, int]  # its launch variables
+        fork: dict[str, Any]  # what the parent's other threads were doing
+        exits: list[dict[str, Any]]  # of its children
+        errors: list[dict[str, Any]]
+        ended: float
+        code: int
+        runs: dict[str, dict[int, int]]  # how often each line had run at the end
+        # Training
+        rank: int
+        world_size: int
+        join: bool  # it has entered torch's Join
+        newer_torch: str
+        trainers: list[int]  # the threads that take optimizer steps
+        loaders: list[dict[str, Any]]
+        ready_ns: int  # when a loader's worker had started up
+        phase: str | None
+        patience_s: float | None
+        # Plugins
+        restless: bool  # its waits spin or wake all the time
+        runner: dict[str, Any]  # what it is to Ray
+        ray_store: str  # the address of Ray's key-value store
+        ray_job: str  # the key by which a driver's workers find their agent
+        main_file: str | None
+        cells: bool  # it runs notebook cells
+        has_pytest: bool
+        pytest: bool  # it has begun a test
+        # Remedies
+        remedies: list[dict[str, Any]]
+        said: list[tuple[str, bool]]  # lines for the user, and whether each is the same on every node
+        training: dict[str, Any]
+        trainings: dict[Any, bool]  # whether each has run to its end
+        armed: bool  # it will wait for a save before it exits
+        held: str | None  # why it is waiting for one now
+        ending: str | None
+        started_by_shell: bool
+        resumed_at: int
+        checkpoint_step: int
+
+else:  # importing `typing` would slow the start of every process
+    Request = Notes = dict
 
 VERSION = 1
 MARSHAL_VERSION = 4
@@ -46,6 +133,11 @@ MOST_STEPS_PER_BATCH = 8  # a loader that is read more rarely than this only sam
 
 UNCOUNTED = -1  # for how often a line has run: at least once
 COUNTS_WRAP_FROM, COUNT_PERIOD = 4083, 4095  # a count from the first of these on is known only modulo the second
+
+
+def encode(data: Any) -> bytes:
+    """Return notes, a request or an answer in a marshal format that every supported Python reads."""
+    return marshal.dumps(data, MARSHAL_VERSION)
 
 
 def trains(steps: int, batches: int) -> bool:

@@ -8,7 +8,6 @@ only a folder that no other user can create. The `sitecustomize` in it checks th
 import compileall
 import contextlib
 import fcntl
-import marshal
 import os
 import shutil
 import socket
@@ -76,7 +75,7 @@ def _copy_probe(folder: Path, remedies: Sequence[str]) -> None:
     files = [*ours.glob("probe/**/*.py"), *(ours.glob("remedy/**/*.py") if remedies else ())]
     sources = {f"_hangdog/{file.relative_to(ours)}": file.read_bytes() for file in files}
     sources[sitecustomize.PACKAGE_FILE] = sources.pop("_hangdog/probe/importer.py")
-    (folder / sitecustomize.SOURCES).write_bytes(marshal.dumps(sources, wire.MARSHAL_VERSION))
+    (folder / sitecustomize.SOURCES).write_bytes(wire.encode(sources))
     sitecustomize.compiled_code(str(folder))  # a job on another Python version compiles its own, once
     (folder / wire.REMEDIES).write_text(" ".join(remedies))
     (folder / wire.RUN_BEGAN).write_text(str(psutil.Process().create_time()))

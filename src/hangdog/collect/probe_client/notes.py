@@ -23,7 +23,7 @@ _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.M)
 _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", wire.LEFT: "left"}
 
 
-def apply_notes(process: Process, notes: Message, counters: Sequence[int]) -> None:
+def apply_notes(process: Process, notes: wire.Notes, counters: Sequence[int]) -> None:
     """Fill in what the process has noted of itself."""
     process.parent = (
         notes.get("parent", process.parent) if notes.get("multiprocessing") or process.exit else process.parent
@@ -111,7 +111,7 @@ def read_error(note: Message) -> Error:
     return error
 
 
-def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
+def read_progress(notes: wire.Notes, counters: Sequence[int]) -> Progress:
     """Return the process's counters, phase and loaders."""
     in_order = sorted(notes.get("loaders", ()), key=lambda facts: counters[facts["slot"] + wire.BEGUN])
     return Progress(
@@ -121,7 +121,7 @@ def read_progress(notes: Message, counters: Sequence[int]) -> Progress:
         loaders=tuple(
             _loader(facts, counters[facts["slot"] : facts["slot"] + wire.LOADER_SLOTS]) for facts in in_order
         ),
-        phase=notes.get("phase") and scrub(notes["phase"]),
+        phase=scrub(phase) if (phase := notes.get("phase")) else None,
         patience_s=notes.get("patience_s"),
         resumed_at=notes.get("resumed_at", 0),
         checkpoint_step=notes.get("checkpoint_step"),

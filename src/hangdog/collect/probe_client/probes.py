@@ -20,7 +20,7 @@ USUAL_NOTES_BYTES, LONGEST_DUMP = 4096, 1 << 16
 TIGHT_ADDRESS_SPACE = 4 << 30
 DEATH_NOTICED_S = 0.2  # a process may end of the request itself, as when it is let take a TERM
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # a probe's answer, or a part of one
 
 _NO_COUNTS = (0,) * (wire.COUNTER_BYTES // 8)
 
@@ -31,7 +31,7 @@ class Page:
     def __init__(self, pid: int, path: str, inode: int = 0) -> None:
         self.pid = pid
         self.counters: Sequence[int] = _NO_COUNTS
-        self.notes: Message = {}
+        self.notes: wire.Notes = {}
         self.gone_at: float | None = None
         self._path = path
         self._fd: int | None = os.open(path, os.O_RDONLY)
@@ -143,7 +143,7 @@ class Probes:
         if page.must_not_be_asked:
             return
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-            request = marshal.dumps({"ask": "mend"}, wire.MARSHAL_VERSION)
+            request = wire.encode({"ask": "mend"})
             channel.sendto(request, socket.MSG_DONTWAIT, self.file(page.pid, wire.SOCKET))
 
     def _adopt(self, entry: os.DirEntry[str]) -> None:
@@ -196,7 +196,7 @@ class Probes:
         """Return the path of a process's file. Building a Path for it was a third of the supervisor's work."""
         return f"{self._prefix}{pid}{suffix}"
 
-    def ask(self, requests: Mapping[int, Message], deadline_s: float) -> dict[int, Message | None]:
+    def ask(self, requests: Mapping[int, wire.Request], deadline_s: float) -> dict[int, Message | None]:
         """Send each process its request, all at once, and return the answers by pid.
 
         The answer is None for one that died or was too slow. One without a probe that listens has no entry.
@@ -208,7 +208,7 @@ class Probes:
                 if pid in self.pages and self.pages[pid].must_not_be_asked:
                     continue
                 try:
-                    channel.sendto(marshal.dumps(request, wire.MARSHAL_VERSION), self.file(pid, wire.SOCKET))
+                    channel.sendto(wire.encode(request), self.file(pid, wire.SOCKET))
                 except BlockingIOError:  # earlier requests are still unread
                     pass
                 except OSError:

@@ -24,7 +24,7 @@ _BY_MODULE = {
     "IPython.core.interactiveshell": "ipython",
 }
 
-facts: dict[str, Callable[[dict[str, Any]], Any]] = {}  # from a survey's request to the field of `Process` so named
+facts: dict[str, Callable[[wire.Request], Any]] = {}  # from a survey's request to the field of `Process` so named
 subjects: list[Callable[[Frames], list[dict[str, Any]]]] = []  # from a thread's frames to what it waits on
 
 
@@ -37,7 +37,7 @@ def _loader(plugin: str) -> Callable[[Any], None]:
     return lambda module: __import__(f"{__name__}.{plugin}", fromlist=["install"]).install(module)
 
 
-def survey(request: dict[str, Any]) -> dict[str, Any]:
+def survey(request: wire.Request) -> dict[str, Any]:
     return {field: hooks.quietly(read, request) for field, read in list(facts.items())}
 
 

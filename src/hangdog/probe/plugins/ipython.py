@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .. import hooks, page, server, stacks
+from .. import hooks, page, server, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _name(file: str, number: int) -> None:
         page.note(cells=True)
 
 
-def _text(request: dict[str, Any]) -> dict[str, Any]:
+def _text(request: wire.Request) -> dict[str, Any]:
     file = next((file for file, name in list(stacks.names.items()) if name == request["name"]), None)
     entry = sys.modules["linecache"].cache.get(file, ())
     return {"text": stacks.text("".join(entry[2])) if len(entry) == 4 else None}

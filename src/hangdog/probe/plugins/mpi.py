@@ -106,7 +106,7 @@ def _watch(method: Any, name: str, find_members: Any, peer_at: tuple[int, str] |
     return hooks.disguise(watched, method)
 
 
-def _exchanges(_request: dict[str, Any]) -> dict[str, Any]:
+def _exchanges(_request: wire.Request) -> dict[str, Any]:
     calls = [
         {
             "thread": thread,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 
-from .. import hooks, page, plugins, progress, server, stacks
+from .. import hooks, page, plugins, progress, server, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _stage_ends(*_: object) -> None:
     progress.mark()
 
 
-def _expect_interrupt(_request: dict[str, Any]) -> dict[str, Any]:
+def _expect_interrupt(_request: wire.Request) -> dict[str, Any]:
     """Prepare for the supervisor's SIGINT, and answer whether it will fail the running test and stop the session."""
     global _is_ending
     _is_ending = _item is not None and _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler

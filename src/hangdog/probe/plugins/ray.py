@@ -10,7 +10,7 @@ import _thread
 import sys
 import time
 
-from .. import hooks, page, plugins, progress, stacks
+from .. import hooks, page, plugins, progress, stacks, wire
 from . import ray_cluster
 
 TYPE_CHECKING = False
@@ -154,7 +154,7 @@ def _needs(options: dict[str, Any], cpus: float) -> dict[str, float]:
     return {stacks.text(resource): float(amount) for resource, amount in asked.items() if amount}
 
 
-def _runner(request: dict[str, Any]) -> dict[str, Any] | None:
+def _runner(request: wire.Request) -> dict[str, Any] | None:
     worker = sys.modules[WORKER].global_worker
     if not (_own and worker.connected) or "fork" in page.notes:
         return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import hooks, page, server
+from .. import hooks, page, server, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ def _count_result(*_: object) -> None:
     _results[0] += 1
 
 
-def _exchange_messages(worker: Any, request: dict[str, Any]) -> dict[str, Any]:
+def _exchange_messages(worker: Any, request: wire.Request) -> dict[str, Any]:
     """Store the request's messages under `put`, and return those whose keys begin with `get`, if the store answers."""
     messages = hooks.attempt(_exchange, worker.gcs_client, request) if worker.connected else None
     return {"messages": messages or {}, "results": _results[0]}
 
 
-def _exchange(store: Any, request: dict[str, Any]) -> dict[bytes, bytes]:
+def _exchange(store: Any, request: wire.Request) -> dict[bytes, bytes]:
     for key, message in request["put"].items():
         store.internal_kv_put(key, message, True, NAMESPACE, STORE_S)
     keys = store.internal_kv_keys(request["get"], NAMESPACE, STORE_S)

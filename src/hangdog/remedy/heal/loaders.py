@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from torch.utils.data import _utils, dataloader
 
-from ...probe import hooks, progress, server
+from ...probe import hooks, progress, server, wire
 from . import pool, replayer, worker, worker_status
 from .faults import Fault, record
 from .healer import Healer
@@ -227,7 +227,7 @@ def _pids(iterator: Any) -> set[int]:
     return {worker.pid for worker in getattr(iterator, "_workers", ())}
 
 
-def _answer(request: dict[str, Any]) -> dict[str, str]:
+def _answer(request: wire.Request) -> dict[str, str]:
     """Return what has come of a request to heal: `working`, `text` or `refused`.
 
     It is empty if no loader is waited on.
@@ -242,7 +242,7 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
     return min(answers, key=lambda answer: ("working" not in answer, "refused" in answer), default={})
 
 
-def _ask(iterator: Any, request: dict[str, Any]) -> Fault | None:
+def _ask(iterator: Any, request: wire.Request) -> Fault | None:
     """Pass a request to heal on to this iterator, and return its fault, or None if the request is about another.
 
     Each of the request's `waits` has the pids of some workers, a batch number, and whether that wait can never end.

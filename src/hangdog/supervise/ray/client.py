@@ -16,6 +16,7 @@ from ...model.evidence import Evidence
 from ...model.nodes import name_nodes
 from ...model.packing import EvidenceUnpacker, pack
 from ...model.status import RankStatus
+from ...probe import wire
 from .messages import Heartbeat, LookResult, Orders, Script, store_key
 
 BETWEEN_POLLS_S, BETWEEN_ASKS_S = 0.4, 0.1
@@ -145,7 +146,7 @@ class RayClient:
             return None
         posted = {"script": script, "orders": self._orders if self._heard else None}
         put = {store_key(self._key, name): msgspec.json.encode(message) for name, message in posted.items() if message}
-        request = {"ask": "ray_store", "put": put, "get": store_key(self._key, *box, "")}
+        request: wire.Request = {"ask": "ray_store", "put": put, "get": store_key(self._key, *box, "")}
         answer = self._probes.ask({driver.pid: request}, ANSWER_S).get(driver.pid)
         if not answer or "failed" in answer:
             return None

@@ -11,6 +11,7 @@ from ...model.evidence import Evidence
 from ...model.processes import Process
 from ...model.report import Action
 from ...model.threads import Fetch
+from ...probe import wire
 
 ANSWER_S = 5.0
 POLL_S = 0.05
@@ -44,7 +45,7 @@ def _has_workers(process: Process) -> bool:
     return bool(process.progress and any(loader.workers for loader in process.progress.loaders))
 
 
-def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, int]]) -> Message:
+def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, int]]) -> wire.Request:
     node = process.node
     children = [p.main for p in evidence.snapshots[-1].processes if (p.node, p.parent) == (node, process.pid)]
     return {
@@ -55,10 +56,10 @@ def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, in
     }
 
 
-def _await(probes: Probes, requests: Mapping[int, Message], seconds: float) -> dict[int, Message]:
+def _await(probes: Probes, requests: Mapping[int, wire.Request], seconds: float) -> dict[int, Message]:
     """Return each process's last answer. The first request starts the work, and repeating it asks how that is going."""
     ticket, deadline = os.urandom(8), time.monotonic() + seconds
-    waiting = {pid: {**request, "ticket": ticket} for pid, request in requests.items()}
+    waiting: dict[int, wire.Request] = {pid: {**request, "ticket": ticket} for pid, request in requests.items()}
     results: dict[int, Message] = dict.fromkeys(requests, _SILENT)
     while waiting and time.monotonic() < deadline:
         answers = probes.ask(waiting, ANSWER_S)

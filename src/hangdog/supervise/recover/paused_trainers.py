@@ -145,7 +145,7 @@ class PausedTrainers:
 
         After a release that `is_final`, they wait for no save.
         """
-        request = {"ask": "release", "final": is_final, "parked": until_term}
+        request: wire.Request = {"ask": "release", "final": is_final, "parked": until_term}
         asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued
         answers = self._probes.ask({pid: request for pid in self._living() if pid not in asleep}, ANSWER_S)

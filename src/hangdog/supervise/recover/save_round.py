@@ -22,6 +22,7 @@ from ...collect.secrets import scrub
 from ...deadline import stop_if_cancelled
 from ...fs import create
 from ...model.report import Action
+from ...probe import wire
 from ...remedy.state.store import agreement, exports, journal, shards, states
 
 ANSWER_S = 5.0
@@ -83,7 +84,12 @@ class SaveRound:
     def _save(self, is_moving: bool) -> tuple[bool, str]:
         answers = self._ask({"ask": "save"}, self._ranks.pids)
         reached = self._gather("reached", {rank: answers.get(rank, {}).get("update", 0) for rank in self._ranks.pids})
-        request = {"ask": "save", "folder": str(self._folder), "update": max(reached.values()), "moving": is_moving}
+        request: wire.Request = {
+            "ask": "save",
+            "folder": str(self._folder),
+            "update": max(reached.values()),
+            "moving": is_moving,
+        }
         self._await_answers(request, self._ranks.pids)
         for rank in self._ranks.pids:
             if states.report_name(rank) in states.names(self._folder):
@@ -103,7 +109,7 @@ class SaveRound:
         done, then = self._settle(folder)
         return done, f"{then} That is the last snapshot, as {text}." if done else text
 
-    def _await_answers(self, request: Message, ranks: dict[int, int]) -> None:
+    def _await_answers(self, request: wire.Request, ranks: dict[int, int]) -> None:
         """Repeat a request until these ranks have done the work, and note a refusal for any that takes too long."""
         working: dict[int, str] = {}
 
@@ -115,7 +121,7 @@ class SaveRound:
         self._await(self._folder, is_done)
         self._refusals.update({r: f"it wrote nothing for {PATIENCE_S:g} s{hint}" for r, hint in working.items()})
 
-    def _ask(self, request: Message, ranks: dict[int, int]) -> dict[int, Message]:
+    def _ask(self, request: wire.Request, ranks: dict[int, int]) -> dict[int, Message]:
         """Return the answers of those ranks that still take part.
 
         One that is silent while it writes may just be busy.

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from ....probe import wire
 from ..errors import CannotSave
 from ..store import exports, shards, states
 from ..tensors import packing, shard_items
 from . import writer
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+def answer(request: wire.Request) -> dict[str, Any]:
     """Answer the supervisor's request to export the state in a folder. The supervisor moves the file into place."""
     draft = Path(request["folder"], states.EXPORT_DRAFT)
     return writer.in_background(str(draft), lambda: _export(draft.parent, draft))

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ....probe import page
+from ....probe import page, wire
 from ..errors import CannotSave, reason_of
 from ..store import shards, states
 from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams, raw_bytes, to_host
@@ -53,7 +53,7 @@ class Savable(Protocol):
         """Return all that this rank is to write. Raise CannotSave if that would be wrong."""
 
 
-def answer(training: Savable, request: dict[str, Any]) -> dict[str, Any]:
+def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     """Answer the supervisor's request to save, and keep the optimizers from their next update.
 
     Without a folder, the answer is the update that this rank will have reached. With one, the rank writes there.

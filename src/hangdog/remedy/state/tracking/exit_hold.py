@@ -179,12 +179,12 @@ def _errors() -> list[dict[str, Any]]:
     return list(page.notes.get("errors", ()))
 
 
-def _hold_as_asked(_request: dict[str, Any]) -> dict[str, Any]:
+def _hold_as_asked(_request: wire.Request) -> dict[str, Any]:
     update_barrier.close()
     return {}
 
 
-def _release_as_asked(request: dict[str, Any]) -> dict[str, Any]:
+def _release_as_asked(request: wire.Request) -> dict[str, Any]:
     """Let the job go on after a save, as the supervisor asks.
 
     `final` means that the job is ending, so nothing more is held. `parked` means that TERM comes next, and that no step
