@@ -1,9 +1,11 @@
 """Scripts whose ranks diverge at the line marked `# split`, under each Python."""
 
+import ast
 import random
 
 import pytest
 
+from hangdog.collect.source.outline import Outline
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.divergence.describe import NOT_FOUND
 from hangdog.diagnose.trim_evidence import trim_evidence
@@ -242,6 +244,11 @@ def test_a_call_is_marked_with_the_test_on_the_rank_that_it_runs_under(tmp_path)
     sources = hang_of(tmp_path, source).sources
     guarded = {each.text: each.rank_condition for each in sources.values() if each.rank_condition}
     assert guarded == {"evaluate()": marked(source, "split")[0]}
+
+
+@pytest.mark.parametrize(("test", "line"), [('"RANK" in os.environ', None), ('os.environ["RANK"] == "0"', 2)])
+def test_asking_whether_the_job_has_ranks_is_no_test_on_the_rank(test, line):
+    assert Outline(ast.parse(f"flag = {test}\nif flag:\n    dist.barrier()")).rank_condition(3) == line
 
 
 def test_without_counters_a_choice_among_like_branches_is_not_called_certain(tmp_path):

@@ -3,7 +3,6 @@
 from ..model.base import Frame, Stack
 from .base import Code, Library, Role
 
-TORCH = Code("torch/")
 SAVE = Code("torch/", "save")
 BACKWARD = Code("torch/", "backward")
 AUTOGRAD_ENGINE = Code("torch/autograd/", "_engine_run_backward", "backward", "grad")

@@ -138,6 +138,8 @@ class _Search:
             return self._of_call(node, scope, depth)
         if isinstance(node, ast.Name | ast.Attribute) and dotted(node):
             return self._of_name(dotted(node), scope, depth, node.lineno)
+        if isinstance(node, ast.Compare) and _is_environment(node.comparators[0]):
+            return [Input("fixed")]  # `"RANK" in os.environ` is true on every rank, or on none.
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and RANK.fullmatch(node.value):
             return [Input("rank", node.value)]
         return [each for child in ast.iter_child_nodes(node) for each in self.inputs(child, scope, depth)]
@@ -205,6 +207,10 @@ def _is_empty_mapping(value: ast.expr | Input | None) -> bool:
     if isinstance(value, ast.Call):
         return last_name(value) == "defaultdict" or (last_name(value) in ("dict", "set", "Counter") and not value.args)
     return isinstance(value, ast.Dict) and not value.keys
+
+
+def _is_environment(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name | ast.Attribute) and last_name(node) == "environ"
 
 
 def _is_agreed(value: ast.expr | Input | None) -> bool:
