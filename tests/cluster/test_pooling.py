@@ -65,6 +65,7 @@ def gist(report):
 
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.name.partition(".")[0])
+@pytest.mark.sampled
 def test_what_a_node_of_a_large_job_leaves_out_changes_no_diagnosis(path):
     whole = decode_evidence(gzip.decompress(path.read_bytes()), path.name)
     assert EvidenceUnpacker().unpack(pack(whole)) == whole

@@ -31,6 +31,7 @@ def check(report, truth):
 
 
 @pytest.mark.parametrize("name", LOGS)
+@pytest.mark.sampled
 def test_a_log_gets_its_answer_in_every_form(tmp_path, name):
     check(diagnose(read(LOGS[name])), answer(name))
     for form in FORMS.values():

@@ -21,8 +21,13 @@ from hangdog.report import json as report_json
 from tests.support.logs import FOLDER, FORMS, LOGS, events, facts, mutate, ranks, read, read_text
 
 
+@pytest.fixture(scope="module")
+def as_written():
+    return {name: read(path) for name, path in LOGS.items()}
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_every_log_reads_the_same_in_every_form(tmp_path, form):
+def test_every_log_reads_the_same_in_every_form(tmp_path, form, as_written):
     # Added stamps are added knowledge of time, and a label hides which stream is which task.
     without = ("quiet_s", "overdue", "age_s") if form in ("kubectl", "stamped") else ()
     if form in ("kubectl", "stamped", "bar", "bar-glued"):
@@ -32,7 +37,7 @@ def test_every_log_reads_the_same_in_every_form(tmp_path, form):
             without = (*without, "exit")
         saved = read_text(tmp_path, FORMS[form](path.read_text()))
         ignored = (*without, "gaps") if name == "appended_runs" else without  # a note there quotes a line
-        assert facts(saved, ignored) == facts(read(path), ignored), name
+        assert facts(saved, ignored) == facts(as_written[name], ignored), name
 
 
 def quotes(value):
