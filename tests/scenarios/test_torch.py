@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from hangdog.collect.probe_client.injection import probe_folder
 from hangdog.model.evidence import decode_evidence
 from tests.support.jobs import hangdog, watched, write_script
+from tests.support.probed import look, started
 
 
 def test_progress_keeps_training_and_validation_apart(tmp_path):
@@ -57,6 +59,21 @@ def test_under_torch_compile_the_graphs_and_the_weights_are_the_same(tmp_path):
     probed = hangdog("run", "--", *command, cwd=tmp_path)
     assert json.loads(probed.stdout) == json.loads(bare.stdout)
     assert re.sub(r"\d+", "", probed.stderr) == re.sub(r"\d+", "", bare.stderr)  # torch logs times and pids
+
+
+def test_a_look_imports_nothing_into_the_job(tmp_path):
+    source = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo", init_method="file://" + __file__ + ".store", rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1))
+        before = set(sys.modules)
+        print(flush=True), input()
+        print(sorted(set(sys.modules) - before))
+    """
+    with probe_folder() as probes, started(probes, tmp_path, source, interpreter=sys.executable) as process:
+        (rank,) = look(probes, process.pid).processes
+        assert rank.memberships[0].history.sites[0].stack
+        assert process.communicate("\n")[0] == "[]\n"
 
 
 def test_a_mismatch_inside_compiled_code(tmp_path):

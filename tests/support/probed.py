@@ -30,9 +30,9 @@ def compare(probes, version, source, tmp_path, *flags):
 
 
 @contextlib.contextmanager
-def started(probes, folder, source, version="3.11"):
+def started(probes, folder, source, version="3.11", interpreter=None):
     """The running script, once it has printed an empty line. It has pipes for its input and output."""
-    command = [python(version), "-u", write_script(folder, source)]
+    command = [interpreter or python(version), "-u", write_script(folder, source)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=injecting(probes, os.environ), **pipes) as process:
         try:

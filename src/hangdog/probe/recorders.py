@@ -13,6 +13,7 @@ older NCCL's queries the events of unfinished operations, so one is taken only o
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
@@ -46,7 +47,31 @@ def describe(dump: bool = False, frames: bool = False) -> dict[str, Any]:
     if not dump:
         return {"groups": groups}
     names = {backend["name"] for group in groups for backend in group["backends"]}
-    return {"groups": groups, "recorders": {name: _recorder(name, frames) for name in names}, "torch": version()}
+    recorders = _without_lazy_imports(lambda: {name: _recorder(name, frames) for name in names})
+    return {"groups": groups, "recorders": recorders, "torch": version()}
+
+
+def _without_lazy_imports(action: Callable[[], Any]) -> Any:
+    """Run `action` while torch's lazy submodules are hidden from this thread alone.
+
+    To name frames, a dump asks whether `torch._inductor` exists, and that would import it into the job: seconds of
+    work, under the job's import locks.
+    """
+    names, ours = vars(sys.modules["torch"]), _thread.get_ident()
+    if (lazy := names.get("__getattr__")) is None:
+        return action()
+
+    def for_other_threads(name: str) -> Any:
+        if name == "_inductor" and _thread.get_ident() == ours:
+            raise AttributeError(name)
+        return lazy(name)
+
+    names["__getattr__"] = for_other_threads
+    try:
+        return action()
+    finally:
+        if names["__getattr__"] is for_other_threads:
+            names["__getattr__"] = lazy
 
 
 def _group(group: Any, name: str, world: Any) -> dict[str, Any]:
