@@ -144,3 +144,9 @@ def test_only_a_loop_that_cannot_stop_early_shows_that_the_training_has_finished
     (tmp_path / "train.py").write_text(source)
     line = source[: source.index("STEP")].count("\n") + 1
     assert training_end._examine(str(tmp_path / "train.py"), line) == (True, may_stop_early)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+def test_a_framework_has_finished_at_its_last_step_and_not_at_its_time_limit(lab, framework):
+    assert lab.run("time_limits.run", framework=framework) == {"0": False, "1": True}
