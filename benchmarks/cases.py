@@ -1,6 +1,6 @@
 """Runs the jobs in tests/cases under hangdog and scores the reports.
 
-python -m benchmarks.cases [--record | --attach | --unprivileged] [--nccl] [--jobs N] [--python PYTHON] [PATH...]
+python -m benchmarks.cases [--record] [--attach | --unprivileged] [--nccl] [--jobs N] [--python PYTHON] [PATH...]
 """
 
 import argparse
@@ -22,11 +22,12 @@ def chosen(paths):
 
 def score(case, record=False, run=cases.run, **options):
     folder = Path(tempfile.mkdtemp(prefix="case-"))
-    if record and case.healthy:
+    if record and case.healthy and run is not cases.attach:
         options["stall_after_s"] = RECORDING_STALL_S
     outcome = run(case, folder, **options)
     if record and outcome.incident:
-        cases.record(case, folder, outcome.incident, options["python"])
+        into = cases.RECORDED_BY_ATTACH if run is cases.attach else cases.RECORDED
+        cases.record(case, folder, outcome.incident, options["python"], into)
     verdict = outcome.report["verdict"] if outcome.report else "-"
     verdict = "likely" if outcome.report and outcome.report["likely_hung"] else verdict
     took = "" if outcome.seconds is None else f"{outcome.seconds:.1f} s"
@@ -50,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, default=[cases.CASES])
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--record", action="store_true", help="store each job's evidence in tests/diagnose/recorded")
+    parser.add_argument("--record", action="store_true", help="store each job's evidence for the tests to replay")
     mode.add_argument("--attach", action="store_true", help="start each job bare, and attach to it")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     parser.add_argument("--python", default=sys.executable, help="the jobs' Python, which may have another torch")

@@ -1,4 +1,4 @@
-"""What `hangdog attach` saw of each case, some seconds after its fault. A recording is `observe(pid, 3)` as JSON."""
+"""What `hangdog attach` saw of each case after its fault. Record one with `benchmarks.cases --attach --record`."""
 
 import gzip
 from dataclasses import replace

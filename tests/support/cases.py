@@ -19,6 +19,7 @@ from tests.support.stacks import OFFLINE, private_home
 
 CASES = Path(__file__).parent.parent / "cases"
 RECORDED = CASES.parent / "diagnose" / "recorded"
+RECORDED_BY_ATTACH = CASES.parent / "attach" / "recorded"
 UNPRIVILEGED = (sys.executable, str(Path(__file__).with_name("unprivileged.py")))
 STALL_AFTER_S = 15
 ONSET_WITHIN_S = 150
@@ -158,9 +159,11 @@ def attach(case, folder, python=sys.executable):
         if not case.healthy and not wait_until(job, (folder / "onset").exists, ONSET_WITHIN_S):
             return Outcome(["the fault never came"])
         wait_until(job, lambda: False, ATTACH_AFTER_S)
-        report = json.loads(hangdog("attach", "--json", job.process.pid).stdout or "null")
+        report = json.loads(
+            hangdog("attach", "--json", "--save", folder / "evidence.json", job.process.pid).stdout or "null"
+        )
         # Without the probe, a proof is not expected.
-        return Outcome([each for each in case.faults(report) if each != "verdict stalled"], report)
+        return Outcome([each for each in case.faults(report) if each != "verdict stalled"], report, folder)
 
 
 def wait_until(job, condition, seconds):
@@ -170,7 +173,7 @@ def wait_until(job, condition, seconds):
     return condition()
 
 
-def record(case, folder, incident, python=sys.executable):
+def record(case, folder, incident, python=sys.executable, into=RECORDED):
     """Keep an incident's evidence as a fast test, with nothing of the machine that it ran on."""
     evidence = decode_evidence((incident / "evidence.json").read_bytes(), case.name)
     text = msgspec.json.encode(msgspec.structs.replace(evidence, history=())).decode()
@@ -179,7 +182,7 @@ def record(case, folder, incident, python=sys.executable):
     for real, neutral in places.items():
         text = text.replace(str(real), neutral)
     text = re.sub(r'"node":"[^"]*"', '"node":"node1"', text)
-    (RECORDED / f"{case.name}.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    (into / f"{case.name}.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def recorded(name):
