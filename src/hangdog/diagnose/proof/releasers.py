@@ -160,11 +160,11 @@ class Releasers:
 
     def _may_have_children(self, actor: Actor) -> bool:
         """Return whether a side thread may have started a living process, which can ask to die with that thread."""
-        if actor.is_first or all(child.exit for child in self._job.children(actor.process)):
+        if actor.is_first:
             return False
         if any(each.has_children for each in actor.process.threads):
             return actor.thread.has_children
-        return not actor.thread.native
+        return not actor.thread.native and any(not child.exit for child in self._job.children(actor.process))
 
     def _of_native(self, actor: Actor, need: Need) -> Could:
         """Judge a thread that runs no Python. One that is new may be a Python thread that the probe missed."""

@@ -58,7 +58,8 @@ def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
 
 def _awaited_children(job: JobIndex, parent: Actor) -> list[Actor]:
     """Return the children whose end would wake it. A shell above the training does not wait for its `tail -f`."""
-    mains = _mains(job, job.children(parent.process))
+    strays = [each for each in job.neighbours(parent.process) if each.parent is None and each is not parent.process]
+    mains = _mains(job, [*job.children(parent.process), *strays])  # one whose parent was not seen may be its child
     if parent.role is not Role.SHELL or not any(map(_trains, job.descendants(parent.process))):
         return mains
     return [main for main in mains if main.role is not Role.UTILITY] or mains

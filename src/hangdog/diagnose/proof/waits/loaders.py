@@ -42,10 +42,12 @@ def _for_a_batch(job: JobIndex, actor: Actor) -> Wait:
     what = f"batch {fetch.batch + 1} from its loader" if fetch else "a batch from its loader"
     wait = Blocked("loader", what, retries=True)
     busy = [each for worker in workers for each in job.active(worker) if each.is_main or _is_feeder(each)]
-    wait.owners = busy or [job.main(worker) for worker in workers if not worker.exit]
+    mains = [job.main(worker) for worker in workers if not worker.exit]
+    wait.owners = busy or mains
     pinning = job.by_ident(actor.process, fetch.pin_thread) if fetch else None
     if pinning and not awaits_work(pinning.thread.stack):
         wait.owners = [pinning, *busy]
+    wait.possible_releasers = [each for each in mains if each not in wait.owners]  # it may yet be sent work
     wait.may_move_because = _why_it_may_give_up(job, actor, fetch, pinning) or _what_is_under_way(job, workers, pinning)
     if not wait.owners:
         wait.may_move_because = wait.may_move_because or "no worker was seen that owes it"
@@ -72,7 +74,8 @@ def _what_is_under_way(job: JobIndex, workers: list[Process], pinning: Actor | N
 
 
 def _is_feeder(actor: Actor) -> bool:
-    return cpython.QUEUE_FEEDER.on(actor.thread.stack) is not None
+    thread = actor.thread
+    return bool(cpython.QUEUE_FEEDER.on(thread.stack) or cpython.PROCESS_QUEUE.on(thread.origin[:3]))
 
 
 def _did_nothing(job: JobIndex, actor: Actor) -> bool:
