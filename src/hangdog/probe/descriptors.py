@@ -14,7 +14,7 @@ ROOM = 8
 
 
 class Owned:
-    """A file descriptor that the probe opened, with the inode by which it can tell if the job has reused the number."""
+    """A file descriptor that hangdog opened, with its inode, to tell whether the job has reused the number."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -37,7 +37,7 @@ def identity(fd: int) -> tuple[int, ...] | None:
 
 
 def set_aside(fd: int) -> Owned:
-    """Move `fd` to a high number and return it. Where none is free it stays, unless it is a standard stream's."""
+    """Move `fd` to a high number and return it. If none is free, keep `fd`, or close it and raise if it is 0 to 2."""
     try:
         moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(3, min(os.sysconf("SC_OPEN_MAX"), HIGHEST) - ROOM))
     except OSError:
@@ -50,13 +50,13 @@ def set_aside(fd: int) -> Owned:
 
 
 def check_owner(path: str) -> None:
-    """Raise OSError unless a file of the probe folder is still in this user's folder, which a logout can remove."""
+    """Raise OSError unless this user owns the directory two levels above `path`, which a logout can remove."""
     if os.lstat(os.path.dirname(os.path.dirname(path))).st_uid != os.geteuid():
         raise PermissionError(path)
 
 
 def remove(path: str) -> None:
-    """Delete a file that this pid may have left before an exec."""
+    """Delete a file if it exists, as it may when this process made it before an exec."""
     try:
         os.unlink(path)
     except FileNotFoundError:

@@ -48,14 +48,14 @@ def _before_backends(*_: object) -> None:
 
 
 def _after_backends(*_: object) -> None:
-    """Note the threads that came with a group's backends. torch 2.4 names none, nor does nccl2 its watchdog."""
+    """Record the threads that a new process group has started. torch 2.4 names none, nor does nccl2 its watchdog."""
     before = _threads_before.pop(_thread.get_ident(), None)
     if before is not None:
         _unnamed_threads.update(int(tid) for tid in os.listdir("/proc/self/task") if tid not in before)
 
 
 def _still_unnamed() -> list[int]:
-    """Return the ids of the backends' threads that still have the name that they inherited from the process."""
+    """Return the ids of the process groups' threads that still have the name that they inherited from the process."""
     _unnamed_threads.intersection_update(map(int, os.listdir("/proc/self/task")))
     inherited = _kernel_name(os.getpid())
     return [tid for tid in list(_unnamed_threads) if hooks.attempt(_kernel_name, tid) == inherited]
@@ -91,7 +91,7 @@ def global_rank(group: Any, rank_in_group: int) -> int:
 
 
 def answer(request: wire.Request) -> dict[str, Any]:
-    """Describe this rank's process groups. `recorder` in the request adds their operations, `frames` their stacks."""
+    """Describe this rank's process groups and, if the request asks, their Flight Recorder entries and stacks."""
     if "rank" not in page.notes:
         return {}  # a forked worker has a copy of its parent's groups, but none of their threads
     described = recorders.describe(bool(request.get("recorder")), bool(request.get("frames")))

@@ -44,7 +44,7 @@ class _Stream:
 
 
 def install() -> None:
-    """Enable faulthandler unless somebody handles crashes already, and hide that from the job."""
+    """Enable faulthandler unless a crash handler is set already, and make it look disabled to the job."""
     global _lent
     with open("/proc/self/status", "rb", buffering=0) as status:
         caught = int(status.read().partition(b"\nSigCgt:")[2].split()[0], 16)
@@ -59,7 +59,7 @@ def install() -> None:
 
 
 def point_at(file: descriptors.Owned | None) -> None:
-    """Make faulthandler write to this file, or to none. It only reads the number again, and sets no handler."""
+    """Make faulthandler write its crash dumps to this file, or nowhere. No signal handler is set by this."""
     global _file
     _file = file
     if stream := _our_stream():

@@ -33,7 +33,7 @@ def install() -> None:
 
 
 def _message(error: BaseException) -> str:
-    """Return an exception's text. On the probe's own thread, it avoids running a `__str__` of the job's."""
+    """Return an exception's text. On hangdog's own thread, avoid running a `__str__` that the job has defined."""
     if _thread.get_native_id() != page.counters[wire.HELPER_TID]:
         return str(error)
     arguments = BaseException.args.__get__(error)  # type: ignore[attr-defined]
@@ -44,7 +44,7 @@ def _message(error: BaseException) -> str:
 
 
 def _without_secrets(message: str) -> str:
-    """Mask the secrets from the job's environment or options in a message. The supervisor cannot know them."""
+    """Replace passwords and tokens from this process's environment or arguments, which only it knows, with `***`."""
     words = [word for word in getattr(sys, "argv", ()) if type(word) is str]
     options = {name: value for name, value in zip(words, words[1:]) if name.startswith("-") and "=" not in name}
     options.update(word.partition("=")[::2] for word in words if "=" in word)
@@ -54,7 +54,7 @@ def _without_secrets(message: str) -> str:
 
 
 def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any]:
-    """Return an exception as plain data, in the form of `model.processes.Error`."""
+    """Return an exception as a dict: its type, its message without secrets, its stack, and when it was seen."""
     message = stacks.text(hooks.quietly(_without_secrets, hooks.attempt(_message, error) or "") or "")
     if len(message) > LONGEST_MESSAGE:
         message = message[: LONGEST_MESSAGE // 4] + "\n" + message[-LONGEST_MESSAGE * 3 // 4 :]
@@ -70,7 +70,7 @@ def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any
 
 
 def record(kind: str, error: object) -> None:
-    """Note an exception, unless it is the last one again. `kind` is a `model.processes.ErrorKind`."""
+    """Record an exception for the supervisor, unless it repeats the last. `kind` is "uncaught", "logged" or such."""
     global _last
     if not isinstance(error, BaseException) or isinstance(error, (StopIteration, GeneratorExit)):
         return
@@ -89,14 +89,14 @@ def record(kind: str, error: object) -> None:
 
 
 def record_uncaught() -> None:
-    """Note what ended the main thread. Python leaves it in `sys.last_value`, so no excepthook need be touched."""
+    """Record the exception that ended the main thread. It is in `sys.last_value`, so no excepthook is needed."""
     noted = any(error["kind"] == "uncaught" for error in page.notes.get("errors", ()))
     if not noted and not hasattr(sys, "ps1"):
         record("uncaught", getattr(sys, "last_value", None))
 
 
 def _formatted(_: object, _type: object = None, error: object = None, *_rest: object) -> None:
-    """Note an exception whose traceback is being formatted. Who formats it tells what it has ended."""
+    """Record an exception whose traceback is being formatted, as uncaught, logged or such, judging by the caller."""
     frames = stacks.walk(sys._getframe())
     if any(frame.f_code.co_name == "call_exception_handler" for frame in frames):
         return record("future", error)  # an asyncio task that nobody awaited

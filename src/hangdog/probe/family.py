@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def forget() -> None:
-    """Drop the parent's threads and children, in a forked child."""
+    """Clear the records of threads and child processes that a forked child has inherited from its parent."""
     for table in (threads, children, prepared, _signalled, _targets):
         table.clear()
 
@@ -81,7 +81,7 @@ def _child_signalled(child: Any, *_rest: object) -> None:
 
 
 def _child_polled(_: object, child: Any, *_rest: object) -> None:
-    """Note how a child ended, the first time that its parent learns of it."""
+    """Record a child process's exit code for the supervisor, the first time that its parent learns of it."""
     if child.returncode is None:
         return
     origin = children.pop(child.pid, None)

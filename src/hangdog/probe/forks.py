@@ -33,7 +33,7 @@ _warning_filter: Any = None
 
 
 def before_fork() -> None:
-    """Note what the other threads are doing, for the child to `take_record`."""
+    """Record the names and stacks of the other threads just before a fork, so that the child can report them."""
     known = look.known_threads()
     ours = page.counters[wire.HELPER_TID]
     others = {ident: stack for ident, frame in look.frames().items() if (stack := stacks.capture(frame))}
@@ -55,7 +55,7 @@ def take_record() -> dict[str, Any]:
 
 
 def _hide_fork_warning(hide: bool) -> None:
-    """Hide or restore Python's warning of a fork with threads, which our thread alone must not set off."""
+    """Hide or restore Python's warning about forking with threads, which hangdog's thread alone must not set off."""
     global _warning_filter
     import warnings
 

@@ -24,7 +24,7 @@ _Function: Any = type(lambda: None)
 
 
 def holds(frames: Frames, sites: Sites, awaited: list[int]) -> Iterator[dict[str, Any]]:
-    """Yield the locks that a thread holds or seems to hold. `awaited` has the ids of those that it waits for."""
+    """Yield the locks that the thread with these frames holds or seems to hold. `awaited`: ids of locks it waits on."""
     released = [bare_lock(each.get("self")) for frame, each in frames[:2] if frame.f_code.co_name == "wait"]
     for depth, (frame, variables) in enumerate(frames):
         site = sites.get(stacks.place(frame)[:2], {})
@@ -39,7 +39,7 @@ def holds(frames: Frames, sites: Sites, awaited: list[int]) -> Iterator[dict[str
 
 
 def _entered(frame: FrameType, site: dict[str, Any]) -> list[Any]:
-    """Return the expressions, as paths, of the `with` blocks that the frame is certainly inside."""
+    """Return the parsed expression, such as `self.lock`, of each `with` block that the frame is certainly inside."""
     items = site.get("entering", [])
     in_body = _is_in_body(frame, site) and hasattr(frame.f_code, "co_positions")
     return [*site.get("within", ()), *(items if in_body else items[: item_being_entered(frame, site) or 0])]

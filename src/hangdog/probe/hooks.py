@@ -42,7 +42,7 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def count_failure(name: str, reason: str) -> None:
-    """Note that the part of the probe called `name` did not work. `reason` must hold none of the job's data."""
+    """Count a failure of hangdog's hook `name`, for reports to list. `reason` must hold none of the job's data."""
     failures = page.notes.setdefault("failures", {})
     if name in failures or len(failures) < FAILURES_KEPT:
         count = failures.get(name, (0,))[0] + 1
@@ -52,7 +52,7 @@ def count_failure(name: str, reason: str) -> None:
 
 
 def _contain(error: Exception, culprit: object) -> None:
-    """Count an exception that came out of `culprit`, a function or a name. The job's own is raised again."""
+    """Count an exception as a failure of hangdog's hook `culprit`, but re-raise one from the job's signal handler."""
     if _from_signal_handler(error):
         raise error
     try:
@@ -75,7 +75,7 @@ def _from_signal_handler(error: Exception) -> bool:
 
 
 def _is_passed_its_caller(callee: FrameType, caller: FrameType) -> bool:
-    """Return whether a finished call of the job's has its caller's frame among its variables, as only a handler does.
+    """Return whether `callee` is the job's code and has the frame `caller` in a variable, as a signal handler does.
 
     The garbage collector lists them, since reading `f_locals` writes to the frame before Python 3.13.
     """
@@ -88,7 +88,7 @@ def _is_passed_its_caller(callee: FrameType, caller: FrameType) -> bool:
 
 
 def _name_of(thing: Any) -> str:
-    """Return a module's name, or that of a function or class with the last part of its module's."""
+    """Return a short name for a module, function or class, such as `dataloader.DataLoader`."""
     name = getattr(thing, "__qualname__", None)
     if name is None:
         return str(getattr(thing, "__name__", type(thing).__name__))
@@ -114,7 +114,7 @@ def after_import(name: str, callback: Callable[[Any], None]) -> None:
 
 
 def replace(owner: Any, name: str, wrapper: Any) -> None:
-    """Put `wrapper` in place of a function, looking like it to `inspect` and `pickle`."""
+    """Set the function `owner.name` to `wrapper`, which is made to look like the original to `inspect` and `pickle`."""
     original = getattr(owner, name)
     disguise(wrapper, original)
     if type(original) is type(len) and type(owner) is type(sys):
@@ -134,7 +134,7 @@ def disguise(wrapper: Any, original: Any) -> Any:
 def observe(
     owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
 ) -> None:
-    """Call `before(*args)` and `after(result, *args)` around a function. If there is none, that is a failure."""
+    """Patch `owner.name` to call `before(*args)` and `after(result, *args)`. If it is missing, count a failure."""
     original, label = getattr(owner, name, None), f"{_name_of(owner)}.{name}"
     if original is None:
         count_failure(label, "missing")
@@ -162,7 +162,7 @@ def hide_frame(error: BaseException) -> None:
 
 
 class _Finder:
-    """An import finder that wraps the loader of each module that we wait for, and finds nothing itself."""
+    """An import finder that wraps the loader of each module that hangdog will patch, and finds nothing itself."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         callbacks = _waiting.pop(name, None)  # popped, so that a finder that asks all the others cannot loop
@@ -181,7 +181,7 @@ class _Finder:
 
 
 class _Loader:
-    """An import loader that runs the real one and then our callbacks, and leaves no trace in the module."""
+    """An import loader that runs the real one and then hangdog's after-import callbacks, and leaves no trace."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

@@ -39,7 +39,7 @@ class _Importer:
 
 
 def start(folder: str, code: dict[str, bytes]) -> None:
-    """Start the probe for the supervisor that owns `folder`, and the remedies if `code` includes them."""
+    """Start monitoring this process for the supervisor that owns `folder`, and any recovery features in `code`."""
     importer: Any = _Importer(code)
     globals().update(__path__=[], __spec__=importer.find_spec(__name__))
     sys.meta_path.append(importer)

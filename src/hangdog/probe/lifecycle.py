@@ -31,7 +31,7 @@ _folder = ""
 
 
 def start(folder: str, has_remedies: bool) -> bool:
-    """Start the probe. False if it runs already, or the supervisor that owns `folder` is gone."""
+    """Start monitoring this process. Return False if that has begun already, or the supervisor of `folder` is gone."""
     global _folder
     if _folder or not server.supervisor_lives(os.path.join(folder, wire.SUPERVISOR)):
         return False

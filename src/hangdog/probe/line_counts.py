@@ -31,12 +31,12 @@ _kept: list[CodeType] = []
 
 
 def keep_running_code() -> None:
-    """Keep the code that is running now: a script's own is freed at its end, and its counters with it."""
+    """Keep the running code objects alive: Python frees a script's at its end, with their counts of lines run."""
     _kept[:] = [frame.f_code for frame in stacks.walk(sys._getframe()) if is_the_jobs(frame.f_code.co_filename)]
 
 
 def note_at_exit() -> None:
-    """Note how often each line ran, if this process has failed or is a rank that the others may now wait for."""
+    """Record how often each line of the user's code ran, if this process failed or is a rank that others may await."""
     failed, entry = [], getattr(sys, "last_traceback", None)
     while entry:
         failed.append(entry.tb_frame.f_code)
@@ -54,7 +54,7 @@ def is_the_jobs(file: object) -> bool:
 
 
 def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
-    """Return how often each line of the job's code ran, by file: a count, or `wire.UNCOUNTED` for at least once."""
+    """Return how often each line of the user's code ran, by file and line number; -1 stands for at least once."""
     tables = getattr(sys.modules.get("dis"), "__dict__", {})  # torch has imported it
     found: dict[str, dict[int, int]] = {}
     if not _is_readable(tables):
@@ -70,7 +70,7 @@ def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
 
 
 def _is_readable(tables: dict[str, Any]) -> bool:
-    """Return whether this Python's instruction counters can be read, by trying them on a sample function."""
+    """Return whether this Python's bytecode specialisation counters give true run counts for a sample function."""
     scope: dict[str, Any] = {}
     source = "def sample(one):\n if one:\n  return one - one\n return one - one"
     exec(compile(source, "<sample>", "exec"), scope)  # to run the text itself would make Python forget a Ctrl-C
@@ -85,7 +85,7 @@ def _is_readable(tables: dict[str, Any]) -> bool:
 
 
 def _jobs_code(running: list[CodeType]) -> Iterator[CodeType]:
-    """Return each function of the job's own files, those that are running first."""
+    """Yield the code object of each function in the user's own files, those that are running first."""
     seen: set[int] = set()
     for source in (running, _kept, _in_modules()):
         for root in source:
@@ -122,7 +122,7 @@ def _behind(values: Iterable[object], module: object, depth: int) -> Iterator[Co
 
 
 def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
-    """Return how often each line of a function ran, by the line's first counter that no jump can get round."""
+    """Return how often each line of a function ran, by line number, from Python's bytecode specialisation counters."""
     live, fresh, plain = code._co_code_adaptive, code.replace()._co_code_adaptive, code.co_code
     lines: dict[int, int] = {}
     if live == fresh:

@@ -42,7 +42,7 @@ def known_threads() -> dict[int, Any]:
 
 
 def survey(request: wire.Request) -> dict[str, Any]:
-    """Answer with every thread's stack and what the probe has noted, without touching the job's objects."""
+    """Return every thread's stack and the events recorded in this process, without touching the job's objects."""
     hooks.quietly(errors.record_uncaught)
     known, started = known_threads(), dict(family.threads)
     threads = []
@@ -89,7 +89,7 @@ def _failed_tasks() -> list[dict[str, Any]]:
 
 
 def inspect(request: wire.Request) -> dict[str, Any]:
-    """Answer with what each thread waits on and holds, and for those listed under `reach`, what they could touch."""
+    """Return what each thread waits on and the locks it holds and, if that is requested, the objects it can use."""
     threads = {ident: subjects.with_variables(frame) for ident, frame in frames().items()}
     handlers = {number: each for number in _signal.valid_signals() if callable(each := _signal.getsignal(number))}
     runners = subjects.running_futures(threads)
@@ -100,7 +100,7 @@ def inspect(request: wire.Request) -> dict[str, Any]:
     cpu_limit, time_limit = time.thread_time() + SEARCH_CPU_S, time.monotonic() + request["search_s"]
 
     def search(function: Callable[..., Any], *args: Any) -> Any:
-        """Run a search, unless the look has used up its time, as it does on a starved machine."""
+        """Return `function(*args)`, or None if this request's time budget is used up, as on a starved machine."""
         in_time = time.thread_time() < cpu_limit and time.monotonic() < time_limit
         return hooks.quietly(function, *args) if in_time else None
 
@@ -120,7 +120,7 @@ def inspect(request: wire.Request) -> dict[str, Any]:
 def _waits_and_holds(
     stack: subjects.Frames, sites: subjects.Sites, runners: dict[int, int], handlers: Iterable[Any] | None
 ) -> dict[str, Any]:
-    """Describe one thread. `handlers` are given for the main thread, the only one that runs them."""
+    """Return a thread's line, what it waits on, its locks and asyncio tasks. Only the main thread has `handlers`."""
     depth = None if handlers is None else subjects.handler_depth(stack, handlers)
     current = stack[:depth]  # the wait that a handler has interrupted is not the thread's wait
     awaited = plugins.waits(current) + subjects.waits(current, sites, runners)
@@ -134,7 +134,7 @@ def _waits_and_holds(
 
 
 def _search_callbacks(threads: dict[int, subjects.Frames]) -> dict[str, Any]:
-    """Search the job's modules for callbacks. To list all modules would copy many pages of a forked child."""
+    """Find the user's callbacks that could end a wait. A forked child searches only running modules, to copy less."""
     every_frame = [pair for stack in threads.values() for pair in stack]
     in_use = {id(frame.f_globals): frame.f_globals for frame, _ in every_frame}.values()
     own = [scope for scope in in_use if ownership.of_scope(scope) == ownership.OWN]
@@ -142,7 +142,8 @@ def _search_callbacks(threads: dict[int, subjects.Frames]) -> dict[str, Any]:
 
 
 def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:
-    """Return what the job's signal handlers could do. Those for TERM and INT count only for objects that they reach."""
+    """Return the locks, queues and files that the job's signal handlers can use, and if they can end the process.
+    Handlers of SIGTERM and SIGINT count only for their locks and queues."""
     own = {number: handler for number, handler in handlers.items() if _is_the_jobs(handler)}
     ending = reach.of_callables([own.pop(number, None) for number in (_signal.SIGTERM, _signal.SIGINT)])
     found = reach.of_callables(list(own.values()))
@@ -157,7 +158,7 @@ def _is_the_jobs(handler: Any) -> bool:
 
 
 def socket_timeouts(request: wire.Request) -> dict[str, Any]:
-    """Answer with those of the requested sockets that have a time-out in the kernel, which no system call shows."""
+    """Return which of the requested sockets may have a time-out set in the kernel, which no system call shows."""
     return {"timed": [fd for fd in request["fds"] if hooks.attempt(_never_times_out, fd) is not True]}
 
 
@@ -175,7 +176,7 @@ def _never_times_out(fd: int) -> bool:
 
 
 def syscalls(request: wire.Request) -> dict[str, Any]:
-    """Answer with each thread's current system call, for a supervisor that Yama keeps from reading them in /proc."""
+    """Return each thread's current system call, for when ptrace rules keep the supervisor from reading /proc."""
     return {"syscalls": {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
 
 

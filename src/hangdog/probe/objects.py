@@ -38,7 +38,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def resolve(path: Sequence[Any], frame: FrameType, variables: dict[str, Any]) -> Any:
-    """Follow a path such as `self.locks[key]`: a name, then `.`, `[` or `[name` steps with their operands."""
+    """Return the value of a parsed expression such as `self.locks[key]` in a frame, running none of the job's code."""
 
     def lookup(name: str) -> Any:
         return variables[name] if name in variables else frame.f_globals.get(name)

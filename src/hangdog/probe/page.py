@@ -21,7 +21,7 @@ _file: descriptors.Owned | None = None
 
 
 def create(path: str) -> None:
-    """Make the page's file. Until then, counters and notes stay in private memory."""
+    """Create the memory-mapped file in which this process shares its counters and events with the supervisor."""
     global counters, _path, _file
     descriptors.remove(path)  # truncating it would crash whoever has it mapped
     lowest = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -48,7 +48,7 @@ def _keep_for_ever(value: object) -> None:
 
 
 def detach() -> None:
-    """Let go of the parent's page, in a forked child."""
+    """In a forked child, stop using the file in which the parent shares its counters and events, and start empty."""
     global counters, _file
     counters = memoryview(bytearray(wire.COUNTER_BYTES)).cast("q")
     inherited, _file = _file, None
@@ -58,7 +58,7 @@ def detach() -> None:
 
 
 def note(**facts: Unpack[wire.Notes]) -> None:
-    """Add facts to the notes, and write all of them out."""
+    """Add facts about this process, such as `rank=0`, to the file that the supervisor reads."""
     notes.update(facts)
     counters[wire.NOTES_REVISION] += 1
     written = None
@@ -69,14 +69,14 @@ def note(**facts: Unpack[wire.Notes]) -> None:
 
 
 def append(topic: Literal["exits", "remedies", "said"], item: Any, keep: int) -> None:
-    """Add to a list in the notes, of which only the latest few are kept."""
+    """Append to the list `topic` in the file that the supervisor reads, keeping only the last `keep` items."""
     items: Any = [*notes.get(topic, ()), item][-keep:]
     notes[topic] = items
     note()
 
 
 def usable_file() -> descriptors.Owned | None:
-    """Return the page's descriptor, opened anew if the job has closed it. None while that cannot be done."""
+    """Return the descriptor of this process's status file, reopened if the job has closed it; None if that fails."""
     global _file
     if _file and not _file.intact():
         try:

@@ -21,7 +21,7 @@ STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"  # its `__iter__`
 
 
 class _Tracked:
-    """One DataLoader, or a series of them that the job makes at one place and then drops."""
+    """The record of one DataLoader, or of a series of them that the job creates at one line and then drops."""
 
     def __init__(self, slot: int, facts: dict[str, Any]) -> None:
         self.slot = slot
@@ -82,7 +82,7 @@ def _count_save(*_: object) -> None:
 
 
 def _worker_ready(*_: object) -> None:
-    """Note when a worker is ready. It makes its fetcher once it has its dataset and has run `worker_init_fn`."""
+    """Record the time at which this DataLoader worker got ready: it has its dataset and has run `worker_init_fn`."""
     if "ready_ns" not in page.notes and sys.modules["torch.utils.data._utils.worker"]._worker_info is not None:
         page.note(ready_ns=time.monotonic_ns())
 
@@ -115,7 +115,7 @@ def _watch_loaders(module: Any) -> None:
 
 
 def _facts(loader: Any) -> dict[str, Any]:
-    """Return what we know of a loader, for as long as it lives."""
+    """Return the mutable dict of facts about a DataLoader, such as its length and where it was created."""
     key = id(loader)
     if key not in _seen:
         _seen[key] = (_weakref.ref(loader, lambda _, forget=_seen.pop: forget(key, None)), {})  # type: ignore[misc]
@@ -145,7 +145,7 @@ def _stock_length(sampler: Any) -> int | None:
 
 
 def _track(loader: Any) -> _Tracked:
-    """Return a loader's record. A new loader takes over that of a dropped one from the same lines."""
+    """Return a DataLoader's record. A new one takes over that of a freed one that the same lines made and iterated."""
     for tracked in _tracked:
         if tracked.loader() is loader:
             return tracked
@@ -179,7 +179,7 @@ def _publish() -> None:
 
 
 def _pass_begins(loader: Any) -> None:
-    """Close the counts of the loader's last pass, and start those of a new one."""
+    """Add the batches of a DataLoader's last epoch to its totals, and reset its counters for a new epoch."""
     tracked = _track(loader)
     tracked.begun = time.monotonic()
     counters, slot = page.counters, tracked.slot
@@ -198,7 +198,7 @@ def _pass_begins(loader: Any) -> None:
 
 
 def _pass_begun(iterator: Any, loader: Any) -> None:
-    """Tie a new iterator to its loader's counters."""
+    """Make a new DataLoader iterator count its batches in its loader's counters, and record if it is dropped early."""
     tracked = _track(loader)
     slot = iterator._hangdog_slot = tracked.slot
 

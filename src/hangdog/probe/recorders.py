@@ -35,7 +35,7 @@ def version() -> tuple[int, ...]:
 
 
 def note_settings() -> None:
-    """Remember what a group that is made now reads from the environment, which the job may change afterwards."""
+    """Remember whether NCCL's blocking wait is set in the environment now, since the job may change that later."""
     global _waits_block
     _waits_block |= any(os.environ.get(name, "")[:1].lower() in ("1", "y", "t") for name in BLOCKING_VARIABLES)
 

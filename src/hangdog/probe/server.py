@@ -65,7 +65,7 @@ _job_thresholds: tuple[int, ...] | None = None
 
 
 def supervisor_lives(address: str) -> bool:
-    """Return whether this user has a socket at the supervisor's address."""
+    """Return whether a Unix socket of this user's accepts connections at `address`, which shows a live supervisor."""
     knock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     try:
         descriptors.check_owner(address)
@@ -77,7 +77,7 @@ def supervisor_lives(address: str) -> bool:
 
 
 def start(address: str) -> None:
-    """Start the thread, with a socket at `address`."""
+    """Start the hidden thread that answers the supervisor's requests on a Unix socket at `address`."""
     _listen(address)
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     jobs_stack_size = _stack_size(stack_bytes)
@@ -140,12 +140,12 @@ def _call_unmonitored(function: Callable[[], None]) -> None:
 
 
 def stop() -> None:
-    """Keep the thread from answering any more: one that is inside torch when the interpreter ends aborts it."""
+    """Stop answering the supervisor at exit: a thread that is inside torch when the interpreter ends aborts it."""
     _busy.acquire(timeout=EXIT_WAIT_S)
 
 
 def detach() -> None:
-    """Let go of the socket and the lock of the parent's thread, in a forked child."""
+    """In a forked child, drop the socket and the lock that the parent uses to answer the supervisor."""
     global _busy
     _resume_collection()
     _busy = _allocate_lock()
@@ -172,7 +172,7 @@ def _has_socket() -> bool:
 
 
 def _with_socket(action: Callable[[Any], Any]) -> Any:
-    """Return `action(socket)`. The descriptor is only lent to that object, so that no finalizer closes it."""
+    """Call `action` with a temporary socket object for hangdog's descriptor, which no finalizer can then close."""
     if _owned is None or not _owned.intact():
         raise OSError("the job closed our socket")
     channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, _owned.fd)
@@ -196,7 +196,7 @@ def _serve(address: str, busy: Any, on_waiting: Callable[[], None]) -> None:
 
 
 def _serve_one(address: str, busy: Any, on_waiting: Callable[[], None] | None) -> None:
-    """Answer the next request, after replacing any descriptor that the job has closed."""
+    """Answer the supervisor's next request, after replacing any of hangdog's descriptors that the job has closed."""
     try:
         size, asker = _with_socket(lambda channel: _receive(channel, on_waiting))
     except OSError:

@@ -57,7 +57,7 @@ def capture(frame: FrameType | None) -> Stack:
 
 
 def brief(stack: Stack) -> Stack:
-    """Return a stack cut to its innermost frames and the job's own, so that it is small enough to keep."""
+    """Return a stack cut to its three innermost frames and up to six in the user's code, so that it stays small."""
     own = [entry for entry in stack[3:] if not is_installed(entry[0]) and not is_standard(entry[0])]
     return stack[:3] + own[:6]
 

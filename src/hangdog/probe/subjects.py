@@ -95,7 +95,7 @@ def tasks(frames: Frames) -> list[Any]:
 
 
 def _signals(frames: Frames, runners: dict[int, int]) -> list[dict[str, Any]]:
-    """Describe the Condition that the thread waits on, as the queue, event or future that is built on it."""
+    """Describe the `threading.Condition` that a thread waits on, and if it belongs to a queue, event or future."""
     variables = frames[0][1]
     condition = variables.get("self")
     if not is_a(condition, "threading", "Condition") or variables.get("waiter") not in attribute(condition, "_waiters"):

@@ -33,7 +33,7 @@ _bars: dict[object, tuple[float, float]] = {}  # by its total: the last count, a
 
 
 def listen(request: wire.Request) -> dict[str, Any]:
-    """Return, by thread, what it has printed since the last request, and how long ago it advanced a progress bar."""
+    """Return each thread's output since the last request, and the seconds since it advanced a progress bar."""
     global _until
     now = monotonic()
     if now > _until:
@@ -107,7 +107,7 @@ def _rich_updated(display: Any, task_id: Any = None, *_: object) -> None:
 
 
 def _reached(count: Any, total: Any) -> None:
-    """Note a bar's count. One that starts again before its end is a retry, until it gets further than before."""
+    """Record a progress bar's count as progress if it is a new high, so that a retry from zero does not count."""
     if type(count) not in (int, float) or type(total) not in (int, float, type(None)):
         return
     last, highest = _bars.pop(total, (0, 0))

@@ -20,20 +20,20 @@ def install() -> None:
 
 
 def any_armed() -> bool:
-    """Return whether a timer is running, or a signal is to come when a descriptor is ready."""
+    """Return whether an alarm or faulthandler's exit timer is set, or a file descriptor may signal this process."""
     by_descriptor = any(callable(_signal.getsignal(number)) for number in (_signal.SIGIO, _signal.SIGURG))
     by_timer = _signal.getitimer(_signal.ITIMER_REAL)[0] > 0 or _watchdog_armed
     return by_timer or by_descriptor or _has_a_signalling_descriptor()
 
 
 def _has_a_signalling_descriptor() -> bool:
-    """Return whether a descriptor has an owner, whom a lease, asynchronous I/O or a folder's change would signal."""
+    """Return whether an open file descriptor is set to send a signal, as for a lease or asynchronous I/O."""
     fcntl = sys.modules["fcntl"]
     return any(hooks.attempt(fcntl.fcntl, int(fd), fcntl.F_GETOWN) for fd in os.listdir("/proc/self/fd"))
 
 
 def _watch_watchdog(module: Any) -> None:
-    """Note when faulthandler is told to end the process later. Its native thread looks like any other."""
+    """Patch faulthandler to record whether it is set to end the process later, which its thread does not show."""
     start = module.dump_traceback_later
 
     def observed(*args: Any, **kwargs: Any) -> None:

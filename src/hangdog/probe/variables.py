@@ -52,13 +52,13 @@ def _read(frame: FrameType, slots: Any, first: int) -> dict[str, Any]:
 
 
 def _slot_names(code: CodeType) -> tuple[str, ...]:
-    """Return the name of each slot. From 3.11, an argument that is also a cell has one slot instead of two."""
+    """Return the names of a function's variables in the order in which its frame stores them, cells included."""
     cells = (name for name in code.co_cellvars if sys.version_info < (3, 11) or name not in code.co_varnames)
     return (*code.co_varnames, *cells, *code.co_freevars)
 
 
 def _checked_reader() -> Callable[[FrameType], tuple[Any, int]]:
-    """Return a function that gives a frame's slots and the index of the first. Raise if the layout is another."""
+    """Return a function that locates a frame's variables in memory. Raise if this Python's frame layout is unknown."""
     ctypes = _load_ctypes()
     word: Any = type("word", (ctypes._SimpleCData,), {"_type_": "P"})
     reference: Any = type("reference", (ctypes._SimpleCData,), {"_type_": "O"})

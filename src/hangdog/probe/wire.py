@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     RequestName = Literal[_OfTheProbe, _OfPlugins, _OfRemedies]
 
     class Request(TypedDict, total=False):
-        """A request to a probe. Each comment names the requests that take a key."""
+        """A request from the supervisor to a process of the job. Each comment names the requests that take the key."""
 
         ask: Required[RequestName]
         modules: Sequence[str]  # survey: say which of these are imported
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         moving: bool  # save
 
     class Notes(TypedDict, total=False):
-        """The facts that a process records on its page as they happen."""
+        """The facts, such as its rank and exceptions, that a process writes to a file for the supervisor to read."""
 
         version: int
         revision: int
@@ -136,12 +136,12 @@ COUNTS_WRAP_FROM, COUNT_PERIOD = 4083, 4095  # a count from the first of these o
 
 
 def encode(data: Any) -> bytes:
-    """Return notes, a request or an answer in a marshal format that every supported Python reads."""
+    """Return plain data marshalled in a format that every supported Python reads."""
     return marshal.dumps(data, MARSHAL_VERSION)
 
 
 def trains(steps: int, batches: int) -> bool:
-    """Return whether a pass that saw so many optimizer steps over so many batches was a training pass."""
+    """Return whether an epoch with this many optimizer steps and batches was training, rather than validation."""
     return 0 < steps <= MOST_STEPS_PER_BATCH * batches
 
 

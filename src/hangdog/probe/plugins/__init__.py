@@ -46,11 +46,11 @@ def waits(frames: Frames) -> list[dict[str, Any]]:
 
 
 def note_rank(rank: int, world_size: int) -> None:
-    """Note the rank as if a launcher had set it, since it has not joined a group of torch's."""
+    """Record the rank and world size as if a launcher had set them, for a process without a torch process group."""
     names = wire.RANK_VARIABLES[0]
     page.note(environment={**page.notes.get("environment", {}), names[0]: int(rank), names[1]: int(world_size)})
 
 
 def waits_wake() -> None:
-    """Note that this process's waits spin or wake all the time, so that it is looked at though it never lies still."""
+    """Record that this process uses CPU even while it waits, so that the supervisor examines it though never idle."""
     page.note(restless=True)

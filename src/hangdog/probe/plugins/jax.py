@@ -23,7 +23,7 @@ def install(_jax: Any) -> None:
 
 
 def _count_calls(hook: Any) -> None:
-    """Count each compiled call as progress, through the only Python that it runs: the hook for `jax_debug_nans`."""
+    """Count each call of a compiled JAX function as progress, through the hook that `jax_debug_nans` would use."""
     if hook.get_global() is None:
         hook.set_global(_count)
 

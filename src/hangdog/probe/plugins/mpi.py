@@ -39,7 +39,7 @@ _counts: dict[int, int] = {}  # collectives begun, by `_Members.key`
 
 
 class _Members:
-    """The ranks of a communicator. Those with the same ranks count as one, as all must call on them in one order."""
+    """The ranks of an MPI communicator. Those with equal ranks count as one, as all must call them in one order."""
 
     def __init__(self, ranks: list[int], everyone: bool) -> None:
         self.ranks, self.everyone, self.key = ranks, everyone, hash(tuple(sorted(ranks))) & 0xFFFFFFFF

@@ -52,7 +52,7 @@ def _expect_interrupt(_request: wire.Request) -> dict[str, Any]:
 
 
 def _failing_at_the_end(stage: Callable[[], Any]) -> Callable[[], Any]:
-    """Wrap a test's stage so that our interrupt fails it. pytest would leave the test out of its results."""
+    """Wrap a test's setup, call or teardown so that hangdog's SIGINT fails the test, which pytest would leave out."""
 
     def guarded() -> Any:
         __tracebackhide__ = True

@@ -89,7 +89,7 @@ def _task_begins(worker: Any, task: Any, *_: object) -> None:
 
 
 def _describe_actor(core: Any, actor: str, first_call: str, is_rays: bool) -> None:
-    """Note which Ray actor this process is. Its name and resources are known only once its constructor is over."""
+    """Record this Ray actor's id and class and, once its constructor is over, its name and resources."""
     kind, _, method = first_call.partition(".")
     _own.update(actor=actor, kind=kind, internal=is_rays)
     if method != "__init__":
@@ -106,7 +106,7 @@ def _task_ends(_worker: Any, task: Any, *_: object) -> None:
 
 
 def worked_since(began: float) -> bool:
-    """Count the time from then to now as work. True each time that it adds up to enough within one second."""
+    """Add the time since `began` to this second's busy time, and return True each time that adds up to 10 ms."""
     now = time.monotonic()
     if now - _work[0] > 1:
         _work[:] = now, 0.0
@@ -165,7 +165,7 @@ def _runner(request: wire.Request) -> dict[str, Any] | None:
 
 
 def _demands(worker: Any) -> list[dict[str, Any]]:
-    """Return what the cluster has been asked for and has not placed, each with the room that there is for it."""
+    """Return the resource requests that Ray has not yet scheduled, each with the cluster's free and total amounts."""
     reply = sys.modules["ray.core.generated.autoscaler_pb2"].GetClusterStatusReply()
     reply.ParseFromString(worker.gcs_client.get_cluster_status(timeout_s=CLUSTER_S))
     state = reply.cluster_resource_state
@@ -176,7 +176,7 @@ def _demands(worker: Any) -> list[dict[str, Any]]:
 
 
 def _demand(bundles: Any, group: bool, nodes: list[Any]) -> dict[str, Any]:
-    """Describe the resources that a request needs and those free. Only a placement group may spread over nodes."""
+    """Return the resources that a Ray request needs, with those free and in total: on one node, unless a `group`."""
     needs: dict[str, float] = {}
     for bundle in bundles:
         for resource, amount in bundle.resources_bundle.items():
@@ -205,7 +205,7 @@ def _awaited(frames: Frames) -> list[dict[str, Any]]:
 
 
 def _owed(references: list[Any]) -> dict[str, Any]:
-    """Describe the Ray tasks behind those references that have no value yet. One that is on its way has a size."""
+    """Describe the Ray tasks whose results these ObjectRefs still lack. A result that is in transit does not count."""
     plain = [each for each in references if type(each) is sys.modules["ray"].ObjectRef]
     core = sys.modules[WORKER].global_worker.core_worker
     places = core.get_local_object_locations(plain)

@@ -56,7 +56,7 @@ def _count_result(*_: object) -> None:
 
 
 def _exchange_messages(worker: Any, request: wire.Request) -> dict[str, Any]:
-    """Store the request's messages under `put`, and return those whose keys begin with `get`, if the store answers."""
+    """Write the request's messages to Ray's key-value store, and return the stored ones with the requested prefix."""
     messages = hooks.attempt(_exchange, worker.gcs_client, request) if worker.connected else None
     return {"messages": messages or {}, "results": _results[0]}
 

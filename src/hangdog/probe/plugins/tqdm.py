@@ -17,7 +17,7 @@ def install(_: Any) -> None:
 
 
 def _idle_monitor(frames: Frames) -> list[dict[str, Any]]:
-    """Mark a sleeping monitor that has no bar to redraw. It redraws only those that skip updates, and each once."""
+    """Return an "idle" marker if the thread is tqdm's monitor, asleep with no bar to redraw; else an empty list."""
     places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in frames[:3]]
     if places != [("threading", "wait"), ("threading", "wait"), ("tqdm._monitor", "run")]:
         return []

@@ -24,7 +24,7 @@ _Function: Any = type(lambda: None)
 
 
 def search(frames: Frames, scopes: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return, in the form of `reach`, what the functions of these namespaces call that have been handed to others.
+    """Return the wait-ending methods, such as `put`, that are called by callbacks defined in these module globals.
 
     `frames` are those of all threads. What is running there is judged with its thread, and not here.
     """
@@ -40,7 +40,7 @@ def search(frames: Frames, scopes: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _functions(frames: Frames, scopes: list[dict[str, Any]]) -> tuple[list[Any], dict[int, int]]:
-    """Return the job's functions that a namespace, a class or a variable names, and how often each is named."""
+    """Return the user's functions in these globals, classes and frames, and the references seen to each, by id."""
     values = [value for scope in scopes for value in list(scope.values())]
     named = [value for _, variables in frames for value in variables.values()]
     classes = {id(each): each for each in (*values, *named) if issubclass(type(each), type)}

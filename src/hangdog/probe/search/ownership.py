@@ -31,7 +31,7 @@ def of_file(file: str) -> int:
 
 
 def of_code(code: Any, scope: dict[str, Any]) -> int:
-    """Return whose code this is. What was compiled from text, as a dataclass's methods are, is its module's."""
+    """Return whether code is the user's, a library's, or Python's or torch's. Generated code counts as its module's."""
     if not code.co_filename.startswith("<") or code.co_filename.startswith("<frozen "):
         return of_file(code.co_filename)
     return of_scope(scope) if "__file__" in scope or scope.get("__name__") == "__main__" else LIBRARY
@@ -42,7 +42,7 @@ def of_function(function: Any) -> int:
 
 
 def of_scope(scope: dict[str, Any]) -> int:
-    """Return whose a module is, given its globals. One without a file is built in, unless the job made it."""
+    """Return whether the module with these globals is the user's, a library's, or part of Python or torch."""
     package = str(scope.get("__name__")).partition(".")[0]
     file = scope.get("__file__")
     if type(file) is not str or not file.startswith("/"):  # a native submodule goes with its package
@@ -70,6 +70,6 @@ def scope_of(owner: Any) -> dict[str, Any]:
 
 
 def own_modules() -> list[dict[str, Any]]:
-    """Return the globals of each module of the job's own."""
+    """Return the globals of each imported module that is the user's own code, and not a library's or Python's."""
     scopes = (scope_of(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys)))
     return [scope for scope in scopes if of_scope(scope) == OWN]

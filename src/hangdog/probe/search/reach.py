@@ -104,7 +104,7 @@ _GROUP_METHODS = _words("allreduce allgather alltoall barrier broadcast gather r
 
 
 def releasing_calls(code: CodeType) -> frozenset[str]:
-    """Return the methods that end a wait, such as `put`, which this code names."""
+    """Return the names in this code of methods that can wake a waiting thread, such as `put`, `set` or `release`."""
     named = _RELEASES.intersection(code.co_names)
     return named and named - bytecode.globals_read(code)
 
@@ -133,7 +133,7 @@ class _Search:
         self.pending += [(value, handed) for value in values if type(value) not in _ATOMS]
 
     def run(self) -> None:
-        """Visit what is pending, and what that leads to, until the search is over or has reached a limit."""
+        """Visit the queued objects and those that they refer to, until none is left or a size or time limit is met."""
         for value, handed in self.pending:  # it grows meanwhile
             if len(self.seen) >= self.most_objects or time.thread_time() > self.deadline:
                 self.ran_out = True
@@ -207,7 +207,7 @@ class _Search:
                 self.push(scope.get(name) for scope in self.modules)
 
     def open(self, scope: Any, own: bool, cls: type | None = None) -> None:
-        """Follow what has been named in a namespace, and keep the rest for when it is. `cls`: it is that class's."""
+        """Queue a namespace's values whose names occur in the code read so far, and keep the rest until theirs do."""
         key = id(scope if cls is None else cls)
         if key in self.opened:
             return
@@ -335,7 +335,7 @@ class _Search:
             self.flags.add("opaque")  # it cannot be looked through without running its target's code
 
     def finalizer(self, reference: Any) -> None:
-        """Follow a weak reference's callback, which runs on whichever thread drops the object."""
+        """Queue a weak reference's callback to be searched, since it runs on whichever thread drops the object."""
         if issubclass(type(reference), _weakref.ReferenceType):
             callback = vars(_weakref.ReferenceType)["__callback__"].__get__(reference)
             if is_a(callback, "weakref", "finalize"):
@@ -370,14 +370,14 @@ def _containers() -> tuple[Any, ...]:
 
 
 def _is_plain(cls: type) -> bool:
-    """Return whether only the job's code knows this class, and its instances keep everything in their `__dict__`."""
+    """Return whether a class is the user's own and has no `__slots__`, or is a trivial base such as `object`."""
     if ownership.of_class(cls) == OWN:
         return not vars(cls).get("__slots__")
     return cls.__name__ in _PLAIN_BASES
 
 
 def _hooks(names: set[str]) -> list[Any]:
-    """Return what the standard library would call on any thread's behalf, without its code naming it."""
+    """Return the objects that Python may call for any thread: its excepthook, custom stdout and logging handlers."""
     found = [attribute(sys.modules.get("threading"), "excepthook")]
     found += [stream for stream in (sys.stdout, sys.stderr) if ownership.of_class(type(stream)) == OWN]
     for reference in list(attribute(sys.modules.get("logging"), "_handlerList") or ()):
@@ -389,7 +389,7 @@ def _hooks(names: set[str]) -> list[Any]:
 
 
 def of_callables(callables: list[Any]) -> dict[str, Any]:
-    """Return what calling any of these could do."""
+    """Return the locks, queues and files that these callables can use, and effects such as ending the process."""
     found = _Search()
     found.fds.clear()
     found.push(callables)
@@ -397,7 +397,7 @@ def of_callables(callables: list[Any]) -> dict[str, Any]:
 
 
 def of_thread(frames: Frames, nearby_only: bool = False) -> dict[str, Any]:
-    """Return what the thread with these frames, innermost first, could still do.
+    """Return the locks, queues and files that a thread can still use, and effects such as issuing a collective.
 
     `nearby_only` is for a training thread or a tracker's, which leads to the whole job. Only the nearest objects are
     searched, and only the job's own code is taken to end a process.
