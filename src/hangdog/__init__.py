@@ -42,7 +42,7 @@ def watch(
 
 
 def resume(**objects: object) -> int:
-    """The steps that are finished, after loading the newest state of `hangdog run --resume` into these objects.
+    """Load the newest state saved by `hangdog run --resume` into these objects, and return the steps finished.
 
     Pass `model`, `optimizer`, `loader`, and anything else that has a state dict, on every rank, just before the loop.
     The random generators are restored, and the loader's next pass goes on where it stopped. From then on the objects
@@ -54,7 +54,7 @@ def resume(**objects: object) -> int:
 
 
 def storage_reader(path: str | os.PathLike[str]) -> Any:
-    """A reader with which `torch.distributed.checkpoint.load` reads the tensors of a saved state, at any world size.
+    """Return a reader with which `torch.distributed.checkpoint.load` reads a saved state, at any world size.
 
     `path` is a run's folder, for its newest state, or the folder of one state. The reader's `step` is that state's.
     """
@@ -73,7 +73,7 @@ def progress() -> None:
 
 @contextlib.contextmanager
 def phase(name: str, *, patience: str | float | None = None) -> Iterator[None]:
-    """Name a stretch of work in reports, and let it be quiet for `patience` before that is called a stall.
+    """Name a block of code in reports, and let it go without progress for `patience` before that is called a stall.
 
     A proven hang is still reported at once. It does nothing when unwatched.
     """

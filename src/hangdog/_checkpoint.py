@@ -87,7 +87,7 @@ class StateReader(StorageReader):  # type: ignore[misc]
 
 
 def _find(path: Path) -> tuple[Path, states.Document]:
-    """Return the folder and manifest of the state at this path, or of the newest state of the run at this path."""
+    """Return the folder and manifest of the checkpoint at `path`, or of the newest one if `path` is a run's folder."""
     if manifest := states.manifest_in(path):
         return path, manifest
     for newest in (*states.complete(path / "state"), *states.complete(path)):

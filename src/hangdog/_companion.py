@@ -21,7 +21,7 @@ def is_watched() -> bool:
 
 
 def start(options: dict[str, str]) -> None:
-    """Start a supervisor and the probe for this process. Only a bad option raises: an unwatched job still runs."""
+    """Start a supervisor process that watches this one. Only a bad option raises: an unwatched job still runs."""
     try:
         answer = _ask_for_supervisor(options)
     except (OSError, subprocess.TimeoutExpired) as error:

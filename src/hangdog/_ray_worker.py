@@ -18,7 +18,7 @@ START_S = 20  # Ray gives a worker a minute to register
 
 
 def join() -> None:
-    """Have this process start the agent's probe. It never raises: a worker that cannot be watched still runs."""
+    """Set this Ray worker up to be watched by its node's hangdog agent, started if need be. It never raises."""
     inherited = os.environ.get(sitecustomize.FOLDER_VARIABLE, "")
     is_watched = os.path.isdir(inherited) and sitecustomize.is_private(os.path.dirname(inherited))
     if is_watched or os.environ.get("HANGDOG_DISABLE") or sys.flags.ignore_environment:
@@ -55,7 +55,7 @@ _AGENT = "import os; os.fork() and os._exit(0); from hangdog.supervise.ray.agent
 
 
 def _ask(address: str) -> str:
-    """Ask the agent for the probe's folder. Return nothing if another user has the socket."""
+    """Ask this node's hangdog agent for the folder of its monitoring code; "" if another user has the socket."""
     with socket.socket(socket.AF_UNIX) as caller:
         caller.settimeout(START_S)
         caller.connect(address)

@@ -29,7 +29,7 @@ def is_private(folder):
 
 def compiled_code(folder):
     # type: (str) -> dict[str, bytes]
-    """Return the marshalled code of each module in a probe folder. The first caller of each Python compiles it."""
+    """Return the marshalled code of hangdog's in-job modules in `folder`, by path, compiled once for each Python."""
     cache = os.path.join(folder, sys.implementation.name + "-" + hex(sys.hexversion))
     if not os.path.exists(cache):
         with open(os.path.join(folder, SOURCES), "rb") as file:
@@ -45,7 +45,7 @@ def compiled_code(folder):
 
 def start_probe(folder):
     # type: (str) -> None
-    """Run the probe in `folder`, unless another user could have put it there."""
+    """Load and start hangdog's monitoring code from `folder`, unless another user could have put it there."""
     if is_private(os.path.dirname(folder)):
         code = compiled_code(folder)
         package = sys.modules["_hangdog"] = type(sys)("_hangdog")
@@ -61,7 +61,7 @@ def start_probe(folder):
 
 def _in_main_interpreter():
     # type: () -> bool
-    """Return whether this is no subinterpreter, where Python refuses a handler before the kernel can refuse SIGKILL."""
+    """Return whether this is the main interpreter. A subinterpreter is known by how it refuses a signal handler."""
     signal = __import__("_signal")
     try:
         signal.signal(signal.SIGKILL, signal.SIG_DFL)

@@ -33,7 +33,7 @@ CROWDED = "another job uses the same run folder"
 
 
 class Abandoned(Exception):
-    """Raised when an examination is pointless: the job has moved, or another node has taken it over."""
+    """Raised to stop diagnosing a stall, because the job has made progress or another node has taken over."""
 
 
 class Moving(Abandoned):
@@ -75,14 +75,14 @@ class Coordinator:
     # While another node leads.
 
     def listen(self, every_s: float | None) -> None:
-        """Set how often to poll for messages. None means that this node makes progress, and will not lead."""
+        """Set how often to poll for other nodes' messages. None means that the job runs well here, so poll rarely."""
         if every_s is None:
             self._wanted_at = inf
         if self._log:
             self._log.listen(IDLE_POLL_S if every_s is None else every_s)
 
     def news(self) -> Iterator[ReceivedEntry]:
-        """Yield the outcomes of examinations that other nodes led, and then the leader's request if one is open."""
+        """Yield the outcomes of diagnoses that other nodes led, and then the leading node's request if one is open."""
         heard = None
         for heard in self._log.news() if self._log else ():
             self._wanted_at = inf
@@ -105,7 +105,7 @@ class Coordinator:
     # While this node leads.
 
     def may_try(self, pause_s: float, usual_pause_s: float) -> bool:
-        """Return whether this node may try to lead: its pause is long enough, and others had their chance first."""
+        """Return whether this node may try to lead a diagnosis: `pause_s` without progress is enough, and it is due."""
         if not self._log:
             return True
         now, least_s = self._waiting.now(), max(LEAST_PAUSE_S, usual_pause_s, self.identity.size / NODES_PER_S)
@@ -115,7 +115,7 @@ class Coordinator:
         return now >= self._wanted_at + self._courtesy_s
 
     def take_turn(self) -> bool:
-        """Try to become the node that leads the examination. Return False if another node leads."""
+        """Try to become the one node that leads the diagnosis of the whole job. Return False if another leads."""
         self._begin_turn(CROWDED if self.crowded else "")
         self._led = None if self.crowded else self._log
         with contextlib.suppress(Abandoned):
@@ -158,7 +158,7 @@ class Coordinator:
                     meanwhile()
 
     def pool(self, own: Answer, own_look: Evidence, crashed: bool, meanwhile: Callable[[], None]) -> Evidence:
-        """Merge this node's evidence with the other nodes' answers to the `Look` request that was just posted."""
+        """Return this node's evidence merged with what the other nodes send in answer to the request just posted."""
         me, size, before = self.identity.node, self.identity.size, self.answers
         pool = self._pool = Pool(self._unpacker, self._pool)
         answers, log = {me: own}, self._led
@@ -194,7 +194,7 @@ class Coordinator:
         return [f"The view is partial, 1 of {self.identity.size} nodes: {self._alone}."] if self._alone else []
 
     def _account_for_the_rest(self, log: SharedLog, pool: Pool) -> None:
-        """Sort the nodes that did not answer into silent and departed, leaving out pods that were replaced."""
+        """Sort the nodes that did not answer into unresponsive and exited, leaving out pods that were replaced."""
         size, members = self.identity.size, log.others()
         self._silent, self._left = set(sorted(members - pool.nodes)[: size - len(pool.nodes)]), set()
         for node, farewell in log.farewells().items():
@@ -227,7 +227,8 @@ class Coordinator:
         return self.why_not_end() or (f"{absent} of {self.identity.size} nodes have not reported" if absent else None)
 
     def end_turn(self, outcome: End | Rest) -> None:
-        """Give up the lead and announce the outcome. A decision to end the job counts only if this node still led."""
+        """Stop leading the diagnosis, and tell all nodes to end the job or go on. An end counts only if still
+        leading."""
         self.rested_at, self._wanted_at, self._pool = self._waiting.now(), inf, None
         with contextlib.suppress(Abandoned):
             self.post(outcome)
@@ -238,7 +239,7 @@ class Coordinator:
     # Between attempts.
 
     def agree_to_restart(self, ready: bool, seconds: float, on_refusal: Callable[[str], None]) -> bool:
-        """Return whether all nodes agree to restart. `ready` says that this node's processes are gone, after `seconds`.
+        """Return whether all nodes agree to restart the job. `ready`: this node's processes ended within `seconds`.
 
         The leader calls `on_refusal` before the others hear of it, since a scheduler may end all when one exits.
         """

@@ -17,7 +17,8 @@ from ..model.digests import Digest
 def fold(
     digests: Mapping[str, Digest], busy: set[str], needed: Collection[str]
 ) -> tuple[set[str], dict[int, list[int]]]:
-    """Choose the nodes to read in full, `needed` among them, and map their ranks to those that wait alike."""
+    """Return the nodes whose evidence must be read in full, and a map from their ranks to unread ones that wait
+    alike."""
     read: set[str] = set()
     first: dict[object, int] = {}
     twins: dict[int, list[int]] = {}

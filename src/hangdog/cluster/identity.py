@@ -37,7 +37,7 @@ class _Count:
 def identify(
     environment: Mapping[str, str], command: Sequence[str], host: str, nodes: int | None = None
 ) -> NodeIdentity:
-    """Return this node's name and place in the job. `nodes`, if given, overrides the launcher's count of nodes."""
+    """Return this node's name and index, and the job's node count, from its launcher. `nodes` overrides the count."""
     launcher = LauncherOptions(environment, command)
     host = environment.get("SLURMD_NODENAME", host)
     job = next((_safe(f"{name}-{environment[key]}") for key, name in _JOB_VARIABLES if environment.get(key)), "")
@@ -60,7 +60,7 @@ def identify(
 
 
 def _count(environment: Mapping[str, str], launcher: LauncherOptions, nodes: int | None) -> _Count | None:
-    """Return the number of supervisors in the job and this one's index, or None if it has only one."""
+    """Return the job's number of supervisors and this one's index, from its launcher; None if there is only one."""
     for count in _counts(environment, launcher):
         if (count.size or 0) > 1 and nodes in (None, count.size):
             return count
@@ -68,7 +68,7 @@ def _count(environment: Mapping[str, str], launcher: LauncherOptions, nodes: int
 
 
 def _counts(environment: Mapping[str, str], launcher: LauncherOptions) -> Iterator[_Count]:
-    """Yield the count of nodes that each launcher gives, innermost first: mpirun starts its daemons through srun."""
+    """Yield the node count and index that each kind of launcher gives, MPI's first, since mpirun may run via srun."""
 
     def variable(name: str) -> int | None:
         return number(environment.get(name))

@@ -33,7 +33,7 @@ class LauncherOptions:
 
     @property
     def nodes(self) -> int | None:
-        """Return the fixed number of nodes, or None if one command starts the others, which then have no supervisor."""
+        """Return the launcher's fixed number of nodes; None if unknown, elastic, or one command starts all nodes."""
         way = self._flag("deepspeed_multinode_launcher") or self._setting("deepspeed_multinode_launcher")
         if way not in (None, "standard", "nossh"):
             return None

@@ -10,7 +10,7 @@ Failure = tuple[str, int]  # the cause and line of the last failure, and the ste
 
 
 class Told(msgspec.Struct, frozen=True):
-    """Records what has been reported and done since the job last made progress."""
+    """A record of the diagnoses reported and the remedies tried since the job last made progress."""
 
     reports: tuple[tuple[Grade, Cause], ...] = ()
     remedied: bool = False  # the remedies that were asked for have been tried
@@ -37,11 +37,11 @@ class Heal(LeaderEntry):
 
 
 class KeepLead(LeaderEntry, tag="Hold"):
-    """Shows that its author still leads, and asks for nothing."""
+    """A message to the other nodes that its author still leads the diagnosis. It asks for nothing."""
 
 
 class Rest(LeaderEntry):
-    """Announces that the examination is over, the job goes on, and no node leads any more."""
+    """A message to all nodes that the diagnosis is over, the job goes on, and no node leads any more."""
 
     told: Told = Told()
     headline: str = ""  # of the incident that was just written
@@ -55,7 +55,7 @@ class Rest(LeaderEntry):
 
 
 class End(LeaderEntry):
-    """Tells every node to end its part of the job. For a restart, each then answers, and `Start` follows."""
+    """A message that tells every node to end its processes. For a restart, each then answers whether it is ready."""
 
     verdict: Verdict
     headline: str

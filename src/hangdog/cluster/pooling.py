@@ -25,14 +25,14 @@ MOST_GAPS = 20
 
 
 class _Compressed(msgspec.Struct):
-    """Holds a node's compressed evidence with a digest, from which the leader decides whether to unpack it."""
+    """One node's compressed evidence, with a summary from which the leading node decides whether to unpack it."""
 
     digest: Digest | None = None
     deflated: bytes = b""
 
 
 def pack_for_leader(evidence: Evidence, nodes: int, history: bool, digest: Digest | None = None) -> msgspec.Raw:
-    """Pack one node's evidence for the leader, with less detail the more `nodes` the job has."""
+    """Serialise one node's evidence for the node that leads the diagnosis, with less detail in a job of many nodes."""
     (snapshot,) = evidence.snapshots
     brief = nodes > FULL_DETAIL_NODES
     processes = tuple(_slim(process, brief) for process in snapshot.processes)
@@ -51,13 +51,14 @@ def _slim(process: Process, brief: bool) -> Process:
 
 
 def _slim_finished(finished: tuple[Operation, ...], brief: bool) -> tuple[Operation, ...]:
-    """Trim a rank's finished operations. Those on a GPU all stay, since a peer may still wait under their numbers."""
+    """Return a rank's finished collectives without their stacks; if `brief`, only the last, unless any ran on a GPU,
+    where a peer may still wait under their numbers."""
     kept = finished[-FEW_FINISHED:] if brief and not any(each.on_gpu for each in finished) else finished
     return tuple(replace(operation, stack=()) for operation in kept)
 
 
 def _worth_sending(process: Process, descriptors: dict[int, Descriptor]) -> Iterator[tuple[int, Descriptor]]:
-    """Yield the descriptors worth sending, leaving out idle sockets and device files that nobody waits on."""
+    """Yield the file descriptors to tell other nodes of: all but idle sockets and plain files that no thread awaits."""
     awaited = {fd for thread in process.threads if thread.syscall for fd in thread.syscall.fds}
     polls = (subject for thread in process.threads for subject in thread.subjects if isinstance(subject, Polled))
     awaited.update(fd for poll in polls for fd in (*poll.reads, *poll.writes))
@@ -82,10 +83,10 @@ def _thin(series: Series) -> Series:
 
 
 class Pool:
-    """Merges the evidence that each node sends in one pass over the job."""
+    """Merges one snapshot of processes, GPUs and collectives from each node into the evidence of the whole job."""
 
     def __init__(self, unpacker: EvidenceUnpacker, earlier: "Pool | None" = None) -> None:
-        """Start an empty pool. A node that is unpacked in this pass is unpacked in the `earlier` pass too."""
+        """Start with no evidence. Each node that is unpacked here is also unpacked in `earlier`, the previous round."""
         self.nodes: set[str] = set()
         self._earlier = earlier
         self._digests: dict[str, Digest] = {}
@@ -142,7 +143,7 @@ class Pool:
         self._history += evidence.history
 
     def _read_those_that_matter(self) -> None:
-        """Unpack the nodes that the verdict needs, and list the other nodes' ranks with the ones that wait alike."""
+        """Unpack the nodes whose evidence the diagnosis needs, and list each other rank under one that waits alike."""
         digests, earlier = self._digests, self._earlier
         whole = {group for digest in digests.values() for group in digest.whole_groups}
         busy = whole.union(*(digest.busy_groups for digest in digests.values()))

@@ -31,7 +31,7 @@ _decode_answer = msgspec.json.Decoder(Answer).decode
 
 
 class LostLead(Exception):
-    """Raised when another node has written the log entry that this one meant to write, and so leads."""
+    """Raised when another node wrote the shared log's next entry first, and so now leads the diagnosis."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ReceivedEntry:
 
 
 class SharedLog:
-    """Reads and writes the nodes' log for one thread at a time. It raises OSError if the folder fails or hangs."""
+    """The message log that all nodes share in a folder. One thread uses it at a time; OSError if the folder fails."""
 
     def __init__(self, run_folder: Path, identity: NodeIdentity) -> None:
         self.identity = identity
@@ -68,7 +68,7 @@ class SharedLog:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def obstacle(self) -> str | None:
-        """Return why the nodes will not be able to agree in this folder, if that can be seen at once."""
+        """Return why the nodes cannot coordinate through the shared folder (it has no hard links), or None."""
         with contextlib.suppress(OSError):
             if reason := self._guard(why_no_hard_links, self._folder.parent.parent):
                 return f"the run folder has no hard links ({reason}), so each node will report alone and none restart"
@@ -94,7 +94,7 @@ class SharedLog:
         return self._last is not None and not frees_lead(self._last.entry)
 
     def lead_is_free(self) -> bool:
-        """Return whether this node may take the lead: it has read every entry, and no live node leads."""
+        """Return whether this node may lead a diagnosis: it has read every message, and no live node leads one."""
         if self._unread or self._leading or not self.in_session:
             return not self._unread
         now = time.monotonic()
@@ -108,7 +108,7 @@ class SharedLog:
         return self._beat_read - self._leader_lived > LEASE_S
 
     def post(self, entry: AnyEntry) -> None:
-        """Append an entry to the log, which takes, keeps or gives up the lead. Raises LostLead if another was first."""
+        """Append a message to the nodes' shared log, as their leader. Raise LostLead if another node wrote first."""
         entry.by = self.identity.node
         with self._lock:
             self._leading = False
@@ -126,7 +126,8 @@ class SharedLog:
         return set(self._guard(listing, self._members)) - {self.identity.node}
 
     def gather(self, nodes: Collection[str], seconds: float, take: Callable[[str, Answer], object]) -> Iterator[float]:
-        """Pass each node's answer to our last entry to `take`, and yield the seconds to sleep between polls."""
+        """Pass each node's answer to this node's last message to `take`, and yield the seconds to sleep between
+        polls."""
         assert self._last
         asked, waiting, began = self._last, set(nodes), time.monotonic()
         next_check = began + SILENT_AGAIN_S
@@ -152,7 +153,7 @@ class SharedLog:
                 yield max(GATHER_POLL_S, len(files) / 10_000)
 
     def farewells(self) -> dict[str, Answer]:
-        """Return the last answer of each node that has left this launch, keyed by node."""
+        """Return the final message, with its evidence, of each node whose supervisor has exited, keyed by node."""
         names = set(self._guard(listing, self._left)) - self._left_before
         found = dict(self._read({name.rpartition("~")[0]: self._left / name for name in names}))
         for node, answer in found.items():

@@ -59,7 +59,7 @@ class StackRequests:
 
 
 def file_stem(node: str, launch: str) -> str:
-    """Return a file name for a node in one launch, since launches that share a run folder may share a node."""
+    """Return `node@launch`, a file name that stays unique when several launches of a job share a run folder."""
     return f"{node}@{launch}" if launch else node
 
 

@@ -18,7 +18,7 @@ MISSED_WRITES = 2.5
 
 @dataclass(frozen=True)
 class LaunchStatus:
-    """Holds the status of each node in one launch, and the names of those that no longer report."""
+    """The status of each node in one launch of a job, and the names of the nodes that no longer report."""
 
     statuses: list[Status]
     silent: set[str]
@@ -41,7 +41,7 @@ def this_machine() -> str:
 
 
 def group_by_launch(statuses: Iterable[tuple[float, Status]]) -> list[LaunchStatus]:
-    """Group statuses, each given with its age in seconds, by launch. Return the live launches, or else the last."""
+    """Group nodes' (age in seconds, status) pairs by job launch, and return the running launches, or else the last."""
     machine = this_machine()
     by_launch: dict[str, list[tuple[float, Status]]] = defaultdict(list)
     for age_s, status in statuses:

@@ -13,7 +13,7 @@ NOTES_KEPT = 32
 
 
 class Fault(Exception):
-    """Describes one failure of a loader's workers, and holds the answer that the supervisor gets about it."""
+    """One failure of a DataLoader's workers, dead or stuck, with the reply that the supervisor gets about it."""
 
     def __init__(self, text: str, worker_ids: list[int], dead: Iterable[int] = (), lost: Iterable[int] = ()) -> None:
         super().__init__(text)
@@ -38,7 +38,7 @@ class Fault(Exception):
 
 
 def record(done: bool, text: str, dead: list[int]) -> None:
-    """Leave a note for the supervisor that a loader was healed, or why it was not."""
+    """Record for the supervisor that a DataLoader's failed workers were replaced (`done`), or why they were not."""
     note = {"kind": "heal", "done": done, "text": stacks.text(text), "time": time.time(), "stack": stacks.here()}
     hooks.quietly(page.append, "remedies", {**note, "dead": dead}, NOTES_KEPT)
 

@@ -54,7 +54,7 @@ def _open_files(pid: int) -> dict[str, str]:
 
 
 class WriteWatcher:
-    """Notes, inside a worker, which files it writes, and whether it reads one that a lost worker left unfinished."""
+    """Tracks the files that a DataLoader worker writes, and whether it reads one that a killed worker half wrote."""
 
     def __init__(self, worker_status: WorkerStatus, half_written: list[Version]) -> None:
         self._status, self._half_written = worker_status, half_written
@@ -73,7 +73,7 @@ class WriteWatcher:
         sys.addaudithook(audit)
 
     def end_fetch(self) -> str | None:
-        """Return a half-written file that the fetch now ending has read and not written anew, or None."""
+        """Return a file that a killed worker left half written and that this batch has read unchanged, or None."""
         read, self._read = self._read, []
         if self._writing:
             self._publish([])

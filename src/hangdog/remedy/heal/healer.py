@@ -30,7 +30,7 @@ NOTICE_S = 1.0  # a waiting thread that has not taken up a fault by then is itse
 
 
 class Healer:
-    """Heals one iterator over an indexed dataset, by replacing its workers and sending them the batches still owed.
+    """Keeps a map-style DataLoader iterator going, by replacing failed workers and resending unfinished batches.
 
     It refers to its iterator only during a wait: in a reference cycle, the iterator would be finalized in some worker.
     """
@@ -55,7 +55,8 @@ class Healer:
     # On the thread that reads the loader.
 
     def begin_pass(self, acknowledgements: int) -> None:
-        """Forget the last pass. Persistent workers send so many `acknowledgements` before any batch of the new one."""
+        """Reset the record of batches for a new epoch, before which persistent workers send so many
+        acknowledgements."""
         self._acknowledgements = acknowledgements
         self._owed: dict[int, tuple[int, Any]] = {}  # by batch: its worker and its indices
         self.drawn: Any = None  # the indices that the sampler gave last
@@ -66,9 +67,7 @@ class Healer:
         self._owed[batch] = (worker_id, self.drawn)
 
     def get(self, iterator: Any, stock: Callable[[Any], Any]) -> Any:
-        """Return the next answer of any worker in place of `_get_data`, which is `stock`, and heal any fault on the
-        way.
-        """
+        """Return the next worker result from `stock`, torch's `_get_data`, replacing the workers if they fail."""
         self._waiting = iterator
         try:
             while self._trials.pending or not self._ready:
@@ -80,7 +79,7 @@ class Healer:
             self._waiting = None
 
     def wait(self, iterator: Any, stock: Callable[[Any, float], Any], seconds: float) -> Any:
-        """Wait for data in place of `_try_get_data`, which by itself looks for dead workers only every five seconds."""
+        """Call `stock`, torch's `_try_get_data`, in short waits, since it checks for dead workers only every 5 s."""
         deadline = time.monotonic() + seconds
         while not self.asked:
             success, data = stock(iterator, min(pool.LOOK_S, seconds))
@@ -93,10 +92,7 @@ class Healer:
         raise self.asked
 
     def _time_out(self, iterator: Any, seconds: float) -> None:
-        """Raise a Fault for the loader's time-out, unless a worker that owes the batch is only slow.
-
-        Then torch raises.
-        """
+        """Raise Fault for a DataLoader time-out if its workers are stuck or idle. For a slow one, torch raises."""
         worker_ids = self._owing(iterator)
         pids = [each.pid for each in iterator._workers]
         lost = {pid for pid in pids if obstacles.is_stopped(pid) or obstacles.is_deadlocked(pid)}
@@ -108,7 +104,7 @@ class Healer:
             raise Fault(text, worker_ids, lost=lost)
 
     def _owing(self, iterator: Any) -> list[int]:
-        """Return the ids of the workers whose answer would let the loop go on."""
+        """Return the ids of the DataLoader workers from which the training loop is waiting for its next batch."""
         if self._trials.pending:
             return [self._trials.pending[0].worker]
         head = self._owed.get(iterator._rcvd_idx) if getattr(iterator, "_in_order", True) else None
@@ -173,7 +169,7 @@ class Healer:
             queues[worker_id].put((batch, indices))
 
     def _heal(self, iterator: Any, fault: Fault) -> None:
-        """Replace the workers. Failing that, go on waiting or raise, whichever torch would have done."""
+        """Replace a DataLoader's failed workers. Failing that, go on waiting or raise, as torch would have done."""
         self.healing, workers = fault, iterator._workers
         try:
             reason = (
@@ -196,12 +192,12 @@ class Healer:
                 worker_status.set_paused(each.pid, False)
 
     def _plain_obstacle(self, iterator: Any, fault: Fault) -> str | None:
-        """Return a reason not to heal that takes no time to find, or None."""
+        """Return a quickly found reason not to replace the workers, such as a sample that always fails, or None."""
         verdict = self._trials.verdict(fault.worker_ids, self._owed, iterator._auto_collation)
         return verdict or obstacles.unfinished_file(fault.lost)
 
     def _replace(self, iterator: Any, fault: Fault) -> str | None:
-        """Replace the workers and send them the batches that are owed. Return the reason if that fails."""
+        """Replace a DataLoader's workers and resend the unfinished batches. Return the reason if that fails."""
         remark = ""
         if self._moved and fault.dead and not self._trials.has_started:
             self._moved, remark = False, f" They are forked again, since they die under {fresh_start.METHOD}."
@@ -237,7 +233,8 @@ class Healer:
         return bool((self._context or multiprocessing).get_start_method() == "fork")
 
     def _move(self, iterator: Any) -> str:
-        """Start the workers without a fork if that can be done, and return a sentence on it for the user."""
+        """Start the DataLoader's workers by forkserver if possible, else by fork, and return a sentence saying
+        which."""
         self._may_move = False
         obstacle = "the script has no `__main__` guard"
         if hooks.quietly(fresh_start.reruns_the_job) is False:
@@ -253,7 +250,7 @@ class Healer:
     # On the probe's thread.
 
     def ask(self, stuck: bool, never_moving: set[int], suspended: set[int]) -> Fault | None:
-        """Take the supervisor's findings, and return the fault that they amount to, or None if nobody waits any longer.
+        """Ask for the workers to be replaced if they are stuck, and return the Fault; None if no batch is awaited.
 
         `stuck` means that the wait for the batch can never end. The two sets hold pids.
         """
@@ -286,17 +283,15 @@ class Healer:
         return fault
 
     def hurry(self) -> None:
-        """Kill the lost workers at once if the waiting thread is blocked on one, reading half a message or a tensor."""
+        """Kill the stuck DataLoader workers now if the training thread is blocked on reading half a message from
+        one."""
         fault = self.asked
         if fault and not self.healing and time.monotonic() > fault.began + NOTICE_S:
             pool.kill([each for each in self.results.workers if each.pid in fault.lost])
 
 
 def _let_finish(workers: list[Any], fault: Fault, seconds: float) -> str | None:
-    """Pause the workers, and wait until each is idle, dead or lost.
-
-    Return a reason not to heal if one is still at work.
-    """
+    """Pause the workers, and wait until each is idle, dead or stuck. If one is still busy after `seconds`, say so."""
     began = time.monotonic()
     while True:
         living = [each.pid for each in workers if each.is_alive() and each.pid not in fault.lost]
@@ -315,15 +310,12 @@ def _let_finish(workers: list[Any], fault: Fault, seconds: float) -> str | None:
 
 
 def _as_torch_says(dead: list[int]) -> str:
-    """Return torch's own sentence for these workers' deaths, by which the job's handlers and the diagnosis know one."""
+    """Return torch's "DataLoader worker exited unexpectedly" text for these pids, which error handlers look for."""
     return f"DataLoader worker (pid(s) {', '.join(map(str, dead))}) exited unexpectedly. " if dead else ""
 
 
 def _raised_by_the_job(error: BaseException) -> bool:
-    """Return whether the job's signal handler raised this error.
-
-    torch reports that as a death, if a worker died too.
-    """
+    """Return whether the error came from the job's signal handler, which torch may report as a worker's death."""
     traceback = (error.__cause__ or error).__traceback__
     while traceback and traceback.tb_next:
         traceback = traceback.tb_next

@@ -168,7 +168,7 @@ def _remove_status_files(_: None, iterator: Any) -> None:
 
 
 def _hide_from_sigchld(module: Any) -> None:
-    """Keep healed workers from torch's handler, which raises at whatever line the job is on when one dies."""
+    """Hide replaceable DataLoader workers from torch's SIGCHLD handler, which raises in the job when one dies."""
     register = module._set_worker_pids
 
     def register_unless_healed(key: int, pids: tuple[int, ...]) -> None:
@@ -179,7 +179,7 @@ def _hide_from_sigchld(module: Any) -> None:
 
 
 def _explain_deaths_of(kind: type) -> None:
-    """Explain the worker deaths that this iterator type raises from `_try_get_data`, and no signal handler sees."""
+    """Patch a DataLoader iterator class so that, when a worker dies, the reason for not replacing it is recorded."""
     owner: Any = next((base for base in kind.__mro__ if "_try_get_data" in vars(base)), None)
     if owner and owner not in _explaining_kinds:
         _explaining_kinds.add(owner)
@@ -209,7 +209,7 @@ def _explain_death(error: RuntimeError) -> None:
 
 
 def _quieten_pinning(module: Any) -> None:
-    """Keep the pin-memory thread from printing a traceback when it dies of a dead worker, since that is healed."""
+    """Keep the pin-memory thread from printing a traceback when it dies of a dead worker, which will be replaced."""
     stock = module._pin_memory_loop
 
     def loop(results: Any, *rest: Any) -> None:
@@ -228,10 +228,7 @@ def _pids(iterator: Any) -> set[int]:
 
 
 def _answer(request: wire.Request) -> dict[str, str]:
-    """Return what has come of a request to heal: `working`, `text` or `refused`.
-
-    It is empty if no loader is waited on.
-    """
+    """Handle a request to replace stuck DataLoader workers, and return its state: under way, done or refused."""
     global _ticket, _faults
     iterators = list(_iterators.values())
     if request["ticket"] != _ticket:
@@ -243,7 +240,7 @@ def _answer(request: wire.Request) -> dict[str, str]:
 
 
 def _ask(iterator: Any, request: wire.Request) -> Fault | None:
-    """Pass a request to heal on to this iterator, and return its fault, or None if the request is about another.
+    """Ask one DataLoader iterator to replace its stuck workers. Return its Fault, or None if it is not the one meant.
 
     Each of the request's `waits` has the pids of some workers, a batch number, and whether that wait can never end.
     """

@@ -126,7 +126,8 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def _array_parts(array: Any) -> list[Any]:
-    """Return what shows a change in an array. A tensor on a GPU is not read, since a forked worker may not touch it."""
+    """Return an array's size with its contents if small, else a tensor's version counter, to detect later changes. A
+    tensor on a GPU is not read, since a forked worker may not touch it."""
     if isinstance(array, torch.Tensor):
         small = array.numel() <= LONGEST_READ and array.is_cpu and array.layout == torch.strided
         return [array.numel(), repr(array.tolist()) if small else 0 if array.is_inference() else array._version]
@@ -146,7 +147,7 @@ def _code_parts(code: Any) -> Iterable[Any]:
 
 
 def _named(scope: dict[str, Any], names: list[str], depth: int = 3) -> list[Any]:
-    """Return the globals with these names, in one of the job's own modules and in those of its own that it imports."""
+    """Return the values of these globals in one of the user's modules, and in the user's modules that they name."""
     file = scope.get("__file__", "<main>" if scope.get("__name__") == "__main__" else None)
     if not depth or not isinstance(file, str) or stacks.is_standard(file) or stacks.is_installed(file):
         return []

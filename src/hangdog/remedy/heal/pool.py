@@ -37,7 +37,7 @@ _PARTS = (
 
 
 class ResultPipe(Connection):
-    """Reads the workers' result queue, and gives up if one dies. The stock reader waits for ever on half a message."""
+    """The read end of a DataLoader's result queue, which raises if a worker dies mid-message instead of hanging."""
 
     workers: list[Any]
     abandoned = False
@@ -106,7 +106,7 @@ def _text(path: str) -> str:
 
 
 def end(iterator: Any) -> list[str]:
-    """End the iterator's workers, release all that they shared, and return the files that they were writing.
+    """Kill a DataLoader iterator's workers, close their queues, and return the files that they were writing.
 
     The iterator may be only half built.
     """
@@ -150,7 +150,7 @@ def _close_index_queue(queue: Any) -> None:
 
 
 def _remove_segments(pid: int) -> None:
-    """Remove the shared memory that a worker was killed between making and unlinking.
+    """Delete the /dev/shm files that a killed DataLoader worker had created and not yet unlinked.
 
     Under the `file_system` strategy the names are in use, and torch's own manager removes them.
     """
@@ -169,7 +169,7 @@ def start(iterator: Any, context: Any, init: Any, seed: int, device: int) -> Non
 
 
 def run_aside(iterator: Any, context: Any, init: Any, seconds: float) -> list[int | None]:
-    """Start a second set of workers, which `init` ends, and return their exit statuses; None if one did not end."""
+    """Run a spare set of DataLoader workers with `init`, and return their exit codes; None for any not done in time."""
     donor = hooks.attempt(_launch, iterator, context, init, iterator._base_seed, False)
     if donor is None:
         return [None]

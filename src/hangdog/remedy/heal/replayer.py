@@ -30,11 +30,11 @@ ATTRIBUTE = "_hangdog_replayer"
 
 
 class _Differs(Exception):
-    """Raised when a new iterator cannot replace the old one. The message says why."""
+    """Raised when a new DataLoader iterator cannot be shown to give the old one's batches. The message says why."""
 
 
 class Replayer(Healer):
-    """Heals one iterator by reading its pass again with new workers, and comparing each batch's checksum."""
+    """Replaces the failed workers of an iterable or stateful DataLoader by rereading the epoch, with checksums."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -44,7 +44,8 @@ class Replayer(Healer):
         self.note_order()
 
     def note_order(self, is_later_pass: bool = False) -> None:
-        """Remember what decides the order of the data. Call it just before a pass begins."""
+        """Save the random generator states that decide the DataLoader's shuffle. Call it just before an epoch
+        begins."""
         self._order = data_position.order_of([self._plan])
         self._first_state = None if is_later_pass else self._first_state
         self._start_record(0)
@@ -55,7 +56,7 @@ class Replayer(Healer):
         self._tries: Counter[int] = Counter()
 
     def next_batch(self, iterator: Any, stock: Callable[[Any], Any]) -> Any:
-        """Return the iterator's next batch in place of `_next_data`, which is `stock`, healing any fault on the way."""
+        """Return the next batch from `stock`, torch's `_next_data`, replacing the DataLoader's workers if they fail."""
         if iterator._num_yielded != self._first + len(self._digests):  # it began in the middle, or a batch raised
             self._start_record(iterator._num_yielded)
         if hasattr(iterator, "state_dict") and self._digests and not len(self._digests) % STATE_EVERY:
@@ -116,7 +117,7 @@ class Replayer(Healer):
         return reason
 
     def _take_over(self, iterator: Any, state: Any) -> int:
-        """Bring a new iterator to this one's position, move its workers over, and return how many batches were read."""
+        """Read a new iterator up to `iterator`'s position, give `iterator` its workers, and return the batches read."""
         plan = copy.copy(self._plan)
         plan.next_iter_state = copy.deepcopy(state)
         data_position.restore_order([plan], self._order)

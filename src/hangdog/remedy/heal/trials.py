@@ -17,7 +17,7 @@ MOST_IDLE_FAILURES = 5  # in a row, of workers that had nothing to fetch yet
 
 
 class Trial(NamedTuple):
-    """Describes one fetch that is made in isolation, of a single sample or of a whole batch."""
+    """One sample or batch that a DataLoader worker is to fetch alone, to test whether it makes the worker fail."""
 
     worker: int
     batch: int
@@ -36,7 +36,7 @@ class Trials:
         self._idle_failures = 0
 
     def verdict(self, failed: list[int], owed: dict[int, tuple[int, Any]], batched: bool) -> str | None:
-        """Return why there should be no further try, now that these workers have failed, or None."""
+        """Return why to stop replacing the `failed` workers, such as a sample that breaks one every time, or None."""
         if self._were_idle(failed, owed):
             tries = self._idle_failures + 1
             return f"{tries} new workers in a row failed before fetching" if tries >= MOST_IDLE_FAILURES else None
@@ -50,7 +50,7 @@ class Trials:
         return f"{culprit} breaks its worker every time ({SUSPECT_AT + CONFIRMED_AT} tries)"
 
     def blame(self, failed: list[int], owed: dict[int, tuple[int, Any]], batched: bool) -> None:
-        """Count a failure against the batches that these workers owed, and queue trials for those that keep failing."""
+        """Count a failure against these workers' unfinished batches, and queue repeat offenders to be fetched alone."""
         if self._were_idle(failed, owed):
             self._idle_failures += 1
         elif self.pending:

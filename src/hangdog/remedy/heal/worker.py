@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _attach(_: None, fetcher: Any, *_arguments: object) -> None:
-    """Watch a worker's new fetcher, unless the dataset made it itself. A persistent worker makes one for each pass."""
+    """Wrap a DataLoader worker's new fetcher to track each fetch, unless it is of a loader inside the dataset."""
     global _watcher
     callers = [frame.f_code for frame in stacks.walk(sys._getframe())[:2]]
     if all(code.co_name != "_worker_loop" for code in callers):
@@ -44,10 +44,10 @@ def _attach(_: None, fetcher: Any, *_arguments: object) -> None:
 
 
 class _Watcher:
-    """Wraps the fetches of one worker, to keep its status and to notice whether its dataset keeps state."""
+    """Wraps a DataLoader worker's fetches, to tell its parent when it is busy and whether its dataset keeps state."""
 
     def __init__(self, dataset: Any, collate: Any, by_index: bool) -> None:
-        """With `by_index`, new workers get only the indices that are owed, so any state of this one matters."""
+        """Start tracking this worker. With `by_index`, as for a map-style dataset, also fingerprint the dataset."""
         self._roots, self._by_index = (dataset, collate), by_index
         survey = hooks.quietly(DatasetSurvey, *self._roots) if by_index else None
         self._generators = survey.generators if survey else []
@@ -83,7 +83,7 @@ class _Watcher:
         return list(indices) if type(indices) is list else indices, randomness.states(self._generators)
 
     def _survey(self, before: tuple[Any, list[Any]] | None, batch: Any, began: float) -> None:
-        """Record this fetch so that it can be repeated, if the dataset may have changed since the worker started."""
+        """Save this batch's indices, random states and checksum, if the dataset may have changed inside the worker."""
         fetched = time.monotonic()
         survey = hooks.quietly(DatasetSurvey, *self._roots) if self._fingerprint is not None else None
         if not survey or survey.fingerprint != self._fingerprint:
@@ -138,7 +138,7 @@ class ReplacementInit:
 
 
 class RefetchInit:
-    """Serves as the `worker_init_fn` of a worker that only repeats a recorded fetch, and exits with the result.
+    """A `worker_init_fn` that fetches a recorded batch again, and exits with a code that says if it was the same.
 
     It fetches twice, since a worker's very first fetch comes out the same even from a stream.
     """

@@ -34,7 +34,7 @@ class RecordedFetch(NamedTuple):
 
 
 class WorkerStatus:
-    """Writes a worker's status file. The functions below read it, in the parent."""
+    """Writes the file in which a DataLoader worker tells its parent whether it is fetching, and what it writes."""
 
     def __init__(self) -> None:
         self.pid, self._parent = os.getpid(), os.getppid()
@@ -45,10 +45,8 @@ class WorkerStatus:
         self._bytes[_STATE] = IDLE
 
     def begin_fetch(self) -> None:
-        """Mark the worker as fetching, once the parent allows it.
-
-        Each side writes before it reads, so one sees the other.
-        """
+        """Mark the worker as fetching, once it is not paused. It writes before it reads, so the parent cannot miss
+        it."""
         self._bytes[_STATE] = FETCHING
         while self._bytes[_PAUSE] and os.getppid() == self._parent:
             self._bytes[_STATE] = IDLE
@@ -84,7 +82,7 @@ def writing(pid: int) -> list[str]:
 
 
 def recorded_fetch(pid: int) -> RecordedFetch | None:
-    """Return the fetch that a worker has recorded, or None if its dataset was not seen to keep any state."""
+    """Return the batch fetch that a DataLoader worker saved for rechecking; None if its dataset showed no state."""
     data = _read(pid, _FETCH)
     return pickle.loads(data) if data else None  # our own worker's, in a private folder, like its batches
 
