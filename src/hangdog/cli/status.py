@@ -94,7 +94,7 @@ def _follow(run: _Run, args: argparse.Namespace) -> int:
 
 
 def _print_runs(folder: Path, args: argparse.Namespace, own: _Run | None = None) -> int:
-    """Print the summary of a folder of runs, after the status of `own` if the folder is itself a run's."""
+    """Print the summary of a folder of runs, after the status of `own`, the run that the folder itself may hold."""
     within(READ_S, os.listdir, folder)
     overview = within(SURVEY_S, survey, folder)
     if not overview.runs and not overview.damaged:
@@ -119,7 +119,7 @@ def _default_folder() -> Path:
 
 
 def _read(folder: Path) -> _Run:
-    """Read one run. A damaged file is named and left out, unless that leaves no status to show."""
+    """Read a run folder's statuses and incident reports. Damaged files are listed; raises if no status is readable."""
     damaged: list[DamagedFile] = []
 
     def loaded(file: str, kind: type[T]) -> list[tuple[float, T]]:

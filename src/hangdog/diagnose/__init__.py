@@ -21,7 +21,10 @@ from .wording.names import sentence
 
 
 def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
-    """With `two_looks` off, it is only a forecast: what the last look would prove if another agreed with it."""
+    """Return a report that says whether the job in `evidence` is hung, stalled, crashed or healthy, and why.
+
+    A hang is proved by two snapshots of all threads that agree. With `two_looks` off, the second is assumed to agree.
+    """
     evidence, ending = rewind(evidence)
     job, two_looks = JobIndex(evidence), two_looks and ending.remains is None
     graph = build_graph(job, two_looks)
@@ -43,12 +46,12 @@ def _findings(context: RuleContext) -> list[Finding]:
 
 
 def _is_over(job: JobIndex, ending: Ending) -> bool:
-    """Whether the job has ended or has mended itself, so that whatever still waits in it is beside the point."""
+    """Whether the job has exited or has just replaced a failed loader worker, so its waits need no explanation."""
     return job.evidence.exit_status is not None or ending.healed is not None
 
 
 def _stopped(job: JobIndex, graph: Graph, ending: Ending) -> list[Actor]:
-    """The roots whose standstill is to be explained."""
+    """Return the job's training threads that have stopped and need a diagnosis, or none if the job has ended."""
     if _is_over(job, ending):
         return []
     if job.evidence.has_kernel_state:
@@ -97,7 +100,7 @@ def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None
 
 
 def _judge_the_past(context: RuleContext, report: Report) -> None:
-    """A log, or the last look before an abort, shows where a job waited but not that it could not have gone on."""
+    """Fill in the report from a log or a snapshot taken before an abort. These show waits, but prove no hang."""
     job, graph = context.job, context.graph
     report.verdict, report.findings, report.unseen = "healthy", _findings(context), overview.unseen(job, graph)
     if ended := how_it_ended(context):

@@ -21,7 +21,7 @@ class Device:
 
     @property
     def load(self) -> Load | None:
-        """Return the GPU's load. It counts as idle or spinning only if every reading says so."""
+        """Return `idle` or `spinning` (busy-waiting) if all samples of this GPU agree, else `working` or None."""
         loads = {load_of(gpu) for gpu in self.looks}
         return None if None in loads else loads.pop() if len(loads) == 1 else "working"
 

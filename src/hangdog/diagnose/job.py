@@ -35,7 +35,7 @@ class Actor:
 
     @property
     def is_main(self) -> bool:
-        """Whether this thread does its process's work: the first thread, unless it left the training to another."""
+        """Whether this thread leads its process: Python's main thread, unless that left the training to another."""
         return self.is_first if self.leads is None else self.leads
 
     @property
@@ -69,7 +69,7 @@ class JobIndex:
         return self.actors(process)[0]
 
     def active(self, process: Process) -> list[Actor]:
-        """Return the threads of a process that could do something for another thread."""
+        """Return a living process's threads, except library threads that never wake others, such as idle pools."""
         if id(process) not in self._active:
             alive = () if process.exit else self.actors(process)
             self._active[id(process)] = [actor for actor in alive if not actor.is_inert]
@@ -106,7 +106,7 @@ class JobIndex:
         return self.evidence.sources.get(frame.key, _NO_SOURCE)
 
     def earlier(self, actor: Actor) -> Actor | None:
-        """Return the same thread as the look before saw it, or None if it was not there."""
+        """Return the same thread as it was in the previous snapshot of the job, or None if it was not there."""
         process = self._before.get((actor.process.node, actor.process.pid))
         if process is None:
             return None
@@ -153,20 +153,20 @@ class JobIndex:
 
     @cached_property
     def has_lost_a_thread(self) -> bool:
-        """Whether a thread has ended since the look before, or one that a node left out of its evidence has run."""
+        """Whether any thread has started or ended since the previous snapshot, or an omitted idle one has run."""
         return any(_threads_of(then) != _threads_of(self.processes.get(key)) for key, then in self._before.items())
 
     @cached_property
     def roots(self) -> list[Actor]:
-        """The main threads that the job cannot go on without."""
+        """The training thread of each living rank or, in a job without ranks, of its topmost processes."""
         living = [process for process in self.now.processes if not process.exit]
         ranked = [process for process in living if process.rank is not None]
         return [self.main(process) for process in ranked or self._above_trainers(living) or self._outermost(living)]
 
     def _above_trainers(self, living: list[Process]) -> list[Process]:
-        """Return the topmost Python above each process that has made progress, as a parent may give up on its child.
+        """Return the topmost Python ancestor of each process that trains, as a parent may give up on its child.
 
-        Workers that serve a driver count through it.
+        In a Ray job, the drivers stand in for their workers.
         """
         tops = {}
         for process in self.drivers or [each for each in living if each.progress and each.progress.count]:

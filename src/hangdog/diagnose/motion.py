@@ -15,14 +15,14 @@ _PARTS_OF_A_STEP = (*torch_core.COMPUTING, torch_data.DATALOADER, c10d.C10D)
 
 
 def _part(stack: Stack) -> Stack:
-    """Return the callers of the outermost call that fetches a batch, runs the model, steps or communicates."""
+    """Return the frames that lead to a stack's outermost call of a loader, model, optimizer or collective."""
     inward = stack[::-1]
     depth = next((index for index, frame in enumerate(inward) if any(frame in code for code in _PARTS_OF_A_STEP)), 0)
     return inward[:depth]
 
 
 def passes_through_steps(stacks: Iterable[Stack]) -> bool:
-    """Return whether a thread's samples lie in different parts of a training step, which a stuck loop's do not."""
+    """Return whether a thread's sampled stacks are in different stages of a training step, unlike a stuck loop's."""
     return len({_part(stack) for stack in stacks if stack}) > 1
 
 
@@ -49,12 +49,12 @@ def _seen_at(job: JobIndex, actor: Actor) -> list[Stack]:
 
 
 def is_brief(job: JobIndex) -> bool:
-    """Return whether the job is known to have been quiet for seconds only, which is too short to be a stall."""
+    """Return whether the job was only sampled briefly, and is not known to have been stalled for two minutes."""
     return job.evidence.sampled_only and (job.evidence.quiet_s or 0) < LONG_QUIET_S
 
 
 def may_only_be_slow(job: JobIndex, process: Process, cause: Cause) -> bool:
-    """Return whether a process that was watched only briefly is making progress, though it looks like this cause."""
+    """Return whether a briefly sampled process is making progress, though it seems to busy-loop or block on I/O."""
     return cause in ("busy-loop", "blocked-io") and is_brief(job) and _gets_on(job, job.main(process), cause)
 
 

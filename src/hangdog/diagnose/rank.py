@@ -18,7 +18,7 @@ MOST_FINDINGS = 5  # besides those that tell of a fault, which are never cut
 
 
 def rank(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Return the candidates to report, best first. Ranks with the same trouble at the same line are merged."""
+    """Return the possible diagnoses worth reporting, best first, merging those with the same cause and line."""
     alike: dict[Hashable, list[Candidate]] = {}
     explained: set[Hashable] = set()
     for candidate in sorted(candidates, key=lambda each: each.order):

@@ -12,14 +12,14 @@ _KINDS = ("signal", "lock", "semaphore", "native", "pipe")
 
 
 def releases(job: JobIndex, actor: Actor, wait: Wait) -> tuple[Release, ...] | None:
-    """Return the calls in the source that would end a thread's wait, or None if they are not known."""
+    """Return the calls in the user's source, such as `put` or `set`, that would end a thread's wait, or None."""
     stack = actor.thread.stack
     own = users(stack) if wait.kind in _KINDS and cpython.is_only_standard(library_top(stack)) else ()
     return job.source(own[0]).released_at if own else None
 
 
 def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
-    """Return the other threads that are in code which leads to a call that would end this thread's wait."""
+    """Return the other threads that are in a function which leads to the `put`, `set` or `release` that is awaited."""
     leading = {name for each in releases(job, actor, wait) or () for name in each.run_by}
     here = users(actor.thread.stack)[:1]
     others = (each for each in wait.possible_releasers if leading and isinstance(each, Actor))
@@ -28,7 +28,7 @@ def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
 
 
 def skipping_branches(job: JobIndex, actor: Actor, wait: Wait) -> list[Location]:
-    """Return the branches that can have skipped the calls which would end this thread's wait."""
+    """Return the `if`s and handlers that could have skipped the `put`, `set` or `release` that a thread waits for."""
     found = () if wait.owners and wait.kind == "lock" else releases(job, actor, wait) or ()
     skips = [(order, each, line) for each in found for order, line in enumerate(each.skipped_at)]
     return [

@@ -6,7 +6,7 @@ from ..model.threads import Fetch, Joined, Signal, Thread
 
 
 def stand_in(process: Process) -> Thread | None:
-    """Return the one side thread that trains while the main thread only waits or polls, or None if there is none."""
+    """Return the one background thread that trains while the main thread only waits or polls, or else None."""
     first = process.main
     trainers = _trainers(process)
     if first is None or first.tid in trainers or not _only_attends(first):

@@ -27,7 +27,7 @@ _BETWEEN_RANKS = ("collective", "p2p", "rendezvous")
 
 
 def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
-    """Return the part of one node's evidence that the leading node needs, and a digest of it."""
+    """Return one node's snapshot without idle threads and workers, and a summary to compare it with other nodes'."""
     job = JobIndex(_without_other_nodes(evidence))
     answers = _not_ruled_out(job)
     graph = build_graph(job, two_looks=False, also=[actor for actor, _ in answers])
@@ -53,18 +53,21 @@ def trim_evidence(evidence: Evidence) -> tuple[Evidence, Digest]:
 
 
 def _carries_collectives(actor: Actor) -> bool:
-    """Return whether a thread waits in its rank's collectives, of which only the whole job's evidence can judge."""
+    """Return whether a thread is Gloo's native worker, whose wait can be judged only with every node's data."""
     return actor.thread.native and actor.role is Role.COMMUNICATION and gloo.owns_thread(actor.thread)
 
 
 def _without_idle(job: JobIndex, moving: Collection[Actor | None]) -> list[Process]:
-    """Return the node's processes without the threads and workers that neither move nor matter to a cause."""
+    """Return the node's processes without idle workers and idle library threads, except the threads in `moving`."""
     kept = (each for each in job.now.processes if not _is_idle(job, each) or any(a in moving for a in job.actors(each)))
     return [_bare(job, process, moving) for process in kept]
 
 
 def _left_out(job: JobIndex, kept: list[Process]) -> list[tuple[int, int | None]]:
-    """Return what changes if a thread that is left out runs. One that polls counts only if it moves data."""
+    """Return (tid, activity counter) for each thread not in `kept`, to tell later whether it has run.
+
+    The counter is context switches or, for a thread that polls, bytes of I/O.
+    """
     shared = {thread.tid for process in kept for thread in process.threads}
     threads = [thread for process in job.now.processes for thread in process.threads if thread.tid not in shared]
     threads.sort(key=lambda thread: thread.tid)
@@ -87,7 +90,7 @@ def _without_other_nodes(evidence: Evidence) -> Evidence:
 
 
 def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Could]]:
-    """Return the threads that might join a collective or end a process."""
+    """Return the threads, bar ranks' main ones, that might issue a collective or kill a process, with how surely."""
     releasers = Releasers(job, two_looks=False)
     side = (each for process in job.ranks.values() for each in job.active(process) if not each.is_main)
     others = (
@@ -100,7 +103,7 @@ def _not_ruled_out(job: JobIndex) -> list[tuple[Actor, Could]]:
 
 
 def _demands(job: JobIndex, graph: Graph) -> Digest:
-    """Return a digest that says for which process groups this node's waits need the other nodes' evidence."""
+    """Return a summary of the process groups in which this node waits, and which of them need every member's data."""
     memberships = [each for process in job.now.processes for each in process.memberships]
     waits = (wait for node, wait in graph.waits.items() if isinstance(node, Actor) and wait.kind in _BETWEEN_RANKS)
     whole = {wait.group or EVERYONE for wait in waits if not (wait.operation and wait.operation.seq)}
@@ -156,7 +159,7 @@ def _is_idle(job: JobIndex, process: Process) -> bool:
 
 
 def _without_history(process: Process) -> Process:
-    """Return a rank without its history and branch counts, for when a like rank on its node keeps them."""
+    """Return a rank without its past collectives and its counts of `if`s taken, for when a like rank keeps them."""
     return replace(process, ways={}, memberships=tuple(replace(each, history=None) for each in process.memberships))
 
 

@@ -13,7 +13,7 @@ SIGNS: dict[WorkSign, str] = {
 
 
 def awaited(job: JobIndex, graph: Graph) -> dict[Actor, Work]:
-    """Return the threads whose work the job may be waiting for, each with its latest sign. A stuck job has none."""
+    """Return the awaited threads that show activity, such as a growing file, each with its latest. Empty in a hang."""
     working = any(thread.work for process in job.now.processes for thread in process.threads)
     if not working or any(root in graph.stuck for root in job.roots):
         return {}
@@ -22,7 +22,10 @@ def awaited(job: JobIndex, graph: Graph) -> dict[Actor, Work]:
 
 
 def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
-    """Return each awaited thread's signs of work. The less sure it is that it is awaited, the fewer count."""
+    """Map each thread that training may be waiting for to its recent activity, such as a progress bar or file I/O.
+
+    The less sure it is that a thread is awaited, the fewer kinds of activity count.
+    """
     sure = _owed_by(graph, job.roots)
     found = {actor: list(actor.thread.work) for actor in sure}
     for actor in (each for each in graph.beyond(job.roots) if isinstance(each, Actor) and each not in found):
@@ -34,7 +37,7 @@ def _signs(job: JobIndex, graph: Graph) -> dict[Actor, list[Work]]:
 
 
 def _owed_by(graph: Graph, roots: list[Actor]) -> list[Actor]:
-    """Return these training threads, and all threads that are known to have to release them, directly or not."""
+    """Return the threads `roots`, and every thread that they are known to wait for, directly or not."""
     found: dict[Node, None] = dict.fromkeys(roots)
     pending = list(found)
     for node in pending:
@@ -51,7 +54,7 @@ def _naps(actor: Actor) -> bool:
 
 
 def _helpers(job: JobIndex, poller: Actor) -> list[Actor]:
-    """Return the threads that a polling thread may be waiting for. The graph has no edge to them."""
+    """Return the threads that a polling thread may be waiting for: the user's, in its process and its descendants."""
     processes = (poller.process, *job.descendants(poller.process))
     return [each for process in processes for each in job.active(process) if each.role is None]
 

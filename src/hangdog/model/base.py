@@ -7,7 +7,7 @@ from .release_sites import Release
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
-    """Serves as the base of evidence records. They hold no cycles, so skipping GC halves their cost."""
+    """Serves as the base of the structs that record a job's state. They hold no cycles, so skipping GC halves cost."""
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -25,7 +25,7 @@ Stack = tuple[Frame, ...]  # innermost first
 
 
 class Quote(msgspec.Struct, frozen=True, gc=False):
-    """Holds a line of a log that a fact was read from."""
+    """Holds one line of a log, with its file and line number, for a report to cite."""
 
     file: str
     line: int
@@ -33,7 +33,7 @@ class Quote(msgspec.Struct, frozen=True, gc=False):
 
 
 class Source(Record):
-    """Holds the text of one source line, and what the code around it shows."""
+    """Holds the text of one line of the job's source, and the loops, `if`s and `with` blocks around it."""
 
     text: str
     rank_condition: int | None = None  # line of the test on the rank that this line runs under

@@ -13,14 +13,14 @@ SOME = -1  # in place of a count that is not known, and is not 0
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Names a value that a branch's condition reads, directly or through variables, and where it comes from."""
+    """Names a value that the condition of an `if` or loop reads, and its origin, such as the rank or the clock."""
 
     basis: Basis
     name: str = ""  # as the source spells it
 
 
 class Branch(msgspec.Struct, omit_defaults=True, gc=False):
-    """Describes an `if`, loop or exception handler in the job's source, and which lines it decides.
+    """Describes an `if`, loop or exception handler in the job's source, and the lines that it can run or skip.
 
     `except` stands for any way to swallow an exception, and `if` also for `a if b else c` and a decorator.
     """
@@ -38,7 +38,7 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
     balanced: bool = False  # both its arms make such a call
 
     def side(self, line: int) -> Side | None:
-        """Return which part of this branch a line is in, or None if the branch does not decide whether it runs."""
+        """Return whether a line is in this statement's body, its `else`, what its early exit skips, or (None) none."""
         spans: dict[Side, Span | None] = {"inside": self.inside, "otherwise": self.otherwise, "beyond": self.beyond}
         return next((side for side, span in spans.items() if span and span[0] <= line <= span[1]), None)
 
@@ -48,7 +48,7 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Ways(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Counts how often one process entered and skipped a branch. `SOME` means at least once, and None unknown."""
+    """Counts how often one process entered and skipped the `if` on `line`. -1 is at least once; None, unknown."""
 
     line: int
     entered: int | None

@@ -37,12 +37,12 @@ class Operation(Record):
 
     @property
     def is_transfer(self) -> bool:
-        """Whether it is a send or a receive, by its flag or, where a source gives none, by its name."""
+        """Whether this is a point-to-point send or receive, judged by its name where the `p2p` flag is not set."""
         return self.p2p or self.name.startswith(("send", "recv"))
 
 
 class Site(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Names a place in the code that issues a collective. Of library frames, it keeps those that identify the call."""
+    """Holds a collective's name and the stack that issued it, without library frames that do not identify the call."""
 
     name: str
     stack: Stack
@@ -57,7 +57,7 @@ class History(Record):
 
     @property
     def lately(self) -> tuple[tuple[Site, int], ...]:
-        """Return the latest call sites, each with its repeats in a row, bar the oldest, which may be cut short."""
+        """Return the latest collectives' call stacks, each with its repeats in a row, bar the oldest, partial run."""
         runs = self.runs[1:][-RUNS_COMPARED:]
         return tuple((self.sites[index], count) for index, count in runs if 0 <= index < len(self.sites))
 

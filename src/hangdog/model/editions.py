@@ -9,7 +9,7 @@ from .threads import Reach, Thread
 
 
 def from_first_edition(process: Process) -> None:
-    """Fill in what that edition implied. Nothing that it stated is changed."""
+    """Fill in the fields of a process that version 1 of the stored format left implicit. Stated ones are kept."""
     answered = process.probe == "answered"
     listed = any(thread.ident is not None for thread in process.threads)
     process.semaphores = process.semaphores or frozenset()
@@ -28,14 +28,17 @@ def from_first_edition(process: Process) -> None:
 
 
 def from_second_edition(process: Process) -> None:
-    """Count each search as having covered the nearest objects. One that gave up did not overrule a role."""
+    """Upgrade a process stored in format 2: mark each search of a thread's variables as complete for near objects.
+
+    In that format, a search that gave up did not overrule what the thread's library is known to do.
+    """
     for thread in process.threads:
         if thread.reach:
             thread.reach.nearby_complete = True
 
 
 def _was_inspected(process: Process) -> bool:
-    """Return whether the probe seems to have read the process's objects, as it then names each awaited Condition."""
+    """Return whether a stored process's locks and queues seem to have been read, as each awaited Condition is named."""
     tops = [(thread, thread.stack[0]) for thread in process.threads if thread.stack]
     waiting = [thread for thread, top in tops if top.function == "wait" and top.file.endswith("/threading.py")]
     return not waiting or any(thread.subjects for thread in waiting)

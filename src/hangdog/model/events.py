@@ -13,7 +13,7 @@ class Event(Record, tag_field="type", kw_only=True):
 
 
 class ProcessEvent(Event, kw_only=True):
-    """Serves as the base of events that belong to one process. `pid` and `rank` are None where that is not known."""
+    """Serves as the base of logged events that belong to one process. `pid` and `rank` are None where unknown."""
 
     pid: int | None = None
     rank: int | None = None
@@ -45,7 +45,7 @@ class IommuFault(Event, tag="iommu-fault"):
 
 
 class KernelStall(Event, tag="kernel-stall"):
-    """Records the kernel's report that a task is stuck in it, a file server does not answer, or a link is down."""
+    """Records a kernel log message that a task is hung, a file server does not answer, or a network link is down."""
 
     kind: Literal["task", "file-server", "link"]
     name: str  # of the task, the server or the interface
@@ -116,7 +116,7 @@ class NcclTrouble(ProcessEvent, tag="nccl-trouble"):
 
 
 class NcclOutlier(Event, tag="nccl-outlier"):
-    """Records a process that NCCL's RAS service reports as behind or unresponsive. `node` is the one that asked."""
+    """Records a process that NCCL's RAS service, queried on `node`, reports as behind or unresponsive."""
 
     kind: Literal["behind", "unresponsive"]
     pid: int
@@ -149,7 +149,7 @@ class Cancelled(Event, tag="cancelled"):
 
 
 class TaskExit(Event, tag="task-exit"):
-    """Records how a launcher or shell says that tasks ended. A task may be a rank or a whole node's launcher."""
+    """Records the exit status that a launcher or shell printed for tasks. A task is a rank or a node's launcher."""
 
     tasks: tuple[int, ...]  # srun's numbers; empty where the line names none
     code: int | None = None  # negative for a signal

@@ -20,7 +20,7 @@ GapKind = Literal["lines-missing", "ranks-invented"]
 
 
 class Snapshot(Record):
-    """Holds the state of the whole job from one pass, which starts after the one before has ended everywhere."""
+    """Holds the state of all the job's processes, threads and GPUs at one time. Two snapshots never overlap in time."""
 
     time: float = 0.0
     processes: tuple[Process, ...] = ()
@@ -78,7 +78,7 @@ class _Stamp(msgspec.Struct):
 
 
 def brought_up_to_date(evidence: Evidence, edition: int) -> Evidence:
-    """Return evidence of an earlier edition with the facts filled in that were implied then."""
+    """Upgrade evidence that was stored in an older format version, `edition`, by filling in its implicit fields."""
     if edition < 3:  # the origin implied these facts
         evidence.has_clock = evidence.lists_processes = evidence.has_kernel_state = evidence.origin != "logs"
         evidence.sampled_only = evidence.origin == "attach"

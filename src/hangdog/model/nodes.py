@@ -19,7 +19,7 @@ def node_name(host: str, place: int | str | None) -> str:
 
 
 def host_of(node: str) -> str:
-    """Return the host name in a node's name, which is what the scheduler knows it by."""
+    """Return the host name in a node's name, such as `gpu7` for `gpu7#3`, which is what the scheduler knows it by."""
     return node.partition("#")[0]
 
 

@@ -30,7 +30,7 @@ class _Form(msgspec.Struct):
 
 
 def decode_stored(data: bytes, name: str) -> Evidence:
-    """Decode evidence, plain or packed. Raises UsageError, which names the file as `name`, if it is something else."""
+    """Decode a saved evidence file's JSON, plain or compacted. Raises UsageError, citing `name`, if it is invalid."""
     try:
         form = msgspec.json.decode(data, type=_Form)
         return EvidenceUnpacker().unpack(data) if form.bare and form.format == FORMAT else decode_evidence(data, name)
@@ -41,7 +41,7 @@ def decode_stored(data: bytes, name: str) -> Evidence:
 
 
 def pack(evidence: Evidence) -> bytes:
-    """Encode evidence in its packed form. It is taken apart meanwhile, so no other thread may be reading it."""
+    """Encode evidence as JSON with each distinct stack stored once. It is mutated meanwhile, so is not thread-safe."""
     places = list(_places(evidence))
     stacks = [getattr(owner, field) for owner, field in places]
     table: dict[Stack, int] = {}
@@ -65,7 +65,7 @@ def pack(evidence: Evidence) -> bytes:
 
 
 class EvidenceUnpacker:
-    """Decodes packed evidence. All that one instance decodes shares its stacks and groups, to save memory."""
+    """Decodes evidence JSON in which each stack is stored once. Its results share stacks and groups, to save memory."""
 
     def __init__(self) -> None:
         self._decode = msgspec.json.Decoder(_Packed).decode
@@ -97,7 +97,7 @@ class EvidenceUnpacker:
 
 
 def _places(evidence: Evidence) -> Iterator[tuple[Any, str]]:
-    """Yield each record and field name that holds a stack on every rank. Stored evidence depends on this order."""
+    """Yield (object, attribute name) for each stack that ranks tend to repeat. Stored files depend on this order."""
     for snapshot in evidence.snapshots:
         for process in snapshot.processes:
             yield process, "origin"

@@ -49,7 +49,7 @@ class Exit(Record):
 
 
 class Loader(Record):
-    """Describes one DataLoader, and the pass over it that began last."""
+    """Describes one DataLoader: where it was made, its length, and how far its latest epoch has come."""
 
     created: Stack = ()
     iterated: Stack = ()
@@ -82,7 +82,7 @@ class Progress(Record):
 
     @property
     def current_phase(self) -> str | None:
-        """Return the phase that the job declared, or else `training` or `validation` by its latest loader."""
+        """Return the name given to `hangdog.phase()`, or else `training` or `validation` by the active DataLoader."""
         latest = self.loaders[-1] if self.loaders else None
         if self.phase or not latest or latest.state != "active" or not self.steps:
             return self.phase
@@ -123,7 +123,7 @@ class Fork(Record):
 
 
 class Remedy(Record):
-    """Records something that was done, or tried, to keep the job going."""
+    """Records a recovery action that was done or tried, such as replacing loader workers or restarting the job."""
 
     kind: str  # heal, rescue, restart or kill
     done: bool  # False: refused or failed
@@ -189,5 +189,5 @@ class Process(Record):
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """Return this process's rank, if it has one, and the ranks that wait alike and were left out for it."""
+        """Return this process's rank, if any, and the ranks in the same state that it stands for in a large job."""
         return () if self.rank is None else (self.rank, *self.twins)

@@ -23,7 +23,7 @@ class Location(msgspec.Struct, frozen=True):
 
 
 class Route(msgspec.Struct, frozen=True):
-    """Says which way some ranks went at a branch."""
+    """Says what some ranks did at an `if` or loop in the user's code, such as leaving by a `return`."""
 
     who: str  # as in `Link`
     did: str  # "left by the `return` on line 38"
@@ -51,7 +51,7 @@ class ProcessRef(msgspec.Struct, frozen=True):
 
 
 class Link(msgspec.Struct, frozen=True):
-    """Describes one step in the chain of who waits for whom. Ranks in the same position share a name."""
+    """Describes one edge of the wait-for graph, such as `ranks 1-2` waiting for `rank 0` in `all_reduce #97`."""
 
     waiter: str  # "ranks 1-2"
     target: str  # "rank 0"
@@ -77,7 +77,7 @@ class Finding(msgspec.Struct):
 
 
 class Position(msgspec.Struct):
-    """Says where one thread is, or several ranks that are in the same place."""
+    """Says what one thread, or several ranks on the same line, are doing, and at which line of the source."""
 
     who: str  # as in `Link`
     doing: str
@@ -102,7 +102,7 @@ class Action(msgspec.Struct):
 
 
 class Assumed(msgspec.Struct, frozen=True):
-    """States an assumption that the verdict rests on."""
+    """States an assumption behind the verdict, such as that nobody outside the job sends it a signal."""
 
     kind: str  # a stable id, such as `active-thread`
     can_err: bool  # it rests on a search or a measurement, so the hang is only likely

@@ -4,7 +4,7 @@ import msgspec
 
 
 class Episode(msgspec.Struct):
-    """Sums up one hang, stall or crash. Where its verdict changed, this has the last."""
+    """Sums up one hang, stall or crash of a run: its final verdict, its cause and the time that it cost."""
 
     path: str  # of that incident
     time: float
@@ -28,7 +28,7 @@ class Run(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
-    """Sums up the hangs, stalls and crashes that have a cause, a line or a node in common."""
+    """Totals the count and lost time of the hangs, stalls and crashes that share a cause, source line or node."""
 
     name: str
     incidents: int

@@ -12,7 +12,7 @@ class Task(Record):
 
 
 class Owed(Record):
-    """Describes a task whose result is awaited, and is not there yet."""
+    """Describes an unfinished Ray task whose result a thread is waiting for."""
 
     task: str
     actor: str = ""  # the id of the one that is to run it; empty if any worker may
@@ -23,7 +23,7 @@ class Owed(Record):
 
 
 class Demand(Record):
-    """Describes resources that the cluster has been asked for, and has not granted."""
+    """Describes CPUs, GPUs or other resources that a Ray cluster has been asked for, and has not granted."""
 
     needs: dict[str, float]
     free: dict[str, float]  # on the best node or, for a group, on all together

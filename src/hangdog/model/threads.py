@@ -23,7 +23,7 @@ class Syscall(Record):
 
 
 class Subject(Record, tag_field="type"):
-    """An object that a thread's innermost frames work on. Ids are addresses, never values."""
+    """Base class for an object that a thread may be waiting on, such as a lock. Ids are addresses, never values."""
 
 
 class Lock(Subject, tag="lock"):
@@ -66,7 +66,7 @@ class Fetch(Subject, tag="loader"):
 
 
 class Call(Subject, tag="call"):
-    """The arguments of a torch.distributed call, which the Flight Recorder leaves out for some."""
+    """The group, peer and time-out of a thread's torch.distributed call, which the Flight Recorder may omit."""
 
     group: str | None = None  # key in `Snapshot.groups`
     peer: int | None = None
@@ -91,7 +91,7 @@ class Results(Subject, tag="results"):
 
 
 class Idle(Subject, tag="idle"):
-    """A mark that a library's thread has nothing to do when it next wakes, as the library's own state shows."""
+    """Marks a library's background thread as having no queued work, according to that library's own variables."""
 
 
 AnySubject = Idle | Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
@@ -99,7 +99,7 @@ S = TypeVar("S", bound=Subject)
 
 
 class Hold(Record):
-    """A lock that the thread holds."""
+    """A lock that a thread holds, with the stack frame that acquired it."""
 
     id: int
     frame: Frame
@@ -108,7 +108,7 @@ class Hold(Record):
 
 
 class Reach(Record):
-    """What a thread could still touch, found by following its variables and the names in its code."""
+    """The locks, queues and descriptors that a thread could still use, found by following its variables and code."""
 
     complete: bool  # False: the search was cut short, so it may reach anything
     objects: frozenset[int] = frozenset()
@@ -125,7 +125,7 @@ class Reach(Record):
 
 
 class NativeCall(Record):
-    """A call into native code that the thread has not returned from."""
+    """A call into native code, such as `Tensor.item`, that a thread is still in, and for how long it has been."""
 
     name: str  # as the code spells it, such as `item`; empty for an operator
     seconds: float  # at least; 0 where the thread has run Python since it was last asked
@@ -135,7 +135,7 @@ WorkSign = Literal["bar", "output", "writing", "reading"]
 
 
 class Work(Record):
-    """A recent sign that a thread is making progress, though the job takes no optimizer steps."""
+    """Recent activity of a thread other than optimizer steps, such as an advancing progress bar or a growing file."""
 
     sign: WorkSign
     age_s: float
@@ -174,7 +174,7 @@ class Thread(Record):
 
 
 class PastThread(Record):
-    """A thread that has ended, or that a fork left behind."""
+    """The name and stack of a thread that has ended, or that ran in the parent when a process was forked."""
 
     name: str = ""
     ident: int | None = None

@@ -59,7 +59,7 @@ class Notifier:
         self._worker: threading.Thread | None = None
 
     def send(self, event: Event, report: Report, job_name: str) -> None:
-        """Queue a notification and return at once. For `recovered` and `given-up`, pass the earlier fault's report."""
+        """Queue a notification and return at once. `recovered` and `given-up` take the hang's or crash's report."""
         self._messages.put(_Message(event, _text(event, report, job_name), msgspec.to_builtins(report)))
         if not self._worker:
             self._worker = threading.Thread(target=self._work, name="notify", daemon=True)

@@ -74,7 +74,7 @@ def worst_state(statuses: Sequence[Status], silent: Collection[str]) -> str:
 
 
 def label(state: str) -> str:
-    """Return the words that are printed for a state."""
+    """Return the text that `hangdog status` prints for a job's state, such as `running` or `stalled, may recover`."""
     return "stalled, may recover" if state == WAY_OUT else state
 
 

@@ -73,7 +73,7 @@ def summary(report: Report) -> str:
 
 
 def other_unseen(report: Report) -> list[str]:
-    """Return the notes on what could not be seen, except the main one, which is printed at the top."""
+    """Return the report's notes on what could not be inspected, except the main one, which is printed at the top."""
     return [each for each in report.unseen if each != report.blind]
 
 
@@ -100,7 +100,7 @@ def diverged(at: Divergence) -> str:
 
 
 def routes(at: Divergence) -> str:
-    """Describe which way each rank went at a branch, such as `Rank 1 went into it; rank 0 did not.`"""
+    """Describe what each rank did at an `if` or loop, such as `Rank 1 went into it; rank 0 did not.`"""
     went = "; ".join(f"{route.who} {route.did}" for route in at.routes)
     sentences = [went[:1].upper() + went[1:], " and on ".join(at.depends_on)]
     return " ".join(
@@ -109,7 +109,7 @@ def routes(at: Divergence) -> str:
 
 
 def other_places(finding: Finding) -> list[Location]:
-    """Return a finding's locations, except the branch where the ranks diverged, which is printed first."""
+    """Return a finding's source lines, except the `if` or loop where the ranks diverged, which is printed first."""
     fork = finding.diverged_at
     return [at for at in finding.locations if not fork or (at.file, at.line) != (fork.file, fork.line)]
 
@@ -138,7 +138,7 @@ def facts(finding: Finding) -> list[str]:
 
 
 def wait_sentences(report: Report, most: int) -> list[str]:
-    """Return sentences on who waits for whom, without repeating what the first `most` table rows say."""
+    """Return sentences on who waits for whom, omitting the calls that the report's first `most` positions show."""
     chain = report.findings[0].chain if report.findings else []
     if len(chain) == 1 and (chain[0].fate or chain[0].waiter == chain[0].target):
         return []

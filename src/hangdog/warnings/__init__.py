@@ -5,6 +5,6 @@ from . import growth, loaders, straggler
 
 
 def find_warnings(health: Health) -> dict[str, str]:
-    """Return the current warnings by key. A warning keeps its key as its figures change, so it is given once."""
+    """Return warnings, such as of a memory leak, under keys that ignore their figures, so each is printed once."""
     checks = (loaders.uneven, loaders.restarts, loaders.crowding, growth.towards_limits, straggler.find)
     return {key: text for check in checks for key, text in check(health)}

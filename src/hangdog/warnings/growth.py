@@ -27,7 +27,7 @@ class Trend(NamedTuple):
 
 
 def trend(points: Points, limit: float) -> Trend | None:
-    """Return the longest steady rise of the points' low values, up to now, if it will soon reach the limit."""
+    """Return the growth rate and time left if the (time, value) points rise steadily and will soon reach `limit`."""
     count = len(points)
     while count >= LEAST_POINTS:
         found = _steady(points[-count:], limit)

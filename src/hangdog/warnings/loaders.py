@@ -17,7 +17,7 @@ MEMORY_SHORT = 0.9
 
 
 def uneven(health: Health) -> Iterator[tuple[str, str]]:
-    """Warn if a training loader's length differs between ranks in its first pass. Later, the job has coped."""
+    """Yield (key, warning) if a training DataLoader's length differs between ranks, unless they survived an epoch."""
     if any(trainer.joins for trainer in health.trainers):
         return
     alike: dict[object, list[tuple[Trainer, Loader]]] = defaultdict(list)

@@ -64,7 +64,7 @@ class HealthMonitor:
                     self._proportional |= dict.fromkeys(pids, size)
 
     def warnings(self, trainers: list[Page]) -> list[str]:
-        """Return the warnings not given before. Call it at every tick of training, so loaders are compared at once."""
+        """Return the new warnings on the training processes. Call it at every poll, to catch uneven loaders early."""
         health = self._health
         health.now = time.time()
         health.since = health.since or health.now
@@ -93,7 +93,7 @@ class HealthMonitor:
                 self._note_start(parent, ready)
 
     def _note_start(self, trainer: Page, ready_ns: int) -> None:
-        """Record how long a loader worker took to start, counted from the beginning of its trainer's latest pass."""
+        """Record how long a DataLoader worker took to become ready, counted from the start of the latest epoch."""
         slots = [facts["slot"] for facts in trainer.notes.get("loaders", ()) if facts["workers"]]
         begun, slot = max(((trainer.counters[slot + wire.BEGUN], slot) for slot in slots), default=(ready_ns, 0))
         if begun < ready_ns and (number := trainer.counters[slot + wire.PASSES]) > 1:
@@ -159,7 +159,7 @@ class _Waits:
 
 
 def _loader_state(page: Page) -> object:
-    """Return a value that changes when a process adds or measures a loader, or first trains on one."""
+    """Return a value that changes when a process adds a DataLoader, learns its length, or first trains on it."""
     facts = page.notes.get("loaders")
     return facts and (facts, sum(1 for each in read_progress(page.notes, page.counters).loaders if each.training))
 

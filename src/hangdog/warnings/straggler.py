@@ -35,7 +35,7 @@ def find(health: Health) -> Iterator[tuple[str, str]]:
 
 
 def _gpu_percent(health: Health, trainer: Trainer) -> float | None:
-    """Return the trainer's recent GPU utilisation: the higher of two halves, so one checkpoint does not count."""
+    """Return a rank's recent mean GPU utilisation, from the busier half of the samples, to ignore one checkpoint."""
     for series in health.history:
         if series.metric == "gpu-utilisation" and series.gpu in trainer.gpus:
             values = [value for time, value in series.points[-GPU_SAMPLES:] if time >= health.since]

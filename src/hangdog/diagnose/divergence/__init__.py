@@ -22,7 +22,7 @@ class Comparison:
 
     @property
     def at(self) -> Suspect | None:
-        """Return the branch at which the ranks diverged, or None if no branch is likely enough."""
+        """Return the `if`, loop or `except` at which the ranks took different paths, or None if none is likely."""
         return next((each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE), None)
 
 

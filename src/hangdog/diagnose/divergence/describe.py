@@ -31,7 +31,7 @@ _READS: dict[Basis, str] = {
 
 
 def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> None:
-    """Add to a finding the branch at which the ranks diverged, or say that none was found."""
+    """Add to a finding the `if` or loop at which the ranks took different paths, or say that none was found."""
     suspect, known, set_up = comparison.at, finding.locations, _set_up(job, comparison)
     finding.evidence += _first_difference(comparison.difference)
     if suspect is None:
@@ -57,7 +57,7 @@ def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> N
 
 
 def seen_way(suspect: Suspect) -> str:
-    """Return what the outlying ranks were seen to do at a branch, such as `rank 1 went past it once`."""
+    """Return a phrase for what the odd ranks did at an `if` or loop, such as `rank 1 went past it once`."""
     route = _seen_routes(suspect)[0]
     return f"{route.who} {route.did}"
 
@@ -78,7 +78,7 @@ def divergence(job: JobIndex, comparison: Comparison, suspect: Suspect) -> Diver
 
 
 def _rivals(job: JobIndex, comparison: Comparison, suspect: Suspect, certain: bool) -> list[Location]:
-    """Return the next branch worth a look: one that sets what the suspect reads, or may be the cause instead."""
+    """Return at most one other `if` or loop to show: one that sets what `suspect` tests, or could be the cause."""
     feeders = {(suspect.frame.file, line) for line in job.source(suspect.frame).fed_by}
     for each in comparison.suspects[1:]:
         if (each.frame.file, each.frame.line) in feeders:

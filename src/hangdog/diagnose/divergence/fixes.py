@@ -31,7 +31,7 @@ _BY_BASIS: dict[Basis, str] = {
 
 
 def fix_at(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
-    """Return the fix for ranks that diverged at this branch, or None if the branch does not say enough."""
+    """Return advice for ranks that took different paths at the `if` or loop `suspect`, or None if there is none."""
     fix = _for_its_reason(suspect, ranks)
     return f"if that is where they diverged, {fix}" if fix and suspect.grade > Suspicion.SEEN_ELSEWHERE else fix
 
@@ -85,7 +85,7 @@ def _for_a_local_test(suspect: Suspect, stacks: list[Stack]) -> str:
 
 
 def stacks_of(ranks: Iterable[Process]) -> Iterator[Stack]:
-    """Yield the stacks at which these ranks are and have been. They show which libraries the job uses."""
+    """Yield the stacks of these ranks, their collectives and their loader loops, to show which libraries they use."""
     for process in ranks:
         yield process.last_stack
         for membership in process.memberships:

@@ -25,7 +25,10 @@ class RankGroup:
 
 
 def group_by_position(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]) -> list[RankGroup]:
-    """Group the ranks by where they stopped, smallest group first. `call_sites` has each rank's call and lead."""
+    """Group the ranks by the stack at which they stopped, smallest group first.
+
+    `call_sites` gives a waiting rank's stack, and by how many collectives it is ahead of others on that line.
+    """
     found: dict[object, RankGroup] = {}
     for rank, process in sorted(job.ranks.items()):
         site, lead = call_sites.get(rank, ((), 0))

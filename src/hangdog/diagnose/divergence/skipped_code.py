@@ -16,7 +16,10 @@ from .suspects import Suspect, all_branches
 
 
 def add_skipped_code(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
-    """Add the likeliest such branch to a finding's locations: second if a culprit was seen to take it, else last."""
+    """Add to a finding's locations the `if` or `except` that most likely skipped code and so led to the failure.
+
+    It comes second if a blamed process was seen to take it, and otherwise last.
+    """
     culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
     lines = [Frame(each.file, each.line) for each in finding.locations]
     lines += [frame for process in culprits[:1] for frame in users(process.last_stack)]
@@ -42,7 +45,10 @@ def _was_taken_once(each: Suspect, culprits: list[Process]) -> bool:
 
 
 def _could_have_skipped(each: Suspect, culprits: list[Process]) -> bool:
-    """Return whether a branch can leave out what the failing line reads, or the rest of a culprit's function."""
+    """Return whether the `if` or `except` `each` can skip setting a value that the failing line reads.
+
+    One that can cut short a function which a blamed process ran counts too.
+    """
     frame, errors = each.frame, (error for process in culprits for error in process.errors)
     # A framework's exception names the hook that returned None.
     is_read = each.feeds or any(f"`{frame.function}`" in error.message for error in errors)
@@ -60,7 +66,10 @@ def _can_differ(each: Suspect) -> bool:
 
 
 def _order(each: Suspect, lines: list[Frame]) -> tuple[object, ...]:
-    """Return a sort key that puts the likeliest branch first. A test of the rank alone is mostly there by design."""
+    """Return a key that sorts `if`s by how likely each is to have caused the failure at `lines`.
+
+    A test of the rank alone sorts late, since it is mostly there by design.
+    """
     distance = min((abs(line.line - each.frame.line) for line in lines if line.file == each.frame.file), default=0)
     by_evidence = not each.is_seen, each.trace.alike, not each.feeds, not _can_differ(each)
     return *by_evidence, each.bases == ["rank"], distance, each.frame.key

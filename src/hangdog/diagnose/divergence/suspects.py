@@ -19,7 +19,7 @@ MOST_COMPARED = 128  # processes of one group of ranks
 
 
 class Suspicion(IntEnum):
-    """A grade for how strongly the evidence points to a branch, with the strongest first."""
+    """How strongly the evidence says that ranks took different paths at an `if` or loop, with the strongest first."""
 
     SEEN_AT_THE_CALL = auto()  # Ranks went different ways at a branch that decides one of the differing calls.
     SEEN_UPSTREAM = auto()  # A rank left its usual way at one that feeds such a branch, or decides another call.
@@ -57,7 +57,7 @@ class Suspect:
 
     @property
     def is_local(self) -> bool:
-        """Return whether the branch's test reads a value that can differ between ranks."""
+        """Return whether the condition of this `if` or loop reads a value that can differ between ranks."""
         return bool(self.bases) and not self.is_uniform and self.bases != ["unknown"]
 
     @cached_property
@@ -66,13 +66,13 @@ class Suspect:
 
     @property
     def is_near(self) -> bool:
-        """Return whether the branch is in a function that one of the ranks' calls was made from."""
+        """Return whether this `if` or loop is in a function on the stack of one of the ranks' collective calls."""
         here = (self.frame.file, self.frame.function)
         return any((frame.file, frame.function) == here for call, _ in self.sides for frame in users(call.stack))
 
     @cached_property
     def is_shared(self) -> bool:
-        """Return whether the branch is in a function that all the ranks are still in."""
+        """Return whether this `if` or loop is in a function that is on every rank's stack."""
         here = (self.frame.file, self.frame.function)
         return all(any((frame.file, frame.function) == here for frame in call.stack) for call, _ in self.sides)
 
@@ -81,7 +81,7 @@ class Suspect:
 
     @cached_property
     def is_between(self) -> bool:
-        """Return whether the ranks are, or were, on different sides of the branch, as it could have caused."""
+        """Return whether the ranks' stacks lie on different sides of this `if` or loop, so it may have split them."""
         return self.in_both_arms or (not self.branch.balanced and (self.separates(True) or self.separates(False)))
 
     @cached_property
@@ -90,18 +90,18 @@ class Suspect:
 
     @property
     def is_seen(self) -> bool:
-        """Return whether some ranks were seen to go a way at the branch that others never did, and not by design."""
+        """Return whether some ranks took an arm of this `if` or loop that others never did, and not by design."""
         differs = bool(self.trace.takers and self.trace.others) and not self.is_uniform
         return differs and (self.in_both_arms or not (self.branch.balanced and self.trace.steady))
 
     @property
     def took_rare_path(self) -> bool:
-        """Return whether a rank was seen to leave its own usual way at the branch."""
+        """Return whether a rank that usually takes one arm of this `if` was seen to take the other."""
         return bool(self.trace.takers) and not self.trace.steady and not self.is_uniform
 
     @property
     def is_open(self) -> bool:
-        """Return whether the branch is still a suspect: neither its test nor the ranks' counts clear it."""
+        """Return whether ranks may have differed at this `if` or loop, given its condition and its run counts."""
         return not ((self.trace.alike and not self.trace.brief) or self.is_uniform)
 
     @property
@@ -110,7 +110,7 @@ class Suspect:
 
     @cached_property
     def inferred_ways(self) -> dict[bool, list[Process]]:
-        """Return the ranks that entered the branch and those that did not, judged by where they stopped."""
+        """Return the ranks that entered this `if` or loop (key True) and the rest (False), judged by their stacks."""
         first = self.separates(first=True)
         sides = [(call, side) for call, side in self.sides if call.is_first_difference == first]
         exits_inside = self.branch.side(self.branch.exit_line) == "inside"
@@ -123,9 +123,9 @@ class Suspect:
 
     @property
     def outliers(self) -> Sequence[Process]:
-        """Return the ranks that went the unusual way at the branch, or nothing if that is not known.
+        """Return the ranks that took the unusual path at this `if` or loop, or nothing if that is not known.
 
-        That way is against their own habit, out by an early exit, or to a call under a test on the rank.
+        Unusual means the arm that a rank seldom takes, an early exit, or a call under a test such as `if rank == 0`.
         """
         if self.is_seen and self.took_rare_path:
             return self.trace.takers
@@ -143,7 +143,7 @@ class Suspect:
 
 
 def _walks_data(each: Suspect) -> bool:
-    """Return whether a branch is a `for` over the data. Nearly every hang is inside one, so that says little."""
+    """Return whether a statement is a `for` over the data. Nearly every hang is inside one, so that says little."""
     return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
 
 
@@ -168,7 +168,7 @@ def _suspicion(each: Suspect) -> Suspicion:
 
 
 def _may_skip_a_call(each: Suspect) -> bool:
-    """Return whether a branch tests a per-rank value, and can skip a collective or end a rank that is gone."""
+    """Return whether an `if` or loop tests a per-rank value, and can skip a collective or make a rank exit."""
     branch, over_keys = each.branch, "keys" in each.bases
     skips_both = each.decided and (branch.exit or over_keys)
     ended_one = branch.exit == "exit" and any(not call.stack for call, _ in each.sides)
@@ -182,7 +182,10 @@ def _may_skip_a_call(each: Suspect) -> bool:
 
 
 def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CallSite]) -> list[Suspect]:
-    """Return each branch in the evidence, with the ways that these processes went and the sides of the calls."""
+    """Return each `if`, loop and `except` read from the job's source, with the arms that `processes` took there.
+
+    Each also records in which of its arms each of `calls` lies.
+    """
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
     found = []
@@ -216,7 +219,7 @@ def _side(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:
 
 
 def _order(each: Suspect) -> tuple[object, ...]:
-    """Return a sort key for branches: the grade, the rarer way, the earlier difference, then the nearer call."""
+    """Return a key that sorts `if`s and loops by how likely each is to be where the ranks took different paths."""
     return (
         each.grade,
         not each.is_open,

@@ -15,7 +15,7 @@ MANY_VISITS = 50
 
 @dataclass(frozen=True)
 class BranchTrace:
-    """A record of which ranks went an unusual way at a branch. If `takers` is empty, no rank stands out."""
+    """Records which ranks took an unusual arm of one `if` or loop. If `takers` is empty, no rank stands out."""
 
     takers: tuple[Process, ...] = ()  # those that went the way that stands out
     entered: bool = True  # that way
@@ -37,7 +37,7 @@ def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[t
 
 
 def of_branch(seen: Sequence[tuple[Process, Ways]], ranks: int) -> BranchTrace:
-    """Return which processes stand out at an `if`, given their counts there and the number of ranks asked."""
+    """Return which processes took an unusual arm of an `if`, given their counts of each arm and the rank total."""
     traces = [_of_way(seen, entered) for entered in (True, False)]
     if standing_out := [each for each in traces if each.takers]:
         best = min(standing_out, key=lambda each: (not each.others, each.steady, len(each.takers)))
@@ -62,7 +62,10 @@ def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> BranchTrace:
 
 
 def _is_rare(times: int, rest: int | None) -> bool:
-    """Return whether one arm's count is rare beside the other's. Python may have dropped a count of one."""
+    """Return whether an `if`'s arm, run `times` times, is rare beside the other, run `rest` times.
+
+    A count of -1 means at least once, since Python may have dropped a count of one.
+    """
     return (times == 1 and rest == SOME) or (times in (1, SOME) and (rest or 0) >= USUAL_TIMES)
 
 

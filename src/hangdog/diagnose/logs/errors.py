@@ -11,7 +11,7 @@ from ...model.processes import Error, Process
 
 
 def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
-    """Return these exceptions, with each wrapper replaced by the exception that it passes on."""
+    """Return these exceptions with each wrapper, such as a DataLoader's re-raise, replaced by the original error."""
     inner = {}
     for first, second in pairwise(errors):
         if (first.kind, second.kind) == ("uncaught", "loader"):
@@ -32,10 +32,10 @@ def _ran_out(error: Error) -> bool:
 
 
 def with_final_exception_fatal(processes: list[Process], events: tuple[AnyEvent, ...], since: float) -> list[Process]:
-    """Return the processes with a printed exception marked fatal, if no step follows it and the job ends there.
+    """Return the processes with a printed exception marked fatal, if it follows log line `since` and ends the job.
 
-    Many programs catch one, print it and exit. Where a fatal exception, a dump or a time-out shows what
-    became of the job, nothing is changed.
+    Many programs catch one, print it and exit. Nothing is changed where a fatal exception, a stack dump or a time-out
+    already shows how the job ended.
     """
     if any(map(_shows_its_fate, processes)):
         return processes

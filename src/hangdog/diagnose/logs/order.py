@@ -28,7 +28,7 @@ STALE_S = 24 * 3600  # what the kernel logged this long before its last line is 
 
 
 class LogOrder:
-    """The positions in a log up to which the job is known to have gone on: its last step, restart and finish.
+    """Holds the log line numbers of a job's last step, restart and finish, to tell which errors it outlived.
 
     A step comes before any message that was printed onto its line, as onto a progress bar's.
     """
@@ -120,6 +120,9 @@ def _connected(evidence: Evidence) -> float:
 
 
 def _last_exit_before(now: Snapshot, steps: float) -> float:
-    """Return the last exit before these steps, which marks a restart. A traceback does not: output is buffered."""
+    """Return the log line of the last process exit before line `steps`, which marks a restart, or -inf.
+
+    A traceback does not mark one, because output is buffered.
+    """
     exits = (process.exit.order for process in now.processes if process.exit and not process.multiprocessing)
     return max((line for line in exits if line < steps), default=NEVER)

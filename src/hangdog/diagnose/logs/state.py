@@ -63,7 +63,10 @@ def is_secondary(error: Error) -> bool:
 
 
 def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
-    """Return the evidence as it stood when the job stopped, and how the job ended. Live evidence is unchanged."""
+    """Return the evidence without the errors that preceded or only followed a hang, and how the job ended.
+
+    The evidence of a job that is still running is unchanged.
+    """
     now = evidence.snapshots[-1] if evidence.snapshots else Snapshot()
     if (
         evidence.timed_out
@@ -126,7 +129,7 @@ def _victims(processes: list[Process], cancelled: float) -> list[tuple[Process, 
 
 
 def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancelled: float, finished: bool) -> Ending:
-    """Return how a logged job ended. Whatever is printed after a cancellation only follows from it."""
+    """Return how a job ended according to its log. Errors after line `cancelled` only follow from the cancellation."""
     victims = _victims(processes, cancelled)
     first_timeout = min((op.order for each in processes for op in _pending(each) if op.timed_out), default=NOT_YET)
     timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
@@ -157,12 +160,12 @@ def _has_failed(process: Process, cancelled: float) -> bool:
 
 
 def _only_tells_of_a_signal(error: Error) -> bool:
-    """Return whether an exception only says that a loader's worker got the scheduler's TERM before its rank."""
+    """Return whether an exception only says that a DataLoader worker was killed by SIGTERM, as a scheduler sends."""
     return bool(message_of(error, Meaning.WORKER_GONE)) and "by signal: Terminated" in error.message
 
 
 def _with_who_ended_it(ending: Ending, cancellations: list[Cancelled], interrupted: bool) -> Ending:
-    """Return the ending with who ended the job. After a failure, a bare cancellation is only the clean-up."""
+    """Return `ending` with its reason set, such as a time limit or Ctrl-C. A cancel after a failure is ignored."""
     by_reason = {each.reason: each for each in reversed(cancellations)}
     best = next((by_reason[reason] for reason in (*_ENDED_BY, *by_reason) if reason in by_reason), None)
     ended_by = _ENDED_BY.get(best.reason, "cancelled") if best else "interrupted" if interrupted else None
@@ -174,7 +177,7 @@ def _with_who_ended_it(ending: Ending, cancellations: list[Cancelled], interrupt
 
 
 def _with_its_pace(ending: Ending, evidence: Evidence) -> tuple[Ending, bool]:
-    """Return the ending with whether the job still moved when cancelled, and whether its quiet was overdue."""
+    """Return `ending`, marked if the job still took steps when it was cancelled, and whether the job had stalled."""
     cancel = ending.cancellation
     if not cancel or ending.timed_out:
         return ending, evidence.overdue or ending.timed_out
@@ -210,7 +213,7 @@ def _back_in_its_wait(process: Process, first_timeout: float, cancelled: float, 
 
 
 def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled: float) -> tuple[Error, ...]:
-    """Return a process's exceptions without those that only followed from the hang.
+    """Return a process's logged exceptions without those that a collective's time-out or a cancellation caused.
 
     A rank that the others timed out on may print its fatal exception only later, once its clean-up has ended. That
     counts, unless it only tells of workers that the launcher's signal reached first.
@@ -275,7 +278,7 @@ def _nameless_ranks(processes: list[Process]) -> list[Process]:
 
 
 def _number(processes: list[Process]) -> list[Process]:
-    """Give ranks to dumped processes that name none, and return those. Launchers start ranks in order of pid."""
+    """Give rank numbers, in pid order as launchers do, to stack-dumped processes that lack one, and return those."""
     nameless = _nameless_ranks(processes)
     ranked = [process for process in processes if process.rank is not None]
     if len(nameless) < 2 or any(p.threads or p.memberships or p.errors or p.exit for p in ranked):
@@ -287,7 +290,7 @@ def _number(processes: list[Process]) -> list[Process]:
 
 
 def _adopt_workers(processes: list[Process]) -> None:
-    """Make each worker whose parent is not named a child of the one process that could be waiting for it."""
+    """Set the parent of each logged worker process that lacks one, if only one process could be waiting for it."""
     shown = [process for process in processes if process.main and not process.multiprocessing]
     fetching = [process for process in shown if process.main and torch_data.DATALOADER.on(process.main.stack)]
     if len(parents := fetching or shown) == 1:

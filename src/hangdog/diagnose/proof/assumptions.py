@@ -10,7 +10,7 @@ NO_OUTSIDER = Assumed(
 
 
 class Guess(Enum):
-    """An assumption that can be wrong. A hang that needs one is only likely."""
+    """An unverified assumption, such as that no signal handler ends a wait. A hang that needs one is only likely."""
 
     ACTIVE_THREAD = "The threads that are still active neither end the wait nor end the job."
     UNSEEN_PROCESS = "The processes that could not be looked into have no timer set, and end neither wait nor job."
@@ -28,7 +28,7 @@ class Guess(Enum):
 
 
 class Gap(Enum):
-    """Something that was not seen. The search for a cause passes over it, and no verdict may."""
+    """A kind of missing data, such as unread signal handlers, that blocks proof of a hang but not naming its cause."""
 
     SIGNALS = "its alarms and signal handlers were not seen"
     RECORDS = "the Flight Recorder does not show how far every rank has come"

@@ -47,7 +47,7 @@ Resource = SignalKind | Literal["room", "listener", "import"]
 
 @dataclass(slots=True, eq=False)
 class Wait:
-    """What a thread waits for. It is a node too where many threads share one wait, as in a collective."""
+    """What a thread is blocked on, and who could unblock it. Threads in one collective share one as a graph node."""
 
     kind: Kind
     what: str
@@ -65,17 +65,17 @@ class Wait:
     rank: int | None = None  # set on the node for "this rank joins in"
 
     def note_guess(self, guess: Guess) -> None:
-        """Record that this wait was read by a guess."""
+        """Record that the analysis of this wait rests on an unverified assumption."""
         self.guesses = (*self.guesses, guess)
 
     def note_gap(self, gap: Gap, releaser: "Node | None" = None) -> None:
-        """Record that something was not seen, so that `releaser` might end the wait, or without one, anything."""
+        """Record that data is missing, so `releaser` might end this wait. With no `releaser`, anything might."""
         self.gaps = (*self.gaps, (gap, releaser))
 
 
 @dataclass(slots=True, eq=False)
 class Blocked(Wait):
-    """A wait whose reader vouches that it has listed, or ruled out, everyone who could release it."""
+    """A thread's wait that cannot end by itself, and for which every thread that could end it has been listed."""
 
     may_move_because: str | None = None
 
@@ -84,7 +84,7 @@ Node = Actor | Wait
 
 
 class Graph:
-    """The waits of the training threads and of all that they wait for. `stuck` has those that cannot move."""
+    """The wait-for graph that starts at the training threads. `stuck` holds the nodes that can never proceed."""
 
     def __init__(self, roots: Iterable[Actor], wait_of: Callable[[Actor], Wait]) -> None:
         self.wait_of = wait_of
@@ -93,7 +93,7 @@ class Graph:
         self.stuck = never_moving(self.waits)
 
     def extend(self, waits: dict[Node, Wait], starts: Iterable[Node]) -> None:
-        """Add to `waits` the starts and all that they wait for."""
+        """Add to `waits` the graph nodes in `starts` and every node that they wait for, directly or not."""
         pending = list(starts)
         while pending:
             node = pending.pop()
@@ -103,7 +103,7 @@ class Graph:
                 pending += wait.possible_releasers
 
     def beyond(self, starts: Iterable[Node]) -> list[Node]:
-        """Return the starts and all that they wait for, directly or not."""
+        """Return the graph nodes in `starts` and every node that they wait for, directly or not."""
         found = dict.fromkeys(starts)
         pending = list(found)
         for node in pending:
@@ -116,7 +116,7 @@ class Graph:
 
 
 def never_moving(waits: dict[Node, Wait], unseen: Mapping[Node, Collection[Node | None]] = {}) -> set[Node]:
-    """Return the nodes that nothing can set going. `unseen` adds releasers to some, where None is anything at all."""
+    """Return the deadlocked nodes of a wait-for graph. `unseen` lists more that may wake a node; None is anything."""
     waiters: dict[Node | None, list[Node]] = defaultdict(list)  # whom each node would free by itself
     gates: dict[Node | None, list[Node]] = defaultdict(list)  # and whom it would bring one step nearer
     lacking: dict[Node, int] = {}

@@ -23,7 +23,7 @@ MOST_THREADS = 64  # in a process with more, judging each side thread against ev
 
 
 class Could(Enum):
-    """The answer to whether a thread could do something."""
+    """The answer to whether a thread could take an action, such as releasing a lock or killing a process."""
 
     YES = auto()
     UNKNOWN = auto()
@@ -33,7 +33,7 @@ class Could(Enum):
 
 @dataclass(frozen=True)
 class Need:
-    """Something that a thread would have to do to end a wait."""
+    """An action that would unblock a waiting thread, such as `put` on a given queue, and how to tell who can do it."""
 
     shows_in: Callable[[Reach], bool]
     methods: Collection[str] = ()  # a call of one of these may do it, on an object that the search did not meet
@@ -48,17 +48,17 @@ WAKE = Need(lambda handlers: handlers.guessed and bool(handlers.objects), any_co
 
 
 def touch(target: int, methods: Collection[str] = ()) -> Need:
-    """Return the need to reach the object with this id, which a call of one of `methods` releases."""
+    """Return the condition for waking a waiter: a thread refers to the object with id `target`, or calls `methods`."""
     return Need(lambda reach: target in reach.objects, methods)
 
 
 def post(semaphore: str) -> Need:
-    """Return the need to reach a semaphore that processes share."""
+    """Return the condition for waking a waiter on a semaphore between processes: a thread can release it."""
     return Need(lambda reach: semaphore in reach.semaphores, ("release", "set", "notify", "notify_all"))
 
 
 def use(descriptor: int) -> Need:
-    """Return the need to read, write or close a file descriptor."""
+    """Return the condition for waking a waiter on a file descriptor: a thread can read, write or close it."""
     return Need(lambda reach: reach.raw_io or descriptor in reach.fds, ("send", "sendall", "send_bytes", "shutdown"))
 
 
@@ -69,7 +69,7 @@ def is_parked(actor: Actor) -> bool:
 
 
 class Releasers:
-    """Adds to a wait the threads that could end it."""
+    """Works out which other threads could unblock a waiting thread, and adds them to the wait-for graph."""
 
     def __init__(self, job: JobIndex, two_looks: bool) -> None:
         self._job = job
@@ -77,7 +77,7 @@ class Releasers:
         self._any_thread: dict[int, Wait] = {}
 
     def could(self, actor: Actor, need: Need) -> Could:
-        """Return whether the thread could do what is needed, if it can move at all."""
+        """Return whether a thread, if it runs, could take the action `need`, such as releasing a given lock."""
         if answer := _by_role(actor, need):
             return answer
         thread, process = actor.thread, actor.process
@@ -94,13 +94,13 @@ class Releasers:
         return _by_callback(process, need) if own is Could.NO else own
 
     def could_a_trainer_interrupt(self, main: Actor) -> Could:
-        """Return whether the main thread of a rank or a loader's worker could end a process, going by its own code."""
+        """Return whether the code of a rank's or loader worker's main thread could signal or kill a process."""
         if main.thread.reach is None:
             return Could.NOT_SEARCHED if main.process.probe == "answered" and main.role is None else Could.NO
         return Could.NO if main.thread.reach.nearby_complete and not main.thread.reach.interrupts else Could.UNKNOWN
 
     def fill(self, wait: Wait, waiter: Actor | None, process: Process, need: Need) -> None:
-        """Add to a wait the threads of a process that could end it, and allow for that process's signal handlers."""
+        """List in `wait` the threads of `process` that could end it, and note if a signal handler there could."""
         if process.exit:
             return
         if waiter and not waiter.is_main and len(process.threads) > MOST_THREADS:
@@ -117,7 +117,7 @@ class Releasers:
             wait.may_move_because = "one of its signal handlers could release it"
 
     def add(self, wait: Wait, actors: Iterable[Actor], need: Need) -> None:
-        """Add to a wait those of the threads that could do what is needed."""
+        """List as possible releasers of `wait` those of `actors` that might take the action `need`."""
         answers = [(actor, self.could(actor, need)) for actor in actors]
         if able := [actor for actor, answer in answers if answer in (Could.YES, Could.UNKNOWN)]:
             wait.possible_releasers = [*wait.possible_releasers, *able]
@@ -126,7 +126,7 @@ class Releasers:
                 wait.note_gap(Gap.NOT_SEARCHED, actor)
 
     def add_latecomers(self, wait: Wait, waiter: Actor, holders: Iterable[Process]) -> None:
-        """Add the threads of the waiter's helper processes that lack a pipe or a semaphore, and may yet be given it."""
+        """List in `wait` the threads of the rank's other processes that may yet open its pipe or semaphore."""
         job, process = self._job, waiter.process
         known, rank = set(map(id, (process, *holders, *job.ancestors(process)))), job.rank_of(process)
         for other in job.neighbours(process):
@@ -134,12 +134,12 @@ class Releasers:
                 self.add(wait, job.actors(other), OBTAIN)
 
     def add_lock_breakers(self, wait: Wait, processes: Iterable[Process], need: Need) -> None:
-        """Add to the wait for a lock with a known owner the threads that reach it and release locks by hand."""
+        """List in the wait for a held lock the threads that refer to that lock and call `release()` explicitly."""
         actors = (each for process in processes for each in self._job.actors(process))
         self.add_if_seen(wait, (each for each in actors if each.thread.reach and each.thread.reach.unlocks), need)
 
     def add_if_seen(self, wait: Wait, actors: Iterable[Actor], need: Need) -> None:
-        """Add to a wait only those of the threads that a search has shown to be able to end it."""
+        """List in `wait` only those of `actors` whose variables and code show that they can do `need`."""
         known = {*wait.owners, *wait.possible_releasers}
         seen = (each for each in actors if each.thread.reach and need.shows_in(each.thread.reach))
         wait.possible_releasers = [*wait.possible_releasers, *(each for each in seen if each not in known)]
@@ -152,14 +152,14 @@ class Releasers:
         return [each for each in threads if each is not waiter and is_in_tracker(each.thread.stack)]
 
     def _any_thread_of(self, process: Process) -> Wait:
-        """Return the one node that stands for every Python thread of a process."""
+        """Return a shared wait-for graph node that can proceed if any active thread of this process can."""
         if id(process) not in self._any_thread:
             threads = [each for each in self._job.active(process) if not is_parked(each)]
             self._any_thread[id(process)] = Blocked("signal", "any thread", possible_releasers=threads)
         return self._any_thread[id(process)]
 
     def _may_have_children(self, actor: Actor) -> bool:
-        """Return whether a side thread may have started a living process, which can ask to die with that thread."""
+        """Return whether a non-main thread may have a living child process, which can be set to die with it."""
         if actor.is_first:
             return False
         if any(each.has_children for each in actor.process.threads):
@@ -167,7 +167,7 @@ class Releasers:
         return not actor.thread.native and any(not child.exit for child in self._job.children(actor.process))
 
     def _of_native(self, actor: Actor, need: Need) -> Could:
-        """Judge a thread that runs no Python. One that is new may be a Python thread that the probe missed."""
+        """Return whether a native thread could do `need`. A new one may be a Python thread that was missed."""
         if self._two_looks and not ((earlier := self._job.earlier(actor)) and earlier.thread.native):
             return Could.UNKNOWN
         if is_parked(actor):
@@ -178,7 +178,7 @@ class Releasers:
 
 
 class NoReleasers(Releasers):
-    """Adds nobody to any wait. That suits a test which requires every thread to be stuck in its own right."""
+    """Lists no thread as able to unblock another, for the check that every thread of the job is itself blocked."""
 
     def fill(self, wait: Wait, waiter: Actor | None, process: Process, need: Need) -> None:
         pass
@@ -207,7 +207,7 @@ def _by_role(actor: Actor, need: Need) -> Could | None:
 
 
 def _of_tracker(actor: Actor, need: Need) -> Could:
-    """Judge a tracker's thread, which releases nobody unless it has been handed something of the job's."""
+    """Return whether an experiment tracker's thread could do `need`: only if it refers to the job's own objects."""
     reach = actor.thread.reach
     if need in (COMMUNICATE, OBTAIN) or (actor.process.probe == "absent" and not actor.thread.stack):
         return Could.NO
@@ -230,7 +230,7 @@ def _by_search(reach: Reach | None, need: Need) -> Could:
 
 
 def _by_callback(process: Process, need: Need) -> Could:
-    """Judge the job's callbacks, since any active thread may come to run one."""
+    """Return whether a callback that the job registered could do `need`, since any active thread may run one."""
     if process.callbacks is None:
         return Could.NOT_SEARCHED
     return Could.NO if _by_search(process.callbacks, need) is Could.NO else Could.UNKNOWN

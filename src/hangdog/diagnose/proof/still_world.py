@@ -28,14 +28,14 @@ IDLE_CPU_S = 0.05  # between two looks; a loop that only polls uses less
 
 
 class Obstacle(NamedTuple):
-    """One reason why the job is not shown to be still, with the guess that it takes to pass over it."""
+    """One reason why a hang is not proved, such as a thread that still runs, with the assumption that dismisses it."""
 
     guess: Guess
     actor: Actor | None = None
 
 
 def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
-    """Yield every reason why something in the job might still move. The job is hung only if there is none."""
+    """Yield each reason why the job might resume, such as a running thread or a timer. It is hung only with none."""
     living = [process for process in job.now.processes if not process.exit]
     threads = [actor for process in living for actor in job.actors(process) if not is_idle(job, actor, two_looks)]
     graph = build_graph(job, two_looks, threads, NoReleasers(job, two_looks))
@@ -61,7 +61,7 @@ def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
 
 
 def is_idle(job: JobIndex, actor: Actor, two_looks: bool) -> bool:
-    """Return whether this is a library's side thread at a point where it does nothing until it is handed work."""
+    """Return whether a thread is a library's background thread that does nothing until it is handed a task."""
     thread, earlier = actor.thread, job.earlier(actor) if two_looks else actor
     if actor.is_first or earlier is None:
         return False

@@ -6,7 +6,7 @@ from .graph import Wait
 
 
 def why_it_may_wake(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
-    """Return why this wait could end with no releaser's help, or has ended already. None if it cannot."""
+    """Return why a blocked thread could wake unaided, such as a time-out, or has already woken. None if it cannot."""
     thread, call = actor.thread, actor.thread.syscall
     if actor.process.probe == "silent":
         return "its process did not answer"
@@ -43,7 +43,7 @@ def _unchanged(earlier: Actor | None, actor: Actor, wait: Wait) -> bool:
 
 
 def has_slept(then: Thread, now: Thread) -> bool:
-    """Return whether two looks at one thread show that it did not run between them."""
+    """Return whether two snapshots of one thread show that it did not run between them."""
     return now.switches is not None and then.switches == now.switches and then.syscall == now.syscall
 
 

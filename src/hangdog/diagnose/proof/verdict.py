@@ -26,7 +26,7 @@ from .still_world import Obstacle, obstacles
 
 @dataclass
 class Proof:
-    """What the evidence shows of a job in which a training thread is stuck."""
+    """The result of trying to prove a hang: `hung`, `likely hung` or neither, and what stood in the way."""
 
     grade: Literal["hung", "likely hung"] | None = None
     obstacles: list[Obstacle] = field(default_factory=list)  # why a likely hang is not proved
@@ -36,7 +36,7 @@ class Proof:
 
 
 def prove(job: JobIndex, graph: Graph, two_looks: bool) -> Proof:
-    """Grade the job. With `two_looks` off, give the grade that it would get if a second look agreed."""
+    """Decide whether the job is hung, likely hung or neither. With `two_looks` off, assume a second snapshot agrees."""
     roots = [root for root in job.roots if root in graph.stuck]
     if not roots:
         return Proof()
@@ -56,7 +56,7 @@ def prove(job: JobIndex, graph: Graph, two_looks: bool) -> Proof:
 
 
 def likely_stuck(graph: Graph, two_looks: bool, also: Iterable[Actor] = ()) -> set[Node]:
-    """Return the nodes that cannot move even if all that was not seen can. `also` adds threads to the graph."""
+    """Return the graph's nodes that stay deadlocked even if all unobserved threads run. `also` adds threads to it."""
     waits, done = dict(graph.waits), 0
     unseen: dict[Node, list[Node | None]] = defaultdict(list)
     graph.extend(waits, also)
@@ -71,7 +71,7 @@ def likely_stuck(graph: Graph, two_looks: bool, also: Iterable[Actor] = ()) -> s
 
 
 def _watchdogs(job: JobIndex, graph: Graph, roots: list[Actor], two_looks: bool) -> dict[Actor, Could]:
-    """Return the threads that could end or replace the stuck part, if they can move themselves."""
+    """Return the threads that could kill or restart a hung process if they run, each with how sure that is."""
     own = {id(root.process) for root in job.roots}
     awaited = (node.process for node in graph.beyond(roots) if isinstance(node, Actor))
     helpers = {id(each): each for each in awaited if id(each) not in own and each.rank is None}
@@ -122,7 +122,7 @@ def _could_end_a_helper(actor: Actor, helpers: dict[int, Process]) -> bool:
 
 
 def _of_launcher(job: JobIndex, launcher: Process) -> Could:
-    """Return whether a launcher could replace its workers, which it does only while it has restarts left."""
+    """Return whether a launcher such as torchrun could restart its workers, which needs restarts to be left."""
     final = all(child.restarts_left == 0 for child in job.children(launcher) if not child.exit)
     return Could.NO if final else Could.UNKNOWN
 

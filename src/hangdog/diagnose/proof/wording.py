@@ -10,7 +10,7 @@ from .verdict import Proof
 
 
 def state(job: JobIndex, proof: Proof, report: Report) -> None:
-    """Set the report's verdict from the proof, with what it assumes. The findings must be there already."""
+    """Write into a report whether a hang was proved, and on which assumptions. Its findings must already be set."""
     if proof.grade:
         report.verdict, report.likely_hung = ("hung", False) if proof.grade == "hung" else ("stalled", True)
         guesses = {each.guess for each in proof.obstacles}

@@ -90,7 +90,7 @@ RULES: dict[str, Rule] = {
 
 
 def candidates(context: RuleContext) -> Iterator[Candidate]:
-    """Yield the candidates of all the rules, in the rules' order, each marked with the id of its rule."""
+    """Run every diagnosis rule in order, and yield the findings that they propose, each marked with its rule's id."""
     for name, rule in RULES.items():
         for candidate in rule(context):
             candidate.finding.rule = name

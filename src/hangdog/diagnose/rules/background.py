@@ -44,7 +44,7 @@ def lone_collective(path: WaitPath) -> PathEnd | None:
 
 
 def _is_in_the_background(path: WaitPath) -> bool:
-    """Return whether a path ends at a side thread in a collective, whose rank waits only for its result."""
+    """Return whether a rank's main thread waits for a background thread of its own that is in a collective."""
     *waiters, last = path.actors
     awaits_result = all(
         each.process is last.process and path.context.graph.waits[each].kind in ("signal", "join") for each in waiters
@@ -53,7 +53,7 @@ def _is_in_the_background(path: WaitPath) -> bool:
 
 
 def _absent(path: WaitPath) -> set[int]:
-    """Return the ranks that are missing from the collective in which the path's last thread waits."""
+    """Return the ranks that are missing from the collective in which the last thread of a chain of waits is blocked."""
     near = [node for node in path.wait.owners if not isinstance(node, Actor)]
     arrivals = (*near, *(node for gate in near if gate.rank is None for node in gate.owners))
     return {node.rank for node in arrivals if isinstance(node, Wait) and node.rank is not None}

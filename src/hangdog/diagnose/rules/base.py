@@ -19,7 +19,7 @@ WHILE_IT_HANGS = "run `hangdog attach PID` on each node while it hangs, or start
 
 
 class Tier(IntEnum):
-    """The kind of evidence that a candidate finding rests on, with the firmest first."""
+    """How strong the evidence for a diagnosis is, from a hardware fault down to a mere stack, strongest first."""
 
     HARDWARE = auto()  # the driver reports a fault
     STATED = auto()  # a library's own message names the cause
@@ -38,7 +38,7 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A finding that a rule offers. `about` and `explains` hold a rank's root `Actor`, or a `faults.kind_of`."""
+    """A diagnosis that one rule proposes, with its strength and the stuck threads or errors that it accounts for."""
 
     tier: Tier
     finding: Finding

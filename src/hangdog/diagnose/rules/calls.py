@@ -37,7 +37,7 @@ class RanksAtCall:
 
     @property
     def name(self) -> str:
-        """Return the name of the call, without the peer if each rank sends to or receives from another."""
+        """Return the call these ranks wait in, such as `all_reduce #97`, or just `recv` if their peers can differ."""
         operation = self.wait.operation
         if self.wait.kind == "p2p" and len(self.roots) > 1 and operation and operation.name != "p2p":
             return operation.name.partition(" ")[0]
@@ -60,7 +60,7 @@ def call_site(root: Actor, wait: Wait) -> Stack:
 
 
 def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
-    """Group waiting ranks by their call, smallest group first. Ties go by rank, so the order is stable."""
+    """Group waiting ranks by the collective and stack that they wait in, smallest group first, then by rank."""
     groups: dict[object, RanksAtCall] = {}
     for root in roots:
         wait = graph.waits[root]
@@ -74,7 +74,7 @@ def by_call(graph: Graph, roots: list[Actor]) -> list[RanksAtCall]:
 
 
 def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
-    """Split ranks on one line by sequence number. Under NCCL, one that made extra calls waits under a later one."""
+    """Split ranks that wait on one line by their collective's sequence number, which extra NCCL calls make differ."""
     waits = [graph.waits[root] for root in call.roots]
     if call.wait.kind != "collective" or not users(call.stack):
         return [call]
@@ -88,7 +88,7 @@ def _by_lead(graph: Graph, call: RanksAtCall) -> list[RanksAtCall]:
 
 
 def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
-    """Return the innermost test on the rank that a stack runs under, or None."""
+    """Return the line of the innermost condition like `if rank == 0` that a stack runs under, or None."""
     for frame in users(stack):
         if line := job.source(frame).rank_condition:
             return Frame(frame.file, line, frame.function)
@@ -96,7 +96,10 @@ def rank_condition(job: JobIndex, stack: Stack) -> Frame | None:
 
 
 def under_rank_conditions(job: JobIndex, calls: list[RanksAtCall]) -> dict[RanksAtCall, Frame]:
-    """Return the calls that run under a test on the rank, unless all do. Tests above all of them are ignored."""
+    """Map each collective call made under a condition like `if rank == 0` to that line, unless all calls are.
+
+    Conditions in frames that all the calls share are ignored.
+    """
     shared = set.intersection(*(set(users(each.stack)) for each in calls[:MOST_CALLS_SHOWN]))
     own = ((each, tuple(frame for frame in each.stack if frame not in shared)) for each in calls)
     found = {each: condition for each, stack in own if (condition := rank_condition(job, stack))}

@@ -34,7 +34,7 @@ MOST_PLACES = 400  # on the paths from one rank
 
 @dataclass(frozen=True)
 class WaitPath:
-    """A chain of threads from a rank's training thread to one that it waits for. Properties describe the last."""
+    """A chain of threads, each waiting for the next, from a rank's training thread. Properties describe the last."""
 
     context: "RuleContext"
     actors: tuple[Actor, ...]
@@ -66,17 +66,17 @@ class WaitPath:
 
     @property
     def alone_in_dump(self) -> bool:
-        """Return whether a stack dump lists every thread of the process, and none could release this wait."""
+        """Return whether a stack dump lists all of a process's threads, and none could wake this chain's last one."""
         thread, wait = self.actor.thread, self.wait
         lists_all = not thread.signalled and bool(thread.ident or self.actor.process.name)
         return lists_all and not (self.job.evidence.has_kernel_state or wait.owners or wait.possible_releasers)
 
     def blame(self, cause: Cause, summary: str, evidence: Iterable[str | None], fix: str) -> Finding:
-        """Return a finding that blames this thread's process, at the lines where the thread waits."""
+        """Return a finding that blames the process of this chain's last thread, at the lines where it waits."""
         return blame(self.job, cause, summary, [self.actor.process], self.here(depth=2), evidence, fix)
 
     def here(self, depth: int = 1) -> list[Location]:
-        """Return the user's lines at which the thread's asyncio tasks, and then the thread itself, wait."""
+        """Return the user's lines at which this chain's last thread waits, those of its asyncio tasks first."""
         stacks = (*self.actor.thread.tasks, self.stack)
         return [each for stack in stacks for each in place(self.job, stack, depth=depth)]
 
@@ -92,7 +92,7 @@ class RuleContext:
         return [event for event in self.job.evidence.events if isinstance(event, kind)]
 
     def next_step(self, while_it_is_there: str) -> str:
-        """Return the given advice on what to collect next, or general advice if there is only a log."""
+        """Return the given advice for debugging a live job, or advice to attach next time if there is only a log."""
         return while_it_is_there if self.job.evidence.has_kernel_state else WHILE_IT_HANGS
 
     @property
@@ -125,7 +125,7 @@ class RuleContext:
 
     @cached_property
     def not_in_collective(self) -> list[Actor]:
-        """Return the training threads that wait in no collective: the awaited first, then those at unusual lines."""
+        """Return the stopped training threads outside any collective: awaited ranks first, then rarer lines."""
         others = self._involved.difference(self.waiting)
         found = [root for root in self.job.roots if root in others and (root.thread.state or root.thread.stack)]
         alike = Counter(root.thread.stack[:1] for root in found)
@@ -153,12 +153,12 @@ class RuleContext:
 
     @property
     def only_waits(self) -> bool:
-        """Return whether all that is known of the ranks is that they wait in collectives."""
+        """Return whether every stopped rank that was seen waits in a collective, and none has exited or lost a peer."""
         return bool(self.waiting) and not (self.not_in_collective or self.exited or self.joining or self.lost_a_peer)
 
     @cached_property
     def one_absence_explains(self) -> bool:
-        """Return whether a missing rank would explain all the waits, as it does not if two calls conflict."""
+        """Return whether an unobserved rank could explain why all others wait. It cannot if two calls conflict."""
         operations = [(each.wait.group, each.wait.operation) for each in self.calls]
         slots = {(group, operation.seq) for group, operation in operations if operation and operation.seq}
         lacks_a_view = self.unseen or (not self.job.evidence.lists_processes and len(self.waiting) == 1)
@@ -166,7 +166,7 @@ class RuleContext:
 
     @cached_property
     def silent(self) -> list[int]:
-        """Return the awaited ranks that can be blamed. A log may lack a rank's lines, so it must show more."""
+        """Return the ranks to blame for missing a collective, or none if the log may merely lack their lines."""
         job, unseen = self.job, self.unseen
         if job.evidence.lists_processes:
             return unseen
@@ -185,7 +185,7 @@ class RuleContext:
 
     @property
     def calls_mismatch(self) -> bool:
-        """Return whether the ranks wait in calls that cannot pair up."""
+        """Return whether the ranks wait in collectives that do not match, so that none can complete."""
         differ = bool(self.awaited) or len(self.calls) > 1
         return self.only_waits and not self.one_absence_explains and differ and not self.senders_ran_ahead
 
@@ -206,7 +206,7 @@ class RuleContext:
 
     @cached_property
     def suspects(self) -> list[Process]:
-        """Return the ranks that are missing from the others' calls, or all of them if their calls mismatch."""
+        """Return the ranks that are missing from the others' collectives, or all if their collectives mismatch."""
         odd = {rank for each in self.events(Absent) for rank in each.ranks}
         odd.update(self.unseen, (root.process.rank for root in self.not_in_collective if root.process.rank is not None))
         if not self.job.evidence.lists_processes and self.waiting:
@@ -233,7 +233,7 @@ class RuleContext:
 
     @cached_property
     def paths(self) -> dict[Actor, list[WaitPath]]:
-        """Return, for each training thread outside a collective, the surest path to each thread it awaits."""
+        """Map each training thread outside a collective to its chains of waits, one to each thread it depends on."""
         return {root: list(self._paths_from(root)) for root in self.not_in_collective[:MOST_RANKS_TRACED]}
 
     def _paths_from(self, root: Actor) -> Iterator[WaitPath]:
@@ -256,7 +256,7 @@ class RuleContext:
 
     @cached_property
     def working(self) -> dict[Actor, Work]:
-        """Return the threads whose long work the job may be waiting for, each with its latest sign of work."""
+        """Return the awaited threads that show activity, such as a growing file, each with its latest activity."""
         return work.awaited(self.job, self.graph)
 
     @cached_property
@@ -287,7 +287,7 @@ class RuleContext:
 
     @cached_property
     def _spinning(self) -> set[Actor]:
-        """Return the training threads that spin at a line where one awaits its GPU or, in a log, most spin."""
+        """Return the running training threads that seem to busy-wait for a GPU, judged together by source line."""
         by_line: dict[Stack, list[Actor]] = {}
         for root in self.not_in_collective:
             if self.graph.waits[root].kind == "running":

@@ -62,7 +62,7 @@ def launcher_exit(context: RuleContext) -> Iterator[Candidate]:
 
 
 def with_complaints(context: RuleContext, found: Finding) -> Finding:
-    """Return the finding for a death, with the error lines that the log has before it."""
+    """Return the finding about a process's death, with the log's unrecognised error lines added as evidence."""
     complaints = _complaints(context)
     found.evidence += [f"The log also says: {each.text}" for each in complaints]
     found.quotes = [*(quote for each in complaints for quote in each.quotes), *found.quotes]
@@ -94,7 +94,7 @@ def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
 
 
 def nothing_shown(context: RuleContext) -> Iterator[Candidate]:
-    """Report, as a last resort, the little that is known of a job that is not known to be well."""
+    """Yield a last-resort finding that says how little is known, such as that the log just stops after a step."""
     evidence, ending = context.job.evidence, context.ending
     if evidence.has_kernel_state:
         if context.stopped:

@@ -46,7 +46,7 @@ _EVIDENCE = {
 
 
 def _row_of(context: RuleContext, event: Event) -> str | None:
-    """Return the key of an event's row, or None if the event is over or only follows from the hang."""
+    """Return the name of the message template for a logged event, such as `link`, or None if it is not a cause."""
     match event:
         case Cancelled() if event.reason == NODE_FAILURE:
             return "node"
@@ -67,7 +67,7 @@ def _row_of(context: RuleContext, event: Event) -> str | None:
 
 
 def reported_event(context: RuleContext) -> Iterator[Candidate]:
-    """Offer a candidate for each row of the table whose events are in the evidence."""
+    """Yield a finding for each kind of logged event that can stop a job, such as a failed node or a link down."""
     by_row: dict[str | None, list[Event]] = defaultdict(list)
     for event in context.job.evidence.events:
         by_row[_row_of(context, event)].append(event)
@@ -86,7 +86,7 @@ def reported_event(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _culprits(event: Event, cause: Cause) -> Sequence[int]:
-    """Return the ranks that an event blames. A rank that reports a fault of the network has only noticed it."""
+    """Return the ranks that a logged event blames. A rank that reports a network fault has only noticed it."""
     if isinstance(event, Absent):
         return event.ranks
     is_own = cause in ("awaiting-input", "resource-exhausted")
@@ -94,6 +94,6 @@ def _culprits(event: Event, cause: Cause) -> Sequence[int]:
 
 
 def other_ends(events: Sequence[Event]) -> str | None:
-    """Return a line of evidence with the peers that NCCL's errors name, or None if they name none."""
+    """Return a phrase that lists the peer addresses in these events' NCCL errors, or None if they name none."""
     peers = sorted({each.peer for each in events if isinstance(each, NcclTrouble) and each.peer})
     return f"at the other end: {', '.join(peers[:4])}" if peers else None

@@ -28,7 +28,7 @@ def _is_in_exit_handler(context: RuleContext, actor: Actor) -> bool:
 
 
 def held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
-    """Yield, for each rank that is trying to exit, its longest sure chain of waits and the exception, if any."""
+    """Yield, for each rank that is trying to exit, the chain of threads that blocks it, and its exception or None."""
     for root, paths in context.paths.items():
         exiting = _is_exiting(context, root)
         kinds = ("uncaught", "handling") if exiting else ("uncaught",)
@@ -38,7 +38,7 @@ def held_back(context: RuleContext) -> Iterator[tuple[WaitPath, Error | None]]:
 
 
 def cannot_exit(context: RuleContext) -> Iterator[Candidate]:
-    """Find ranks that are trying to exit and cannot. That matters more than whatever holds them back."""
+    """Yield a finding for each rank that has finished or raised and cannot exit. That outranks what blocks it."""
     for path, error in held_back(context):
         found, explains = exit_finding(path, error), (kind_of(error),) if error else ()
         # A rank that waits for the others to leave too may just be ahead of one that is in real trouble.

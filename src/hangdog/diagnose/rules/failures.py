@@ -58,7 +58,7 @@ def healed_worker(context: RuleContext) -> Iterator[Candidate]:
 
 
 def first_failure(context: RuleContext) -> Iterator[Candidate]:
-    """Report the exception or the signal that began a crash. A job that only returned a status gets nothing."""
+    """Yield a finding for the exception or signal that began a crash. A bare non-zero exit status gives none."""
     if not (failed := _failed(context)):
         return
     job, process = context.job, failed[0]
@@ -132,7 +132,7 @@ def _noticed_at(context: RuleContext) -> list[Location]:
 
 
 def _failed(context: RuleContext) -> list[Process]:
-    """Return the processes that failed by themselves and took the job with them, the one to blame first."""
+    """Return the processes whose own exception or signal brought the job down, with the one to blame first."""
     job = context.job
     any_raised = any(uncaught(process) for process in context.essential)
     failures = [(key, p) for p in context.essential if (key := _failed_at(job, p, any_raised)) is not None]

@@ -42,7 +42,7 @@ def kind_of(fault: Error | Process) -> Hashable:
 
 
 def accounts_for(job: JobIndex, process: Process) -> tuple[Hashable, ...]:
-    """Return the keys of the faults that need no finding of their own once this process's exit is reported."""
+    """Return keys for this process's death, and its OOM kill if any, so that neither is reported a second time."""
     return (kind_of(process), OUT_OF_MEMORY) if death_of(job, process).resource == "memory" else (kind_of(process),)
 
 
@@ -60,7 +60,7 @@ def exception_finding(
     fix: str = "mend the exception.",
     who: str = "",
 ) -> Finding:
-    """Return the finding for the first culprit's exception. `then` continues `X raised E at a line`."""
+    """Return a finding that says the culprits raised `error`. `then` is appended to its summary sentence."""
     who = who or (ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error))
     cause: Cause = "producer-gone" if error.kind in OF_A_HELPER else "rank-exception"
     if exhausted := message_of(error, Meaning.EXHAUSTED):
@@ -146,7 +146,10 @@ def death_finding(
 
 
 def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | None]]:
-    """Yield each process with each original exception that ended something, or with None if it was killed."""
+    """Yield (process, exception) for each exception that ended a process, thread or task, or None for a death.
+
+    Exceptions that only report another process's failure are left out.
+    """
     for process in processes:
         for error in process.errors:
             if error.kind in ("uncaught", *OF_A_HELPER) and not is_secondary(error):
@@ -157,7 +160,7 @@ def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | N
 
 
 def other_faults(context: RuleContext) -> Iterator[Candidate]:
-    """Offer one candidate for each kind of exception or death, so that none is left out of a report."""
+    """Yield a low-priority finding for each distinct exception or process death, so that a report omits none."""
     first: dict[Hashable, tuple[Process, Error | None]] = {}
     # That a rank which was waiting fails at the time-out is no further fault.
     waited = {root.process.rank for root in context.waiting} if context.ending.remains else set()
@@ -173,9 +176,9 @@ def other_faults(context: RuleContext) -> Iterator[Candidate]:
 
 
 def out_of_memory(context: RuleContext) -> Iterator[Candidate]:
-    """Report a kill for lack of memory. If the other ranks wait for a silent rank, that one is blamed.
+    """Yield a finding for an OOM kill. If the log names no rank, the one that the others wait for is blamed.
 
-    Where every process is followed, the waits lead to a victim that mattered, and any other is only an aside.
+    In a live job the waits lead to any killed process that mattered, so there this finding has a low priority.
     """
     pids = {process.pid for process in context.job.now.processes}
     kills = [each for each in context.events(OomKill) if torch_core.may_be_in_a_job(each.name) or each.pid in pids]

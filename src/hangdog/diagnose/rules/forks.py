@@ -22,7 +22,7 @@ def _in_openmp(path: WaitPath) -> bool:
 
 
 def _is_stranded(path: WaitPath) -> bool:
-    """Return whether a thread of a forked process waits for something that nothing in that process can end."""
+    """Return whether a chain of waits ends in a forked child, at a thread that no thread of that child can wake."""
     wait, process = path.wait, path.actor.process
     if not is_forked(process) or is_between_processes(path) or thread_failure(process):
         return False
@@ -33,7 +33,7 @@ def _is_stranded(path: WaitPath) -> bool:
 
 
 def _seems_stranded_in_dump(path: WaitPath) -> bool:
-    """Return whether a dump shows a forked child that waits for a thread and has no other."""
+    """Return whether a stack dump shows a forked child that waits for another thread, though it has only one."""
     job, wait, process, stack = path.job, path.wait, path.actor.process, path.stack
     if wait.kind not in ("signal", "native") or not path.alone_in_dump or not is_forked(process) or process.errors:
         return False
@@ -78,7 +78,7 @@ def lost_in_fork(path: WaitPath) -> PathEnd | None:
 
 
 def _dates_from_the_fork(path: WaitPath) -> bool:
-    """Return whether the fork can explain a wait: the lock was held then, or a thread existed to end the wait."""
+    """Return whether a fork explains a child's wait: the parent then held the lock, or had a thread to end the wait."""
     process, stack = path.actor.process, path.stack
     if path.wait.owners:  # the waiter itself, which is the fork's doing only if it took the lock in the parent
         launch = cpython.FORK.on(stack)

@@ -54,13 +54,13 @@ def left_behind(context: RuleContext) -> Iterator[Candidate]:
 
 
 def pattern(context: RuleContext) -> Iterator[Candidate]:
-    """Offer what follows from which GPUs spin, idle or compute, or failing that, say that a thread waits for one."""
+    """Yield a finding from which GPUs busy-wait, idle or compute, or else one that says a thread waits for its GPU."""
     if found := _own_kernel(context) or _by_readings(context) or _awaits_gpu(context):
         yield _offer(context, found)
 
 
 def _own_kernel(context: RuleContext) -> Finding | None:
-    """Return the finding against ranks whose GPUs spin while, unlike the rest, they are in no recorded collective."""
+    """Return a finding against ranks whose GPUs busy-wait outside any collective, unlike the rest, or None."""
     job = context.job
     seen = (root.process for root in context.on_kernel if not _lacks_records(job, root.process))
     recorded = (process for process in seen if any(each.recorded for each in process.memberships))
@@ -76,7 +76,10 @@ def _own_kernel(context: RuleContext) -> Finding | None:
 
 
 def _by_readings(context: RuleContext) -> Finding | None:
-    """Return what the GPUs' loads show. With no GPU to read, known hazards count only if no rank stands out."""
+    """Return a finding based on the GPUs' utilisation and power, or on known bad drivers and settings, or None.
+
+    With no GPU to read, drivers and settings count only if no rank stands out.
+    """
     job = context.job
     if job.evidence.exit_status is not None or (not job.now.gpus and (context.not_in_collective or context.silent)):
         return None
@@ -109,7 +112,7 @@ def _lacks_records(job: JobIndex, process: Process) -> bool:
 
 
 def _offer(context: RuleContext, found: Finding) -> Candidate:
-    """Return the candidate for a finding about GPUs, adding NCCL's outliers and where the work was issued."""
+    """Wrap a finding about GPUs for ranking, adding the lines that issued the collectives and NCCL's lagging ranks."""
     job = context.job
     operations = (call.wait.operation for call in context.calls if not found.ranks)
     issued = [each for op in operations if op for each in place(job, op.stack, f"{op.name} was issued here")]

@@ -14,7 +14,7 @@ from .workers import has_half_a_message, noticing_fix
 
 @dataclass(frozen=True)
 class _Row:
-    """One kind of wait and its finding. The texts may name `who`, `what`, `at`, `pid` and `noticing_fix`."""
+    """A test for one known kind of blocked thread, with its cause and the templates of its summary and fix."""
 
     applies: Callable[[WaitPath], object]
     cause: Cause
@@ -32,7 +32,7 @@ def _is_build_lock_stale(path: WaitPath) -> bool:
 
 
 def _joins_before_reading(path: WaitPath) -> bool:
-    """Return whether a thread joins a child that cannot flush its queue. Known pipes show that as a cycle."""
+    """Return whether a thread joins a child that is stuck flushing a queue, where their pipes could not be read."""
     job, process = path.job, path.actor.process
     if process.descriptors is not None or not cpython.PROCESS_JOIN.on(path.stack):
         return False
@@ -40,7 +40,7 @@ def _joins_before_reading(path: WaitPath) -> bool:
 
 
 def _reenters_a_lock(path: WaitPath) -> bool:
-    """Return whether a dump shows a signal handler or finaliser that interrupted the module whose lock it wants."""
+    """Return whether a stack dump shows a signal handler or `__del__` awaiting a lock of the code it interrupted."""
     stack, inside = path.stack, library_top(path.stack)
     if path.wait.kind != "lock" or not cpython.THREADING.on(stack[:1]) or not path.alone_in_dump:
         return False
@@ -60,7 +60,7 @@ def _is_pool_starved(path: WaitPath) -> bool:
 
 
 def _is_pool_task_lost(path: WaitPath) -> bool:
-    """Return whether a thread waits for a pool whose workers are all idle, as after a death that no probe saw."""
+    """Return whether a thread awaits a `multiprocessing.Pool` whose workers are all idle, as after one has died."""
     job, actor = path.job, path.actor
     # The tracebacks after Ctrl-C may not show every worker.
     if actor.process.probe != "absent" or path.wait.resource != "pool result" or actor.thread.signalled:
@@ -71,7 +71,7 @@ def _is_pool_task_lost(path: WaitPath) -> bool:
 
 
 def _is_manager_lock_orphaned(path: WaitPath) -> bool:
-    """Return whether a thread with no probe enters a manager's lock while no thread is in a `with` block."""
+    """Return whether a thread waits for a `multiprocessing.Manager` lock that no thread's stack shows as held."""
     job, process, own = path.job, path.actor.process, users(path.stack)
     if process.probe != "absent" or not own or not cpython.MANAGER_LOCK.on(path.stack):
         return False
@@ -164,7 +164,7 @@ _ROWS = (
 
 @PathRule
 def known_wait(path: WaitPath) -> PathEnd | None:
-    """Return the finding of the first row of the table that applies to this thread's wait."""
+    """Return a finding if a chain of waits ends in a known pattern, such as a debugger prompt or a stale lock file."""
     if not (row := next((each for each in _ROWS if each.applies(path)), None)):
         return None
     process = path.actor.process

@@ -35,7 +35,7 @@ _IMPORT_FIX = (
 
 @PathRule
 def cycle(path: WaitPath) -> PathEnd | None:
-    """Find a cycle of waits through this thread. It is firm if each wait in it leads to a known owner."""
+    """Return a finding if the chain's last thread is in a deadlock cycle. It ranks higher if all holders are known."""
     job, graph = path.job, path.context.graph
     if path.wait.kind in ("collective", "p2p", "loader"):
         return None
@@ -85,7 +85,7 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
 
 
 def _joined_too_soon(job: JobIndex, waits: dict[Actor, Wait]) -> str | None:
-    """Return the fix for a thread that joins another which waits for it, or None for any other cycle."""
+    """Return advice for a deadlock in which one thread joins another that waits for it, or None for any other."""
     awaited = [each for each, wait in waits.items() if wait.kind in ("signal", "semaphore", "pipe")]
     if len(waits) != 2 or len(awaited) != 1 or not any(wait.kind in ("join", "child") for wait in waits.values()):
         return None
@@ -153,9 +153,9 @@ def _way_back(graph: Graph, start: Actor, guessing: bool) -> tuple[Actor, ...]:
 
 @PathRule
 def helper_locked_out(path: WaitPath) -> PathEnd | None:
-    """Find a thread that polls while it holds a lock, and that has started a helper which waits for the lock.
+    """Find a thread that polls while it holds a lock, and that has started another thread which waits for the lock.
 
-    No edge leads from a poll to the helper, so this cycle is never proved.
+    The wait-for graph has no edge for polling, so this deadlock is never proved.
     """
     job, holder = path.job, path.actor
     if path.stuck or path.guesses or path.wait.kind in ("lock", "stopped", "input"):

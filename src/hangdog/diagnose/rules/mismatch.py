@@ -59,7 +59,7 @@ def _recent_error(job: JobIndex, process: Process) -> Error | None:
 
 
 def different_calls(context: RuleContext) -> Iterator[Candidate]:
-    """Report collectives that cannot pair up. A rank that awaits a kernel rules this out: it stops on any line."""
+    """Yield a finding for mismatched collectives, unless a rank awaits a GPU kernel, which can stop it on any line."""
     if not context.calls_mismatch or context.on_kernel:
         return
     job, calls = context.job, context.calls
@@ -76,7 +76,7 @@ def different_calls(context: RuleContext) -> Iterator[Candidate]:
 
 
 def _outliers(context: RuleContext) -> tuple[list[RanksAtCall], str | None] | None:
-    """Return the calls of the ranks that went the unusual way where the ranks diverged, and the reason."""
+    """Return the collectives of the ranks that took the unusual arm of the `if` that split them, and why, or None."""
     suspect = context.comparison.at
     outliers = set(map(id, suspect.outliers if suspect else ()))
     calls = [each for each in context.calls if id(each.processes[0]) in outliers]
@@ -113,7 +113,7 @@ def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:
 
 
 def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
-    """Return the fix that follows from the mismatched calls alone. A branch that is found later overrides it."""
+    """Return advice for mismatched collectives, judged by the calls alone. `guarded` means under `if rank == ...`."""
     if guarded:
         return libraries.lone_call_fix(first.stack) or UNDER_A_RANK_TEST
     if all(each.wait.kind == "p2p" for each in (first, *rest)):
@@ -124,14 +124,14 @@ def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
 
 
 def _stepped_without(ahead: RanksAtCall, behind: RanksAtCall) -> bool:
-    """Return whether `ahead` has finished the step in whose gradient exchange `behind` still waits."""
+    """Return whether the ranks `ahead` finished the step in whose DDP all_reduce the ranks `behind` still wait."""
     mine, theirs = ahead.processes[0].progress, behind.processes[0].progress
     under_ddp = behind.in_backward and not ahead.in_backward and c10d.is_plain_ddp([behind.stack])
     return bool(under_ddp and mine and theirs and mine.steps > theirs.steps)
 
 
 def rival_threads(context: RuleContext) -> Iterator[Candidate]:
-    """Find ranks whose main thread and a side thread are both in collectives, with no recorder to tell the groups."""
+    """Find ranks with two threads in collectives at once, where no Flight Recorder shows which groups they use."""
     if not context.in_one_call or (context.calls[0].wait.operation and context.calls[0].wait.operation.seq):
         return
     job, call = context.job, context.calls[0]

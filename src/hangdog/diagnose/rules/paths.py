@@ -23,7 +23,7 @@ _FOR_WANT_OF_A_CALL = ("exit-blocked", "producer-gone")
 
 @dataclass(frozen=True)
 class PathEnd:
-    """A rule's finding about the last thread of a chain of waits, with how the chain ends."""
+    """A diagnosis of the last thread in a chain of waits, with the cycle or missing thread that ends the chain."""
 
     tier: Tier
     finding: Finding
@@ -34,7 +34,7 @@ class PathEnd:
 
 
 class PathRule:
-    """A decorator that runs a function on each thread that a rank waits for, and offers the best result."""
+    """A decorator that runs a check on each thread that a rank waits for, and yields each rank's best finding."""
 
     def __init__(self, read: Callable[[WaitPath], PathEnd | None]) -> None:
         self.read = read
@@ -58,13 +58,13 @@ def only_serves(path: WaitPath, actor: Actor) -> bool:
 
 
 def _order(found: tuple[WaitPath, PathEnd]) -> tuple[Tier, int, bool]:
-    """Return a sort key that puts the best finding first. Among mere positions, the end of the chain is best."""
+    """Return a key that sorts findings by strength of evidence. Among the weakest, a chain's last thread wins."""
     path, end = found
     return end.tier, path.guesses, end.tier is Tier.POSITION and bool(path.wait.owners)
 
 
 def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
-    """Return the candidate for a finding at the end of a path, adding the chain of waits and its lines."""
+    """Wrap a finding about a blocked thread for ranking, adding the chain of waits to it and the lines on the way."""
     job, finding, root = path.job, end.finding, path.actors[0]
     finding.chain = [*_links(path, end), *finding.chain]
     stacks = (cpython.since_its_start(actor.thread.stack) for actor in reversed(path.actors))
@@ -91,7 +91,7 @@ def _links(path: WaitPath, end: PathEnd) -> list[Link]:
 
 
 def _only_relays(path: WaitPath, actor: Actor) -> bool:
-    """Return whether a thread is a library's idle one, which the path crosses only because it shares a pipe."""
+    """Return whether a thread is a library's idle one, which is in a chain of waits only since it shares a pipe."""
     stack = cpython.since_its_start(actor.thread.stack)
     is_idle = path.context.graph.waits[actor].kind in ("pipe", "socket") and actor.process.rank is None
     return bool(stack) and is_idle and not any(is_users(frame.file) for frame in stack)

@@ -100,7 +100,7 @@ def _whereabouts(job: JobIndex, process: Process) -> str:
 
 
 def _unreported(job: JobIndex) -> list[str]:
-    """Return sentences on the nodes that gave no evidence."""
+    """Return sentences on the job's nodes that never reported, or that have stopped answering."""
     silent, absent = job.now.silent_nodes, job.now.absent_nodes
     never = f"{absent} of the job's nodes {'has' if absent == 1 else 'have'} not reported: late, or never started"
     return ([never] if absent else []) + ([f"{name_nodes(silent)} started, and no longer answers"] if silent else [])
@@ -125,7 +125,7 @@ def _ranks(job: JobIndex, process: Process) -> tuple[int, ...]:
 
 
 def wrong_address(context: RuleContext) -> Iterator[Candidate]:
-    """Find a process at the rendezvous with no connection to the store, which is open or should be by now."""
+    """Find a rank or launcher that cannot connect to the rendezvous store, though that is, or should be, listening."""
     job = context.job
     connecting = [
         root.process for root in context.joining if c10d.CONNECTING.on(root.thread.stack) and not context.proved

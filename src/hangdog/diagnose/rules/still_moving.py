@@ -27,13 +27,13 @@ _STRAY_FIX = "have the command redirect the output of what it starts in the back
 
 
 def _unless_slow(path: WaitPath, cause: Cause) -> Cause:
-    """Return the cause, or `unknown` if the process was watched only briefly and is making progress."""
+    """Return `cause`, or `unknown` if the chain's last process was sampled only briefly and is making progress."""
     slow = not path.context.proved and motion.may_only_be_slow(path.job, path.actor.process, cause)
     return "unknown" if slow else cause
 
 
 def _was_just_woken(path: WaitPath) -> bool:
-    """Return whether a path ends at a library's side thread that slept a moment ago, as a server does."""
+    """Return whether a chain of waits ends at a library's thread that slept in the last snapshot, as a server does."""
     earlier = path.job.earlier(path.actor)
     is_aside = len(path.actors) > 1 and not path.actor.is_main and not any(is_users(f.file) for f in path.stack)
     return is_aside and earlier is not None and earlier.thread.state == "S"
@@ -41,7 +41,7 @@ def _was_just_woken(path: WaitPath) -> bool:
 
 @PathRule
 def blocked_call(path: WaitPath) -> PathEnd | None:
-    """Find a blocked read, write or file lock. If its other end is in the job, that end usually says more."""
+    """Return a finding if the chain ends in a blocked read, write or file lock. A peer within the job weakens it."""
     wait = path.wait
     if wait.kind not in _IO_FIXES or torch_core.BUILD_LOCK.on(path.stack):
         return None
@@ -90,7 +90,7 @@ def not_understood(path: WaitPath) -> PathEnd | None:
 
 @PathRule
 def no_progress(path: WaitPath) -> PathEnd | None:
-    """Find a thread that is at some long work, that keeps running, or that sleeps in a loop of the user's."""
+    """Return a finding if the chain ends at a thread that is in a long task, uses CPU, or sleeps in a user's loop."""
     job, actor, where = path.job, path.actor, at(path.stack)
     if working := path.context.working.get(actor):
         fix = "do this work before the job or on every rank, or raise `timeout=` in `init_process_group`."

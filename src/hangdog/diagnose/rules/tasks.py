@@ -60,13 +60,13 @@ def never_placed(path: WaitPath) -> PathEnd | None:
 
 
 def _short(demand: Demand) -> list[str]:
-    """Return the resources that a demand lacks, first those that no node could ever give."""
+    """Return the names of the Ray resources, such as `GPU`, that a request lacks, first those that can never fit."""
     lacking = [name for name, amount in demand.needs.items() if demand.free[name] < amount]
     return sorted(lacking, key=lambda name: (demand.total[name] >= demand.needs[name], name))
 
 
 def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[Owed, Demand] | None:
-    """Return an awaited task that no worker runs, with its demand. Other jobs may have demands too."""
+    """Return an awaited Ray task that no worker runs, with the unmet resource request that fits it, or None."""
     running = {task.id for each in job.runners if each.runner for task in each.runner.tasks}
     for owed in results.owed or (Owed(""),):
         process = job.by_actor.get(owed.actor)
@@ -79,7 +79,7 @@ def _unplaced(job: JobIndex, results: Results, demands: list[Demand]) -> tuple[O
 
 
 def _fitting(owed: Owed, demands: list[Demand], for_others: bool) -> list[Demand]:
-    """Return the cluster's unmet demands that could be this task's, the likeliest first."""
+    """Return the unmet Ray resource requests that could belong to the task `owed`, the likeliest first."""
     alike = [each for each in demands if not each.group and owed.needs.items() <= each.needs.items()]
     groups = [each for each in demands if each.group]
     return groups if for_others else alike + groups if owed.name else groups + alike

@@ -41,7 +41,7 @@ def thread_failure(process: Process) -> Error | None:
 
 @PathRule
 def releaser_gone(path: WaitPath) -> PathEnd | None:
-    """Find a wait whose releaser has raised, has ended, or is not on its way to the call that would end the wait."""
+    """Find a wait on a lock, queue or event whose releasing thread has raised, has ended, or will not get there."""
     job, wait, error = path.job, path.wait, thread_failure(path.actor.process)
     if error and (tier := _depends_on_it(path, error)):
         return _after_an_exception(path, error, tier)
@@ -66,7 +66,7 @@ def releaser_gone(path: WaitPath) -> PathEnd | None:
 
 
 def _seems_for_good(path: WaitPath) -> bool:
-    """Return whether a thread is stuck, or would be called so but for threads that could not be inspected."""
+    """Return whether the chain's last thread is deadlocked, or would be but for threads that were not inspected."""
     if path.stuck or path.wait.may_move_because or path.actor.process.probe != "absent":
         return path.stuck
     others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
@@ -94,14 +94,14 @@ def _could_have_released(path: WaitPath, ended: PastThread) -> bool:
 
 
 def _is_left_alone(path: WaitPath) -> bool:
-    """Return whether a dump shows a wait for another thread, and no such thread. An event may be only a sleep."""
+    """Return whether a stack dump shows a wait for a thread that does not exist. `Event.wait` may be just a sleep."""
     in_process = cpython.THREADING.on(path.stack[:1]) or cpython.LOGGING.on(path.stack[:1])
     sleeps = path.wait.resource == "event" or is_fetching(path.actor)
     return path.alone_in_dump and bool(in_process) and not sleeps
 
 
 def _depends_on_it(path: WaitPath, error: Error) -> Tier | None:
-    """Return the tier at which a thread's exception explains this wait, or None if it does not."""
+    """Return how strongly another thread's exception explains the wait at the end of `path`, or None if it does not."""
     if _lacks_a_thread(path):
         return Tier.FAULT
     if error.kind != "thread" or path.guesses:

@@ -38,7 +38,7 @@ def _same_loaders(processes: Sequence[Process]) -> list[list[tuple[Process, Load
 
 
 def ended_early(context: RuleContext) -> Iterator[Candidate]:
-    """Find ranks that came to the end of their data first, by their loaders, their printed lines or their stacks."""
+    """Find ranks that ran out of batches before the others, judged by their DataLoaders, log lines or stacks."""
     waiting = [root.process for root in context.waiting if context.calls_mismatch]
     if found := by_loaders(context.job, waiting) or _by_log(context) or _by_stacks(context):
         yield Candidate(Tier.DISAGREEMENT, found)
@@ -101,7 +101,7 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
 
 
 def _batches_run(loader: Loader, ahead: Loader, broke: bool) -> int:
-    """Return how many batches a loader served in the pass that fell short, which may be the previous pass."""
+    """Return how many batches `loader` served in the epoch in which it fell short of another rank's, `ahead`."""
     count = loader.served - 1 if broke and loader.served == ahead.served else loader.served
     in_next_pass = loader.passes > ahead.passes or not (is_over(loader) or loader.served == loader.length)
     return loader.served_before or count if in_next_pass else count
@@ -131,7 +131,7 @@ def _by_log(context: RuleContext) -> Finding | None:
 
 
 def _short_counts(steps: list[Step]) -> list[Step]:
-    """Return the ranks' last printed counters that have reached a total below another rank's total."""
+    """Return the last printed step counters, such as `90/90`, of ranks that finished a smaller total than others."""
     last = {step.rank: step for step in steps if step.rank is not None and step.unit != "epoch"}.values()
     longest = max((step.total or 0 for step in last), default=0)
     return [step for step in last if step.count == step.total and step.count < longest]

@@ -63,7 +63,7 @@ def dead_worker(path: WaitPath) -> PathEnd | None:
 
 
 def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, Process]]:
-    """Yield the waiter's related processes that have ended, each with the tier of that evidence."""
+    """Yield the exited children, siblings and parent of a waiting process, each with how likely it is the cause."""
     job, waiter = path.job, path.actor.process
     parent = job.parent(waiter)
     family = job.children(waiter) + ([parent, *job.children(parent)] if parent and waiter.multiprocessing else [])
@@ -146,7 +146,7 @@ def _owes_a_batch(path: WaitPath) -> bool:
 
 
 def lost_helper(context: RuleContext) -> Iterator[Candidate]:
-    """Report, from a log, a worker or a thread that failed with no step after it."""
+    """Yield a finding for a worker process or thread that failed in a log, where no training step follows it."""
     job, then = context.job, ", and the job went no further"
     last_step = max((step.order for step in job.steps), default=float("-inf"))
 

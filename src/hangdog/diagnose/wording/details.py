@@ -54,7 +54,7 @@ def _add_victims(context: RuleContext, finding: Finding) -> None:
 
 
 def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
-    """Add where the ranks diverged, which also chooses the fix, or else a branch that may have led to the cause."""
+    """Add to a finding the `if` or loop where the ranks diverged, with its fix, or else one that skipped code."""
     job, finding = context.job, candidate.finding
     has_branches = any(source.branch for source in job.evidence.sources.values())
     if len(job.ranks) > 1 and (
@@ -71,7 +71,7 @@ def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
 
 
 def _have_diverged(context: RuleContext, finding: Finding) -> bool:
-    """Return whether the trouble is that ranks went different ways, and not that one of them failed."""
+    """Return whether a finding's cause is that ranks took different paths in the code, and not that one failed."""
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
     gone = (context.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in context.job.ranks)
@@ -128,7 +128,7 @@ def _what_could_wake(context: RuleContext) -> list[str]:
 
 
 def _supporting_quotes(context: RuleContext) -> list[Quote]:
-    """Return one log line for each different way in which the ranks wait."""
+    """Return one log line to quote for each distinct call and stack that the ranks wait in."""
     quotes: dict[object, Quote] = {}
     for root in context.job.roots:
         wait = context.graph.waits[root]

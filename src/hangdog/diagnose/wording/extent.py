@@ -5,7 +5,7 @@ from ..job import JobIndex
 
 
 def describe(job: JobIndex, report: Report) -> None:
-    """Fill in the report's job, time, sizes and unsaved work. What the evidence does not show stays None."""
+    """Set the report's job name, time, rank and GPU counts, and training time since a checkpoint, where known."""
     ranks, report.job = job.ranks.values(), job.evidence.job
     told = max((each.world_size or 0 for each in ranks), default=0)
     report.rank_count = max(told, sum(len(each.ranks) for each in ranks)) or None

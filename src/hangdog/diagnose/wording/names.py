@@ -105,7 +105,7 @@ def location(job: JobIndex, frame: Frame, note: str = "") -> Location:
 
 
 def _as_a_part(line: str) -> str:
-    """Return a source line with dots added where its statement plainly begins earlier or goes on."""
+    """Return a source line with `...` added before or after it if it is only part of a multi-line statement."""
     depths = list(accumulate(_NESTING.get(char, 0) for char in _STRING.sub("", line))) or [0]
     lowest = min(0, *depths)
     return ("... " if lowest < 0 or line.startswith(".") else "") + line + (" ..." if depths[-1] > lowest else "")

@@ -34,7 +34,7 @@ def _activity(wait: Wait) -> str:
 
 
 def positions(job: JobIndex, graph: Graph, finding: Finding | None) -> list[Position]:
-    """Return where the ranks are, and the side threads that the first finding's chain of waits goes through."""
+    """Return the report's rows on what each rank is doing and where, plus the threads that `finding` says it awaits."""
     blamed = set(finding.ranks) if finding else set()
     alike: dict[object, list[Actor]] = defaultdict(list)
     for root in job.roots:
@@ -59,7 +59,7 @@ def _departed(job: JobIndex, blamed: set[int]) -> list[Position]:
 
 
 def _on_the_chain(job: JobIndex, graph: Graph, finding: Finding, shown: list[Position]) -> list[Position]:
-    """Return the positions of the side threads and workers that a finding's chain of waits goes through."""
+    """Return report rows for the background threads and workers in a finding's chain of waits that are not `shown`."""
     named = {link.target for link in finding.chain} - {position.who for position in shown}
     culprits = {each.key for each in finding.processes}
     actors = (node for node in graph.waits if isinstance(node, Actor))

@@ -61,7 +61,7 @@ def layout(chain: Sequence[Link], positions: Sequence[Position]) -> GraphLayout 
 
 
 def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], Counter[int]]:
-    """Return an arrow for each link, and how many lanes they take up left (-1) and right (1) of the boxes."""
+    """Return an SVG arrow for each wait, and how many arrows run to the left (-1) and right (1) of the boxes."""
     closed = any(link.end == "cycle" for link in links)
     lanes: Counter[int] = Counter()
     exits: Counter[tuple[int, int]] = Counter()
@@ -85,7 +85,7 @@ def _arrows(links: Sequence[Link], tops: dict[str, int]) -> tuple[list[Arrow], C
 
 
 def _shorten(chain: Sequence[Link]) -> tuple[list[Link], int]:
-    """Keep both ends of a long chain of waits, and return how many links are left out without an arrow for them."""
+    """Return a long chain of waits without its middle, and how many links were dropped with no summary arrow."""
     if len(chain) <= MOST_LINKS:
         return list(chain), 0
     head, middle, tail = chain[:3], chain[3:-2], chain[-2:]

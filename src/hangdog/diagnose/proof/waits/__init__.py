@@ -16,7 +16,10 @@ from .members import Members
 def build_graph(
     job: JobIndex, two_looks: bool = True, also: Iterable[Actor] = (), releasers: Releasers | None = None
 ) -> Graph:
-    """Build the graph from the training threads and `also`. With `two_looks` off, assume that a second look agrees."""
+    """Build the wait-for graph from the training threads and the threads in `also`.
+
+    With `two_looks` off, blocked threads are not checked against the previous snapshot of the job.
+    """
     releasers = releasers or Releasers(job, two_looks)
     members = Members(job, releasers)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
@@ -66,7 +69,7 @@ def _children(job: JobIndex, actor: Actor) -> list[Actor]:
 
 
 def _add_signals(job: JobIndex, actor: Actor, wait: Wait) -> None:
-    """Allow for the signals that a process brings on itself: its alarm, and SIGCHLD if it has a handler for that."""
+    """Record in a thread's wait that a signal could interrupt it: an alarm, or SIGCHLD if there is a handler."""
     process = actor.process
     if actor.role is Role.SHELL:
         return

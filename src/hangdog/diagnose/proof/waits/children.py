@@ -57,7 +57,7 @@ def _in_a_call(job: JobIndex, actor: Actor) -> Wait | None:
 
 
 def _awaited_children(job: JobIndex, parent: Actor) -> list[Actor]:
-    """Return the children whose end would wake it. A shell above the training does not wait for its `tail -f`."""
+    """Return the main threads of the children whose exit would wake `parent`. A shell's `tail -f` is left out."""
     strays = [each for each in job.neighbours(parent.process) if each.parent is None and each is not parent.process]
     mains = _mains(job, [*job.children(parent.process), *strays])  # one whose parent was not seen may be its child
     if parent.role is not Role.SHELL or not any(map(_trains, job.descendants(parent.process))):
@@ -70,7 +70,7 @@ def _trains(process: Process) -> bool:
 
 
 def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
-    """Return the threads that a sleeping thread is probably polling for, so that the search for a cause can go on."""
+    """Return the threads that a sleeping main thread is probably polling, such as its busy children's main threads."""
     process, thread = actor.process, actor.thread
     if not actor.is_first or thread.state != "S":
         return []

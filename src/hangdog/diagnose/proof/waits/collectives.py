@@ -60,7 +60,7 @@ class CollectiveWaits:
         return wait
 
     def _on_future(self, actor: Actor, pending: list[Pending]) -> Wait:
-        """Read the wait for a torch future, which a collective may complete, and so may any thread of the process."""
+        """Return a thread's wait on a torch future, which a pending collective or any sibling thread may complete."""
         wait = self._collective(actor, pending)
         self._members.releasers.fill(wait, actor, actor.process, WAKE)
         return wait
@@ -74,7 +74,7 @@ class CollectiveWaits:
         return bool(stack) and ".wait()" in self._job.source(stack[0]).text and not library_top(stack)
 
     def _collective(self, actor: Actor, pending: list[Pending]) -> Wait:
-        """Return a wait that any of these unfinished collectives can end, as it is not known which is awaited."""
+        """Return a thread's wait for any one of these unfinished collectives, as it is not known which it awaits."""
         group, operation = pending[0]
         gates = [self._members.gate(key, each) for key, each in pending]
         wait = Blocked("collective", label(operation), gates, operation=operation, group=group)
@@ -99,7 +99,7 @@ class CollectiveWaits:
         return caller is not None and "timeout" in self._job.source(caller).text
 
     def _from_stack(self, actor: Actor, name: str) -> Wait | None:
-        """Return the wait in a collective that only the stack shows, or None if a recorder would have shown it."""
+        """Return the wait in collective `name`, known from the stack alone. None if the Flight Recorder covers it."""
         key = (actor.thread.subject(Call) or Call()).group or WORLD
         memberships = [each for each in actor.process.memberships if key in (WORLD, each.group)]
         blind = [each.group for each in memberships if not each.recorded]

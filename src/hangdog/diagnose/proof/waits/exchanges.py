@@ -51,7 +51,7 @@ class ExchangeWaits:
         return wait
 
     def _gate(self, process: Process, call: Exchange, operation: Operation) -> Wait:
-        """Return the graph node that moves when this MPI collective ends."""
+        """Return the wait-for graph node for an MPI collective, which waits for the ranks that have not joined it."""
         members = {rank: self._job.ranks.get(rank) for rank in self._members(process, call)}
         elsewhere = [rank for rank, each in members.items() if each and _is_in_another(each, call)]
         absent = [rank for rank, each in members.items() if each is None or each.exit or _is_behind(each, call)]
@@ -80,7 +80,7 @@ class ExchangeWaits:
         return call.ranks or tuple(range(process.world_size or 0))
 
     def _arrival(self, rank: int) -> Wait:
-        """Return the graph node that moves when this rank makes another call, which any of its Python threads may."""
+        """Return the wait-for graph node for this rank's next MPI or JAX call, which any of its threads may make."""
         if rank not in self._arrivals:
             process = self._job.ranks.get(rank)
             arrival = self._arrivals[rank] = Blocked("collective", f"rank {rank}", rank=rank)

@@ -85,7 +85,7 @@ class GpuWaits:
         return gpu_spins or top.function == "synchronize" or bool(_SYNC_IN_SOURCE.search(self._job.source(top).text))
 
     def _vouch(self, actor: Actor, wait: Wait) -> Wait:
-        """Return the wait, marked as doubtful unless the thread has stayed in a call that only waits for the GPU."""
+        """Return `wait`, marked as able to end unless the thread has spent seconds in one call that awaits its GPU."""
         thread, call = actor.thread, actor.thread.native_call
         in_backend = _in_c10d(thread) and thread.stack[0] not in c10d.OBJECT_COPIES
         only_waits = in_backend or (call is not None and call.name in nccl.SYNCS)
@@ -100,7 +100,7 @@ class GpuWaits:
         return wait
 
     def _autograd_threads(self, main: Actor) -> list[Actor]:
-        """Return the autograd threads that may be working for a thread in `backward`, bar native ones that spin."""
+        """Return the autograd threads that a thread in `backward` may be waiting for, except spinning native ones."""
         side = self._job.actors(main.process)[1:] if _in_backward(main.thread) else []
         asleep = (a for a in side if "autograd" in a.thread.name and a.thread.state != "R" and not is_parked(a))
         return [*asleep, *(each for each in side if _is_called_from_native_code(each.thread))]
@@ -116,7 +116,7 @@ class GpuWaits:
         return wait
 
     def _leaving(self, actor: Actor) -> Wait | None:
-        """Return the wait of a thread in `destroy_process_group`, which waits for ranks that have work unfinished."""
+        """Return the wait of a thread in `destroy_process_group` for ranks with unfinished collectives, or None."""
         thread, key = actor.thread, _call_of(actor.thread).group or WORLD
         if not (thread.native_call and _is_leaving(thread) and self._busy_ranks.owners):
             return None
@@ -133,7 +133,7 @@ class GpuWaits:
         return Blocked("collective", "any rank", [self._members.arrival(rank) for rank in busy])
 
     def _setting_up(self, actor: Actor) -> Wait | None:
-        """Return the wait in a communicator's first call, which blocks, unrecorded, until all members have met."""
+        """Return the wait of a thread in a group's first NCCL call, which blocks, unrecorded, until all ranks join."""
         thread, process, call = actor.thread, actor.process, _call_of(actor.thread)
         key = call.group or WORLD
         backend, own = self._members.backend(key), membership_of(process, key)
@@ -167,7 +167,7 @@ class GpuWaits:
         return [each for each in process.threads if _in_c10d(each)] if process and not process.exit else []
 
     def _may_join(self, rank: int, key: str) -> bool:
-        """Return whether a rank is setting up this group's communicator, or may have done so already."""
+        """Return whether a rank is setting up the NCCL communicator of process group `key`, or may have done so."""
         process = self._job.ranks.get(rank)
         own = membership_of(process, key) if process and not process.exit else None
         calls = map(_call_of, self._threads_in_c10d(rank))

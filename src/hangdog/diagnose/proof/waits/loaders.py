@@ -15,7 +15,7 @@ def is_fetching(actor: Actor) -> bool:
 
 
 def owing_workers(job: JobIndex, actor: Actor) -> list[Process]:
-    """Return the DataLoader workers that owe the thread its next batch. Without a probe, that is all of them."""
+    """Return the DataLoader workers from which a thread awaits its next batch, or all of them if that is unknown."""
     if fetch := actor.thread.subject(Fetch):
         return [worker for pid in fetch.owing if (worker := job.processes.get((actor.process.node, pid)))]
     return [each for each in job.descendants(actor.process) if is_loader_worker(each)]

@@ -99,7 +99,7 @@ class LockWaits:
         return Blocked("native", f"the OpenMP pool of {call.library}", possible_releasers=pool)
 
     def _from_stack(self, actor: Actor) -> Wait | None:
-        """Return the wait that the stack suggests where no probe named the object. Any thread may release it."""
+        """Return a wait on a lock, queue or join inferred from the thread's stack alone. Any thread may end it."""
         job, stack = self._job, actor.thread.stack
         if not stack:
             return None
@@ -118,7 +118,7 @@ class LockWaits:
         return wait
 
     def _native(self, actor: Actor) -> Wait:
-        """Return a wait on private memory in native code, which only a thread of the same process can end."""
+        """Return the wait of a thread on a futex in native code, which only a thread of the same process can end."""
         wait = Blocked("native", "a lock or thread in native code")
         self._in_process(actor, wait, WAKE)
         # A library's own threads may release that library's locks, whatever their role.
@@ -128,7 +128,7 @@ class LockWaits:
 
 
 def _holders(threads: Iterable[Actor], is_it: Callable[[Hold], bool]) -> tuple[list[Actor], bool]:
-    """Return the threads that hold a lock, and whether that is certain or only a guess."""
+    """Return the threads that hold a lock for which `is_it` is true, and whether that is certain or only a guess."""
     found = [(each, hold.guessed) for each in threads for hold in each.thread.holds if is_it(hold)]
     certain = [each for each, guessed in found if not guessed]
     return list(dict.fromkeys(certain or [each for each, _ in found])), bool(certain)

@@ -29,7 +29,7 @@ Pending = tuple[str, Operation]  # with the key of its group
 
 
 class Standing(Enum):
-    """How far one rank has come with respect to one collective of its group."""
+    """Whether a rank has yet to issue a given collective, has issued it or a different one, or has finished it."""
 
     ABSENT = auto()
     UNSEEN = auto()
@@ -95,7 +95,7 @@ class Members:
         return call.timeout_s or min((self.group(key).timeout_s or 0.0 for key in keys), default=None)
 
     def arrival(self, rank: int) -> Wait:
-        """Return the graph node that moves when this rank makes another distributed call."""
+        """Return the wait-for graph node that stands for this rank making its next distributed call."""
         if rank not in self._arrivals:
             process = self.job.ranks.get(rank)
             arrival = self._arrivals[rank] = Blocked("collective", f"rank {rank}", rank=rank)
@@ -110,7 +110,7 @@ class Members:
         return self._arrivals[rank]
 
     def anyone(self, key: str) -> Wait:
-        """Return the graph node that moves when any member of this group makes another distributed call."""
+        """Return the wait-for graph node that stands for any rank of group `key` making a distributed call."""
         if key not in self._gates:
             self._gates[key] = Blocked("p2p", "any rank", [self.arrival(rank) for rank in self.group(key).ranks])
         return self._gates[key]
@@ -118,9 +118,10 @@ class Members:
     def gate(
         self, key: str, operation: Operation, delay: Callable[[int, Operation], Wait | None] | None = None
     ) -> Wait:
-        """Return the graph node that moves when this collective ends. `delay` tells what holds back a rank in it.
+        """Return the wait-for graph node for a collective in group `key`, which waits for the ranks that it lacks.
 
-        It is of the kind `gpu` where a member has finished it, so that all have done their part.
+        `delay` returns what holds back a rank that has queued it. The node's kind is `gpu` where one rank has finished
+        the collective, so that all have done their part.
         """
         identity = (key, operation.seq, operation.name, operation.on_gpu and operation.elements, bool(delay))
         if identity in self._gates:
@@ -158,7 +159,7 @@ class Members:
         return operation.is_transfer or not (backend := self.backend(key)) or operation.name in backend.one_sided
 
     def standing(self, rank: int, key: str, operation: Operation) -> tuple[Standing, Operation | None]:
-        """Return how far a rank has come in a collective, with its own record of it if that is unfinished."""
+        """Return whether a rank has issued or finished a collective, and its own entry for it if still pending."""
         process = self.job.ranks.get(rank)
         if process is None or process.exit:
             return Standing.ABSENT, None
@@ -183,7 +184,7 @@ class Members:
         return Standing.PAST if is_past else Standing.UNEQUAL, None
 
     def _finished_in_place_of(self, membership: Membership, operation: Operation) -> Operation | None:
-        """Return what a rank finished under this operation's number, from its recent operations or its history."""
+        """Return the collective that a rank finished under the same sequence number as `operation`, or None."""
         if done := _numbered(membership.finished, operation):
             return done
         site = membership.history.site_of(operation.seq) if membership.history else None
@@ -193,7 +194,7 @@ class Members:
     def _standing_by_name(
         self, process: Process, membership: Membership, operation: Operation
     ) -> tuple[Standing, Operation | None]:
-        """Return how far a rank has come in a collective that has no sequence number, going by the name alone."""
+        """Return whether a rank has issued a collective that has no sequence number, going by the name alone."""
         theirs = next((each for each in membership.pending if each.name == operation.name), None)
         if operation.on_gpu:
             return Standing.ISSUED if theirs else Standing.ABSENT if membership.recorded else Standing.UNSEEN, theirs

@@ -30,7 +30,10 @@ def expected_ranks(job: JobIndex, actor: Actor) -> list[int]:
 
 
 class RendezvousWaits:
-    """Reads waits in a rendezvous. Ranks in one call share a graph node, so the graph grows in step with the job."""
+    """Works out whom a thread in `init_process_group`, `new_group` or a store read is waiting for.
+
+    Ranks in one call share a node of the wait-for graph, so that the graph grows in step with the job.
+    """
 
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self._job, self._releasers = job, releasers

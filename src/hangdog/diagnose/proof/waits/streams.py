@@ -66,14 +66,14 @@ class Streams:
         return ranks[int(transfer[2])] if transfer and int(transfer[2]) < len(ranks) else None
 
     def wait_for(self, process: Process, all_streams: bool) -> Wait:
-        """Return a thread's wait for its rank's queued operations. `all_streams` means for the whole device."""
+        """Return a thread's wait for its rank's queued GPU collectives. `all_streams` means a device-wide sync."""
         wait = self._fill(Blocked("collective", "", on_gpu=True), process, all_streams)
         while self._unfilled:
             self._fill(*self._unfilled.pop(), all_streams=False)
         return wait
 
     def _node(self, process: Process) -> Wait:
-        """Return the graph node that moves when this rank's oldest queued operation ends."""
+        """Return the wait-for graph node that stands for the end of this rank's oldest queued GPU operation."""
         if id(process) not in self._nodes:
             self._nodes[id(process)] = Blocked("collective", "")
             self._unfilled.append((self._nodes[id(process)], process))
@@ -104,7 +104,7 @@ class Streams:
         return self.why_it_could_work(process)
 
     def _made_stream_wait(self, process: Process, operation: Operation) -> bool:
-        """Return whether the call was synchronous. DDP's count too, as `backward` waits for them at its end."""
+        """Return whether a collective was issued without `async_op`. DDP's count, as `backward` waits for them."""
         stack = operation.stack
         if not c10d.C10D.on(stack[:1]):
             from_autograd = not stack and operation.thread not in (None, self._job.main(process).thread.ident)
@@ -125,7 +125,7 @@ class Streams:
         return None
 
     def _any_change(self, process: Process, key: str, operation: Operation) -> Wait:
-        """Return the graph node that moves when a queued operation, not its rank's oldest, gets anything it lacks."""
+        """Return a wait-for graph node for a later GPU operation, which proceeds if any rank that it lacks does."""
         if operation.is_transfer:
             return Blocked("p2p", operation.name, possible_releasers=self._other_end(process, key, operation))
         gate = self._members.gate(key, operation, self._delay)
@@ -141,7 +141,7 @@ class Streams:
         return list(takewhile(lambda pair: pair[1].batched or c10d.BATCH.on(pair[1].stack[:4]), queue)) or queue[:1]
 
     def _transfers(self, process: Process) -> Wait:
-        """Return the graph node for the rank's first batch of sends and receives, which any of their peers may end."""
+        """Return the wait-for graph node for a rank's oldest batch of sends and receives, which any peer may end."""
         batch = self._first_batch(process)
         gate = Blocked("p2p", batch[0][1].name, [end for pair in batch for end in self._other_end(process, *pair)])
         if all(self._is_matched(process, *pair, self._first_batch) for pair in batch):
@@ -159,7 +159,7 @@ class Streams:
     def _is_matched(
         self, process: Process, key: str, operation: Operation, among: Callable[[Process], list[Pending]]
     ) -> bool:
-        """Return whether the peer of a send or receive has the matching call among those that `among` gives."""
+        """Return whether the peer of a send or receive has the matching call in the list `among(peer)`."""
         other = self._job.ranks.get(peer) if (peer := self.peer(key, operation)) is not None else None
         return any(
             group == key and theirs.name[:4] != operation.name[:4] and self.peer(key, theirs) == process.rank

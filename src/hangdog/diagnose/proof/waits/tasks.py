@@ -28,7 +28,7 @@ class TaskWaits:
         return None
 
     def _for_work(self, actor: Actor) -> Wait:
-        """Return an idle worker's wait for its next call. It proves nothing, since a call may be on its way."""
+        """Return an idle Ray worker's wait for its next task. It proves no hang, as a task may be on its way."""
         busy = [each for each in self._busy if each.process is actor.process]
         drivers = [self._job.main(each) for each in self._job.drivers]
         what = "the calls that it runs" if busy else "its next call"
@@ -51,7 +51,7 @@ class TaskWaits:
         return wait
 
     def _who_owes(self, owed: Owed) -> tuple[list[Actor], str | None]:
-        """Return the threads that must move for this result to come, and why it might come even if they do not."""
+        """Return the threads that must run for a Ray task to finish, and any reason why it might finish anyway."""
         job = self._job
         process, task = self._running.get(owed.task) or (job.by_actor.get(owed.actor), None)
         if process and process.probe != "answered":
@@ -93,7 +93,7 @@ class TaskWaits:
 
     @cached_property
     def _anyone(self) -> Wait:
-        """The graph node that moves when any thread of the job cancels a task or kills an actor."""
+        """The wait-for graph node that stands for any thread of the job calling `ray.cancel` or `ray.kill`."""
         wait = Blocked("task", "a cancellation")
         for process in self._job.runners:
             self._releasers.add(wait, (each for each in self._job.actors(process) if not each.thread.native), WAKE)
