@@ -36,7 +36,7 @@ PROC_S = 5.0
 
 class JobReader:
     def __init__(self, node: str, probes: Probes, started: float, outside: Collection[str]) -> None:
-        """Prepare to look at a job. `outside` names the pipes and sockets that it shares with other processes."""
+        """Set up a reader of a job's processes. `outside` names the pipes and sockets shared with other processes."""
         self.node = node
         self.probes = probes
         self.exits: dict[int, int] = {}  # statuses of the processes that we reaped ourselves
@@ -47,7 +47,10 @@ class JobReader:
         self._explains = False  # whether the last look could end up in a report
 
     def look(self, pids: Collection[int], *, thorough: bool = False, spinning: Collection[int] = ()) -> Snapshot:
-        """Return a snapshot of the processes. A running one gives only its stacks, unless `thorough` or `spinning`."""
+        """Return a snapshot of these processes' threads, stacks, locks and collectives.
+
+        A process that is running on a CPU gives only its stacks, unless `thorough` is set or it is in `spinning`.
+        """
         self.probes.refresh()
         mains = {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
         awake = [pid for pid, main in mains.items() if main.state not in "TZ"]
@@ -77,7 +80,7 @@ class JobReader:
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
 
     def _read_proc(self, mains: dict[int, Thread]) -> tuple[dict[int, KernelView], set[int]]:
-        """Return the kernel's view of each process, and the pids for which /proc did not answer in time."""
+        """Read each pid in `mains` from /proc. Return the results by pid, and the pids whose read timed out."""
         read = each_within(PROC_S, lambda pid: procfs.read_process(pid, self.node), mains)
         unread = mains.keys() - read.keys()
         views = {pid: view for pid, view in read.items() if view}
@@ -171,7 +174,7 @@ class JobReader:
                     thread.syscall.timed = None
 
     def _add_family(self, processes: dict[int, Process], surveys: dict[int, Message]) -> None:
-        """Add the processes that have ended, and what each parent knows of its children."""
+        """Add the job's exited processes to `processes`, and fill in exit codes, ranks and where each was started."""
         pages = {page.pid: page for page in self.probes.departed} | self.probes.pages
         for pid in pages.keys() - processes.keys():
             if pages[pid].gone_at:
@@ -206,7 +209,10 @@ def _usable(replies: dict[int, Message | None]) -> dict[int, Message | None]:
 
 
 def _worth_searching(pid: int, survey: Message, thorough: bool) -> dict[int, bool]:
-    """Return the idents of the threads to search, each with whether only its nearest objects are searched."""
+    """Return the idents of a process's threads whose variables should be searched for locks and queues.
+
+    Each maps to True if a shallow search is enough. `survey` is the process's own list of its threads and stacks.
+    """
     trains = survey["steps"] or "rank" in survey["notes"] or survey["notes"].get("parent") == os.getpid()
     wanted = {}
     for thread, stack in zip(survey["threads"], answers.stacks_in(survey), strict=True):
@@ -220,9 +226,10 @@ def _worth_searching(pid: int, survey: Message, thorough: bool) -> dict[int, boo
 
 
 def _may_have_an_unseen_alarm(process: Process, parent_survey: Message | None) -> bool:
-    """Return whether a process without a probe is of a kind that is often given an alarm as its time limit.
+    """Return whether a process without hangdog's probe may have a SIGALRM time-out, as Python and Perl often do.
 
-    No file in /proc shows an alarm. Other programs are guessed to have none, which is one reason why they end a proof.
+    No file in /proc shows an alarm. Other programs are guessed to have none, which is one reason why a wait on them
+    never proves a hang.
     """
     if process.probe != "absent" or parent_survey is None:
         return False

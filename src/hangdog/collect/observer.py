@@ -18,7 +18,7 @@ class NodeObserver:
     """Reads one job's processes together with the GPUs that they use."""
 
     def __init__(self, reader: JobReader, gpus: GpuWatcher, pids: Callable[[], list[int]], since: float) -> None:
-        """`pids` lists the job's processes. The driver's events from before the time `since` are not the job's."""
+        """Set up the observer. `pids` lists the job's processes, and GPU errors from before `since` are ignored."""
         self.gpu_use, self.history = GpuUse(reader.probes), UsageHistory(reader.node)
         self._reader, self._gpus, self._pids, self._since = reader, gpus, pids, since
         self._events: list[AnyEvent] = []
@@ -42,7 +42,7 @@ class NodeObserver:
         return snapshot
 
     def evidence(self, snapshots: Sequence[Snapshot], *, ask_nccl: bool) -> Evidence:
-        """Return the snapshots with their source lines and the driver's events, and NCCL's own report if asked."""
+        """Bundle snapshots with source lines and GPU errors for diagnosis, and with NCCL's RAS report if `ask_nccl`."""
         on_gpus = [process.pid for process in snapshots[-1].processes if process.gpus and not process.exit]
         events = (*self._events, *(nccl_ras.outliers(on_gpus, self._reader.node) if ask_nccl else ()))
         return Evidence(FORMAT, "run", tuple(snapshots), events, self._reader.sources(snapshots), self.history.series())

@@ -153,7 +153,7 @@ def _masked_word(match: re.Match[str]) -> str:
 
 
 def _looks_random(word: str) -> bool:
-    """Return whether enough of the word to be a key reads neither as words nor as numbers."""
+    """Return whether a word looks like a secret key: it has a UUID, or much text that is neither words nor numbers."""
     word = _IDENTIFIER.sub("", word)
     odd = [part for part in re.split(r"[_+/.-]", word) if _reads_as_no_word(part)]
     return bool(_UUID.search(word)) or sum(map(len, odd)) >= SHORTEST_RANDOM
@@ -169,7 +169,7 @@ def _reads_as_no_word(part: str) -> bool:
 
 
 def _masked_string(match: re.Match[str]) -> str:
-    """Return what is shown of a string or a comment in source code. The fields of an f-string are code, and stay."""
+    """Return a matched string literal with possible secrets masked, or "" for a comment. F-string fields are kept."""
     if match["quote"] is None:
         return ""
     before, after = match.string[max(0, match.start() - 80) : match.start()], match.string[match.end() :][:4]

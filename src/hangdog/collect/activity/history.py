@@ -24,7 +24,7 @@ _Key = tuple[str, int | str | None]
 
 
 class _Track:
-    """One metric's samples. It keeps every nth and the latest, and doubles n whenever it is full."""
+    """Stores one metric's samples in bounded space: every nth and the latest, with n doubled whenever it is full."""
 
     def __init__(self, series: Series) -> None:
         self.series = series
@@ -43,7 +43,7 @@ class _Track:
             self.points, self._every = self.points[::2], self._every * 2
 
     def detailed(self) -> tuple[tuple[float, float], ...]:
-        """Return the kept samples plus all recent ones, so that a late leak cannot hide between two points."""
+        """Return the thinned (time, value) samples plus all recent ones, so that a late leak is not missed."""
         start = self._recent[0][0]
         return (*(point for point in self.points if point[0] < start), *self._recent)
 
@@ -93,7 +93,7 @@ class UsageHistory:
         return statistics.median(samples) if len(samples) >= LEAST_HEALTHY_SAMPLES else None
 
     def current(self) -> list[Series]:
-        """Return the series of the processes and GPUs that still exist, in more detail than an incident keeps."""
+        """Return the usage time series of the processes and GPUs that still exist, with every recent sample."""
         return [replace(track.series, points=track.detailed()) for track in self._tracks.values()]
 
     def series(self) -> tuple[Series, ...]:

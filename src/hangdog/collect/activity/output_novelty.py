@@ -36,7 +36,7 @@ def complains(line: str) -> bool:
 
 @dataclass
 class _Count:
-    """The history of one integer in one kind of printed line, which shows whether it counts up."""
+    """Tracks one integer in a repeated line of output, such as `step 12`, to tell whether it counts up."""
 
     value: int
     highest: int
@@ -53,7 +53,7 @@ class _Count:
 
 @dataclass
 class _Kind:
-    """The history of the printed lines that have the same words."""
+    """Tracks the printed lines that differ only in their numbers, and when one of them last showed progress."""
 
     counts: list[_Count]
     complaints: int  # that had been seen at its last line
@@ -62,7 +62,7 @@ class _Kind:
 
 
 class OutputNovelty:
-    """A tracker of whether one thread's printed lines show progress. It keeps their words only in memory."""
+    """Tracks whether one thread's printed lines show progress or only repeat. Their text is kept only in memory."""
 
     def __init__(self) -> None:
         self._kinds: dict[tuple[int, str], _Kind] = {}

@@ -31,7 +31,7 @@ class Activity:
         self._issued: dict[tuple[int, str], int | None] = {}
 
     def glance(self) -> bool:
-        """Return whether the trainers' counters alone show progress. With many processes, that saves a full poll."""
+        """Return whether the training processes' step counters advanced. In a large job this can save a full poll."""
         if self._glances >= MOST_GLANCES or len(self._counts) <= FEW_PROCESSES:
             return False
         for page in self.trainers:
@@ -63,7 +63,7 @@ class Activity:
         return max((page.notes.get("patience_s") or 0.0 for page in self._probes.pages.values()), default=0.0)
 
     def someone_sleeps(self, top: int) -> bool:
-        """Return whether a training thread slept since the last call, or its GPU spins, as any hang requires."""
+        """Return whether a training thread stayed blocked since the last call, or its GPU spins, as in any hang."""
         pages = self.trainers or [page for page in self._probes.pages.values() if "fork" not in page.notes]
         pids = [page.pid for page in pages] or [top]
         training = [(page.pid, tid) for page in pages for tid in page.notes.get("trainers", ()) if tid != page.pid]
@@ -74,7 +74,7 @@ class Activity:
         return slept or restless or "spinning" in self._gpus.loads(pids)
 
     def works_unseen(self, pids: Collection[int]) -> bool:
-        """Return whether /proc or the GPUs show these processes at work, for when no steps are being counted."""
+        """Return whether these processes show GPU, CPU or I/O activity, for use when no steps are being counted."""
         before, self._outside = self._outside, {pid: main for pid in pids if (main := procfs.read_thread(pid, pid))}
         loads = self._gpus.loads(pids)
         if "working" in loads:
@@ -113,7 +113,7 @@ class Activity:
 
 
 def _sleepers(threads: list[tuple[int, int]]) -> dict[int, int | None]:
-    """Return the context-switch counts, by tid, of those threads that wait for something other than time."""
+    """Return context-switch counts by tid for those (pid, tid) threads that are blocked, other than in a sleep."""
     found = filter(None, (procfs.read_thread(pid, tid) for pid, tid in threads))
     asleep = (each for each in found if each.state == "S" and not (each.syscall and each.syscall.kind == "sleep"))
     return {each.tid: each.switches for each in asleep}

@@ -36,7 +36,7 @@ Moved = dict[int, tuple[int, int]]  # by thread: the bytes that it has read, and
 
 @dataclass
 class _Open:
-    """An open file that some of the job's processes read or write, and how far they have come in it."""
+    """Holds the furthest offset in a file that the job has open, and the bytes that each of its threads moved."""
 
     offset: int = 0
     link: str = ""
@@ -46,7 +46,7 @@ class _Open:
 
 @dataclass
 class _QuietPeriod:
-    """The offsets, output and signs of work that have been seen since the job last made progress."""
+    """Holds the file offsets, printed output and other activity seen since the job last made progress."""
 
     life: int
     moved: dict[int, Moved] = field(default_factory=dict)  # by pid
@@ -62,7 +62,10 @@ class WorkMeter:
         self._limit_s = 0.0
 
     def sample(self, pids: Collection[int], life: int, limit_s: float) -> None:
-        """Sample these processes' work. A new `life` count starts afresh, and work older than `limit_s` is dropped."""
+        """Record these processes' file I/O, printed output and progress bars.
+
+        A change in the progress count `life` clears the record. Activity older than `limit_s` is not reported.
+        """
         first, self._limit_s = life != self._seen.life, limit_s
         if first:
             self._seen = _QuietPeriod(life)
@@ -81,7 +84,10 @@ class WorkMeter:
             del seen.furthest[key]
 
     def add_to(self, snapshot: Snapshot, life: int) -> None:
-        """Give each thread of a snapshot its recent signs of work, if this quiet period has been sampled."""
+        """Record in each thread of a snapshot how long ago it last read, wrote, printed or moved a progress bar.
+
+        Nothing is recorded if the progress count `life` has changed since the last sample.
+        """
         if life != self._seen.life:
             return
         self.sample([process.pid for process in snapshot.processes if not process.exit], life, self._limit_s)
@@ -93,7 +99,7 @@ class WorkMeter:
             thread.work = tuple(Work(sign, now - when) for sign, when in signs.items() if now - when < self._limit_s)
 
     def _listen(self, pids: Collection[int], now: float) -> set[int]:
-        """Take in the output and progress bars that the probes have seen, and return the pids that answered."""
+        """Fetch each process's recent output and progress-bar updates, and return the pids that could be asked."""
         answers = self._probes.ask({pid: {"ask": "listen"} for pid in pids if pid in self._probes.pages}, ANSWER_S)
         for answer in filter(None, answers.values()):
             for tid, text in answer.get("printed", {}).items():
@@ -103,7 +109,7 @@ class WorkMeter:
         return set(answers)
 
     def _files(self, pids: Collection[int], heard: set[int]) -> dict[tuple[str, bool], _Open]:
-        """Return the open files of the processes that have read or written any bytes since the last sample."""
+        """Return the open files, by (path, is written), of the processes that did any I/O since the last sample."""
         before, self._seen.moved = self._seen.moved, {pid: _moved(pid) for pid in pids}
         files: dict[tuple[str, bool], _Open] = defaultdict(_Open)
         for pid, threads in self._seen.moved.items():
@@ -139,7 +145,7 @@ def _whole_lines(text: str) -> str:
 
 
 def _mover(movers: dict[int, int], gained: int) -> int | None:
-    """Return the thread whose I/O best matches the bytes that a file has gained, or None if no thread's does."""
+    """Return the tid in `movers` (tid: bytes of I/O) that best matches a file's advance of `gained` bytes, or None."""
     able = [tid for tid, moved in movers.items() if gained > 0 and moved >= min(gained / 2, PLENTY_BYTES)]
     return min(able, key=lambda tid: abs(movers[tid] - gained), default=None)
 

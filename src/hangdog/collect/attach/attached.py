@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Found:
-    """The processes that make up the job."""
+    """Holds a job's pids, the pipes and files that it shares with other processes, and hangdog's own pids."""
 
     pids: list[int]  # the job's first process first
     outside: set[str]  # the channels that it shares with strangers
@@ -49,7 +49,7 @@ class _Found:
 
 
 def observe(pid: int, watch_s: int) -> Evidence:
-    """Watch the job that process `pid` belongs to for `watch_s` seconds, and return what was seen."""
+    """Watch the job that contains process `pid` for `watch_s` seconds, and return the evidence for a diagnosis."""
     try:
         found = within(SEARCH_S, _find, pid)
     except TimeoutError as error:
@@ -75,7 +75,7 @@ def _find(pid: int) -> _Found:
 
 
 def _probe_folder(pids: list[int]) -> Path | None:
-    """Return the folder of these processes' probes, if they have any. Another user's answers are not trusted."""
+    """Return the folder that hangdog's probes in these processes write to, or None. Another user's is not trusted."""
     for pid in pids:
         for target in procfs.channels(pid):
             with contextlib.suppress(OSError):
@@ -116,7 +116,7 @@ class _Observer:
         return replace(evidence, origin="attach", quiet_s=quiet_s, sampled_only=True)
 
     def _look(self) -> Snapshot:
-        """Take one snapshot, with py-spy's stacks for the Pythons that have no probe."""
+        """Take a snapshot of the job's threads, using py-spy for Python processes without hangdog's injected probe."""
         pids, probes = self._current_pids(), self._reader.probes
         probes.refresh()
         probed = {pid for pid, page in probes.pages.items() if page.is_attended}
@@ -132,7 +132,7 @@ class _Observer:
         return snapshot
 
     def _current_pids(self) -> list[int]:
-        """List the job's processes, with those that it has started since we came, and without hangdog's own."""
+        """Return the job's pids, including processes started since we attached, and excluding hangdog's own."""
         self._pids = list(dict.fromkeys(each for pid in self._pids for each in (pid, *procfs.descendants(pid))))
         ours = {os.getpid(), *procfs.descendants(os.getpid()), *self._supervisors}
         return [pid for pid in self._pids if pid not in ours]
@@ -162,7 +162,7 @@ class _Observer:
 
 
 def _trainers(snapshot: Snapshot) -> list[Process]:
-    """Return the Python processes that are not workers, the ranks first."""
+    """Return the Python processes that are not multiprocessing workers, those with a rank first."""
     found = [p for p in snapshot.processes if p.main and p.main.stack and (p.joined or not p.multiprocessing)]
     return sorted(found, key=lambda process: process.rank is None)
 
@@ -177,7 +177,7 @@ def _watch(processes: list[Process], seconds: int) -> dict[int, tuple[Stack, ...
 
 
 def _longest_sleep(trainers: list[Process], asleep: dict[int, float | None]) -> float:
-    """Return the seconds that the longest-sleeping rank has slept. Without ranks, use the innermost trainer."""
+    """Return the longest time in `asleep` (seconds by pid) of any rank or, without ranks, of the last of `trainers`."""
     ranks = [process for process in trainers if process.rank is not None]
     return max((asleep.get(process.pid) or 0.0 for process in ranks or trainers[-1:]), default=0.0)
 
@@ -191,7 +191,7 @@ def _for_each(function: Callable[[int], T], pids: list[int]) -> dict[int, T]:
 
 
 def _started(pids: list[int]) -> float:
-    """Return when the first Python among these began. A source file that is newer may not be the one that runs."""
+    """Return when the oldest Python process among `pids` started. A newer source file may not be the code that runs."""
     times = []
     for pid in filter(is_python, pids):
         with contextlib.suppress(psutil.Error):

@@ -10,7 +10,7 @@ from ..kernel import procfs
 
 
 def find(processes: Sequence[Process]) -> tuple[Process, ...]:
-    """Return a record, with a made-up pid, for each rank that its launcher has already reaped."""
+    """Return a stand-in `Process`, with a made-up pid, for each rank that exited cleanly and has left /proc."""
     present = {process.rank for process in processes}
     if len(present - {None}) >= max((process.world_size or 0 for process in processes), default=0):
         return ()
@@ -29,7 +29,7 @@ def _is_a_helper(process: Process) -> bool:
 
 
 def _started_by(launcher: Process, rank: Process) -> range:
-    """Return the ranks that a launcher has started, given one of them. It is empty if any may have failed."""
+    """Return the rank numbers that a launcher started, given one such process. It is empty if any may have failed."""
     stack = launcher.main.stack if launcher.main else ()
     if launchers.is_between_polls(stack):
         variables = procfs.environment(rank.pid)

@@ -17,7 +17,7 @@ MOST_FILES = 16
 
 
 def add_errors(processes: Sequence[Process]) -> None:
-    """Give each living process that has no probe the exceptions that only it can have printed."""
+    """Read the exceptions in the output files of processes without a probe, and add each to the one that printed it."""
     unprobed = [process for process in processes if process.probe == "absent" and not process.exit]
     for name, holders in list(_holders_by_file(unprobed).items())[:MOST_FILES]:
         writers = list({process.pid: process for process, _ in holders}.values())
@@ -31,7 +31,7 @@ def add_errors(processes: Sequence[Process]) -> None:
 
 
 def _holders_by_file(processes: Sequence[Process]) -> dict[str, list[tuple[Process, int]]]:
-    """Map each file that is a standard stream, or named like a log, to the processes and descriptors that have it."""
+    """Map each stdout, stderr or log file to the (process, file descriptor) pairs that have it open."""
     holders: dict[str, list[tuple[Process, int]]] = {}
     for process in processes:
         for fd, target in procfs.links(f"/proc/{process.pid}"):
@@ -41,7 +41,7 @@ def _holders_by_file(processes: Sequence[Process]) -> dict[str, list[tuple[Proce
 
 
 def _recent_errors(name: str, link: str) -> list[tuple[int | None, Error]]:
-    """Return the exceptions at the end of a file, each with its rank, bar those that the job has gone on from."""
+    """Return (rank, exception) for each at the end of the log at `link`, except those that training continued after."""
     if not stat.S_ISREG(os.stat(link).st_mode):  # reading a pipe or a terminal would take what is in it
         return []
     with open(link, "rb") as file:
@@ -60,7 +60,7 @@ def _recent_errors(name: str, link: str) -> list[tuple[int | None, Error]]:
 
 
 def _owner(writers: list[Process], rank: int | None, error: Error) -> Process | None:
-    """Return the one process that could have printed the error; None if none or several could."""
+    """Return the one process among a log's `writers` that could have printed the error, or None if it is unclear."""
     if rank is not None and any(process.rank is not None for process in writers):
         writers = [process for process in writers if process.rank == rank]
     if error.kind == "uncaught":  # whoever raised it has left its program
@@ -73,7 +73,7 @@ def _owner(writers: list[Process], rank: int | None, error: Error) -> Process | 
 
 
 def _trainers(processes: list[Process]) -> list[Process]:
-    """Return the ranks, or else the Python processes that are not workers."""
+    """Return the processes with a rank or, if none has one, the Python ones that are not multiprocessing workers."""
     ranks = [process for process in processes if process.rank is not None]
     return ranks or [each for each in processes if each.main and each.main.stack and not each.multiprocessing]
 

@@ -22,7 +22,7 @@ _SIDE_PROCESS = re.compile(r"^cat\0$|/hangdog/collect/gpu/nvml_child\.py\0")
 
 
 class _Process:
-    """What /proc says of one process. Each file is read once, and only if it is asked for."""
+    """Reads facts about one process from /proc. Each file is read once, and only if it is needed."""
 
     def __init__(self, pid: int, stat: procfs.Stat) -> None:
         self.pid, self.stat = pid, stat
@@ -56,7 +56,7 @@ class _Process:
 
     @cached_property
     def job(self) -> tuple[str, ...] | None:
-        """A key that all ranks of this process's job have in common, and no others. None if it is not a rank."""
+        """Return a key that only the ranks of this process's distributed job share, or None if it is not a rank."""
         variables = procfs.environment(self.pid)
         for rank, names in launchers.JOB_VARIABLES:
             if all(name in variables for name in (rank, *names)) and self.is_python and self.has_torch:
@@ -65,7 +65,7 @@ class _Process:
         return None
 
     def is_copy_of(self, other: "_Process") -> bool:
-        """Return whether one of the two was forked from the other, or this one was started by multiprocessing."""
+        """Return whether this process looks like a fork of `other` (same command) or a multiprocessing child of it."""
         spawned = cpython.STARTED_BY_MULTIPROCESSING.search(self.command) and other.is_python
         return bool(spawned or (self.is_python and self.command and self.command == other.command))
 
@@ -83,7 +83,7 @@ def _link(path: str) -> str:
 
 
 class Machine:
-    """The processes of this machine at one moment."""
+    """Holds this machine's process tree at one moment, and finds the processes that belong to a job."""
 
     def __init__(self) -> None:
         stats = ((pid, procfs.read_stat(f"/proc/{pid}")) for pid in psutil.pids() if pid != os.getpid())
@@ -108,13 +108,13 @@ class Machine:
 
     @cached_property
     def hangdogs(self) -> set[int]:
-        """The supervisors, and the side processes that they keep."""
+        """Return the pids of hangdog's own processes: each `hangdog run` and its helpers."""
         supervisors = [pid for pid, process in self._all.items() if process.is_supervisor]
         children = (child for pid in supervisors for child in self._children.get(pid, ()))
         return {*supervisors, *(pid for pid in children if _SIDE_PROCESS.search(self._all[pid].command))}
 
     def _tree_of(self, process: _Process) -> list[int]:
-        """Return the top process of this process's job and all below it, with any orphans under `hangdog run`."""
+        """Return the pids in the process tree of this process's job, with any orphans that `hangdog run` adopted."""
         if process.pid in self.hangdogs:
             return self._job_under(process if process.is_supervisor else self._all[process.stat.parent])
         top = self._top(process)
@@ -128,7 +128,7 @@ class Machine:
         return self._tree_of(caller) if caller and not caller.is_supervisor else self._watched_by(supervisor.pid)
 
     def _watched_by(self, supervisor: int) -> list[int]:
-        """Return a supervisor's descendants that are not hangdog's own, those of the oldest child first."""
+        """Return the pids below a `hangdog run` process, except hangdog's own, the oldest child's subtree first."""
         children = sorted(self._children.get(supervisor, ()), key=lambda pid: self._all[pid].stat.started)
         return [pid for child in children for pid in self._family(child) if pid not in self.hangdogs]
 

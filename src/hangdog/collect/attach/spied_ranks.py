@@ -20,7 +20,7 @@ def has_joined(process: Process) -> bool:
 
 
 def claim(pid: int) -> Claim:
-    """Return the rank and world size that a process seems to have.
+    """Return the (rank, world size) that a process's variables suggest, with None for one that is not found.
 
     They come from the arguments of init_process_group, the job's own `rank`, or the number that mp.spawn gave it.
     """
@@ -39,7 +39,10 @@ def claim(pid: int) -> Claim:
 
 
 def assign(processes: Sequence[Process], claims: dict[int, Claim]) -> bool:
-    """Give a rank to each process in `claims`, and to their dead siblings. False if some had to be guessed."""
+    """Set each process's rank from `claims` (pid: rank, world size), and give unused ranks to the rest of them.
+
+    Their dead siblings get one too. Return False if more than one was left over, so that ranks were guessed.
+    """
     for process in processes:
         if process.probe == "absent" and process.multiprocessing and not process.joined:
             process.rank = process.world_size = None  # an orphaned worker, with its parent's environment
@@ -52,7 +55,7 @@ def assign(processes: Sequence[Process], claims: dict[int, Claim]) -> bool:
 
 
 def _grant_claims(processes: Sequence[Process], claims: dict[int, Claim]) -> list[Process]:
-    """Give each claimant its rank, unless another process has or claims it too. Returns those left without."""
+    """Give each pid in `claims` the rank listed for it, unless that is taken or disputed. Return those left without."""
     claimants = [process for process in processes if process.pid in claims]
     taken = {process.rank for process in processes if process.pid not in claims}
     claimed = [claims[process.pid][0] for process in claimants]

@@ -10,7 +10,7 @@ from .spied_ranks import has_joined
 
 
 def add(process: Process, spied: Sequence[SpiedThread]) -> None:
-    """Give the threads their stacks and names, and the process what those show it to be."""
+    """Copy py-spy's stacks and thread names into a process, and infer if it is a process group member or a worker."""
     process.joined |= has_joined(process)  # by its threads' own names, which are replaced below
     if spied:
         merge_stacks(process, spied)

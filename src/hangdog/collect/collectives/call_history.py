@@ -12,7 +12,7 @@ MOST_RUNS = 600
 
 
 def history_of(calls: Iterable[tuple[int, str, Stack]]) -> History | None:
-    """Return a compact history from each collective's number, name and stack. The oldest may be left out."""
+    """Run-length encode a rank's (sequence number, name, stack) collectives, perhaps without the oldest ones."""
     by_number = {number: (name, stack) for number, name, stack in calls}
     if not any(stack for _, stack in by_number.values()):
         return None

@@ -85,7 +85,7 @@ def collective_number(entry: Entry) -> int:
 
 
 def is_hooked(backend: str, torch: tuple[int, ...]) -> bool:
-    """Return whether, in this torch, a backend's entries are written by torch's generic hook and not by itself."""
+    """Return whether this torch version fills a backend's Flight Recorder by a generic hook, not the backend's code."""
     return backend not in _SELF_RECORDING and torch >= ((2, 16) if backend == "gloo" else (2, 14))
 
 
@@ -98,7 +98,7 @@ def hides_batches(backend: str, torch: tuple[int, ...]) -> bool:
 
 
 def tells_completion(entries: list[Entry]) -> bool:
-    """Return whether these entries show when operations end. Some backends retire each as it is issued."""
+    """Return whether these Flight Recorder entries show when operations finish. Some backends retire them at once."""
     hooked = [
         entry for entry in entries if entry.get("retired") and backend_of(entry) not in ("gloo", *_SELF_RECORDING)
     ]
@@ -106,7 +106,7 @@ def tells_completion(entries: list[Entry]) -> bool:
 
 
 def memberships(entries: list[Entry], now_ns: int | None = None, history: bool = False) -> Iterator[Membership]:
-    """Yield how far a rank has come in each group, from its Flight Recorder entries as dumped at `now_ns`."""
+    """Yield a rank's pending and finished collectives per process group, from Flight Recorder entries at `now_ns`."""
     now_ns = time.time_ns() if now_ns is None else now_ns
     entries = _with_batches_settled(entries)
     novel = _novel(entries)
@@ -146,7 +146,10 @@ def _is_finished(entry: Entry) -> bool:
 
 
 def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
-    """Return the entries with each batch's state copied to its sends and receives, and its collectives merged."""
+    """Return Flight Recorder entries with each coalesced batch resolved.
+
+    The batch's state is copied to its sends and receives, and its collectives are merged into one entry.
+    """
     settled: list[Entry] = []
     for entry in entries:
         name = _recorded_name(entry)
@@ -166,7 +169,7 @@ def _with_batches_settled(entries: list[Entry]) -> list[Entry]:
 
 
 def _take_parts(settled: list[Entry], end: Entry) -> list[Entry]:
-    """Remove from `settled` the entries of the batch that `end` closes, and return them."""
+    """Remove and return the Flight Recorder entries in `settled` that belong to the coalesced batch ended by `end`."""
     batch = (collective_number(end), end.get("p2p_seq_id"))
     parts: list[Entry] = []
     others: list[Entry] = []
@@ -179,7 +182,7 @@ def _take_parts(settled: list[Entry], end: Entry) -> list[Entry]:
 
 
 def _counts_transfers(entries: list[Entry]) -> bool:
-    """Return whether a send or a receive has advanced a group's count of collectives."""
+    """Return whether sends or receives advance the collective sequence number in these Flight Recorder entries."""
     numbers = [collective_number(entry) for entry in entries]
     return any(
         is_transfer(entry) and ("seq_id" in entry or (index > 0 and numbers[index] == numbers[index - 1] + 1))
@@ -188,7 +191,10 @@ def _counts_transfers(entries: list[Entry]) -> bool:
 
 
 def _novel(entries: list[Entry]) -> dict[int, bool]:
-    """Return, by id of each unfinished entry, whether that call had never finished after the same previous call."""
+    """Map the id() of each unfinished Flight Recorder entry to whether its call is new.
+
+    A call is new if it has never finished directly after the call that precedes it now.
+    """
     seen: set[object] = set()
     novel = {}
     previous = None

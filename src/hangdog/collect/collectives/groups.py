@@ -24,7 +24,7 @@ HIDDEN_BATCHES = "before torch 2.16 it shows batched sends and receives as finis
 
 @dataclass
 class _Recorder:
-    """The parsed contents of one backend's Flight Recorder, or the reason why it is of no use."""
+    """Holds one backend's parsed Flight Recorder entries by process group, or the reason why they are unusable."""
 
     fault: str = ""  # why it is of no use
     by_group: dict[str, Membership] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class _Recorder:
             return cls("its layout is not one that hangdog knows")
 
     def membership(self, key: str, name: str, backend: Message, ordinal: int) -> Membership:
-        """Return how far the rank has come in one group. torch 2.2 knows a group only by its `ordinal`."""
+        """Return this rank's issued and pending collectives in one group. torch 2.2 knows it only by `ordinal`."""
         count = backend["count"]
         if self.last_numbers:
             name = str(ordinal if backend["uid"] is None else backend["uid"])
@@ -79,14 +79,14 @@ class _Recorder:
         return Membership(key, issued=0) if self._may_lack_entries(backend) else _unrecorded(key, count, NO_RECORDS)
 
     def _may_lack_entries(self, backend: Message) -> bool:
-        """Return whether a working recorder could have no entries for a group with this count of operations."""
+        """Return whether a process group may rightly lack Flight Recorder entries after `backend["count"]` calls."""
         count = backend["count"]
         # The older NCCL backend counts its first operation before the members meet, and records it only after.
         is_meeting = count == 1 and backend["name"] == "nccl"
         return count == 0 or is_meeting or self.omits_transfers or (count is None and bool(self.by_group))
 
     def _timeout_s(self, operation: Operation, groups_s: float | None) -> float | None:
-        """Return an operation's time-out, given its group's, or None if the call may have brought its own."""
+        """Return an operation's time-out in seconds, given its group's, or None if the caller may have set another."""
         if not self.is_hooked:
             return operation.timeout_s or groups_s
         return None if c10d.is_direct_call(operation.stack) else groups_s or operation.timeout_s
@@ -97,7 +97,10 @@ def _unrecorded(key: str, count: int | None, reason: str) -> Membership:
 
 
 def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> dict[str, str]:
-    """Set a process's group memberships from its probe's answer, and return the key in `groups` of each name."""
+    """Record a process's groups and collectives from its probe's reply `told`, adding new groups to `groups`.
+
+    Return each torch group name's key in `groups`.
+    """
     torch = tuple(told.get("torch", ()))
     recorders = {name: _Recorder.read(dump, name, torch) for name, dump in told.get("recorders", {}).items()}
     keys: dict[str, str] = {}
@@ -124,7 +127,7 @@ def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> d
 
 
 def unseen_backends(processes: Iterable[Process], groups: Mapping[str, Group]) -> list[str]:
-    """Return a sentence for each backend that may have been used, and whose operations could not be read."""
+    """Return a warning for each torch.distributed backend whose operations the Flight Recorder does not show."""
     lacking = {
         (groups[each.group].backend, each.unrecorded_because)
         for process in processes
@@ -138,7 +141,7 @@ def unseen_backends(processes: Iterable[Process], groups: Mapping[str, Group]) -
 
 
 def unseen_in(told: Message) -> list[str]:
-    """Return a sentence for each backend in a probe's answer that has finished calls and recorded none."""
+    """Return a warning for each backend whose calls are missing from the Flight Recorder in a rank's reply `told`."""
     process, groups = Process(0), dict[str, Group]()
     apply_groups(process, told, groups)
     seen = {groups[each.group].backend for each in process.memberships if each.pending or each.finished}
@@ -149,7 +152,7 @@ def unseen_in(told: Message) -> list[str]:
 
 
 class RecorderCheck:
-    """A check, on a torch newer than we know, that the Flight Recorder shows one rank's first collectives."""
+    """Checks that the Flight Recorder shows one rank's first collectives, when torch is newer than hangdog knows."""
 
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
@@ -157,7 +160,7 @@ class RecorderCheck:
         self._is_over = False
 
     def warnings(self) -> list[str]:
-        """Return a warning for each backend newly found to be unrecorded. After the first step it asks nothing."""
+        """Return one warning for each backend that the Flight Recorder misses. Checks stop after the first step."""
         page = next((page for page in self._probes.pages.values() if "newer_torch" in page.notes), None)
         if page is None or self._is_over:
             return []

@@ -25,7 +25,7 @@ _PROCESS = re.compile(r"(?:managed by process|^\s*Process) (\d+) on node (\S+)")
 
 
 def outliers(pids: Collection[int], node: str) -> list[NcclOutlier]:
-    """Return the processes that NCCL says are behind or silent. It is empty if none of `pids` serves RAS."""
+    """Return the ranks that NCCL's RAS status service reports as behind or unresponsive, or [] if no pid serves it."""
     with contextlib.suppress(OSError, psutil.Error):
         servers = [(psutil.Process(pid), address) for pid in pids for address in _listening(pid)]
         if servers:
@@ -85,7 +85,7 @@ def _report(channel: socket.socket) -> str:
 
 
 def parse(text: str) -> list[NcclOutlier]:
-    """Return the outlying processes in a RAS report, where each paragraph lists one communicator's minority."""
+    """Return the processes that the text of NCCL's RAS status report lists as behind the others or unresponsive."""
     found: dict[tuple[int, str], NcclOutlier] = {}
     for paragraph in re.split(r"\n\s*\n|\n(?=\s*Communicator ranks have different)", text):
         counts = [int(count or 0) for count in _COUNT.findall(paragraph)]

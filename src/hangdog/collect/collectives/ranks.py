@@ -28,7 +28,7 @@ def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mappi
 
 
 def _claim(process: Process, variables: Mapping[str, int]) -> Claim | None:
-    """Return the rank and world size in a process's environment, or None if it has a rank or is a wrapper."""
+    """Return the (rank, world size) in a process's environment, or None if it already has a rank or is a wrapper."""
     if process.rank is not None or only_passes_rank_on(process.name.partition(" ")[0]):
         return None
     return next(

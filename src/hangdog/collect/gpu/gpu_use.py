@@ -42,7 +42,7 @@ class GpuUse:
         return {each: pid for pid, used in fewest_last for each in used}
 
     def update(self, gpus: Sequence[Gpu], pids: Callable[[], Collection[int]], insist: bool) -> None:
-        """Work out again who uses each GPU. Unless `insist` is set, do so only if a GPU's processes have changed."""
+        """Recompute which process uses which GPU. Unless `insist` is set, do so only if a GPU's processes changed."""
         self._latest = {gpu.uuid: gpu for gpu in gpus}
         self._first = {gpu.uuid: gpu for gpu in gpus if not gpu.silent} | self._first
         taken = tuple(gpu.uuid for gpu in gpus if self._is_taken(gpu))
@@ -90,7 +90,7 @@ class GpuUse:
         return (gpu.memory_used or 0) - (first.memory_used or 0) >= CONTEXT_BYTES
 
     def _askable(self, pids: Collection[int]) -> list[int]:
-        """Return the pids that may be asked about their GPUs. CUDA does not survive a fork, so workers may not."""
+        """Return the pids that can safely be asked which GPUs they use. Forked workers cannot: a fork breaks CUDA."""
         pages = (page for pid in pids if (page := self._probes.pages.get(pid)))
         return [page.pid for page in pages if "fork" not in page.notes or "rank" in page.notes or page.progress]
 

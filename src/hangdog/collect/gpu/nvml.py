@@ -50,7 +50,7 @@ def _may_have_driver() -> bool:
 
 
 class _Child:
-    """Runs nvml_child.py and talks to it. Its exit status is never used: a supervisor reaps every child."""
+    """Runs the subprocess that queries NVML. Its exit status is never used, since `hangdog run` reaps every child."""
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -34,7 +34,7 @@ def spawn(target: Callable[..., None], *args: object) -> None:
 
 
 class Requests:
-    """Hands the number of the newest request to threads. One that was held up skips those that it missed."""
+    """Tells the GPU-sampling threads the number of the newest request. A delayed thread skips those that it missed."""
 
     def __init__(self) -> None:
         self._newest = 0

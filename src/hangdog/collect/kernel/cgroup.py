@@ -18,7 +18,7 @@ class Memory(NamedTuple):
 
 
 def memory(pid: int, root: Path = ROOT) -> Memory | None:
-    """Return the tightest memory limit on a process, and its use. None means that it is gone or not accounted."""
+    """Return a process's tightest cgroup memory limit and its usage, or None if it is gone or not accounted."""
     levels = [level for folder in _folders(pid, "memory", root) if (level := _memory_of(folder))]
     if not levels:
         return None

@@ -99,7 +99,7 @@ def read_thread(pid: int, tid: int) -> Thread | None:
 
 @dataclass
 class KernelView:
-    """Holds a process as the kernel shows it, with the raw details that other sources are matched against."""
+    """Holds a process as read from /proc, with its memory map and its threads' stack pointers."""
 
     process: Process
     memory: syscalls.MemoryMap = field(default_factory=lambda: syscalls.MemoryMap(""))
@@ -152,7 +152,7 @@ def _signals(pid: int, name: str) -> set[int] | None:
 
 
 def add_handlers(process: Process) -> None:
-    """Record which signal handlers a process certainly lacks, which is all that /proc shows of them."""
+    """Record in a process which signal handlers it certainly lacks, from the caught-signals mask in /proc."""
     caught = _signals(process.pid, "SigCgt")
     if caught is None or signal.SIGALRM in caught:  # a handler is the only sign of an alarm
         process.alarm = process.alarm or None
@@ -219,7 +219,7 @@ def links(folder: str) -> Iterator[tuple[int, str]]:
 
 
 def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descriptor]]:
-    """Yield the descriptors through which one process can hold up another: pipes, sockets, terminals and locks."""
+    """Yield (fd, details) for each pipe, socket, terminal, locked file or fd `in_use` in a /proc/PID `folder`."""
     for fd, target in links(folder):
         link = f"{folder}/fd/{fd}"
         found = Descriptor("other", target)

@@ -20,7 +20,7 @@ _HEADER, _UNIX_MESSAGE = struct.Struct("=IHHII"), struct.Struct("=BBBBI8x")
 
 
 def describe(processes: Sequence[Process]) -> None:
-    """Fill in the descriptors that are sockets. The processes are taken to share a network namespace."""
+    """Add the type, addresses and peer to each socket of these processes, assuming one network namespace."""
     having = [process for process in processes if process.descriptors]
     wanted = [found for p in having for found in (p.descriptors or {}).values() if found.channel.startswith("socket:")]
     if not wanted:

@@ -110,7 +110,7 @@ def _mapping(line: str) -> Mapping:
 
 
 def decode(text: str, memory: MemoryMap) -> Syscall | None:
-    """Return the system call that the text of a thread's `syscall` file shows, or None if it is in none."""
+    """Parse the text of /proc/PID/task/TID/syscall into the thread's current system call, or None if it is in none."""
     fields = text.split()
     if len(fields) != 9:  # running, or blocked outside a system call
         return None

@@ -46,7 +46,7 @@ _DOCUMENT = re.compile(
 
 
 def read_logs(paths: Sequence[str], on_progress: Callable[[int, int | None], None]) -> Evidence:
-    """Read one job's logs, given as files, folders or `-`. `on_progress` gets the bytes read, and the total."""
+    """Parse one job's logs (files, folders or `-`) into evidence. `on_progress` gets the bytes read, and the total."""
     inputs, job = Inputs(paths, on_progress), LoggedJob()
     scanner = Scanner(job, PARSERS, len(inputs.files))
     skipped = []
@@ -79,7 +79,7 @@ def read_logs(paths: Sequence[str], on_progress: Callable[[int, int | None], Non
 
 
 def read_evidence(path: Path) -> Evidence:
-    """Read a file that must hold stored evidence. Raises UsageError if it holds anything else."""
+    """Load an evidence.json that hangdog has saved. Raises UsageError if the file holds anything else."""
     inputs = Inputs([str(path)], lambda done, total: None)
     with inputs.open(inputs.files[0]) as (_, blocks):
         return _stored(str(path), blocks)
@@ -90,14 +90,14 @@ def _stored(name: str, blocks: Iterator[bytes]) -> Evidence:
 
 
 def _kind_of_document(head: bytes) -> str | None:
-    """Return which of `_DOCUMENT`'s kinds a file is, by its first block, or None for a log."""
+    """Classify a file by its first bytes as Flight Recorder "pickle" or "dump", "evidence", "report", or None (log)."""
     first_record = head.replace(b"\0", b"").partition(b"}\n{")[0]  # NULs pad UTF-16, and a log may be JSON lines
     found = _DOCUMENT.match(first_record)
     return found.lastgroup if found else None
 
 
 def read_excerpt(name: str, text: bytes) -> Evidence:
-    """Read a piece of a job's output that is already in memory, as if it were a log file called `name`."""
+    """Parse a piece of a job's output that is already in memory, as if it were a log file called `name`."""
     job = LoggedJob()
     Scanner(job, PARSERS, 1).read(name, iter([text]))
     return assemble(job)

@@ -60,7 +60,7 @@ class _Assembly:
         return any(self._lengths.get(quote.file, 0) - quote.line <= LAST_LINES for quote in quotes)
 
     def _order(self, quotes: Iterable[Quote]) -> int:
-        """Return the first quote's line number, shifted so that the last steps of all files coincide."""
+        """Return a sort key for quoted log lines: the first one's number, aligned across files at the last step."""
         first = next(iter(quotes), None)
         return first.line - self._job.last_step.get(first.file, 0) + self._latest_step if first else 0
 
@@ -99,7 +99,7 @@ class _Assembly:
         return tuple(sorted(errors, key=lambda error: error.order)[-KEPT:])
 
     def _exit(self, exits: list[Exit]) -> Exit | None:
-        """Merge several reports of one process's exit: the first says when and why, and the last with what code."""
+        """Merge a log's reports of one process's exit: the first gives the time and reason, and the last the code."""
         if not exits:
             return None
         exits.sort(key=lambda end: self._order(end.quotes))
@@ -149,7 +149,7 @@ class _Assembly:
             event.at_the_end = in_order and self._is_at_the_end(event.quotes)
 
     def _snapshots(self) -> tuple[Snapshot, ...]:
-        """Build snapshots from the stack dumps and GPU tables, paired from the end. Only the last has every fact."""
+        """Return a log's stack dumps and GPU tables as snapshots, oldest first. Only the last has errors and exits."""
         snapshots = []
         for age in range(max(1, len(self._rounds), *(len(looks) for _, looks in self._looks)), 0, -1):
             seen = [(process, looks[-age]) for process, looks in self._looks if len(looks) >= age]
@@ -179,7 +179,7 @@ def _last(values: Iterable[T | None]) -> T | None:
 
 
 def _merged(drafts: list[ProcessDraft]) -> ProcessDraft:
-    """Return one draft with the facts of all the drafts of a process, except their process groups."""
+    """Merge the partial records that a log gave of one process into one record, leaving out process groups."""
     whole = ProcessDraft(rank=drafts[0].rank)
     for draft in drafts:
         whole.pid, whole.node, whole.name = draft.pid or whole.pid, draft.node or whole.node, draft.name or whole.name
@@ -198,7 +198,7 @@ def _has_joined(draft: ProcessDraft) -> bool:
 
 
 def _is_process(draft: ProcessDraft) -> bool:
-    """Return whether a draft stands for a process, and not just for a stream that had some lines."""
+    """Return whether a record parsed from a log describes a real process, and not just a source of some lines."""
     named = draft.rank is not None or draft.pid is not None
     return named or bool(draft.looks or draft.errors or draft.exits or draft.memberships)
 
@@ -216,7 +216,10 @@ def _memberships(drafts: list[ProcessDraft]) -> tuple[Membership, ...]:
 
 
 def _add_time_outs(recorded: Membership, lines: tuple[Operation, ...]) -> None:
-    """Mark the recorded operations that the watchdog reported. A report without a number means the oldest."""
+    """Mark as timed out the pending operations in `recorded` that the NCCL watchdog's log `lines` report.
+
+    A report without a sequence number means the oldest operation.
+    """
     for line in lines:
         same = (each for each in recorded.pending if line.seq in (0, each.seq) and (each.p2p or not line.p2p))
         if operation := next(same, None):
@@ -225,7 +228,7 @@ def _add_time_outs(recorded: Membership, lines: tuple[Operation, ...]) -> None:
 
 
 def _doubt_counts_of_transfers(processes: list[Process]) -> None:
-    """Forget a rank's bare count of collectives in a group with sends, since it may be the number of a send."""
+    """Clear a rank's collective count if it lists no operations and may be counting its group's sends and receives."""
     memberships = [each for process in processes for each in process.memberships]
     with_transfers = {each.group for each in memberships if any(op.p2p for op in (*each.pending, *each.finished))}
     for each in memberships:
@@ -234,7 +237,7 @@ def _doubt_counts_of_transfers(processes: list[Process]) -> None:
 
 
 def _separate_siblings(identities: list[list[ProcessDraft]]) -> None:
-    """Split process groups that print the same id, as before torch 2.5. Two ranks with one group rank show that."""
+    """Split distinct process groups that log the same id (before torch 2.5), seen by two ranks sharing a group rank."""
     places = defaultdict(list)
     for draft in sorted((draft for drafts in identities for draft in drafts), key=lambda draft: draft.rank or 0):
         for key in draft.memberships.keys() & draft.members.keys() - {DEFAULT_GROUP}:

@@ -10,7 +10,7 @@ from .lines import Stream
 
 
 def identify(job: LoggedJob) -> list[list[ProcessDraft]]:
-    """Group the drafts of a log by the process that they describe, and work out each one's rank."""
+    """Group the partial process records parsed from a log by the process that they describe, and set their ranks."""
     drafts = [*job.named.values(), *job.nameless.values()]
     for draft in drafts:
         if 0 < draft.communicator < (job.world_size or 0):
@@ -47,7 +47,7 @@ def _grouped(drafts: list[ProcessDraft]) -> list[list[ProcessDraft]]:
 
 
 def _rank_pids(drafts: list[ProcessDraft]) -> None:
-    """Give a pid's rank to every draft with that pid, unless several nodes have such a pid."""
+    """Copy a known rank to all the process records with the same pid, unless that pid occurs on several nodes."""
     by_pid = defaultdict(list)
     for draft in drafts:
         if draft.pid is not None:
@@ -60,7 +60,7 @@ def _rank_pids(drafts: list[ProcessDraft]) -> None:
 
 
 def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
-    """Give torchrun's workers their global ranks where its local ranks are those, as on the first node."""
+    """Set the global ranks of torchrun's workers to their local ranks where those are equal, as on the first node."""
     if len(job.launchers) != 1:
         return
     (launcher,) = job.launchers.values()
@@ -79,7 +79,7 @@ def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
 
 
 def _rank_failures(job: LoggedJob, drafts: list[ProcessDraft]) -> None:
-    """Assign identical tracebacks that name no rank, as before torch 2.2, to the ranks not otherwise explained."""
+    """Attribute identical tracebacks with no rank prefix (before torch 2.2) to the ranks not yet accounted for."""
     own = [draft for draft in drafts if not draft.child and not draft.name]
     unnamed = [(draft, error) for draft in own if draft.rank is None and (error := _fatal(draft))]
     if len({error.gist for _, error in unnamed}) != 1:
@@ -98,13 +98,13 @@ def _fatal(draft: ProcessDraft) -> Error | None:
 
 
 def _failed_by_themselves(drafts: list[ProcessDraft]) -> set[int]:
-    """Return the ranks that exited with status 1, as Python does after an exception, without being told to."""
+    """Return the ranks that exited with status 1, as after a Python exception, and were not told to stop."""
     exits = [(draft.rank, end) for draft in drafts for end in draft.exits if draft.rank is not None]
     return {rank for rank, end in exits if end.code == 1} - {rank for rank, end in exits if end.asked}
 
 
 def _stream_ranks(job: LoggedJob, drafts: list[ProcessDraft]) -> dict[Stream, int]:
-    """Return the rank that wrote each stream, where no stream mixes ranks or where its name gives one."""
+    """Map each log stream (a file and line prefix) to the single rank that wrote it, where that can be told."""
     heard = {stream: rank for stream, rank in job.stream_ranks.items() if rank is not None}
     ranks = heard if len(heard) == len(job.stream_ranks) and len(set(heard.values())) > 1 else {}
     for draft in drafts:
@@ -115,7 +115,7 @@ def _stream_ranks(job: LoggedJob, drafts: list[ProcessDraft]) -> dict[Stream, in
 
 
 def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[ProcessDraft]:
-    """Turn srun's reports of ended tasks into exits of ranks, if the labelled tasks have proved to be ranks."""
+    """Return a process record for each task exit that srun logged, if srun's task numbers are known to equal ranks."""
     tasks = {stream.label: rank for stream, rank in ranks.items() if stream.label.isdecimal()}
     if not tasks or any(label != str(rank) for label, rank in tasks.items()):
         return []

@@ -47,7 +47,7 @@ class OpenTraceback:
 
 
 class OpenTraces:
-    """Holds one stream's unfinished tracebacks, starting with the one that has waited longest for a line."""
+    """Holds the unfinished tracebacks that are interleaved in one log, the least recently extended first."""
 
     def __init__(self) -> None:
         self.traces: list[OpenTraceback] = []

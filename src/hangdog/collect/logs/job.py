@@ -35,7 +35,7 @@ def keep(items: list[T], item: T, most: int = KEPT) -> None:
 
 
 def put(table: dict[K, T], key: K, value: T, most: int) -> T:
-    """Store `value` as the newest entry, at the cost of the oldest if the table is full."""
+    """Store and return `value` as the table's newest entry, dropping the oldest if there are more than `most`."""
     table.pop(key, None)
     table[key] = value
     if len(table) > most:
@@ -55,7 +55,7 @@ def _described(number: int) -> str:
 
 @dataclass(slots=True, eq=False)
 class ProcessDraft:
-    """Collects the facts about a process under one of its names in a log: its rank, its pid or its stream."""
+    """Collects what a log says about a process known by one rank, pid or line prefix. Such records are merged later."""
 
     rank: int | None = None
     pid: int | None = None
@@ -98,7 +98,7 @@ class ProcessDraft:
 
 @dataclass(slots=True)
 class LogFile:
-    """Holds what is known of the latest launch of the job that one log file records."""
+    """Holds the parsing state of one log file, such as where the job's latest launch failed or was cancelled."""
 
     name: str = ""
     lines: int = 0
@@ -115,7 +115,7 @@ class LogFile:
 
 @dataclass(slots=True)
 class Launcher:
-    """Holds what one torchrun said of its workers."""
+    """Holds the pids and local ranks of the workers that one torchrun named in its log."""
 
     pids: dict[int, ProcessDraft] = field(default_factory=dict)
     local_ranks: dict[int, int] = field(default_factory=dict)  # by pid
@@ -179,7 +179,7 @@ class LoggedJob:
         put(self.stream_ranks, stream, rank if self.stream_ranks.get(stream, rank) == rank else None, MOST_RANKS)
 
     def _draft(self, key: Hashable, **known: Any) -> ProcessDraft:
-        """Return the draft stored under `key`, made with the `known` rank, pid or stream if it is new."""
+        """Return the process record under `key`, creating it with the `known` rank, pid or stream if it is new."""
         table, most = (self.named, 2 * MOST_RANKS) if known else (self.nameless, MOST_NAMELESS)
         return put(self._touched, key, table.get(key) or put(table, key, ProcessDraft(**known), most), 2 * MOST_RANKS)
 
@@ -190,11 +190,11 @@ class LoggedJob:
         return self._draft((node or line.stream, pid), pid=pid, node=node)
 
     def of_line(self, line: LogLine) -> ProcessDraft:
-        """Return the draft of the process that wrote the line, as far as the line's prefixes tell."""
+        """Return the record of the process that wrote a log line, identified by the line's rank or other prefix."""
         return self._draft(line.stream, stream=line.stream) if line.rank is None else self.of_rank(line.rank)
 
     def of_key(self, key: Hashable) -> ProcessDraft:
-        """Return the draft of a process that the log does not name, stored under a key of the caller's choice."""
+        """Return the record of a process that the log does not name, stored under a key of the caller's choice."""
         return self._draft(key)
 
     def rank_above(self, line: LogLine) -> int | None:
@@ -242,7 +242,7 @@ class LoggedJob:
 
 
 class Parser:
-    """Reads one format from one file."""
+    """The base class of the parsers that each extract one kind of message, such as NCCL's, from one log file."""
 
     TRIGGERS: ClassVar[tuple[bytes, ...]]  # in lower case; a line with one of them is fed to the parser
     PRIORITY_TRIGGERS: ClassVar[tuple[bytes, ...]] = ()  # more triggers, which are looked for however large the log
@@ -253,8 +253,8 @@ class Parser:
         self.job = job
 
     def feed(self, line: LogLine) -> bool | None:
-        """True asks for the next few lines too, whatever is in them."""
+        """Parse one log line. Return True to be given the next few lines too, even if they hold no trigger word."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Record whatever is still unfinished, now that the file has ended."""
+        """Record any partly parsed message, now that the log file has ended."""

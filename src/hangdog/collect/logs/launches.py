@@ -18,7 +18,7 @@ _OF_EACH_NODE = ("setting omp_num_threads", "dist_world_size=", "were not passed
 
 
 class Launches:
-    """Follows the launches of one file."""
+    """Detects where the job was started again within one log file, so that only the last launch is diagnosed."""
 
     def __init__(self, job: LoggedJob) -> None:
         self._job = job

@@ -39,7 +39,7 @@ _FILE_RANK = re.compile(r"(?:(?<![a-z])rank[-_.]?|attempt_\d+/)(\d{1,7})(?!\d)[^
 
 
 class Stream(NamedTuple):
-    """Names the source of some lines, by file and prefix label. It may be one rank or a whole node."""
+    """Identifies a source of log lines by file and line prefix, such as srun's `3:`. It may be a rank or a node."""
 
     file: str
     label: str = ""

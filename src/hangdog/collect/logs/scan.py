@@ -101,7 +101,7 @@ class Scanner:
         self._number += block.count(b"\n", counted)
 
     def _likely(self, folded: bytes, thorough: bool) -> list[bytes]:
-        """Return the trigger words that may occur in a lower-cased block, and so are worth searching for."""
+        """Return the parsers' keywords that may occur in a lower-cased block of a log, so are worth searching for."""
         distinct = b"\n".join(set(folded.translate(None, _DIGITS).split(b"\n")))
         if len(distinct) > SMALL_SEARCH:
             if not thorough:
@@ -111,7 +111,7 @@ class Scanner:
         return [trigger for trigger in self._triggers if trigger.translate(None, _DIGITS) in distinct]
 
     def _search(self, folded: bytes, triggers: list[bytes]) -> dict[int, set[int]]:
-        """Return the offset of each line that holds a trigger word, with the indices of the parsers that want it."""
+        """Map the offset of each log line that has one of `triggers` to the indices of the parsers that want it."""
         wanted: dict[int, set[int]] = defaultdict(set)
         for trigger in triggers:
             first, start, routine = folded.find(trigger), len(folded), trigger in self._routine
@@ -129,7 +129,7 @@ class Scanner:
         return wanted
 
     def _look_back(self, folded: bytes, wanted: dict[int, set[int]]) -> None:
-        """Add to `wanted` the lines before the block's end and before a cancellation, for parsers that look back."""
+        """Add to `wanted` the offsets of the last few log lines before a cancellation and before the block's end."""
         first = min((start for start, readers in wanted.items() if readers & self._looking_back), default=0)
         for end in (first, len(folded)):
             start = end

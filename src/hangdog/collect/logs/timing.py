@@ -13,7 +13,7 @@ PAUSE_FACTOR = 3
 
 
 def quiet(job: LoggedJob) -> tuple[float | None, bool]:
-    """Return the seconds for which the log shows no step, and whether that is long enough to be a stall."""
+    """Return the seconds since the log's last training step, or None, and whether that is long enough to be a stall."""
     timers = [seconds for seconds in job.waited_s.values() if seconds]
     stamps = list(job.step_stamps.values())
     spans = [min(later.since(own[-1]) for own in stamps) for later in job.later_stamps.values()] if stamps else []
@@ -24,7 +24,7 @@ def quiet(job: LoggedJob) -> tuple[float | None, bool]:
 
 
 def add_silence(job: LoggedJob, cancelled: Cancelled) -> None:
-    """Record in the event how long the job had printed nothing before it, if every file's last line has a stamp."""
+    """Record in `cancelled` how long the job had printed nothing before it was cancelled, if time stamps show that."""
     lasts = [file.last_own for file in job.files if file.last_own]
     at = next((file.cancelled_at for file in job.files if file.cancelled_at), None)
     if not at or not lasts or not all(stamp for _, stamp in lasts):

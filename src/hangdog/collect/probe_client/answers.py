@@ -24,7 +24,10 @@ def stacks_in(survey: Message) -> list[Stack]:
 
 
 def apply(view: KernelView, survey: Message, inspection: Message | None, groups: dict[str, Group]) -> None:
-    """Add both answers to the view, and the process's groups to `groups`."""
+    """Copy a process's replies on its stacks (`survey`) and its locks and queues (`inspection`) into `view`.
+
+    Its process groups are added to `groups`.
+    """
     view.process.probe = "answered"
     keys = _apply_survey(view, survey, groups)
     if inspection:
@@ -32,7 +35,7 @@ def apply(view: KernelView, survey: Message, inspection: Message | None, groups:
 
 
 def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -> dict[str, str]:
-    """Add a probe's stacks and groups to the view. Return the key in `groups` for each of its group names."""
+    """Copy the stacks and process groups that a process reported into `view`. Map group names to keys in `groups`."""
     process = view.process
     by_tid = {thread.tid: thread for thread in process.threads}
     unclaimed = set(by_tid) - {thread["tid"] for thread in survey["threads"]}
@@ -58,7 +61,7 @@ def _apply_survey(view: KernelView, survey: Message, groups: dict[str, Group]) -
 
 
 def _apply_plugins(process: Process, facts: Message) -> None:
-    """Copy what the probe's plugins reported into `process`. Each fact is named after the field that it fills."""
+    """Set the fields of `process` from library-specific `facts` by field name, such as the running pytest test."""
     for name, told in facts.items():
         if told is not None:
             setattr(process, name, msgspec.convert(told, _FIELD_TYPES[name]))

@@ -34,7 +34,7 @@ HOME_S = 5.0
 
 @contextlib.contextmanager
 def probe_folder(remedies: Sequence[str] = ()) -> Iterator[Probes]:
-    """Make a private folder with a copy of the probe, which an upgrade during a long job cannot change."""
+    """Create a temporary folder with a copy of the code injected into the job, so that an upgrade cannot change it."""
     folder = Path(tempfile.mkdtemp(prefix="hangdog-probe-", dir=_users_folder()))
     _clear_abandoned(folder.parent)
     probes = Probes(folder, owner=True)
@@ -50,7 +50,7 @@ def probe_folder(remedies: Sequence[str] = ()) -> Iterator[Probes]:
 
 
 def _users_folder() -> str:
-    """Return the parent of this user's probe folders. It is never removed, so none of their names comes free."""
+    """Return this user's private folder for injected code. It is never removed, so nobody can reuse a path in it."""
     # In memory if possible: a counter on a busy disk stalls its writer at each write-back.
     roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 8 << 20
     base, prefix = Path("/dev/shm" if roomy else "/tmp"), f"hangdog-user{os.geteuid()}-"
@@ -59,7 +59,7 @@ def _users_folder() -> str:
 
 
 def _clear_abandoned(parent: Path) -> None:
-    """Remove the folders of supervisors that were killed."""
+    """Remove the temporary folders under `parent` that killed `hangdog run` processes have left behind."""
     for folder in parent.glob("hangdog-probe-*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             guard = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -82,7 +82,7 @@ def _copy_probe(folder: Path, remedies: Sequence[str]) -> None:
 
 
 def probe_variables(probes: Probes, environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to add to `environment` so that every Python process starts the probe."""
+    """Return the variables to add to `environment` so that every Python process loads hangdog's monitoring probe."""
     variables = {sitecustomize.FOLDER_VARIABLE: str(probes.folder)}
     if boot := boot_folder():
         variables[BOOT_VARIABLE] = boot
@@ -91,7 +91,7 @@ def probe_variables(probes: Probes, environment: Mapping[str, str]) -> dict[str,
 
 
 def injecting(probes: Probes, environment: Mapping[str, str]) -> dict[str, str]:
-    """Return a copy of `environment` in which every Python process starts the probe."""
+    """Return a copy of `environment` in which every Python process loads hangdog's monitoring probe."""
     return {**environment, **probe_variables(probes, environment)}
 
 
@@ -113,7 +113,7 @@ def boot_folder() -> str | None:
 
 
 def _copy_to_home(source: bytes) -> str | None:
-    """Keep a `sitecustomize` under the home folder, and return its folder. None if others may write on the way."""
+    """Write `source` as sitecustomize.py under ~/.cache and return its folder, or None if others could replace it."""
     folder = Path.home().joinpath(".cache", "hangdog", f"boot-{zlib.crc32(source):08x}").resolve()
     for each in (*reversed(folder.parents), folder):
         each.mkdir(0o700, exist_ok=True)

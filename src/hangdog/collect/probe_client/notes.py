@@ -24,7 +24,7 @@ _STATES: dict[int, Any] = {wire.ACTIVE: "active", wire.EXHAUSTED: "exhausted", w
 
 
 def apply_notes(process: Process, notes: wire.Notes, counters: Sequence[int]) -> None:
-    """Fill in what the process has noted of itself."""
+    """Copy into `process` the rank, errors, remedies and step counters that it has written to its status file."""
     process.parent = (
         notes.get("parent", process.parent) if notes.get("multiprocessing") or process.exit else process.parent
     )
@@ -51,7 +51,7 @@ def scrub_names(threads: Sequence[PastThread]) -> None:
 
 
 def failures(pages: Iterable[Page]) -> list[str]:
-    """Return a sentence for each part of the probe that has failed in any of these processes."""
+    """Return a message for each piece of hangdog's in-process code that failed, from these processes' status files."""
     counts: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
     for page in pages:
         for name, (count, reason) in page.notes.get("failures", {}).items():
@@ -70,7 +70,7 @@ def _failure(name: str, reason: str, by_pid: dict[int, int]) -> str:
 
 
 def departed_process(page: Page, node: str) -> Process:
-    """Return a process that has ended, as its page describes it."""
+    """Return a record of an exited process, built from the status file (`page`) that it left behind."""
     ended = page.notes.get("ended")
     failed = any(error["kind"] == "uncaught" for error in page.notes.get("errors", ()))
     code = page.notes.get("code", None if ended is None else 1 if failed else 0)
@@ -80,7 +80,7 @@ def departed_process(page: Page, node: str) -> Process:
 
 
 def add_last_words(ending: Exit, dump: str) -> None:
-    """Add the stack that faulthandler printed at a fatal signal: the thread's that it marks, or else the main one's."""
+    """Add to `ending` the stack in faulthandler's crash `dump`: the crashing thread's, or else the main thread's."""
     _, fatal, threads = dump.partition("Fatal Python error")
     if fatal:
         blocks = re.split(r"(?m)^(?=(?:Current thread|Thread) 0x)", threads)
@@ -93,13 +93,13 @@ def add_last_words(ending: Exit, dump: str) -> None:
 
 
 def printed_frames(text: str) -> Stack:
-    """Return the frames of a printed traceback or dump, in its own order and without the probe's."""
+    """Parse the frames of a printed traceback or faulthandler dump, in printed order and without hangdog's own."""
     found = (Frame(file, int(line), function) for file, line, function in _TRACEBACK_LINE.findall(text))
     return tuple(frame for frame in found if wire.PACKAGE not in frame.file)
 
 
 def read_error(note: Message) -> Error:
-    """Return a noted exception, with its message cut to one line and cleared of secrets."""
+    """Convert an exception that a process reported into an `Error`, with a one-line message and secrets masked."""
     error = msgspec.convert(note, Error)
     lines = [line for line in error.message.splitlines() if line.strip()] or [""]
     relayed = printed_frames(error.message)  # an exception from another process, with that one's traceback as text
@@ -112,7 +112,7 @@ def read_error(note: Message) -> Error:
 
 
 def read_progress(notes: wire.Notes, counters: Sequence[int]) -> Progress:
-    """Return the process's counters, phase and loaders."""
+    """Return a process's step and batch counts, current phase and DataLoader states, from its status file's data."""
     in_order = sorted(notes.get("loaders", ()), key=lambda facts: counters[facts["slot"] + wire.BEGUN])
     return Progress(
         steps=counters[wire.STEPS],

@@ -26,7 +26,7 @@ _NO_COUNTS = (0,) * (wire.COUNTER_BYTES // 8)
 
 
 class Page:
-    """What one process has written of itself. It stays readable after the process has gone."""
+    """Reads the status file in which a job's process publishes its counters and errors, even after it has exited."""
 
     def __init__(self, pid: int, path: str, inode: int = 0) -> None:
         self.pid = pid
@@ -46,14 +46,14 @@ class Page:
 
     @property
     def is_attended(self) -> bool:
-        """Whether the probe's thread runs. An exec of another program ends it, and leaves the page."""
+        """Return whether hangdog's thread still runs in the process. An exec ends it, and leaves the status file."""
         return os.path.exists(f"/proc/{self.pid}/task/{self.counters[wire.HELPER_TID]}")
 
     @property
     def must_not_be_asked(self) -> bool:
-        """Whether the 64 MiB malloc arena that an answer takes could matter, under this process's RLIMIT_AS.
+        """Return whether the process's RLIMIT_AS is too tight to risk the 64 MiB malloc arena that a query takes.
 
-        A trainer is always asked: torch's own threads take many such arenas.
+        A training process is always queried: torch's own threads take many such arenas.
         """
         try:
             return not self.progress and 0 <= resource.prlimit(self.pid, resource.RLIMIT_AS)[0] < TIGHT_ADDRESS_SPACE
@@ -61,7 +61,7 @@ class Page:
             return False
 
     def has_dump_file(self) -> bool | None:
-        """Return whether the descriptor that faulthandler writes to is still this page's. None if we may not look."""
+        """Return whether the process's faulthandler still writes to this status file. None if /proc denies access."""
         try:
             return os.readlink(f"/proc/{self.pid}/fd/{self.counters[wire.DUMP_FD]}").startswith(self._path)
         except FileNotFoundError:
@@ -70,7 +70,7 @@ class Page:
             return None
 
     def refresh(self, alive: bool = True) -> None:
-        """Read the counters again, and the notes if they have changed."""
+        """Re-read the status file's counters, and its other data, such as rank and errors, if that has changed."""
         data = self._read(0, wire.COUNTER_BYTES)
         if len(data) == wire.COUNTER_BYTES:
             self.counters = memoryview(data).cast("q")
@@ -89,7 +89,7 @@ class Page:
         return (data if end <= len(data) else self._read(wire.COUNTER_BYTES, end))[4:end]
 
     def read_dump(self) -> str:
-        """Return what faulthandler printed in this process at a fatal signal, also once the page is closed."""
+        """Return what faulthandler printed in this process at a fatal signal, even after the file is closed."""
         self._last_dump = self._read(wire.DUMP_OFFSET, LONGEST_DUMP).decode(errors="replace") or self._last_dump
         return self._last_dump
 
@@ -103,7 +103,10 @@ class Page:
 
 
 class Probes:
-    """The probes that report to one folder. Only the folder's owner clears away the files of the dead."""
+    """Tracks and queries the job's processes that run hangdog's probe, through their files and sockets in one folder.
+
+    Only the folder's owner deletes the files of exited processes.
+    """
 
     def __init__(self, folder: Path, owner: bool = False) -> None:
         self.folder = folder
@@ -119,11 +122,11 @@ class Probes:
 
     @property
     def departed(self) -> list[Page]:
-        """The pages of processes that have gone: every rank's, and the latest of the others."""
+        """Return the last status of exited processes: every rank, and the most recent of the others."""
         return [*self._finished, *self._failed, *self._ranks.values()]
 
     def refresh(self) -> None:
-        """Bring every page up to date, and notice the processes that have come or gone."""
+        """Re-read every process's status file, and notice the processes that have started or exited."""
         for pid, page in list(self.pages.items()):
             has_dump_file = page.has_dump_file()
             alive = has_dump_file or procfs.exists(pid)
@@ -139,7 +142,7 @@ class Probes:
                     self._adopt(entry)
 
     def _ask_to_mend(self, page: Page) -> None:
-        """Wake a probe whose descriptors the job has closed, without waiting for it."""
+        """Ask hangdog's thread in a process to reopen file descriptors that the job closed, without waiting."""
         if page.must_not_be_asked:
             return
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
@@ -147,7 +150,7 @@ class Probes:
             channel.sendto(request, socket.MSG_DONTWAIT, self.file(page.pid, wire.SOCKET))
 
     def _adopt(self, entry: os.DirEntry[str]) -> None:
-        """Start to follow a page, unless we do already."""
+        """Start tracking the process whose status file is `entry`, unless it is tracked already."""
         pid = int(entry.name.removesuffix(wire.PAGE))
         known = self.pages.get(pid)
         if known and known.inode == entry.inode():
@@ -167,7 +170,7 @@ class Probes:
             self._retire(page)
 
     def _retire(self, page: Page) -> None:
-        """Keep what is worth keeping of a process that has gone."""
+        """Close an exited process's status file, and keep its last counters, errors and crash dump in memory."""
         if "code" not in page.notes:  # a worker that has noted its exit status did not crash
             page.read_dump()
         page.close()
@@ -185,7 +188,7 @@ class Probes:
                     os.unlink(self.file(page.pid, suffix))
 
     def has_seen(self, pid: int) -> bool:
-        """Return whether a process with this pid has ever had a page."""
+        """Return whether a process with this pid has ever written a status file in this folder."""
         return pid < MOST_PIDS and bool(self._seen[pid // 8] >> pid % 8 & 1)
 
     def close(self) -> None:
@@ -193,7 +196,7 @@ class Probes:
             self.pages.popitem()[1].close()
 
     def file(self, pid: int, suffix: str) -> str:
-        """Return the path of a process's file. Building a Path for it was a third of the supervisor's work."""
+        """Return the path of a process's status file or socket as a str, since a Path took a third of our CPU time."""
         return f"{self._prefix}{pid}{suffix}"
 
     def ask(self, requests: Mapping[int, wire.Request], deadline_s: float) -> dict[int, Message | None]:

@@ -19,7 +19,7 @@ MOST_READ = 16  # processes in one look
 
 
 def add_stacks(processes: Iterable[Process], probes: Probes) -> list[str]:
-    """Fill in the stacks of the processes that have a probe and gave no answer. Return what could not be seen."""
+    """Use py-spy to fill in the stacks of processes whose probe did not reply. Return messages on what is missing."""
     probed = (each for each in processes if each.pid in probes.pages and probes.pages[each.pid].is_attended)
     wanted = {each.pid: each for each in probed if each.probe != "answered" and not each.exit}
     ranks_first = sorted(wanted, key=lambda pid: wanted[pid].rank is None)
@@ -48,7 +48,7 @@ def _dump(pid: int) -> list[pyspy.SpiedThread] | str:
 
 
 def merge_stacks(process: Process, spied: Sequence[pyspy.SpiedThread]) -> None:
-    """Give the threads that the kernel lists the stacks and names that py-spy saw."""
+    """Copy the stacks and thread names that py-spy read into the matching threads of `process`."""
     by_tid = {thread.tid: thread for thread in process.threads}
     for told, tid in zip(spied, _tids(process, spied), strict=True):
         thread = by_tid.setdefault(tid, Thread(tid))

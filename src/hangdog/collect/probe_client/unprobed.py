@@ -18,7 +18,7 @@ STARTED_S = 3.0  # a younger one may yet report, or be a command that is over be
 
 
 def blind_spots(probes: Probes, pids: Iterable[int]) -> dict[int, tuple[str, str]]:
-    """Return, by pid, why each of these Pythons has no probe: a short reason, and a message for the user."""
+    """Map each Python process in `pids` that did not load hangdog's probe to a short reason and a user warning."""
     found = {}
     for pid in (each for each in pids if each not in probes.pages):
         if why := _why_not_probed(pid, str(probes.folder)):
@@ -36,7 +36,7 @@ def add_to(snapshot: Snapshot, probes: Probes) -> None:
 
 
 def _why_not_probed(pid: int, folder: str) -> tuple[str, str] | None:
-    """Return why a Python has no probe, and what to change. None for another program, or if that is intended."""
+    """Return why a Python process did not load hangdog's probe, and the fix. None if it is not Python or opted out."""
     try:
         process = psutil.Process(pid)
         python = cpython.PROGRAM_NAME.fullmatch(os.path.basename(process.exe()))

@@ -10,7 +10,10 @@ _Pending = Callable[[int], int]
 
 
 def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | None:
-    """Return how often a process went each way at a branch, or None if it never came there. It stopped at `at`."""
+    """Return how often a process entered and skipped an `if`, loop or `except`, or None if it never reached it.
+
+    `runs` has its execution counts by line number, and `at` is the line where it now stands.
+    """
     counted, branch = point.counted, point.branch
 
     def in_arm(start: int) -> _Pending:
@@ -29,7 +32,7 @@ def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | N
 
 
 def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int | None:
-    """Return how often some lines that always run together have run. `pending` corrects for a pass under way."""
+    """Return the execution count shared by `lines`, from `runs` by line. `pending` corrects for an unfinished pass."""
     known = [line for line in lines if line in runs]
     if counted := next((line for line in known if runs[line] > 0), None):
         return runs[counted] + pending(counted)
@@ -49,5 +52,5 @@ def _rest(whole: int | None, part: int | None) -> int | None:
 
 
 def _best(seen: int | None, derived: int | None) -> int | None:
-    """Return the better of two counts of a line: one that was seen outweighs one derived by subtraction."""
+    """Return a line's measured execution count `seen`, or the count `derived` by subtraction if that says more."""
     return derived if seen is None or (seen == SOME and derived) else seen

@@ -22,7 +22,7 @@ MOST_BRANCHES = 200
 
 @dataclass
 class _Wanted:
-    """The lines of one file at which ranks are or have issued calls, and the branches that they have reached."""
+    """Holds a source file's line numbers where ranks are or called collectives, and of the `if`s and loops reached."""
 
     lines: set[int]
     reached: set[int]
@@ -41,7 +41,7 @@ class BranchReader:
         self._outlines: dict[str, Outline | None] = {}
 
     def add_ways(self, process: Process, runs: Mapping[str, Mapping[int, int]]) -> None:
-        """Record in a process how often it went each way at its branches. `runs` has its line counts by file."""
+        """Record in a process how often it entered and skipped each `if` or loop, from the line counts in `runs`."""
         stacks = (process.last_stack, *(thread.stack for thread in process.threads))
         here = [frame for stack in stacks for frame in users(stack)]
         for file, outline in self._read([*(frame.file for frame in here if frame.file in runs), *runs]).items():
@@ -54,7 +54,7 @@ class BranchReader:
                 process.ways = {**process.ways, file: tuple(ways[:MOST_BRANCHES])}
 
     def sources(self, processes: Sequence[Process]) -> dict[str, Source]:
-        """Return what the source says of the branches, and of the calls they decide, near these processes."""
+        """Return source text and analysis, by location, for the `if`s, loops and calls that these processes reached."""
         wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
         ranked = [

@@ -84,7 +84,10 @@ class Dependence:
                 self._definitions[key].append(_Definition(statement.lineno, scope, value))
 
     def read(self, expressions: list[ast.expr], scope: Scope) -> Reading:
-        """Return what these expressions depend on. Values equal on all ranks are given only if nothing else is."""
+        """Trace these expressions to the inputs that they depend on, such as the rank, the data or the clock.
+
+        Inputs that are equal on all ranks are returned only if there are no others.
+        """
         search = _Search(self)
         found = [each for expression in expressions for each in search.inputs(expression, scope, DEEPEST)]
         first = {each.basis: each for each in reversed(found)}
@@ -196,7 +199,7 @@ class _Search:
 
 
 def _in_force(definitions: list[_Definition], scope: Scope, line: int) -> list[_Definition]:
-    """Return a name's definitions without later collectives on it, which come too late to affect this line."""
+    """Return a variable's definitions without the collectives on it after `line`, which cannot affect that line."""
     own = [each for each in definitions if each.scope is scope]
     if not any(each.value and 0 < each.line < line for each in own):
         return definitions
@@ -275,6 +278,6 @@ def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast
 
 
 def _reads_as_fixed(name: str, is_defined: bool) -> bool:
-    """Return whether a name reads as a counter, a setting or a constant, which is the same on all ranks."""
+    """Return whether a variable's name suggests a counter, a setting or a constant, which is the same on all ranks."""
     last = name.rpartition(".")[2]
     return bool(_COUNTER.search(last) or _SETTINGS.search(name)) or (last.isupper() and not is_defined)

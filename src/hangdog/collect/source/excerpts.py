@@ -15,7 +15,7 @@ MOST_LINES = 8  # on either side, of a long statement
 
 class Excerpt:
     def __init__(self, tree: ast.AST, lines: list[str], statement: ast.AST, number: int) -> None:
-        """Prepare the excerpt at line `number`. `tree` must span all the lines that are to be shown."""
+        """Prepare to quote the source around line `number`. `tree` must span all the lines that are to be shown."""
         self._strings, self._lines, self._statement, self._number = _inside_strings(tree), lines, statement, number
         self.line = self._masked(number).strip()[:LONGEST_LINE]
 
@@ -66,7 +66,7 @@ def _header(statement: ast.AST) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _inside_strings(tree: ast.AST) -> dict[int, int]:
-    """Return, for each line that starts inside a string, the byte at which that ends, or -1 if it goes on."""
+    """Map each line that starts inside a multi-line string to the column where the string ends, or -1 if it goes on."""
     ends: dict[int, int] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant | ast.JoinedStr) and (last := node.end_lineno or 0) > node.lineno:

@@ -33,7 +33,7 @@ _LIKE_A_LOCK = re.compile(r"(?i)(?<![bc])lock|mutex")
 
 class LockSite:
     def __init__(self, tree: ast.Module, statements: list[ast.AST], number: int) -> None:
-        """Read the locks at line `number`. `statements` are those that span it, outermost first."""
+        """Find the locks taken at or around source line `number`. `statements` span that line, outermost first."""
         self._tree = tree
         scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
         self._class = next((node.name for node in reversed(statements) if isinstance(node, ast.ClassDef)), "")
@@ -74,7 +74,7 @@ class LockSite:
         return {key: value for key, value in site.items() if value}
 
     def _acquired(self) -> list[ast.expr]:
-        """Return the locks that the function acquired by hand before this line, and has not released."""
+        """Return the locks on which the function called `acquire()` before this line, and not yet `release()`."""
         held: dict[str, ast.expr] = {}
         for statement, loops in _up_to(self._around[0], self._number, {}):
             for method, lock in _lock_calls(statement):
@@ -96,7 +96,7 @@ class LockSite:
 
 @lru_cache(maxsize=64)
 def _rebound(tree: ast.Module) -> frozenset[str]:
-    """Return the attributes and globals that functions reassign. One may no longer be the lock that was taken."""
+    """Return the attributes and globals that a module's functions reassign, so may no longer name a lock once taken."""
     names: set[str] = set()
     for function in ast.walk(tree):
         if isinstance(function, Function) and function.name not in _CONSTRUCTORS:
@@ -110,7 +110,7 @@ def _rebound(tree: ast.Module) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _rearranged(tree: ast.Module) -> frozenset[str]:
-    """Return the names of the collections whose items may have changed places outside a constructor."""
+    """Return the names of the lists and dicts that a module reorders or assigns items in, outside constructors."""
     constructors = (each for each in ast.walk(tree) if isinstance(each, Function) and each.name in _CONSTRUCTORS)
     built = {id(node) for each in constructors for node in ast.walk(each)}
     changed: list[ast.expr] = []
@@ -136,7 +136,7 @@ def _callees(statement: ast.AST) -> list[ast.expr]:
 
 
 def _up_to(parent: ast.AST, number: int, loops: dict[str, ast.expr]) -> Iterator[tuple[ast.AST, dict[str, ast.expr]]]:
-    """Yield a function's statements up to a line, each with what the loop variables around it run over."""
+    """Yield each statement up to line `number`, with a map from its enclosing `for` variables to their iterables."""
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.stmt) and node.lineno <= number and not isinstance(node, Function | ast.ClassDef):
             yield node, loops
@@ -156,9 +156,9 @@ def _lock_calls(statement: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _path(node: ast.expr, owner: str) -> list[Any] | None:
-    """Return an expression as a path that the probe can look up, or None if looking it up would run code.
+    """Return `a.b[0]` as the lookup steps `["a", (".", "b"), ("[", 0)]`, or None if evaluating it would run code.
 
-    `owner` is the class that it stands in, whose name Python adds to a private attribute's.
+    `owner` is the enclosing class, whose name Python adds to a private attribute's.
     """
     if isinstance(node, ast.Name):
         return [node.id]

@@ -23,7 +23,7 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, 
 
 @dataclass
 class CountedLines:
-    """The lines that each run exactly once whenever a branch is reached, is entered, or is passed by."""
+    """Lists the lines whose run counts show how often an `if`, loop or `except` is reached, entered or skipped."""
 
     before: list[int] = field(default_factory=list)
     after: list[int] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Outline:
         self._walk(tree.body, _Place(None, (1, last_line(tree.body[-1]) if tree.body else 1)))
 
     def describe(self, point: BranchNode) -> tuple[Branch, tuple[int, ...]]:
-        """Return a branch with what its test reads filled in, and the lines of the branches that set those values."""
+        """Return an `if` or loop with its condition's inputs filled in, and the lines of the `if`s that set those."""
         reading = self._dependence.read(point.tests, point.scope)
         feeders = self._deciding(reading.lines, point.line)
         keys = self._dependence.keys_in(point.tests[0], point.scope) if point.branch.kind == "for" else None
@@ -80,7 +80,7 @@ class Outline:
         return point.branch, feeders
 
     def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
-        """Return the per-rank values that decide whether a seemingly fixed value is set, which make it differ."""
+        """Return the per-rank inputs, such as data or time, of an `if` at `feeders` that guards one of `lines`."""
         for point in (self.points[line] for line in feeders):
             if any(point.branch.side(line) == "inside" for line in lines):
                 inputs = self._dependence.read(point.tests, point.scope).inputs
@@ -89,7 +89,7 @@ class Outline:
         return ()
 
     def feeders(self, line: int) -> tuple[int, ...]:
-        """Return the lines of the branches that decide whether something is set that this line reads."""
+        """Return the line numbers of the `if`s and `except`s that control assignments to variables `line` reads."""
         if line not in self._statements:
             return ()
         statement, scope = self._statements[line]
@@ -97,7 +97,7 @@ class Outline:
         return self._deciding(self._dependence.read(names, scope).lines, line)
 
     def rank_condition(self, line: int) -> int | None:
-        """Return the line of the innermost test on the rank that decides whether this line runs."""
+        """Return the line number of the innermost `if` on the rank that decides whether `line` runs, or None."""
         for point in reversed(self.points.values()):
             decides = point.branch.kind == "if" and point.line <= line and point.branch.side(line)
             if decides and any(each.basis == "rank" for each in self._dependence.read(point.tests, point.scope).inputs):
@@ -217,7 +217,7 @@ class Outline:
 
 
 def _communicates(statement: ast.stmt, functions: set[str]) -> bool:
-    """Return whether a statement makes a call that needs other ranks, or steers a loop or framework that does."""
+    """Return whether a statement yields, calls a collective or one of `functions`, or sets an option affecting one."""
     for node in own_nodes(statement):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return True
@@ -278,7 +278,7 @@ def _exit_word(statement: ast.stmt) -> str:
 
 
 def _exits(block: list[ast.stmt], in_own_loop: bool = False) -> Iterator[ast.stmt]:
-    """Yield the statements by which a block can be left early."""
+    """Yield the statements, such as `return`, `raise` or `break`, that can leave a block early."""
     for statement in block:
         if _exit_word(statement) and not (in_own_loop and isinstance(statement, ast.Continue | ast.Break)):
             yield statement
@@ -292,7 +292,7 @@ def _may_leave(statement: ast.stmt) -> bool:
 
 
 def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: _Place) -> None:
-    """Record in a branch the one of its early exits that skips the most lines."""
+    """Record in `branch` the `return`, `break` or other early exit within `arms` that skips the most lines."""
     following, loop = last_line(statement) + 1, place.loops[-1] if place.loops else (0, 0)
     to_the_end = (place.loops[0][0] if place.loops else following, place.span[1])
     skips = {"return": to_the_end, "exit": to_the_end, "break": loop, "continue": (following, loop[1])}
@@ -303,7 +303,7 @@ def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: 
 
 
 def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:
-    """Return the lines, from the start of these statements, that run exactly as often as the first."""
+    """Return the line numbers at the start of a block that run exactly as often as its first statement."""
     lines: list[int] = []
     for statement in block:
         if backwards and (_may_leave(statement) or isinstance(statement, Loop)):

@@ -24,7 +24,7 @@ DEADLINE_S = 3
 
 @dataclass
 class SourceLine:
-    """One line of source: what a report stores of it, and what the probe needs to find its objects."""
+    """Holds a source line's text for reports, and the expressions that locate its locks in the live process."""
 
     source: Source
     site: dict[str, Any] = field(default_factory=dict)  # the same expressions as paths, for the probe to look up

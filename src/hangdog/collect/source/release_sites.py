@@ -43,7 +43,7 @@ class _Site:
 def facts(
     processes: Sequence[Process], read: Callable[[Iterable[str]], Mapping[str, Outline]]
 ) -> dict[Frame, dict[str, object]]:
-    """Return, for each line at which a thread waits, the `Source` fields that say which calls would release it."""
+    """For each source line where a thread waits on a queue, event or lock, return where the calls that wake it are."""
     stacks = [thread.stack for process in processes for thread in process.threads]
     waiting = {frame for stack in stacks if is_only_standard(library_top(stack)) for frame in users(stack)[:1]}
     if not waiting:
@@ -95,7 +95,7 @@ class ReleaseIndex:
                 self._mentions[name].append((owner, site))
 
     def releases(self, file: str, line: int) -> tuple[Release, ...] | None:
-        """Return the calls that would end a wait at this line, or None if it is no wait or some may be unseen."""
+        """Return the calls, such as `put` or `set`, that would end the wait at this line, or None if not known."""
         for name, method in self._waits.get((file, line), ())[:1]:
             if self._matching(self._mentions, name, method):  # handed on as a callback
                 return None
@@ -124,7 +124,7 @@ class ReleaseIndex:
         return Release(site.file, site.line, site.function, run_by, tuple(likeliest)[:MOST_BRANCHES])
 
     def _leading_to(self, site: _Site) -> list[_Site]:
-        """Return a site, and the calls that lead to its function, the nearest first."""
+        """Return a call site followed by the call sites of its direct and indirect callers, the nearest first."""
         found, nearest = {site: None}, [site]
         for _ in range(MOST_CALLERS):
             nearest = [
@@ -135,7 +135,7 @@ class ReleaseIndex:
         return list(found)
 
     def _skipping(self, site: _Site, waiting: Line) -> Iterator[tuple[int, Line]]:
-        """Yield the branches that decide whether a line runs, each after a number that is lower if it is likelier."""
+        """Yield (priority, location) for each `if` or `except` that can skip the call at `site`. Lower is likelier."""
         outline = self._outlines[site.file]
         for point in reversed(outline.points.values()):
             side = point.branch.side(site.line)
@@ -147,7 +147,7 @@ class ReleaseIndex:
 
 
 def _doubt(branch: Branch) -> int | None:
-    """Return 0 for a branch likely to have skipped a call, 1 if unsure, and None if it tests only settings."""
+    """Rate by its condition whether an `if` skipped a call: 0 likely, 1 unknown, None if it tests only settings."""
     bases = {each.basis for each in branch.inputs}
     return None if bases == {"fixed"} else 1 if bases == {"unknown"} else 0
 

@@ -35,7 +35,7 @@ _OUTSIDE = {-signal.SIGINT: "SIGINT", -signal.SIGTERM: "SIGTERM", -signal.SIGHUP
 
 
 def is_relayed(message: str) -> bool:
-    """Return whether a `CalledProcessError` only says that a training job which it started has failed."""
+    """Return whether a `CalledProcessError` message only says that a training job run as a subprocess has failed."""
     return bool(re.match(_STARTS_A_JOB, message))
 
 

@@ -64,7 +64,7 @@ class Kernel(Parser):
         return "NVRM: " in text or (own and self._idle < MOST_IDLE_LINES)  # its end shows how old the rest is
 
     def _device(self, line: LogLine) -> bool:
-        """Record a fault of a GPU or another device, and return whether the line reports one."""
+        """Record a GPU Xid or IOMMU fault from a kernel log line, and return whether the line reports one."""
         if found := _XID.search(line.text):
             self._xid(line, Xid(int(found[3]), pci_slot(found[2]), int(found[4]) if found[4] else None, bool(found[1])))
         elif "fallen off the bus" in line.text:
@@ -77,7 +77,7 @@ class Kernel(Parser):
         return True
 
     def _death(self, line: LogLine) -> bool:
-        """Record a process that the kernel ended, and return whether the line reports one."""
+        """Record an out-of-memory kill or a segfault from a kernel log line, and return whether it is about one."""
         if found := _MEMORY.search(line.text):
             self._memory = (int(found[1]) * 1024, int(found[2]) * 1024)
         elif found := _KILLED.search(line.text):
@@ -92,7 +92,7 @@ class Kernel(Parser):
         return bool(found)
 
     def _stall(self, line: LogLine, own: bool) -> bool:
-        """Record a link, file server or task that is stuck, and return whether the line reports one."""
+        """Record a network link change, stuck file server or hung task, and return whether the line reports one."""
         if own and (found := _LINK.search(line.text)):
             self._link(line, found[1], up=found[2].lower() == "up")
         elif found := _SERVER.search(line.text):
@@ -126,7 +126,7 @@ class Kernel(Parser):
         self.job.add(xid, (xid.node, xid.gpu, xid.code))
 
     def _link(self, line: LogLine, name: str, up: bool) -> None:
-        """Record a link that went up or down. Ignore one that is down at boot, as a port without a cable is."""
+        """Record that a network link went up or down. Ignore one that is down at boot, as an unplugged port is."""
         key = (line.host, "link", name)
         if up or key in self._dated or (line.uptime or 0) > BOOT_S:
             stall = KernelStall("link", name, ended=up, node=line.host, quotes=(line.quote(),))

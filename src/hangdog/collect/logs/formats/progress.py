@@ -122,9 +122,10 @@ class ProgressParser(Parser):
             keep(stamps, stamp, STAMPS_KEPT)
 
     def _is_left_over(self, line: LogLine, step: Step) -> bool:
-        """Return whether a step line below a launcher's final message is older, as when nodes write over each other.
+        """Return whether a training-step line after the launcher's final message still belongs to the ended launch.
 
-        A new launch would first print its start-up, and would not be ahead of the one that failed.
+        That happens when nodes write over each other. A new launch would first print its start-up, and would not be
+        ahead of the one that failed.
         """
         file, word = self.job.file, self.job.file.last_word
         if not word or self.job.last_step.get(file.name, 0) > word.number:

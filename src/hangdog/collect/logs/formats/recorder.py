@@ -82,7 +82,7 @@ def _decode(data: bytes) -> tuple[dict[str, Group], list[Membership]]:
 
 
 def _name_numbered_groups(configs: dict[Any, Any], entries: list[Entry]) -> dict[str, Any]:
-    """Return `pg_config` keyed by group name. torch 2.3 has only local numbers, so its members make up a name."""
+    """Return a Flight Recorder dump's `pg_config` by group name. For torch 2.3, names are made from member ranks."""
     numbered = {key: ranks for key, ranks in configs.items() if isinstance(ranks, list)}
     names, alike = {}, Counter[int]()
     for key, ranks in sorted(numbered.items()):
@@ -96,10 +96,10 @@ def _name_numbered_groups(configs: dict[Any, Any], entries: list[Entry]) -> dict
 
 
 def _finished_counts(dump: dict[str, Any], names: list[str]) -> dict[str, int]:
-    """Return the number of the last operation in each group that has nothing unfinished, from `pg_status`.
+    """Return the last collective's number for each process group with none pending, from a Flight Recorder dump.
 
-    That knows a group only by the process's own number. Both numbers and names go up as groups are made, and the
-    entries can confirm the pairing. Only the older NCCL backend counts there as its entries do.
+    Its `pg_status` knows a group only by the process's own number. Both numbers and names go up as groups are made, and
+    the entries can confirm the pairing. Only the older NCCL backend counts there as its entries do.
     """
     status = dump.get("pg_status", {})
     is_older_nccl = dump.get("nccl_version") or dump.get("comm_lib_version")

@@ -46,7 +46,7 @@ class SmiQuery(Parser):
 
 
 def _read(gpu: Gpu, heading: str, name: str, value: str) -> bool:
-    """Store a value about the GPU's health or load, and return whether its line is worth quoting."""
+    """Store one `name: value` field of `nvidia-smi -q` in `gpu`, and return whether a report should quote its line."""
     if heading == "Volatile" and "Uncorrectable" in name and (errors := integer(value)):
         gpu.uncorrected_ecc = (gpu.uncorrected_ecc or 0) + errors
         return True

@@ -53,7 +53,7 @@ _AT_EXIT = frozenset({"_shutdown", "_exit_function", "_python_exit"})
 
 @dataclass(slots=True)
 class _Channel:
-    """Holds the state of parsing for the lines that have the same stream and rank prefix."""
+    """Holds the traceback parser's state for the log lines that have the same file and rank prefix."""
 
     open: OpenTraces = field(default_factory=OpenTraces)
     number: int = 0  # of the last line that belonged to a traceback
@@ -165,7 +165,7 @@ class Tracebacks(Parser):
         return True
 
     def _rest(self, channel: _Channel, line: LogLine) -> bool:
-        """Record a frame's source line or the exception that ends a traceback, and return whether it is either."""
+        """Record a log line as a frame's source or a traceback's final exception, and return whether it is either."""
         if not channel.open.traces:
             return False
         if not (ending := _ending(channel, line)):
@@ -187,7 +187,7 @@ class Tracebacks(Parser):
         return True
 
     def _native(self, channel: _Channel, line: LogLine) -> bool:
-        """Record a C++ exception that aborted its process, bar NCCL's and Gloo's. Return whether the line is of one."""
+        """Record a fatal C++ exception, unless it is NCCL's or Gloo's, and return whether the line is part of one."""
         if thrown := _THROWN.search(line.text):
             channel.thrown = thrown[1]
             return True
@@ -215,7 +215,7 @@ class Tracebacks(Parser):
         return bool(found)
 
     def _abandon(self, channel: _Channel) -> None:
-        """End the tracebacks that were cut off. One is an error only if it has a header and no whole one came."""
+        """Close the cut-off tracebacks, recording one that has a header as an error unless a whole one was seen."""
         while channel.open.traces:
             trace = channel.open.traces.pop(0)
             if trace.frames and self._interrupted:
@@ -292,7 +292,7 @@ def _ending(channel: _Channel, line: LogLine) -> re.Match[str] | None:
 
 
 def _times(ending: re.Match[str]) -> int:
-    """Return how many processes wrote their exception's type into the same line at once."""
+    """Return how often a matched exception name repeats in its line, as when several processes print at once."""
     return ending.string.count(ending[1], 0, ending.start(2) if ending[2] else None)
 
 

@@ -120,7 +120,7 @@ class Watchdog(Parser):
             self.job.world(sizes.pop())
 
     def _owner(self, line: LogLine, member: int, group: str | None) -> ProcessDraft:
-        """Return the draft of the rank that wrote a watchdog line.
+        """Return the record of the rank that wrote an NCCL watchdog line, where `member` is its rank within `group`.
 
         Before torch 2.2 no prefix gives the global rank, and only in the default group is it the same as `member`.
         """
@@ -164,7 +164,7 @@ class Watchdog(Parser):
             membership.pending = (Operation(seq, "", timed_out=bool(found["seq"]), quotes=membership.quotes),)
 
     def _place(self, owner: ProcessDraft, member: int, group: str, seq: int) -> None:
-        """Move a timed-out operation from the process group that was assumed for it to the one now named."""
+        """Move a rank's timed-out collective number `seq` from the process group assumed for it to `group`."""
         holder = owner if owner.rank is not None else self.job.named.get(member, owner)
         assumed, operation = self._unplaced.get(holder, ("", None))
         if not operation or operation.seq != seq:
