@@ -80,19 +80,19 @@ def is_users(file: str) -> bool:
 
 
 def is_known_by_stacks(file: str) -> bool:
-    """Return whether a file is a library's whose stacks alone show its waits, so that it need not be parsed."""
+    """Return whether a file is torch's, Ray's or JAX's, whose waits are known from stacks without parsing source."""
     return package_of(installed_path(file) or "") in ("torch", "ray", jax.MODULE)
 
 
 @once_per_stack
 def library_top(stack: Stack) -> Stack:
-    """Return the frames of a stack that lie inside the innermost call which the user's code has made."""
+    """Return a stack's innermost frames, up to but not including the first frame of the user's own code."""
     return stack[: next((index for index, frame in enumerate(stack) if is_users(frame.file)), len(stack))]
 
 
 @once_per_stack
 def users(stack: Stack) -> Stack:
-    """Return the user's frames, innermost first. If the training code is an installed package, those of that."""
+    """Return the frames of the user's own code, innermost first or, with none, the two innermost third-party frames."""
     own = [frame for frame in stack if is_users(frame.file) and frame.file != "<string>"]
     return tuple(own or [frame for frame in stack if _is_third_party(frame.file)][:2])
 
@@ -103,7 +103,7 @@ def _is_third_party(file: str) -> bool:
 
 
 def role_of(process: Process, thread: Thread) -> Role | None:
-    """Return what a library keeps this thread for, or None for the job's own threads and unrecognised ones."""
+    """Return the purpose of a library's thread, such as watchdog, or None for the job's own or an unknown thread."""
     if thread.stack:
         role = Role.IDLE if thread.subject(Idle) else role_on(thread.stack)
         return None if role is Role.IDLE and thread.state not in ("S", "") else role
@@ -119,7 +119,7 @@ def role_of(process: Process, thread: Thread) -> Role | None:
 
 @once_per_stack
 def role_on(stack: Stack) -> Role | None:
-    """Return a library thread's role by where its stack waits or, if it has no user code, by where it began."""
+    """Return a library thread's purpose, such as watchdog, from where its stack waits or began, or None if unknown."""
     for library in LIBRARIES:
         for waits_there, role in library.waiting_threads.items():
             if waits_there(stack):
@@ -138,7 +138,7 @@ def _only_starts(frame: Frame) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def native_role(name: str) -> Role | None:
-    """Return the role of a thread that runs no Python, by the kernel's name for it."""
+    """Return the purpose, such as watchdog, of a thread that runs no Python, from its kernel name. None if unknown."""
     return next((role for each in LIBRARIES for key, role in each.native_threads.items() if re.match(key, name)), None)
 
 
@@ -150,7 +150,7 @@ def _program_role(name: str) -> Role | None:
 
 @once_per_stack
 def is_in_tracker(stack: Stack) -> bool:
-    """Return whether the user's code has called into a library whose threads have the role of a tracker."""
+    """Return whether the user's code on this stack is inside a call to a logging or progress library, such as wandb."""
     codes = [code for library in LIBRARIES for code, role in library.threads.items() if role is Role.TRACKER]
     return any(code.on(library_top(stack)) for code in codes)
 
@@ -181,12 +181,12 @@ def runs_training(stack: Stack) -> bool:
 
 
 def runs_launcher(stack: Stack) -> bool:
-    """Return whether a stack is that of a launcher."""
+    """Return whether a stack has a frame in the code of a job launcher, such as torchrun."""
     return any(part in frame.file for each in LIBRARIES for part in each.launcher_files for frame in stack)
 
 
 def runs_helper(stack: Stack) -> bool:
-    """Return whether multiprocessing started the process as a helper, rather than torch's `spawn` as a rank."""
+    """Return whether a stack is a DataLoader or multiprocessing worker's, and not that of a rank from `mp.spawn`."""
     inner = tuple(takewhile(lambda frame: not torch_core.starts_rank(frame), stack))
     return cpython.is_multiprocessing(inner) or torch_data.runs_worker(inner)
 
@@ -198,7 +198,7 @@ def waits_on_work(stack: Stack) -> bool:
 
 
 def lone_call_fix(stack: Stack) -> str | None:
-    """Return the fix for a library's collective on this stack that only some ranks have called, or None."""
+    """Return advice for when only some ranks make the collective library call on this stack, or None if unknown."""
     if (call := call_on(stack)) and call.fix:
         return call.fix
     inside = library_top(stack)
@@ -206,18 +206,18 @@ def lone_call_fix(stack: Stack) -> str | None:
 
 
 def fix_if_alone(stack: Stack) -> str | None:
-    """Return the fix for a library's collective on this stack, worded for when only some ranks may have called it."""
+    """Return advice for the library call on this stack that starts "if only some ranks come to this call", or None."""
     fix = lone_call_fix(stack)
     return fix and f"if only some ranks come to this call, {fix}"
 
 
 def needs_all_ranks(name: str) -> bool:
-    """Return whether a dotted name in the job's source is a known call that needs all ranks, or steers one."""
+    """Return whether a dotted name in source code is a call that all ranks must make, or an option that affects one."""
     return _COLLECTIVE_NAMES.search(name) is not None
 
 
 def identifying_frames(stack: Stack) -> Stack:
-    """Return a stack without the library frames that do not help to tell which call it is."""
+    """Return only the frames that identify a collective call: the innermost, the user's and known library calls."""
     kept = {*stack[:1], *users(stack)}
     codes = [torch_core.BACKWARD, *(code for library in LIBRARIES for code in library.lone_call_fixes)]
     kept.update(frame for code in codes if (frame := code.on(stack)))
@@ -228,7 +228,7 @@ def identifying_frames(stack: Stack) -> Stack:
 
 
 def message_of(error: Error, *meanings: Meaning) -> Message | None:
-    """Return the known message that an exception carries, if it has one of these meanings."""
+    """Return the known library error pattern that matches this exception and has one of `meanings`, or None."""
     return next((each for each in _messages_in(error.text) if each.meaning in meanings), None)
 
 
@@ -255,6 +255,6 @@ def _phase_on(stack: Stack) -> str | None:
 
 
 def fix_for(cause: Cause, stacks: Iterable[Stack]) -> str | None:
-    """Return the fix for a cause in the terms of a library that is on one of the stacks, and not just imported."""
+    """Return library-specific advice for a cause of failure, from a library with a frame in `stacks`, or None."""
     in_use = {library_of(frame.file) for stack in stacks for frame in stack}
     return next((each.fixes[cause] for each in LIBRARIES if each in in_use and cause in each.fixes), None)

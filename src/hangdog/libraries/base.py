@@ -19,7 +19,7 @@ MOST_REMEMBERED = 512
 
 
 def once_per_stack(function: Callable[[Stack], T]) -> Callable[[Stack], T]:
-    """Cache a function of a stack by identity. Like ranks share one stack, and hashing it for each is too slow."""
+    """Decorate a function of a stack with a cache keyed by id(). Ranks share stack objects, and hashing is too slow."""
     known: dict[int, tuple[Stack, T]] = {}  # holding the stack keeps its id from being used again
 
     @functools.wraps(function)
@@ -52,7 +52,7 @@ class Code:
 
 
 class Role(Enum):
-    """What a library's thread is there for. A thread without a role may do anything."""
+    """The purposes that a library's background thread or process can have. A thread without one may do anything."""
 
     HOUSEKEEPING = "runs none of the job's code"
     IDLE = "does nothing until it is handed work; known by where it waits, so a proof may rest on it"
@@ -67,7 +67,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class CollectiveWrapper:
-    """A library's function that hides a collective."""
+    """Describes a library function that runs a collective internally, such as `trainer.save_model()`."""
 
     function: str
     name: str  # as the user writes it
@@ -79,7 +79,7 @@ class CollectiveWrapper:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """A description of how one torch.distributed backend's collectives wait, for the proof and the recorder."""
+    """Describes how the collectives of one torch.distributed backend block, such as on a CUDA stream or on the CPU."""
 
     names: str  # a pattern for the name that it gives itself
     on_stream: bool  # a call returns once it is queued on a GPU; otherwise it blocks a thread
@@ -89,7 +89,7 @@ class Backend:
 
 
 class Meaning(Enum):
-    """The kinds of thing that a library's exception can say, beyond that its own process has failed."""
+    """The categories of a library's error messages, such as a lost peer, a time-out or an exhausted resource."""
 
     RELAYED = "a launcher passes on a child's failure, or a signal"
     PEER_GONE = "the process at the other end has gone"

@@ -82,7 +82,7 @@ _COMMUNICATING = re.compile(r"distributed_c10d\.py|parallel/distributed\.py|dist
 
 
 def shows_a_rank(stack: Stack) -> bool:
-    """Return whether a stack is in code that only a group's member runs. A log may have cut its paths short."""
+    """Return whether a stack is in code that only a process group's members run. A log may have cut its paths."""
     return any(_COMMUNICATING.search(frame.file) for frame in stack)
 
 
@@ -128,7 +128,7 @@ LIBRARY = Library(
 
 
 def is_direct_call(stack: Stack) -> bool:
-    """Return whether code outside torch called a process group's method, which takes options of its own."""
+    """Return whether non-torch code called a ProcessGroup method directly, and so may have passed its own time-out."""
     return bool(stack) and stack[0] not in _TORCH and _COMPILED not in stack[0].file
 
 
@@ -138,7 +138,7 @@ def caller_of(stack: Stack) -> Frame | None:
 
 
 def collective_on(inside: Stack) -> str | None:
-    """Return the collective that a library's frames are in: its name, "" if its kind is unknown, or None."""
+    """Return the name of the collective that these torch frames are in, "" if its kind is unknown, or None if none."""
     if not inside or inside[0] not in _TORCH:
         return "" if inside and _COMPILED in inside[0].file else None
     if frame := C10D.on(inside[:3]):
@@ -162,7 +162,7 @@ def is_plain_ddp(stacks: Sequence[Stack]) -> bool:
 
 
 def skipped_module_fix(stacks: Sequence[Stack]) -> str | None:
-    """Return the fix for a model that runs different modules on different ranks, or None if none is known."""
+    """Return DDP or sharding advice, as the stacks suggest, for a model whose ranks run different modules, or None."""
     return _SAME_MODULES_FIX if _is_sharded(stacks) else UNUSED_FIX if is_plain_ddp(stacks) else None
 
 

@@ -72,7 +72,7 @@ def since_its_start(stack: Stack) -> Stack:
 
 
 def is_only_standard(stack: Stack) -> bool:
-    """Return whether a stack has only the standard library's frames, so that it runs nobody's task."""
+    """Return whether all the frames of a stack are in Python's standard library."""
     return all(is_standard(module_path(frame.file)) for frame in stack)
 
 
@@ -93,7 +93,7 @@ def is_polling(stack: Stack) -> bool:
 
 
 def omits_its_class(message: str) -> bool:
-    """Return whether a message is Python 3.9's for wrong constructor arguments, which does not name the class."""
+    """Return whether an error message starts with a bare `__init__()`, as Python 3.9's do for wrong arguments."""
     return message.startswith("__init__()")
 
 
@@ -113,7 +113,7 @@ def _is_idle_feeder(stack: Stack) -> bool:
 
 
 def _is_idle_sharer(stack: Stack) -> bool:
-    """Return whether this is the thread that hands out a batch's shared memory, waiting for a request."""
+    """Return whether a stack is multiprocessing's resource-sharer thread, idle and waiting for a connection."""
     return bool(ACCEPT.on(stack[:1]) and RESOURCE_SHARER.on(stack[3:4]))
 
 

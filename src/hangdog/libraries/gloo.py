@@ -31,7 +31,7 @@ def _is_unnamed_loop(process: Process, thread: Thread) -> bool:
 
 
 def _may_be_unnamed_worker(process: Process, thread: Thread) -> bool:
-    """Return whether a thread may be Gloo's worker, in a release that neither names those nor records their calls."""
+    """Return whether a thread may be a Gloo worker, in a torch that neither names those nor records their calls."""
     if (
         thread.name != BACKEND_THREAD
         or _polls(thread)

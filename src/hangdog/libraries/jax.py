@@ -19,7 +19,7 @@ _CLIENT_CALL = re.compile(r"\.(wait_at_barrier|blocking_key_value_get\w*)\(")
 
 
 def collective_on(inside: Stack, line: str) -> str | None:
-    """Return the JAX call that a blocked thread is in, from its library frames and its innermost line, or None."""
+    """Return the JAX call that a thread is blocked in, from its library frames `inside` and source `line`, or None."""
     if client := _CLIENT_CALL.search(line):
         return client[1]
     if _COMPILING.on(inside) or (inside and not any(inside[0] in code for code in _JAX)):

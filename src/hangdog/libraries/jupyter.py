@@ -12,7 +12,7 @@ _AWAITS_MESSAGES = Code("selectors.py", "select")
 
 
 def _awaits_messages(stack: Stack) -> bool:
-    """Return whether a kernel thread waits for control messages, which only the user sends, as with Ctrl-C."""
+    """Return whether a Jupyter kernel's thread waits for control messages, such as Ctrl-C, that only a user sends."""
     return bool(_AWAITS_MESSAGES.on(stack[:1]) and _LOOP_THREAD.on(stack))
 
 

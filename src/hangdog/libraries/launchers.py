@@ -26,12 +26,12 @@ _ACTING = Code(_AGENT, "_stop_workers", "_restart_workers", "_initialize_workers
 
 
 def only_passes_rank_on(program: str) -> bool:
-    """Return whether a program that has a rank in its environment has it only for the command that it runs."""
+    """Return whether a program is a wrapper, such as `srun`, whose rank variables are meant for the command it runs."""
     return program in WRAPPERS or program == "srun"
 
 
 def is_between_polls(stack: Stack) -> bool:
-    """Return whether torchrun sleeps, which it does only once all its ranks have started and none has failed."""
+    """Return whether a stack is torchrun's sleep between worker checks, reached only if all started and none failed."""
     return _MONITOR.on(stack[:1]) is not None
 
 

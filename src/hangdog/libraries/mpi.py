@@ -6,7 +6,7 @@ _NEEDS_EVERYONE = ("barrier", "allreduce", "allgather", "alltoall", "reduce_scat
 
 
 def needs_everyone(name: str) -> bool:
-    """Return whether no rank can finish this MPI collective before all have begun it. The `v` forms are not so."""
+    """Return whether no rank can finish this MPI collective before all have begun it. False for the `v` variants."""
     return name.lower().removesuffix("_type").removesuffix("_block") in _NEEDS_EVERYONE
 
 

@@ -68,7 +68,7 @@ def xid_meaning(code: int) -> XidMeaning:
 
 
 def meaning_of(xid: Xid) -> XidMeaning:
-    """Return what a logged Xid means. Its line may say that it is fatal where its number leaves that open."""
+    """Return the description, severity and advice for an NVIDIA Xid error, whose log line may mark it as fatal."""
     meaning = _SWITCH if xid.switch else xid_meaning(xid.code)
     if meaning.harm == "unknown" and any(_FATAL.search(quote.text) for quote in xid.quotes):
         return XidMeaning(meaning.text, "device", meaning.action.removeprefix(_IF_FATAL))

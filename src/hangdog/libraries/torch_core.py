@@ -22,7 +22,7 @@ _WATCHES_PARENT = Code("torch/_inductor/compile_worker/utils.py", "run")  # ends
 
 
 def may_be_in_a_job(name: str) -> bool:
-    """Return whether the kernel's name for a process, which may be unknown, could be that of a training job's."""
+    """Return whether a process name could be a training job's, as `python3`, `pt_main_thread` or an empty one could."""
     return not name or name.startswith(("python", "pt_", "torch", "ray::"))
 
 
@@ -32,7 +32,7 @@ def starts_rank(frame: Frame) -> bool:
 
 
 def awaits_its_ranks(stack: Stack) -> bool:
-    """Return whether `spawn` waits for any rank to end, which it does only while none has failed."""
+    """Return whether a stack is `mp.spawn` waiting for its ranks to exit, which it does only while none has failed."""
     return [frame.function for frame in stack[:2]] == ["select", "wait"] and SPAWN_JOIN.on(stack[2:3]) is not None
 
 

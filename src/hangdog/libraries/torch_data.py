@@ -29,7 +29,7 @@ _LOOPS = (
 
 @once_per_stack
 def awaits_work(stack: Stack) -> bool:
-    """Return whether this is a loader's worker or pin-memory thread between batches."""
+    """Return whether a stack is a DataLoader worker or pin-memory thread that is waiting for its next batch."""
     for index, frame in enumerate(stack):
         if any(frame in loop for loop in _LOOPS):
             return index > 0 and stack[index - 1] in cpython.PROCESS_QUEUE_GET and cpython.is_polling(stack)
@@ -38,7 +38,7 @@ def awaits_work(stack: Stack) -> bool:
 
 @once_per_stack
 def runs_worker(stack: Stack) -> bool:
-    """Return whether this is the main thread of a loader's worker."""
+    """Return whether a stack is the main thread of a DataLoader worker."""
     return any(frame.function == "_worker_loop" for frame in stack)
 
 
