@@ -14,7 +14,7 @@ _GPU_MARGIN_S = 1  # so that a silent driver is reported as that, and not as a c
 
 
 def examine(python: str | None, until: float) -> Checkup:
-    """Run every check, using the job's interpreter `python`, and end by `until` on the monotonic clock."""
+    """Run all of `hangdog doctor`'s checks of this machine with the job's `python`, by the monotonic time `until`."""
     node = socket.gethostname()
     env = {name: os.fsencode(value).decode(errors="replace") for name, value in os.environ.items()}
     tasks: dict[str, Callable[[], list[Check]]] = {

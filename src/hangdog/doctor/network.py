@@ -76,7 +76,7 @@ class _Selection(NamedTuple):
 
 
 def _problems(variable: str, env: Mapping[str, str], usable: list[str]) -> Iterator[tuple[bool, str]]:
-    """Yield each problem with the interfaces that a variable names, as whether it is fatal and its description."""
+    """Yield (is fatal, description) for each problem with the interfaces in a variable such as NCCL_SOCKET_IFNAME."""
     selection = _Selection.parse(variable, env[variable])
     chosen, missing = selection.chosen(usable), selection.missing(usable)
     if missing:  # NCCL skips an entry that matches nothing, while Gloo raises

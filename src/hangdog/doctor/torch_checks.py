@@ -53,7 +53,7 @@ def judge(trials: TrialResults, env: Mapping[str, str], has_gpus: bool) -> list[
 
 
 def _recorder(trials: TrialResults) -> list[Check]:
-    """Check that the Flight Recorder showed the trial all-reduces, as it must in a watched job."""
+    """Return a check of whether the Flight Recorder captured the test all-reduces, as diagnosing a hang requires."""
     steps = [step for name, step in trials.steps.items() if name.endswith("-recorder")]
     gaps = [gap for step in steps for gap in _unseen(step)]
     if gaps:

@@ -60,7 +60,7 @@ def attempt(trial: str, work: Callable[..., None], *args: object) -> None:
 
 
 def run_all(*trials: tuple[Any, ...]) -> None:
-    """Run each trial, given as a name, a function and its arguments, in a forked process, and wait for all."""
+    """Run each test, given as (name, function, *arguments), in a forked process, and wait for all of them."""
     running = {fork(attempt, *trial): trial[0] for trial in trials}
     while running:
         pid, status = os.wait()
@@ -112,7 +112,7 @@ def one_rank(trial: str, backend: str, rank: int, size: int) -> None:
 
 
 def read_recorder(trial: str) -> None:
-    """Report what the Flight Recorder holds after the all-reduce, for the parent to judge."""
+    """Send the Flight Recorder's contents after the test all-reduce to the parent process, under the name `trial`."""
     recorders = runpy.run_path(os.path.join(os.path.dirname(os.path.realpath(__file__)), "../probe/recorders.py"))
     told = recorders["describe"](dump=True)
     dumps = told["recorders"].items()
