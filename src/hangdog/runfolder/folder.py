@@ -33,10 +33,10 @@ FIRST_KEPT, MOST_INCIDENTS, MOST_BYTES = 5, 100, 200 << 20
 def open_run_folder(
     given: Path | None, job: str, command: Sequence[str], *, is_shared: bool, saves_state: bool
 ) -> tuple["RunFolder", str]:
-    """Create the job's run folder. Return it, and a notice for the user if it is not in the usual place.
+    """Create the folder for a run's reports. Return it, and a notice for the user if it is not in the usual place.
 
-    The default is named after the scheduler's job, so that all its nodes meet in it. Where the working directory
-    cannot be written, the home folder comes first, since nodes often share it.
+    The default is named after the scheduler's job, so that all its nodes meet in it. Where the working directory cannot
+    be written, the home folder comes first, since nodes often share it.
     """
     name = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:
@@ -59,13 +59,13 @@ def open_run_folder(
 
 
 def _is_only_ours(incident: Path) -> bool:
-    """Return whether a numbered folder holds an incident's evidence, and no file that the user has added."""
+    """Return whether an incident folder holds hangdog's evidence file, and no file that the user has added."""
     names = {name for name in os.listdir(incident) if not name.startswith(".")} if incident.is_dir() else set()
     return EVIDENCE in names and names <= {EVIDENCE, "report.json", "report.md", "report.html"}
 
 
 def _refuse_if_planted(path: Path) -> None:
-    """Raise if another user has made a part of `path` in a place such as /tmp. The job loads what it finds there."""
+    """Raise if another user owns part of `path` in a place such as /tmp, since the job loads saved state from it."""
     for part in (each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each)):
         if part.parent.stat().st_mode & stat.S_ISVTX and part.lstat().st_uid not in (0, os.geteuid()):
             raise PermissionError(f"{part} belongs to another user, who could replace the saved state")
@@ -107,7 +107,7 @@ class RunFolder:
                 return incident
 
     def _make_room(self, incidents: list[Path]) -> None:
-        """Delete incidents over the limits, keeping the first few, which show how it began, and the latest."""
+        """Delete incident folders over the count and size limits, keeping the latest, and the first few for context."""
         incidents = [each for each in incidents if _is_only_ours(each)]
         sizes = {each: sum(file.stat().st_size for file in each.iterdir()) for each in incidents}
         for incident in incidents[FIRST_KEPT:-1]:
@@ -117,7 +117,7 @@ class RunFolder:
             del sizes[incident]
 
     def close_incident(self, incident: Path, report: Report, evidence: Evidence) -> None:
-        """Write an incident's reports. report.json comes last, and is written even if another could not be."""
+        """Write an incident's Markdown, HTML and JSON reports. The JSON is written last, even if the others fail."""
         from ..report import html, markdown
 
         report.job = self._job

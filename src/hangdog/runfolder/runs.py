@@ -34,7 +34,7 @@ class _Finding(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
-    """Holds the fields of report.json that are summed. A later release may have other verdicts and causes."""
+    """Holds the fields of report.json that are totalled over runs. A later release may add verdicts and causes."""
 
     schema: int
     verdict: str
@@ -49,7 +49,7 @@ class _Report(msgspec.Struct):
 
 
 def survey(folder: Path) -> Overview:
-    """Read every run at or below the folder, and sum its incidents by cause, line and node."""
+    """Read every run at or below the folder, and total their hangs and crashes by cause, source line and node."""
     runs, damaged, now = [], [], file_system_time(folder)
     for path, problem in _find(str(folder), DEEPEST):
         try:
@@ -76,7 +76,7 @@ def holds_other_runs(folder: Path) -> bool:
 
 
 def _find(folder: str, depth: int) -> Iterator[tuple[str, OSError | None]]:
-    """Yield each run folder down to `depth` with None, and each folder that cannot be listed with its error."""
+    """Yield (path, None) for each run folder up to `depth` levels down, and (path, error) for an unlistable folder."""
     try:
         with os.scandir(folder) as entries:
             names = {entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")}
@@ -100,7 +100,7 @@ def _names(folder: str) -> list[str]:
 
 
 def load(path: str, kind: type[T]) -> tuple[float, T]:
-    """Return when a JSON file was written, and what it holds. Raises UsageError if it is damaged or too large."""
+    """Return a JSON file's modification time and its contents as `kind`. Raises UsageError if damaged or too large."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:  # a FIFO must not hold up the others
         status = os.fstat(file.fileno())
         if status.st_size > LARGEST_FILE:
@@ -140,7 +140,7 @@ def _reports(folder: str) -> list[tuple[str, float, _Report]]:
 
 
 def _episodes(reports: list[tuple[str, float, _Report]], statuses: list[Status]) -> Iterator[Episode]:
-    """Yield one episode for each stretch without progress, merging the incidents that report the same one."""
+    """Yield one `Episode` for each period in which a run made no progress, merging the reports of the same period."""
     outages = {(start, end or status.time) for status in statuses for start, end in status.outages}
     actions: list[Action] = []
     counted_to = float("-inf")
@@ -165,7 +165,7 @@ def _episode(path: str, time: float, report: _Report, lost_s: float, saved_s: fl
 
 
 def _saved_s(report: _Report, actions: list[Action]) -> float:
-    """Return the seconds that the actions saved: of waiting for torch's time-out, and of training not redone."""
+    """Return the seconds that recovery actions saved: torch's time-out not waited for, plus training not redone."""
     done = {action.kind for action in actions if action.done}
     waited = report.abort_in_s if done.intersection(_ENDS_A_WAIT) and report.verdict != "crashed" else None
     kept = report.unsaved_s if done & {"heal", "rescue"} else None

@@ -16,7 +16,7 @@ CLAIMS = ".jobs"
 
 
 def folder_within(shared: Path, name: str, command: Sequence[str], resumes: bool) -> Path:
-    """Return this job's folder within a shared one. If it `resumes`, an earlier run of its script has the same."""
+    """Return this job's folder in a `shared` one. With `resumes`, reruns of the same command get the same folder."""
     shared.mkdir(0o700, parents=True, exist_ok=True)
     try:
         # The nodes of one job may have been given different commands, so the first to come speaks for all.
@@ -38,7 +38,7 @@ def _agreed(file: Path, text: str) -> str:
 
 
 def _fingerprint(command: Sequence[str]) -> str:
-    """Return a name that all submissions of a command share. It ignores launcher options, such as hosts."""
+    """Return a hash that is the same for every submission of a command, ignoring launcher options such as hosts."""
     words = list(dropwhile(lambda word: not word.endswith(".py") and word != "-m", command)) or command
     task = (os.environ.get(name, "") for name in ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "LSB_JOBINDEX"))
     return "script-" + hashlib.sha256(os.fsencode("\0".join([os.getcwd(), *task, *words]))).hexdigest()[:12]

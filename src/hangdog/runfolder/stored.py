@@ -14,7 +14,7 @@ def incidents_in(folder: Path) -> list[Path]:
 
 
 def find_evidence(path: Path) -> Path | None:
-    """Return the evidence file of the incident that a path names, or None if it names no incident.
+    """Return the evidence.json of the recorded hang or crash that `path` refers to, or None if there is none.
 
     The path may be an incident's folder, a file in it, or a run folder, which stands for its latest incident.
     """
