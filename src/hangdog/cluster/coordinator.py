@@ -227,8 +227,7 @@ class Coordinator:
         return self.why_not_end() or (f"{absent} of {self.identity.size} nodes have not reported" if absent else None)
 
     def end_turn(self, outcome: End | Rest) -> None:
-        """Stop leading the diagnosis, and tell all nodes to end the job or go on. An end counts only if still
-        leading."""
+        """Stop leading the diagnosis, and tell all nodes to end the job or go on. Only a leader's end takes effect."""
         self.rested_at, self._wanted_at, self._pool = self._waiting.now(), inf, None
         with contextlib.suppress(Abandoned):
             self.post(outcome)

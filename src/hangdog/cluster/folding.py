@@ -17,8 +17,7 @@ from ..model.digests import Digest
 def fold(
     digests: Mapping[str, Digest], busy: set[str], needed: Collection[str]
 ) -> tuple[set[str], dict[int, list[int]]]:
-    """Return the nodes whose evidence must be read in full, and a map from their ranks to unread ones that wait
-    alike."""
+    """Return the nodes whose evidence must be read, and a map from their ranks to unread ranks that wait alike."""
     read: set[str] = set()
     first: dict[object, int] = {}
     twins: dict[int, list[int]] = {}

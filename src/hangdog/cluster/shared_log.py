@@ -126,8 +126,7 @@ class SharedLog:
         return set(self._guard(listing, self._members)) - {self.identity.node}
 
     def gather(self, nodes: Collection[str], seconds: float, take: Callable[[str, Answer], object]) -> Iterator[float]:
-        """Pass each node's answer to this node's last message to `take`, and yield the seconds to sleep between
-        polls."""
+        """Pass each node's answer to this node's last message to `take`, and yield the seconds between polls."""
         assert self._last
         asked, waiting, began = self._last, set(nodes), time.monotonic()
         next_check = began + SILENT_AGAIN_S

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Attempt:
-    """Watches one start of the job, examines it when that is due, and ends its processes."""
+    """Watches the job from one start to its exit, diagnoses it when it stalls or crashes, and ends its processes."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Attempt:
 
     @property
     def endings(self) -> TrainingEndings:
-        """How the job's trainings have ended, if the job has exited with status 0."""
+        """Which training loops ran to their last step, and whether a trainer crashed. Empty unless the job exited 0."""
         return self._saves.endings
 
     def watch(self) -> End | None:
@@ -180,7 +180,7 @@ class Attempt:
         return self._cluster.agree_to_restart(ready, self._options.grace_s + KILL_WAIT_S, refuse)
 
     def farewell(self) -> Answer:
-        """Return what the other nodes should know of a part of the job that has ended by itself."""
+        """Return a last snapshot of this node's processes for the other nodes; empty if hangdog ended the job."""
         if not self._cluster.end:
             with contextlib.suppress(Exception):  # the job's status must still get through
                 return self._member.answer(Look(), self._member.look(Look()))

@@ -67,7 +67,7 @@ _CUT_SHORT = {
 
 
 class Clock:
-    """A clock that stands still while we are suspended, as the job most likely is too. Tests replace it."""
+    """A monotonic clock that stands still while the supervisor is suspended, as the job most likely is too."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -112,7 +112,7 @@ class Lifecycle:
         return self.state in (Phase.WATCHING, Phase.EXAMINING, Phase.RESPONDING)
 
     def wait(self, until: Callable[[], bool], seconds: float = inf) -> bool:
-        """Wait for `until()` to be true, and return whether it was in time. Meanwhile, pass on signals and reap."""
+        """Wait for `until()` to be true, and return whether it was in time. Signals to the job are still forwarded."""
         deadline = self.now() + seconds
         while not until():
             if (left := deadline - self.now()) <= 0:
@@ -125,17 +125,17 @@ class Lifecycle:
             raise CallAbandoned
 
     def finish(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function that has deadlines of its own on another thread, and return its result whatever happens."""
+        """Run a function that times itself out on another thread, and return its result even if the job ends."""
         call = self._clock.start(function, *args)
         self.wait(lambda: call.done)
         return call.result()
 
     def compute(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a pure function on another thread, and return its result unless the wait is cut short."""
+        """Run a pure function on another thread and return its result, or raise CallAbandoned at the job's end."""
         return self._await(self._clock.start(function, *args), inf)
 
     def ask(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a method of the `LocalNode` on another thread, and return its result. No two such calls run at once."""
+        """Run a call that inspects or acts on the job on another thread, one at a time, and return its result."""
         seconds = inf if self.is_watching else NODE_S
         if (earlier := self._node_call) and not earlier.done:
             self._wait_for(earlier, 0 if self._node_is_stuck else seconds)

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Pulse:
-    """The node's signs of progress. The two counts only ever grow, so a pulse that is dropped loses nothing."""
+    """A reading of this node's progress counters. They only ever grow, so a reading that is dropped loses nothing."""
 
     progress: int = 0  # polls that found a step, batch or mark in a trainer
     life: int = 0  # polls that found one in any process
@@ -57,7 +57,7 @@ class Pulse:
 
 @dataclass
 class TickResult:
-    """What one routine check of the node found, apart from progress."""
+    """The result of one routine check of this node: each rank's status, new warnings, and any other activity."""
 
     ranks: list[RankStatus] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # that are new
@@ -66,7 +66,7 @@ class TickResult:
 
 
 class LocalNode:
-    """Reads and acts on the processes of one attempt on this machine."""
+    """Inspects and acts on the job's processes on this machine, from one start of the job to its exit."""
 
     def __init__(self, name: str, job: Job, gpus: GpuWatcher, options: Options) -> None:
         self._name, self._job, self._gpus = name, job, gpus
@@ -113,7 +113,7 @@ class LocalNode:
         return Pulse(progress, life, patience_s, self.probes.saved, trainers, sorted(here.moved))
 
     def tick(self, sample: bool) -> tuple[Pulse, TickResult]:
-        """Read the counters and look for warnings. With `sample`, also record the use of memory and GPUs."""
+        """Return this node's progress counts, rank statuses and warnings. With `sample`, record memory and GPU use."""
         if not sample and self._activity.glance():
             return self._pulse(), TickResult(self._ranks())
         pulse, result, activity = self.poll(), TickResult(), self._activity
@@ -131,7 +131,8 @@ class LocalNode:
         return pulse, result
 
     def _new_blind_spots(self) -> list[str]:
-        """Return one warning for each new reason why a Python has no probe.
+        """Return a warning for each new reason why a Python process of the job runs without hangdog's monitoring. Under
+        `watch()` there is none, as earlier processes are known to lack it.
 
         A process that began before `watch()` is known to have no probe.
         """
@@ -175,7 +176,7 @@ class LocalNode:
         ]
 
     def _has_healed_itself(self) -> bool:
-        """Return whether a dead worker has been replaced since the last call, which happens inside the job, unasked."""
+        """Return whether the job has replaced a dead DataLoader worker since the last call, without being asked to."""
         notes = (note for page in self.probes.pages.values() for note in page.notes.get("remedies", ()))
         new = [note for note in notes if note["done"] and note["time"] > self._heals_seen]
         self._heals_seen = max((note["time"] for note in new), default=self._heals_seen)
@@ -199,7 +200,7 @@ class LocalNode:
         return is_between_cells(next((stack for thread, stack in stacks if thread["tid"] == top), ()))
 
     def look(self, thorough: bool, stalled: bool) -> tuple[Evidence, float | None]:
-        """Return one snapshot as evidence, and how long ago a rank issued a collective that has finished."""
+        """Return a snapshot of this node's processes, and the seconds since a rank issued a now finished collective."""
         self._ray.order_a_look(thorough, stalled)
         evidence, collective_s = self._look_here(thorough, stalled)
         evidence, ages = self._ray.pool_with(self._name, evidence)

@@ -55,8 +55,7 @@ class Healer:
     # On the thread that reads the loader.
 
     def begin_pass(self, acknowledgements: int) -> None:
-        """Reset the record of batches for a new epoch, before which persistent workers send so many
-        acknowledgements."""
+        """Reset the record of batches for a new epoch. Persistent workers first send so many `acknowledgements`."""
         self._acknowledgements = acknowledgements
         self._owed: dict[int, tuple[int, Any]] = {}  # by batch: its worker and its indices
         self.drawn: Any = None  # the indices that the sampler gave last
@@ -233,8 +232,7 @@ class Healer:
         return bool((self._context or multiprocessing).get_start_method() == "fork")
 
     def _move(self, iterator: Any) -> str:
-        """Start the DataLoader's workers by forkserver if possible, else by fork, and return a sentence saying
-        which."""
+        """Start the DataLoader's workers by forkserver if possible, else by fork, and return a sentence on which."""
         self._may_move = False
         obstacle = "the script has no `__main__` guard"
         if hooks.quietly(fresh_start.reruns_the_job) is False:
@@ -283,8 +281,7 @@ class Healer:
         return fault
 
     def hurry(self) -> None:
-        """Kill the stuck DataLoader workers now if the training thread is blocked on reading half a message from
-        one."""
+        """Kill the stuck DataLoader workers now if the training thread is blocked on half a message from one."""
         fault = self.asked
         if fault and not self.healing and time.monotonic() > fault.began + NOTICE_S:
             pool.kill([each for each in self.results.workers if each.pid in fault.lost])

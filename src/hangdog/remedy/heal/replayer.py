@@ -44,8 +44,7 @@ class Replayer(Healer):
         self.note_order()
 
     def note_order(self, is_later_pass: bool = False) -> None:
-        """Save the random generator states that decide the DataLoader's shuffle. Call it just before an epoch
-        begins."""
+        """Save the random generator states that decide the DataLoader's shuffle. Call it just before an epoch."""
         self._order = data_position.order_of([self._plan])
         self._first_state = None if is_later_pass else self._first_state
         self._start_record(0)

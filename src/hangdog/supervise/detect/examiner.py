@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Examiner:
-    """Takes the looks at a job that is quiet or has crashed, and decides whether they show anything new to report."""
+    """Takes snapshots of a stalled or crashed job's threads, diagnoses them, and passes on any new finding."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Examiner:
         self._progress = 0  # when the turn began
 
     def examine(self, insist: bool) -> None:
-        """Look at the quiet job, and report it if it is stuck. With `insist`, report the quiet even without a proof."""
+        """Diagnose a job that makes no progress, and report a hang. With `insist`, report a stall without proof too."""
         tracker, quiet = self._tracker, self._tracker.quiet
         pause_s = float("inf") if insist else quiet.since_progress(self._life.now())
         if not (self._cluster.may_try(pause_s, quiet.usual_pause_s) and self._cluster.take_turn()):
@@ -84,7 +84,7 @@ class Examiner:
         self._messenger.say_once("the job is not given up while it uses the CPU, as its progress is not seen")
 
     def _is_excused(self, report: Report) -> bool:
-        """Return whether the job is at work, with no time-out near that would abort it all the same."""
+        """Return whether the report shows activity, such as output, and no collective time-out is near or past."""
         self._rest.worked_s = report.worked_s
         self._tracker.note_work(report.worked_s)
         return report.worked_s is not None and not (self._tracker.due().near_abort or self._tracker.has_timed_out)
@@ -101,12 +101,12 @@ class Examiner:
         )
 
     def _is_new(self, report: Report, grade: Grade) -> bool:
-        """Return whether a report says more than the earlier ones. A stall after a proof is only a look that failed."""
+        """Return whether the report has a new cause or is surer of a hang than earlier ones, and is never less sure."""
         told = self._tracker.told
         return grade >= told.grade and (grade, report.findings[0].cause) not in told.reports
 
     def take_last_look(self) -> None:
-        """Store evidence of a job that was quiet when it was told to end."""
+        """Diagnose and record a job that was making no progress when SIGTERM came, before it is passed on."""
         tracker, began = self._tracker, self._life.now()
         self._member.poll()
         self._cluster.answer_s = HURRIED_ANSWER_S
@@ -147,14 +147,14 @@ class Examiner:
                 self._end = self._responder.respond_to_status(status, report)
 
     def _with_look_before_abort(self, evidence: Evidence) -> Evidence:
-        """Put the last look from before a collective's time-out first, as the ranks that died of it are victims."""
+        """If ranks died of a collective's time-out, return the evidence with the snapshot before that prepended."""
         died = evidence.exit_status or any(p.exit and p.rank is not None for p in evidence.snapshots[-1].processes)
         if not (died and any(answer.timed_out for answer in self._cluster.answers.values())):
             return evidence
         return replace(joined(self._look(Look(crashed=True, recall=True)), evidence), timed_out=True)
 
     def _wait_for_turn(self, is_seen_to: Callable[[], bool]) -> bool:
-        """Wait until this node may lead an examination. Return False if another has meanwhile done what it meant to."""
+        """Wait until this node may lead a diagnosis. Return False if the job is to end or `is_seen_to()` first."""
         self._cluster.listen(0)
         while True:
             self._member.follow()
@@ -221,6 +221,6 @@ class Examiner:
 
 
 def _computes(evidence: Evidence) -> bool:
-    """Return whether both looks found some thread on the CPU."""
+    """Return whether each of the last two snapshots of the job shows some thread running on a CPU."""
     looks = evidence.snapshots[-2:]
     return all(any(thread.state == "R" for each in look.processes for thread in each.threads) for look in looks)

@@ -25,7 +25,7 @@ def living(evidence: Evidence) -> int:
 
 
 class Member:
-    """Takes this node's looks and answers for it in an examination, whichever node leads that."""
+    """Takes snapshots of this node's processes, and answers the requests of whichever node leads a diagnosis."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Member:
         return self._tracker.pulse.progress
 
     def look(self, request: Look) -> Evidence:
-        """Take one snapshot of this node, and return it as evidence."""
+        """Return one snapshot of this node's processes, threads and collectives, as evidence for a diagnosis."""
         tracker, identity, last = self._tracker, self._cluster.identity, self._tracker.last_seen
         if request.recall and last:
             return last
@@ -76,14 +76,14 @@ class Member:
         return answer
 
     def adopt_attempt_number(self, answers: Iterable[Answer]) -> None:
-        """Take the highest number that any node gives this attempt, since a new pod counts from 0."""
+        """Set this node's restart count to the highest in the nodes' answers, since a new pod counts from 0."""
         self._restarts.attempt = max(each.attempt for each in answers)
 
     def heal(self) -> list[Action]:
         return self._life.ask(self._node.heal, self._seen) if self._seen else []
 
     def follow(self) -> None:
-        """Do what the node that leads has asked for since the last call."""
+        """Handle the new messages of the node that leads a diagnosis: send snapshots, heal loaders, note outcomes."""
         for heard in self._cluster.news():
             if isinstance(heard.entry, Rest | End):
                 self._take_note(heard.entry)

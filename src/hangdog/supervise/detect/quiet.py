@@ -11,7 +11,7 @@ LOOKING_SHARE = 1 / 20  # of a long pause, however slow one look is
 
 
 class Quiet:
-    """Keeps the times of the job's last progress, sign of life and work, and works out when to look next.
+    """Tracks how long the job has gone without progress, its stall limit, and when to take the next snapshot.
 
     Progress is a step or a batch in a rank. A sign of life is weaker: it puts off a stall, but not a look. Work is
     weaker still. It puts off a stall, but the quiet goes on, since a collective's time-out does too.
@@ -37,7 +37,7 @@ class Quiet:
         self._life = max(self._life, when)
 
     def excuse(self, now: float) -> None:
-        """Count the quiet from now, because the job had nothing to do. That says nothing of how long its pauses are."""
+        """Restart the stall timer because the job was rightly idle, without counting that as a pause between steps."""
         self._progress = self._life = now
         self._next_look = now + FIRST_LOOK_S
 

@@ -26,7 +26,7 @@ ABORT_S = 180.0  # NCCL's watchdog dumps its state before it aborts
 
 
 class Due(NamedTuple):
-    """Which limits the present quiet has passed."""
+    """Which time limits a stall has reached: the stall limit, a collective's near time-out, `--give-up-after`."""
 
     overdue: bool = False  # the quiet has outlasted the stall limit
     near_abort: bool = False
@@ -34,7 +34,7 @@ class Due(NamedTuple):
 
 
 class Recovery(NamedTuple):
-    """The end of a quiet that this node had reported."""
+    """A record that the job has made progress again after this node reported it as stalled or hung."""
 
     report: Report  # the last one
     quiet_s: float
@@ -43,7 +43,7 @@ class Recovery(NamedTuple):
 
 
 class StallTracker:
-    """Tracks how long the job has been quiet, what has been reported of that, and what is due next."""
+    """Tracks how long the job has made no progress, what has been reported of that, and which limits have passed."""
 
     def __init__(self, options: Options, now: Callable[[], float], on_recovery: Callable[[Recovery], None]) -> None:
         self._options, self._now, self._on_recovery = options, now, on_recovery
@@ -69,12 +69,12 @@ class StallTracker:
 
     @property
     def quiet_s(self) -> float:
-        """The seconds since the last sign of life in the whole job, as far as this node has heard."""
+        """The seconds since any process of the job, on any node that has been heard from, last made progress."""
         return min(self.own_quiet_s, self._now() - self._others_lived)
 
     @property
     def idle_s(self) -> float:
-        """The seconds since the last sign of life, or the last work that a look has found, whichever is later."""
+        """The seconds since the job last made progress or showed other activity, such as new output or file writes."""
         return min(self.quiet_s, self._now() - self.quiet.last_work)
 
     @property
@@ -104,7 +104,7 @@ class StallTracker:
         return Due(overdue=overdue, near_abort=near, given_up=given_up)
 
     def must_insist(self) -> bool:
-        """Return whether something is due that needs two looks now, whatever the first one shows."""
+        """Return whether a time limit calls for a full diagnosis now, even if the first snapshot suggests no hang."""
         due, told = self.due(), self.told
         if due.given_up or self.owes_remedies(due) or ((due.overdue or due.near_abort) and not told.reports):
             return True
@@ -123,7 +123,7 @@ class StallTracker:
             self.quiet.progressed(self._now())
 
     def moved(self, when: float, what: str) -> None:
-        """Note a sign of life at the time `when`. `what` describes it for the log."""
+        """Record that the job made progress at the time `when`, which ends any stall. `what` is for the log."""
         self._recovered(when, what)
         if self._abort_at < when:
             self._survived_s = max(self._survived_s, self._timeout_s)
@@ -131,7 +131,7 @@ class StallTracker:
         self.quiet.lived(when)
 
     def note_work(self, age_s: float | None) -> None:
-        """Note any work that the job did `age_s` ago. Work ends a stall, but not the threat of a time-out."""
+        """Record activity such as output `age_s` seconds ago. It ends a stall unless a collective is near time-out."""
         if age_s is not None:
             self.quiet.last_work = max(self.quiet.last_work, self._now() - age_s)
             if self.quiet.last_work > self._told_at and not (self.due().near_abort or self.has_timed_out):
@@ -142,13 +142,13 @@ class StallTracker:
         self._spared_until = self._now() + (self._options.give_up_after_s or 0)
 
     def heard(self, quiet_s: float, limit_s: float) -> None:
-        """Note how long the whole job has been quiet, and the longest stall limit of any node."""
+        """Record from the other nodes how long the whole job has made no progress, and their longest stall limit."""
         self._others_lived, self._others_limit_s = self._now() - quiet_s, limit_s
         if self._others_lived > self._told_at:
             self._recovered(self._others_lived, "another node saw progress")
 
     def saw(self, own: Evidence, began: float) -> None:
-        """Keep the latest look at this node, unless a time-out has begun to tear the job down."""
+        """Keep this node's latest snapshot, taken at `began`, unless a collective's time-out is ending the job."""
         if not self.has_timed_out:
             self.last_seen = own
             self.note_deadline(own, began)
@@ -164,7 +164,7 @@ class StallTracker:
             self.waiting[None] = report.positions[-1].doing  # of a job without ranks
 
     def start_afresh(self) -> None:
-        """Count the quiet from now, so that a remedy that is under way gets as long as any pause would."""
+        """Restart the stall timer and forget earlier reports, so that a remedy under way has time to take effect."""
         self.told, self._written = Told(), None
         self.quiet.lived(self._now())
 
@@ -183,7 +183,7 @@ class StallTracker:
 
 
 def _deadlines(evidence: Evidence, quiet_s: float) -> Iterator[tuple[float, float]]:
-    """Yield each pending collective's seconds left and time-out. One of unknown age counts as old as the quiet."""
+    """Yield (seconds left, time-out) for each pending collective. One of unknown age counts as `quiet_s` old."""
     snapshot = evidence.snapshots[-1]
     for membership in (each for process in snapshot.processes if not process.exit for each in process.memberships):
         group = snapshot.groups.get(membership.group)

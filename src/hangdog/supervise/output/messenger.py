@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Runs actions in order, on a thread of its own. What fails, or does not fit while one is stuck, is dropped."""
+    """A queue of callables that run in order on a thread of its own. Failures and overflow are dropped."""
 
     def __init__(self) -> None:
         self._waiting: queue.Queue[Callable[[], None]] = queue.Queue(MOST_WAITING)
@@ -96,7 +96,7 @@ class Messenger:
             self.notify(report.verdict, report)
 
     def say_recovered(self, recovery: "Recovery") -> None:
-        """Tell the user that a reported quiet has ended, and that the verdict was wrong if it was `hung`."""
+        """Tell the user that a stalled job is moving again, and that the verdict was wrong if it was `hung`."""
         text = f"the job is moving again, after {duration(recovery.quiet_s)}"
         log.info("%s: %s", text, recovery.what_moved)
         if recovery.report.verdict == "hung" and not recovery.after_timeout:

@@ -41,7 +41,7 @@ class Publisher:
         self._thread.start()
 
     def follow(self, tracker: StallTracker) -> None:
-        """Set the status of a job that is being watched, from its tracker and the latest `ranks`."""
+        """Update the job's published status: running or stalled, for how long, and where each rank waits."""
         ranks = [msgspec.structs.replace(rank, waiting=tracker.waiting.get(rank.rank)) for rank in self.ranks]
         self.update("running" if tracker.pulse.life else "starting", tracker.quiet_s, ranks, tracker.told.grade)
 
@@ -61,7 +61,7 @@ class Publisher:
             self._changed.set()
 
     def _note_outage(self, state: State, quiet_s: float) -> None:
-        """Record when the job stops or resumes running. An outage with no end lasts until the status was written."""
+        """Add to the status's list of downtimes when the job stalls or restarts, and close the entry when it runs."""
         outages, now = self.status.outages, time.time()
         is_open = bool(outages) and outages[-1][1] is None
         if state in ("stalled", "hung", "restarting") and not is_open:

@@ -15,7 +15,7 @@ SENDER_S = 0.1  # Slurm signals a step's processes one after another
 
 
 class GroupSignalDetector:
-    """Tells whether a signal that we received was sent to our whole process group."""
+    """Tells whether a signal that the supervisor received was sent to its whole process group, and so to the job."""
 
     def __init__(self, numbers: Collection[int]) -> None:
         self.pid: int | None = None

@@ -73,7 +73,7 @@ class Job(ABC):
 
     @abstractmethod
     def pids(self, helper: int | None = None) -> list[int]:
-        """List the job's processes, its first one first. `helper` is a child of ours that is none of them."""
+        """Return the job's pids, the top process first, without `helper`, which is a child of the supervisor's own."""
 
     @abstractmethod
     def _receive(self, received: signal.struct_siginfo) -> None: ...
@@ -98,7 +98,7 @@ class Job(ABC):
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 
     def end(self, pids: Callable[[], list[int]], grace_s: float, gently: bool, hung: Collection[int] = ()) -> list[int]:
-        """End the job's processes, and return those that outlived KILL. If `gently`, the first gets TERM alone."""
+        """End the job's processes, and return pids that outlived KILL. If `gently`, the top one gets TERM first."""
         return end_processes(pids, self.wait, grace_s, lambda pid: self._is_due_term(pid, gently), hung)
 
     def _is_due_term(self, pid: int, gently: bool) -> bool:
@@ -171,7 +171,7 @@ class Caller(Job):
     """A job that has called `watch()`. We are not its parent, so we never learn its status or start it again."""
 
     def __init__(self, pid: int, interactive: bool, on_ready: Callable[[dict[str, str]], None]) -> None:
-        """`on_ready` gets the variables that lead the process and its children to the probe."""
+        """Attach to the running process `pid`. `on_ready` gets the environment variables that turn monitoring on."""
         super().__init__()
         self.pid, self.interactive, self._on_ready = pid, interactive, on_ready
         self._process = psutil.Process(pid)
@@ -201,7 +201,7 @@ class Caller(Job):
 
 
 def _own_environment() -> dict[str, str]:
-    """Return our environment for the job: without the webhook, and without what Python adds under a C locale."""
+    """Return the environment for the job: ours, without HANGDOG_NOTIFY or the LC_CTYPE that Python may have added."""
     environment = {name: value for name, value in os.environ.items() if name != "HANGDOG_NOTIFY"}
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as original:
         given = (os.fsdecode(entry).partition("=") for entry in original.read().split(b"\0"))

@@ -16,7 +16,7 @@ LONGEST_MESSAGE = 1024  # the kubelet keeps the last 4 KiB, and the job may have
 
 
 class Requeues:
-    """Counts the requeues of this Slurm job that we asked for, and asks for more.
+    """Asks Slurm to requeue the job, and counts how often hangdog has done so.
 
     Slurm's count includes pre-emptions and failed nodes. So each run of the job leaves a mark, which a requeue of
     ours takes away: an earlier run that still has one does not count. If the marks are lost, every run counts.
@@ -36,7 +36,7 @@ class Requeues:
                 self.used -= within(MARK_S, self._leave_mark, number)
 
     def _leave_mark(self, number: int) -> int:
-        """Create this run's marker file, and return how many earlier runs still have theirs."""
+        """Create this Slurm run's marker file, and return how many earlier runs hangdog did not requeue itself."""
         self._mark.parent.mkdir(0o700, exist_ok=True)
         self._mark.touch(0o600)
         return sum(self._mark.with_suffix(f".{each}").exists() for each in range(number))

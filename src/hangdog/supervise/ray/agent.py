@@ -59,7 +59,7 @@ class RayWorkers(Job):
 
 
 class RayAgent:
-    """Reports on one node's Ray workers to the job's supervisor, and looks at them when it asks."""
+    """Runs on a Ray node to send its workers' progress to the job's supervisor, and their snapshots on request."""
 
     def __init__(self, key: str, workers: RayWorkers, node: LocalNode, name: str) -> None:
         self._key, self._workers, self._node = key, workers, node

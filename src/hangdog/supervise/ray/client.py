@@ -102,7 +102,7 @@ class RayClient:
             self._exchange_messages("nothing")
 
     def pool_with(self, node: str, evidence: Evidence) -> tuple[Evidence, list[float | None]]:
-        """Return this node's look merged with the agents', and how long ago each agent's last collective began."""
+        """Return this node's snapshot merged with the Ray nodes', and the age of each one's last collective."""
         looks = dict(self._gather()) if self._heard else {}
         if looks:
             pool, own_sources = Pool(EvidenceUnpacker()), evidence.sources
@@ -136,11 +136,11 @@ class RayClient:
         return page
 
     def _is_blind(self) -> bool:
-        """Return whether no Ray worker reports, either through an agent or straight to this node's probe folder."""
+        """Return whether none of the job's Ray workers is being monitored, on this node or any other."""
         return not self._heard and not any("ray_store" in page.notes for page in self._probes.pages.values())
 
     def _exchange_messages(self, *box: object, script: Script | None = None) -> dict[str, bytes] | None:
-        """Post the orders, and return the messages under the key `box` by sender. None if the driver did not answer."""
+        """Send requests to the Ray nodes, and return their messages under the key `box`, or None on failure."""
         driver = self._driver()
         if driver is None:
             return None

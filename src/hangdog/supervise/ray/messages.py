@@ -6,7 +6,7 @@ from ...model.status import RankStatus
 
 
 class Orders(msgspec.Struct):
-    """The supervisor's requests to all its agents. A count that changes asks for something once."""
+    """The supervisor's requests to its agents on Ray nodes. Raising a count asks once, as `looks` for a snapshot."""
 
     beat: int = 0
     looks: int = 0
@@ -24,7 +24,7 @@ class Script(msgspec.Struct):
 
 
 class Heartbeat(msgspec.Struct):
-    """An agent's report of its workers' progress, which it sends every second."""
+    """The progress of one Ray node's workers, which hangdog's agent there sends to the supervisor every second."""
 
     node: str
     beat: int = 0
@@ -36,7 +36,7 @@ class Heartbeat(msgspec.Struct):
 
 
 class LookResult(msgspec.Struct):
-    """An agent's answer to the order to look."""
+    """A snapshot of one Ray node's workers, with the age of their last collective, sent to the supervisor."""
 
     evidence: msgspec.Raw
     collective_s: float | None

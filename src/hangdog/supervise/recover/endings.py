@@ -10,7 +10,7 @@ from ...collect.probe_client.probes import Page, Probes
 
 
 class TrainingEndings(NamedTuple):
-    """Says which of the job's trainings have run to their end, by number, and whether the last trainer crashed."""
+    """Which of the job's training loops ran to their last step, by number, and whether a training process crashed."""
 
     finished: frozenset[int] = frozenset()
     unfinished: frozenset[int] = frozenset()
@@ -18,7 +18,7 @@ class TrainingEndings(NamedTuple):
 
 
 def judge(trainers: Iterable[Page], probes: Probes) -> TrainingEndings:
-    """Return how the trainings have ended. Of several `trainers` with one rank, as after a retry, the last counts."""
+    """Return which training loops these processes finished, and if one crashed. Each rank's last process counts."""
     is_finished, latest = {}, {}
     for page in trainers:
         rank = page.notes.get("rank")

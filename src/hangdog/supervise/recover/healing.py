@@ -20,7 +20,7 @@ _SILENT = {"refused": "it does not answer"}
 
 
 def heal(probes: Probes, evidence: Evidence) -> list[Action]:
-    """Ask each process that waits on a loader to replace its workers, and return an action for each answer.
+    """Ask each process that waits on a DataLoader to replace its workers, and return what each did or why not.
 
     An action is `done` if the workers are replaced, or are about to be. Only workers that can never move, or that have
     been left suspended until the stall limit, are killed in a fetch.
@@ -41,7 +41,7 @@ def _fetches(process: Process) -> list[tuple[int, Fetch]]:
 
 
 def _has_workers(process: Process) -> bool:
-    """Return whether the process has a loader with workers. One that is being healed shows no `Fetch`."""
+    """Return whether the process has a DataLoader with worker processes, whether or not it now waits for a batch."""
     return bool(process.progress and any(loader.workers for loader in process.progress.loaders))
 
 
@@ -57,7 +57,7 @@ def _heal_request(process: Process, evidence: Evidence, stuck: set[tuple[str, in
 
 
 def _await(probes: Probes, requests: Mapping[int, wire.Request], seconds: float) -> dict[int, Message]:
-    """Return each process's last answer. The first request starts the work, and repeating it asks how that is going."""
+    """Send each pid its request, repeat that until the work is done or `seconds` pass, and return the last answers."""
     ticket, deadline = os.urandom(8), time.monotonic() + seconds
     waiting: dict[int, wire.Request] = {pid: {**request, "ticket": ticket} for pid, request in requests.items()}
     results: dict[int, Message] = dict.fromkeys(requests, _SILENT)
@@ -77,10 +77,7 @@ def _await(probes: Probes, requests: Mapping[int, wire.Request], seconds: float)
 
 
 def _local(probes: Probes, evidence: Evidence) -> Iterator[Process]:
-    """Yield the living processes that report to us.
-
-    One on another node may have the same pid, but not the same rank.
-    """
+    """Yield the snapshot's living processes that are on this node, matched by both pid and rank, as pids repeat."""
     for process in evidence.snapshots[-1].processes if evidence.snapshots else ():
         page = probes.pages.get(process.pid)
         if page and not process.exit and page.notes.get("rank") == (process.rank if process.joined else None):

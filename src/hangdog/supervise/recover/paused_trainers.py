@@ -19,7 +19,7 @@ SIGNALS_KEPT = 1 << 12
 
 
 class SaveTrigger(Enum):
-    """Names the reason why a save is due now, if it is."""
+    """Why the training state must be saved now: another node is saving, a trainer here is ending, or it need not be."""
 
     NONE = auto()
     ELSEWHERE = auto()  # another node is saving
@@ -38,14 +38,14 @@ class PausedTrainers:
         self._seen: dict[int, Page] = {}  # every trainer of this attempt, by pid, in the order of their starts
 
     def _trainers(self) -> list[Page]:
-        """Return the pages of the processes that train, the dead ones first."""
+        """Return the status record of each process that has set up to save its training state, the dead ones first."""
         departed = sorted(self._probes.departed, key=lambda page: page.gone_at or 0)
         found = [page for page in (*departed, *self._probes.pages.values()) if page.notes.get("armed")]
         self._seen.update({page.pid: page for page in found})
         return found
 
     def endings(self) -> TrainingEndings:
-        """Return how the trainings on this node have ended. Call it once the job has exited."""
+        """Return which training loops on this node finished, and if one crashed. Call it after the job's exit."""
         self._probes.refresh()
         self._trainers()
         found = judge(self._seen.values(), self._probes)
@@ -55,7 +55,7 @@ class PausedTrainers:
         return [page.pid for page in self._trainers() if not page.gone_at and page.is_attended]
 
     def ranks(self) -> LocalRanks | None:
-        """Return this node's ranks in the job's latest training, or None if the job has begun none."""
+        """Return the ranks and pids on this node of the job's latest training loop, or None if none has begun."""
         noted = [(page.pid, page.notes["training"]) for page in self._trainers() if "training" in page.notes]
         if not noted:
             return None
@@ -64,7 +64,7 @@ class PausedTrainers:
         return LocalRanks(latest["token"], latest["world"], pids, is_discovered=latest["number"] == states.DISCOVERED)
 
     def notices(self) -> list[tuple[str, bool]]:
-        """Return the lines that the job's processes have for the user, each with whether every node has the same."""
+        """Return the messages that the job's processes have left for the user, each with whether all nodes have it."""
         pages = (*self._probes.departed, *self._probes.pages.values())
         return [notice for page in pages for notice in page.notes.get("said", ())]
 
@@ -77,7 +77,7 @@ class PausedTrainers:
         return 0 if (step := self._own_checkpoint()) == self._checkpoint_at_save else step
 
     def trigger(self, root: Path, is_quiet: bool) -> SaveTrigger:
-        """Return whether a trainer here is ending, or, if the job `is_quiet`, another node waits for us to save."""
+        """Return why to save now, if at all: a trainer here is ending, or the job is stalled and another node saves."""
         living, trainers = self._living(), self._trainers()
         dead = {
             page.pid for page in trainers if page.pid not in living and "ended" not in page.notes
@@ -105,7 +105,7 @@ class PausedTrainers:
         return {page.pid: page.counters[wire.STEPS] for page in self._trainers()}
 
     def has_unsaved_work(self, root: Path, wake_suspended: bool) -> bool:
-        """Return whether a save now could give anything that the last one did not."""
+        """Return whether to save again: a rank has stepped since the last save or can be woken, or a node waits."""
         steps, ranks = self._steps(), self.ranks()
         # Discovered objects are in no journal and no snapshot, so only a living rank can save them.
         is_lost = not ranks or (ranks.is_discovered and len(ranks.pids) == ranks.world and not self._living())
@@ -118,7 +118,7 @@ class PausedTrainers:
         )
 
     def save(self, root: Path, export_file: Path, *, is_moving: bool, wake_suspended: bool) -> SaveOutcome:
-        """Save the latest training into a new folder in `root`, together with the other nodes.
+        """Save the training state into a new folder in `root`, together with the other nodes, and return the outcome.
 
         With `wake_suspended`, the job is about to be ended, so a rank that is suspended is continued to save first.
         """
@@ -141,10 +141,7 @@ class PausedTrainers:
         return outcome
 
     def release(self, *, is_final: bool, until_term: bool = False) -> None:
-        """Let the trainers go on, or end if they were about to.
-
-        After a release that `is_final`, they wait for no save.
-        """
+        """Let the training processes that paused for a save go on, or exit. After `is_final`, they pause no more."""
         request: wire.Request = {"ask": "release", "final": is_final, "parked": until_term}
         asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Responder:
-    """Turns each verdict on one attempt into an incident, remedies, and a decision to end or restart the job."""
+    """Acts on each diagnosis: stores and prints it, tries the remedies, and decides to end or restart the job."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Responder:
         self._shown = False  # the report at hand
 
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
-        """Report a verdict and try the remedies. Return the decision to end this attempt, or None if it is to go on."""
+        """Report a diagnosis and try the remedies. Return the decision to end or restart the job, or None to go on."""
         incident, grade = self._store(report, evidence), grade_of(report, due.overdue)
         stuck, crashed = grade >= Grade.LIKELY_OVERDUE, report.verdict == "crashed"
         ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
@@ -79,11 +79,11 @@ class Responder:
         return self._carry_out(end)
 
     def record(self, report: Report, evidence: Evidence) -> None:
-        """Write an incident that calls for no action of ours."""
+        """Store a report and its evidence in the run folder and tell the user, without acting on the job."""
         self._announce(report, evidence, self._store(report, evidence))
 
     def _try_remedies(self, report: Report, incident: Path | None, due: Due) -> bool:
-        """Heal or save the job as the options ask. Return whether to let it go on, as it is healed or has moved."""
+        """Replace stuck DataLoader workers or save the state, as the options ask. Return whether the job can go on."""
         tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
         grade = grade_of(report, due.overdue)
         all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort
@@ -106,7 +106,7 @@ class Responder:
         return False
 
     def _has_saved(self) -> bool:
-        """Return whether this attempt has saved any state, ours or its own, on any node."""
+        """Return whether hangdog or the job itself has saved a checkpoint, on any node, since the job last started."""
         last, answers = self._saves.last, self._cluster.answers.values()
         return bool(self._tracker.told.rescue or (last and last.done)) or any(each.saved for each in answers)
 

@@ -10,7 +10,7 @@ LONG_ATTEMPT_S = 600  # an attempt that lasted this long starts the back-off afr
 
 
 class Restarts:
-    """Counts a job's attempts, and stops restarting when they are used up or the same failure repeats."""
+    """Counts a job's restarts, and stops restarting when they are used up or the same failure repeats."""
 
     def __init__(self, most: int, asked_to_stop: Callable[[], object] = lambda: False) -> None:
         self.attempt = 0
@@ -35,13 +35,13 @@ class Restarts:
         return Action("restart", True, f"starting the job again ({self.attempt + 1} of {self._most})")
 
     def next_delay(self, ran_s: float) -> float:
-        """Count another attempt, and return the seconds to wait before it."""
+        """Count a restart, and return the seconds to wait before it, which grow while runs (`ran_s`) are short."""
         self.attempt += 1
         self._quick_failures = 1 if ran_s > LONG_ATTEMPT_S else self._quick_failures + 1
         return float(min(FIRST_DELAY_S * 1.5 ** min(self._quick_failures - 1, 20), LONGEST_DELAY_S))
 
 
 def _failure(report: Report) -> Failure:
-    """Return a failure's cause and line, and its step. Without a line, as for a killed rank, no two count as equal."""
+    """Return ("cause file:line", step) for a report, to spot a repeated failure. The text is empty without a line."""
     lines = (f"{first.cause} {at.file}:{at.line}" for first in report.findings[:1] for at in first.locations)
     return next(lines, ""), report.step or 0

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class SavePolicy:
-    """Has this node's trainers save their state whenever that is due in one attempt, and then lets them go on."""
+    """Has this node's ranks save their training state at a hang, a crash or SIGTERM, and then lets them go on."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class SavePolicy:
                 self._life.ask(lambda: self._trainers.release(is_final=False))
 
     def judge_clean_exit(self) -> None:
-        """Find out how the trainings have ended, in a job that has exited with status 0."""
+        """Record whether training really finished in a job that exited with 0, and warn if a trainer crashed."""
         if self._is_wanted:
             with contextlib.suppress(CallAbandoned), self._saving():
                 self.endings = self._life.ask(self._trainers.endings)
@@ -71,7 +71,7 @@ class SavePolicy:
             self._messenger.say("a training process has failed, although the command exited with status 0")
 
     def save_at_end(self, is_ending_badly: bool) -> None:
-        """Save a job that has failed or is to be ended. Its trainers then stay where they are until `release`."""
+        """Save the training state if the job has failed or is to be killed. Its ranks stay paused afterwards."""
         if self._is_wanted:
             with contextlib.suppress(CallAbandoned), self._saving():
                 if is_ending_badly:
@@ -80,13 +80,13 @@ class SavePolicy:
                 self._print_notices()
 
     def release(self, until_term: bool) -> None:
-        """Let the trainers end. With `until_term`, TERM comes next, and they take no further step before it."""
+        """Let the ranks that paused for a save exit. With `until_term`, they take no more steps before SIGTERM."""
         if self._is_wanted:
             with contextlib.suppress(OSError):
                 self._life.ask(lambda: self._trainers.release(is_final=True, until_term=until_term))
 
     def withdraw_stale_export(self) -> None:
-        """Remove the exported file if the job has since written a checkpoint of a later step, so that it loads that."""
+        """Delete the checkpoint that hangdog saved if the job has since written a later one, so that it loads that."""
         with contextlib.suppress(OSError):
             step = self._life.ask(self._trainers.checkpoint_since_save) if self._is_wanted else 0
             if step and self._life.finish(self._folder.withdraw_export, step):

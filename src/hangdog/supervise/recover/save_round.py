@@ -32,7 +32,7 @@ POLL_S, LOOK_S = 0.02, 1.0
 
 
 class LocalRanks(NamedTuple):
-    """Lists the ranks of one training that are on this node, living or not."""
+    """The ranks and pids, living or not, that one training loop has on this node."""
 
     token: str
     world: int
@@ -49,13 +49,13 @@ class SaveOutcome(NamedTuple):
 
 
 def next_folder(root: Path, token: str) -> Path:
-    """Return the folder of the training's save that is under way, or else of its next one."""
+    """Return the folder for the checkpoint that is being saved, or else the next, of the training named `token`."""
     folders = (root / f"{token}.{number}" for number in itertools.count())
     return next(folder for folder in folders if states.OUTCOME not in states.names(folder))
 
 
 class SaveRound:
-    """Takes this node through one save of a training, from pausing its ranks to the manifest."""
+    """Does this node's part in saving one checkpoint of all ranks, from pausing its ranks to writing the manifest."""
 
     def __init__(self, probes: Probes, ranks: LocalRanks, root: Path, export_file: Path) -> None:
         self._probes, self._ranks, self._root, self._export_file = probes, ranks, root, export_file
@@ -67,7 +67,7 @@ class SaveRound:
         self._has_all = False  # every rank's node takes part
 
     def run(self, is_moving: bool) -> SaveOutcome:
-        """Save the state. If the job `is_moving`, ranks that are behind get time to reach the same update."""
+        """Save a checkpoint and return the outcome. If the job `is_moving`, slower ranks get time to catch up."""
         try:
             self._root.mkdir(0o700, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
@@ -122,10 +122,7 @@ class SaveRound:
         self._refusals.update({r: f"it wrote nothing for {PATIENCE_S:g} s{hint}" for r, hint in working.items()})
 
     def _ask(self, request: wire.Request, ranks: dict[int, int]) -> dict[int, Message]:
-        """Return the answers of those ranks that still take part.
-
-        One that is silent while it writes may just be busy.
-        """
+        """Send a request to these ranks and return their answers by rank, dropping from the save any that fail."""
         pids = {pid: rank for rank, pid in ranks.items() if rank not in self._refusals}
         awake = [pid for pid in pids if (main := procfs.read_stat(f"/proc/{pid}")) and main.state not in "tT"]
         answers = self._probes.ask(dict.fromkeys(awake, request), ANSWER_S)
@@ -171,7 +168,7 @@ class SaveRound:
         return gathered
 
     def _report_for(self, rank: int) -> None:
-        """Write the report of a rank that has written none, from its journal."""
+        """Write the checkpoint entry of a rank that could not save, from the small state that it logs at each step."""
         path = self._probes.file(self._ranks.pids[rank], journal.SUFFIX)
         entries = {} if self._ranks.is_discovered else journal.read(path)
         facts = entries.pop(journal.key_of(journal.FACTS), None)
@@ -180,7 +177,7 @@ class SaveRound:
         states.publish(self._folder, report, entries.values())
 
     def _settle(self, folder: Path) -> tuple[bool, str]:
-        """Wait for all reports, have one node write the manifest, and return its success and its message."""
+        """Wait for all ranks' files, have one node write the checkpoint's manifest, and return (success, message)."""
         wanted = {states.report_name(rank) for rank in range(self._ranks.world)}
         if self._has_all:
             self._await(folder, lambda: wanted.issubset(states.names(folder)))
@@ -234,7 +231,7 @@ class SaveRound:
             (folder / states.EXPORT_DRAFT).unlink(missing_ok=True)
 
     def _snapshots(self, rank: int) -> dict[int, Path]:
-        """Return the folders of this rank's complete snapshots, keyed by update number."""
+        """Return the folders of this rank's complete periodic checkpoints, keyed by the count of optimizer updates."""
         kept = Path(self._probes.file(self._ranks.pids[rank], states.SNAPSHOTS))
         reports = {kept / name: states.read_json(kept / name / states.report_name(rank)) for name in states.names(kept)}
         return {report["update"]: folder for folder, report in reports.items() if report}

@@ -13,7 +13,7 @@ REMOVE_S = 60.0
 
 
 class StateFolder:
-    """Knows where a run's states and its exported file are, and which of them an attempt may go on from."""
+    """Knows where a run's saved checkpoints are, and from which of them the job may resume when it starts again."""
 
     def __init__(self, options: Options, run_folder: Path, launch: str) -> None:
         self._options, self._launch = options, launch
@@ -22,7 +22,7 @@ class StateFolder:
         self._foreign_export: int | None = None  # the time of change of an earlier run's, which only --resume takes
 
     def take_over(self) -> list[str]:
-        """Adopt what an earlier run has left in the folder, and return lines for the user about it."""
+        """Adopt the checkpoints that an earlier run left in the folder, and return warnings of unfinished ones."""
         with contextlib.suppress(OSError):
             return within(WRITE_S, self._take_over) if self._options.rescue else []
         return []
@@ -41,14 +41,14 @@ class StateFolder:
         return [f"{folder} is passed over: the run that was saving it did not finish" for folder in unfinished]
 
     def _exported_step(self) -> int | None:
-        """Return the step of the exported file that this run may go on from, or None if there is none."""
+        """Return the step of the single-file checkpoint from which this run may resume, or None if there is none."""
         file = self.export_file
         if file.name not in states.names(file.parent) or file.stat().st_mtime_ns == self._foreign_export:
             return None
         return exports.step_of(file)
 
     def variables(self) -> dict[str, str]:
-        """Return the environment variables by which the next attempt finds its state."""
+        """Return the environment variables that tell the job, at its next start, where its saved state is."""
         found = {}
         with contextlib.suppress(OSError):
             if self._options.rescue and within(WRITE_S, self._exported_step) is not None:
@@ -59,7 +59,7 @@ class StateFolder:
         return found
 
     def withdraw_export(self, checkpoint_step: int) -> bool:
-        """Remove the exported file if it is behind the job's own checkpoint of this step, and return whether it was."""
+        """Delete hangdog's single-file checkpoint if its step is below `checkpoint_step`, and return whether it was."""
         step = within(WRITE_S, self._exported_step)
         if step is None or step >= checkpoint_step:
             return False
@@ -67,7 +67,7 @@ class StateFolder:
         return True
 
     def remove_finished(self, endings: TrainingEndings) -> list[str]:
-        """Remove the states of the trainings that have run to their end. Return lines for the user about the rest."""
+        """Delete the checkpoints of training loops that have finished, and return a message if any other is kept."""
         with contextlib.suppress(OSError, shards.DamagedState):
             if self._options.resume and (endings.finished or endings.unfinished):
                 return within(REMOVE_S, self._remove_finished, endings)
