@@ -228,7 +228,7 @@ def _pids(iterator: Any) -> set[int]:
 
 
 def _answer(request: wire.Request) -> dict[str, str]:
-    """Handle a request to replace stuck DataLoader workers, and return its state: under way, done or refused."""
+    """Handle a request to replace stuck DataLoader workers. Return if that is under way, done or refused, or {}."""
     global _ticket, _faults
     iterators = list(_iterators.values())
     if request["ticket"] != _ticket:

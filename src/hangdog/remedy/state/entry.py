@@ -15,7 +15,7 @@ from .tracking import exit_hold, job_checkpoints, steps
 
 
 def install_saving() -> None:
-    """Follow the optimizers and answer requests to save, which is all that `--rescue` needs."""
+    """Hook optimizer steps and process exit, and handle the supervisor's requests to save, as `--rescue` needs."""
     for module in (steps, job_checkpoints, discovered, exit_hold):
         module.install()
     server.handlers["save"] = lambda request: writer.answer(tracked.current or discovered.training, request)

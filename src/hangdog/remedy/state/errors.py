@@ -10,7 +10,7 @@ class CannotResume(RuntimeError):
 
 
 class CannotSave(Exception):
-    """Raised when this process has no state that is fit to save. The message says why, for the user."""
+    """Raised when this process's training state cannot be saved correctly. The message says why, for the user."""
 
 
 class NotPlain(Exception):

@@ -42,7 +42,7 @@ def install() -> None:
 
 
 def close() -> None:
-    """Stop tracking the current training, if there is one."""
+    """Stop counting the steps and copying the state of the current training loop for `--resume`, if there is one."""
     global current
     closing, current = current, None
     if closing:
@@ -60,7 +60,7 @@ def _mode_set(*_: object) -> None:
 
 
 class TrackedTraining:
-    """Counts one training's steps on this rank, captures its small state at each, and gathers its state to save."""
+    """Follows one training loop on this rank for `--resume`: counts its steps, and gathers its state to be saved."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class TrackedTraining:
         has_loader: bool,
         is_hand_written: bool = False,
     ) -> None:
-        """With `has_loader`, something will call `begin` at each step. Otherwise state is captured as updates end."""
+        """Set up to track these objects. With `has_loader`, a DataLoader marks where each training step begins."""
         self.identity, self.components, self.has_loader = identity, components, has_loader
         self.optimizers = {id(each.optimizer): each for each in components if isinstance(each, OptimizerComponent)}
         weights = {
@@ -97,7 +97,7 @@ class TrackedTraining:
         self._base, self._must_recount = 0, False
 
     def start(self, saved: SavedState | None, own_step: int | None = None) -> int:
-        """Load the state, unless the job has loaded a later one, and return how many steps need not be taken again."""
+        """Load `saved`, unless the job has loaded a later checkpoint, begin tracking, and return the steps finished."""
         global current
         close()
         own_step = self._own_step() if own_step is None else own_step
@@ -170,11 +170,11 @@ class TrackedTraining:
             self.resumption.arrive()
 
     def begin(self, again: bool = False) -> None:
-        """Capture the small state, since a step begins now. With `again`, replace an earlier capture for this step."""
+        """Copy the small state, such as generators, as a step begins. `again` replaces this step's earlier copy."""
         self.prepare_begin(again)()
 
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
-        """Capture the small state in case a step begins now, and return a function that confirms that it has."""
+        """Copy the small state, such as generators, in case a step begins now; return a function to call if it does."""
         if key_of(BEGIN, self.update) in self._captures.kept and not again:
             return _nothing
         if len(self.optimizers) > 1 and steps.is_mid_round(self.records().values()):
@@ -214,12 +214,12 @@ class TrackedTraining:
     # As an update ends.
 
     def records(self) -> dict[Any, steps.OptimizerRecord]:
-        """Return the records of this training's optimizers that have taken a step, by optimizer."""
+        """Return the step count and weight samples kept for each optimizer that has taken a step, by optimizer."""
         optimizers = (each.optimizer for each in self.optimizers.values())
         return {each: steps.records[each] for each in optimizers if each in steps.records and steps.records[each].steps}
 
     def updated(self, optimizer: Any) -> None:
-        """Count the update that this optimizer is ending, and capture the state that an update changes."""
+        """Count an `optimizer.step()` that is ending, and copy the small state that it changes, such as settings."""
         component = self.optimizers.get(id(optimizer))
         if not component:
             if not steps.records[optimizer].wrapped:
@@ -255,7 +255,7 @@ class TrackedTraining:
         self._keep(self._take(END, changing if self.has_loader else self.components))
 
     def _review(self) -> None:
-        """Do the checks that are too slow for every step, and note their results in the journal."""
+        """Check that the training's objects can still be saved, and log their files. Too slow for every step."""
         for each in self.components:
             each.review()
         self._captures.review()
@@ -274,7 +274,7 @@ class TrackedTraining:
                 raise CannotSave(f"`{each.name}` trains other weights than it did when `resume` was called")
 
     def _note_groups(self) -> None:
-        """Note which groups of values this rank has, and digests by which a replica could stand in for its own ones."""
+        """Record which checkpoint files this rank would write, with checksums that show if a replica could stand in."""
         state = self._rank_state(self.update, ahead=0)
         self._facts["parts"] = list(state.files)
         self._facts["compared"][str(self.update)] = {key: d for key, d in state.digests.items() if key.startswith(OWN)}

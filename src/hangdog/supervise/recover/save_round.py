@@ -122,7 +122,8 @@ class SaveRound:
         self._refusals.update({r: f"it wrote nothing for {PATIENCE_S:g} s{hint}" for r, hint in working.items()})
 
     def _ask(self, request: wire.Request, ranks: dict[int, int]) -> dict[int, Message]:
-        """Send a request to these ranks and return their answers by rank, dropping from the save any that fail."""
+        """Send a request to these ranks and return their answers by rank, dropping from the save any that fail. One
+        that is silent while it writes is kept, since it may just be busy."""
         pids = {pid: rank for rank, pid in ranks.items() if rank not in self._refusals}
         awake = [pid for pid in pids if (main := procfs.read_stat(f"/proc/{pid}")) and main.state not in "tT"]
         answers = self._probes.ask(dict.fromkeys(awake, request), ANSWER_S)

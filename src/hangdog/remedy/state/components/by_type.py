@@ -12,7 +12,7 @@ from .data_position import DataPosition
 
 
 def components_of(objects: dict[str, Any], claimed: list[kinds.Component]) -> list[kinds.Component]:
-    """Return a component for each named object, after those that frameworks have `claimed`."""
+    """Return `claimed` plus a saver, chosen by type, for each named object, such as a model or an optimizer."""
     optimizers = [thing for thing in objects.values() if isinstance(thing, torch.optim.Optimizer)]
     if not (optimizers or claimed):
         raise TypeError("hangdog.resume() needs the optimizer, by whose steps it counts")

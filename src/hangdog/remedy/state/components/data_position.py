@@ -37,7 +37,7 @@ _latest: Callable[[], Any] = lambda: None  # noqa: E731  the iterator that a Dat
 
 
 class StepListener(Protocol):
-    """Is told by the training loader's `DataPosition` when a step begins. `TrackedTraining` implements it."""
+    """An object that a training DataLoader notifies when a new training step begins."""
 
     update: int
 
@@ -81,7 +81,7 @@ def caveats_of(loader: Any) -> list[str]:
 
 
 def order_of(loaders: list[Any]) -> bytes:
-    """Return, packed, the generator states and epoch counts that decide the order of a pass that begins now."""
+    """Return as bytes the random generator states and epoch counts that decide these loaders' next shuffle."""
     own = []
     for owner in (owner for loader in loaders for owner in _owners(loader)):
         held = getattr(owner, "__dict__", {})
@@ -92,7 +92,7 @@ def order_of(loaders: list[Any]) -> bytes:
 
 
 def restore_order(loaders: list[Any], order: bytes) -> None:
-    """Put back what `order_of` returned, so that the loaders' next pass has the same order as that one."""
+    """Restore saved random generator states and epoch counts, so that the loaders' next epoch has the saved order."""
     shared, own, have_workers = packing.unpack(order)
     for base, has_workers in zip(map(_base, loaders), have_workers):
         if has_workers and getattr(base, "persistent_workers", False) and base._iterator is None:
@@ -133,7 +133,7 @@ def _digest(batch: Any) -> int | None:
 
 
 class TrackedIterator:
-    """Wraps a loader's iterator for one pass, counts its batches, and first catches up to a saved position."""
+    """Wraps a DataLoader's iterator for one epoch, to count its batches and, on resume, skip to the saved one."""
 
     def __init__(
         self, data_position: DataPosition, iterator: Any, order: bytes, resumed: dict[str, Any] | None
@@ -171,7 +171,7 @@ class TrackedIterator:
 
 
 class DataPosition(Component):
-    """Saves how far a loader has got in its current pass.
+    """Saves and restores how far a DataLoader has got in its current epoch.
 
     If it has a `listener`, its first fetch after an optimizer update marks the beginning of a step.
     """
@@ -218,7 +218,7 @@ class DataPosition(Component):
         self._resumed = captured
 
     def open(self, stock: Callable[[Any], Any]) -> Any:
-        """Return the iterator for a new pass, in place of the loader's own `__iter__`, which is `stock`."""
+        """Return a batch-counting iterator for a new epoch, made with `stock`, the loader's own `__iter__`."""
         resumed, self._resumed = self._resumed, None
         outside = generators.capture() if resumed else {}
         if resumed:
@@ -256,7 +256,7 @@ class DataPosition(Component):
                 self._beginning = None
 
     def catch_up(self, opened: TrackedIterator) -> None:
-        """Read a resumed pass up to the saved position."""
+        """Read and discard the batches of a resumed epoch that were trained on before the checkpoint."""
         assert opened.resumed
         position, opened.resumed, outside = opened.resumed, None, generators.capture()
         if position["first"]:
@@ -270,7 +270,7 @@ class DataPosition(Component):
         self.listener.arrive() if self.listener else generators.restore(outside)
 
     def before_fetch(self, opened: TrackedIterator) -> Callable[[Any], None] | None:
-        """Note that a batch is about to be fetched. Return a function to call with that batch, or None."""
+        """Record that a batch is about to be fetched, which may begin a step. Return a callback for it, or None."""
         position, listener = opened.position, self.listener
         if opened.is_secondary and self._current() is None:
             self._adopt(opened)

@@ -19,7 +19,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class StateEntry(NamedTuple):
-    """Holds one named value that a component wants written to a shard file."""
+    """One named tensor or plain value, such as a weight, that is to be written to a checkpoint file."""
 
     key: str
     value: Any  # a tensor, or plain data with tensors in it
@@ -28,7 +28,7 @@ class StateEntry(NamedTuple):
 
 
 class StateSource(Protocol):
-    """Gives a component the values that it had when its rank was saved, by their keys."""
+    """Read access, by key, to the tensors and other values that one rank saved in a checkpoint."""
 
     def has(self, key: str) -> bool: ...
     def keys_under(self, prefix: str) -> list[str]: ...
@@ -37,7 +37,7 @@ class StateSource(Protocol):
 
 
 class Component:
-    """Saves and restores one object of the job.
+    """The base class for saving and restoring one object of the job, such as a model, optimizer or scheduler.
 
     Its small, fast-changing state is copied at every step (`capture`). Its large state is read only when a save is due
     (`entries`).
@@ -56,30 +56,30 @@ class Component:
         return {}
 
     def review(self) -> None:
-        """Do checks that are too slow for every step. It is called at the start, and after steps 1, 2, 4 and so on."""
+        """Do checks too slow for every step, such as of the state's size, at the start and after steps 1, 2, 4..."""
 
     def capture(self) -> Any:
-        """Return the small state that may change within a step. It need not be a copy, since it is packed at once."""
+        """Return the object's small state, such as learning rates. It is serialised at once, so need not be a copy."""
 
     def restore(self, captured: Any) -> None:
-        """Put back a value that `capture` returned."""
+        """Restore the object's small state, such as learning rates, from the value that was saved for it."""
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
-        """Yield the state that is too large to copy at every step.
+        """Yield the object's state that is too large to copy at every step, such as weights, as named entries.
 
         `ahead` is the number of updates that Python has finished and the GPU has not begun.
         """
         yield from ()
 
     def load(self, saved: StateSource) -> None:
-        """Put back the values that `entries` yielded."""
+        """Load the object's large state, such as weights, from a checkpoint."""
 
     def untrained_tensors(self) -> list[Any]:
-        """Return the tensors among its entries that something other than an optimizer may change, such as an EMA."""
+        """Return the object's large tensors that code other than an optimizer may change, such as an EMA's weights."""
         return []
 
     def load_untrained_tensors(self, saved: StateSource) -> None:
-        """Put back only the tensors that `untrained_tensors` returns."""
+        """Load from a checkpoint only the object's tensors that no optimizer trains, such as an EMA's weights."""
 
     def caveats(self) -> list[str]:
         """Return, for the user, each way in which resuming this object is not exact."""
@@ -212,13 +212,13 @@ class OptimizerComponent(Component):
         self._loose: dict[str, Any] = {}
 
     def name_weights(self, names: dict[int, str]) -> None:
-        """Name the optimizer's state after its weights' `names`, by id. A weight without a name is saved here too."""
+        """Key the optimizer's saved state by its weights' `names`, given by id. Unnamed weights are saved with it."""
         keys = [names.get(id(weight), f"{self.name}.weight.{index}") for index, weight in enumerate(self.trained)]
         self._loose = {key: weight for key, weight in zip(keys, self.trained) if id(weight) not in names}
         self._names = {f"{self.name}.state.{key.removeprefix('model.')}": each for key, each in zip(keys, self.trained)}
 
     def is_as_given(self) -> bool:
-        """Return whether the optimizer still trains the same weights as when it was handed over."""
+        """Return whether the optimizer still trains the same weights as when hangdog began to track it."""
         return list(map(id, samples.parameters(self.optimizer))) == list(map(id, self.trained))
 
     def follow_groups(self) -> None:
@@ -331,7 +331,7 @@ class StateDictComponent(Component):
 
 
 class GeneratorComponent(Component):
-    """Saves a `torch.Generator` that the job has handed over."""
+    """Saves and restores the state of a `torch.Generator` that was passed to `hangdog.resume()`."""
 
     def __init__(self, name: str, generator: Any) -> None:
         super().__init__(name)

@@ -32,7 +32,7 @@ known: list[Framework] = []
 
 
 def unwrapped(objects: dict[str, Any]) -> dict[str, Any]:
-    """Return the objects without wrappers and without None, and with a name for each item of a list."""
+    """Return the named objects unwrapped from frameworks' wrappers, without None, and with lists split into items."""
     found = {}
     for name, given in objects.items():
         is_several = isinstance(given, (list, tuple)) and name != "loader"
@@ -44,7 +44,7 @@ def unwrapped(objects: dict[str, Any]) -> dict[str, Any]:
 
 
 def components_of(objects: dict[str, Any]) -> list[Component]:
-    """Return the components that save these objects of the job, given by name."""
+    """Return a saver for each of the job's named objects, such as its model, optimizer and loader."""
     objects = unwrapped(objects)
     claimed = [component for framework in known for component in framework.claim(objects)]
     return by_type.components_of(objects, claimed)
@@ -53,7 +53,8 @@ def components_of(objects: dict[str, Any]) -> list[Component]:
 def prepare(
     make_components: Callable[[], list[Component]],
 ) -> tuple[identity.TrainingIdentity, list[Component], saved_state.SavedState | None] | None:
-    """Return the next training's identity, components and newest state; None without `--resume`, or if unsupported."""
+    """Begin a training loop: return its identity, its objects' savers and its newest checkpoint, if there is one.
+    Return None without `--resume`, or if the loop is not supported."""
     if not os.environ.get(states.VARIABLE):
         return None
     tracked.close()

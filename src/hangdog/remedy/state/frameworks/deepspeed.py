@@ -26,7 +26,7 @@ _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def _claim(objects: dict[str, Any]) -> list[Component]:
-    """Remove each engine from the objects, with those that it covers already, and return the engines' components."""
+    """Remove DeepSpeed engines and their models, optimizers and schedulers from `objects`, and return their savers."""
     engines = {name: e for name, e in objects.items() if is_a(e, "deepspeed.runtime.engine", "DeepSpeedEngine")}
     found = [component for name, engine in engines.items() for component in _components_of(name, engine)]
     covered = {id(x) for e in engines.values() for x in (e, e.module, e.optimizer, e.basic_optimizer, e.lr_scheduler)}
@@ -48,7 +48,7 @@ def _components_of(name: str, engine: Any) -> list[Component]:
 
 
 class _Module(ModuleComponent):
-    """Saves the buffers and the frozen weights of an engine's module. ZeRO holds the trained weights."""
+    """Saves the buffers and frozen weights of a DeepSpeed engine's module. ZeRO holds the trained weights."""
 
     def __init__(self, name: str, module: Any) -> None:
         super().__init__(name, module, {id(weight) for weight in module.parameters() if weight.requires_grad})
@@ -97,7 +97,7 @@ class _Partitions(OptimizerComponent):
 
 
 class _Counts(Component):
-    """Saves an engine's step counters and its loss scale."""
+    """Saves a DeepSpeed engine's step counters and its loss scale."""
 
     def __init__(self, name: str, engine: Any) -> None:
         super().__init__(name)

@@ -74,7 +74,7 @@ def _run(stock: Callable[..., Any], loop: Any) -> Any:
 
 
 def _has_finished(trainer: Any) -> bool:
-    """Return whether the loop ran out or stopped for lack of improvement, and not at `max_time` or on request."""
+    """Return whether Lightning's fit ran to its end or stopped early on a metric, not at `max_time` or on request."""
     return not trainer.should_stop or any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
 
 

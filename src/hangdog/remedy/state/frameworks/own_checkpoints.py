@@ -38,7 +38,7 @@ def _confirm(_optimizer: Any) -> None:
 
 
 def newer(training: int) -> str | None:
-    """Return the path of the framework's own checkpoint of this training, if it is newer than all our states."""
+    """Return the path of Lightning's or the Trainer's checkpoint for the job's nth training, if newer than ours."""
     root = identity.states_folder()
     checkpoint = next(map(states.read_json, states.checkpoint_notes(root, training)), None)
     ours = max((manifest["step"] for _, manifest in states.complete(root, training)), default=0)

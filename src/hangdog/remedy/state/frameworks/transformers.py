@@ -48,7 +48,7 @@ def _train(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -
 
 
 def _has_finished(trainer: Any) -> bool:
-    """Return whether the loop ran out or stopped for lack of improvement, and not at a callback's time limit."""
+    """Return whether the Hugging Face Trainer reached `max_steps` or stopped early for lack of improvement."""
     stoppers = [each for each in trainer.callback_handler.callbacks if hasattr(each, "early_stopping_patience")]
     is_stale = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
     return is_stale or bool(trainer.state.global_step >= trainer.state.max_steps)
@@ -65,7 +65,7 @@ def _save_checkpoint(
 
 
 def _init_state(stock: Callable[..., Any], trainer: Any, most: int, per_epoch: int, *args: Any, **kwargs: Any) -> Any:
-    """Return how many epochs and batches the Trainer should take as done, by our state if that is the newest."""
+    """Run the Trainer's state set-up, `stock`, and return the (epochs, batches) done by the newest checkpoint."""
     done = stock(trainer, most, per_epoch, *args, **kwargs)
     found = trainer._hangdog_found = prepare(list)
     saved = found and found[2]
@@ -170,7 +170,7 @@ def _exports_state(callback: Any) -> bool:
 
 
 class _Loss(Component):
-    """Saves the running sum that the Trainer logs next, so that a step which is run again logs the loss that it had."""
+    """Saves the Hugging Face Trainer's running loss sum, so that a step which is run again logs the same loss."""
 
     changes_in_update = True
 

@@ -18,7 +18,7 @@ from ..tracking import steps
 
 
 def load(objects: dict[str, Any]) -> int:
-    """Load the file into the objects, matching them by type, and return its step. Return 0 if there is no file."""
+    """Load the checkpoint at HANGDOG_RESUME_FROM into the objects by type, and return its step; 0 if it is unset."""
     if not (path := os.environ.get(exports.VARIABLE)):
         return 0
     state = torch.load(path, weights_only=True)
@@ -32,7 +32,7 @@ def load(objects: dict[str, Any]) -> int:
 
 
 def _load(state: dict[str, Any], things: list[Any]) -> list[Any]:
-    """Load all that the file has for these objects, and return those that were loaded."""
+    """Load a checkpoint dict into these models, optimizers, schedulers and scalers, and return those it covered."""
     made = {id(optimizer): index for index, optimizer in enumerate(list(steps.records))}  # The file has this order.
     optimizers = [thing for thing in things if isinstance(thing, torch.optim.Optimizer)]
     optimizers.sort(key=lambda optimizer: made.get(id(optimizer), 0))

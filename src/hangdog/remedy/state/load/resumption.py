@@ -14,7 +14,7 @@ from .saved_state import SavedState
 
 
 class Resumption:
-    """Loads a saved state into the components, and sees the job through to its first new step.
+    """Loads a checkpoint into the job's model, optimizer and other objects, up to the job's first new step.
 
     If the state was saved between an update and the next step, the job runs that step again, and the saved tensors
     replace the result of its update.
@@ -50,11 +50,11 @@ class Resumption:
         generators.restore(self._saved.captured(self._saved.own["start"])[generators.KEY])
 
     def rewind(self) -> None:
-        """Undo whatever a framework's start has changed in the objects since they were loaded."""
+        """Restore the saved counters, learning rates and generators again, as a framework's start may reset them."""
         self._restore(self._saved.own["start"])
 
     def replace_update(self, finished: str) -> None:
-        """Put the saved result in place of the update that is ending.
+        """Overwrite the result of a repeated optimizer step with the saved weights and optimizer state.
 
         `finished` names the optimizer if its step is done.
         """
@@ -65,7 +65,7 @@ class Resumption:
                 self.awaits_update = False
 
     def finish(self) -> None:
-        """Load an EMA or the like once more, if the step that was run again has changed it a second time."""
+        """Reload tensors that no optimizer trains, such as an EMA, if repeating the saved step changed them twice."""
         if self._saved.manifest["again"] and self._saved.own["moved"]:
             with _or_exit(), torch.no_grad():
                 for component in self._components:
@@ -74,7 +74,7 @@ class Resumption:
 
 @contextlib.contextmanager
 def _or_exit() -> Iterator[None]:
-    """End the process if loading fails. Our hooks hide exceptions from the job, but it must not train on after this."""
+    """Turn an exception in the block into SystemExit, which hooks do not swallow: a failed load must stop the job."""
     try:
         yield
     except Exception as error:

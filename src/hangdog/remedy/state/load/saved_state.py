@@ -18,7 +18,7 @@ from ..tracking.identity import TrainingIdentity, agreed, states_folder
 
 
 def newest(training: TrainingIdentity) -> SavedState | None:
-    """Return this rank's part of the training's newest usable state, which all ranks agree on, or None."""
+    """Return this rank's part of the training's newest usable checkpoint, the same on all ranks, or None."""
     root = states_folder()
     try:
         found = states.complete(root, training.number)
@@ -38,7 +38,7 @@ def newest(training: TrainingIdentity) -> SavedState | None:
 
 
 class SavedState:
-    """Reads one rank's part of a saved state. Making one verifies the checksums of all that rank's files."""
+    """Reads one rank's part of a checkpoint. Creating one verifies the checksums of all that rank's files."""
 
     def __init__(self, folder: Path, manifest: states.Document, training: TrainingIdentity) -> None:
         self.folder, self.manifest = folder, manifest
@@ -60,7 +60,7 @@ class SavedState:
             self._fields.setdefault(prefix, []).append(field)
 
     def mismatch(self, why: str) -> CannotResume:
-        """Return the error that tells the user why this state does not fit the job."""
+        """Return the error that tells the user why this checkpoint does not fit the job."""
         return CannotResume(f"the state in {self.folder} does not fit: {why}. To start afresh, use another --dir")
 
     def check(self, signature: dict[str, str]) -> None:
@@ -72,7 +72,7 @@ class SavedState:
             raise self.mismatch(f"`{odd[0]}` was {then} and is now {now}{more}")
 
     def captured(self, key: str) -> dict[str, Any]:
-        """Return the small state that was captured under this key; a replica's if this rank died too early."""
+        """Return the small state, such as schedulers and generators, saved under a key like `begin-7`, by name."""
 
         def holder(name: str) -> Shard:
             found = next((shard for shard in self._captures if name in shard.index), None)

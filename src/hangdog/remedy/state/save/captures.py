@@ -16,7 +16,7 @@ from ..tracking import weight_checks
 
 
 class Capture:
-    """Holds the small state of one moment: its packed bytes, and copies of the tensors that are still on a GPU."""
+    """A copy of a training's small state, such as schedulers and generators, at the start or end of one step."""
 
     def __init__(self, entry: JournalEntry, on_device: list[Any]) -> None:
         self.entry = entry
@@ -37,7 +37,7 @@ def contents(components: list[Component], with_generators: bool) -> dict[str, An
 
 
 def take(kind: int, update: int, step: int, base: int, values: dict[str, Any]) -> Capture:
-    """Pack these components' values as a capture. Raise CannotSave if one of them is not plain data."""
+    """Serialise the small state `values` of a step's start or end (`kind`). Raise CannotSave unless plain data."""
     try:
         data, on_device = packing.pack(values)
     except NotPlain as error:
@@ -47,7 +47,7 @@ def take(kind: int, update: int, step: int, base: int, values: dict[str, Any]) -
 
 
 class CaptureHistory:
-    """Keeps a rank's latest captures, with samples that show whether tensors which no optimizer trains have changed."""
+    """Keeps copies of a rank's small state at its last few steps, and samples of weights that no optimizer trains."""
 
     def __init__(self, path: str, components: list[Component]) -> None:
         self.journal = journal.JournalWriter(path)

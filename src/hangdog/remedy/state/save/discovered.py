@@ -53,7 +53,7 @@ def _after_update(optimizer: Any) -> None:
 
 
 class DiscoveredTraining:
-    """Stands for whatever the optimizers of this process train, when the job has handed over no objects."""
+    """The models and optimizers found in this process's memory, to be saved when `hangdog.resume()` is not used."""
 
     @property
     def update(self) -> int:
@@ -135,7 +135,7 @@ def _own_count(optimizer: Any, ahead: int) -> int | None:
 def _document(
     modules: TrainedModules, settings: list[OptimizerSettings], scalers: list[Any], caveats: list[str]
 ) -> dict[str, Any]:
-    """Return the state dicts under the keys of the exported file, and add to `caveats` what they leave out."""
+    """Return a checkpoint dict with the keys `model`, `optimizer` and so on, and add what it lacks to `caveats`."""
     schedulers: list[dict[str, Any]] = []
     for original in (state for each in settings for state in each.scheduler_states()):
         schedulers.append({})

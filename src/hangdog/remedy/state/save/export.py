@@ -17,7 +17,7 @@ from . import writer
 
 
 def answer(request: wire.Request) -> dict[str, Any]:
-    """Answer the supervisor's request to export the state in a folder. The supervisor moves the file into place."""
+    """Start turning the requested checkpoint folder into one file for `torch.load`, and return how far that is."""
     draft = Path(request["folder"], states.EXPORT_DRAFT)
     return writer.in_background(str(draft), lambda: _export(draft.parent, draft))
 

@@ -17,7 +17,7 @@ from .captures import Capture
 
 
 class RankState:
-    """Holds the values that one rank saves at one update, with a shard file for each group of them.
+    """The tensors and values that one rank saves at one step, in groups that each become one checkpoint file.
 
     The values of a group are held by the same ranks. Replicas give its file the same name, so only one writes it.
     """
@@ -38,7 +38,7 @@ class RankState:
         self.verify: Callable[[], None] = lambda: None  # raises if the job has changed the values during the write
 
     def items(self, group: str) -> Iterator[shards.ShardItem]:
-        """Yield the contents of one group's shard file. A tensor that appears under several keys is stored once."""
+        """Yield the items to write to one group's checkpoint file. A tensor under several keys is stored once."""
         first_keys: dict[object, str] = {}
         for key, value in self._groups[group].items():
             if not torch.is_tensor(value):
@@ -49,7 +49,7 @@ class RankState:
                 yield shard_items.item_of(key, value)
 
     def publish(self, folder: Path, durable: bool = True) -> None:
-        """Write this rank's captures and then its report, which tells the supervisor that its files are complete."""
+        """Write this rank's small state, then a JSON file that tells the supervisor that its files are complete."""
         signature = journal.JournalEntry(journal.SIGNATURE, 0, 0, 0, journal.as_json(self.signature))
         copies = [
             shard_items.item_of(f"{capture.entry.key}#{index}", copy)

@@ -14,7 +14,7 @@ class OptimizerSettings:
     """Holds copies of an optimizer's settings and schedulers, as of the last step that the device has finished."""
 
     def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int, ahead: int) -> None:
-        """Copy the settings. `ahead` is the number of steps that Python has finished and the GPU has not begun."""
+        """Copy the optimizer's param groups and schedulers as they were `ahead` steps ago, where the GPU still is."""
         self.caveats: list[str] = []
         self._optimizer, self._ahead = optimizer, ahead
         then = record.unfinished()[0].settings if ahead else steps.settings(optimizer)

@@ -33,7 +33,7 @@ class Snapshots:
         return bool(self.every) and step % self.every == 0
 
     def take(self, state: RankState) -> None:
-        """Write a snapshot. If that fails, tell the user and take no more."""
+        """Write this rank's state to shared memory. If that fails, tell the user and do not try again."""
         try:
             self._write(state, self._folder / str(self._taken % GENERATIONS))
         except OSError as error:

@@ -16,7 +16,7 @@ from . import captures
 
 
 class UpdateSite:
-    """Remembers the stack at which the latest optimizer update ended, and whether the job has evaluated since."""
+    """Remembers the stack at which the latest `optimizer.step()` ended, and whether the job has evaluated since."""
 
     def __init__(self) -> None:
         self.has_evaluated = False
@@ -24,7 +24,7 @@ class UpdateSite:
         self._batches = page.counters[wire.BATCHES]
 
     def capture_next_step(self, ended: captures.Capture, components: list[kinds.Component]) -> captures.Capture | None:
-        """Return a capture for the start of the next step, or None unless the job is past all that follows an update.
+        """Return the small state for the next step's start, or None unless the loop is seen to have begun that step.
 
         It is past that if the loop stands above the line of its update. Random numbers that have been drawn since the
         update are put down to the new step, unless the job was seen to evaluate.

@@ -30,7 +30,7 @@ _answers: dict[str, dict[str, Any]] = {}
 
 
 class Savable(Protocol):
-    """Describes a training to the writer, whether its objects were handed over or discovered."""
+    """The interface through which a checkpoint's writer reads a training's step count, optimizers and tensors."""
 
     @property
     def update(self) -> int:
@@ -38,23 +38,23 @@ class Savable(Protocol):
 
     @property
     def weights(self) -> list[Any]:
-        """The tensors whose devices the writer will read from."""
+        """The training's weights, which tell on which devices the state to be saved is."""
 
     def records(self) -> dict[Any, steps.OptimizerRecord]:
-        """Return the records of its optimizers that have taken a step, by optimizer."""
+        """Return the step count and weight samples kept for each optimizer that has taken a step, by optimizer."""
 
     def has_begun_step(self) -> bool:
-        """Return whether the job is past all that follows its last update, as far as that can be seen."""
+        """Return whether the job has begun its next step, and so has run all that follows `optimizer.step()`."""
 
     def pause(self) -> BetweenUpdates:
-        """Return the pause between two updates in which its tensors can be read. Raise CannotSave if there is none."""
+        """Return a check that no optimizer steps while tensors are read. Raise CannotSave if one is mid-step."""
 
     def state_to_save(self, pause: BetweenUpdates) -> RankState:
-        """Return all that this rank is to write. Raise CannotSave if that would be wrong."""
+        """Return the tensors and values that this rank is to save. Raise CannotSave if they are inconsistent."""
 
 
 def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
-    """Answer the supervisor's request to save, and keep the optimizers from their next update.
+    """Handle the supervisor's request to save a checkpoint, and block further optimizer steps meanwhile.
 
     Without a folder, the answer is the update that this rank will have reached. With one, the rank writes there.
     """
@@ -71,7 +71,7 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
 
 
 def in_background(key: str, work: Callable[[], None]) -> dict[str, Any]:
-    """Start `work` on a new thread the first time that `key` is seen, and return how it stands, as an answer."""
+    """Run `work` on a new thread, once for each `key`, and return a dict: `working`, `refused`, or empty if done."""
 
     def run() -> None:
         try:
@@ -91,7 +91,7 @@ def _is_updating(training: Savable) -> bool:
 
 
 def _catch_up(training: Savable, update: int, is_moving: bool) -> None:
-    """Let the job finish the update that another rank has begun, and if it can, come to the next step."""
+    """If the job `is_moving`, wait briefly until it has made `update` optimizer updates and begun the next step."""
 
     def wait(until: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + (seconds if is_moving else 0)
@@ -119,7 +119,7 @@ def _write(training: Savable, folder: Path) -> None:
 
 
 def _write_once(path: Path, items: Iterator[shards.ShardItem], check: Callable[[], object]) -> None:
-    """Write a shard file, unless a replica does.
+    """Write a checkpoint file, unless another rank with the same data has done so or is still writing it.
 
     The first rank to begin is left to it while its draft keeps growing.
     """

@@ -17,11 +17,11 @@ OWN = "own-"  # starts the name of a group of values that nothing is known to ke
 
 
 class NoAgreement(Exception):
-    """Raised when the ranks' reports make no consistent state. The message says why, for the user."""
+    """Raised when the files that the ranks saved make no consistent checkpoint. The message says why."""
 
 
 def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
-    """Return the manifest of the newest consistent state in these reports, which are keyed by rank."""
+    """Return the manifest of the newest consistent checkpoint, given each rank's report of what it has saved."""
     if discovered := [each for each in reports.values() if "files" in each and each["training"] == DISCOVERED]:
         return _manifest_of_one_replica(discovered, world)
     if not any("files" in each for each in reports.values()) and reports:
@@ -41,7 +41,7 @@ def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
 
 
 def _manifest_of_one_replica(reports: list[Document], world: int) -> Document:
-    """Return the manifest for discovered objects, of which a script loads one rank's copy into all of its ranks."""
+    """Choose one rank whose saved model can stand for all ranks, and return a checkpoint manifest of its files."""
     steps = {each["step"] for each in reports}
     local_digests = {(each["step"], each["outside_ddp"]) for each in reports}
     if len({each["layout"] for each in reports}) > 1 or len(local_digests) > len(steps):
@@ -95,7 +95,7 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
 
 
 def _files_of(report: Document, update: int, writers: list[Document]) -> Document:
-    """Return the files that a rank will load: its own if it wrote them at this update, and else its replicas'."""
+    """Return the files that a rank loads on resume: its own if it saved at this optimizer update, else a replica's."""
     own = report["marks_file"]
     if "files" in report and report["update"] == update:
         return {"shards": sorted(report["files"].values()), "marks": own, "replica": own, **report["tail"]}
@@ -114,7 +114,7 @@ def _files_of(report: Document, update: int, writers: list[Document]) -> Documen
 
 
 def _are_alike(group: str, one: Document, other: Document) -> bool:
-    """Return whether two ranks hold the same values of a group: by its distribution, or by their past digests."""
+    """Return whether two ranks' reports show equal values for a group of tensors, by placement or past checksums."""
     if not group.startswith(OWN):
         return True
     both = one["compared"].keys() & other["compared"].keys()
@@ -122,7 +122,7 @@ def _are_alike(group: str, one: Document, other: Document) -> bool:
 
 
 def common_snapshot(snapshots: Mapping[int, list[int]]) -> int | None:
-    """Return the latest update of which every rank has a snapshot, or None."""
+    """Return the highest optimizer update count that is in every rank's list of periodic checkpoints, or None."""
     return max(set.intersection(*map(set, snapshots.values())), default=None)
 
 

@@ -19,22 +19,22 @@ _NAME = re.compile(r"rescued(-(slurm|pbs|lsf)-.+|-\d+-nodes)?(-hangdog)*\.pt")
 
 
 def name_for(launch: str, tries: int = 0) -> str:
-    """Return a name for the exported file of this launch of a job. Launches that share a folder each have their own."""
+    """Return the name of a job launch's `rescued*.pt` checkpoint. Each of `tries` adds a suffix, to avoid a clash."""
     return f"rescued{'-' if launch else ''}{launch}{'-hangdog' * tries}.pt"
 
 
 def path_for(run_folder: Path, launch: str) -> Path:
-    """Return where this launch of a job exports its state. A name that a file of the user's has is passed over."""
+    """Return the path for this job launch's `rescued*.pt` checkpoint, avoiding any name that a user's file has."""
     return next(filter(is_replaceable, (run_folder / name_for(launch, tries) for tries in count())))
 
 
 def is_replaceable(path: Path) -> bool:
-    """Return whether an exported file may be put at this path: nothing is there, or only an earlier one."""
+    """Return whether hangdog may write a checkpoint file at `path`: nothing is there, or only one that it wrote."""
     return not os.path.lexists(path) or step_of(path) is not None
 
 
 def step_of(path: Path) -> int | None:
-    """Return the step that an exported file holds, or None if the file is missing or hangdog did not write it."""
+    """Return the step of a `rescued*.pt` checkpoint, or None if the file is missing or hangdog did not write it."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as pickled:
             operations = pickletools.genops(pickled.read(256))
@@ -45,7 +45,7 @@ def step_of(path: Path) -> int | None:
 
 
 def find(own: Path) -> list[Path]:
-    """Return the exported files of this launch (`own`) and of others in the same folder, the newest first.
+    """Return hangdog's `rescued*.pt` checkpoints in the folder of `own`, that one included, the newest first.
 
     A file must have both our contents and a name that we give, so that a copy which the user has made is left out.
     """

@@ -22,7 +22,7 @@ _HEAD, _TAIL = struct.Struct("<5q"), struct.Struct("<q")
 
 
 class JournalEntry(NamedTuple):
-    """Holds what a rank noted at one moment, mostly its packed small state as a step began or an update ended."""
+    """One record in a rank's crash-proof log, mostly its serialised small state at the start or end of a step."""
 
     kind: int
     update: int
@@ -44,7 +44,7 @@ def as_json(value: Any) -> bytes:
 
 
 class JournalWriter:
-    """Writes entries to a rank's journal, each over the oldest of its kind."""
+    """Logs a rank's small state at its last few steps to a file in shared memory, which outlives a killed rank."""
 
     def __init__(self, path: str) -> None:
         descriptors.remove(path)

@@ -17,7 +17,7 @@ _MAGIC = b"hangdog2"
 
 
 class ShardItem(NamedTuple):
-    """Holds one named value to write to a shard file: facts for the index, and its bytes in pieces."""
+    """One named value to write to a checkpoint file: metadata such as dtype and shape, and its bytes in pieces."""
 
     key: str
     facts: dict[str, Any]

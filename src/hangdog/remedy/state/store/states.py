@@ -74,7 +74,7 @@ def publish(
     more: Iterable[shards.ShardItem] = (),
     durable: bool = True,
 ) -> None:
-    """Write a rank's journal entries to a file in a state's folder, and then its report, which lists them."""
+    """Write a rank's logged small state to a checkpoint folder, and then the JSON report that lists its files."""
     entries, rank = list(entries), report["rank"]
     name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
     shards.write(folder / name, [*(shards.ShardItem(entry.key, {}, [entry.data]) for entry in entries), *more], durable)
@@ -83,7 +83,7 @@ def publish(
 
 
 def commit(folder: Path, manifest: Document) -> None:
-    """Write the manifest, which makes the folder a state, and remove the files that the state does not need."""
+    """Complete a checkpoint by writing its manifest into `folder`, and delete the files that it does not need."""
     needed = {name for rank in manifest["ranks"] for name in (*rank["shards"], rank["marks"], rank["replica"])}
     files = {name: shards.seal(folder / name) for name in sorted(needed)}
     descriptor = os.open(folder, os.O_RDONLY)
@@ -97,7 +97,7 @@ def commit(folder: Path, manifest: Document) -> None:
 
 
 def folders(root: Path) -> list[Path]:
-    """Return the folders that hangdog has made in `root`, whether or not they hold a complete state."""
+    """Return the checkpoint folders that hangdog has made in `root`, complete or not."""
     return [root / name for name in names(root) if _OUR_FOLDER.fullmatch(name) and not (root / name).is_symlink()]
 
 
@@ -112,14 +112,14 @@ def manifest_in(folder: Path) -> Document | None:
 
 
 def complete(root: Path, training: int | None = None) -> list[tuple[Path, Document]]:
-    """Return the complete states with their manifests, the newest first: all, or those of the job's nth training."""
+    """Return (folder, manifest) of each complete checkpoint, newest first: all, or of the job's nth training loop."""
     manifests = ((folder, manifest_in(folder)) for folder in folders(root))
     found = [(folder, each) for folder, each in manifests if each and training in (None, each["training"])]
     return sorted(found, key=lambda pair: (pair[1]["step"], pair[1]["time"]), reverse=True)
 
 
 def checkpoint_notes(root: Path, training: int) -> list[Path]:
-    """Return the files in which hangdog has noted a framework's own checkpoint of this training, the newest first."""
+    """Return the JSON files that point to Lightning's or the Trainer's checkpoint of the nth training, newest first."""
     found = [checkpoint_note(root, training)]
     with contextlib.suppress(OSError, shards.DamagedState, TypeError):
         if set(read_json(older := root / f"checkpoint-{training}.json")) == {"path", "step"}:  # as releases named it
@@ -128,7 +128,7 @@ def checkpoint_notes(root: Path, training: int) -> list[Path]:
 
 
 def checkpoint_note(root: Path, training: int) -> Path:
-    """Return the path at which to note a framework's own latest checkpoint of this training."""
+    """Return the path of the JSON file that points to a framework's latest checkpoint of the job's nth training."""
     return root / f"hangdog-checkpoint-{training}.json"
 
 
@@ -154,7 +154,7 @@ def _is_over(folder: Path) -> bool:
 
 
 def prune(latest: Path, training: int) -> None:
-    """Remove all but the newest states of a training, and failed saves, now that the state `latest` is complete."""
+    """Delete a training's older checkpoints and failed saves, now that the checkpoint `latest` is complete."""
     root, token = latest.parent, latest.name.partition(".")[0]
     found = dict(complete(root))
     usable = [each for each in found if found[each]["training"] == training and REFUSED not in names(each)]
@@ -166,7 +166,7 @@ def prune(latest: Path, training: int) -> None:
 
 
 def remove_trainings(root: Path, trainings: set[int]) -> None:
-    """Remove all that hangdog has saved of these trainings, and then `root` itself if nothing else is in it."""
+    """Delete hangdog's checkpoints of the training loops with these numbers, and `root` too if it is then empty."""
     found = dict(complete(root))
     for folder in folders(root):
         if found[folder]["training"] in trainings if folder in found else _is_over(folder):

@@ -43,10 +43,8 @@ def _devices(tensors: list[Any]) -> set[Any]:
 
 
 def prepare(tensors: list[Any]) -> None:
-    """Set up all that copying these tensors needs, since the driver may do so only at the first copy.
-
-    It does not wait.
-    """
+    """Set up a CUDA stream and pinned buffer, without waiting, so that these tensors can be copied past a stuck kernel.
+    It copies one byte, since the driver may finish its set-up only at the first copy."""
     for device in _devices(tensors):
         source = local(next(tensor for tensor in tensors if tensor.device == device))
         with torch.cuda.stream(_stream(device)):
@@ -78,7 +76,7 @@ def raw_bytes(tensor: Any) -> Any:
 
 
 def to_host(raw: Any) -> Any:
-    """Return a tensor of bytes on the CPU. Past a stuck kernel, this works only within `own_streams`."""
+    """Copy a tensor of bytes to the CPU. With a stuck kernel, that works only on the stream reserved for saving."""
     if not raw.is_cuda:
         return raw.cpu()
     host = torch.empty(len(raw), dtype=torch.uint8, device="cpu")

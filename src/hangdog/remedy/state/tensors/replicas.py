@@ -29,12 +29,12 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def name_of(ranks: list[int]) -> str:
-    """Return the name for the group of values that exactly these ranks hold."""
+    """Return a short name for this set of ranks, such as `rank-3`, used to name the checkpoint file they share."""
     return f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{min(ranks)}-{zlib.crc32(repr(sorted(ranks)).encode()):x}"
 
 
 def holders(weights: list[Any]) -> dict[int, str]:
-    """Return, by each weight's id, the name for the ranks that hold it.
+    """Return, by id, a name for the set of ranks that holds each DDP or DTensor weight's values.
 
     Call it while the process groups still exist.
     """

@@ -46,7 +46,7 @@ def can_sample(tensor: Any) -> bool:
 
 
 def spread(tensor: Any) -> tuple[int, int]:
-    """Return how many elements the tensor's sample has, and how far apart they are in its storage."""
+    """Return the count and stride of up to 16 evenly spaced elements of the tensor, which serve as its sample."""
     size = tensor.numel()
     return (size, 1) if size <= ELEMENTS else (ELEMENTS, (size - 1) // (ELEMENTS - 1))
 

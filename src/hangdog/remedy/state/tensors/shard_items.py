@@ -15,7 +15,7 @@ from .replicas import is_sharded
 
 
 def item_of(key: str, tensor: Any) -> ShardItem:
-    """Return the shard item for a tensor. For a DTensor it is this rank's piece, with its offsets in the whole."""
+    """Return a tensor's metadata and bytes for a checkpoint file; of a DTensor, this rank's piece and its offsets."""
     piece = samples.local(tensor)
     is_dense = piece.layout == torch.strided and not piece.is_quantized
     if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense:

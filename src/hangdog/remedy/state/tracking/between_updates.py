@@ -9,10 +9,10 @@ from . import steps, weight_checks
 
 
 class BetweenUpdates:
-    """Stands for a pause between two optimizer updates. Making one raises CannotSave if the process is in none."""
+    """A check that no optimizer steps while tensors are saved. Creating one raises CannotSave in mid-step."""
 
     def __init__(self, records: dict[Any, steps.OptimizerRecord], expected: list[steps.OptimizerRecord]) -> None:
-        """`records` are of the optimizers that have stepped, and `expected` also has those that are yet to."""
+        """Record how far the optimizers in `records` have stepped. `expected` also has those yet to take a step."""
         self._records = records
         self._began_at = self._position()
         self.ahead = self._steps_ahead()  # how many steps Python has finished that the device has not begun

@@ -45,7 +45,8 @@ def install() -> None:
 
 
 def arm() -> None:
-    """Begin to hold this process's exit. It is called after each update, by when the job has set its own handlers."""
+    """Make this process wait for a checkpoint before it exits by an exception or SIGTERM. Call it after each step, by
+    when the job has set its own handlers."""
     global _armed_pid, _parent, _released_at
     if _armed_pid and not (_released_at and time.monotonic() > _released_at + REARM_AFTER_S):
         return

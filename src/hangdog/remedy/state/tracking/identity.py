@@ -15,7 +15,7 @@ from ..tensors import replicas
 
 
 class TrainingIdentity(NamedTuple):
-    """Says which training of the job this process takes part in, and as which rank."""
+    """Says which of the job's successive training loops this process is in, and its rank and world size there."""
 
     number: int  # among those that the job runs one after another, or `states.DISCOVERED`
     token: str  # names the folders of its saves; the same on all ranks, and in no other attempt
@@ -33,12 +33,12 @@ def states_folder() -> Path:
 
 
 def of_training(number: int) -> TrainingIdentity:
-    """Return this rank's identity in the training with this number."""
+    """Return this process's rank, world size and a token shared by all ranks, for the job's nth training loop."""
     return TrainingIdentity(number, agreed(f"{number}/token", os.urandom(6).hex()), *replicas.rank_and_world())
 
 
 def next_training() -> TrainingIdentity:
-    """Count one more training of this rank, and return its identity."""
+    """Register that this rank begins another training loop, and return its number, shared token, rank and size."""
     rank, world = replicas.rank_and_world()
     if world == 1 and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise NotImplementedError("it must be called after `init_process_group`")
@@ -49,7 +49,7 @@ def next_training() -> TrainingIdentity:
 
 
 def trainings_begun() -> int:
-    """Return how many trainings this rank has started in this attempt, in any process."""
+    """Return how many training loops this rank has begun, in any process, since the job last started."""
     # The process group may not have been made yet.
     rank = replicas.rank_and_world()[0] or os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0
     return next(number for number in itertools.count() if not _claim(rank, number).is_symlink())

@@ -39,7 +39,7 @@ def _watch(name: str, argument: str, module: Any) -> None:
 
 
 def _saved(content: Any) -> None:
-    """Note the current step if what the job has saved has its weights' shapes, unlike predictions or metrics."""
+    """Record the current step as checkpointed if the object that the job saved has tensors shaped like its weights."""
     trained = [record.sampled for record in list(steps.records.values()) if record.steps]
     if not trained or (isinstance(content, dict) and "hangdog" in content):
         return

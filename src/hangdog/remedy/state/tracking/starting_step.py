@@ -99,7 +99,7 @@ def _digests(tensors: list[Any]) -> list[int]:
 
 
 def _state_loaded(_: None, optimizer: Any, state: Any = None) -> None:
-    """Note the step count in a state that an optimizer has loaded, unless it is Accelerate's empty one for a move."""
+    """Record the step count in a state dict that an optimizer has loaded, unless it is Accelerate's empty one."""
     from_file = state is not None and any(state["param_groups"] is groups for groups in _read_groups)
     if optimizer.state or from_file:
         holders = [*optimizer.state.values(), *optimizer.param_groups]
@@ -135,7 +135,7 @@ def _settle(optimizer: Any) -> None:
 
 
 def find_origin(optimizer: Any) -> StartingStep:
-    """Return the step at which this optimizer's training stands, by what the job has loaded so far."""
+    """Return how many steps were done before this process began, judging by the checkpoints that it has loaded."""
     file, loaded, counter = _file_of(optimizer), optimizer in _counters, _counters.get(optimizer)
     if file and file.rescued:
         return StartingStep(file.step)

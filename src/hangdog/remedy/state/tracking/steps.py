@@ -65,7 +65,7 @@ class StepCount:
 
 
 class OptimizerRecord:
-    """Holds what is known of one optimizer: its steps, whether it is in one, and samples of its weights."""
+    """What is known of one optimizer: its step count, whether it is in `step()` now, and samples of its weights."""
 
     def __init__(self) -> None:
         self.count = StepCount()
@@ -148,12 +148,12 @@ def _first_weight(optimizer: Any) -> Any:
 
 
 def first_optimizer() -> OptimizerRecord:
-    """Return the record of the optimizer that stepped first, and so begins each round of steps."""
+    """Return the tracking record of the optimizer that stepped first, which is taken to begin each iteration."""
     return next(iter(_stepped.values()))
 
 
 def is_mid_round(among: Iterable[OptimizerRecord]) -> bool:
-    """Return whether the first optimizer has taken a step, and one of these has yet to follow as it usually does."""
+    """Return whether, of several optimizers, the first has stepped in this iteration and one of these is still due."""
     return bool(_stepped) and any(each.period and first_optimizer().steps - each.turn == each.period for each in among)
 
 
@@ -179,7 +179,7 @@ def _after(optimizer: Any, _args: Any, _kwargs: Any) -> None:
 
 
 def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """Note that an update has begun. If the step has a closure, return its arguments with that closure wrapped."""
+    """Record that `optimizer.step()` has begun. If it has a closure, return its arguments with that wrapped."""
     record = _record(optimizer)
     if not record.steps and not record.updating:
         _relate_to_others(optimizer, record)

@@ -21,7 +21,7 @@ COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
 def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
-    """Return what may not be exact about the weights. Raise CannotSave if they may not be the trained ones at all."""
+    """Return warnings if the job changed some weights since its last step; raise CannotSave if it swapped them."""
     checked, changed, habitual = set(), set(), set()
     stepped_later: set[int] = set()  # by another optimizer
     for optimizer, record in sorted(records.items(), key=lambda pair: -pair[1].tick):
@@ -49,7 +49,7 @@ def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
 
 
 def sample_now(weight: Any) -> list[int]:
-    """Return the bytes that `samples.take` would give, but launch no kernel, which a stuck GPU cannot run."""
+    """Return the bytes of a few evenly spaced elements of a weight, with no kernel, which a stuck GPU cannot run."""
     weight = samples.local(weight)
     (count, step), size, raw = samples.spread(weight), weight.element_size(), raw_bytes(weight)
     starts = (size * (weight.storage_offset() + number * step) for number in range(count))
