@@ -132,7 +132,7 @@ class JobReader:
                 "search_s": SLOW_ANSWER_S / 2,
                 "sites": {(frame.file, frame.line): lines[frame].site for frame in frames[pid] if frame in lines},
                 "reach": _worth_searching(pid, survey, thorough),
-                "callbacks": thorough and len(survey["threads"]) > 1,
+                "callbacks": thorough,
                 "runs": thorough and not any(map(runs_worker, answers.stacks_in(survey))),
             }
             for pid, survey in surveys.items()
