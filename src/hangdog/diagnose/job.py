@@ -176,7 +176,7 @@ class JobIndex:
         return list(tops.values())
 
     def _outermost(self, living: list[Process]) -> list[Process]:
-        """Return the first process on each node or, for a log, all processes that have no parent."""
+        """Return the top of each node's process tree. Evidence from a log file has no tree, and gives all processes."""
         orphans = [each for each in living if not (parent := self.parent(each)) or parent.exit]
         first_on_each_node = {each.node: each for each in reversed(orphans)}
         return list(first_on_each_node.values())[::-1] if self.evidence.lists_processes else orphans

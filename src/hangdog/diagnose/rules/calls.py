@@ -37,7 +37,7 @@ class RanksAtCall:
 
     @property
     def name(self) -> str:
-        """Return the call these ranks wait in, such as `all_reduce #97`, or just `recv` if their peers can differ."""
+        """Return the call that these ranks wait in, such as `all_reduce #97`. A send or receive may omit its peer."""
         operation = self.wait.operation
         if self.wait.kind == "p2p" and len(self.roots) > 1 and operation and operation.name != "p2p":
             return operation.name.partition(" ")[0]
