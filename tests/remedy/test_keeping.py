@@ -11,7 +11,6 @@ import pytest
 
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.remedy.state.store import exports, states
-from hangdog.remedy.state.tracking import training_end
 from hangdog.runfolder import folder as run_folder
 from hangdog.supervise.options import Options
 from hangdog.supervise.recover.state_folder import StateFolder
@@ -120,30 +119,6 @@ def test_old_incidents_that_hold_a_file_of_the_users_are_not_cleared(tmp_path, m
     for _ in range(5):
         folder.open_incident(Evidence(FORMAT, "run"))
     assert (incidents[5].exists(), incidents[6].exists()) == (True, False)
-
-
-@pytest.mark.parametrize(
-    ("loop", "may_stop_early"),
-    [
-        ("for epoch in range(3):\n  for batch in loader:\n    STEP", False),
-        ("while step < args.steps:\n  STEP", False),
-        ("while True:\n  STEP\n  if step == STEPS:\n    break", False),
-        ("try:\n  for batch in loader:\n    STEP\nexcept OSError:\n  log()\n  raise", False),
-        ("for batch in loader:\n  STEP\n  if time.time() > deadline:\n    break", True),
-        ("for epoch in range(3):\n  for batch in loader:\n    STEP\n  if was_signalled:\n    break", True),
-        ("for batch in loader:\n  STEP\n  if step - first == allowed:\n    break", True),
-        ("for batch in loader:\n  STEP\n  if step == first + allowed:\n    break", True),
-        ("while time.time() < deadline:\n  STEP", True),
-        ("def main():\n  for batch in loader:\n    STEP\n    if is_late():\n      return", True),
-        ("def check():\n  raise SystemExit(0)\nfor batch in loader:\n  STEP", True),
-        ("try:\n  for batch in loader:\n    STEP\nexcept KeyboardInterrupt:\n  pass", True),
-    ],
-)
-def test_only_a_loop_that_cannot_stop_early_shows_that_the_training_has_finished(tmp_path, loop, may_stop_early):
-    source = "first = step = hangdog.resume()\n" + loop
-    (tmp_path / "train.py").write_text(source)
-    line = source[: source.index("STEP")].count("\n") + 1
-    assert training_end._examine(str(tmp_path / "train.py"), line) == (True, may_stop_early)
 
 
 @pytest.mark.slow

@@ -230,7 +230,7 @@ class TrackedTraining:
         if self._must_recount:
             self._attempt(self._recount)
         self.update += 1
-        if self.update == 1 and self._is_hand_written:
+        if self._is_hand_written:
             hooks.quietly(training_end.examine_loops, self.identity.number)
         count, before = self._counts[id(optimizer)] + 1, self._steps_taken()
         self._counts[id(optimizer)] = count

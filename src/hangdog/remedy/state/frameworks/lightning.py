@@ -7,6 +7,7 @@ epoch as if for the first time. Just before its first batch, it is given its cou
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,7 +76,10 @@ def _run(stock: Callable[..., Any], loop: Any) -> Any:
 
 def _has_finished(trainer: Any) -> bool:
     """Return whether Lightning's fit ran to its end or stopped early on a metric, not at `max_time` or on request."""
-    return not trainer.should_stop or any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
+    if trainer.should_stop:
+        return any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
+    # A stream of unknown length may have ended at a time limit of its own.
+    return bool(0 <= trainer.max_steps <= trainer.global_step or math.isfinite(trainer.num_training_batches))
 
 
 def _components(trainer: Any) -> list[Component]:

@@ -38,7 +38,7 @@ def install() -> None:
 
 def _after_update(optimizer: Any) -> None:
     announced = page.notes.get("training")
-    if announced and (announced["number"] != states.DISCOVERED or steps.records[optimizer].steps > 1):
+    if announced and announced["number"] != states.DISCOVERED:
         return
     if not announced:
         identity.of_training(states.DISCOVERED).announce()

@@ -1,0 +1,217 @@
+"""Reads the loops around a line of the job's source, and tells whether they can end before their work is done.
+
+Only a few forms are known to run to their end: a `for` over something of a fixed length, and a test of the step count
+against a fixed limit. Any other form may stop early. Nothing of the job's is called or evaluated.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import itertools
+import tokenize
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ....probe.objects import is_a
+
+_CLOCKS_AND_EVENTS = {"time", "datetime", "monotonic", "perf_counter", "is_set"}
+_PASS_THROUGH = ("enumerate", "zip", "reversed", "iter", "tqdm", "track")  # These end only when an argument does.
+_STOCK_LOADERS = ("torch.", "torchdata.", "torch_geometric.", "accelerate.", "lightning.", "lightning_fabric.")
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+class CallSite:
+    """Holds the statements around one line of the job's source, through which it has called the optimizer."""
+
+    def __init__(self, file: str, line: int) -> None:
+        self._source = _read(file)
+        nodes = (node for node in ast.walk(self._source.tree) if isinstance(node, (ast.stmt, *_COMPREHENSIONS)))
+        self._around = [node for node in nodes if line in _lines_of(node)]  # the outermost first
+        self.loops = [node for node in self._around if isinstance(node, (ast.For, ast.While))]
+
+    def loop_lines(self) -> set[int]:
+        """Return the lines of these loops, except those that only run once the step count has reached its limit."""
+        limits: list[Any] = [node for loop in self.loops for node in ast.walk(loop) if self._is_at_limit(node)]
+        at_limit = {number for node in limits for each in node.body for number in _lines_of(each)}
+        return {number for loop in self.loops for number in _lines_of(loop)} - at_limit
+
+    def may_stop_early(self, variables: Mapping[str, Any]) -> bool:
+        """Return whether the code around this line could end the training early, given the values of its variables."""
+        # Inside a `while` on the step count, it does not matter when a pass over the data ends.
+        outer: Iterator[Any] = itertools.takewhile(lambda loop: not self._is_at_limit(loop), self.loops)
+        return (
+            any(isinstance(loop, ast.For) and not self._is_fixed(loop.iter, variables) for loop in outer)
+            or any(map(self._may_leave, self.loops))
+            or any(map(self._may_skip_the_step, self._around))
+            or any(
+                _exits_unobserved(node) for code in (*self.loops, *self._source.functions) for node in ast.walk(code)
+            )
+        )
+
+    def _is_at_limit(self, node: Any) -> bool:
+        """Return whether an `if` or a `while` only compares the step count with a fixed value."""
+        if not isinstance(node, (ast.If, ast.While)) or not isinstance(test := node.test, ast.Compare):
+            return False
+        is_counter = _name_of(test.left) in self._source.counters
+        return is_counter and all(not _has_call(each) and not self._varies(each) for each in test.comparators)
+
+    def _varies(self, limit: ast.AST) -> bool:
+        """Return whether a limit depends on the step at which this run began, on a clock or on a flag."""
+        return bool(_names_in(limit) & (self._source.from_counters | self._source.from_outside))
+
+    def _may_leave(self, node: Any) -> bool:
+        """Return whether this part of a loop could leave it, or pass over its steps, before the step limit."""
+        if isinstance(node, (ast.Break, ast.Return)):
+            return True
+        if isinstance(node, ast.While) and not (isinstance(node.test, ast.Constant) or self._is_at_limit(node)):
+            return True
+        if isinstance(node, ast.If) and self._is_at_limit(node):
+            rest = (each for each in node.body + node.orelse if not isinstance(each, (ast.Break, ast.Return)))
+            return any(map(self._may_leave, rest))
+        if self._tests_outside(node) and any(isinstance(each, ast.Continue) for each in ast.walk(node)):
+            return True
+        return any(map(self._may_leave, ast.iter_child_nodes(node)))
+
+    def _may_skip_the_step(self, node: ast.AST) -> bool:
+        """Return whether a statement around the step could swallow its error, or keep it from being taken."""
+        if isinstance(node, ast.Try):
+            return any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers)
+        if isinstance(node, ast.With):
+            return any("suppress" in _names_in(item) for item in node.items)
+        if isinstance(node, ast.FunctionDef):
+            guards = filter(self._tests_outside, node.body)
+            return any(isinstance(each, ast.Return) for guard in guards for each in ast.walk(guard))
+        return isinstance(node, (ast.AsyncFor, *_COMPREHENSIONS)) or self._tests_outside(node)
+
+    def _tests_outside(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.If) and bool(_names_in(node.test) & self._source.from_outside)
+
+    def _is_fixed(self, iterable: ast.expr, variables: Mapping[str, Any]) -> bool:
+        """Return whether what a `for` goes over has a fixed length, or no end at all."""
+        if isinstance(iterable, (ast.List, ast.Tuple)):
+            return True
+        if not isinstance(iterable, ast.Call):
+            value = _value_of(iterable, variables)
+            value = value.iterable if is_a(value, "tqdm.std", "tqdm") else value
+            is_cut = isinstance(value, range) and self._varies(iterable) and not self._has_fixed_range(iterable)
+            return _has_fixed_length(value) and not is_cut
+        function, arguments = _name_of(iterable.func), iterable.args
+        if function in ("range", "trange") and arguments:
+            stop = arguments[:2][-1]
+            return not self._varies(stop) and (len(arguments) == 1 or _name_of(arguments[0]) not in _names_in(stop))
+        if any(_value_of(iterable.func, variables) is endless for endless in (itertools.count, itertools.cycle)):
+            return True
+        if wrapper := next((each for each in self._source.functions if getattr(each, "name", "") == function), None):
+            given = {
+                name.arg: [] for name, each in zip(wrapper.args.args, arguments) if self._is_fixed(each, variables)
+            }
+            return isinstance(iterable.func, ast.Name) and self._passes_all_on(wrapper, given)
+        sources = arguments if function in ("zip", "iter") else arguments[:1]
+        return function in _PASS_THROUGH and bool(sources) and all(self._is_fixed(each, variables) for each in sources)
+
+    def _passes_all_on(self, generator: ast.AST, fixed: dict[str, Any]) -> bool:
+        """Return whether a generator, such as a prefetcher, only loops to the end of these variables of fixed length."""
+        nodes = list(ast.walk(generator))
+        for node in nodes:
+            if isinstance(node, ast.Assign):
+                fixed.update(
+                    dict.fromkeys(map(_name_of, node.targets), [] if self._is_fixed(node.value, fixed) else None)
+                )
+        passes = [node.iter for node in nodes if isinstance(node, ast.For)]
+        ways_to_stop = (ast.If, ast.While, ast.Try, ast.With, ast.Break, ast.Return, ast.YieldFrom)
+        is_straight = not any(isinstance(node, ways_to_stop) for node in nodes)
+        return is_straight and bool(passes) and all(self._is_fixed(each, fixed) for each in passes)
+
+    def _has_fixed_range(self, variable: ast.expr) -> bool:
+        """Return whether each value that the source gives to this variable is a range with a fixed end."""
+        values = [value for names, value in self._source.assignments if _name_of(variable) in names]
+        return all(isinstance(value, ast.Call) and self._is_fixed(value, {}) for value in values)
+
+
+class _Source:
+    """Holds the syntax tree of a source file, and which of its variables cannot serve as a fixed limit."""
+
+    def __init__(self, tree: ast.AST) -> None:
+        self.tree, nodes = tree, list(ast.walk(tree))
+        self.functions = [node for node in nodes if isinstance(node, (ast.FunctionDef, ast.Lambda))]
+        self.assignments: list[tuple[set[str], ast.expr]] = []
+        for node in nodes:
+            if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr)) and node.value:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                names = {_name_of(each) for target in targets for each in getattr(target, "elts", [target])}
+                self.assignments.append((names - {""}, node.value))
+        self.counters, flags = set[str](), set[str]()
+        for names, value in self.assignments:
+            if isinstance(value, ast.Call) and _name_of(value.func) == "resume":
+                self.counters |= names
+        for node in (node for function in self.functions for node in ast.walk(function)):
+            if isinstance(node, (ast.Global, ast.Nonlocal)):
+                flags.update(node.names)
+            elif isinstance(node, ast.Assign) and getattr(node.value, "value", None) is True:
+                flags.update(map(_name_of, node.targets))
+        self.from_counters = self._derived_from(self.counters)
+        self.from_outside = self._derived_from((_CLOCKS_AND_EVENTS | flags) - self.counters - {""})
+
+    def _derived_from(self, origins: set[str]) -> set[str]:
+        """Return these names, and those of all variables that are computed from them."""
+        derived = origins.union(*(names for names, value in self.assignments if _names_in(value) & origins))
+        return origins if derived == origins else self._derived_from(derived)
+
+
+@functools.cache
+def _read(file: str) -> _Source:
+    with tokenize.open(file) as source:
+        return _Source(ast.parse(source.read()))
+
+
+def _lines_of(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
+
+
+def _name_of(node: ast.AST) -> str:
+    """Return the last name in a variable, an attribute or an item such as `state["step"]`, and else ""."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return str(node.slice.value)
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    return set(map(_name_of, ast.walk(node))) - {""}
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Call) and _name_of(each.func) != "len" for each in ast.walk(node))
+
+
+def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
+    """Return the value of a variable, or of its attribute or item. Return None if only running code could tell."""
+    if isinstance(node, ast.Attribute):
+        owner = _value_of(node.value, variables)
+        return inspect.getattr_static(owner, node.attr, None)
+    if isinstance(node, ast.Subscript) and type(owner := _value_of(node.value, variables)) is dict:
+        return owner.get(_name_of(node))
+    return variables.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _has_fixed_length(value: Any) -> bool:
+    """Return whether this is a plain container, or a stock loader of an indexed dataset whose sampler has a length."""
+    if type(value) in (range, list, tuple, dict, torch.Tensor) or is_a(value, "numpy", "ndarray"):
+        return True
+    if not type(value).__module__.startswith(_STOCK_LOADERS):
+        return False
+    held = vars(vars(value).get("base_dataloader", value))
+    batches = held.get("batch_sampler")
+    samplers = [held.get("sampler")] if batches is None else [batches, getattr(batches, "sampler", batches)]
+    is_indexed = held.get("_dataset_kind") == torch.utils.data.dataloader._DatasetKind.Map
+    return is_indexed and all(hasattr(type(each), "__len__") for each in samplers)
+
+
+def _exits_unobserved(node: ast.AST) -> bool:
+    """Return whether this node ends the process in a way that no hook sees. `sys.exit` has a hook."""
+    if isinstance(node, ast.Raise):
+        return node.exc is not None and ast.unparse(node.exc).startswith("SystemExit")
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("exit", "quit")
