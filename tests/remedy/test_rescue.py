@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint
+from torch.testing._internal.two_tensor import TwoTensor
 
 import hangdog
 from hangdog.collect.probe_client.probes import Probes
@@ -189,10 +190,28 @@ def test_a_file_of_the_users_is_not_replaced_and_the_state_can_still_be_read(lab
     assert torch.equal(weights["0.weight"], truth(lab, 3)["model"]["0.weight"])
 
 
-def test_processes_that_train_on_their_own_are_refused(lab):
+def test_replicas_with_no_process_group_are_saved(lab):
+    stuck(lab)
+    (lab.folder / "stuck-0").unlink()
+    stuck(lab)
+    assert_state(rescued(lab), truth(lab, 3), 3)
+
+
+def test_processes_that_train_different_weights_are_refused(lab):
     stuck(lab)
     stuck(lab, rank=1)
-    assert "several processes train on their own" in refusal(lab)
+    assert "different weights" in refusal(lab)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch calls these kinds of tensor beta or deprecated.
+@pytest.mark.parametrize("kind", ["sparse optimizers", "coo", "csr", "quantized", "subclass"])
+def test_tensors_that_are_not_dense_are_saved(lab, kind):
+    lab.start("training.unusual_tensors", kind=kind)
+    lab.await_file("stuck-0")
+    with torch.serialization.safe_globals([TwoTensor]):
+        saved, true = rescued(lab), torch.load(lab.folder / "true.pt")
+    assert saved["step"] == 3
+    assert repr({key: saved[key] for key in true}) == repr(true)
 
 
 @pytest.mark.parametrize("options", [{}, {"split": True}, {"wrap": ["compile"]}], ids=str)

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         final: bool  # release
         parked: bool  # release
         folder: str  # save, export
+        rank: int  # save: under which it reports, since processes with no process group have none of their own
         update: int  # save
         moving: bool  # save
 

@@ -172,6 +172,30 @@ def two_models():
     hang()
 
 
+def unusual_tensors(kind):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    torch.serialization.add_safe_globals([TwoTensor])
+    model = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Embedding(4, 2, sparse=True))
+    optimizers = [torch.optim.SparseAdam(model[0].parameters())]
+    if kind == "sparse optimizers":  # The momentum of a sparse gradient is sparse.
+        optimizers.append(torch.optim.SGD(model[1].parameters(), lr=0.1, momentum=0.9))
+    elif kind == "subclass":
+        model.frozen = nn.Parameter(TwoTensor(torch.rand(2), torch.rand(2)), requires_grad=False)
+    elif kind == "quantized":
+        model.register_buffer("table", torch.quantize_per_tensor(torch.rand(4), 0.1, 3, torch.quint8))
+    else:
+        model.register_buffer("graph", torch.eye(3).to_sparse(layout=getattr(torch, f"sparse_{kind}")))
+    for step in range(3):
+        sum(table(torch.tensor([step])).sum() for table in model).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    states = {"optimizers": [each.state_dict() for each in optimizers]} if optimizers[1:] else {}
+    torch.save({"model": model.state_dict(), "optimizer": optimizers[0].state_dict(), **states}, "true.pt")
+    hang()
+
+
 def sharded(scheme, rank):
     join(rank, 2)
     torch.manual_seed(0)

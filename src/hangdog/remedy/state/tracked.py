@@ -220,6 +220,8 @@ class TrackedTraining:
 
     def updated(self, optimizer: Any) -> None:
         """Count an `optimizer.step()` that is ending, and copy the small state that it changes, such as settings."""
+        if self._is_hand_written:
+            hooks.quietly(training_end.examine_loops, self.identity.number)
         component = self.optimizers.get(id(optimizer))
         if not component:
             if not steps.records[optimizer].wrapped:
@@ -230,8 +232,6 @@ class TrackedTraining:
         if self._must_recount:
             self._attempt(self._recount)
         self.update += 1
-        if self._is_hand_written:
-            hooks.quietly(training_end.examine_loops, self.identity.number)
         count, before = self._counts[id(optimizer)] + 1, self._steps_taken()
         self._counts[id(optimizer)] = count
         self.step += self._steps_taken() - before

@@ -59,7 +59,10 @@ class PausedTrainers:
         noted = [(page.pid, page.notes["training"]) for page in self._trainers() if "training" in page.notes]
         if not noted:
             return None
-        latest = noted[-1][1]
+        latest, living = noted[-1][1], self._living()
+        if latest["number"] == states.DISCOVERED and latest["world"] == 1 and len(living) > 1:
+            # They may be replicas with no process group, as under Horovod or MPI. Their weights will tell.
+            return LocalRanks(latest["token"], len(living), dict(enumerate(living)), is_discovered=True)
         pids = {each["rank"]: pid for pid, each in noted if each["token"] == latest["token"]}
         return LocalRanks(latest["token"], latest["world"], pids, is_discovered=latest["number"] == states.DISCOVERED)
 
@@ -125,8 +128,9 @@ class PausedTrainers:
         self._saved_at, ranks, living = self._steps(), self.ranks(), self._living()
         if not ranks:
             return _not_saved("no process on this node has finished an optimizer step")
-        if ranks.is_discovered and set(living) - set(ranks.pids.values()):
-            return _not_saved("several processes train on their own, and one file cannot stand for them all")
+        others = [page for page in self._trainers() if page.pid in living and page.pid not in ranks.pids.values()]
+        if ranks.is_discovered and any(page.notes.get("world_size", 1) > 1 for page in others):
+            return _not_saved("several process groups train side by side, and one file cannot stand for them all")
         if wake_suspended and (suspended := list(filter(_is_suspended, living))):
             self._probes.ask({pid: {"ask": "hold"} for pid in living}, 0)
             for pid in suspended:

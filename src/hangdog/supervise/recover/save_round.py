@@ -126,7 +126,7 @@ class SaveRound:
         that is silent while it writes is kept, since it may just be busy."""
         pids = {pid: rank for rank, pid in ranks.items() if rank not in self._refusals}
         awake = [pid for pid in pids if (main := procfs.read_stat(f"/proc/{pid}")) and main.state not in "tT"]
-        answers = self._probes.ask(dict.fromkeys(awake, request), ANSWER_S)
+        answers = self._probes.ask({pid: {**request, "rank": pids[pid]} for pid in awake}, ANSWER_S)
         for pid, rank in pids.items():
             if answers.get(pid, {}) is None and "folder" in request:
                 answers[pid] = {"working": ""}

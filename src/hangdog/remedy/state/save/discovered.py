@@ -20,7 +20,7 @@ from ..components.discovery import TrainedModules, instances, refuse_shards
 from ..components.kinds import GradScaler, StateEntry
 from ..errors import CannotSave, NotPlain
 from ..store import exports, states
-from ..tensors import samples
+from ..tensors import packing, samples
 from ..tensors.device import raw_bytes, to_host
 from ..tracking import identity, starting_step, steps, training_end, weight_checks
 from ..tracking.between_updates import BetweenUpdates
@@ -93,7 +93,8 @@ class DiscoveredTraining:
             for index, model in enumerate(modules.found)
             for key, weight in model.named_parameters()
         ]
-        state = RankState(who, step, {GROUP: [*weights, StateEntry(exports.KEY, document, is_extra=True)]})
+        dense = [each for each in weights if samples.is_dense(each.value)]  # All of them are in the document too.
+        state = RankState(who, step, {GROUP: [*dense, StateEntry(exports.KEY, document, is_extra=True)]})
         trained_ids = set(map(id, trained))
         layout = [(each.key, tuple(each.value.shape), id(each.value) in trained_ids) for each in weights]
         state.report.update(
@@ -153,13 +154,15 @@ def _document(
     }
     document: dict[str, Any] = {name: each[0] for name, each in lists.items() if each}
     document.update({f"{name}s": each for name, each in lists.items() if len(each) > 1})
-    return {**document, "parameters": modules.loose} if modules.loose else document
+    return {**document, "parameters": _plain(modules.loose)} if modules.loose else document
 
 
 def _plain(value: Any) -> Any:
     """Return the value in containers that `torch.load(weights_only=True)` reads. Its tensors are not copied."""
-    if type(value) in _ATOMS or isinstance(value, torch.Tensor):
+    if type(value) in _ATOMS:
         return value
+    if isinstance(value, torch.Tensor):
+        return value if samples.is_dense(value) else packing.WholeTensor(value)
     if isinstance(value, dict):
         copy: Any = (type(value) if type(value) in (OrderedDict, Counter) else dict)()
         for key, item in value.items():

@@ -38,6 +38,6 @@ def _export(folder: Path, path: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     try:
-        torch.serialization.load(path, map_location="meta", weights_only=True)
+        torch.serialization.load(path, mmap=True, weights_only=True)
     except Exception:
         raise CannotSave("`weights_only=True` cannot load it") from None

@@ -65,7 +65,7 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     def save() -> None:
         _catch_up(training, request["update"], request["moving"])
         with own_streams(training.weights):
-            _write(training, Path(folder))
+            _write(training, Path(folder), request["rank"])
 
     return in_background(folder, save)
 
@@ -104,7 +104,7 @@ def _catch_up(training: Savable, update: int, is_moving: bool) -> None:
     wait(training.has_begun_step, NEXT_STEP_S)
 
 
-def _write(training: Savable, folder: Path) -> None:
+def _write(training: Savable, folder: Path, rank: int) -> None:
     pause = training.pause()
     state = training.state_to_save(pause)
     for record in training.records().values():
@@ -115,6 +115,7 @@ def _write(training: Savable, folder: Path) -> None:
         _write_once(folder / name, state.items(group), pause.check_unchanged)
     pause.check_unchanged()
     state.verify()
+    state.report["rank"] = rank
     state.publish(folder)
 
 

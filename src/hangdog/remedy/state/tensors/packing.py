@@ -42,12 +42,29 @@ def _torch_value(kind: str, value: Any) -> Any:
     return torch.Size(value) if kind == "size" else torch.device(value)
 
 
+class WholeTensor:
+    """Marks a sparse, quantized or subclassed tensor, which `pack` is to store in torch's own format."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def as_bytes(self) -> bytes:
+        # The key tells our hook on `torch.save` that this is no checkpoint of the job's.
+        torch.serialization.save({"hangdog": self._tensor.detach().cpu()}, file := io.BytesIO())
+        return file.getvalue()
+
+
+def _whole_tensor_of(data: bytes) -> Any:
+    return torch.serialization.load(io.BytesIO(data), weights_only=True)["hangdog"]
+
+
 def _set_apart(index: int) -> Any:
     raise pickle.UnpicklingError("only `unpack` can read this")
 
 
 _CALLABLE: dict[str, Any] = {
-    each.__name__: each for each in (*_CLASSES, *_BUILT_IN, tensor_of, _array_of, _torch_value, _set_apart)
+    each.__name__: each
+    for each in (*_CLASSES, *_BUILT_IN, tensor_of, _array_of, _torch_value, _whole_tensor_of, _set_apart)
 }
 
 
@@ -61,6 +78,8 @@ class _Packer(pickle.Pickler):
                 return tensor_of, (bytes_of(value.contiguous()), dtype_name(value.dtype), tuple(value.shape))
             self.apart.append(value)
             return _set_apart, (len(self.apart) - 1,)
+        if isinstance(value, WholeTensor):
+            return _whole_tensor_of, (value.as_bytes(),)
         if type(value) in (*_CLASSES, complex, range) or any(value is each for each in _CALLABLE.values()):
             return NotImplemented
         if (is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic")) and not value.dtype.hasobject:

@@ -37,10 +37,15 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_dense(tensor: Any) -> bool:
+    """Return whether a tensor's storage and strides say all about it, unlike a sparse, quantized or wrapping one."""
+    is_stock = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_stock and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
 def can_sample(tensor: Any) -> bool:
     """Return whether this is an ordinary, non-empty tensor with no gaps in its storage."""
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
-    if not plain or not (tensor.is_cpu or tensor.is_cuda) or tensor.is_quantized or not tensor.numel():
+    if not is_dense(tensor) or not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
         return False
     return bool(1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())) == tensor.numel())
 

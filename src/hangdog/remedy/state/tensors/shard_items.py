@@ -17,8 +17,7 @@ from .replicas import is_sharded
 def item_of(key: str, tensor: Any) -> ShardItem:
     """Return a tensor's metadata and bytes for a checkpoint file; of a DTensor, this rank's piece and its offsets."""
     piece = samples.local(tensor)
-    is_dense = piece.layout == torch.strided and not piece.is_quantized
-    if type(piece).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not is_dense:
+    if not samples.is_dense(piece):
         raise CannotSave(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
     facts: dict[str, Any] = {"dtype": packing.dtype_name(piece.dtype), "on_host": piece.is_cpu}
     facts.update(shape=list(piece.shape), stride=list(piece.stride()))

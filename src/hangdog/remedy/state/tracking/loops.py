@@ -114,7 +114,7 @@ class CallSite:
         return function in _PASS_THROUGH and bool(sources) and all(self._is_fixed(each, variables) for each in sources)
 
     def _passes_all_on(self, generator: ast.AST, fixed: dict[str, Any]) -> bool:
-        """Return whether a generator, such as a prefetcher, only loops to the end of these variables of fixed length."""
+        """Return whether a generator, such as a prefetcher, only loops to the end of the `fixed` variables."""
         nodes = list(ast.walk(generator))
         for node in nodes:
             if isinstance(node, ast.Assign):

@@ -13,7 +13,7 @@ import zlib
 from typing import Any
 
 from ..errors import CannotSave
-from ..tensors import samples
+from ..tensors import packing, samples
 from ..tensors.device import in_memory, raw_bytes, to_host
 from .steps import OptimizerRecord
 
@@ -64,6 +64,9 @@ def digest(tensors: list[Any]) -> int:
     """Return a checksum of the first bytes of some of these tensors, by which replicas are compared."""
     found = 0
     for tensor in map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]):
+        if not samples.is_dense(tensor):
+            found = zlib.crc32(packing.WholeTensor(tensor).as_bytes(), found)
+            continue
         start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
         found = zlib.crc32(in_memory(to_host(raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)])), found)
     return found
