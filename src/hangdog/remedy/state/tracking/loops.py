@@ -106,7 +106,7 @@ class CallSite:
         if any(_value_of(iterable.func, variables) is endless for endless in (itertools.count, itertools.cycle)):
             return True
         if wrapper := next((each for each in self._source.functions if getattr(each, "name", "") == function), None):
-            given = {
+            given: dict[str, Any] = {
                 name.arg: [] for name, each in zip(wrapper.args.args, arguments) if self._is_fixed(each, variables)
             }
             return isinstance(iterable.func, ast.Name) and self._passes_all_on(wrapper, given)

@@ -40,7 +40,7 @@ def examine_loops(training: int) -> None:
     frames, known = list(_job_frames()), _can_finish.setdefault(training, {})
     stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     if stack not in known:
-        known[stack] = False  # This stands if a source file cannot be read.
+        known[stack] = False  # This stands if the examination fails.
         note(training, is_finished=False)
         known[stack] = _runs_to_its_end(frames)
         note(training, all(known.values()))
@@ -50,7 +50,11 @@ def _runs_to_its_end(frames: list[FrameType]) -> bool:
     has_loop, may_stop = False, False
     for frame in frames:
         file = frame.f_code.co_filename
-        site = loops.CallSite(file, frame.f_lineno)
+        try:
+            site = loops.CallSite(file, frame.f_lineno)
+        except (OSError, SyntaxError):
+            may_stop = True
+            continue
         # A launcher such as Hydra catches errors around the job, but reports them by itself.
         if site.loops or "-packages/" not in file:
             _loop_lines.setdefault(file, set()).update(site.loop_lines())
@@ -69,6 +73,8 @@ def _job_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
         file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "multiprocessing":  # What lies beyond is the parent's stack, or the `-c` that started a child.
+            return
         if package not in _WITHIN_A_STEP and ("-packages/" in file or not file.startswith(_PYTHONS_OWN)):
             yield frame
         frame = frame.f_back
