@@ -158,9 +158,12 @@ class TrackedTraining:
         except Exception as error:
             if hooks._from_signal_handler(error):
                 raise
-            self._obstacle = reason_of(error)
-            say(f"--resume cannot save this job: {self._obstacle}")
+            self._give_up(reason_of(error))
             return None
+
+    def _give_up(self, reason: str) -> None:
+        self._obstacle = reason
+        say(f"--resume cannot save this job: {reason}")
 
     # As a step begins.
 
@@ -175,10 +178,9 @@ class TrackedTraining:
 
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
         """Copy the small state, such as generators, in case a step begins now; return a function to call if it does."""
-        if key_of(BEGIN, self.update) in self._captures.kept and not again:
-            return _nothing
-        if len(self.optimizers) > 1 and steps.is_mid_round(self.records().values()):
-            return _nothing
+        is_taken = key_of(BEGIN, self.update) in self._captures.kept and not again
+        if is_taken or (len(self.optimizers) > 1 and steps.is_mid_round(self.records().values())):
+            return lambda: None
         taken = self._attempt(self._take, BEGIN, self.components)
         return lambda: self._begun(taken)
 
@@ -224,8 +226,8 @@ class TrackedTraining:
             hooks.quietly(training_end.examine_loops, self.identity.number)
         component = self.optimizers.get(id(optimizer))
         if not component:
-            if not steps.records[optimizer].wrapped:
-                self._attempt(_refuse, f"a {type(optimizer).__name__} takes steps that `resume` was not given")
+            if not (steps.records[optimizer].wrapped or self._obstacle):
+                self._give_up(f"a {type(optimizer).__name__} takes steps that `resume` was not given")
             return
         if not self.has_loader:
             self._finish_resuming()
@@ -343,11 +345,3 @@ class TrackedTraining:
         state.report["doubts"] += caveats
         state.report["tail"]["moved"] = has_changed
         return state
-
-
-def _nothing() -> None:
-    pass
-
-
-def _refuse(reason: str) -> None:
-    raise CannotSave(reason)

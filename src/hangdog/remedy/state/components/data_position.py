@@ -235,9 +235,7 @@ class DataPosition(Component):
         opened = TrackedIterator(self, stock(self.loader), order, resumed)
         if resumed:
             generators.restore(outside)
-        opened.is_secondary = (
-            is_secondary  # a look at the data, or a pass that replaces the other: its fetches will tell
-        )
+        opened.is_secondary = is_secondary  # Its fetches will tell a look at the data from a pass that takes over.
         if not is_secondary:
             self._adopt(opened)
         return opened

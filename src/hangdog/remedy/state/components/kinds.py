@@ -163,9 +163,8 @@ class ModuleComponent(Component):
         first = next(iter(self.weights.values()), None)
         yield from (StateEntry(key, weight, weight) for key, weight in self.weights.items())
         for key, buffer in self._buffers_now().items():
-            yield (
-                StateEntry(key, buffer, buffer) if key in self._large else StateEntry(key, buffer, first, is_extra=True)
-            )
+            is_large = key in self._large
+            yield StateEntry(key, buffer, buffer if is_large else first, is_extra=not is_large)
 
     def load(self, saved: StateSource) -> None:
         for key, tensor in {**self.weights, **self._buffers_now()}.items():
@@ -173,9 +172,8 @@ class ModuleComponent(Component):
                 saved.copy_into(key, tensor)
 
     def _untrained_tensors(self) -> dict[str, Any]:
-        large = (
-            {key: buffer for key, buffer in self._buffers_now().items() if key in self._large} if self._large else {}
-        )
+        buffers = self._buffers_now() if self._large else {}
+        large = {key: buffer for key, buffer in buffers.items() if key in self._large}
         return {**self._frozen, **large}
 
     def untrained_tensors(self) -> list[Any]:
@@ -204,9 +202,9 @@ class OptimizerComponent(Component):
         self.optimizer = optimizer  # whose `step` makes an update
         sharded = is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
         self._holder = optimizer.optim if sharded else optimizer
-        self._groups = [*optimizer.param_groups, *(self._holder.param_groups if sharded else ())]
         self._is_stock = type(self._holder).state_dict is torch.optim.Optimizer.state_dict
         self._state_is_own = sharded
+        self.follow_groups()
         self.trained = samples.parameters(optimizer)
         self._names: dict[str, Any] = {}
         self._loose: dict[str, Any] = {}

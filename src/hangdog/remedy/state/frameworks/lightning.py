@@ -105,20 +105,14 @@ def _loops(loop: Any) -> Iterator[Any]:
 
 
 def _data() -> _Data | None:
-    return (
-        next((component for component in tracked.current.components if isinstance(component, _Data)), None)
-        if tracked.current
-        else None
-    )
+    components = tracked.current.components if tracked.current else []
+    return next((each for each in components if isinstance(each, _Data)), None)
 
 
 def _open(stock: Callable[..., Any], fetcher: Any) -> Any:
     if (data := _data()) and fetcher is data.fetcher:
-        data.position = {
-            "order": hooks.quietly(lambda: data_position.order_of(data.loaders)),
-            "first": None,
-            "served": 0,
-        }
+        order = hooks.quietly(lambda: data_position.order_of(data.loaders))
+        data.position = {"order": order, "first": None, "served": 0}
     return stock(fetcher)
 
 

@@ -20,12 +20,8 @@ def written(path: Any, step: int) -> None:
     It goes on record only after the next update, by when the other ranks have written their files too.
     """
     if tracked.current and replicas.rank_and_world()[0] == 0:
-        _unconfirmed[:] = [
-            (
-                states.checkpoint_note(identity.states_folder(), tracked.current.identity.number),
-                {"path": os.path.abspath(path), "step": step},
-            )
-        ]
+        note = states.checkpoint_note(identity.states_folder(), tracked.current.identity.number)
+        _unconfirmed[:] = [(note, {"path": os.path.abspath(path), "step": step})]
         if _confirm not in steps.listeners:
             steps.listeners.append(_confirm)
 

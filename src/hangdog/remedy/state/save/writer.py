@@ -10,12 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-
 from ....probe import page, wire
 from ..errors import CannotSave, reason_of
 from ..store import shards, states
-from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams, raw_bytes, to_host
+from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams
 from ..tracking import steps, update_barrier
 from ..tracking.between_updates import BetweenUpdates
 from .rank_state import RankState
@@ -100,17 +98,13 @@ def _catch_up(training: Savable, update: int, is_moving: bool) -> None:
 
     update_barrier.may_catch_up = lambda: training.update < update
     wait(lambda: training.update >= update and not _is_updating(training), CATCH_UP_S)
-    update_barrier.may_catch_up = update_barrier.never
+    update_barrier.may_catch_up = None
     wait(training.has_begun_step, NEXT_STEP_S)
 
 
 def _write(training: Savable, folder: Path, rank: int) -> None:
     pause = training.pause()
     state = training.state_to_save(pause)
-    for record in training.records().values():
-        for sample in (record.unfinished()[0].samples if pause.ahead else record.samples) or ():
-            if not torch.isfinite(to_host(raw_bytes(sample)).view(sample.dtype).float()).all():
-                raise CannotSave("its weights are not finite, so training has diverged")
     for group, name in state.files.items():
         _write_once(folder / name, state.items(group), pause.check_unchanged)
     pause.check_unchanged()

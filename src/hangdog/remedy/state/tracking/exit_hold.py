@@ -151,12 +151,14 @@ def _note_ending(ending: Literal["clean", "interrupted", "failed"]) -> None:
 def _at_exit() -> None:
     while _armed_pid == os.getpid():
         try:
-            raised = hasattr(sys, "last_value") or any(each["kind"] == "uncaught" for each in _errors())
-            if _has_failed or raised:
+            errors = list(page.notes.get("errors", ()))
+            if _has_failed or hasattr(sys, "last_value") or any(each["kind"] == "uncaught" for each in errors):
                 _note_ending("failed")
-            _note_ending("interrupted" if _has_left_loop or _is_orphan() else "clean")
-            if _has_failed or raised or _has_left_loop or _is_orphan():
                 hold_failure()
+            elif _has_left_loop or _is_orphan():
+                _note_ending("interrupted")
+                hold_failure()
+            _note_ending("clean")
             await_saving()
             break
         except KeyboardInterrupt:
@@ -174,10 +176,6 @@ def _is_orphan() -> bool:
             return os.getppid() != _parent or stat.read().rpartition(b") ")[2][:1] == b"Z"
     except OSError:
         return os.getppid() != _parent
-
-
-def _errors() -> list[dict[str, Any]]:
-    return list(page.notes.get("errors", ()))
 
 
 def _hold_as_asked(_request: wire.Request) -> dict[str, Any]:

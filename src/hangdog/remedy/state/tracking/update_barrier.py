@@ -11,13 +11,8 @@ from collections.abc import Callable
 LEASE_S = 60.0
 POLL_S = 0.01
 
-
-def never() -> bool:
-    return False
-
-
 closed_until = 0.0  # 0: it is open
-may_catch_up: Callable[[], bool] = never  # whether this rank needs another update to be level with the others
+may_catch_up: Callable[[], bool] | None = None  # tells whether this rank needs an update to be level with the others
 on_expiry: Callable[[], None] = lambda: None  # noqa: E731
 
 
@@ -28,11 +23,11 @@ def close() -> None:
 
 def reopen() -> None:
     global closed_until, may_catch_up
-    closed_until, may_catch_up = 0.0, never
+    closed_until, may_catch_up = 0.0, None
 
 
 def wait(to_update: bool = True) -> None:
-    while closed_until and not (to_update and may_catch_up()):
+    while closed_until and not (to_update and (is_behind := may_catch_up) and is_behind()):
         if time.monotonic() > closed_until > 0:
             reopen()
             on_expiry()

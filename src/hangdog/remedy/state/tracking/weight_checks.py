@@ -31,6 +31,8 @@ def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
         for index, (weight, sample) in enumerate(zip(record.sampled, taken)):
             if id(weight) in stepped_later:
                 continue
+            if not to_host(raw_bytes(sample)).view(sample.dtype).float().isfinite().all():
+                raise CannotSave("its weights are not finite, so training has diverged")
             checked.add(id(weight))
             if sample_now(weight) != sample_bytes(sample):
                 changed.add(id(weight))
