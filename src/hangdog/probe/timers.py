@@ -29,7 +29,9 @@ def any_armed() -> bool:
 def _has_a_signalling_descriptor() -> bool:
     """Return whether an open file descriptor is set to send a signal, as for a lease or asynchronous I/O."""
     fcntl = sys.modules["fcntl"]
-    return any(hooks.attempt(fcntl.fcntl, int(fd), fcntl.F_GETOWN) for fd in os.listdir("/proc/self/fd"))
+    # The listing needs a descriptor itself, so it fails just when all of them are in use.
+    in_use = hooks.attempt(os.listdir, "/proc/self/fd") or range(os.sysconf("SC_OPEN_MAX"))
+    return any(hooks.attempt(fcntl.fcntl, int(fd), fcntl.F_GETOWN) for fd in in_use)
 
 
 def _watch_watchdog(module: Any) -> None:

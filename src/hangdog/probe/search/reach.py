@@ -69,6 +69,7 @@ _ROLES = (
     ("select", "epoll", "waitable"),
     ("_multiprocessing", "SemLock", "semaphore"),
     ("torch._C._distributed_c10d", "ProcessGroup", "group"),
+    ("tqdm.std", "tqdm", "bar"),
     ("_io", "FileIO", "channel"),
     ("_socket", "socket", "channel"),
     ("multiprocessing.connection", "Connection", "channel"),
@@ -110,9 +111,10 @@ def releasing_calls(code: CodeType) -> frozenset[str]:
 
 
 class _Search:
-    def __init__(self, most_objects: int = MOST_OBJECTS) -> None:
+    def __init__(self, nearby_only: bool = False) -> None:
         self.is_forked = "fork" in page.notes
-        self.most_objects = NEAREST_AFTER_FORK if self.is_forked else most_objects
+        self.nearby_only = nearby_only
+        self.most_objects = NEAREST_AFTER_FORK if self.is_forked else NEAREST if nearby_only else MOST_OBJECTS
         self.modules: list[dict[str, Any]] = []  # of libraries, which are looked into by name and never listed
         self.calls: set[str] = set()
         self.seen: dict[tuple[int, bool], Any] = {}
@@ -158,7 +160,7 @@ class _Search:
             self.judge_own(code, scope)
         else:
             self.flag_if("interrupts", _ENDS, names)
-            self.flag_if("builds names", _BUILDS_NAMES, names if self.most_objects == MOST_OBJECTS else ())
+            self.flag_if("builds names", _BUILDS_NAMES, () if self.nearby_only else names)
         for inner in code.co_consts:
             if type(inner) is _Code:
                 self.read(inner, scope)
@@ -307,6 +309,8 @@ class _Search:
             self.kinds[kind] = (role, all(map(_is_plain, kind.__mro__)))
             self.open_class(kind, whole=not self.kinds[kind][1])
         role, plain = self.kinds[kind]
+        if role == "bar" and self.nearby_only:  # a thread that redraws a bar never advances what it wraps
+            self.seen[id(attribute(value, "iterable")), True] = None
         self.note(value, role)
         if not handed and any(is_a(value, module, name) for module, name in _COMMUNICATING):
             self.flags.add("communicates")
@@ -343,7 +347,7 @@ class _Search:
             elif not (type(callback) is _Function and ownership.of_function(callback) == UNREAD):
                 self.push([callback])
 
-    def result(self, own_code_only: bool = False) -> dict[str, Any]:
+    def result(self) -> dict[str, Any]:
         self.run()
         while self.shut and "builds names" in self.flags and not self.ran_out:
             shut, self.shut = self.shut, []
@@ -358,7 +362,7 @@ class _Search:
             "handles": list(self.semaphores),
             "raw_io": "raw io" in flags,
             "communicates": "communicates" in flags or ("group" in flags and not _GROUP_METHODS.isdisjoint(self.names)),
-            "interrupts": "own interrupts" in flags or ("interrupts" in flags and not own_code_only),
+            "interrupts": "own interrupts" in flags or ("interrupts" in flags and not self.nearby_only),
             "opens": "opens" in flags,
             "unlocks": "unlocks" in flags,
             "calls": list(self.calls),
@@ -402,7 +406,7 @@ def of_thread(frames: Frames, nearby_only: bool = False) -> dict[str, Any]:
     `nearby_only` is for a training thread or a tracker's, which leads to the whole job. Only the nearest objects are
     searched, and only the job's own code is taken to end a process.
     """
-    found = _Search(NEAREST if nearby_only else MOST_OBJECTS)
+    found = _Search(nearby_only)
     for frame, variables in frames:
         code = frame.f_code
         if code.co_name == "_bootstrap" and code.co_filename.endswith("multiprocessing/process.py"):
@@ -411,4 +415,4 @@ def of_thread(frames: Frames, nearby_only: bool = False) -> dict[str, Any]:
         found.frame(frame, variables.values())
     found.run()
     found.push(_hooks(found.names), handed=True)
-    return found.result(own_code_only=nearby_only)
+    return found.result()
