@@ -179,6 +179,7 @@ def record(case, folder, incident, python=sys.executable, into=RECORDED):
     text = msgspec.json.encode(msgspec.structs.replace(evidence, history=())).decode()
     places = {folder: "/job", sys.prefix: "/venv", sysconfig.get_path("stdlib"): "/usr/lib/python3"}
     places |= {Path(python).absolute().parent.parent: "/venv", CASES.parent.parent: "/hangdog"}
+    places |= {Path.home(): "/home/user"}
     for real, neutral in places.items():
         text = text.replace(str(real), neutral)
     text = re.sub(r'"node":"[^"]*"', '"node":"node1"', text)

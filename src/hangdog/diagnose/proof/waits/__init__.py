@@ -26,7 +26,7 @@ def build_graph(
         _stopped,
         tasks.TaskWaits(job, releasers).read,
         exchanges.ExchangeWaits(job, releasers).read,
-        partial(loaders.read, job),
+        partial(loaders.read, job, releasers),
         rendezvous.RendezvousWaits(job, releasers).read,
         gpu.GpuWaits(members).read,
         collectives.CollectiveWaits(members).read,

@@ -6,6 +6,9 @@ from ....model.processes import Process
 from ....model.threads import Fetch
 from ...job import Actor, JobIndex
 from ..graph import Blocked, Wait
+from ..releasers import Need, Releasers
+
+_SEND_WORK = Need(lambda reach: bool(reach.semaphores))  # to put into any queue between processes takes one
 
 
 def is_fetching(actor: Actor) -> bool:
@@ -21,10 +24,10 @@ def owing_workers(job: JobIndex, actor: Actor) -> list[Process]:
     return [each for each in job.descendants(actor.process) if is_loader_worker(each)]
 
 
-def read(job: JobIndex, actor: Actor) -> Wait | None:
+def read(job: JobIndex, releasers: Releasers, actor: Actor) -> Wait | None:
     thread, call = actor.thread, actor.thread.syscall
     if actor.is_main and awaits_work(thread.stack):
-        return _idle_worker(job, actor)
+        return _idle_worker(job, releasers, actor)
     if not is_fetching(actor):
         return None
     if cpython.RESOURCE_SHARER.on(thread.stack):  # asking some worker for a batch's memory
@@ -83,8 +86,11 @@ def _did_nothing(job: JobIndex, actor: Actor) -> bool:
     return earlier is None or earlier.thread.io_bytes == actor.thread.io_bytes
 
 
-def _idle_worker(job: JobIndex, actor: Actor) -> Wait:
+def _idle_worker(job: JobIndex, releasers: Releasers, actor: Actor) -> Wait:
     parent = job.parent(actor.process)
     sending = [each for each in job.active(parent) if _is_feeder(each)] if parent else []
     orphan = None if parent and not parent.exit else "it will notice that its parent has gone"
-    return Blocked("loader", "work from its loader", possible_releasers=sending, retries=True, may_move_because=orphan)
+    wait = Blocked("loader", "work from its loader", possible_releasers=sending, retries=True, may_move_because=orphan)
+    side = (each for each in job.active(parent) if not (each.is_main or each.thread.native)) if parent else ()
+    releasers.add_if_seen(wait, side, _SEND_WORK)
+    return wait
