@@ -158,6 +158,13 @@ def test_a_rank_stuck_in_ddps_backward_stands_in_for_a_stopped_one(lab, wrap):
     assert_state(rescued(lab), truth(lab, 3), 3)
 
 
+def test_ranks_whose_backend_has_no_store_are_saved(lab):
+    lab.start("training.train", rank=1, world=2, wrap=["ddp"], storeless=True)
+    stuck(lab, rank=0, world=2, wrap=["ddp"], storeless=True)
+    lab.await_file("true-1-3.pt")
+    assert_state(rescued(lab), truth(lab, 3), 3)
+
+
 def test_a_step_that_only_one_rank_took_is_not_saved(lab):
     lab.start("training.train", rank=0, world=2, wrap=["ddp"], stuck="scheduler")
     stuck(lab, "backward", rank=1, world=2, wrap=["ddp"])

@@ -92,6 +92,8 @@ def train(
     model = plain = network(options.get("norm", False))
     average = copy.deepcopy(model)
     model = wrapped(model, wrap)
+    if options.get("storeless"):  # as under the MPI backend, which this build of torch lacks
+        dist.distributed_c10d._get_default_store = dist.Store
     trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     temperature = nn.Parameter(torch.ones(()))
     trained += [temperature] * options.get("loose", 0)

@@ -41,7 +41,7 @@ def _after_update(optimizer: Any) -> None:
     if announced and announced["number"] != states.DISCOVERED:
         return
     if not announced:
-        identity.of_training(states.DISCOVERED).announce()
+        identity.of_discovered().announce()
         try:
             refuse_shards([*steps.records, *samples.parameters(optimizer)])
             text = "the weights, optimizer and scheduler can be saved, but not the generators or the data's position"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 from pathlib import Path
@@ -35,6 +36,15 @@ def states_folder() -> Path:
 def of_training(number: int) -> TrainingIdentity:
     """Return this process's rank, world size and a token shared by all ranks, for the job's nth training loop."""
     return TrainingIdentity(number, agreed(f"{number}/token", os.urandom(6).hex()), *replicas.rank_and_world())
+
+
+def of_discovered() -> TrainingIdentity:
+    """Return this rank's identity in a training whose objects hangdog finds by itself."""
+    try:
+        return of_training(states.DISCOVERED)
+    except RuntimeError:  # The MPI backend has no store. One replica is enough, so each node can save on its own.
+        token = hashlib.sha256(f"{os.uname().nodename}:{lifecycle._folder}".encode()).hexdigest()[:12]
+        return TrainingIdentity(states.DISCOVERED, token, *replicas.rank_and_world())
 
 
 def next_training() -> TrainingIdentity:
