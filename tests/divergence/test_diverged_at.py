@@ -303,7 +303,7 @@ def test_a_call_that_is_written_once_for_each_role_is_no_divergence(tmp_path):
         """
     finding = first_finding(tmp_path, source)
     assert [finding.diverged_at.line] == marked(source, "split")
-    assert "Their collectives come from the same lines up to #21." in finding.evidence
+    assert "Their collectives come from the same lines before #21." in finding.evidence
 
 
 def test_where_no_branch_explains_it_the_report_says_so(tmp_path):

@@ -1,5 +1,6 @@
 """Follows docs/tutorial.md: saves its script, applies its edits, and runs its `hangdog run` commands."""
 
+import json
 import os
 import re
 import shlex
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import BIN, Job, free_port
+from tests.support.jobs import BIN, Job, free_port, hangdog
 
 TUTORIAL = Path(__file__).parents[2] / "docs/tutorial.md"
 
@@ -56,3 +57,6 @@ def test_the_job_hangs_then_finishes_and_then_resumes_to_the_same_loss(tmp_path)
     assert statuses == [124, 0, 0]
     assert len(losses[1]) == 3
     assert losses[2] == losses[1]
+    assert job.stderr.count("Saved step 33") == 1
+    (node,) = json.loads(hangdog("status", "--json", cwd=tmp_path).stdout)["nodes"]
+    assert sorted((rank["rank"], rank["steps"]) for rank in node["ranks"]) == [(0, 60), (1, 60)]

@@ -10,8 +10,8 @@ State = Literal["starting", "running", "stalled", "hung", "restarting", "finishe
 class RankStatus(msgspec.Struct):
     rank: int | None
     pid: int
-    steps: int = 0
-    batches: int = 0
+    steps: int = 0  # from the start of training, where that is known
+    batches: int = 0  # that this process has taken
     rate: float | None = None  # steps a second, lately
     phase: str | None = None
     waiting: str | None = None  # from the last look, while the job is quiet

@@ -35,7 +35,7 @@ def render(status: Status, job: str) -> str:
     states = gauge("state", "1 for the state that the job is in, and 0 for the others.", "state")
     for state in get_args(State):
         states.labels(**labels, state=state).set(state == status.state)
-    steps = gauge("steps", "Optimizer steps finished in this attempt.", "rank")
+    steps = gauge("steps", "Optimizer steps finished since the start of training.", "rank")
     for rank in sorted(status.ranks, key=lambda rank: rank.steps):  # of processes without a rank, the furthest stays
         steps.labels(**labels, rank="" if rank.rank is None else str(rank.rank)).set(rank.steps)
     return generate_latest(registry).decode()

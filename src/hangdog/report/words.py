@@ -100,7 +100,7 @@ def diverged(at: Divergence) -> str:
 
 
 def routes(at: Divergence) -> str:
-    """Describe what each rank did at an `if` or loop, such as `Rank 1 went into it; rank 0 did not.`"""
+    """Describe what each rank did at an `if` or loop, such as `Rank 1 took this branch; rank 0 did not.`"""
     went = "; ".join(f"{route.who} {route.did}" for route in at.routes)
     sentences = [went[:1].upper() + went[1:], " and on ".join(at.depends_on)]
     return " ".join(

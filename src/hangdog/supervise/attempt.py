@@ -141,11 +141,18 @@ class Attempt:
     def _publish(self) -> None:
         self._publisher.follow(self._tracker)
 
+    def _publish_last_counts(self) -> None:
+        """Put in the status the steps that the ranks took between the last tick and their exit."""
+        _, result = self._life.ask(self._node.tick, False)
+        self._publisher.status.ranks = result.ranks or self._publisher.status.ranks
+
     def end(self, end: End | None) -> bool:
         """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(Phase.ENDING)
         self._saves.release(until_term=bool(end or job.terminated))
+        if job.ended:
+            self._try(self._publish_last_counts)
         if not (end or job.terminated):
             self._saves.withdraw_stale_export()
             return False

@@ -21,6 +21,7 @@ from ..collect.observer import NodeObserver
 from ..collect.probe_client import answers, unprobed
 from ..collect.probe_client.injection import probe_folder
 from ..collect.probe_client.notes import read_progress
+from ..collect.probe_client.probes import Page
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
@@ -28,7 +29,6 @@ from ..model.evidence import Evidence
 from ..model.gpus import load_of
 from ..model.report import Action
 from ..model.status import RankStatus
-from ..probe import wire
 from ..warnings.monitor import HealthMonitor
 from .options import Options
 from .process import leaks, pytest_shutdown
@@ -85,6 +85,7 @@ class LocalNode:
         self.texts = self._reader.texts
         self._progress_sampled = self._heals_asked = 0
         self._heals_seen = 0.0
+        self._last_trainers: list[Page] = []
         self._blind_reasons: set[str] = set()
         self._first_life = self._next_census = 0.0
         memory = cgroup.memory(os.getpid())
@@ -163,17 +164,22 @@ class LocalNode:
         self._health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
 
     def _ranks(self) -> list[RankStatus]:
-        return [
-            RankStatus(
-                rank=page.notes.get("rank"),
-                pid=page.pid,
-                steps=page.counters[wire.STEPS],
-                batches=page.counters[wire.BATCHES],
-                rate=self._history.rate(page.pid),
-                phase=read_progress(page.notes, page.counters).current_phase,
-            )
-            for page in self._activity.trainers
-        ]
+        """Return the status of each trainer, and of each rank that has exited and has not been replaced."""
+        trainers = self._last_trainers = self._activity.trainers or self._last_trainers
+        listed = {None, *(page.notes.get("rank") for page in trainers)}
+        exited = [page for page in self.probes.departed if page.notes.get("rank") not in listed]
+        return [self._rank_status(page) for page in (*trainers, *exited)]
+
+    def _rank_status(self, page: Page) -> RankStatus:
+        progress = read_progress(page.notes, page.counters)
+        return RankStatus(
+            rank=page.notes.get("rank"),
+            pid=page.pid,
+            steps=progress.resumed_at + progress.steps,
+            batches=progress.batches,
+            rate=None if page.gone_at else self._history.rate(page.pid),
+            phase="exited" if page.gone_at else progress.current_phase,
+        )
 
     def _has_healed_itself(self) -> bool:
         """Return whether the job has replaced a dead DataLoader worker since the last call, without being asked to."""

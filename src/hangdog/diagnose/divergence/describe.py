@@ -57,7 +57,7 @@ def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> N
 
 
 def seen_way(suspect: Suspect) -> str:
-    """Return a phrase for what the odd ranks did at an `if` or loop, such as `rank 1 went past it once`."""
+    """Return a phrase for what the odd ranks did at an `if` or loop, such as `rank 1 skipped this branch once`."""
     route = _seen_routes(suspect)[0]
     return f"{route.who} {route.did}"
 
@@ -112,7 +112,7 @@ def _did(branch: Branch, entered: bool) -> str:
         return "caught an exception here" if entered else "caught none"
     if branch.exit and branch.side(branch.exit_line) == ("inside" if entered else "otherwise"):
         return f"reached the `{branch.exit}` on line {branch.exit_line}"
-    return "went into it" if entered else "took the `else`" if branch.otherwise else "went past it"
+    return "took this branch" if entered else "took the `else`" if branch.otherwise else "skipped this branch"
 
 
 def _route(processes: Iterable[Process], did: str) -> Route:
@@ -140,7 +140,7 @@ def _first_difference(difference: Difference | None) -> list[str]:
         return []
     number, since = f"#{difference.number}", difference.paired_since
     if not since:
-        return [f"Their collectives come from the same lines up to {number}."]
+        return [f"Their collectives come from the same lines before {number}."]
     calls = " with ".join(f"{_site(site)} on {ranks_name(group.processes)}" for group, site in difference.calls)
     opening = (
         f"already differ at {number}, the oldest on record" if difference.is_oldest else f"first differ at {number}"

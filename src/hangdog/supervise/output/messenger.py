@@ -11,7 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...model.report import Report
+from msgspec.structs import replace
+
+from ...model.report import Action, Report
 from ...model.units import duration
 from ...report import terminal, words
 
@@ -59,6 +61,7 @@ class Messenger:
 
             self._notifier = notify.Notifier(url, self.say)
         self._said: set[str] = set()
+        self._said_action: Action | None = None
         self._outbox = Outbox()
         # Not sys.stderr itself: Python aborts at exit if a daemon thread is blocked inside its buffer.
         self._stream = sys.stderr and os.fdopen(2, "w", encoding=sys.stderr.encoding, errors="replace", closefd=False)
@@ -72,6 +75,14 @@ class Messenger:
             self._said.add(text)
             self.say(text)
 
+    def say_action(self, action: Action) -> None:
+        """Print an action at once, as no report may follow. One that does follow repeats it only if it failed."""
+        self._said_action = action if action.done else None
+        self.say(action.text)
+
+    def _unsaid_actions(self, report: Report) -> list[Action]:
+        return [action for action in report.actions if action is not self._said_action]
+
     def note_headline(self, report: Report) -> str:
         self.headline = f"{words.title(report)}: {words.summary(report)}"
         return self.headline
@@ -80,13 +91,14 @@ class Messenger:
         page = str(incident / "report.html") if incident else ""
         self._last_shown = report, page
         if stream := self._stream:
-            self._outbox.put(lambda: terminal.print_report(report, stream, page))
+            unsaid = replace(report, actions=self._unsaid_actions(report))
+            self._outbox.put(lambda: terminal.print_report(unsaid, stream, page))
 
     def announce(self, report: Report, incident: Path | None, shown: bool) -> None:
         """Print a report and send its notification. If it was `shown` already, print only its actions."""
         if not shown:
             self.show(report, incident)
-        for action in report.actions if shown else ():
+        for action in self._unsaid_actions(report) if shown else ():
             self.say(f"{words.outcome(action)}: {action.text}")
         if report.faulty_nodes:
             self.say(f"faulty nodes: --exclude={','.join(report.faulty_nodes)}")

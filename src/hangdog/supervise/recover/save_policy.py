@@ -124,4 +124,4 @@ class SavePolicy:
             outcome = self._save(is_moving=True, wake_suspended=wake_suspended)
             if outcome.is_ours:
                 log.info("%s", outcome.action.text)
-                self._messenger.say(outcome.action.text)
+                self._messenger.say_action(outcome.action)
