@@ -82,6 +82,11 @@ def resume(path, model, optimizer):
     return state["step"]
 
 
+def hide_store(wanted):
+    if wanted:  # As under the MPI backend, which this build of torch lacks.
+        dist.distributed_c10d._get_default_store = dist.Store
+
+
 def train(
     stuck=None, rank=0, world=1, wrap=(), schedule="step", closure=False, split=False, extra=None, seed=0, **options
 ):
@@ -92,8 +97,7 @@ def train(
     model = plain = network(options.get("norm", False))
     average = copy.deepcopy(model)
     model = wrapped(model, wrap)
-    if options.get("storeless"):  # as under the MPI backend, which this build of torch lacks
-        dist.distributed_c10d._get_default_store = dist.Store
+    hide_store(options.get("storeless"))
     trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     temperature = nn.Parameter(torch.ones(()))
     trained += [temperature] * options.get("loose", 0)
