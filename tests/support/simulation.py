@@ -126,7 +126,7 @@ class FakeNode:
         self._world, self._attempt, self._inside = world, len(world.job.attempts), False
         self._count, self._quiet_from = 0, world.clock.time
         self.paused_trainers = FakeTrainers(self._take)
-        self.probes = SimpleNamespace(folder=world.folder / "probes")
+        self.probes = SimpleNamespace(folder=world.folder / "probes", pages={}, departed=[])
 
     def _take(self, name):
         """As long as the script says. Notes the call, and whether it overlapped another or was called off."""

@@ -64,6 +64,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         "STEPS",
         "copy the state to memory this often, in case of a kill",
     ),
+    "allow-inexact": ("allow_inexact", _switch, None, "go on from a state although the result will differ"),
     "notify": ("notify", str, "URL", "send each verdict to a webhook; HANGDOG_NOTIFY keeps it out of `ps`"),
     "metrics": ("metrics", Path, "FILE", "keep Prometheus metrics in this file"),
     "grace": (

@@ -21,7 +21,7 @@ from ..model.base import UsageError
 from ..model.nodes import name_nodes
 from ..model.report import SCHEMA, Report
 from ..model.runs import DamagedFile
-from ..model.status import Status
+from ..model.status import Resume, Status, merge_resumes
 from ..report import runs as runs_view
 from ..report import status as view
 from ..report import terminal
@@ -44,6 +44,7 @@ class _Run:
     launches: list[LaunchStatus]
     incidents: list[tuple[Path, Report]]
     damaged: list[DamagedFile]
+    resumes: list[Resume]  # of all launches
 
     @property
     def is_alive(self) -> bool:
@@ -136,7 +137,8 @@ def _read(folder: Path) -> _Run:
     if damaged and not aged:
         raise UsageError(damaged[0].reason)
     incidents = [(each, report) for each in incidents_in(folder) for _, report in loaded(f"{each}/report.json", Report)]
-    return _Run(folder, group_by_launch(aged), incidents, damaged)
+    resumes = merge_resumes(resume for _, status in aged for resume in status.resumes)
+    return _Run(folder, group_by_launch(aged), incidents, damaged, resumes)
 
 
 def _screen(run: _Run) -> RenderableType:
@@ -148,6 +150,7 @@ def _screen(run: _Run) -> RenderableType:
         parts.append(view.render(launch.statuses, launch.silent, run.incidents if launch is launches[-1] else ()))
         if absent := _absent(launch):
             parts.append(styled(f"{absent:,} of {launch.statuses[0].nodes:,} nodes have not reported", "bold yellow"))
+    parts += view.resumes(run.resumes)
     return Group(*parts, *(styled("skipped: ", "bold yellow") + styled(each.reason) for each in run.damaged))
 
 
@@ -172,7 +175,7 @@ def _document(run: _Run) -> dict[str, object]:
         for path, report in run.incidents
     ]
     head = {"schema": SCHEMA, "dir": printable(str(run.folder)), "alive": run.is_alive}
-    return head | {"nodes": nodes, "incidents": incidents, "damaged": run.damaged}
+    return head | {"nodes": nodes, "incidents": incidents, "resumes": run.resumes, "damaged": run.damaged}
 
 
 def _print_stacks(run: _Run, as_json: bool) -> int:

@@ -18,7 +18,7 @@ from ..model.nodes import name_nodes
 from ..model.packing import EvidenceUnpacker
 from ..model.report import Action
 from .identity import NodeIdentity
-from .messages import Answer, AnyEntry, End, KeepLead, Rest, Start
+from .messages import Answer, AnyEntry, End, KeepLead, Rest, Start, Suspend
 from .pooling import Pool
 from .shared_log import IDLE_POLL_S, LostLead, ReceivedEntry, SharedLog
 
@@ -214,6 +214,12 @@ class Coordinator:
             self.post(entry)
             self._gather(nodes, seconds, lambda _, answer: actions.extend(answer.actions))
         return actions
+
+    def suspend_others(self) -> None:
+        """Have all other nodes stop their ranks, and wait until they have."""
+        if self._led:
+            with self._leading():
+                self.order(Suspend(), self._waiting.finish(self._led.others), self.answer_s)
 
     def why_not_end(self) -> str | None:
         return f"the other nodes cannot be told, as {self._alone}" if self._alone else None

@@ -36,6 +36,10 @@ class Heal(LeaderEntry):
     pass
 
 
+class Suspend(LeaderEntry):
+    """A request that each node stop its ranks where they are, since the job is about to be killed."""
+
+
 class KeepLead(LeaderEntry, tag="Hold"):
     """A message to the other nodes that its author still leads the diagnosis. It asks for nothing."""
 
@@ -63,13 +67,14 @@ class End(LeaderEntry):
     requeue: bool = False  # the node that leads does that, if there is no restart
     attempt: int = 0
     failure: Failure | None = None
+    halted: bool = False  # the job must not go on: it is killed at once, and nothing is saved
 
 
 class Start(LeaderEntry):
     go: bool
 
 
-AnyEntry = Look | Heal | KeepLead | Rest | End | Start
+AnyEntry = Look | Heal | Suspend | KeepLead | Rest | End | Start
 
 
 def frees_lead(entry: AnyEntry) -> bool:

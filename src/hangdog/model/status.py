@@ -1,10 +1,13 @@
 """Defines what one supervisor last said of its part of the job, for `hangdog status` and the metrics."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
 
 State = Literal["starting", "running", "stalled", "hung", "restarting", "finished", "crashed", "killed", "stopped"]
+
+MOST_DIFFERENCES = 32
 
 
 class RankStatus(msgspec.Struct):
@@ -15,6 +18,27 @@ class RankStatus(msgspec.Struct):
     rate: float | None = None  # steps a second, lately
     phase: str | None = None
     waiting: str | None = None  # from the last look, while the job is quiet
+
+
+class Resume(msgspec.Struct):
+    """One time that a training went on from a saved state, and how it differed from the run that it continued."""
+
+    step: int
+    exact: bool = True
+    differences: list[str] = []
+    stopped: bool = False  # a difference ended the job
+    time: float = 0.0
+    id: str = ""  # the same on all ranks
+
+
+def merge_resumes(reports: Iterable[Resume]) -> list[Resume]:
+    """Return one record for each resume, oldest first, with the differences that any rank or node has reported."""
+    merged: dict[str, Resume] = {}
+    for each in reports:
+        resume = merged.setdefault(each.id, Resume(each.step, time=each.time, id=each.id))
+        resume.differences = list(dict.fromkeys([*resume.differences, *each.differences]))[:MOST_DIFFERENCES]
+        resume.exact, resume.stopped = not resume.differences, resume.stopped or each.stopped
+    return sorted(merged.values(), key=lambda resume: resume.time)
 
 
 class Status(msgspec.Struct):
@@ -35,6 +59,7 @@ class Status(msgspec.Struct):
     likely_hung: bool = False  # of the state `stalled`, as in a report
     has_way_out: bool = False  # likewise
     outages: list[tuple[float, float | None]] = []  # from the last progress before an incident to the first after
+    resumes: list[Resume] = []  # also those of earlier runs whose status this one has replaced
 
     @property
     def is_final(self) -> bool:

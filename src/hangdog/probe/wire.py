@@ -97,6 +97,8 @@ if TYPE_CHECKING:
         ending: str | None
         started_by_shell: bool
         resumed_at: int
+        resumes: list[dict[str, Any]]  # each has the fields of the status's `Resume`
+        halted: str  # why the job must be ended at once, with nothing saved
         checkpoint_step: int
 
 else:  # importing `typing` would slow the start of every process

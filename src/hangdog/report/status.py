@@ -13,7 +13,7 @@ from rich.text import Text
 from ..model.nodes import name_nodes
 from ..model.ranks import name_ranks
 from ..model.report import Report
-from ..model.status import RankStatus, Status
+from ..model.status import RankStatus, Resume, Status
 from ..model.units import duration
 from . import words
 from .console import STYLES, styled
@@ -67,6 +67,20 @@ def render(
     if notes := [*_warnings(statuses, silent), *_incidents(incidents)]:
         parts += ["", *notes]
     return Group(*parts)
+
+
+def resumes(known: Sequence[Resume]) -> Iterator[Text]:
+    """Render a run's latest resumes, each with its first differences."""
+    if earlier := known[:-MOST_NOTES]:
+        inexact = len([each for each in earlier if not each.exact])
+        yield styled(f"{words.count(len(earlier), 'earlier resume')} ({inexact} not exact), then:", "dim")
+    for each in known[-MOST_NOTES:]:
+        outcome = "exact" if each.exact else "the job was ended" if each.stopped else "not exact"
+        yield styled(f"resume after step {each.step}: {outcome}", "green" if each.exact else "bold yellow")
+        shown, rest = words.first(each.differences, MOST_NOTES)
+        yield from (styled(f"  {difference}", most=200) for difference in shown)
+        if rest:
+            yield styled(f"  and {words.count(rest, 'more difference')}", "dim")
 
 
 def worst_state(statuses: Sequence[Status], silent: Collection[str]) -> str:

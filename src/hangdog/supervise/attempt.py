@@ -25,6 +25,7 @@ from .process.ending import KILL_WAIT_S
 from .process.job import Job
 from .recover.endings import TrainingEndings
 from .recover.responder import Responder
+from .recover.resumes import ResumeMonitor
 from .recover.save_policy import SavePolicy
 
 SAMPLE_S = 5.0
@@ -59,6 +60,7 @@ class Attempt:
         self._life, self._node, self._tracker, self._cluster = life, node, tracker, cluster
         self._messenger, self._publisher, self._stacks, self._saves = messenger, publisher, stacks, saves
         self._examiner = Examiner(options, member, responder, life, tracker, cluster, messenger, publisher)
+        self._resumes = ResumeMonitor(life, node, cluster, messenger, publisher)
         self._next_sample = 0.0
 
     @property
@@ -73,9 +75,15 @@ class Attempt:
             while not cluster.end:
                 life.enter(Phase.WATCHING)
                 life.sleep(pause_s)
-                steps = (self._take_stock, self._saves.tick, self._examine_if_due, self._publish)
+                steps = (self._take_stock, self._recover, self._examine_if_due, self._publish)
                 went_well = [self._try(step) for step in steps]
                 pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
+        if self._options.rescue:
+            life.enter(Phase.ENDING)
+            self._try(self._member.poll)
+            self._try(self._resumes.tick)
+        if cluster.end and cluster.end.halted:
+            return cluster.end
         if job.status == -signal.SIGTERM:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
         if job.status == 0 and not (cluster.end or job.stop_signal):
@@ -91,7 +99,7 @@ class Attempt:
                 self._try(lambda: self._examiner.look_into_crash(status))
         return cluster.end
 
-    def _try(self, step: Callable[[], None]) -> bool:
+    def _try(self, step: Callable[[], object]) -> bool:
         try:
             step()
         except Abandoned:
@@ -125,6 +133,10 @@ class Attempt:
         if self._stacks.wanted:
             self._stacks.answer(self._member.look(Look()))
 
+    def _recover(self) -> None:
+        if self._options.rescue and not self._resumes.tick():
+            self._saves.tick()
+
     def _examine_if_due(self) -> None:
         life, tracker = self._life, self._tracker
         self._cluster.listen(None if tracker.is_moving else tracker.quiet.since_progress(life.now()) / 10)
@@ -150,6 +162,11 @@ class Attempt:
         """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(Phase.ENDING)
+        if end and end.halted:
+            job.end(node.pids, 0.0, gently=False)
+            with contextlib.suppress(OSError):
+                life.ask(node.clear_leaks, set())
+            return False
         self._saves.release(until_term=bool(end or job.terminated))
         if job.ended:
             self._try(self._publish_last_counts)

@@ -196,6 +196,8 @@ class Supervisor:
         job = self._job
         if end and end.restart and job.stop_signal:  # as if it had come a moment later, in the back-off
             return "stopped", -job.stop_signal
+        if end and end.halted:
+            return "killed", WE_ENDED_IT
         if (end and (was_running or end.verdict != "crashed")) or not job.ended:
             self._messenger.say_why_ended()
             return "killed", WE_ENDED_IT

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ...cluster.coordinator import Coordinator
-from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rest
+from ...cluster.messages import Answer, AnyEntry, End, Heal, Look, Rest, Suspend
 from ...cluster.pooling import FULL_DETAIL_NODES, pack_for_leader
 from ...deadline import CallAbandoned
 from ...diagnose import diagnose
@@ -16,6 +16,7 @@ from ...model.report import Action
 from ..lifecycle import Lifecycle, Phase
 from ..node import LocalNode
 from ..output.messenger import Messenger
+from ..process.ending import suspend_ranks
 from ..recover.restarts import Restarts
 from .tracker import TICK_S, StallTracker
 
@@ -97,6 +98,9 @@ class Member:
     def _answer_to(self, entry: AnyEntry) -> Answer | None:
         if isinstance(entry, Heal):
             return Answer(actions=self.heal())
+        if isinstance(entry, Suspend):
+            self._life.ask(suspend_ranks, self._node.probes)
+            return Answer()
         if not isinstance(entry, Look):
             return None
         self.poll()
@@ -122,4 +126,6 @@ class Member:
         if entry.headline:
             self._messenger.headline = entry.headline
             if not self._cluster.identity.shares_log:
-                self._messenger.say(f"{entry.headline} (the report is in the output of {entry.by})")
+                is_whole = isinstance(entry, End) and entry.halted
+                where = "" if is_whole else f" (the report is in the output of {entry.by})"
+                self._messenger.say(entry.headline + where)

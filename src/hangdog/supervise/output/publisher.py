@@ -11,16 +11,18 @@ import msgspec
 from ...cluster.identity import NodeIdentity
 from ...cluster.statuses import status_file, this_machine
 from ...fs import write_atomically
+from ...model.base import UsageError
 from ...model.grades import Grade
 from ...model.report import SCHEMA
-from ...model.status import RankStatus, State, Status
+from ...model.status import RankStatus, Resume, State, Status, merge_resumes
 from ...runfolder.folder import RunFolder
+from ...runfolder.runs import load
 from ..detect.tracker import StallTracker
 
 INTERVAL_S = 30.0
 LAST_WRITE_S = 2.0
 MOST_WARNINGS = 20
-MOST_OUTAGES = 100
+MOST_OUTAGES = MOST_RESUMES = 100
 
 
 class Publisher:
@@ -33,6 +35,7 @@ class Publisher:
         self._file = status_file(folder.path, identity)
         self._job_name = folder.path.resolve().name
         self._metrics = metrics
+        self._resumes: list[Resume] = []
         self._changed = threading.Event()
         self._closing = False
         self._progressed = time.time()
@@ -72,6 +75,14 @@ class Publisher:
             if is_open:
                 self.status.outages = [*outages[:-1], (outages[-1][0], self._progressed)]
 
+    def note_resumes(self, reported: list[Resume]) -> list[tuple[Resume, str]]:
+        """Add what the job has reported of its resumes to the status, and return each difference that is new."""
+        known = {(each.id, text) for each in self._resumes for text in each.differences}
+        if (resumes := merge_resumes([*self._resumes, *reported])) != self._resumes:
+            self._resumes = resumes
+            self._changed.set()
+        return [(each, text) for each in resumes for text in each.differences if (each.id, text) not in known]
+
     def warn(self, text: str) -> None:
         self.status.warnings = [*self.status.warnings, text][-MOST_WARNINGS:]
         self._changed.set()
@@ -83,9 +94,13 @@ class Publisher:
         self._thread.join(LAST_WRITE_S)
 
     def _keep_writing(self) -> None:
+        earlier: list[Resume] = []
+        with contextlib.suppress(OSError, UsageError):
+            earlier = load(str(self._file), Status)[1].resumes
         while True:
             self._changed.clear()
             last, self.status.time = self._closing, time.time()
+            self.status.resumes = [*earlier, *self._resumes][-MOST_RESUMES:]
             with contextlib.suppress(OSError):
                 write_atomically(self._file, msgspec.json.encode(self.status))
             if self._metrics:

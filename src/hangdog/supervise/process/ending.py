@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 import psutil
 
 from ...collect.kernel import procfs
+from ...collect.probe_client.probes import Probes
 from ...deadline import each_within
 from ...model.threads import Thread
 
@@ -50,6 +51,11 @@ def end_processes(
         wait(POLL_S)
     wait(0)
     return [each.pid for each in living]
+
+
+def suspend_ranks(probes: Probes) -> None:
+    """Send STOP to this node's ranks, so that none of them runs the job's code before it is killed."""
+    _send(_living([pid for pid, page in probes.pages.items() if "rank" in page.notes]), signal.SIGSTOP)
 
 
 def _living(pids: list[int]) -> list[psutil.Process]:

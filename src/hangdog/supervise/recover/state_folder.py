@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from ...deadline import within
-from ...remedy.state.store import exports, shards, states
+from ...remedy.state.store import ALLOW_INEXACT, exports, shards, states
 from ...runfolder.folder import STATES, WRITE_S
 from ..options import Options
 from .endings import TrainingEndings
@@ -49,7 +49,7 @@ class StateFolder:
 
     def variables(self) -> dict[str, str]:
         """Return the environment variables that tell the job, at its next start, where its saved state is."""
-        found = {}
+        found = {ALLOW_INEXACT: "1"} if self._options.allow_inexact else {}
         with contextlib.suppress(OSError):
             if self._options.rescue and within(WRITE_S, self._exported_step) is not None:
                 found[exports.VARIABLE] = str(self.export_file)

@@ -10,6 +10,7 @@ import torch
 from ...notices import say
 from ..components import generators
 from ..components.kinds import Component
+from ..tracking import resumes
 from .saved_state import SavedState
 
 
@@ -22,6 +23,8 @@ class Resumption:
 
     def __init__(self, saved: SavedState, components: list[Component], signature: dict[str, str]) -> None:
         saved.check(signature)
+        resumes.begin(saved.step)
+        resumes.tell(*saved.manifest["approximate"])
         self._saved, self._components = saved, components
         self.awaits_update: bool = saved.manifest["again"]
         self.is_loading = False

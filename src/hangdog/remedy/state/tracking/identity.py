@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,5 +85,14 @@ def agreed(topic: str, proposal: str) -> str:
     """Return the value that the first rank proposed for this topic, without waiting for any other rank."""
     if replicas.rank_and_world()[1] == 1:
         return proposal
-    key = f"hangdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{topic}"  # torchrun's store outlives restarts.
-    return str(torch.distributed.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode())
+    return str(world_store().compare_set(store_key(topic), "", proposal).decode())
+
+
+def world_store() -> Any:
+    """Return the key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def store_key(topic: str) -> str:
+    """Return our key for a topic in this attempt, since torchrun's store outlives its restarts."""
+    return f"hangdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{topic}"
