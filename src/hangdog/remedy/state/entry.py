@@ -11,12 +11,12 @@ from .frameworks import base
 from .load import rescued_file
 from .save import discovered, export, writer
 from .tensors import replicas
-from .tracking import exit_hold, job_checkpoints, steps
+from .tracking import exit_hold, job_checkpoints, nccl_abort, steps
 
 
 def install_saving() -> None:
     """Hook optimizer steps and process exit, and handle the supervisor's requests to save, as `--rescue` needs."""
-    for module in (steps, job_checkpoints, discovered, exit_hold):
+    for module in (steps, job_checkpoints, discovered, exit_hold, nccl_abort):
         module.install()
     server.handlers["save"] = lambda request: writer.answer(tracked.current or discovered.training, request)
     server.handlers["export"] = export.answer

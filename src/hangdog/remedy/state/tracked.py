@@ -24,10 +24,11 @@ from .save.update_site import UpdateSite
 from .store import journal, states
 from .store.agreement import OWN
 from .store.journal import BEGIN, END, key_of
-from .tensors import replicas
+from .tensors import device, replicas
 from .tracking import exit_hold, starting_step, steps, training_end
-from .tracking.between_updates import BetweenUpdates
+from .tracking.between_updates import IN_A_GRAPH, BetweenUpdates
 from .tracking.identity import TrainingIdentity
+from .tracking.weight_checks import QueuedDigest
 
 NOTHING_NEW = "it has taken no step since it began"
 
@@ -79,7 +80,7 @@ class TrackedTraining:
         for each in self.optimizers.values():
             each.name_weights({id(weight): key for key, weight in reversed(weights.items())})
         self.weights = [*weights.values(), *(weight for each in self.optimizers.values() for weight in each.trained)]
-        generators.devices = {weight.device for weight in self.weights if weight.is_cuda}
+        generators.devices = device.in_use(self.weights)
         self.signature = {key: text for each in components for key, text in each.signature().items()}
         self._captures = captures.CaptureHistory(lifecycle._file(journal.SUFFIX), components)
         self.step = self.update = 0
@@ -89,6 +90,7 @@ class TrackedTraining:
         # What the supervisor needs to report for this rank if it dies. The keys are those of `RankState.report`.
         self._facts: dict[str, Any] = {"rank": identity.rank, "training": identity.number, "has_loader": has_loader}
         self._facts.update(parts=[], compared={})
+        self._queued_digests: dict[int, dict[str, QueuedDigest]] = {}  # for `compared`, by update and group
         self._snapshots = Snapshots()
         self._is_hand_written = is_hand_written
         self.update_site: UpdateSite | None = None  # only where there is no loader
@@ -141,7 +143,7 @@ class TrackedTraining:
         if component := self.optimizers.get(id(optimizer)):
             component.follow_groups()
             self.resumption, self._must_recount = None, True
-            self._captures.kept.clear()
+            self._captures.clear()
 
     def _recount(self) -> None:
         self._must_recount = False
@@ -179,7 +181,11 @@ class TrackedTraining:
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
         """Copy the small state, such as generators, in case a step begins now; return a function to call if it does."""
         is_taken = key_of(BEGIN, self.update) in self._captures.kept and not again
-        if is_taken or (len(self.optimizers) > 1 and steps.is_mid_round(self.records().values())):
+        if (
+            is_taken
+            or device.is_capturing()
+            or (len(self.optimizers) > 1 and steps.is_mid_round(self.records().values()))
+        ):
             return lambda: None
         taken = self._attempt(self._take, BEGIN, self.components)
         return lambda: self._begun(taken)
@@ -204,11 +210,15 @@ class TrackedTraining:
     def _keep(self, taken: captures.Capture) -> None:
         in_flight = sum(len(record.queued_steps) for record in self.records().values()) if generators.devices else 0
         self._captures.keep(taken, in_flight)
+        if self._queued_digests:
+            self._note_digests()
         if taken.entry.kind == (BEGIN if self.has_loader else END) and self.update and not self.resumption:
             self._take_snapshot_if_due()
 
     def _take_snapshot_if_due(self) -> None:
         if self._snapshots.is_due(self.step):
+            for gpu in generators.devices:  # This may be stuck for good, so it comes before we take any lock.
+                torch.cuda.current_stream(gpu).synchronize()
             state = self._rank_state(self.update, ahead=0)
             state.captures = list(self._captures.kept.values())
             self._snapshots.take(state)
@@ -228,6 +238,10 @@ class TrackedTraining:
         if not component:
             if not (steps.records[optimizer].wrapped or self._obstacle):
                 self._give_up(f"a {type(optimizer).__name__} takes steps that `resume` was not given")
+            return
+        if steps.records[optimizer].captured:
+            if not self._obstacle:
+                self._give_up(IN_A_GRAPH)
             return
         if not self.has_loader:
             self._finish_resuming()
@@ -261,6 +275,7 @@ class TrackedTraining:
         for each in self.components:
             each.review()
         self._captures.review()
+        generators.devices = list(dict.fromkeys(generators.devices + device.in_use(self.weights)))
         if self.update:
             self._check_optimizers()
             self._holders = self._holders or replicas.holders(self.weights)
@@ -278,10 +293,21 @@ class TrackedTraining:
     def _note_groups(self) -> None:
         """Record which checkpoint files this rank would write, with checksums that show if a replica could stand in."""
         state = self._rank_state(self.update, ahead=0)
-        self._facts["parts"] = list(state.files)
-        self._facts["compared"][str(self.update)] = {key: d for key, d in state.digests.items() if key.startswith(OWN)}
-        for group in state.files:
+        self._facts["parts"] = list(state.entries)
+        self._facts["has_buffers"] = any(each.has_buffers for each in self.components)
+        for group in state.entries:
             list(state.items(group))  # This raises now for what could not be written later.
+        if own := [group for group in state.entries if group.startswith(OWN) and self.identity.world > 1]:
+            self._queued_digests[self.update] = {group: QueuedDigest(state.compared(group)) for group in own}
+
+    def _note_digests(self) -> None:
+        """Put into the journal the oldest checksums that were queued, if the GPU has come to them."""
+        update = min(self._queued_digests)
+        found = {group: digest.result() for group, digest in self._queued_digests[update].items()}
+        if None not in found.values():
+            del self._queued_digests[update]
+            self._facts["compared"][str(update)] = found
+            self._captures.journal.put_json(journal.FACTS, self._facts)
 
     def _coverage(self) -> str:
         """Return the line that tells the user what is saved, and what a fault would cost."""
@@ -317,6 +343,10 @@ class TrackedTraining:
     def has_begun_step(self) -> bool:
         return not self.has_loader or key_of(BEGIN, self.update) in self._captures.kept
 
+    def queued_work(self) -> int:
+        unready = [each for each in list(self._captures.kept.values()) if not each.is_ready]
+        return len(unready) + sum(record.unpassed_fences() for record in self.records().values())
+
     def pause(self) -> BetweenUpdates:
         if self._obstacle or not self.update or self.resumption:
             raise CannotSave(self._obstacle or NOTHING_NEW)
@@ -330,17 +360,22 @@ class TrackedTraining:
             )
         self._check_optimizers()
         taken = [each for each in list(history.kept.values()) if each.entry.update <= update and each.is_ready]
-        if self.update_site and not pause.ahead:
+        if self.update_site and not pause.is_behind:
             taken += filter(None, [self.update_site.capture_next_step(ended, self.components)])
         caveats, has_changed = pause.check_unchanged(), history.have_untrained_changed(update)
-        if (begun := history.kept.get(key_of(BEGIN, update))) and history.untrained_changed_since(begun):
+        if (
+            (begun := history.kept.get(key_of(BEGIN, update)))
+            and begun in taken
+            and history.untrained_changed_since(begun)
+        ):
             caveats.append("weights that no optimizer trains are from within the next step")
 
         def verify() -> None:
             if history.have_untrained_changed(update) != has_changed:
                 raise CannotSave("it changed weights that no optimizer trains while they were being copied")
 
-        state = self._rank_state(update, pause.ahead)
+        state = self._rank_state(update, max(pause.ahead, 1) if pause.is_behind else 0)
+        state.report["step"] = ended.entry.step
         state.captures, state.verify = taken, verify
         state.report["doubts"] += caveats
         state.report["tail"]["moved"] = has_changed

@@ -12,7 +12,7 @@ from ..tensors.packing import bytes_of, tensor_of
 
 KEY = ""  # their key in a capture, which no component can have
 
-devices: set[Any] = set()  # the GPUs that hold the job's weights
+devices: list[Any] = []  # the GPUs that the job uses, in an order that another attempt shares
 
 
 def capture() -> dict[str, Any]:
@@ -21,7 +21,7 @@ def capture() -> dict[str, Any]:
         state = numpy.get_state()
         found["numpy"] = (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else state
     if devices:
-        found["cuda"] = [bytes_of(torch.cuda.get_rng_state(device)) for device in sorted(devices, key=str)]
+        found["cuda"] = [bytes_of(torch.cuda.get_rng_state(device)) for device in devices]
     return found
 
 
@@ -32,7 +32,7 @@ def restore(states: dict[str, Any]) -> None:
         numpy = __import__("numpy.random")
         is_legacy = isinstance(state, tuple)
         numpy.random.set_state((state[0], numpy.frombuffer(state[1], "uint32"), *state[2:]) if is_legacy else state)
-    for device, state in zip(sorted(devices, key=str), states.get("cuda", ())):
+    for device, state in zip(devices, states.get("cuda", ())):
         torch.cuda.set_rng_state(tensor_of(state), device)
 
 

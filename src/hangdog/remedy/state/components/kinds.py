@@ -12,6 +12,8 @@ from ....probe.objects import is_a
 from ..errors import CannotResume
 from ..tensors import packing, samples, shard_items
 from ..tensors.replicas import is_sharded
+from ..tracking import steps
+from . import extra_state
 
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 LARGEST_CAPTURED = 1 << 16  # bytes of one buffer, or of one object
@@ -46,6 +48,7 @@ class Component:
     changes_in_update = False  # so it is also captured when an update ends
     is_set_by_updates = False  # only the code right after an update changes it, as with a scheduler
     is_alike_everywhere = False
+    has_buffers = False  # which a forward pass may change, and which differ between replicas
     is_trained = False  # a module with weights that an optimizer changes
 
     def __init__(self, name: str) -> None:
@@ -67,7 +70,7 @@ class Component:
     def entries(self, ahead: int) -> Iterator[StateEntry]:
         """Yield the object's state that is too large to copy at every step, such as weights, as named entries.
 
-        `ahead` is the number of updates that Python has finished and the GPU has not begun.
+        `ahead` is 0 unless Python has begun updates that the GPU has not.
         """
         yield from ()
 
@@ -126,6 +129,7 @@ class ModuleComponent(Component):
             if buffer is not None and key not in each._non_persistent_buffers_set
         }
         self._large = {key for key, buffer in self._buffers_now().items() if _is_large(buffer)}
+        self.has_buffers = bool(self._buffers)
         stock = torch.nn.Module.get_extra_state
         self._extras = {at: each for at, each in modules if type(each).get_extra_state is not stock}
 
@@ -147,7 +151,7 @@ class ModuleComponent(Component):
         if not (self._buffers or self._extras):
             return None
         flat = [torch.cat([each.detach().reshape(-1) for each in group]) for group in self._small_buffers()]
-        return flat, {at: module.get_extra_state() for at, module in self._extras.items()}
+        return flat, {at: extra_state.capture(module) for at, module in self._extras.items()}
 
     def restore(self, captured: Any) -> None:
         for group, flat in zip(self._small_buffers(), captured[0]):
@@ -157,7 +161,7 @@ class ModuleComponent(Component):
             for buffer, values in zip(group, flat.split(sizes)):
                 buffer.data.copy_(values.view(buffer.shape))
         for at, state in captured[1].items():
-            self._extras[at].set_extra_state(state)
+            extra_state.restore(self._extras[at], state)
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
         first = next(iter(self.weights.values()), None)
@@ -241,14 +245,13 @@ class OptimizerComponent(Component):
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
         yield from (StateEntry(key, weight, weight) for key, weight in self._loose.items())
+        holder = steps.as_on_device(self._holder) if ahead else self._holder
         if not self._is_stock:
-            yield StateEntry(self.name, self._holder.state_dict())
+            yield StateEntry(self.name, holder.state_dict())
             return
         for prefix, weight in self._names.items():
-            for key, value in dict(self._holder.state.get(weight, {})).items():
-                counts_ahead = ahead and key == "step" and not getattr(value, "is_cuda", False)
-                like = None if self._state_is_own else weight
-                yield StateEntry(f"{prefix}.{key}", value - ahead if counts_ahead else value, like)
+            for key, value in dict(holder.state.get(weight, {})).items():
+                yield StateEntry(f"{prefix}.{key}", value, None if self._state_is_own else weight)
 
     def load(self, saved: StateSource) -> None:
         for key, weight in self._loose.items():

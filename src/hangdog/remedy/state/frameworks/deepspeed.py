@@ -5,7 +5,6 @@ Each rank's fp32 partitions are its weights, and the rest is rebuilt from them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from ..components.kinds import (
     ModuleComponent,
     OptimizerComponent,
     StateDictComponent,
-    StateEntry,
     StateSource,
 )
 from .base import Framework
@@ -77,9 +75,6 @@ class _Partitions(OptimizerComponent):
 
     def signature(self) -> dict[str, str]:
         return {**super().signature(), "ZeRO stage": str(self._stage)}
-
-    def entries(self, ahead: int) -> Iterator[StateEntry]:
-        return super().entries(ahead // self.updates_per_step)
 
     def load(self, saved: StateSource) -> None:
         super().load(saved)

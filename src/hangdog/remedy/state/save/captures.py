@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ..components import generators
 from ..components.kinds import Component
 from ..errors import CannotSave, NotPlain
 from ..store import journal
 from ..store.journal import END, JournalEntry, key_of
-from ..tensors import packing, samples
+from ..tensors import device, packing, samples
 from ..tracking import weight_checks
+from .device_copies import DeviceCopy
+
+KEPT = 3  # steps, besides those that the GPU has yet to take: ranks may be an update apart, and one may be half written
 
 
 class Capture:
@@ -20,13 +21,19 @@ class Capture:
 
     def __init__(self, entry: JournalEntry, on_device: list[Any]) -> None:
         self.entry = entry
-        self.copies = [tensor.detach().clone() for tensor in on_device]
+        self.on_device = on_device  # until it is kept
+        self.copy: DeviceCopy | None = None  # of those
         self.samples: list[Any] = []  # of the tensors that no optimizer trains
-        self.fence = torch.cuda.current_stream(on_device[0].device).record_event() if on_device else None
+        self.fences: list[Any] = []  # events behind the samples
 
     @property
     def is_ready(self) -> bool:
-        return self.fence is None or bool(self.fence.query())
+        """Whether the GPU has come to this point, as far as that matters."""
+        return (not self.copy or self.copy.has_arrived) and all(fence.query() for fence in self.fences)
+
+    def whole_entry(self) -> JournalEntry:
+        """Return the entry with the tensors that were on a GPU. The capture must be ready."""
+        return self.entry._replace(tensors=self.copy.items(self.entry.key)) if self.copy else self.entry
 
 
 def contents(components: list[Component], with_generators: bool) -> dict[str, Any]:
@@ -59,12 +66,24 @@ class CaptureHistory:
         self._with_untrained = [component for component in self._components if component.untrained_tensors()]
 
     def keep(self, taken: Capture, in_flight: int) -> None:
+        """Add a capture, and drop those that a save cannot need although `in_flight` updates are still queued."""
         if self._with_untrained:
             taken.samples = samples.take(self._untrained_tensors())
+            taken.fences = device.fences(taken.samples)
+        if taken.on_device:
+            taken.copy, taken.on_device = DeviceCopy(taken.on_device, self.journal), []
+        self.journal.put(taken.entry, taken.copy.layout if taken.copy else None)
         self.kept[taken.entry.key] = taken
-        while len(self.kept) > 2 * (journal.KEPT + in_flight):
-            del self.kept[next(iter(self.kept))]
-        self.journal.put(taken.entry)
+        if taken.copy:
+            taken.copy.start()
+        while len(self.kept) > 2 * (KEPT + in_flight):
+            del self.kept[oldest := next(iter(self.kept))]
+            self.journal.drop(oldest)
+
+    def clear(self) -> None:
+        for key in self.kept:
+            self.journal.drop(key)
+        self.kept.clear()
 
     def _untrained_tensors(self) -> list[Any]:
         return [each for component in self._with_untrained for each in samples.some(component.untrained_tensors())]

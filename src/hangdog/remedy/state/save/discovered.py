@@ -71,6 +71,9 @@ class DiscoveredTraining:
     def has_begun_step(self) -> bool:
         return True
 
+    def queued_work(self) -> int:
+        return sum(record.unpassed_fences() for record in self.records().values())
+
     def pause(self) -> BetweenUpdates:
         if not self.records():
             raise CannotSave("it has no optimizer that has finished a step")
@@ -79,14 +82,14 @@ class DiscoveredTraining:
 
     def state_to_save(self, pause: BetweenUpdates) -> RankState:
         who, records, trained = identity.TrainingIdentity(**page.notes["training"]), self.records(), self.weights
-        if max(record.steps for record in records.values()) <= pause.ahead:
+        if all(record.steps == record.steps_ahead() for record in records.values()):
             raise CannotSave("the GPU has not finished a step")
-        step = max(_step_of(optimizer, record, pause.ahead) for optimizer, record in records.items())
+        step = max(_step_of(optimizer, record) for optimizer, record in records.items())
         found = instances(torch.nn.Module, GradScaler)
         modules = TrainedModules([each for each in found if isinstance(each, torch.nn.Module)], trained, who.world)
         scalers = [each for each in found if isinstance(each, GradScaler) and each._enabled]
         caveats = [*pause.check_unchanged(), *_caveats(records, modules, scalers)]
-        settings = [OptimizerSettings(optimizer, record, step, pause.ahead) for optimizer, record in records.items()]
+        settings = [OptimizerSettings(optimizer, record, step) for optimizer, record in records.items()]
         document = _document(modules, settings, scalers, caveats)
         weights = [
             StateEntry(f"model{index or ''}.{key}", weight)
@@ -110,9 +113,9 @@ class DiscoveredTraining:
 training = DiscoveredTraining()
 
 
-def _step_of(optimizer: Any, record: steps.OptimizerRecord, ahead: int) -> int:
+def _step_of(optimizer: Any, record: steps.OptimizerRecord) -> int:
     """Return how many steps the device has finished with this optimizer, counted from the start of training."""
-    own, before = _own_count(optimizer, ahead), record.count.before()
+    own, before = _own_count(steps.as_on_device(optimizer)), record.count.before()
     if own is not None and (record.reloaded or before is None):
         return own
     if before is None:
@@ -120,17 +123,17 @@ def _step_of(optimizer: Any, record: steps.OptimizerRecord, ahead: int) -> int:
             "its step is unknown: it resumed from a checkpoint that has no `step` or `global_step` beside the "
             "weights, and its optimizer does not count"
         )
-    return max(before + record.steps - ahead, own or 0)
+    return max(before + record.steps - record.steps_ahead(), own or 0)
 
 
-def _own_count(optimizer: Any, ahead: int) -> int | None:
+def _own_count(optimizer: Any) -> int | None:
     """Return the step by the optimizer's own counter, or None if it keeps none."""
     state = next(iter(optimizer.state.values()), None)
     if not isinstance(state, dict) or (count := state.get("step")) is None:
         return None
     if getattr(count, "is_cuda", False):
         return int(to_host(raw_bytes(count)).view(count.dtype)[count.storage_offset()])
-    return int(count) - ahead
+    return int(count)
 
 
 def _document(
@@ -193,7 +196,7 @@ def _caveats(records: dict[Any, steps.OptimizerRecord], modules: TrainedModules,
             for optimizer, record in pairs
         ),
         "`step` does not allow for the state that the job loaded while it trained": any(
-            record.reloaded and _own_count(optimizer, 0) is None for optimizer, record in pairs
+            record.reloaded and _own_count(optimizer) is None for optimizer, record in pairs
         ),
         "trained tensors that are in no module are under `parameters`": bool(modules.loose),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,30 @@ class RankState:
         self._groups = {group: _flattened(entries) for group, entries in groups.items()}
         held = [value for values in self._groups.values() for value in values.values() if torch.is_tensor(value)]
         self.size = sum(map(shard_items.size_of, held))
-        self.digests = {group: _digest(entries) for group, entries in groups.items()}
-        self.files = {}
-        for index, (group, digest) in enumerate(self.digests.items()):
-            stem = f"rank-{identity.rank}-own-{index}" if group.startswith(agreement.OWN) else group
-            self.files[group] = f"{stem}-{update}-{digest:x}.shard"  # Replicas that have drifted each write their own.
+        self.entries, self._rank, self._update = groups, identity.rank, update
         self.report: dict[str, Any] = {"rank": identity.rank, "training": identity.number, "update": update}
-        self.report.update(files=self.files, digests=self.digests)
         self.signature: dict[str, str] = {}
         self.captures: list[Capture] = []
         self.verify: Callable[[], None] = lambda: None  # raises if the job has changed the values during the write
+
+    @functools.cached_property
+    def digests(self) -> dict[str, int]:
+        """A checksum of each group. Taking it reads the GPU, so it is not for the thread that trains."""
+        return {group: weight_checks.digest(self.compared(group)) for group in self.entries}
+
+    @functools.cached_property
+    def files(self) -> dict[str, str]:
+        """The name of each group's file. Replicas that have drifted each write their own."""
+        found = {}
+        for index, (group, digest) in enumerate(self.digests.items()):
+            stem = f"rank-{self._rank}-own-{index}" if group.startswith(agreement.OWN) else group
+            found[group] = f"{stem}-{self._update}-{digest:x}.shard"
+        return found
+
+    def compared(self, group: str) -> list[Any]:
+        """Return the tensors of a group on which its holders must agree."""
+        values = _flattened([entry for entry in self.entries[group] if not entry.is_extra]).values()
+        return list(filter(torch.is_tensor, values))
 
     def items(self, group: str) -> Iterator[shards.ShardItem]:
         """Yield the items to write to one group's checkpoint file. A tensor under several keys is stored once."""
@@ -51,12 +66,8 @@ class RankState:
     def publish(self, folder: Path, durable: bool = True) -> None:
         """Write this rank's small state, then a JSON file that tells the supervisor that its files are complete."""
         signature = journal.JournalEntry(journal.SIGNATURE, 0, 0, 0, journal.as_json(self.signature))
-        copies = [
-            shard_items.item_of(f"{capture.entry.key}#{index}", copy)
-            for capture in self.captures
-            for index, copy in enumerate(capture.copies)
-        ]
-        states.publish(folder, self.report, [signature, *(each.entry for each in self.captures)], copies, durable)
+        report = {**self.report, "files": self.files, "digests": self.digests}
+        states.publish(folder, report, [signature, *(each.whole_entry() for each in self.captures)], durable)
 
 
 def _flattened(entries: list[StateEntry]) -> dict[str, Any]:
@@ -69,11 +80,6 @@ def _flattened(entries: list[StateEntry]) -> dict[str, Any]:
             found[entry.key], held = packing.pack(entry.value, inline=False)
             found.update({f"{entry.key}#{index}": tensor for index, tensor in enumerate(held)})
     return found
-
-
-def _digest(entries: list[StateEntry]) -> int:
-    values = _flattened([entry for entry in entries if not entry.is_extra]).values()
-    return weight_checks.digest(list(filter(torch.is_tensor, values)))
 
 
 def _memory_of(tensor: Any) -> object:

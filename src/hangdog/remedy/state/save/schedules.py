@@ -13,11 +13,11 @@ from ..tracking import steps
 class OptimizerSettings:
     """Holds copies of an optimizer's settings and schedulers, as of the last step that the device has finished."""
 
-    def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int, ahead: int) -> None:
-        """Copy the optimizer's param groups and schedulers as they were `ahead` steps ago, where the GPU still is."""
+    def __init__(self, optimizer: Any, record: steps.OptimizerRecord, step: int) -> None:
+        """Copy the optimizer's param groups and schedulers as they were at the step where the GPU is."""
         self.caveats: list[str] = []
-        self._optimizer, self._ahead = optimizer, ahead
-        then = record.unfinished()[0].settings if ahead else steps.settings(optimizer)
+        self._optimizer = optimizer
+        then = queued.settings if (queued := record.next_on_device()) else steps.settings(optimizer)
         self._copy = copied = object.__new__(type(optimizer))
         vars(copied).update(vars(optimizer), param_groups=[dict(then.get(id(g), g)) for g in optimizer.param_groups])
         self._schedulers = [_scheduler_copy(scheduler, copied, then) for scheduler in steps.schedulers(optimizer)]
@@ -34,12 +34,9 @@ class OptimizerSettings:
             self.caveats.append("the scheduler may be one step behind")
 
     def optimizer_state(self) -> Any:
-        state = self._optimizer.state_dict()
+        state = steps.as_on_device(self._optimizer).state_dict()
         for saved, group in zip(state.get("param_groups", ()), self._copy.param_groups):
             saved.update({key: value for key, value in group.items() if key in saved and key != "params"})
-        for key, own in state["state"].items() if self._ahead else ():
-            if "step" in own and not getattr(own["step"], "is_cuda", False):
-                state["state"][key] = {**own, "step": own["step"] - self._ahead}
         return state
 
     def scheduler_states(self) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ class UpdateSite:
         raised = [(frame.f_code, line) for frame, line in traceback.walk_tb(getattr(sys, "last_traceback", None))]
         pairs = zip(self._lines, raised or _lines_of(sys._current_frames().get(self._thread)))
         then, now = next(((one, other) for one, other in pairs if one != other), ((None, 0), (None, 0)))
-        if then[0] is not now[0] or now[1] >= then[1] or ended.copies:
+        if then[0] is not now[0] or now[1] >= then[1] or ended.copy:
             return None
         values = packing.unpack(ended.entry.data)
         has_evaluated = self.has_evaluated or page.counters[wire.BATCHES] != self._batches
@@ -44,7 +44,7 @@ class UpdateSite:
             elif not each.is_trained and packing.pack(each.capture())[0] != packing.pack(values[each.name])[0]:
                 return None  # Nothing tells on which side of the step's beginning it changed.
         taken = captures.take(BEGIN, ended.entry.update, ended.entry.step, ended.entry.update, values)
-        return None if taken.copies else taken
+        return None if taken.on_device else taken
 
 
 def _lines_of(frame: FrameType | None) -> list[tuple[Any, int]]:

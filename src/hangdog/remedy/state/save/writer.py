@@ -15,11 +15,12 @@ from ..errors import CannotSave, reason_of
 from ..store import shards, states
 from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams
 from ..tracking import steps, update_barrier
-from ..tracking.between_updates import BetweenUpdates
+from ..tracking.between_updates import BetweenUpdates, DeviceMoved, await_device
 from .rank_state import RankState
 
 CATCH_UP_S, NEXT_STEP_S = 10.0, 1.0
 TAKE_OVER_S = 10.0  # from a replica that has written nothing for so long
+ATTEMPTS = 3  # A GPU that seemed to be stuck may only have been slow.
 POLL_S = 0.02
 
 _start_thread = _thread.start_new_thread  # It is called on the probe's thread, so the new one has every signal blocked.
@@ -44,6 +45,9 @@ class Savable(Protocol):
     def has_begun_step(self) -> bool:
         """Return whether the job has begun its next step, and so has run all that follows `optimizer.step()`."""
 
+    def queued_work(self) -> int:
+        """Return a count of the queued changes to the state that a GPU has yet to make."""
+
     def pause(self) -> BetweenUpdates:
         """Return a check that no optimizer steps while tensors are read. Raise CannotSave if one is mid-step."""
 
@@ -63,7 +67,15 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     def save() -> None:
         _catch_up(training, request["update"], request["moving"])
         with own_streams(training.weights):
-            _write(training, Path(folder), request["rank"])
+            for attempt in range(1, ATTEMPTS + 1):
+                if request["moving"] or attempt > 1:
+                    await_device(training.records().values(), training.queued_work)
+                try:
+                    _write(training, Path(folder), request["rank"])
+                    break
+                except DeviceMoved:
+                    if attempt == ATTEMPTS:
+                        raise
 
     return in_background(folder, save)
 

@@ -83,6 +83,8 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
             if report["marks"].get(start, [-1])[0] < step - 1:
                 raise NoAgreement(f"rank {report['rank']} was not seen to take a batch for step {step}")
             files["start"] = start
+            if again and report.get("has_buffers") and key_of(END, update) not in report["marks"]:
+                caveats.append(f"rank {report['rank']} did not finish step {step}, so its buffers are a replica's")
     return {
         "training": writers[0]["training"],
         "step": step,

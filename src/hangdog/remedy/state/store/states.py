@@ -67,17 +67,12 @@ def report_name(rank: int) -> str:
     return f"rank-{rank}.json"
 
 
-def publish(
-    folder: Path,
-    report: Document,
-    entries: Iterable[journal.JournalEntry],
-    more: Iterable[shards.ShardItem] = (),
-    durable: bool = True,
-) -> None:
+def publish(folder: Path, report: Document, entries: Iterable[journal.JournalEntry], durable: bool = True) -> None:
     """Write a rank's logged small state to a checkpoint folder, and then the JSON report that lists its files."""
     entries, rank = list(entries), report["rank"]
     name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
-    shards.write(folder / name, [*(shards.ShardItem(entry.key, {}, [entry.data]) for entry in entries), *more], durable)
+    items = [item for entry in entries for item in (shards.ShardItem(entry.key, {}, [entry.data]), *entry.tensors)]
+    shards.write(folder / name, items, durable)
     listed = {entry.key: [entry.step, entry.base] for entry in entries}
     write_json(folder / report_name(rank), {**report, "marks": listed, "marks_file": name})
 

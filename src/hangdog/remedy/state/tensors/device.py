@@ -20,17 +20,12 @@ from typing import Any
 
 import torch
 
-from .samples import local
-
 STAGING_BYTES = 8 << 20
+_FOR_EVERY_CONTEXT = 1  # CU_MEMHOSTREGISTER_PORTABLE
 LAZY_LOADING = " (a kernel that CUDA is still loading can block the copy: try CUDA_MODULE_LOADING=EAGER)"
 
 _staging_lock = _thread.allocate_lock()  # a rescue that ran out of time may still be copying
-
-
-@functools.cache
-def _stream(device: Any) -> Any:
-    return torch.cuda.Stream(device, priority=-1)
+_streams: dict[Any, Any] = {}  # by device, those that are set aside
 
 
 @functools.cache
@@ -38,33 +33,70 @@ def _staging() -> Any:
     return torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-def _devices(tensors: list[Any]) -> set[Any]:
-    return {tensor.device for tensor in tensors if tensor.is_cuda}
+@functools.cache
+def byte_values(device: Any) -> Any:
+    """Return a tensor of the bytes 0 to 255 on this GPU. Copying one to the host tells how far a stream has got."""
+    return torch.arange(256, dtype=torch.uint8, device=device)
 
 
-def prepare(tensors: list[Any]) -> None:
-    """Set up a CUDA stream and pinned buffer, without waiting, so that these tensors can be copied past a stuck kernel.
-    It copies one byte, since the driver may finish its set-up only at the first copy."""
-    for device in _devices(tensors):
-        source = local(next(tensor for tensor in tensors if tensor.device == device))
-        with torch.cuda.stream(_stream(device)):
-            head = raw_bytes(source)[:1]
-            _staging()[: len(head)].copy_(head, non_blocking=True)
-        source.record_stream(_stream(device))
+def _devices(tensors: list[Any]) -> list[Any]:
+    return sorted({tensor.device for tensor in tensors if tensor.is_cuda}, key=str)
+
+
+def in_use(weights: list[Any]) -> list[Any]:
+    """Return the GPUs that hold these weights, and then any other with a context, as when weights are offloaded."""
+    indices = [torch.cuda.current_device(), *range(torch.cuda.device_count())] if torch.cuda.is_initialized() else []
+    with_context = [torch.device("cuda", index) for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+    return list(dict.fromkeys(_devices(weights) + with_context))
+
+
+def is_capturing() -> bool:
+    """Return whether this thread is capturing a CUDA graph, during which we must leave the GPU alone."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def prepare(weights: list[Any]) -> None:
+    """Set a stream and a pinned buffer aside, without waiting, so that the state can be copied past a stuck kernel."""
+    for device in _devices(weights) or in_use([])[:1]:
+        if device not in _streams:
+            source, _streams[device] = byte_values(device), torch.cuda.Stream(device, priority=-1)
+            # Leaving only the stream would select the thread's earlier device, which makes a context there.
+            with torch.cuda.device(device), torch.cuda.stream(_streams[device]):
+                _staging()[:1].copy_(source[:1], non_blocking=True)  # The driver may set up at the first copy.
 
 
 def loads_kernels_lazily() -> bool:
     """Return whether this process trains on a GPU where the loading of a kernel could block our copies."""
-    return bool(_stream.cache_info().currsize) and os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
+    return bool(_streams) and os.environ.get("CUDA_MODULE_LOADING") != "EAGER"
 
 
 @contextlib.contextmanager
-def own_streams(tensors: list[Any]) -> Iterator[None]:
-    """Make the CUDA streams that were set aside for saving current, on the devices of these tensors."""
-    with contextlib.ExitStack() as stack, torch.no_grad():
-        for device in _devices(tensors):
-            stack.enter_context(torch.cuda.stream(_stream(device)))
+def own_streams(weights: list[Any]) -> Iterator[None]:
+    """Make the streams that were set aside current. It is for our own threads, which begin on GPU 0 and must leave."""
+    for device in _devices(weights) or list(_streams):
+        torch.cuda.set_device(device)
+    prepare(weights)
+    for stream in list(_streams.values()):
+        torch.cuda.set_stream(stream)
+    with torch.no_grad():
         yield
+
+
+def fences(tensors: list[Any]) -> list[Any]:
+    """Return events that are complete once the GPUs of these tensors have done all that is queued now."""
+    return [torch.cuda.current_stream(device).record_event() for device in _devices(tensors)]
+
+
+def pin(memory: Any) -> bool:
+    """Let GPUs copy into this ctypes array without the host's help, and return whether the driver agreed.
+
+    The driver is asked directly, since the runtime would keep a refusal and raise it at the job's next kernel.
+    """
+    try:
+        register = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuMemHostRegister_v2
+    except (OSError, AttributeError):
+        return False
+    return not register(memory, ctypes.c_size_t(len(memory)), _FOR_EVERY_CONTEXT)
 
 
 def raw_bytes(tensor: Any) -> Any:

@@ -4,7 +4,7 @@ Nothing is saved here, least of all in a signal handler: the process only shows 
 would have. A handler does not run while the main thread is blocked in a collective, so Python is also given a file
 in which to note each signal at once. The supervisor reads that file.
 
-Holes: `os._exit`, an abort, and a TERM handler that the job sets after its first step are not held.
+Holes: `os._exit`, an abort that is not NCCL's, and a TERM handler that the job sets after its first step are not held.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import time
 import types
 import weakref
 from collections import deque
@@ -20,9 +21,9 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ....probe import hooks, progress
-from ..tensors import samples
-from ..tensors.device import prepare
+from ..tensors import device, samples
 from . import starting_step, update_barrier
+from .host_counters import HostCounters
 
 MOST_IN_FLIGHT = 1024  # CUDA's own queue of launches is no longer than this
 GAPS_KEPT = 4
@@ -38,11 +39,13 @@ listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose
 
 
 class QueuedStep:
-    """Holds an optimizer step that the GPU may not have finished, with the settings that Python had before it."""
+    """Holds an optimizer step that the GPU may not have finished, with what Python had before it."""
 
-    def __init__(self, optimizer: Any, record: OptimizerRecord, device: Any) -> None:
-        self.settings, self.samples = settings(optimizer), record.samples
-        self.stream = torch.cuda.current_stream(device)
+    def __init__(self, optimizer: Any, record: OptimizerRecord, gpu: Any) -> None:
+        self.steps, self.tick, self.samples = record.steps, next(_ticks), record.samples
+        self.is_mid_round = len(_stepped) > 1 and is_mid_round(_stepped.values())
+        self.settings, self.counters = settings(optimizer), HostCounters(optimizer, record.counters)
+        self.stream = torch.cuda.current_stream(gpu)
         self.begun = self.stream.record_event()
         self.ended: Any = None
 
@@ -76,6 +79,8 @@ class OptimizerRecord:
         self.samples: list[Any] | None = None  # of them, as the last step left them
         self.gaps: deque[tuple[int, list[Any], list[Any]]] = deque(maxlen=GAPS_KEPT)  # after a step, before the next
         self.queued_steps: deque[QueuedStep] = deque(maxlen=MOST_IN_FLIGHT)
+        self.counters: HostCounters | None = None  # before the latest of those
+        self.first_stepped_at = self.stepped_at = 0.0  # kept only on a GPU
         self.captured = False  # in a CUDA graph, whose replays we do not see
         self.wrapped = False  # another optimizer's step takes this one's
         self.reloaded = False  # it was given a state after its first step
@@ -85,16 +90,31 @@ class OptimizerRecord:
     def steps(self) -> int:
         return self.count.steps
 
+    @property
+    def seconds_per_step(self) -> float:
+        return (self.stepped_at - self.first_stepped_at) / max(1, self.steps - 1)
+
     def unfinished(self) -> list[QueuedStep]:
-        return [
-            queued_step
-            for queued_step in list(self.queued_steps)
-            if queued_step.ended is None or not queued_step.ended.query()
-        ]
+        """Return the steps that Python has begun and the GPU has not finished, the oldest first."""
+        begun = (each for each in list(self.queued_steps) if each.ended is not None or self.updating)
+        return list(itertools.dropwhile(lambda each: each.ended is not None and each.ended.query(), begun))
+
+    def next_on_device(self) -> QueuedStep | None:
+        """Return the oldest step that the GPU has not finished, or None if it is level with Python."""
+        return next(iter(self.unfinished()), None)
+
+    def steps_ahead(self) -> int:
+        """Return how many steps Python has finished and the GPU has not."""
+        return self.steps - (self.next_on_device() or self).steps
+
+    def unpassed_fences(self) -> int:
+        """Return how many beginnings and ends of queued steps the GPU has yet to pass."""
+        unfinished = self.unfinished()
+        return 2 * len(unfinished) - (1 if unfinished and unfinished[0].begun.query() else 0)
 
     def finished_gaps(self) -> list[tuple[list[Any], list[Any]]]:
         """Return pairs of weight samples from just after a step and just before the next, if the GPU is past both."""
-        finished = self.steps - len(self.unfinished())
+        finished = self.steps - self.steps_ahead()
         return [(after, before) for step, after, before in list(self.gaps) if step < finished]
 
 
@@ -117,6 +137,16 @@ def _keep_from_compiler(_module: object) -> None:
 
 def versions(optimizer: Any) -> int:
     return sum(map(_version, samples.parameters(optimizer)))
+
+
+def as_on_device(optimizer: Any) -> Any:
+    """Return the optimizer, or if the GPU is behind, a copy with the counters of the step that its tensors are at."""
+    queued = records[optimizer].next_on_device() if optimizer in records else None
+    if not queued:
+        return optimizer
+    copied = object.__new__(type(optimizer))
+    vars(copied).update(vars(optimizer), state=queued.counters.put_back(optimizer.state))
+    return copied
 
 
 def schedulers(optimizer: Any) -> list[Any]:
@@ -236,20 +266,25 @@ def _start_update(optimizer: Any, record: OptimizerRecord) -> None:
         record.updating = False
         update_barrier.wait()
         record.updating = True
-    device = _first_weight(optimizer).device
-    if device.type != "cuda":
-        return
-    if torch.cuda.is_current_stream_capturing():
-        record.captured = True
+    record.captured = record.captured or device.is_capturing()
+    if record.captured:
         return
     if not record.steps:
-        hooks.quietly(prepare, samples.parameters(optimizer))
-    queued_steps = record.queued_steps
+        hooks.quietly(device.prepare, samples.parameters(optimizer))
+    if (gpu := _first_weight(optimizer).device).type == "cuda":
+        _queue(optimizer, record, gpu)
+
+
+def _queue(optimizer: Any, record: OptimizerRecord, gpu: Any) -> None:
+    queued_steps, record.stepped_at = record.queued_steps, time.monotonic()
+    if not record.steps:
+        record.first_stepped_at = record.stepped_at
     if queued_steps and queued_steps[-1].ended is None:
         queued_steps.pop()
     while queued_steps and queued_steps[0].ended.query():
         queued_steps.popleft()
-    queued_steps.append(QueuedStep(optimizer, record, device))
+    queued_steps.append(QueuedStep(optimizer, record, gpu))
+    record.counters = queued_steps[-1].counters
 
 
 def _end(optimizer: Any) -> None:

@@ -14,18 +14,18 @@ from typing import Any
 
 from ..errors import CannotSave
 from ..tensors import packing, samples
-from ..tensors.device import in_memory, raw_bytes, to_host
+from ..tensors.device import fences, in_memory, raw_bytes, to_host
 from .steps import OptimizerRecord
 
 COMPARED_TENSORS, COMPARED_BYTES = 64, 4096
 
 
-def caveats(records: dict[Any, OptimizerRecord], ahead: int) -> list[str]:
+def caveats(records: dict[Any, OptimizerRecord]) -> list[str]:
     """Return warnings if the job changed some weights since its last step; raise CannotSave if it swapped them."""
     checked, changed, habitual = set(), set(), set()
     stepped_later: set[int] = set()  # by another optimizer
     for optimizer, record in sorted(records.items(), key=lambda pair: -pair[1].tick):
-        taken = record.unfinished()[0].samples if ahead else record.samples
+        taken = (record.next_on_device() or record).samples
         if taken is None:
             raise CannotSave("its weights could not be followed from step to step")
         for index, (weight, sample) in enumerate(zip(record.sampled, taken)):
@@ -65,10 +65,33 @@ def sample_bytes(sample: Any) -> list[int]:
 def digest(tensors: list[Any]) -> int:
     """Return a checksum of the first bytes of some of these tensors, by which replicas are compared."""
     found = 0
-    for tensor in map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]):
-        if not samples.is_dense(tensor):
-            found = zlib.crc32(packing.WholeTensor(tensor).as_bytes(), found)
-            continue
-        start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
-        found = zlib.crc32(in_memory(to_host(raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)])), found)
+    for tensor in _compared(tensors):
+        dense = samples.is_dense(tensor)
+        found = zlib.crc32(
+            in_memory(to_host(_head(tensor))) if dense else packing.WholeTensor(tensor).as_bytes(), found
+        )
     return found
+
+
+class QueuedDigest:
+    """A checksum like that of `digest`, for which the thread that trains need not wait."""
+
+    def __init__(self, tensors: list[Any]) -> None:
+        heads = [_head(tensor) for tensor in _compared(tensors) if samples.is_dense(tensor)]
+        self._copies = [head.to("cpu", non_blocking=True, copy=True) for head in heads]
+        self._fences = fences(heads)
+
+    def result(self) -> int | None:
+        """Return the checksum, or None while a GPU has not come to the copies."""
+        if not all(fence.query() for fence in self._fences):
+            return None
+        return zlib.crc32(b"".join(map(packing.bytes_of, self._copies)))
+
+
+def _compared(tensors: list[Any]) -> list[Any]:
+    return list(map(samples.local, tensors[:: len(tensors) // COMPARED_TENSORS + 1]))
+
+
+def _head(tensor: Any) -> Any:
+    start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
+    return raw_bytes(tensor)[start : start + min(size, COMPARED_BYTES)]
