@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 
@@ -23,8 +22,7 @@ def check(report, truth):
     assert truth["causes"] == ["unknown"] or "unknown" not in truth["causes"]  # or losing the cause would pass
     assert first.cause == "unknown" or (report.verdict in ALARMS and first.evidence)
     assert all(finding.quotes and finding.fix for finding in report.findings)
-    if first.cause == "unknown":
-        assert re.search(r"`(hangdog|py-spy) ", first.fix)
+    assert truth.get("fix_says", "`hangdog " if first.cause == "unknown" else "") in first.fix
     assert not set(first.ranks) & set(truth.get("innocent_ranks", ()))
     if "blame_ranks" in truth:
         assert first.ranks and set(first.ranks) <= set(truth["blame_ranks"])

@@ -23,6 +23,7 @@ PIPELINE = Code("torch/distributed/pipelining/")
 _ZERO = Code("deepspeed/runtime/zero/")
 
 TIMEOUT_WORDS = re.compile(r"(?i)timed? ?out|failed to pass")  # in the exception of a wait that lasted its full time
+TIMEOUT_MS = re.compile(r"(?:after|waiting) (\d+) ?ms")
 _TORCH = Code("torch/")
 _COMPILED = "/torchinductor_"  # the folder of the code that torch.compile writes
 

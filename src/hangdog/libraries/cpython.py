@@ -24,12 +24,14 @@ LOGGING_EMIT = Code("logging/__init__.py", "emit")
 SELECTORS = Code("selectors.py")
 SUBPROCESS = Code("subprocess.py")
 ASYNCIO_LOCK = Code("asyncio/locks.py", "acquire")
-EXITING = (Code("threading.py", "_shutdown"), Code("multiprocessing/util.py", "_exit_function"))
+JOINS_THREADS_AT_EXIT = Code("threading.py", "_shutdown")
+EXITING = (JOINS_THREADS_AT_EXIT, Code("multiprocessing/util.py", "_exit_function"))
 SOCKETS = (Code("socket.py"), Code("ssl.py"))
 DEBUGGERS = (Code("pdb.py"), Code("bdb.py"))
 PROMPTS = (*DEBUGGERS, Code("code.py"), Code("getpass.py"))
 
 PROCESS_START = Code("multiprocessing/process.py", "_bootstrap")
+SPAWNING = Code("multiprocessing/spawn.py", "_main")
 FORK = Code("multiprocessing/popen_fork.py", "_launch")
 FORK_SERVER = Code("multiprocessing/forkserver.py", "main")
 PROCESS_POOL = Code("multiprocessing/pool.py")
@@ -62,7 +64,7 @@ _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py
 
 def is_multiprocessing(stack: Stack) -> bool:
     """Return whether this is the main thread of a process that the multiprocessing module started."""
-    return PROCESS_START.on(stack) is not None
+    return bool(PROCESS_START.on(stack) or SPAWNING.on(stack))
 
 
 def since_its_start(stack: Stack) -> Stack:

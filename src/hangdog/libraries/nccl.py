@@ -44,6 +44,20 @@ TROUBLES: dict[NcclTroubleKind, tuple[Cause, str, str]] = {
     "connect": ("network-unreachable", "NCCL could not connect to a peer", INTERFACE_FIX),
 }
 
+
+def transport_fix(kind: str, on_one_host: bool) -> str:
+    """Return advice for a network transport, such as `NET/IB`, that NCCL has set up and that carries no data."""
+    if on_one_host:
+        avoid = "`NCCL_IB_DISABLE=1` also keeps it off InfiniBand." if kind == "NET/IB" else ""
+        return (
+            "all ranks are on one host, and need no network: unset `NCCL_P2P_DISABLE`, `NCCL_P2P_LEVEL` and "
+            f"`NCCL_SHM_DISABLE`, and let the ranks see each other's GPUs and share /dev/shm. {avoid}"
+        ).strip()
+    if kind == "NET/IB":
+        return "try `NCCL_IB_DISABLE=1`. If that cures it, name the ports that `ibstat` shows active in `NCCL_IB_HCA`."
+    return INTERFACE_FIX
+
+
 LIBRARY = Library(
     name="NCCL",
     checked="torch 2.11 on an H100; the sources of 2.2 to 2.4 and of 2.16",

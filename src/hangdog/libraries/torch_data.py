@@ -1,7 +1,7 @@
 """Declares what is known of torch's DataLoader, and of torchdata's StatefulDataLoader, which is built alike."""
 
 from ..model.base import Stack
-from ..model.processes import Process
+from ..model.processes import Error, Process
 from . import cpython
 from .base import Code, Library, Meaning, Message, Role, once_per_stack
 
@@ -40,6 +40,13 @@ def awaits_work(stack: Stack) -> bool:
 def runs_worker(stack: Stack) -> bool:
     """Return whether a stack is the main thread of a DataLoader worker."""
     return any(frame.function == "_worker_loop" for frame in stack)
+
+
+def lost_its_worker(error: Error) -> bool:
+    """Return whether a DataLoader raised this as it fetched a batch's tensors from a worker that had just ended."""
+    broken = error.type.startswith(("EOFError", "Connection", "BrokenPipe", "FileNotFound"))
+    in_loader = PIN_MEMORY.on(error.stack) or AWAITS_BATCH.on(error.stack)
+    return bool(broken and in_loader and Code("multiprocessing/").on(error.stack[:1]))
 
 
 def is_loader_worker(process: Process) -> bool:

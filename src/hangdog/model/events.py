@@ -166,9 +166,18 @@ class Step(ProcessEvent, tag="step"):
 
 
 class Milestone(ProcessEvent, tag="milestone"):
-    """Records that the job printed that its data ran out or that it is done."""
+    """Records that the job printed that its data ran out, that it is stopping early, or that it is done."""
 
-    kind: Literal["data-ended", "finished"]
+    kind: Literal["data-ended", "stopping", "finished"]
+
+
+class ProgressBar(ProcessEvent, tag="progress-bar"):
+    """Records the last drawing of a progress bar that the job printed."""
+
+    title: str
+    elapsed_s: int
+    full: bool = False
+    may_be_training: bool = False  # its title does not say that it counts something else
 
 
 class Prompt(ProcessEvent, tag="prompt"):
@@ -204,6 +213,7 @@ AnyEvent = (
     | TaskExit
     | Step
     | Milestone
+    | ProgressBar
     | Prompt
     | Complaint
 )

@@ -27,6 +27,7 @@ class Error(Record):
     quotes: tuple[Quote, ...] = ()
     at_the_end: bool = False  # little follows it in its log
     order: int = 0  # as in `Event`
+    root: "Error | None" = None  # the first of its chain, if it was raised while another was being handled
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 KEPT = 8
+LONGEST_CHAIN = 16
 LONGEST_MESSAGE = 4000  # a loader's message holds its worker's whole traceback
 
 # Code that formats a traceback because the exception has ended something.
@@ -53,8 +54,25 @@ def _without_secrets(message: str) -> str:
     return message
 
 
+def _root_of(error: BaseException) -> BaseException:
+    """Return the first exception of the chain that a traceback would print, without running the job's code."""
+    base: Any = BaseException
+    for _ in range(LONGEST_CHAIN):
+        implied = None if base.__suppress_context__.__get__(error) else base.__context__.__get__(error)
+        cause = base.__cause__.__get__(error)
+        if cause is None and implied is None:
+            break
+        error = implied if cause is None else cause
+    return error
+
+
 def describe(kind: str, error: BaseException, thread: str = "") -> dict[str, Any]:
     """Return an exception as a dict: its type, its message without secrets, its stack, and when it was seen."""
+    root = _root_of(error)
+    return {**_described(kind, error, thread), "root": None if root is error else _described("handling", root, thread)}
+
+
+def _described(kind: str, error: BaseException, thread: str) -> dict[str, Any]:
     message = stacks.text(hooks.quietly(_without_secrets, hooks.attempt(_message, error) or "") or "")
     if len(message) > LONGEST_MESSAGE:
         message = message[: LONGEST_MESSAGE // 4] + "\n" + message[-LONGEST_MESSAGE * 3 // 4 :]

@@ -1,8 +1,10 @@
 """Works out which of the names in a log (ranks, pids, streams) are one process."""
 
+import signal
 from collections import defaultdict
 from collections.abc import Hashable
 
+from ...libraries import cpython
 from ...model.events import TaskExit
 from ...model.processes import Error, Exit
 from .job import MOST_RANKS, LoggedJob, ProcessDraft
@@ -22,8 +24,8 @@ def identify(job: LoggedJob) -> list[list[ProcessDraft]]:
     for draft in drafts:
         if draft.stream and draft.rank is None:
             draft.rank = ranks.get(draft.stream)
+    drafts += _task_exits(job, drafts, ranks)
     _rank_failures(job, drafts)
-    drafts += _task_exits(job, ranks)
     for draft in drafts:
         if (draft.rank or 0) >= MOST_RANKS:  # a damaged line, which would stand for as many silent ranks
             draft.rank = None
@@ -81,6 +83,11 @@ def _rank_workers(job: LoggedJob, seen: set[int]) -> None:
 def _rank_failures(job: LoggedJob, drafts: list[ProcessDraft]) -> None:
     """Attribute identical tracebacks with no rank prefix (before torch 2.2) to the ranks not yet accounted for."""
     own = [draft for draft in drafts if not draft.child and not draft.name]
+    if _failed_by_themselves(own) and not any(map(_fatal, own)):
+        # A spawned process that fails before it has read its task does not show whether it was to be a rank.
+        for draft in filter(_failed_to_start, drafts):
+            draft.child, draft.parent = False, None
+            own.append(draft)
     unnamed = [(draft, error) for draft in own if draft.rank is None and (error := _fatal(draft))]
     if len({error.gist for _, error in unnamed}) != 1:
         return
@@ -95,6 +102,11 @@ def _rank_failures(job: LoggedJob, drafts: list[ProcessDraft]) -> None:
 
 def _fatal(draft: ProcessDraft) -> Error | None:
     return next((error for error in reversed(draft.errors) if error.kind == "uncaught"), None)
+
+
+def _failed_to_start(draft: ProcessDraft) -> bool:
+    error = _fatal(draft)
+    return bool(draft.child and error and not cpython.PROCESS_START.on(error.stack))
 
 
 def _failed_by_themselves(drafts: list[ProcessDraft]) -> set[int]:
@@ -114,16 +126,27 @@ def _stream_ranks(job: LoggedJob, drafts: list[ProcessDraft]) -> dict[Stream, in
     return ranks
 
 
-def _task_exits(job: LoggedJob, ranks: dict[Stream, int]) -> list[ProcessDraft]:
-    """Return a process record for each task exit that srun logged, if srun's task numbers are known to equal ranks."""
-    tasks = {stream.label: rank for stream, rank in ranks.items() if stream.label.isdecimal()}
-    if not tasks or any(label != str(rank) for label, rank in tasks.items()):
+def _task_exits(job: LoggedJob, drafts: list[ProcessDraft], ranks: dict[Stream, int]) -> list[ProcessDraft]:
+    """Return a process record for each task exit that srun logged, if its tasks are ranks and not nodes' launchers."""
+    exits = [event for event, _ in job.events.get(TaskExit, {}).values() if isinstance(event, TaskExit)]
+    labels = {stream.label: rank for stream, rank in ranks.items() if stream.label.isdecimal()}
+    if not (all(label == str(rank) for label, rank in labels.items()) if labels else _are_ranks(job, drafts, exits)):
         return []
     ended = {}
-    for event, _ in job.events.get(TaskExit, {}).values():
-        if isinstance(event, TaskExit):
-            for task in event.tasks:
-                ended[task] = ProcessDraft(
-                    rank=task, exits=[Exit(event.code, asked=event.code == -15, quotes=event.quotes)]
-                )
+    for event in exits:
+        code = -signal.SIGKILL if event.out_of_memory else event.code
+        for task in event.tasks:
+            ending = Exit(code, asked=code == -signal.SIGTERM, quotes=event.quotes)
+            ended[task] = ProcessDraft(rank=task, exits=[ending])
     return list(ended.values())
+
+
+def _are_ranks(job: LoggedJob, drafts: list[ProcessDraft], exits: list[TaskExit]) -> bool:
+    """Return whether srun's tasks are ranks: several share a node, or they are just the ranks that did not wait."""
+    if job.launchers or job.summarised:
+        return False
+    nodes = {task: each.node for each in exits for task in each.tasks}
+    waiting = {draft.rank for draft in drafts if draft.rank is not None and (draft.memberships or draft.errors)}
+    everyone = set(range(max(job.world_size or 0, max(waiting, default=0) + 1)))
+    fill_the_gaps = len(everyone) > 1 and everyone <= nodes.keys() | waiting and bool(nodes.keys() - waiting)
+    return len(set(nodes.values())) < len(nodes) or fill_the_gaps

@@ -5,10 +5,12 @@ processes that run the same code print the same frames in the same order.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ...model.base import Frame, Quote
+from ...model.base import Frame, Quote, Source
+from ...model.processes import Error
 from .job import MOST_FRAMES, ProcessDraft, keep, put
 from .lines import LogLine
 from .stacks import frame_quotes
@@ -32,6 +34,7 @@ class OpenTraceback:
     title: str = ""  # the name of its thread
     original: bool = False  # a loader worker's, inside the error that the loader raised
     announced: Announced = None
+    root: Error | None = None  # the first exception of the chain that it continues
     logged: bool = False  # each of its lines has a logger's margin
 
     @property
@@ -52,6 +55,8 @@ class OpenTraces:
     def __init__(self) -> None:
         self.traces: list[OpenTraceback] = []
         self._callees: dict[Frame | None, Frame] = {}
+        self._sourceless: list[Frame] = []  # each next source line belongs to one of these
+        self._sources_due = 0
 
     def begin(self, trace: OpenTraceback) -> OpenTraceback:
         keep(self.traces, trace, MOST_OPEN)
@@ -67,7 +72,19 @@ class OpenTraces:
         trace.code = ""
         self.traces.remove(trace)
         self.traces.append(trace)
+        if len(self.traces) == 1 or self._sources_due <= 0:
+            self._sourceless, self._sources_due = [], 0
+        if not frame.file.startswith("<"):
+            keep(self._sourceless, frame, MOST_CALLS)
+            self._sources_due += 1
         return trace
+
+    def frame_with(self, code: str, known: Mapping[str, Source]) -> Frame | None:
+        """Return the only frame whose source this line can be, or None if there are several, or it is `known`."""
+        self._sources_due -= 1
+        unknown = {frame for frame in self._sourceless if frame.key not in known or len(self.traces) == 1}
+        is_new = all(known[frame.key].text != code for frame in set(self._sourceless) - unknown)
+        return unknown.pop() if self._sources_due >= 0 and is_new and len(unknown) == 1 else None
 
     def end(self, exception: str) -> OpenTraceback:
         """Remove and return the unfinished traceback that this exception most likely ends."""

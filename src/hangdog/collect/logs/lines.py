@@ -32,7 +32,7 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 # Where another writer's message starts in the middle of a line: after a progress bar, or at torch's own prefix.
-_BAR = re.compile(r"\d(?:it)? \[[\d:]{4,9}[<,][^\]]{0,300}\]")
+_BAR = re.compile(r"\d(?: ?[A-Za-z]{1,12})? \[[\d:]{4,9}[<,][^\]]{0,300}\]")
 _RANK = re.compile(r"\[rank\d{1,7}\]:")
 _STRAY = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufeff\ufffd]")
 _FILE_RANK = re.compile(r"(?:(?<![a-z])rank[-_.]?|attempt_\d+/)(\d{1,7})(?!\d)[^/]*(?:/std\w+\.log)?$", re.IGNORECASE)
@@ -69,9 +69,9 @@ class LogLine:
 
 
 @lru_cache(4096)
-def shorten(text: str) -> str:
+def shorten(text: str, longest: int = LONGEST_QUOTE) -> str:
     text = scrub(text.strip())
-    return text if len(text) <= LONGEST_QUOTE else text[: LONGEST_QUOTE - 1] + "…"
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 class LineSplitter:

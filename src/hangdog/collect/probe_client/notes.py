@@ -16,7 +16,7 @@ from ...probe import wire
 from ..secrets import scrub
 from .probes import Message, Page
 
-LONGEST_MESSAGE = 300
+LONGEST_MESSAGE = 900  # The sizes in a GPU's out-of-memory message come after a list of its processes.
 MOST_FAILURES = 5
 
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.M)
@@ -100,7 +100,11 @@ def printed_frames(text: str) -> Stack:
 
 def read_error(note: Message) -> Error:
     """Convert an exception that a process reported into an `Error`, with a one-line message and secrets masked."""
-    error = msgspec.convert(note, Error)
+    return _cleaned(msgspec.convert(note, Error))
+
+
+def _cleaned(error: Error) -> Error:
+    error.root = error.root and _cleaned(error.root)
     lines = [line for line in error.message.splitlines() if line.strip()] or [""]
     relayed = printed_frames(error.message)  # an exception from another process, with that one's traceback as text
     error.stack = relayed[::-1][:12] + error.stack

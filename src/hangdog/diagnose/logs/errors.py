@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from ...libraries import message_of, torch_data
+from ...libraries import c10d, is_users, message_of, torch_data
 from ...libraries.base import Meaning
 from ...model.events import AnyEvent, TaskExit
 from ...model.processes import Error, Process
@@ -16,15 +16,28 @@ def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
     for first, second in pairwise(errors):
         if (first.kind, second.kind) == ("uncaught", "loader"):
             inner[id(first)] = replace(second, stack=second.stack + first.stack, kind=first.kind, order=first.order)
-        elif (first.kind, second.kind) == ("handling", "uncaught") and _ran_out(first) and not _ran_out(second):
-            inner[id(second)] = replace(first, kind=second.kind)
     errors = tuple(inner.get(id(error), error) for error in errors)
     # A loader says only that its pin-memory thread has gone.
     own = next((e for e in errors if e.kind == "thread" and torch_data.PIN_MEMORY.on(e.stack)), None)
-    rest = tuple(error for error in errors if torch_data.PIN_MEMORY_GONE not in error.message)
-    if own is None or len(rest) == len(errors):
-        return errors
-    return tuple(replace(error, kind="uncaught") if error is own else error for error in rest)
+    told = next((error for error in errors if torch_data.PIN_MEMORY_GONE in error.message), None)
+    if own and told:
+        fatal = replace(own, kind="uncaught", stack=own.stack + told.stack)
+        return tuple(fatal if error is own else error for error in errors if error is not told)
+    # A loader that was still in use would have said so. Otherwise its workers were only being shut down.
+    return tuple(error for error in errors if not (error.kind == "thread" and torch_data.lost_its_worker(error)))
+
+
+def root_if_it_says_more(error: Error) -> Error:
+    """Return the first exception of a chain in place of the last, where the last only wraps it or follows from it."""
+    if not (root := error.root):
+        return error
+    waited = (Meaning.PEER_GONE, Meaning.TIMED_OUT, Meaning.GAVE_UP)
+    if c10d.DISTRIBUTED.on(error.stack[:1]) and message_of(error, *waited):  # as a barrier in a `finally` does
+        says_more = any(is_users(frame.file) for frame in root.stack) and not message_of(root, *waited)
+    else:
+        in_a_wait = c10d.DISTRIBUTED.on(root.stack[:1]) and message_of(root, *waited)
+        says_more = bool(in_a_wait or message_of(root, Meaning.DIAGNOSIS)) or (_ran_out(root) and not _ran_out(error))
+    return replace(root, kind=error.kind, order=root.order or error.order) if says_more else error
 
 
 def _ran_out(error: Error) -> bool:

@@ -13,6 +13,7 @@ from ...model.events import (
     NcclInit,
     NcclTrouble,
     OomKill,
+    ProgressBar,
     Prompt,
     Step,
     StoreTimeout,
@@ -64,7 +65,7 @@ class LogOrder:
                 return float("inf")
             case NcclTrouble() | Prompt() | Complaint() | NcclInit(state="started"):
                 return went_on
-            case OomKill() | KernelStall() | Milestone() | NcclCall() | TaskExit(tasks=()):
+            case OomKill() | KernelStall() | Milestone() | ProgressBar() | NcclCall() | TaskExit(tasks=()):
                 return self.recent
             case TaskExit() | Cancelled():
                 return self.restart

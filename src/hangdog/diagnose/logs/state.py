@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...libraries import c10d, message_of, nvidia, torch_core, torch_data
+from ...libraries import c10d, cpython, message_of, nvidia, torch_core, torch_data
 from ...libraries.base import Meaning
+from ...libraries.torch_data import lost_its_worker
 from ...model.base import Stack
 from ...model.collectives import Operation
 from ...model.events import AnyEvent, Cancelled, Complaint, OomKill, TaskExit
@@ -21,12 +22,13 @@ from ...model.ranks import NUMBERED
 from ...model.report import EndedBy
 from ...model.threads import Thread
 from ..proof.waits.members import called
-from .errors import unwrapped, with_final_exception_fatal
+from .errors import root_if_it_says_more, unwrapped, with_final_exception_fatal
 from .order import NEVER, LogOrder
 
 NOT_YET = float("inf")
 SHORT_SILENCE_S = 120
 FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+UNPROVOKED = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL)
 NODE_FAILURE = "node failure"
 RESTARTED = "The job failed and was started again within this log, and this is about its last attempt."
 # The scheduler's reasons come first: it sends the signals too.
@@ -49,6 +51,7 @@ class Ending:
     timed_out: bool = False  # some wait lasted until its time-out
     first_timeout: float = NOT_YET  # when a collective first did
     task_failure: TaskExit | None = None  # a launcher's first word of such an end, where no wait had run out before
+    hung_up: bool = False  # it was ended by SIGHUP while it ran, as when its terminal closes
     cancellation: Cancelled | None = None  # the line that says best why the job was ended from outside
     ended_by: EndedBy | None = None
     was_moving: bool = False  # its last step came shortly before that
@@ -59,7 +62,8 @@ class Ending:
 
 def is_secondary(error: Error) -> bool:
     """Return whether an exception only says that some other process failed or fell silent."""
-    return message_of(error, Meaning.RELAYED, Meaning.PEER_GONE, Meaning.TIMED_OUT) is not None
+    relayed = message_of(error, Meaning.RELAYED, Meaning.PEER_GONE, Meaning.TIMED_OUT)
+    return relayed is not None and not (error.kind == "uncaught" and lost_its_worker(error))
 
 
 def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
@@ -84,11 +88,14 @@ def _rewind_log(evidence: Evidence, now: Snapshot) -> tuple[Evidence, Ending]:
     order = LogOrder(evidence, now)
     events = tuple(event for event in evidence.events if not order.recovered_from(event))
     cancelled = min((event.order for event in events if isinstance(event, Cancelled)), default=NOT_YET)
-    processes = [order.without_outdated(process) for process in now.processes]
+    processes = [replace(each, errors=tuple(map(root_if_it_says_more, each.errors))) for each in now.processes]
+    processes = [order.without_outdated(process) for process in processes]
     if order.finished == NEVER:
         processes = with_final_exception_fatal(processes, events, order.last_step)
     ending = _ending_told(processes, events, cancelled, finished=order.finished > NEVER)
     ending, overdue = _with_its_pace(ending, evidence)
+    if ending.cancellation and ending.cancellation.reason == "SIGHUP" and not (overdue or ending.finished):
+        ending = dataclasses.replace(ending, failed=True, hung_up=True)
     lost_peer = min((error.order for _, error in ending.victims), default=NOT_YET)
     processes = [_back_in_its_wait(process, ending.first_timeout, cancelled, lost_peer) for process in processes]
     last = _as_a_look(now, processes)
@@ -135,8 +142,11 @@ def _ending_told(processes: list[Process], events: tuple[AnyEvent, ...], cancell
     timed_out = first_timeout < NOT_YET or any(c10d.TIMEOUT_WORDS.search(error.message) for _, error in victims)
     failures = [event for event in events if _tells_of_failure(event, cancelled)]
     failed = bool(failures) or any(_has_failed(each, cancelled) for each in processes if not each.multiprocessing)
-    tasks = (each for each in failures if isinstance(each, TaskExit) and not (timed_out or victims))
-    ending = Ending(victims, failed, timed_out, first_timeout, next(tasks, None), finished=finished)
+    gave_up = min([first_timeout, *(error.order for _, error in victims)])
+    tasks = [each for each in failures if isinstance(each, TaskExit)]
+    # The order of lines in different files is loose, but no time-out ends a process with one of these signals.
+    first = [each for each in tasks if gave_up == NOT_YET or (each.order < gave_up and each.code in UNPROVOKED)]
+    ending = Ending(victims, failed, timed_out, first_timeout, next(iter(first), None), finished=finished)
     interrupted = any(thread.signalled for each in processes for thread in each.threads)
     return _with_who_ended_it(ending, [each for each in events if isinstance(each, Cancelled)], interrupted)
 
@@ -225,7 +235,7 @@ def _own_errors(process: Process, gave_up: bool, first_timeout: float, cancelled
             return False
         if cancelled < NOT_YET and _only_tells_of_a_signal(error):
             return False
-        fatal = error.kind == "uncaught" and not message_of(error, Meaning.WORKER_GONE)
+        fatal = error.kind == "uncaught" and not (message_of(error, Meaning.WORKER_GONE) or lost_its_worker(error))
         return error.order < first_timeout or (fatal and not waited)
 
     return tuple(filter(is_own, process.errors))
@@ -298,3 +308,6 @@ def _adopt_workers(processes: list[Process]) -> None:
         for process in processes:
             if process.multiprocessing and process.parent not in seen:
                 process.parent, process.node = parents[0].pid, parents[0].node
+    for process in processes:  # One that cannot exit is in trouble itself, whoever waits for it.
+        if process.multiprocessing and process.main and cpython.JOINS_THREADS_AT_EXIT.on(process.main.stack):
+            process.parent = None

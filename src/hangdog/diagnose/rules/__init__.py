@@ -72,6 +72,7 @@ RULES: dict[str, Rule] = {
     "nccl-different-calls": nccl.different_calls,
     # What else would stop a job
     "reported-event": events.reported_event,
+    "still-at-work": waiting.still_at_work,
     "nccl-cannot-connect": rendezvous.cannot_connect,
     "never-joined": rendezvous.never_joined,
     "group-incomplete": rendezvous.group_incomplete,

@@ -15,8 +15,6 @@ from ..wording.names import distinct, place, reference, sentence
 MOST_PROCESSES = 64
 MOST_QUOTES = 8
 
-WHILE_IT_HANGS = "run `hangdog attach PID` on each node while it hangs, or start the job with `hangdog run`."
-
 
 class Tier(IntEnum):
     """How strong the evidence for a diagnosis is, from a hardware fault down to a mere stack, strongest first."""

@@ -23,13 +23,17 @@ from ..logs.state import Ending, waits_in_cuda
 from ..proof.graph import Graph, Node, Wait
 from ..release_sites import providers
 from ..wording.names import place, thread_name
-from .base import WHILE_IT_HANGS, blame
+from .base import blame
 from .calls import RanksAtCall, by_call
 
 E = TypeVar("E", bound=Event)
 
 MOST_RANKS_TRACED = 64
 MOST_PLACES = 400  # on the paths from one rank
+
+_ATTACH = "`hangdog attach PID` on each node shows where its ranks and threads are."
+_RUN_AGAIN = "run it again under `hangdog run`, which shows where every rank and thread is as soon as it stops."
+_WATCH_AGAIN = "run it again with a longer `timeout=` in `init_process_group`, so that it can be examined as it waits."
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,20 @@ class RuleContext:
     def events(self, kind: type[E]) -> list[E]:
         return [event for event in self.job.evidence.events if isinstance(event, kind)]
 
-    def next_step(self, while_it_is_there: str) -> str:
-        """Return the given advice for debugging a live job, or advice to attach next time if there is only a log."""
-        return while_it_is_there if self.job.evidence.has_kernel_state else WHILE_IT_HANGS
+    @property
+    def has_ended(self) -> bool:
+        """Return whether the job is known to be dead, so that nothing more can be learnt from its processes."""
+        ending = self.ending
+        aborted = ending.timed_out and ending.remains is None
+        return bool(ending.failed or ending.ended_by or aborted) or self.job.evidence.exit_status is not None
+
+    def next_step(self, while_it_is_there: str = _ATTACH) -> str:
+        """Return advice on what to look at in a job that may still be there, or how to learn more of a dead one."""
+        if self.has_ended:
+            return _WATCH_AGAIN if self.job.evidence.has_clock else _RUN_AGAIN
+        if self.job.evidence.has_kernel_state:
+            return while_it_is_there
+        return f"if the job is still there, {_ATTACH} If not, {_RUN_AGAIN}"
 
     @property
     def proved(self) -> bool:

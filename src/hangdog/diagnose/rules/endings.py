@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from ...libraries import message_of
 from ...libraries.base import Meaning
-from ...model.events import Cancelled, Complaint, Milestone, Step, TaskExit
+from ...model.events import Cancelled, Complaint, Milestone, Step, StoreTimeout, TaskExit
 from ...model.processes import Error, Exit, Process
 from ...model.report import Finding
 from ...model.units import duration
-from ..logs.state import SHORT_SILENCE_S
-from .base import WHILE_IT_HANGS, Candidate, Tier, from_events
+from ..logs.state import SHORT_SILENCE_S, UNPROVOKED
+from .base import Candidate, Tier, from_events
 from .context import RuleContext
 from .faults import death_finding
 
@@ -24,11 +24,8 @@ _ENDED = {
     "interrupted": "was interrupted",
     "finished": "finished",
 }
-_HUNG_UP = "start it under `tmux` or `setsid`: torchrun ends the job when its terminal closes, even under `nohup`."
 _MORE_LOGS = "give `hangdog explain` every node's log, and `dmesg -T`."
-_NOT_UNDERSTOOD = (
-    "read the log from that line on. If the job is still there, `hangdog attach PID` shows what it is doing."
-)
+_NOT_UNDERSTOOD = "read the log from that line on. If that does not explain it, {}"
 
 
 def how_it_ended(context: RuleContext) -> str:
@@ -53,12 +50,19 @@ def how_it_ended(context: RuleContext) -> str:
 
 
 def launcher_exit(context: RuleContext) -> Iterator[Candidate]:
-    """Report a launcher's or a shell's message that a process failed, where it does not say which."""
-    if (ended := context.ending.task_failure) and ended.code is not None:
-        dead = Process(-1, exit=Exit(ended.code, quotes=ended.quotes))
-        found = death_finding(context.job, [dead])
-        found.processes = []
-        yield Candidate(Tier.POSITION, with_complaints(context, found))
+    """Report a launcher's or a shell's message that a process failed, where it does not say which rank that was."""
+    ending, joins = context.ending, context.events(StoreTimeout)
+    if not (ended := ending.task_failure) or ended.code is None:
+        return
+    dead = Process(-1, exit=Exit(ended.code, quotes=ended.quotes))
+    waited = [each for each in joins if each.order > ended.order or each.joined is None]
+    # A wait at the rendezvous that was not yet long, or a time-out that came later, follows from a kill.
+    explains_waits = ended.code in UNPROVOKED and bool(waited or ending.victims or ending.timed_out)
+    then = ", before all the ranks had joined" if waited else ", and then the ranks waited in vain"
+    who = f"srun's task {ended.tasks[0]} on {ended.node}" if ended.tasks else "a process of the job"
+    found = death_finding(context.job, [dead], then if explains_waits else "", who=who)
+    found.processes, found.quotes = [], [*found.quotes, *(quote for each in waited[:1] for quote in each.quotes)]
+    yield Candidate(Tier.FAULT if explains_waits else Tier.POSITION, with_complaints(context, found))
 
 
 def with_complaints(context: RuleContext, found: Finding) -> Finding:
@@ -89,7 +93,8 @@ def error_not_understood(context: RuleContext) -> Iterator[Candidate]:
         return
     if complaints := [each for each in _complaints(context) if each.grave or not ending.ended_by]:
         summary = f"the log has an error that hangdog does not understand: {complaints[0].text}"
-        found = from_events("unknown", summary, complaints, ["no step follows it"], _NOT_UNDERSTOOD)
+        fix = _NOT_UNDERSTOOD.format(context.next_step())
+        found = from_events("unknown", summary, complaints, ["no step follows it"], fix)
         yield Candidate(Tier.POSITION, _if_exhausted(found, complaints) if ending.failed else found)
 
 
@@ -98,21 +103,20 @@ def nothing_shown(context: RuleContext) -> Iterator[Candidate]:
     evidence, ending = context.job.evidence, context.ending
     if evidence.has_kernel_state:
         if context.stopped:
-            summary, fix = "nothing shows what the job waits for", "collect stacks with `py-spy dump --pid PID`."
+            summary, fix = "nothing shows what the job waits for", context.next_step("run `py-spy dump --pid PID`.")
             yield Candidate(Tier.POSITION, from_events("unknown", summary, [], [summary], fix))
         return
     last = [event for event in evidence.events if isinstance(event, Step | Milestone)][-1:]
     ends = [event for event in evidence.events if isinstance(event, Cancelled | TaskExit)]
+    fix = context.next_step()
     if ending.finished and evidence.overdue and ends:
         summary = f"the job said that it was done, and was still there {duration(evidence.quiet_s or 0)} later"
-        yield Candidate(Tier.POSITION, from_events("exit-blocked", summary, [*last, *ends], [summary], WHILE_IT_HANGS))
+        yield Candidate(Tier.POSITION, from_events("exit-blocked", summary, [*last, *ends], [summary], fix))
     elif ending.failed:
         summary = "the job was ended or failed, and the log does not say why"
         yield Candidate(Tier.POSITION, from_events("unknown", summary, ends, [], _MORE_LOGS))
     elif not ending.finished and not ending.was_moving:
-        found = from_events(
-            "unknown", how_it_ended(context) or _how_it_stops(context), [*last, *ends], [], WHILE_IT_HANGS
-        )
+        found = from_events("unknown", how_it_ended(context) or _how_it_stops(context), [*last, *ends], [], fix)
         yield Candidate(Tier.POSITION, _with_what_came_last(context, found))
 
 
@@ -129,7 +133,6 @@ def _with_what_came_last(context: RuleContext, found: Finding) -> Finding:
     found.quotes += [quote for _, error in context.ending.victims[:1] for quote in error.quotes]
     if cancel := context.ending.cancellation:
         found.quotes = list(dict.fromkeys([*cancel.last_line, *found.quotes]))
-        found.fix = f"{_HUNG_UP} If it had stopped before, {found.fix}" if cancel.reason == "SIGHUP" else found.fix
         seconds = context.job.evidence.quiet_s or cancel.silent_s or 0
         if HOUR_S <= seconds <= WIDEST_TIME_ZONE_S + SHORT_SILENCE_S and seconds % HOUR_S < SHORT_SILENCE_S:
             found.evidence.append("That is close to whole hours: check that the two lines are in one time zone.")

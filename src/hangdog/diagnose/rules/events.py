@@ -12,7 +12,7 @@ from ...model.ranks import name_ranks
 from ...model.report import ProcessRef
 from ..logs.state import NODE_FAILURE
 from ..wording.names import at, place
-from .base import WHILE_IT_HANGS, Candidate, Tier, from_events
+from .base import Candidate, Tier, from_events
 from .context import RuleContext
 
 _NODE_FIX = "submit it again, and tell whoever runs the cluster: `sacct -j JOB` and slurmctld's log name the node."
@@ -20,6 +20,7 @@ _DRIVER_FIX = "no signal ends such a process: reboot the node, and look for `Xid
 _SERVER_FIX = "the job goes on once the server is back: tell whoever runs it. A local copy of the data avoids it."
 _TASK_FIX = "`sudo cat /proc/{pid}/stack` shows where; check the storage that the job reads and writes."
 _LINK_FIX = "check its cable and its port on the switch (`ibstat`, `ip link`), and restart without that node."
+_HANG_UP_FIX = "start it under `tmux` or `setsid`. `nohup` is not enough for torchrun, which handles SIGHUP itself."
 _WATCHDOG = "torch's NCCL watchdog itself stopped, as it does behind a CUDA call that never returns"
 
 # The tier, cause, summary and fix of each kind of event. The texts may name its fields, and the words added below.
@@ -32,12 +33,13 @@ _ROWS: dict[str, tuple[Tier, Cause, str, str]] = {
     "file-server": (Tier.CIRCUMSTANCE, "blocked-io", "the file server {name} does not answer", _SERVER_FIX),
     "task file-system": (Tier.CIRCUMSTANCE, "blocked-io", "{name} (pid {pid}) is stuck in a file system", _TASK_FIX),
     "link": (Tier.CIRCUMSTANCE, "network-unreachable", "the link {name} went down{on_node}", _LINK_FIX),
-    "absent": (Tier.POSITION, "unknown", "{who} did not come to a call that the others made", WHILE_IT_HANGS),
+    "hang-up": (Tier.CIRCUMSTANCE, "rank-exited", "SIGHUP ended the job, as when its terminal closes", _HANG_UP_FIX),
+    "absent": (Tier.POSITION, "unknown", "{who} did not come to a call that the others made", "{next_step}"),
     "task": (Tier.POSITION, "unknown", "{name} (pid {pid}) is stuck in the kernel", _TASK_FIX),
-    "nccl watchdog-stuck": (Tier.POSITION, "unknown", _WATCHDOG, WHILE_IT_HANGS),
+    "nccl watchdog-stuck": (Tier.POSITION, "unknown", _WATCHDOG, "{next_step}"),
 }
 _EVIDENCE = {
-    Cancelled: "the scheduler says so",
+    Cancelled: "the log says so",
     NcclTrouble: "NCCL reported it{on_node}",
     Prompt: "no step follows its prompt",
     KernelStall: "the kernel reported it, and does not say that it is over",
@@ -50,6 +52,8 @@ def _row_of(context: RuleContext, event: Event) -> str | None:
     match event:
         case Cancelled() if event.reason == NODE_FAILURE:
             return "node"
+        case Cancelled() if context.ending.hung_up and event is context.ending.cancellation:
+            return "hang-up"
         case NcclTrouble() if event.order < context.ending.first_timeout:  # Ranks that abort break connections too.
             return None if event.kind == "watchdog-stuck" and context.waiting else f"nccl {event.kind}"
         case Prompt() if event is context.events(Prompt)[-1]:
@@ -78,6 +82,7 @@ def reported_event(context: RuleContext) -> Iterator[Candidate]:
         stack, on_node = first.stack if isinstance(first, Prompt) else (), f" on {first.node}" if first.node else ""
         words = asdict(first) | {"who": name_ranks(ranks) if ranks else "the job", "at": at(stack), "on_node": on_node}
         words["the_node"] = f"the node {first.node}" if first.node else "a node"
+        words["next_step"] = context.next_step()
         evidence = [_EVIDENCE[type(first)].format_map(words), other_ends(events)]
         found = from_events(cause, summary.format_map(words), events, evidence, fix.format_map(words), ranks)
         found.locations = place(context.job, stack)

@@ -26,6 +26,7 @@ from .exiting import exit_finding, held_back
 from .faults import accounts_for, death_finding, exception_finding, has_died, kind_of, uncaught
 
 _WORKER_FIX = "find what ended the worker; `num_workers=0` shows a crash in the dataset directly."
+_HELPER_FIX = "find what ended the worker, in the last lines that it printed."
 
 
 def library_message(context: RuleContext) -> Iterator[Candidate]:
@@ -66,16 +67,16 @@ def first_failure(context: RuleContext) -> Iterator[Candidate]:
     if error and (worker := _dead_worker(job, process, error)):
         evidence = [f"{process_name(job, process)} then raised {error.text}"]
         message = message_of(error, Meaning.WORKER_GONE)
-        fix = (message and message.fix) or _WORKER_FIX
+        fix = (message and message.fix) or (_WORKER_FIX if torch_data.is_loader_worker(worker) else _HELPER_FIX)
         found = death_finding(job, [worker], "", error.stack, evidence, fix, told=error)
         explains += accounts_for(job, worker)
     elif error:
-        found = _raised(job, failed, error)
+        found = _raised(context, failed, error)
         explains += tuple(kind_of(each) for each in _raised_alike(failed, error))
     elif ending and ending.code == -signal.SIGABRT and ending.native and called(ending.stack) is not None:
         found = _aborted_by_gloo(job, process, ending.stack)
     else:
-        found = with_complaints(context, _ended(job, process, context.exited))
+        found = with_complaints(context, _ended(context, process, context.exited))
     found.locations = found.locations or _noticed_at(context)
     yield Candidate(Tier.FAILURE, found, kind_of(process), explains)
 
@@ -84,9 +85,9 @@ def _raised_alike(failed: list[Process], error: Error) -> list[Process]:
     return [each for each in failed if (own := uncaught(each)) and own.gist == error.gist]
 
 
-def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
+def _raised(context: RuleContext, failed: list[Process], error: Error) -> Finding:
     """Return the finding for the first exception. If every rank raised it, no rank is blamed."""
-    first, alike = failed[0], [each for each in _raised_alike(failed, error) if each.rank is not None]
+    job, first, alike = context.job, failed[0], [each for each in _raised_alike(failed, error) if each.rank is not None]
     ranks = {rank for each in alike for rank in each.ranks}
     size = max([*(each.world_size or 0 for each in job.ranks.values()), max(job.ranks, default=0) + 1])
     if len(ranks) >= max(size, 2):
@@ -94,9 +95,22 @@ def _raised(job: JobIndex, failed: list[Process], error: Error) -> Finding:
         found = exception_finding(job, [first], error, evidence=evidence, who=f"all {len(ranks):,} ranks")
         found.ranks, found.processes = [], []
         return found
-    fix = "mend the exception" + ("; what the other ranks report follows from it." if job.ranks else ".")
+    echoed = job.ranks and (context.ending.victims or context.ending.timed_out)
+    fix = "mend the exception" + ("; what the other ranks report follows from it." if echoed else ".")
     culprits = alike if first.rank is not None and not job.evidence.lists_processes else [first]
-    return exception_finding(job, culprits, error, "", [f"{process_name(job, first)} was the first to fail"], fix)
+    same = len(_raised_alike(failed, error))
+    why = (
+        f"{process_name(job, first)} was the first to fail" if _has_peers(context, [first]) else "it ended the program"
+    )
+    evidence = [f"{same} processes raised the same" if same > len(culprits) else why]
+    return exception_finding(job, culprits, error, "", evidence, fix)
+
+
+def _has_peers(context: RuleContext, gone: list[Process]) -> bool:
+    """Return whether the job is seen to have other ranks than these."""
+    size = max((each.world_size or 0 for each in context.job.ranks.values()), default=0)
+    others = max(size, len(context.job.ranks)) > sum(len(each.ranks) or 1 for each in gone)
+    return others or bool(context.waiting or context.ending.victims)
 
 
 def rank_gone(context: RuleContext) -> Iterator[Candidate]:
@@ -111,7 +125,7 @@ def rank_gone(context: RuleContext) -> Iterator[Candidate]:
     if gone and not _failed(context):
         first = min(gone, key=lambda process: when(process.exit or Exit()))
         short = uneven.by_loaders(job, [first, *others]) if first.exit and first.exit.code == 0 else None
-        found = short or _ended(job, first, gone)
+        found = short or _ended(context, first, gone)
         found.locations += [each for each in _noticed_at(context) if each not in found.locations]
         yield Candidate(Tier.FAILURE, found, explains=accounts_for(job, first))
     elif exiting:  # That they cannot exit is why the job hangs, but not what went wrong.
@@ -153,11 +167,11 @@ def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> tuple[float
     return when(ending) if top and ending.code is not None and ending.code < 0 else None
 
 
-def _ended(job: JobIndex, first: Process, gone: list[Process]) -> Finding:
-    code = first.exit and first.exit.code
+def _ended(context: RuleContext, first: Process, gone: list[Process]) -> Finding:
+    job, code = context.job, first.exit and first.exit.code
     alike = [first, *(each for each in gone if each is not first and each.exit and each.exit.code == code)]
     then = f" after {first.progress.steps} steps" if first.progress and first.progress.steps else ""
-    if first.rank is not None:
+    if first.rank is not None and _has_peers(context, alike):
         then += f", while the other ranks still needed {'it' if len(alike) == 1 else 'them'}"
     return (
         death_finding(job, alike, then, fix=uneven.STOP_TOGETHER_FIX) if code == 0 else death_finding(job, alike, then)
@@ -172,15 +186,24 @@ def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | Non
     pid = int(match[1]) if match.groups() else 0  # which no process has, not even in a log
     dead = (each for each in job.children(process) if each.exit and each.exit.code and not each.exit.asked)
     worker = job.processes.get((process.node, pid)) or next(dead, None) or Process(pid, process.node, process.pid)
-    return replace(worker, threads=(Thread(worker.pid, message.text),))  # so that it is named as what it was
+    # In a log, a worker's own traceback does not give its pid.
+    unnamed = (each.errors for each in job.children(process) if each.pid < 0 and uncaught(each))
+    return _named(replace(worker, errors=worker.errors or next(unnamed, ())), message.text)
+
+
+def _named(worker: Process, name: str) -> Process:
+    """Return a dead worker with the kernel's name for its kind, so that a report calls it what it was."""
+    return replace(worker, threads=(Thread(worker.pid, name),))
 
 
 def _dead_sender(job: JobIndex, process: Process, error: Error) -> Process | None:
     """Return the loader worker whose death broke the connection over which it was sending a batch, or None."""
-    if not cpython.CONNECTION.on(error.stack[:1]):
+    lost = torch_data.lost_its_worker(error)
+    if not (lost or cpython.CONNECTION.on(error.stack[:1])):
         return None
     dead = (each for each in job.children(process) if each.exit and each.exit.code and has_died(each.exit))
-    return next(filter(torch_data.is_loader_worker, dead), None)
+    unseen = _named(Process(0, process.node, process.pid), torch_data.WORKER_NAME) if lost else None
+    return next(filter(torch_data.is_loader_worker, dead), unseen)
 
 
 def _aborted_by_gloo(job: JobIndex, process: Process, stack: Stack) -> Finding:

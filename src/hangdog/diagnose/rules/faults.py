@@ -4,7 +4,7 @@ import signal
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...libraries import message_of, torch_core, torch_data, users
+from ...libraries import cuda_allocator, message_of, torch_core, torch_data, users
 from ...libraries.base import Meaning
 from ...libraries.torch_data import MEMORY_FIX, SHARED_MEMORY_FIX
 from ...model.base import Stack
@@ -20,8 +20,16 @@ from .base import Candidate, Tier, blame, from_events
 from .context import RuleContext
 
 START_UP_S = 60
+LONGEST_HEADLINE = 240  # characters of an exception's text
 OF_A_HELPER = ("thread", "future", "feeder")  # the kinds of error that end less than the process
 OUT_OF_MEMORY = "a kill for lack of memory"  # the kind of fault that all such kills are
+
+_BUS_FIX = (
+    "see whether /dev/shm was full. If not, look for a mapped file, such as a data set, a checkpoint or a library, "
+    "that was rewritten or whose file system failed while the job ran."
+)
+_CRASHED_FIX = "look at the native call on that line: check its arguments, and try another version of its library."
+_CRASHED_SOMEWHERE_FIX = "run it again with `PYTHONFAULTHANDLER=1`, which prints the line at which it crashes."
 
 
 def uncaught(process: Process) -> Error | None:
@@ -64,9 +72,21 @@ def exception_finding(
     who = who or (ranks_name(culprits) if len(culprits) > 1 else raiser(job, culprits[0], error))
     cause: Cause = "producer-gone" if error.kind in OF_A_HELPER else "rank-exception"
     if exhausted := message_of(error, Meaning.EXHAUSTED):
-        cause, fix = "resource-exhausted", exhausted.fix
-    summary = f"{who} raised {error.text.rstrip('.') if at(error.stack) else error.text}{at(error.stack)}{then}"
-    return blame(job, cause, summary, culprits, place(job, error.stack, "raised here", depth=3), evidence, fix)
+        cause, fix = "resource-exhausted", cuda_allocator.fix_for_sizes(error.message) or exhausted.fix
+    summary, lines = f"{who} raised {_headline(error)}{then}", place(job, error.stack, "raised here", depth=3)
+    if error.root and error.root.text not in error.text:
+        summary += f", which began as {_headline(error.root)}"
+        lines[1:1] = place(job, error.root.stack, "first raised here")
+    whole = [f"in full: {error.text}"] if len(error.text) > LONGEST_HEADLINE else []
+    return blame(job, cause, summary, culprits, lines, [*evidence, *whole], fix)
+
+
+def _headline(error: Error) -> str:
+    """Return an exception's text, cut at the end of a sentence if it is long, with the user's line that raised it."""
+    text = error.text
+    if len(text) > LONGEST_HEADLINE:
+        text = text[: LONGEST_HEADLINE // 2].rpartition(". ")[0] or f"{text[:LONGEST_HEADLINE]}…"
+    return text.rstrip(".") + at(error.stack)
 
 
 @dataclass(frozen=True)
@@ -88,9 +108,14 @@ def death_of(job: JobIndex, process: Process) -> Death:
         return Death("died")
     ending = ending or Exit(-signal.SIGKILL)
     what = ending_text(ending)
-    if ending.code == -signal.SIGBUS:
-        why = "a bus error is what writing to full shared memory gives"
+    if ending.code == -signal.SIGBUS and process.multiprocessing and process.rank is None:
+        why = "a worker sends its batches through shared memory, and a write to it gives a bus error once it is full"
         return Death(what, ending.stack, (why,), SHARED_MEMORY_FIX, "shared memory")
+    if ending.code == -signal.SIGBUS:
+        return Death(what, ending.stack, ("a bus error comes from a mapped file that cannot be used",), _BUS_FIX)
+    if ending.code in (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGFPE):
+        fix = _CRASHED_FIX if users(ending.stack) else _CRASHED_SOMEWHERE_FIX
+        return Death(what, ending.stack, ("that signal comes from a crash in native code",), fix)
     if ending.code not in (None, -signal.SIGKILL):
         return Death(what, ending.stack)
     growth = _growth(job, process)
@@ -126,18 +151,20 @@ def death_finding(
     then: str = "",
     waiter: Stack = (),
     evidence: Sequence[str | None] = (),
-    fix: str = "find what ended it; its own output, or `dmesg`, should say.",
+    fix: str = "find what ended it, in the last lines that it printed.",
     told: Error | None = None,
+    who: str = "",
 ) -> Finding:
     """Return the finding for a worker, or ranks, that died. `told` is the exception of a process that noticed."""
     first, death = dead[0], death_of(job, dead[0])
-    name, resource, fix = process_name(job, first), death.resource, death.fix or fix
+    name, resource, fix = who or process_name(job, first), death.resource, death.fix or fix
     if not resource and told and (exhausted := message_of(told, Meaning.EXHAUSTED)):
         resource, fix = exhausted.text, exhausted.fix
     is_worker = first.rank is None and (first.multiprocessing or bool(waiter or told))
     cause: Cause = "resource-exhausted" if resource else "worker-died" if is_worker else "rank-exited"
     summary = f"{ranks_name(dead) if len(dead) > 1 else name} {death.what}"
-    summary += f" when {resource} ran out" if resource else ""
+    if resource:  # Only the kernel records a kill for lack of memory. Any other lack is inferred.
+        summary += f" when {resource} ran out" if resource == "memory" else f", most likely as {resource} ran out"
     locations = place(job, death.stack, "failed here") + place(job, waiter) + place(job, first.origin, "started here")
     lines = [f"{name} {death.what}", *evidence, *death.evidence]
     found = blame(job, cause, summary + then, dead, locations, lines, fix)

@@ -30,9 +30,7 @@ _LINK_FIX = (
     f"{as_fix(NO_P2P)} If that cures it, check the IOMMU and ACS with `hangdog doctor`. If not, "
     "`CUDA_LAUNCH_BLOCKING=1` shows which line launches the kernel."
 )
-_SPINNING_FIX = (
-    "a thread that waits for its GPU also uses the CPU: collect `nvidia-smi` twice, or run `hangdog attach PID`."
-)
+_SPINNING_FIX = "a thread that waits for its GPU also uses the CPU, and `nvidia-smi` tells the two apart. Or, {}"
 _RECORDER_FIX = "compare the ranks' stacks, and let `hangdog doctor` say why the Flight Recorder cannot be read."
 _NETWORK_FIX = "check the links between the nodes (`ibstat`, `NCCL_DEBUG=INFO`). To rule out those inside a node, "
 
@@ -84,6 +82,8 @@ def _by_readings(context: RuleContext) -> Finding | None:
     if job.evidence.exit_status is not None or (not job.now.gpus and (context.not_in_collective or context.silent)):
         return None
     found = _by_load(job, context.devices)
+    if found and found.cause == "unknown" and context.has_ended:
+        found.fix = context.next_step()
     if found and found.cause == "gpu-stuck" and any(_lacks_records(job, each) for each in job.ranks.values()):
         found.cause, found.ranks, found.processes, found.fix = "unknown", [], [], _RECORDER_FIX
         found.evidence.append("Ranks in different collectives look the same, and their calls could not be seen.")
@@ -99,7 +99,7 @@ def _awaits_gpu(context: RuleContext) -> Finding | None:
         f"{process_name(job, process)} {'waits' if context.on_kernel else 'may be waiting'} for its GPU{at(stack)}"
     )
     evidence = ["the driver's readings do not show whether the GPU computes or only spins"]
-    fix = KERNEL_FIX if job.evidence.has_kernel_state else _SPINNING_FIX
+    fix = KERNEL_FIX if job.evidence.has_kernel_state else _SPINNING_FIX.format(context.next_step())
     return blame(job, "unknown", summary, [process], place(job, stack, depth=2), evidence, fix)
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ...libraries.c10d import SAME_CALLS_FIX
-from ...libraries.nccl import INTERFACE_FIX
+from ...libraries.nccl import transport_fix
 from ...libraries.nvidia import NO_P2P
 from ...model.collectives import Operation
 from ...model.events import NcclCall, NcclInit, NcclTransport
@@ -58,11 +58,13 @@ def first_collective(context: RuleContext) -> Iterator[Candidate]:
         return
     evidence = [f"every rank timed out in the same {pending[0].name}, its first"]
     done = [each for each in context.events(NcclInit) if each.state == "complete"][:1]
+    sizes = [each.size for each in context.events(NcclInit)]
     if remote := next((each for each in transports if each.kind.startswith("NET")), None):
         summary = f"NCCL was set up, but no data has ever crossed {remote.kind}"
-        yield Candidate(
-            Tier.CIRCUMSTANCE, from_events("network-unreachable", summary, [remote, *done], evidence, INTERFACE_FIX)
-        )
+        hosts = {each.node for each in transports}
+        on_one_host = len(hosts) == 1 and len({each.pid for each in transports}) >= max(len(pending), *sizes, 2)
+        fix = transport_fix(remote.kind, on_one_host)
+        yield Candidate(Tier.CIRCUMSTANCE, from_events("network-unreachable", summary, [remote, *done], evidence, fix))
     elif direct := next((each for each in transports if each.kind == "P2P"), None):
         summary = "NCCL was set up, but no data has ever crossed the direct path between the GPUs"
         yield Candidate(Tier.CIRCUMSTANCE, from_events("gpu-stuck", summary, [direct, *done], evidence, as_fix(NO_P2P)))

@@ -16,12 +16,16 @@ from ...model.threads import Call
 from ..job import Actor, JobIndex
 from ..proof.waits.rendezvous import expected_ranks, joining
 from ..wording.names import at, place, ranks_name, reference, short
-from .base import MOST_PROCESSES, WHILE_IT_HANGS, Candidate, Tier, blame, from_events
+from .base import MOST_PROCESSES, Candidate, Tier, blame, from_events
 from .calls import rank_condition
 from .context import RuleContext
 from .network import port_of, sockets_of
 
 _LATE_FIX = "find out why it has not started: is it still queued, pulling its image, or failing before this point?"
+_TOO_MANY_FIX = (
+    "start as many processes as the world size says, and no more. If that is so, another job or an earlier attempt "
+    "shares the store: use a new `MASTER_PORT` or `init_method` file."
+)
 _START_FIX = (
     "start as many processes as the world size says (under Slurm, with `srun`), and read the start of the missing "
     "ranks' logs."
@@ -195,16 +199,16 @@ def never_joined(context: RuleContext) -> Iterator[Candidate]:
     """Find, from the messages of the store and of NCCL, ranks that never joined the others."""
     job, began = context.job, list(filter(_only_began, context.events(StoreTimeout)))
     if waits := [each for each in context.events(StoreTimeout) if not _only_began(each)]:
-        yield Candidate(Tier.CIRCUMSTANCE, _store_timeout(job, waits))
+        yield Candidate(Tier.CIRCUMSTANCE, _store_timeout(context, waits))
     elif starts := _unfinished(context):
         size, members = starts[0].size, {each.member for each in starts}
         # If half of the ranks or more are missing, this is more likely the log of one node of several.
         if all(each.rank == each.member for each in starts) and len(members) < size < 2 * len(members):
-            fix = f"find what keeps the missing ranks from the first collective: {WHILE_IT_HANGS}"
+            fix = f"find what keeps the missing ranks from the first collective: {context.next_step()}"
             yield _only_some_began("NCCL's set-up", starts, size, fix)
         else:
             summary = "NCCL's set-up began and never completed"
-            yield Candidate(Tier.POSITION, from_events("unknown", summary, starts, [], WHILE_IT_HANGS))
+            yield Candidate(Tier.POSITION, from_events("unknown", summary, starts, [], context.next_step()))
     elif began and not context.events(NcclInit) and not any(each.memberships for each in job.ranks.values()):
         present, size = {each.rank for each in began}, began[0].expected or 0
         if 0 in present and not present.issuperset(range(size)):  # Rank 0 would have said that all had joined.
@@ -219,10 +223,13 @@ def _only_some_began(what: str, starts: Sequence[ProcessEvent], size: int, fix: 
     return Candidate(Tier.CIRCUMSTANCE, found)
 
 
-def _store_timeout(job: JobIndex, waits: list[StoreTimeout]) -> Finding:
+def _store_timeout(context: RuleContext, waits: list[StoreTimeout]) -> Finding:
+    job = context.job
     first = min(reversed(waits), key=lambda each: ("clients", "connect", "key").index(each.kind))
     missing = list(first.ranks)
-    if first.kind == "clients":
+    if first.kind == "clients" and (first.joined or 0) > (first.expected or 0):
+        summary, fix = f"{first.joined} processes joined a group that has {first.expected} ranks", _TOO_MANY_FIX
+    elif first.kind == "clients":
         summary, fix = f"only {first.joined} of {first.expected} ranks joined", _START_FIX
         for known in ({each.rank for each in waits} - {None}, job.ranks.keys()):
             if len(known) == first.joined and not missing:
@@ -232,10 +239,12 @@ def _store_timeout(job: JobIndex, waits: list[StoreTimeout]) -> Finding:
         fix = "check that the first node has started, and that every node can connect to that address and port."
     elif missing:
         summary = f"the others waited in the store for {name_ranks(missing)}, which never came to their first call"
-        fix = f"find what keeps {name_ranks(missing)} from that call: {WHILE_IT_HANGS}"
+        fix = f"find what keeps {name_ranks(missing)} from that call: {context.next_step()}"
     else:
-        summary, fix = "a wait in the store for another rank or node timed out", _START_FIX
+        summary, fix = "a wait in the store for another rank or node timed out", context.next_step()
     evidence = [f"nothing was heard of {name_ranks(missing)}" if missing else "the log does not say who is missing"]
+    if fix is _TOO_MANY_FIX:
+        evidence = ["the store's barrier waits for exactly as many as the world size"]
     alike = [each for each in waits if each.kind == first.kind]
     found = from_events("rendezvous-incomplete", summary, alike, evidence, fix, missing)
     found.locations = place(job, job.roots[0].thread.stack, "waited here") if job.roots else []

@@ -22,7 +22,7 @@ _RUNNING_FIX = (
     "raise `--stall-after`."
 )
 _POLLING_FIX = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
-_ONE_DUMP_FIX = "one dump cannot tell work from a loop: take another, or run `hangdog attach PID`."
+_ONE_DUMP_FIX = "one dump cannot tell work from a loop, and two can. Or, {}"
 _STRAY_FIX = "have the command redirect the output of what it starts in the background (`>/dev/null 2>&1`)."
 
 
@@ -110,7 +110,7 @@ def no_progress(path: WaitPath) -> PathEnd | None:
         return None
     cause = _unless_slow(path, "busy-loop")
     if not (job.evidence.has_clock or job.evidence.overdue) and len(job.evidence.snapshots) < 2:
-        tier, cause, fix = Tier.POSITION, "unknown", _ONE_DUMP_FIX
+        tier, cause, fix = Tier.POSITION, "unknown", _ONE_DUMP_FIX.format(path.context.next_step())
     found = path.blame(cause, f"{path.who} {does}{where}, and the job makes no progress", evidence, fix)
     if path.wait.kind == "running" and (earlier := job.earlier(actor)):
         found.locations[1:1] = place(job, earlier.thread.stack)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from ...libraries import users
 from ...model.base import Stack
 from ...model.events import Milestone, Step
@@ -116,15 +118,18 @@ def _state(ahead: Loader, count: int, several: bool) -> str:
 def _by_log(context: RuleContext) -> Finding | None:
     """Return the finding against ranks that printed that they had finished, or had no more data, and are awaited."""
     suspects = {process.rank for process in context.suspects} if context.job.evidence.events else set()
-    said = [event for event in context.events(Milestone) if event.rank in suspects]
+    said = [each for each in context.events(Milestone) if each.rank in suspects]
+    if context.ending.timed_out and len(context.silent) == 1:  # The ranks that waited did not say so.
+        unsigned = (each for each in context.events(Milestone) if each.kind == "stopping" and each.rank is None)
+        said += [replace(each, rank=context.silent[0]) for each in unsigned]
     short: list[Milestone | Step] = [each for each in said if each.kind == "data-ended"]
     short += [step for step in _short_counts(context.job.steps) if step.rank in suspects]
     ranks = {each.rank for each in short or said if each.rank is not None}
-    if not 0 < len(ranks) < len(context.job.ranks):
+    if not ranks or ranks >= context.job.ranks.keys():
         return None
-    summary = f"{name_ranks(ranks)} {'came to the end of its data' if short else 'finished'}"
-    summary += " while the other ranks went on to another collective"
-    evidence = [f"{name_ranks(ranks)} said so, and the others then waited"]
+    did = "came to the end of its data" if short else "finished" if said[-1].kind == "finished" else "stopped early"
+    summary = f"{name_ranks(ranks)} {did} while the other ranks went on to another collective"
+    evidence = [f"the log says so, and the others then waited for {name_ranks(ranks)}"]
     if short:
         return from_events("uneven-data", summary, [*short, *said], evidence, SAME_BATCHES, ranks)
     return from_events("rank-exited", summary, said, evidence, STOP_TOGETHER_FIX, ranks)

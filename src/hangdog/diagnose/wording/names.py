@@ -33,7 +33,8 @@ def process_name(job: JobIndex, process: Process) -> str:
     if rank is None and len(job.roots) == 1 and job.roots[0].process is process:
         return "the main process"
     role = "loader worker" if is_loader_worker(process) else "process"
-    label = f"{role} {process.pid}" if process.pid > 0 else f"a {role}"
+    unnamed = "a child process" if process.multiprocessing and role == "process" else f"a {role}"
+    label = f"{role} {process.pid}" if process.pid > 0 else unnamed
     return label if rank is None else f"{label} of rank {rank}"
 
 

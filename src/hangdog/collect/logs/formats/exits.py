@@ -11,7 +11,10 @@ from ..lines import LogLine
 _SIGNAL = r"(?P<signal>\d{1,2})\b"
 _CODE = r"(?P<code>-?\d{1,3})\b"
 _RANK = r"(?P<rank>\d{1,7})"
-_NAME = r"(?P<name>Killed|Terminated|Aborted|Segmentation fault|Bus error|Illegal instruction|Floating point exception)"
+_NAME = (
+    r"(?P<name>Killed|Terminated|Hangup|Aborted|Segmentation fault|Bus error|Illegal instruction"
+    r"|Floating point exception)"
+)
 _SHELL = r"(?:: line \d+: +\d+ |^\[\d+\][+-]? +(?:\d+ )?|^)"  # in a script, of a background job, or at a prompt
 _STARTS_A_JOB = r"Command '.{0,200}?(?:python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun)\b"
 # Each with whether the launcher has then ended the job.
@@ -49,7 +52,7 @@ class Exits(Parser):
     TRIGGERS = (
         b"exit code", b"exited on", b"non-zero", b"bad termination", b"exit string", b"from signal", b"with code",
         b"died with", b"killed", b"terminated", b"aborted", b"segmentation fault", b"bus error", b"illegal instr",
-        b"point exception", b"(failed ", b"killing subprocess",
+        b"point exception", b"(failed ", b"killing subprocess", b"hangup",
     )  # fmt: skip
 
     def __init__(self, job: LoggedJob) -> None:

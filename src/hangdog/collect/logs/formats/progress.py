@@ -3,13 +3,14 @@
 import re
 
 from ....model.base import Frame, Stack
-from ....model.events import Milestone, Prompt, Step
+from ....model.events import Milestone, ProgressBar, Prompt, Step
 from ..job import STAMPS_KEPT, LoggedJob, Parser, ProcessDraft, keep
 from ..lines import LogLine, shorten
 from ..stamps import Stamp, find_stamp
 
 STEPS_KEPT = 3
 SUMMARY_LINES = 12  # that may follow the last exit code in a launcher's summary
+SHORTEST_BAR_S = 10
 READ = 400  # characters; what the job says of itself stands at the start of a line
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\w.]?\d)(?:\]? ?(?:/|of) {0,8}(\d{1,3}(?:,\d{3}){1,3}|\d{1,12}))?"
 _STEP = re.compile(
@@ -18,7 +19,17 @@ _STEP = re.compile(
 _EPOCH = re.compile(rf"(?<![a-z/_-])epoch['\"]?[ :=#\[(]{{1,6}}{_COUNT}")
 _FRACTION = re.compile(r"[\[(] {0,8}(\d{1,12})/ {0,8}(\d{1,12})[\])]")
 _BAR = re.compile(r"(?:\| {0,8}(\d{1,12})/(\d{1,12})|(?<!\d)(\d{1,12})it) \[\d")
-_NOT_TRAINING = re.compile(r"load|download|fetch|map|tokeniz|sanity|generat|resolv|extract|captur")
+_ANY_BAR = re.compile(
+    r"\W*(?P<title>[^|:]{0,80}?)(?:: *| *)(?:\d{1,3}%\|[^|]*\| *(?P<count>[\d.]+\w?)/(?P<total>[\d.]+\w?)|[\d.]+ ?\w+)"
+    r" \[(?P<elapsed>[\d:]{4,9})[<,]"
+)
+_NOT_TRAINING = re.compile(
+    r"load|fetch|map|tokeniz|sanity|generat|resolv|extract|captur|filter|process|scan|cach|sav|pack|format|convert"
+)
+_TOTAL = re.compile(
+    r"(?:total (?:training |train |optimization )?|(?<![a-z_])(?:max|total|num|train)_(?:train_|training_)?)"
+    r"(?:steps|iters|iterations)['\"]?[ .:=]{1,60}(\d[\d,]{0,14})(?![.e]?\d)"
+)
 _RANK = re.compile(
     r"(?<![a-z])(?<!local.)(?<!node.)(?<!lora.)rank[ =:_#]{0,2}(\d{1,7})(?![\d.-]\d)(?: ?(?:/|of) ?(\d{1,7}))?"
 )
@@ -30,6 +41,10 @@ _DATA_ENDED = re.compile(
     r"(?:loader|dataset|data|iterator|stream|shards?) (?:is |are )?(?:finished|exhausted|ended)"
     r"|(?:out of|end of|no more) (?:data|batches|samples)\b"
 )
+_STOPPING = re.compile(
+    r"keyboard ?interrupt\b|early[ _-]?stop(?:ping|ped)?(?: triggered| at | after |[.!]*$)|stopping (?:early|training)"
+    r"|exiting from training"
+)
 _FINISHED = re.compile(
     r"(?:training|run|job|fit) (?:is |has )?(?:complete|finished|done|ended)|(?:finished|done|completed) training"
     r"|fit` stopped: `max_|^\W*(?:rank\W{0,2}\d+\W+)?(?:all )?(?:finished|done)\W*(?:exiting\W*)?$"
@@ -38,6 +53,7 @@ _FINISHED = re.compile(
 _SUMMED_UP = re.compile(
     r"['\"]train_runtime['\"]: |process to finish\.\.\. \(success\)"
     r"|^successfully completed\.$|job completed successfully|(?:^|\] )training time:? \d[\d:, days]*$"
+    r"|(?:^|[\]:|-] )['\"(]*final (?:val|test|eval)\w* (?:metrics|results?|acc\w*|loss|score)\b.{0,3}[:=]"
 )
 _COMPLAINT = re.compile(r"\.cpp:\d|warning\b|error[:(]")
 _DEBUGGER = re.compile(r"> (\S{1,400})\((\d{1,9})\)([\w<>]{1,100})\(\)$")
@@ -49,7 +65,8 @@ class ProgressParser(Parser):
     TRIGGERS = (
         b"step", b"iter", b"it ", b"it/s", b"s/it", b"batch", b"epoch", b"update", b"loss", b"rank", b"world",
         b"finished", b"complete", b"done", b"exhausted", b"of data", b"pdb", b"()\n", b" 20",
-        b"y/n", b"your choice", b"api key", b"train_runtime", b"(success)", b"training time",
+        b"y/n", b"your choice", b"api key", b"train_runtime", b"(success)", b"training time", b"/s]", b"/s,",
+        b"s/ ", b"final ", b"interrupt", b"stop", b"exiting",
     )  # fmt: skip
     ROUTINE = True
 
@@ -57,6 +74,7 @@ class ProgressParser(Parser):
         super().__init__(job)
         self._stopped: Stack = ()  # where a debugger last said that it is
         self._counts: dict[str, int] = {}  # the last of each unit
+        self._total: int | None = None  # of steps, as the job announced it
         self._left_over: list[tuple[LogLine, ProcessDraft, Step]] = []
 
     def feed(self, line: LogLine) -> None:
@@ -74,13 +92,29 @@ class ProgressParser(Parser):
     def _read(self, line: LogLine, text: str) -> None:
         named = _RANK.search(text) if "rank" in text else None
         owner = self.job.of_rank(int(named[1])) if named and line.rank is None else self.job.of_line(line)
+        if found := _TOTAL.search(text):
+            self._total = int(found[1].replace(",", ""))
+        if line.bar:
+            self._bar(line, owner)
         if step := _step(text):
+            step.final |= (step.unit, step.count, step.total) == ("step", self._total, None) and step.count > 0
             self._step(line, owner, step)
         elif named:
             self._identity(line, text, owner, named)
         if found := _WORLD.search(text):
             self.job.world(int(found[found.lastindex or 0]))
         self._remark(line, text, owner, stepped=bool(step))
+
+    def _bar(self, line: LogLine, owner: ProcessDraft) -> None:
+        if not (found := _ANY_BAR.match(line.text)):
+            return
+        title, parts = shorten(found["title"]), reversed(found["elapsed"].split(":"))
+        elapsed_s = sum(int(part or 0) * 60**place for place, part in enumerate(parts))
+        if elapsed_s >= SHORTEST_BAR_S:  # A rank that gets past its failed barrier begins the same bar anew.
+            bar = ProgressBar(title, elapsed_s, quotes=(line.quote(),))
+            bar.full = found["total"] is not None and found["count"] == found["total"]
+            bar.may_be_training = not _is_other_work(title.lower())
+            self.job.add(bar, "" if bar.may_be_training else title, owner)
 
     def _remark(self, line: LogLine, text: str, owner: ProcessDraft, stepped: bool) -> None:
         if "(pdb)" in text or "ipdb>" in text:
@@ -89,6 +123,8 @@ class ProgressParser(Parser):
             self.job.add(Prompt(debugger=False, quotes=(line.quote(),)), owner=owner)
         elif _DATA_ENDED.search(text):
             self.job.add(Milestone("data-ended", quotes=(line.quote(),)), "data-ended", owner)
+        elif _STOPPING.search(text) and not line.mentioned:
+            self.job.add(Milestone("stopping", quotes=(line.quote(),)), "stopping", owner)
         elif _SUMMED_UP.search(text) or (not stepped and _FINISHED.search(text)):
             self.job.add(Milestone("finished", quotes=(line.quote(),)), "finished", owner)
 
@@ -152,7 +188,7 @@ class ProgressParser(Parser):
 def _step(text: str) -> Step | None:
     epoch = _EPOCH.search(text) if "epoch" in text else None
     if bar := _BAR.search(text):
-        if _NOT_TRAINING.search(text, 0, bar.start()) and "dataloader" not in text:
+        if _is_other_work(text[: bar.start()]):
             return None
         step = Step(int(bar[1] or bar[3]), int(bar[2]) if bar[2] else None, "bar")
     elif found := _STEP.search(text) or ((epoch or "loss" in text) and _FRACTION.search(text)):
@@ -164,6 +200,10 @@ def _step(text: str) -> Step | None:
     count, total = _counts(epoch) if epoch else (0, 0)
     step.final = step.count == step.total and count == total
     return step
+
+
+def _is_other_work(title: str) -> bool:
+    return bool(_NOT_TRAINING.search(title)) and not re.search(r"dataloader|epoch|loss", title)
 
 
 def _stamp(line: LogLine, step: Step) -> Stamp | None:

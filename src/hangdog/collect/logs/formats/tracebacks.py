@@ -1,7 +1,10 @@
 """Parses Python's tracebacks. One that ends in KeyboardInterrupt is no failure: it shows where a thread was."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from ....libraries import cpython, runs_helper, runs_launcher
 from ....model.base import Frame, Source
@@ -16,6 +19,7 @@ from .exits import is_relayed
 STALE_LINES = 200  # a traceback that gets no line for this long was cut off
 STALE_IF_LABELLED = 50_000  # hundreds of ranks may print theirs at once
 MOST_CHANNELS = 1024
+LONGEST_MESSAGE = 900  # The sizes in a GPU's out-of-memory message come after a list of its processes.
 
 _HEADER = "Traceback (most recent call last)"
 _FRAME = re.compile(
@@ -66,7 +70,8 @@ class _Channel:
     thrown: str = ""  # the type of a C++ exception
     margin: str = ""  # that a logger puts before each line of the latest traceback, with zeros for its digits
     unfinished: Error | None = None  # its message goes on in the next line
-    told: bool = False  # some traceback has come to its exception
+    root: Error | None = None  # the first of the chain that the next traceback continues
+    told: Error | None = None  # of the last traceback that has come to its exception
 
 
 class Tracebacks(Parser):
@@ -104,6 +109,8 @@ class Tracebacks(Parser):
         text = line.text
         if _HEADER not in text:
             return False
+        if line.number - channel.number > 2:
+            self._finish_copies(channel, lambda trace, whole: trace.stack[:1] == whole.stack[:1])
         original = "Original Traceback" in text and channel.ended is not None
         owner = channel.ended[0] if original and channel.ended else channel.owner
         if text.lstrip().startswith("traceback :"):  # torchrun's summary repeats a worker's
@@ -116,8 +123,8 @@ class Tracebacks(Parser):
             channel.open.begin(
                 OpenTraceback(line, owner=owner, title=channel.title, original=original, announced=announced)
             )
-            channel.open.traces[-1].logged = logged
-            channel.owner, channel.title, owner = None, "", None
+            channel.open.traces[-1].logged, channel.open.traces[-1].root = logged, channel.root
+            channel.owner, channel.title, channel.root, owner = None, "", None, None
         return not _FRAME.search(text)
 
     def _structure(self, channel: _Channel, line: LogLine) -> bool:
@@ -126,7 +133,7 @@ class Tracebacks(Parser):
         if text.startswith(_CHAINED):
             if channel.ended:
                 channel.owner, cause = channel.ended
-                cause.kind, channel.title = "handling", cause.thread
+                cause.kind, channel.title, channel.root = "handling", cause.thread, cause.root or cause
             keep(channel.announced, channel.last_announced, MOST_OPEN)
         elif thread := _THREAD.search(text):
             channel.title = shorten(thread[1])
@@ -181,9 +188,12 @@ class Tracebacks(Parser):
             return line.text.startswith(("│", "╰", "ray.exceptions.RayTaskError"))  # the traceback goes on after these
         line.claimed = True
         code = arrow[1] if arrow else line.text
-        if trace and trace.last and (arrow or not code.lstrip()[:1].isdigit()) and code.strip(" ^~"):
-            trace.code, channel.framed = shorten(scrub_source(code)), None
-            put(self.job.sources, trace.last.key, Source(trace.code), MOST_EVENTS)
+        if (arrow or not code.lstrip()[:1].isdigit()) and code.strip(" ^~"):
+            code = shorten(scrub_source(code))
+            if trace:
+                trace.code, channel.framed = code, None
+            if frame := channel.open.frame_with(code, self.job.sources):
+                put(self.job.sources, frame.key, Source(code), MOST_EVENTS)
         return True
 
     def _native(self, channel: _Channel, line: LogLine) -> bool:
@@ -216,14 +226,22 @@ class Tracebacks(Parser):
 
     def _abandon(self, channel: _Channel) -> None:
         """Close the cut-off tracebacks, recording one that has a header as an error unless a whole one was seen."""
+        self._finish_copies(channel, lambda trace, whole: not self._interrupted)
         while channel.open.traces:
             trace = channel.open.traces.pop(0)
             if trace.frames and self._interrupted:
                 self._finish(channel, trace, "KeyboardInterrupt", "", None)
             elif trace.frames and trace.headed and not channel.told:
                 self._finish(channel, trace, "", "", None)
-        channel.framed = channel.ended = channel.owner = channel.unfinished = None
+        channel.framed = channel.ended = channel.owner = channel.unfinished = channel.root = None
         channel.announced.clear()
+
+    def _finish_copies(self, channel: _Channel, is_over: Callable[[OpenTraceback, Error], bool]) -> None:
+        """End the tracebacks that lost their last lines among the others, like the whole one that has their frames."""
+        for trace in list(channel.open.traces):
+            if (whole := channel.told) and _is_part_of(trace, whole) and is_over(trace, whole):
+                channel.open.traces.remove(trace)
+                keep(self._owner(trace).errors, replace(whole))
 
     def _finish(
         self, channel: _Channel, trace: OpenTraceback, exception: str, message: str, end: LogLine | None
@@ -234,7 +252,9 @@ class Tracebacks(Parser):
             self._interrupted = True
             if trace.frames and not runs_launcher(trace.stack):
                 main = Thread(0, "MainThread", stack=trace.stack, signalled=True, quotes=quotes)
-                keep(self._owner(trace).looks, (main,), LOOKS_KEPT)
+                looks = self._owner(trace).looks
+                if not (looks and looks[-1][0].signalled and _root(trace) in _AT_EXIT):  # a second Ctrl-C says less
+                    keep(looks, (main,), LOOKS_KEPT)
             return
         if end:
             self._spawn_exit(end)
@@ -245,12 +265,12 @@ class Tracebacks(Parser):
             return
         if own := _OWN_RANK.search(message):
             trace.owner = self.job.of_rank(int(own[1]))
-        error = Error(_kind(trace), name or "Exception", shorten(message), trace.stack, quotes=quotes)
-        error.thread = trace.title
+        error = Error(_kind(trace), name or "Exception", shorten(message, LONGEST_MESSAGE), trace.stack, quotes=quotes)
+        error.thread, error.root = trace.title, trace.root
         channel.ended = (self._owner(trace), error)
         keep(channel.ended[0].errors, error)
         if end:
-            channel.told, channel.unfinished = True, error if error.message[-1:] in ("", ":") else None
+            channel.told, channel.unfinished = error, error if error.message[-1:] in ("", ":") else None
             if error.kind == "uncaught":
                 self.job.note_end(end)
 
@@ -289,6 +309,11 @@ def _ending(channel: _Channel, line: LogLine) -> re.Match[str] | None:
         return ending
     adjacent = line.number - channel.number <= 1 and line.indent <= traces[-1].start.indent
     return _ANY_EXCEPTION.match(text) if adjacent and any(trace.frames for trace in traces) else None
+
+
+def _is_part_of(trace: OpenTraceback, whole: Error) -> bool:
+    is_fatal = trace.headed and _kind(trace) == whole.kind == "uncaught"
+    return is_fatal and trace.start.rank is None and set(trace.stack) <= set(whole.stack)
 
 
 def _times(ending: re.Match[str]) -> int:
