@@ -1,6 +1,6 @@
 """Runs the jobs in tests/cases under hangdog and scores the reports.
 
-python -m benchmarks.cases [--record] [--attach | --unprivileged] [--nccl] [--jobs N] [--python PYTHON] [PATH...]
+python -m benchmarks.cases [--record] [--attach | --unprivileged] [--gpu] [--jobs N] [--python PYTHON] [PATH...]
 """
 
 import argparse
@@ -11,7 +11,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import cases, simulated_nccl
+from tests.support import cases
+from tests.support.standin_gpu import porting
 
 RECORDING_STALL_S = 4  # a healthy job leaves evidence only if its pause is called a stall
 
@@ -20,8 +21,10 @@ def chosen(paths):
     return [cases.load(file) for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
 
 
-def score(case, record=False, run=cases.run, **options):
+def score(case, record=False, run=cases.run, gpu=False, **options):
     folder = Path(tempfile.mkdtemp(prefix="case-"))
+    if gpu:
+        options["env"] = porting.environment(case, folder, options["python"])
     if record and case.healthy and run is not cases.attach:
         options["stall_after_s"] = RECORDING_STALL_S
     outcome = run(case, folder, **options)
@@ -56,14 +59,13 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
     parser.add_argument("--python", default=sys.executable, help="the jobs' Python, which may have another torch")
     mode.add_argument("--unprivileged", action="store_true", help="deny ptrace, and run as an ordinary user")
-    parser.add_argument("--nccl", action="store_true", help="run the jobs with ranks on the simulated NCCL backend")
+    parser.add_argument("--gpu", action="store_true", help="run the jobs that have ranks, under NCCL on stand-in GPUs")
     args = parser.parse_args()
-    options = {"python": args.python, "run": cases.attach if args.attach else cases.run}
+    options = {"python": args.python, "run": cases.attach if args.attach else cases.run, "gpu": args.gpu}
     options |= {"prefix": cases.UNPRIVILEGED} if args.unprivileged else {}
     work = chosen(args.paths)
-    if args.nccl:
-        options["run"] = simulated_nccl.run
-        work = [simulated_nccl.adapted(case) for case in work if simulated_nccl.has_ranks(case)]
+    if args.gpu:
+        work = [porting.ported(case) for case in work if porting.can_port(case)]
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(zip(work, pool.map(lambda case: score(case, args.record, **options), work), strict=True))
     right, faulty, wrong, healthy, median = summarise(results)

@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from hangdog.collect.probe_client.injection import probe_folder
+from tests.support.standin_gpu.nvml import nvml  # noqa: F401
 
 
 def pytest_configure():

@@ -13,7 +13,6 @@ from hangdog.collect.attach.relatives import Machine
 from hangdog.collect.kernel import procfs
 from tests.support.cases import UNPRIVILEGED
 from tests.support.jobs import HANGDOG, Job, hangdog, torchrun, wait_for, watched, write_script
-from tests.support.nvml import nvml  # noqa: F401
 
 INVERSION = """
 import threading
@@ -206,7 +205,7 @@ def test_a_process_that_is_not_python_is_refused(tmp_path):
         assert "running Python" in hangdog("attach", job.process.pid).stderr
 
 
-def test_the_drivers_errors_are_in_the_evidence(tmp_path, nvml):  # noqa: F811
+def test_the_drivers_errors_are_in_the_evidence(tmp_path, nvml):
     nvml.plug(1)
     with bare(tmp_path, INVERSION) as job:
         job.wait_for_output("ready")

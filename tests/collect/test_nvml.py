@@ -10,8 +10,8 @@ import pytest
 
 from hangdog.collect.gpu.nvml import MOST_STARTS, GpuWatcher
 from hangdog.model.gpus import Gpu, GpuReading
-from tests.support import nvml as stand_in
-from tests.support.nvml import BLOCK, DRIVER, nvml  # noqa: F401
+from tests.support.standin_gpu import nvml as stand_in
+from tests.support.standin_gpu.nvml import BLOCK, DRIVER
 
 PATIENT_S = 60
 
@@ -25,7 +25,7 @@ def watch():
 
 
 @pytest.fixture
-def gpus(nvml):  # noqa: F811
+def gpus(nvml):
     nvml.plug(2)
     return nvml
 
@@ -113,6 +113,8 @@ def test_what_is_not_reported_is_none_and_no_fault(gpus, watch):
         ({"power_mw": stand_in.RESET_REQUIRED}, "GPU requires restart", None),
         ({"recovery": 2}, "node requires a reboot", None),
         ({"recovery": 4}, None, "GPU should be drained and reset"),
+        ({"recovery": 5}, None, "its IMEX domain must be recovered"),
+        ({"recovery": 99}, None, "the driver advises recovery action 99"),
     ],
 )
 def test_a_failing_gpu_keeps_its_identity(gpus, watch, calls, fault, degraded):
@@ -200,7 +202,7 @@ def test_a_child_that_someone_else_reaped_is_replaced_a_few_times(gpus, watch):
 def test_a_blocked_child_ends_when_its_parent_is_killed(gpus):
     gpus.set(0, rates=BLOCK)
     script = """if True:
-        from hangdog.collect.nvml import GpuWatcher
+        from hangdog.collect.gpu.nvml import GpuWatcher
         watcher = GpuWatcher("n")
         while len(watcher.sample(0.1).gpus) < 2: pass
         print(watcher.pid, flush=True)

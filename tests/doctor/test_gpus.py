@@ -6,15 +6,15 @@ import pytest
 
 from hangdog.doctor import gpus, xids
 from hangdog.model.gpus import Gpu, GpuReading
-from tests.support import nvml as stand_in
 from tests.support.machine import bridge_config, plug_pci, write_tree
-from tests.support.nvml import DRIVER, nvml  # noqa: F401
+from tests.support.standin_gpu import nvml as stand_in
+from tests.support.standin_gpu.nvml import DRIVER
 
 NOW_S = 200_000
 
 
 @pytest.fixture
-def node(nvml):  # noqa: F811
+def node(nvml):
     nvml.plug(2)
     return nvml
 

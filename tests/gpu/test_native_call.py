@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 import hangdog
-from tests.support.gpus import cuda  # noqa: F401
-from tests.support.nvml import nvml  # noqa: F401
 from tests.support.pythons import SUPPORTED, python
+from tests.support.standin_gpu.nvml import LOAD_DRIVER
 
 PRELUDE = f"""
 import ctypes, dis, json, os, sys, threading, time, types
@@ -57,10 +56,10 @@ def watch():
     print(json.dumps(answers[-1]), flush=True)
     os._exit(0)
 
-driver, libc, turns = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None), 0
+{load}
+libc, turns = ctypes.CDLL(None), 0
 if {returns}:
     driver.item = libc.sched_yield
-driver.item
 threading.Thread(target=watch).start()
 while True:
     driver.item(); turns += 1
@@ -79,18 +78,19 @@ def test_the_callee_is_named(version):
 
 
 @pytest.mark.parametrize("version", SUPPORTED)
-def test_one_long_call_is_told_from_a_loop_of_short_ones(version, cuda):  # noqa: F811
-    stuck = run(version, WATCHED.format(returns=False))
+def test_one_long_call_is_told_from_a_loop_of_short_ones(version, nvml):
+    stuck = run(version, WATCHED.format(load=LOAD_DRIVER, returns=False))
     assert (stuck["name"], stuck["seconds"] > 0) == ("item", True)
-    assert run(version, WATCHED.format(returns=True))["seconds"] == 0
+    assert run(version, WATCHED.format(load=LOAD_DRIVER, returns=True))["seconds"] == 0
 
 
-def test_asking_for_the_gpus_does_not_load_the_driver(cuda):  # noqa: F811
+def test_asking_for_the_gpus_does_not_load_the_driver(nvml, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5")  # CUDA's ordinals are then not NVML's indices.
     source = """
 before = cuda.gpus({})["gpus"], "libcuda" in open("/proc/self/maps").read()
 driver = ctypes.CDLL("libcuda.so.1")
 unused = cuda.gpus({})["gpus"]
-driver.use(5)
+driver.standin_use(5)
 print(json.dumps([before, unused, [raw[-1] for raw in cuda.gpus({})["gpus"]]]))
 """
     assert run("3.11", source) == [[None, False], [], [5]]

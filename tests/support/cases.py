@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import re
 import sys
 import sysconfig
@@ -152,16 +153,15 @@ def worth(incident):
     return waits, any(each.pending for each in memberships), bool(memberships), int(incident.name)
 
 
-def attach(case, folder, python=sys.executable):
+def attach(case, folder, python=sys.executable, env=None):
     """Start the job without hangdog, and attach some time after its fault."""
-    prefix, env = (OFFLINE, private_home(folder)) if case.truth.get("offline") else ((), None)
+    prefix, env = (OFFLINE, private_home(folder)) if case.truth.get("offline") else ((), env)
     with Job(folder, [*prefix, *script_command(folder, case.source, case.ranks, python, case.launcher)], env) as job:
         if not case.healthy and not wait_until(job, (folder / "onset").exists, ONSET_WITHIN_S):
             return Outcome(["the fault never came"])
         wait_until(job, lambda: False, ATTACH_AFTER_S)
-        report = json.loads(
-            hangdog("attach", "--json", "--save", folder / "evidence.json", job.process.pid).stdout or "null"
-        )
+        command = ("attach", "--json", "--save", folder / "evidence.json", job.process.pid)
+        report = json.loads(hangdog(*command, env=os.environ | (env or {})).stdout or "null")
         # Without the probe, a proof is not expected.
         return Outcome([each for each in case.faults(report) if each != "verdict stalled"], report, folder)
 

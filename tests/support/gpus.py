@@ -1,9 +1,4 @@
-"""GPU jobs without hardware: evidence built by hand, and a stand-in libcuda.so.1 beside the stand-in NVML."""
-
-import subprocess
-from pathlib import Path
-
-import pytest
+"""Builds the evidence of GPU jobs by hand."""
 
 from hangdog.collect.collectives import flight_recorder
 from hangdog.model.base import Frame, Source
@@ -88,13 +83,3 @@ def evidence(processes, loads=None, *, gpus=None, groups=None, looks=2, **fields
     snapshots = tuple(Snapshot(NOW + look, tuple(processes), groups, tuple(gpus)) for look in range(looks))
     usual = {"origin": "run", "sources": SOURCES, "quiet_s": 20.0, "overdue": True}
     return Evidence(FORMAT, snapshots=snapshots, **usual | fields)
-
-
-@pytest.fixture
-def cuda(nvml, tmp_path_factory):
-    """The `nvml` fixture, with `ctypes.CDLL("libcuda.so.1")` working in child processes."""
-    library = tmp_path_factory.getbasetemp() / "nvml" / "libcuda.so.1"
-    if not library.exists():
-        source = Path(__file__).with_name("cuda_stand_in.c")
-        subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
-    return nvml

@@ -5,9 +5,8 @@ import os
 
 import pytest
 
-from tests.support.gpus import cuda  # noqa: F401
 from tests.support.jobs import wait_for, watched
-from tests.support.nvml import nvml  # noqa: F401
+from tests.support.standin_gpu.nvml import LOAD_DRIVER
 
 UNEVEN = """
     import contextlib, time, torch, torch.distributed as dist
@@ -101,10 +100,10 @@ def test_leaked_descriptors(tmp_path):
 
 
 @pytest.mark.slow
-def test_growing_gpu_memory(tmp_path, cuda):  # noqa: F811
-    cuda.plug(1)
+def test_growing_gpu_memory(tmp_path, nvml):
+    nvml.plug(1)
     used = iter(range(1 << 30, 80 << 30, 1 << 24))
-    source = LOOP.format(setup="ctypes.CDLL('libcuda.so.1').use(0)", step="")
+    source = LOOP.format(setup=f"{LOAD_DRIVER}; driver.use(0)", step="")
     with watched(tmp_path, source, "--stall-after", "5") as job:
-        lines = wait_for(lambda: cuda.set(0, memory=(next(used), 80 << 30)) or warnings(job))
+        lines = wait_for(lambda: nvml.set(0, memory=(next(used), 80 << 30)) or warnings(job))
         assert "GPU memory will run out" in lines[0]

@@ -4,7 +4,6 @@
 # causes = ["collective-mismatch"]
 # provable = true
 # blame_ranks = [0]
-# launch_queue = 1000
 # ///
 import os
 from pathlib import Path

@@ -4,6 +4,7 @@
 # causes = ["collective-mismatch"]
 # provable = true
 # blame_ranks = [0]
+# launch_queue = 50
 # ///
 import os
 from pathlib import Path
@@ -19,7 +20,7 @@ if device.type == "cuda":
 dist.init_process_group("nccl")
 model = DistributedDataParallel(torch.nn.Linear(64, 64).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for step in range(20):
+for step in range(1000):
     optimizer.zero_grad()
     loss = model(torch.randn(8, 64, device=device)).square().mean()
     if rank == 0 and step == 10:

@@ -22,7 +22,7 @@ MOST_RANKS = 8
 needs_cuda_torch = pytest.mark.skipif(not build.has_cuda_torch(), reason="needs torch's CUDA build: `make test-newest`")
 
 
-def environment(folder, python=sys.executable, *, gpus=None, spin=None, queue=None, log=None, count=None):
+def environment(folder, python=sys.executable, *, gpus=None, spin=None, queue=None, network=None, log=None, count=None):
     """Return the variables that give a command, and all that it starts, GPUs for the torch of that Python.
 
     The GPUs keep their state in a new folder inside `folder`. An option that is left out is taken from
@@ -31,11 +31,12 @@ def environment(folder, python=sys.executable, *, gpus=None, spin=None, queue=No
     gpus: how many there are (2).
     spin: a thread that waits for a GPU spins, as on hardware, and does not nap (no).
     queue: the operators that a stream holds before a launch blocks (1024).
+    network: NCCL reports a peer that has died, as between nodes, and is not silent as over NVLink (no).
     log: print a line for each new context (no).
     count: count calls, for `standin_counts()` in libcuda.so.1 (no).
     """
     libraries = build.for_torch(python)
-    options = {"GPUS": gpus, "SPIN": spin, "QUEUE": queue, "LOG": log, "COUNT": count}
+    options = {"GPUS": gpus, "SPIN": spin, "QUEUE": queue, "NETWORK": network, "LOG": log, "COUNT": count}
     searched = [*(str(each.parent) for each in libraries), os.environ.get("LD_LIBRARY_PATH")]
     return {f"STANDIN_{name}": str(int(value)) for name, value in options.items() if value is not None} | {
         "STANDIN_DIR": tempfile.mkdtemp(prefix="gpus-", dir=folder),

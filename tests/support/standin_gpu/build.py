@@ -10,8 +10,9 @@ import subprocess
 from pathlib import Path
 
 NATIVE = Path(__file__).with_name("native")
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hangdog-tests"
-COMPILER = ("g++", "-std=c++20", "-O1", "-fPIC", "-shared", "-pthread", "-Wall", "-Wno-deprecated-declarations")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hangdog-standin-gpu"
+COMPILER = ("g++", "-std=c++20", "-O1", "-fPIC", "-pthread", "-Wall", "-Wno-deprecated-declarations")
+DRIVER = ("device.cpp", "driver.cpp", "nvml.cpp")
 HEADERS = ("nvidia/cu13/include", "nvidia/nccl/include", "torch/include")
 _FIND_TORCH = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
 
@@ -23,48 +24,61 @@ def has_cuda_torch():
 
 
 @functools.cache
+def driver():
+    """Return the folder of a library that is the driver and NVML alone. It needs nothing but g++."""
+    return _link("libcuda.so.1", [_compile(NATIVE / each) for each in DRIVER]).parent
+
+
+@functools.cache
 def for_torch(python):
-    """Return the libraries for the torch of that Python. The first is to be preloaded, and loads the others."""
+    """Return the libraries for the torch of that Python. The first is to be preloaded, and loads the second."""
     torch = Path(subprocess.check_output([python, "-c", _FIND_TORCH], text=True).strip()).parent
-    site = torch.parent
     release = (torch / "version.py").read_text()
-    includes = [f"-isystem{site / each}" for each in HEADERS]
 
-    def runtime_flags(folder):
-        _check_headers(site)
-        (folder / "stubs.cpp").write_text(_stubs(torch))
-        (folder / "libnvidia-ml.so.1").unlink(missing_ok=True)
-        (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
-        return [*includes, folder / "stubs.cpp", "-ldl"]
+    def compile_for_torch(source):
+        return _compile(source, release, lambda: _includes(torch.parent))
 
-    def kernel_flags(_):
-        return [*includes, f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
-
-    return (
-        _library("libcuda.so.1", ["runtime.cpp", "nccl.cpp", "nvml.cpp"], runtime_flags, release),
-        _library("libstandin_kernels.so", ["kernels.cpp"], kernel_flags, release),
-    )
+    stubs = _cached("stubs.cpp", release, lambda draft: draft.write_text(_stubs(torch)))
+    objects = [_compile(NATIVE / each) for each in DRIVER]
+    objects += map(compile_for_torch, (NATIVE / "runtime.cpp", NATIVE / "nccl.cpp", stubs))
+    kernels = compile_for_torch(NATIVE / "kernels.cpp")
+    torch_libraries = (f"-L{torch / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu")
+    return _link("libcuda.so.1", objects), _link("libstandin_kernels.so", [kernels], *torch_libraries)
 
 
-def _library(name, sources, flags, release=""):
-    """Return the path of a library, which is compiled unless the cache has it. `flags` is given its folder."""
-    inputs = [*(NATIVE / each for each in sources), NATIVE / "standin.hpp"]
-    digest = hashlib.sha256(release.encode() + b"".join(each.read_bytes() for each in inputs)).hexdigest()
-    library = CACHE / f"standin-{digest[:16]}" / name
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with open(library.with_name("lock"), "w") as lock:
+def _compile(source, release="", flags=list):
+    def make(draft):
+        subprocess.run([*COMPILER, *flags(), "-c", "-o", draft, source], check=True)
+
+    return _cached(f"{source.stem}.o", release + source.read_text() + (NATIVE / "standin.hpp").read_text(), make)
+
+
+def _link(name, objects, *flags):
+    def make(draft):
+        subprocess.run([*COMPILER, "-shared", f"-Wl,-soname,{name}", "-o", draft, *objects, *flags], check=True)
+        if name == "libcuda.so.1":
+            subprocess.run(["ln", "-sf", name, draft.with_name("libnvidia-ml.so.1")], check=True)
+
+    return _cached(name, str(objects), make)
+
+
+def _cached(name, inputs, make):
+    """Return the path of a file that follows from the text `inputs`. If it is not there yet, `make` writes it."""
+    digest = hashlib.sha256(f"{name}{inputs}{Path(__file__).read_text()}".encode()).hexdigest()
+    path = CACHE / digest[:16] / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path.with_name("lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            draft = library.with_name("draft")
-            command = [*COMPILER, f"-Wl,-soname,{name}", "-o", draft, *inputs[:-1], *flags(library.parent)]
-            subprocess.run(command, check=True)
-            draft.replace(library)
-    return library
+        if not path.exists():
+            make(path.with_name("draft"))
+            path.with_name("draft").replace(path)
+    return path
 
 
-def _check_headers(site):
+def _includes(site):
     if not (site / HEADERS[0] / "crt").is_dir():
         raise RuntimeError(f"the stand-in needs CUDA's headers in {site}: pip install 'cuda-toolkit[cccl,crt]'")
+    return [f"-isystem{site / each}" for each in HEADERS]
 
 
 def _stubs(torch):

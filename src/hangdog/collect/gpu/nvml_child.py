@@ -20,6 +20,7 @@ RECOVERY_ADVICE = {
     2: ("fault", "node requires a reboot"),
     3: ("degraded", "peer-to-peer traffic must be drained"),
     4: ("degraded", "GPU should be drained and reset"),
+    5: ("degraded", "its IMEX domain must be recovered"),
     6: ("fault", "GPU requires a bus reset"),
     7: ("fault", "system requires a reboot"),
 }
@@ -122,8 +123,10 @@ class NvmlDevice:
         found["uncorrected_ecc"] = self._ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected)
         found["pids"] = [each.pid for each in self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()]
         for field in self._ask(pynvml.nvmlDeviceGetFieldValues, handle, [RECOVERY_FIELD]) or ():
-            if field.nvmlReturn == pynvml.NVML_SUCCESS and field.value.uiVal in RECOVERY_ADVICE:
-                found.update([RECOVERY_ADVICE[field.value.uiVal]])
+            if field.nvmlReturn == pynvml.NVML_SUCCESS and (action := field.value.uiVal):
+                found.update(
+                    [RECOVERY_ADVICE.get(action, ("degraded", f"the driver advises recovery action {action}"))]
+                )
         return found
 
 

@@ -1,7 +1,6 @@
-"""Checks the stand-in itself in one process: copies, stream order, generators, and training against the CPU."""
+"""Checks the stand-in itself in one process: copies, stream order, generators, graphs, and training against the CPU."""
 
 import copy
-import time
 
 import torch
 from torch import nn
@@ -13,17 +12,26 @@ assert x.cuda()[x.cuda() > 2].tolist() == [3, 4, 5]
 
 y, side, pinned = x.cuda(), torch.cuda.Stream(), torch.empty(2, 3, pin_memory=True)
 torch.cuda.synchronize()
-torch.cuda._sleep(2 * 10**9)  # one second
-began, event = time.monotonic(), y.add_(1) is y and torch.cuda.current_stream().record_event()
+torch.cuda._sleep(4 * 10**9)  # two seconds
+y.add_(1)
+event = torch.cuda.current_stream().record_event()
 with torch.cuda.stream(side):
     assert torch.equal(pinned.copy_(y), x) and not event.query(), "another stream sees the values from before"
-assert y.sum().item() == 21 and time.monotonic() - began > 0.5
+assert y.sum().item() == 21 and event.query()
 
 on_cpu, on_gpu = torch.get_rng_state(), torch.cuda.get_rng_state()
 draws = [nn.functional.dropout(torch.randn(64, device="cuda")).cpu() for _ in range(2)]
 torch.cuda.set_rng_state(on_gpu)
 assert torch.equal(draws[0], nn.functional.dropout(torch.randn(64, device="cuda")).cpu())
 assert not torch.equal(*draws) and torch.equal(on_cpu, torch.get_rng_state())
+
+counter, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    assert torch.cuda.is_current_stream_capturing()
+    doubled = counter.add_(1) * 2
+for _ in range(3):
+    graph.replay()
+assert doubled.tolist() == [6, 6]
 
 tokens, images, labels = torch.randint(50, (8, 6)), torch.randn(8, 3, 8, 8), torch.randint(4, (8,))
 layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)

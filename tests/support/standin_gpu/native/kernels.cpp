@@ -9,6 +9,8 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include <utility>
+
 #include "standin.hpp"
 
 namespace {
@@ -22,8 +24,7 @@ IValue each_tensor(const IValue& value, const Change& change) {
     if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value.toTensor();
     if (!value.isList()) return value;
     c10::impl::GenericList changed(value.toList().elementType());
-    for (const IValue& element : value.toListRef())
-        changed.push_back(each_tensor(element, change));
+    for (const IValue& element : value.toListRef()) changed.push_back(each_tensor(element, change));
     return changed;
 }
 
@@ -39,8 +40,7 @@ Tensor on_host(const Tensor& tensor) {
 
 void store(const IValue& from, const IValue& to) {
     if (to.isList())
-        for (size_t i = 0; i < to.toListRef().size(); i++)
-            store(from.toListRef()[i], to.toListRef()[i]);
+        for (size_t i = 0; i < to.toListRef().size(); i++) store(from.toListRef()[i], to.toListRef()[i]);
     if (!to.isTensor() || !to.toTensor().defined() || !from.toTensor().defined()) return;
     const Tensor &source = from.toTensor(), &target = to.toTensor();
     if (source.data_ptr() != target.data_ptr() && source.numel() == target.numel())
@@ -50,12 +50,13 @@ void store(const IValue& from, const IValue& to) {
 void run_on_cpu(const c10::OperatorHandle& op, Stack& stack, const std::optional<at::Generator>& generator) {
     c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     if (op.schema().name() != "aten::native_dropout") return op.callBoxed(stack);
-    Tensor input = stack[0].toTensor();  // the CPU's takes no generator, and would draw from the job's
+    Tensor input = stack[0].toTensor();  // The CPU's takes no generator, and would draw from the job's.
     double kept = 1 - stack[1].toDouble();
     Tensor mask = input.new_empty(input.sizes(), at::kBool).bernoulli_(kept, generator);
     stack = {input.mul(mask).mul_(1 / kept), mask};
 }
 
+// Takes the place of one CUDA operator.
 struct Shadow : c10::OperatorKernel {
     c10::SafeKernelFunction real;
     bool sizes_need_values, is_random;
@@ -81,19 +82,17 @@ struct Shadow : c10::OperatorKernel {
         Stack results(stack->end() - schema.returns().size(), stack->end());
         at::Device device(at::kCUDA);
         auto twin = [&](const Tensor& tensor) {
-            return device = tensor.is_cuda() ? tensor.device() : device, on_host(tensor);
+            if (tensor.is_cuda()) device = tensor.device();
+            return on_host(tensor);
         };
-        for (IValue& each : arguments)
-            each = each.isDevice() ? IValue(at::Device(at::kCPU)) : each_tensor(each, twin);
-        for (IValue& each : results)
-            each = each_tensor(each, twin);
+        for (IValue& each : arguments) each = each.isDevice() ? IValue(at::Device(at::kCPU)) : each_tensor(each, twin);
+        for (IValue& each : results) each = each_tensor(each, twin);
         auto generator = is_random ? std::optional(seeded(schema, arguments, device)) : std::nullopt;
-        c10::cuda::CUDAGuard on_its_device(device);  // the default stream is that of the current one
+        c10::cuda::CUDAGuard on_its_device(device);  // The default stream is that of the current one.
         standin::enqueue(c10::cuda::getCurrentCUDAStream().stream(), [=]() mutable {
             try {
                 run_on_cpu(op, arguments, generator);
-                for (size_t i = 0; i < results.size(); i++)
-                    store(arguments[i], results[i]);
+                for (size_t i = 0; i < results.size(); i++) store(arguments[i], results[i]);
             } catch (const c10::Error& error) {
                 fprintf(stderr, "standin: %s failed: %s\n", op.schema().name().c_str(), error.what_without_backtrace());
             }
@@ -115,8 +114,7 @@ struct Shadow : c10::OperatorKernel {
     static void run_now(const c10::OperatorHandle& op, Stack arguments, Stack* stack) {
         at::Device device = arguments[0].toTensor().device();
         stack->resize(stack->size() - arguments.size());
-        for (IValue& each : arguments)
-            each = each_tensor(each, [](const Tensor& tensor) { return tensor.cpu(); });
+        for (IValue& each : arguments) each = each_tensor(each, [](const Tensor& tensor) { return tensor.cpu(); });
         run_on_cpu(op, arguments, std::nullopt);
         for (IValue& each : arguments)
             stack->push_back(each_tensor(each, [&](const Tensor& tensor) { return tensor.to(device); }));
@@ -130,7 +128,7 @@ struct Silence : c10::WarningHandler {
 }  // namespace
 
 extern "C" void standin_install() {
-    Silence silence;  // of the warning that a kernel is being replaced
+    Silence silence;  // torch warns of each kernel that is replaced.
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getAllOpNames()) {

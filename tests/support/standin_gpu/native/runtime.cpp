@@ -1,672 +1,525 @@
-// libcudart, libcuda and the little of cuBLAS that must answer. Each stream is a queue that one host thread serves.
+// Implements libcudart, and the few calls of libcuda and cuBLAS that need CUDA's headers or must give an answer.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <chrono>
-#include <condition_variable>
-#include <csignal>
 #include <cstring>
-#include <deque>
 #include <map>
-#include <mutex>
-#include <sstream>
 #include <thread>
-#include <utility>
-#include <vector>
 
 #include "standin.hpp"
 
 using namespace standin;
 
-struct CUstream_st {
-    int device;
-    std::mutex lock;
-    std::condition_variable filled;
-    std::deque<std::function<void()>> queue;
-    std::atomic<uint64_t> issued{0}, done{0};
-};
-
-struct CUevent_st {
-    CUstream_st* stream = nullptr;
-    uint64_t ticket = 0;
-    int64_t at_ns = 0;
-    bool is_past() const { return !stream || stream->done >= ticket; }
+struct CUgraphExec_st {
+    std::vector<Work> work;
 };
 
 namespace {
 
-constexpr size_t MEMORY = 16ul << 30, PAGE = 2 << 20, STAGED = 64 << 10;
-constexpr int MOST_GPUS = 16, KHZ = 2'000'000;
+constexpr size_t STAGED_BYTES = 64 << 10;
+constexpr int KHZ = 2'000'000;
 
-struct Context {
-    CUstream_st* default_stream = nullptr;
-    std::vector<CUstream_st*> streams;
-    std::atomic<Load*> load{nullptr};  // null: there is no context
+struct PinnedMemory {
+    std::mutex lock;
+    std::map<const char*, size_t> sizes;
 };
 
-// Never destroyed: streams and torch's destructors go on while the process exits.
-struct State {
-    std::recursive_mutex lock;
-    std::vector<int> visible;
-    Context contexts[MOST_GPUS];
-    std::map<const char*, size_t> allocated, pinned;
-    std::map<std::string, long> counts;
-    size_t used = 0;
-}& state = *new State;
+struct LaunchConfiguration {
+    dim3 grid, block;
+    size_t memory;
+    void* stream;
+};
 
-char* device_memory;  // MEMORY bytes that fault when the host touches them, and then as many that hold their contents
-std::atomic<bool> started, forked;
+PinnedMemory& pinned = *new PinnedMemory;  // It must outlive torch's destructors.
 const void* sleep_kernel;
-thread_local int current;
-thread_local Load* served;
+thread_local LaunchConfiguration pushed;
 
-#define LOCK std::lock_guard guard(state.lock)
-#define ENTER                                        \
-    if (forked) return cudaErrorInitializationError; \
-    start()
-#define COUNTED \
-    ENTER;      \
-    count(__func__)
-#define OK return cudaSuccess
-
-void start() {
-    if (started) return;
-    LOCK;
-    if (started) return;
-    int gpus = setting("STANDIN_GPUS", 2);
-    const char* chosen = getenv("CUDA_VISIBLE_DEVICES");
-    std::istringstream list(chosen ? chosen : "");
-    for (int gpu = 0; chosen ? list >> gpu && gpu >= 0 && gpu < gpus : gpu < gpus; list.ignore(), gpu++)
-        state.visible.push_back(gpu);
-    device_memory = (char*)mmap(nullptr, 2 * MEMORY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
-    started = true;
-}
-
-// Once torch is there. Its first CUDA call comes before any operator on a GPU.
+// Gives torch's operators their results. Its first CUDA call comes before any operator on a GPU.
 void load_kernels() {
     static std::atomic<bool> loaded;
     if (!dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD) || loaded.exchange(true)) return;
     void* library = dlopen("libstandin_kernels.so", RTLD_NOW);
-    if (!library) fprintf(stderr, "standin: %s\n", dlerror()), abort();
+    if (!library) {
+        fprintf(stderr, "standin: %s\n", dlerror());
+        abort();
+    }
     ((void (*)())dlsym(library, "standin_install"))();
 }
 
-CUstream_st* new_stream(int device) {
-    LOCK;
-    return state.contexts[device].streams.emplace_back(new CUstream_st{device});
+// As on a GPU, asking after captured work is an error, which also spoils the capture.
+cudaError_t query(const CUevent_st& event) {
+    if (!event.capture) return event.is_past() ? cudaSuccess : cudaErrorNotReady;
+    event.capture->is_invalid = true;
+    return cudaErrorStreamCaptureUnsupported;
 }
 
-Context& context() {
-    Context& found = state.contexts[current];
-    if (found.load) return found;
-    LOCK;
-    if (!found.load) {
-        std::string gpu = std::to_string(state.visible.at(current));
-        count("context on GPU " + gpu);
-        if (setting("STANDIN_LOG", 0))
-            fprintf(stderr, "standin: pid %d, thread %d: context on GPU %s\n", getpid(), gettid(), gpu.c_str());
-        found.default_stream = new_stream(current);
-        found.load = (Load*)map_file("gpu-" + gpu + "-" + std::to_string(getpid()), sizeof(Load));
-    }
-    return found;
+cudaError_t await(CUevent_st event) {
+    wait_on_host([&] { return query(event) != cudaErrorNotReady; });
+    return query(event);
 }
 
-CUstream_st* resolve(CUstream_st* stream) { return uintptr_t(stream) > 2 ? stream : context().default_stream; }
-
-void serve(CUstream_st* stream) {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "cuda-stream");
-    served = state.contexts[stream->device].load;
-    for (;; stream->done++) {
-        std::unique_lock guard(stream->lock);
-        stream->filled.wait(guard, [&] { return !stream->queue.empty(); });
-        auto work = std::move(stream->queue.front());
-        stream->queue.pop_front();
-        guard.unlock();
-        work();
-        served->worked_at_ns = now_ns();
-    }
-}
-
-CUevent_st end_of(CUstream_st* stream) { return {stream, stream->issued, now_ns()}; }
-void await(CUevent_st event) {
-    wait_until([&] { return event.is_past(); }, true);
-}
-
-void drain_device() {
+cudaError_t await_device() {
     std::vector<CUevent_st> ends;
-    {
-        LOCK;
-        for (auto* stream : context().streams)
-            ends.push_back(end_of(stream));
-    }
+    for (auto* stream : all_streams()) ends.push_back(end_of(stream));
     for (auto& end : ends)
-        await(end);
+        if (cudaError_t error = await(end)) return error;
+    return cudaSuccess;
 }
-
-bool on_device(const void* pointer) { return device_memory && size_t((char*)pointer - device_memory) < MEMORY; }
 
 bool is_pinned(const void* pointer) {
-    LOCK;
-    auto after = state.pinned.upper_bound((char*)pointer);
-    return after != state.pinned.begin() && (--after, pointer < after->first + after->second);
+    std::lock_guard guard(pinned.lock);
+    auto after = pinned.sizes.upper_bound((char*)pointer);
+    if (after == pinned.sizes.begin()) return false;
+    auto [begin, size] = *std::prev(after);
+    return pointer < begin + size;
+}
+
+cudaMemoryType type_of(const void* pointer) {
+    if (on_device(pointer)) return cudaMemoryTypeDevice;
+    return is_pinned(pointer) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+}
+
+int attribute_of(cudaDeviceAttr attribute) {
+    switch (attribute) {
+        case cudaDevAttrComputeCapabilityMajor: return 9;
+        case cudaDevAttrMultiProcessorCount: return 132;
+        case cudaDevAttrMaxGridDimX: return INT32_MAX;
+        case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
+        case cudaDevAttrWarpSize: return 32;
+        case cudaDevAttrClockRate: return KHZ;
+        default: return 0;
+    }
+}
+
+// Stores a call's result, and returns success.
+template <class Result, class Value>
+cudaError_t give(Result* out, Value value) {
+    *out = value;
+    return cudaSuccess;
 }
 
 // torch.cuda._sleep is the one kernel that runs: it keeps its stream busy. ATen's get their results in kernels.cpp.
 cudaError_t launch_kernel(const void* kernel, void** arguments, CUstream_st* stream) {
-    ENTER;
+    if (!start()) return cudaErrorInitializationError;
     if (kernel != sleep_kernel) return cudaError_t(launch());
-    enqueue(stream, [us = *(int64_t*)arguments[0] / (KHZ / 1000)] {
+    enqueue(stream, [microseconds = *(int64_t*)arguments[0] / (KHZ / 1000)] {
         Spinning spinning;
-        std::this_thread::sleep_for(std::chrono::microseconds(us));
+        std::this_thread::sleep_for(std::chrono::microseconds(microseconds));
     });
-    OK;
+    return cudaSuccess;
 }
 
 int unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 }  // namespace
 
-namespace standin {
+#define ENTER \
+    if (!start()) return cudaErrorInitializationError
 
-int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-int64_t now_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
-std::string folder() { return getenv("STANDIN_DIR"); }
-char* host(const void* pointer) { return (char*)pointer + (on_device(pointer) ? MEMORY : 0); }
-Spinning::Spinning() { served->spinning++; }
-Spinning::~Spinning() { served->spinning--; }
-
-int& launches() {
-    static thread_local int number;
-    return number;
-}
-
-int launch() {
-    context();
-    count("kernel launch");
-    launches()++;
-    return 0;
-}
-
-void* map_file(const std::string& name, size_t size) {
-    int file = open((folder() + "/" + name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (file < 0 || ftruncate(file, size)) perror("standin"), abort();
-    void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
-    return mapped;
-}
-
-void count(const std::string& call) {
-    static const bool wanted = setting("STANDIN_COUNT", 0);
-    char thread[16];
-    if (!wanted || (pthread_getname_np(pthread_self(), thread, sizeof thread), !strncmp(thread, "pt_nccl", 7))) return;
-    LOCK;
-    state.counts[call]++;
-}
-
-void wait_until(const std::function<bool()>& done, bool on_host) {
-    static const bool hot = setting("STANDIN_SPIN", 0);
-    for (long turn = 0; !done(); turn++)
-        on_host&& hot ? sched_yield() : usleep(turn < 200 ? 20 : 500);
-}
-
-void enqueue(CUstream_st* stream, std::function<void()> work) {
-    stream = resolve(stream);
-    static const size_t room = setting("STANDIN_QUEUE", 1024);
-    wait_until([&] { return stream->issued - stream->done < room; }, true);
-    std::lock_guard guard(stream->lock);
-    stream->queue.push_back(std::move(work));
-    if (!stream->issued++) std::thread(serve, stream).detach();
-    stream->filled.notify_one();
-}
-
-}  // namespace standin
+#define ENTER_COUNTED \
+    ENTER;            \
+    count(__func__)
 
 extern "C" {
 
-// The calls since it was last asked, as lines of "NUMBER NAME".
-const char* standin_counts() {
-    static std::string text;
-    LOCK;
-    text.clear();
-    for (auto& [call, number] : state.counts)
-        text += std::to_string(number) + " " + call + "\n";
-    state.counts.clear();
-    return text.c_str();
-}
-
-int standin_launch() { return launch(); }
-
 // Devices.
+
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
+cudaError_t cudaRuntimeGetVersion(int* version) { return give(version, CUDART_VERSION); }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return give(can, 0); }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) { return give(value, attribute_of(name)); }
+const char* cudaGetErrorName(cudaError_t) { return "standinError"; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+    switch (error) {
+        case cudaErrorInitializationError: return "initialization error";
+        case cudaErrorInvalidDevice: return "invalid device ordinal";
+        case cudaErrorMemoryAllocation: return "out of memory";
+        case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
+        case cudaErrorStreamCaptureInvalidated: return "operation failed due to a previous error during capture";
+        default: return "not supported by the stand-in";
+    }
+}
 
 cudaError_t cudaGetDeviceCount(int* count) {
     ENTER;
     load_kernels();
-    return (*count = state.visible.size()) ? cudaSuccess : cudaErrorNoDevice;
-}
-cudaError_t cudaGetDevice(int* device) {
-    ENTER;
-    *device = current;
-    OK;
-}
-cudaError_t cudaDriverGetVersion(int* version) {
-    *version = CUDART_VERSION;
-    OK;
-}
-cudaError_t cudaRuntimeGetVersion(int* version) {
-    *version = CUDART_VERSION;
-    OK;
-}
-cudaError_t cudaGetLastError() { OK; }
-cudaError_t cudaPeekAtLastError() { OK; }
-const char* cudaGetErrorName(cudaError_t) { return "standinError"; }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
-    *can = 0;
-    OK;
-}
-cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
-    *least = 0, *greatest = -5;
-    OK;
-}
-cudaError_t cudaDeviceSynchronize() {
-    COUNTED;
-    drain_device();
-    OK;
+    *count = visible().size();
+    return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
-const char* cudaGetErrorString(cudaError_t error) {
-    if (error == cudaErrorInitializationError) return "initialization error";
-    return error == cudaErrorMemoryAllocation ? "out of memory" : "not supported by the stand-in";
+cudaError_t cudaGetDevice(int* device) {
+    ENTER;
+    return give(device, current_device());
 }
 
 cudaError_t cudaSetDevice(int device) {
     ENTER;
-    if (size_t(device) >= state.visible.size()) return cudaErrorInvalidDevice;
-    current = device;
-    context();  // as from CUDA 12
-    OK;
+    if (size_t(device) >= visible().size()) return cudaErrorInvalidDevice;
+    current_device() = device;
+    context();  // From CUDA 12, this call makes one.
+    return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int device) {
-    ENTER;
-    cudaDeviceProp& p = *out = {};
-    strcpy(p.name, "Stand-in H100");
-    p.uuid.bytes[15] = p.pciBusID = state.visible.at(device);
-    p.major = 9, p.totalGlobalMem = MEMORY, p.warpSize = 32, p.multiProcessorCount = 132, p.l2CacheSize = 50 << 20;
-    p.maxThreadsPerBlock = p.maxThreadsDim[0] = p.maxThreadsDim[1] = 1024, p.maxThreadsDim[2] = 64;
-    p.maxGridSize[0] = INT32_MAX, p.maxGridSize[1] = p.maxGridSize[2] = 65535;
-    p.maxThreadsPerMultiProcessor = 2048, p.maxBlocksPerMultiProcessor = 32,
-    p.regsPerBlock = p.regsPerMultiprocessor = 65536;
-    p.sharedMemPerBlock = 48 << 10, p.sharedMemPerBlockOptin = p.sharedMemPerMultiprocessor = 227 << 10;
-    p.unifiedAddressing = 1;
-    OK;
+cudaError_t cudaDeviceSynchronize() {
+    ENTER_COUNTED;
+    return await_device();
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-    switch (attribute) {
-        case cudaDevAttrComputeCapabilityMajor:
-            *value = 9;
-            break;
-        case cudaDevAttrMultiProcessorCount:
-            *value = 132;
-            break;
-        case cudaDevAttrMaxGridDimX:
-            *value = INT32_MAX;
-            break;
-        case cudaDevAttrMaxSharedMemoryPerBlock:
-            *value = 48 << 10;
-            break;
-        case cudaDevAttrWarpSize:
-            *value = 32;
-            break;
-        case cudaDevAttrClockRate:
-            *value = KHZ;
-            break;
-        default:
-            *value = 0;
-    }
-    OK;
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+    *least = 0;
+    return give(greatest, -5);
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* out, int size, int device) {
     ENTER;
-    snprintf(out, size, "0000:%02x:00.0", state.visible.at(device));
-    OK;
+    snprintf(out, size, "0000:%02x:00.0", visible().at(device) + 26);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int device) {
+    ENTER;
+    *out = {};
+    strcpy(out->name, "Stand-in H100");
+    out->uuid.bytes[15] = visible().at(device);
+    out->pciBusID = visible().at(device) + 26;
+    out->major = attribute_of(cudaDevAttrComputeCapabilityMajor);
+    out->multiProcessorCount = attribute_of(cudaDevAttrMultiProcessorCount);
+    out->warpSize = attribute_of(cudaDevAttrWarpSize);
+    out->totalGlobalMem = MEMORY;
+    out->l2CacheSize = 50 << 20;
+    out->maxThreadsPerBlock = out->maxThreadsDim[0] = out->maxThreadsDim[1] = 1024;
+    out->maxThreadsDim[2] = 64;
+    out->maxGridSize[0] = attribute_of(cudaDevAttrMaxGridDimX);
+    out->maxGridSize[1] = out->maxGridSize[2] = 65535;
+    out->maxThreadsPerMultiProcessor = 2048;
+    out->maxBlocksPerMultiProcessor = 32;
+    out->regsPerBlock = out->regsPerMultiprocessor = 65536;
+    out->sharedMemPerBlock = attribute_of(cudaDevAttrMaxSharedMemoryPerBlock);
+    out->sharedMemPerBlockOptin = out->sharedMemPerMultiprocessor = 227 << 10;
+    out->unifiedAddressing = 1;
+    return cudaSuccess;
 }
 
 // Memory.
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
-    COUNTED;
+    ENTER_COUNTED;
     context();
-    LOCK;
-    size = (size + PAGE - 1) / PAGE * PAGE;
-    if (state.used + size > MEMORY) return cudaErrorMemoryAllocation;
-    *pointer = device_memory + state.used;  // addresses are never used twice
-    mprotect(host(*pointer), size, PROT_READ | PROT_WRITE);
-    state.used += state.allocated[(char*)*pointer] = size;
-    OK;
+    *pointer = allocate(size);
+    return *pointer ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFree(void* pointer) {
-    COUNTED;
+    ENTER_COUNTED;
     context();
-    if (!pointer) OK;
-    drain_device();
-    LOCK;
-    madvise(host(pointer), state.allocated[(char*)pointer], MADV_DONTNEED);
-    state.allocated.erase((char*)pointer);
-    OK;
+    if (!pointer) return cudaSuccess;
+    if (cudaError_t error = await_device()) return error;
+    release(pointer);
+    return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
     ENTER;
     context();
-    *free = (*total = MEMORY) - state.used;
-    OK;
+    *total = MEMORY;
+    return give(free, MEMORY - memory_used());
 }
+
 cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
     ENTER;
     context();
-    LOCK;
-    state.pinned[(char*)pointer] = size;
-    OK;
+    std::lock_guard guard(pinned.lock);
+    pinned.sizes[(char*)pointer] = size;
+    return cudaSuccess;
 }
+
 cudaError_t cudaHostUnregister(void* pointer) {
     ENTER;
-    LOCK;
-    state.pinned.erase((char*)pointer);
-    OK;
+    std::lock_guard guard(pinned.lock);
+    pinned.sizes.erase((char*)pointer);
+    return cudaSuccess;
 }
+
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
-    COUNTED;
-    return cudaHostRegister(*pointer = valloc(size), size, 0);
+    ENTER_COUNTED;
+    *pointer = valloc(size);
+    return cudaHostRegister(*pointer, size, 0);
 }
+
 cudaError_t cudaFreeHost(void* pointer) {
-    COUNTED;
-    drain_device();
+    ENTER_COUNTED;
+    if (cudaError_t error = await_device()) return error;
     cudaHostUnregister(pointer);
     free(pointer);
-    OK;
+    return cudaSuccess;
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* pointer) {
     ENTER;
     *out = {};
-    out->device = current;
-    out->type = on_device(pointer)   ? cudaMemoryTypeDevice
-                : is_pinned(pointer) ? cudaMemoryTypeHost
-                                     : cudaMemoryTypeUnregistered;
+    out->device = current_device();
+    out->type = type_of(pointer);
     if (out->type != cudaMemoryTypeUnregistered) out->devicePointer = (void*)pointer;
-    OK;
+    return cudaSuccess;
 }
 
 // With pageable memory, only a small copy to the device returns before the stream has come to it.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
     ENTER;
-    bool pageable = !(on_device(to) || is_pinned(to)) || !(on_device(from) || is_pinned(from));
-    count(std::string("memcpy ") + (on_device(from) ? "D" : "H") + (on_device(to) ? "2D" : "2H") +
-          (pageable ? " pageable" : ""));
-    if (pageable && on_device(to) && size <= STAGED) {
+    bool is_pageable = type_of(to) == cudaMemoryTypeUnregistered || type_of(from) == cudaMemoryTypeUnregistered;
+    std::string direction = std::string(on_device(from) ? "D" : "H") + (on_device(to) ? "2D" : "2H");
+    count("memcpy " + direction + (is_pageable ? " pageable" : ""));
+    if (is_pageable && on_device(to) && size <= STAGED_BYTES) {
         enqueue(stream, [to, staged = std::string((char*)from, size)] { staged.copy(host(to), staged.size()); });
-        OK;
+        return cudaSuccess;
     }
     enqueue(stream, [=] { memmove(host(to), host(from), size); });
-    if (pageable) await(end_of(resolve(stream)));
-    OK;
+    return is_pageable ? await(end_of(stream)) : cudaSuccess;
 }
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, cudaStream_t stream) {
     return cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
 }
+
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
-    cudaMemcpyAsync(to, from, size, kind, nullptr);
+    if (cudaError_t error = cudaMemcpyAsync(to, from, size, kind, nullptr)) return error;
     return cudaStreamSynchronize(nullptr);
 }
+
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
-    COUNTED;
+    ENTER_COUNTED;
     enqueue(stream, [=] { memset(host(to), value, size); });
-    OK;
+    return cudaSuccess;
 }
+
 cudaError_t cudaMemset(void* to, int value, size_t size) { return cudaMemsetAsync(to, value, size, nullptr); }
 
-// Streams, which are all non-blocking as torch's are, and events. Nothing is ever captured.
+// Streams, which are all non-blocking as torch's are.
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-    COUNTED;
-    context();
-    *stream = new_stream(current);
-    OK;
-}
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-    return cudaStreamCreateWithPriority(stream, 0, 0);
-}
-cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
-cudaError_t cudaStreamDestroy(cudaStream_t) { OK; }
-cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
-    *priority = 0;
-    OK;
-}
-cudaError_t cudaStreamQuery(cudaStream_t stream) {
-    COUNTED;
-    return end_of(resolve(stream)).is_past() ? cudaSuccess : cudaErrorNotReady;
-}
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    COUNTED;
-    await(end_of(resolve(stream)));
-    OK;
-}
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-    ENTER;
-    resolve(stream);
-    *status = cudaStreamCaptureStatusNone;
-    OK;
-}
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { OK; }
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void* data) {
-    COUNTED;
-    enqueue(stream, [=] { call(data); });
-    OK;
+    ENTER_COUNTED;
+    return give(stream, new_stream());
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
-                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
-    return cudaStreamIsCapturing(stream, status);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned) { return cudaStreamCreateWithPriority(out, 0, 0); }
+cudaError_t cudaStreamCreate(cudaStream_t* out) { return cudaStreamCreateWithPriority(out, 0, 0); }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return give(priority, 0); }
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    ENTER_COUNTED;
+    return query(end_of(stream));
 }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    ENTER_COUNTED;
+    return await(end_of(stream));
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void* data) {
+    ENTER_COUNTED;
+    enqueue(stream, [=] { call(data); });
+    return cudaSuccess;
+}
+
+// Events.
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-    COUNTED;
+    ENTER_COUNTED;
     context();
-    *event = new CUevent_st;
-    OK;
+    return give(event, new CUevent_st);
 }
-cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
+
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-    COUNTED;
+    ENTER_COUNTED;
     delete event;
-    OK;
+    return cudaSuccess;
 }
+
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    COUNTED;
-    *event = end_of(resolve(stream));
-    OK;
+    ENTER_COUNTED;
+    return give(event, end_of(stream));
 }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
-    return cudaEventRecord(event, stream);
-}
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    COUNTED;
-    return event->is_past() ? cudaSuccess : cudaErrorNotReady;
+    ENTER_COUNTED;
+    return query(*event);
 }
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    COUNTED;
-    await(*event);
-    OK;
+    ENTER_COUNTED;
+    return await(*event);
 }
-cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
-    *ms = (to->at_ns - from->at_ns) / 1e6;
-    OK;
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t on, unsigned) {
+    return cudaEventRecord(event, on);
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t from, cudaEvent_t to) {
+    return give(milliseconds, (to->at_ns - from->at_ns) / 1e6);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-    COUNTED;
-    if (!event->is_past()) enqueue(stream, [then = *event] { wait_until([&] { return then.is_past(); }, false); });
-    OK;
+    ENTER_COUNTED;
+    if (event->capture && event->capture == event->stream->capture) {
+        resolve(stream)->capture = event->capture;
+    } else if (!event->is_past()) {
+        enqueue(stream, [then = *event] { wait_napping([&] { return then.is_past(); }); });
+    }
+    return cudaSuccess;
+}
+
+// Graphs. One is the work of all its streams in the order of the calls, and is replayed on a single stream.
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    ENTER_COUNTED;
+    static std::atomic<uint64_t> captures;
+    resolve(stream)->capture = new CUgraph_st{++captures};
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+    ENTER_COUNTED;
+    *graph = resolve(stream)->capture;
+    if (!*graph) return cudaErrorIllegalState;
+    for (auto* each : all_streams())
+        if (each->capture == *graph) each->capture = nullptr;
+    return (*graph)->is_invalid ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* graph, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+    ENTER;
+    CUgraph_st* capture = resolve(stream)->capture;
+    if (capture && id) *id = capture->id;
+    if (capture && graph) *graph = capture;
+    return give(status, capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+    return cudaStreamGetCaptureInfo(stream, status);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
+    return give(count, graph->work.size());
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long) {
+    return give(out, new CUgraphExec_st{graph->work});
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long flags) {
+    return cudaGraphInstantiate(out, graph, flags);
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    ENTER_COUNTED;
+    for (const Work& each : graph->work) enqueue(stream, each);
+    return cudaSuccess;
+}
+
+// Events may still point to the graph, so only its work goes.
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return give(&graph->work, std::vector<Work>()); }
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    delete graph;
+    return cudaSuccess;
 }
 
 // Kernels. The calls with two underscores are those that nvcc's generated code makes.
-
-struct Configuration {
-    dim3 grid, block;
-    size_t memory;
-    void* stream;
-};
-static thread_local Configuration pushed;
 
 void** __cudaRegisterFatBinary(void*) {
     static void* handle;
     return &handle;
 }
+
 void __cudaRegisterFatBinaryEnd() {}
 void __cudaUnregisterFatBinary() {}
 void __cudaRegisterVar() {}
+cudaError_t __cudaGetKernel(const void** handle, const void* kernel) { return give(handle, kernel); }
+
 void __cudaRegisterFunction(void**, const char* kernel, char* name) {
     if (strstr(name, "11spin_kernelEl")) sleep_kernel = kernel;
 }
+
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t memory, void* stream) {
     pushed = {grid, block, memory, stream};
     return 0;
 }
-cudaError_t __cudaGetKernel(const void** handle, const void* kernel) {
-    *handle = kernel;
-    OK;
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* memory, void** stream) {
+    *grid = pushed.grid;
+    *block = pushed.block;
+    *memory = pushed.memory;
+    return give(stream, pushed.stream);
 }
+
 cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
     return launch_kernel(kernel, arguments, stream);
 }
+
 cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
     return launch_kernel(kernel, arguments, stream);
 }
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void* kernel, void** arguments) {
     return launch_kernel(kernel, arguments, how->stream);
 }
-cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { OK; }
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
-    *blocks = 2;
-    OK;
-}
 
-cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* memory, void** stream) {
-    *grid = pushed.grid, *block = pushed.block, *memory = pushed.memory, *stream = pushed.stream;
-    OK;
-}
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
     *out = {};
-    out->maxThreadsPerBlock = 1024, out->numRegs = 32, out->ptxVersion = out->binaryVersion = 90;
-    OK;
+    out->maxThreadsPerBlock = 1024;
+    out->numRegs = 32;
+    out->ptxVersion = out->binaryVersion = 90;
+    return cudaSuccess;
 }
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+    return give(blocks, 2);
+}
+
+// The rest of the driver.
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** found, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
-    if (!(*found = dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), name))) *found = (void*)unsupported;
+    void* own = dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), name);
     if (result) *result = cudaDriverEntryPointSuccess;
-    OK;
+    return give(found, own ? own : (void*)unsupported);
 }
 
-// The driver.
+CUresult cuDriverGetVersion(int* version) { return CUresult(give(version, CUDA_VERSION)); }
 
-#define STARTED \
-    if (!started || forked) return CUDA_ERROR_NOT_INITIALIZED
-#define DONE return CUDA_SUCCESS
-
-CUresult cuInit(unsigned) {
-    start();
-    DONE;
-}
-CUresult cuDriverGetVersion(int* version) {
-    *version = CUDA_VERSION;
-    DONE;
-}
 CUresult cuGetErrorString(CUresult error, const char** text) {
-    *text = cudaGetErrorString(cudaError_t(error));
-    DONE;
-}
-CUresult cuDeviceGetCount(int* count) {
-    STARTED;
-    *count = state.visible.size();
-    DONE;
-}
-CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-    STARTED;
-    *device = ordinal;
-    DONE;
-}
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-    return CUresult(cudaDeviceGetAttribute(value, cudaDeviceAttr(attribute), device));
-}
-CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
-    STARTED;
-    *flags = 0, *active = !!state.contexts[device].load;
-    DONE;
-}
-CUresult cuCtxGetCurrent(CUcontext* out) {
-    STARTED;
-    *out = state.contexts[current].load ? CUcontext(&state.contexts[current]) : nullptr;
-    DONE;
-}
-CUresult cuCtxSetCurrent(CUcontext to) {
-    STARTED;
-    if (to) current = (Context*)to - state.contexts;
-    DONE;
-}
-CUresult cuModuleLoadData(CUmodule* module, const void*) {
-    *module = CUmodule(1);
-    DONE;
-}
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-    *function = CUfunction(1);
-    DONE;
-}
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream,
-                        void**, void**) {
-    return CUresult(launch());
+    return CUresult(give(text, cudaGetErrorString(cudaError_t(error))));
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
-    STARTED;
-    int before = std::exchange(current, device);
-    *out = CUcontext(&context());
-    current = before;
-    DONE;
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
+    return CUresult(give(value, attribute_of(cudaDeviceAttr(name))));
 }
 
-#undef cuDeviceGetUuid
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-    STARTED;
-    *uuid = {};
-    uuid->bytes[15] = state.visible.at(device);
-    DONE;
+CUresult cuMemHostRegister(void* pointer, size_t size, unsigned) {
+    return CUresult(cudaHostRegister(pointer, size, 0));
 }
+CUresult cuMemHostUnregister(void* pointer) { return CUresult(cudaHostUnregister(pointer)); }
 
-// cuBLAS. `build` makes the rest: each product is a launch, and all else succeeds.
+// cuBLAS. build.py writes the rest: each product is a launch, and all else succeeds.
 
-int cublasCreate_v2(void** handle) {
-    *handle = &context();
-    return 0;
-}
-int cublasGetMathMode(void*, int* mode) { return *mode = 0; }
-int cublasGetPointerMode_v2(void*, int* mode) { return *mode = 0; }
+int cublasCreate_v2(void** handle) { return give(handle, &context()); }
+int cublasGetMathMode(void*, int* mode) { return give(mode, 0); }
+int cublasGetPointerMode_v2(void*, int* mode) { return give(mode, 0); }
+
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
-    *found = 1;
-    return 0;
+    return give(found, 1);
 }
 
 }  // extern "C"

@@ -1,13 +1,12 @@
-"""`hangdog run` on real processes, with the real pynvml over stand-ins for NVML and the CUDA driver."""
+"""`hangdog run` on jobs that need no CUDA build of torch, with the real pynvml over the stand-in's driver and NVML."""
 
 import json
 import sys
 
 import pytest
 
-from tests.support.gpus import cuda  # noqa: F401
 from tests.support.jobs import wait_for, watched
-from tests.support.nvml import LOST, nvml  # noqa: F401
+from tests.support.standin_gpu.nvml import LOAD_DRIVER, LOST
 
 HOST_PID = 4_194_400  # above the highest that this machine gives out
 SPINS = {"rates": (100, 0), "power_mw": 120_000}
@@ -16,7 +15,7 @@ A_STEP = "sys.modules['_hangdog.probe.progress'].mark()"
 
 ONE_PROCESS = """
     import ctypes, dis, os, sys, time
-    driver = ctypes.CDLL("libcuda.so.1")
+    {load}
     driver.use(1)
     print("pid", os.getpid(), flush=True)
     while not os.path.exists("go"):
@@ -30,7 +29,7 @@ TWO_RANKS = """
     import ctypes, pickle, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     rank = dist.get_rank()
-    driver = ctypes.CDLL("libcuda.so.1")
+    {load}
     driver.use(rank)
     torch._C._distributed_c10d.Backend.name = lambda _: "nccl"
     entry = {{
@@ -62,36 +61,36 @@ def stays_unreported(job):
         wait_for(job.reports, seconds=4)
 
 
-def test_a_mismatch_under_nccl_is_proved_though_every_thread_runs(tmp_path, cuda):  # noqa: F811
-    cuda.plug(2)
+def test_a_mismatch_under_nccl_is_proved_though_every_thread_runs(tmp_path, nvml):
+    nvml.plug(2)
     for index in range(2):
-        cuda.set(index, **SPINS)
-    with watched(tmp_path, TWO_RANKS.format(call="item"), ranks=2) as job:
+        nvml.set(index, **SPINS)
+    with watched(tmp_path, TWO_RANKS.format(load=LOAD_DRIVER, call="item"), ranks=2) as job:
         finding = job.wait_for_report("hung")["findings"][0]
     assert (finding["cause"], [each["line"] for each in finding["locations"]]) == ("collective-mismatch", [2, 3])
     assert "deprecated" not in job.stderr
 
 
 @pytest.mark.slow
-def test_the_same_with_one_rank_in_other_native_code_is_only_likely(tmp_path, cuda):  # noqa: F811
-    cuda.plug(2)
+def test_the_same_with_one_rank_in_other_native_code_is_only_likely(tmp_path, nvml):
+    nvml.plug(2)
     for index in range(2):
-        cuda.set(index, **SPINS)
-    with watched(tmp_path, TWO_RANKS.format(call="compute"), "--stall-after", "25", ranks=2) as job:
+        nvml.set(index, **SPINS)
+    with watched(tmp_path, TWO_RANKS.format(load=LOAD_DRIVER, call="compute"), "--stall-after", "25", ranks=2) as job:
         report = job.wait_for_report("stalled")
         assert (report["likely_hung"], report["findings"][0]["cause"]) == (True, "collective-mismatch")
         assert [report["verdict"] for report in job.reports()] == ["stalled"]
 
 
-def test_in_a_container_the_probe_finds_its_gpu_by_uuid_and_power_is_set_against_the_jobs_own(tmp_path, cuda):  # noqa: F811
-    cuda.plug(2)
-    cuda.set(0, **WORKS, pids=(HOST_PID,))
-    cuda.set(1, **WORKS, pids=(HOST_PID + 1,))
-    source = ONE_PROCESS.format(step=A_STEP)
+def test_in_a_container_the_probe_finds_its_gpu_by_uuid_and_power_is_set_against_the_jobs_own(tmp_path, nvml):
+    nvml.plug(2)
+    nvml.set(0, **WORKS, pids=(HOST_PID,))
+    nvml.set(1, **WORKS, pids=(HOST_PID + 1,))
+    source = ONE_PROCESS.format(load=LOAD_DRIVER, step=A_STEP)
     with watched(tmp_path, source, "--stall-after", "2") as job:
         pid = pid_of(job)
         stays_unreported(job)
-        cuda.set(1, **SPINS)
+        nvml.set(1, **SPINS)
         (tmp_path / "go").touch()
         finding = job.wait_for_report("stalled")["findings"][0]
     assert (finding["cause"], finding["processes"][0]["pid"], finding["locations"][0]["line"]) == ("gpu-stuck", pid, 8)
@@ -99,43 +98,43 @@ def test_in_a_container_the_probe_finds_its_gpu_by_uuid_and_power_is_set_against
 
 
 @pytest.mark.parametrize("pids", ["own", "the host's", pytest.param("none", marks=pytest.mark.slow)])
-def test_a_job_without_a_probe_is_left_alone_while_its_gpus_work_and_noticed_when_they_spin(tmp_path, cuda, pids):  # noqa: F811
-    cuda.plug(8, name="Tesla V100-SXM2-16GB")
-    cuda.set(-1, driver="384.81")
-    source = ONE_PROCESS.format(step="sum(range(10**6))")
+def test_a_job_without_a_probe_is_left_alone_while_its_gpus_work_and_noticed_when_they_spin(tmp_path, nvml, pids):
+    nvml.plug(8, name="Tesla V100-SXM2-16GB")
+    nvml.set(-1, driver="384.81")
+    source = ONE_PROCESS.format(load=LOAD_DRIVER, step="sum(range(10**6))")
     with watched(tmp_path, source, "--stall-after", "2", python=without_probe(tmp_path)) as job:
         pid = pid_of(job)
         stays_unreported(job) if pids != "own" else None
         for index in range(8):
-            cuda.set(
+            nvml.set(
                 index, **WORKS, memory=(9 << 30, 16 << 30), pids={"own": (pid,), "none": ()}.get(pids, (HOST_PID,))
             )
         (tmp_path / "go").touch()
         stays_unreported(job) if pids == "own" else None
         for index in range(8):
-            cuda.set(index, **SPINS)
+            nvml.set(index, **SPINS)
         finding = job.wait_for_report("stalled")["findings"][0]
     assert (finding["cause"], finding["processes"][0]["pid"]) == ("gpu-stuck", pid)
     assert "396.26" in finding["fix"]
 
 
-def test_a_gpu_that_falls_off_the_bus(tmp_path, cuda):  # noqa: F811
-    cuda.plug(2)
-    with watched(tmp_path, ONE_PROCESS.format(step=A_STEP), "--stall-after", "3") as job:
+def test_a_gpu_that_falls_off_the_bus(tmp_path, nvml):
+    nvml.plug(2)
+    with watched(tmp_path, ONE_PROCESS.format(load=LOAD_DRIVER, step=A_STEP), "--stall-after", "3") as job:
         pid = pid_of(job)
         stays_unreported(job)
-        cuda.xid(1, 79)
-        cuda.set(1, every=LOST)
+        nvml.xid(1, 79)
+        nvml.set(1, every=LOST)
         (tmp_path / "go").touch()
         finding = job.wait_for_report("stalled")["findings"][0]
         stored = json.loads((job.incidents()[0] / "evidence.json").read_text())
     assert (finding["cause"], finding["processes"][0]["pid"]) == ("gpu-fault", pid)
     assert "Xid 79" in finding["summary"]
-    assert [p["gpus"] for p in stored["snapshots"][-1]["processes"] if p["pid"] == pid] == [[cuda.uuid(1)]]
+    assert [p["gpus"] for p in stored["snapshots"][-1]["processes"] if p["pid"] == pid] == [[nvml.uuid(1)]]
 
 
 @pytest.mark.parametrize(("given", "seen"), [({}, "1"), ({"NCCL_SET_THREAD_NAME": "0"}, "0")])
-def test_nccl_is_asked_to_name_its_threads_unless_the_user_chose(tmp_path, cuda, given, seen):  # noqa: F811
-    cuda.plug(1)
+def test_nccl_is_asked_to_name_its_threads_unless_the_user_chose(tmp_path, nvml, given, seen):
+    nvml.plug(1)
     with watched(tmp_path, "import os; print(os.environ['NCCL_SET_THREAD_NAME'])", env=given) as job:
         assert (job.wait(), job.stdout.strip()) == (0, seen)
