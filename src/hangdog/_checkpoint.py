@@ -33,7 +33,8 @@ class StateReader(StorageReader):  # type: ignore[misc]
     def _add(self, key: str, shard: shards.Shard, stored: str) -> None:
         facts = shard.index[stored]
         offsets = facts.get("offsets", [0] * len(facts.get("shape", ())))
-        if "dtype" not in facts or offsets is None or ("whole" in facts and not math.prod(facts["shape"])):
+        is_empty_piece = "whole" in facts and not math.prod(facts["shape"])
+        if "dtype" not in facts or offsets is None or is_empty_piece or not shard.has_bytes(stored):
             return
         first, first_key = self._pieces.setdefault(key, {}).setdefault(tuple(offsets), (shard, stored))
         if first is not shard and not torch.equal(_bytes(first[first_key]), _bytes(shard[stored])):

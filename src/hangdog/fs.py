@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 DEADLINE_S = 10.0  # for one call to a shared file system
 
@@ -40,6 +41,24 @@ def create(path: Path, data: bytes) -> bool:
         except FileExistsError:
             return os.stat(draft).st_nlink == 2  # NFS says this of our own link too, if its reply was lost
     return True
+
+
+@contextlib.contextmanager
+def scratch_file(folder: Path) -> Iterator[BinaryIO]:
+    """Yield a private, hidden file to write to, which is gone afterwards."""
+    with _draft(folder, b"") as draft, open(draft, "wb") as file:
+        yield file
+
+
+def why_no_renames(folder: Path) -> str | None:
+    """Return why a file cannot be renamed in a folder, as on some mounts of object stores, or None if it can."""
+    with _draft(folder, b"") as draft:
+        try:
+            os.replace(draft, f"{draft}.renamed")
+        except OSError as error:
+            return error.strerror or type(error).__name__
+        os.unlink(f"{draft}.renamed")
+    return None
 
 
 def why_no_hard_links(folder: Path) -> str | None:

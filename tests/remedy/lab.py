@@ -79,14 +79,17 @@ class Lab:
     def heal(self):
         return wait_for(lambda: healing.heal(self.probes, self.evidence()))
 
-    def rescue(self, is_moving=False):
-        """Have the ranks save their state, and leave them alive."""
+    def rescue(self, is_moving=False, has_time=True):
+        """Have the ranks save their state, and leave them alive. Without time, frozen weights are left out."""
         paths = self.folder / "state", self.folder / "rescued.pt"
-        return PausedTrainers(self.probes).save(*paths, is_moving=is_moving, wake_suspended=False).action
+        outcome = PausedTrainers(self.probes).save(*paths, is_moving=is_moving, wake_suspended=False)
+        if has_time:
+            assert not outcome.finish()
+        return outcome.action
 
-    def save(self, is_moving=False):
+    def save(self, is_moving=False, has_time=True):
         """Have the ranks save their state, and then end them all."""
-        action = self.rescue(is_moving)
+        action = self.rescue(is_moving, has_time)
         self.close()
         return action
 

@@ -103,6 +103,9 @@ class FakeTrainers:
     def notices(self):
         return []
 
+    def state_size(self):
+        return None
+
     def trigger(self, root, is_quiet):
         return SaveTrigger.NONE
 

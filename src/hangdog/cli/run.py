@@ -65,6 +65,12 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         "copy the state to memory this often, in case of a kill",
     ),
     "allow-inexact": ("allow_inexact", _switch, None, "go on from a state although the result will differ"),
+    "time-to-save": (
+        "time_to_save_s",
+        parse_duration,
+        "TIME",
+        "warn if saving takes longer than this (default: the scheduler's usual time from TERM to KILL)",
+    ),
     "notify": ("notify", str, "URL", "send each verdict to a webhook; HANGDOG_NOTIFY keeps it out of `ps`"),
     "metrics": ("metrics", Path, "FILE", "keep Prometheus metrics in this file"),
     "grace": (

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     _OfTheProbe = Literal["mend", "survey", "inspect", "syscalls", "socket_timeouts", "listen", "gpus", "native_call"]
     _OfPlugins = Literal["cell", "end_test", "ray_store"]
-    _OfRemedies = Literal["heal", "hold", "release", "save", "export"]
+    _OfRemedies = Literal["heal", "hold", "release", "save", "save_frozen", "export"]
     RequestName = Literal[_OfTheProbe, _OfPlugins, _OfRemedies]
 
     class Request(TypedDict, total=False):
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
         suspended: list[int]  # heal
         final: bool  # release
         parked: bool  # release
-        folder: str  # save, export
+        folder: str  # save, save_frozen, export
         rank: int  # save: under which it reports, since processes with no process group have none of their own
         update: int  # save
         moving: bool  # save
@@ -96,6 +96,7 @@ if TYPE_CHECKING:
         held: str | None  # why it is waiting for one now
         ending: str | None
         started_by_shell: bool
+        state_bytes: tuple[int, int]  # its share of what a save writes first, and of the frozen weights
         resumed_at: int
         resumes: list[dict[str, Any]]  # each has the fields of the status's `Resume`
         halted: str  # why the job must be ended at once, with nothing saved
@@ -111,6 +112,7 @@ PACKAGE = "/_hangdog/"  # in the path of each of our frames inside the job
 SUPERVISOR = "supervisor"  # a socket that exists for as long as somebody is watching
 REMEDIES = "remedies"  # a file with the names of those that were asked for
 RUN_BEGAN = "began"  # a file with the supervisor's start time, which tells this run's checkpoints from others
+WRITERS = "writers"  # a file with the pids of the ranks that are saving, touched while they do
 PAGE, SOCKET = ".page", ".socket"
 
 # The only variables that the probe notes: each launcher's rank and world size, the most telling first.

@@ -1,7 +1,7 @@
 """Runs inside the job, only when asked for: it heals loaders, saves and loads state, and counts steps across restarts.
 
 Unlike the probe, this changes what the job does. It hooks the optimizers and loaders, sets a handler for TERM at the
-first step, and steps in after a fault. Nothing loads until the job imports torch.
+first step, and steps in after a fault. Only the hold on launchers loads before the job imports torch.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ def start(wanted: list[str]) -> None:
     if "rescue" in wanted or "restart" in wanted:
         hooks.after_import("torch", _start_counting)
     if "rescue" in wanted:
+        from . import launcher_hold
+
+        launcher_hold.install()
         hooks.after_import("torch", _start_saving)
     if "resume" in wanted:
         hooks.after_import("torch", _start_resuming)

@@ -97,14 +97,14 @@ class Lifecycle:
         self.begin(0)
 
     def begin(self, attempt: int) -> None:
-        self._attempt = attempt
+        self.attempt = attempt
         self._noticed: dict[object, float] = {}  # when each event was first seen
         self._node_call: BackgroundCall[Any] | None = None
         self._node_is_stuck = False
 
     def enter(self, state: Phase) -> None:
         if state is not self.state:
-            log.debug("attempt %d: %s", self._attempt, state.name.lower())
+            log.debug("attempt %d: %s", self.attempt, state.name.lower())
             self.state = state
 
     @property
@@ -139,7 +139,7 @@ class Lifecycle:
         seconds = inf if self.is_watching else NODE_S
         if (earlier := self._node_call) and not earlier.done:
             self._wait_for(earlier, 0 if self._node_is_stuck else seconds)
-            log.debug("attempt %d: dropped the late result of %s", self._attempt, earlier.name)
+            log.debug("attempt %d: dropped the late result of %s", self.attempt, earlier.name)
         self._node_call = call = self._clock.start(function, *args)
         self._node_is_stuck = False
         return self._await(call, inf if self.state is Phase.SAVING else seconds)
@@ -152,7 +152,7 @@ class Lifecycle:
         in_time = self.wait(lambda: call.done or self._is_cut_short(), seconds)
         if not call.done:
             call.cancelled, self._node_is_stuck = True, not in_time
-            log.debug("attempt %d: called off %s", self._attempt, call.name)
+            log.debug("attempt %d: called off %s", self.attempt, call.name)
             raise CallAbandoned if in_time else TimeoutError(f"{call.name} did not return within {NODE_S:g} s")
 
     def _is_cut_short(self) -> bool:

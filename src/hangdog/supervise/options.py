@@ -27,6 +27,7 @@ class Options:
     requeue: bool = False
     resume: bool = False
     snapshot_every: int | None = None
+    time_to_save_s: float | None = None
     allow_inexact: bool = False
 
     def __post_init__(self) -> None:

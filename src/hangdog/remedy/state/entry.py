@@ -19,6 +19,7 @@ def install_saving() -> None:
     for module in (steps, job_checkpoints, discovered, exit_hold, nccl_abort):
         module.install()
     server.handlers["save"] = lambda request: writer.answer(tracked.current or discovered.training, request)
+    server.handlers["save_frozen"] = writer.answer_for_frozen
     server.handlers["export"] = export.answer
 
 

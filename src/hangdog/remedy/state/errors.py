@@ -13,6 +13,10 @@ class CannotSave(Exception):
     """Raised when this process's training state cannot be saved correctly. The message says why, for the user."""
 
 
+class NotFinite(CannotSave):
+    """Raised when trained weights or optimizer state that are being written turn out to hold NaN."""
+
+
 class NotPlain(Exception):
     """Raised for a value that only an unrestricted unpickler could read. The message is the value's type."""
 

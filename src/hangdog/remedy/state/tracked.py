@@ -18,6 +18,7 @@ from .errors import CannotSave, reason_of
 from .load.resumption import Resumption
 from .load.saved_state import SavedState
 from .save import captures
+from .save.frozen import FrozenWeights
 from .save.rank_state import RankState
 from .save.snapshots import Snapshots
 from .save.update_site import UpdateSite
@@ -91,7 +92,7 @@ class TrackedTraining:
         self._facts: dict[str, Any] = {"rank": identity.rank, "training": identity.number, "has_loader": has_loader}
         self._facts.update(parts=[], compared={})
         self._queued_digests: dict[int, dict[str, QueuedDigest]] = {}  # for `compared`, by update and group
-        self._snapshots = Snapshots()
+        self._snapshots, self._frozen = Snapshots(), FrozenWeights(self.weights)
         self._is_hand_written = is_hand_written
         self.update_site: UpdateSite | None = None  # only where there is no loader
         self._pid = os.getpid()
@@ -293,12 +294,14 @@ class TrackedTraining:
     def _note_groups(self) -> None:
         """Record which checkpoint files this rank would write, with checksums that show if a replica could stand in."""
         state = self._rank_state(self.update, ahead=0)
-        self._facts["parts"] = list(state.entries)
+        self._facts["parts"] = list(state.values)
+        self._facts["dispensable"] = state.dispensable_groups([w for o in self.optimizers.values() for w in o.trained])
+        state.announce_size(self._frozen.weights)
         self._facts["has_buffers"] = any(each.has_buffers for each in self.components)
-        for group in state.entries:
+        for group in state.values:
             list(state.items(group))  # This raises now for what could not be written later.
-        if own := [group for group in state.entries if group.startswith(OWN) and self.identity.world > 1]:
-            self._queued_digests[self.update] = {group: QueuedDigest(state.compared(group)) for group in own}
+        if own := [group for group in state.values if group.startswith(OWN) and self.identity.world > 1]:
+            self._queued_digests[self.update] = {group: QueuedDigest(state.compared_tensors(group)) for group in own}
 
     def _note_digests(self) -> None:
         """Put into the journal the oldest checksums that were queued, if the GPU has come to them."""
@@ -376,7 +379,7 @@ class TrackedTraining:
 
         state = self._rank_state(update, max(pause.ahead, 1) if pause.is_behind else 0)
         state.report["step"] = ended.entry.step
-        state.captures, state.verify = taken, verify
+        state.captures, state.verify, state.frozen = taken, verify, self._frozen.unchanged()
         state.report["doubts"] += caveats
         state.report["tail"]["moved"] = has_changed
         return state

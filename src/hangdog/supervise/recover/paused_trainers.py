@@ -13,6 +13,7 @@ from ...model.report import Action
 from ...probe import wire
 from ...remedy.state.store import SIGNALS, states
 from .endings import TrainingEndings, judge
+from .forecast import StateSize
 from .save_round import ANSWER_S, LocalRanks, SaveOutcome, SaveRound, next_folder
 
 SIGNALS_KEPT = 1 << 12
@@ -70,6 +71,15 @@ class PausedTrainers:
         """Return the messages that the job's processes have left for the user, each with whether all nodes have it."""
         pages = (*self._probes.departed, *self._probes.pages.values())
         return [notice for page in pages for notice in page.notes.get("said", ())]
+
+    def state_size(self) -> StateSize | None:
+        """Return how much a save would write, once every rank on this node has taken a step and has said."""
+        ranks, pages = self.ranks(), {page.pid: page for page in self._trainers()}
+        shares = [pages[pid].notes.get("state_bytes") for pid in ranks.pids.values()] if ranks else []
+        if not ranks or not all(shares):
+            return None
+        first, frozen = map(sum, zip(*filter(None, shares), strict=True))
+        return StateSize(first, frozen, ranks.world / len(shares), ranks.is_discovered)
 
     def _own_checkpoint(self) -> int:
         return max((page.notes.get("checkpoint_step", 0) for page in self._trainers()), default=0)
@@ -147,6 +157,7 @@ class PausedTrainers:
     def release(self, *, is_final: bool, until_term: bool = False) -> None:
         """Let the training processes that paused for a save go on, or exit. After `is_final`, they pause no more."""
         request: wire.Request = {"ask": "release", "final": is_final, "parked": until_term}
+        (self._probes.folder / wire.WRITERS).unlink(missing_ok=True)
         asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued
         answers = self._probes.ask({pid: request for pid in self._living() if pid not in asleep}, ANSWER_S)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from ...cluster.identity import NodeIdentity
-from ...deadline import CallAbandoned
+from ...deadline import CallAbandoned, within
 from ...model.report import Action
 from ..detect.tracker import StallTracker
 from ..lifecycle import Lifecycle, Phase
@@ -13,9 +13,12 @@ from ..node import LocalNode
 from ..options import Options
 from ..output.messenger import Messenger
 from .endings import TrainingEndings
+from .forecast import forecast
 from .paused_trainers import SaveTrigger
 from .save_round import SaveOutcome
 from .state_folder import StateFolder
+
+TRIAL_S = 15.0  # for the trial write by which the time to save is estimated
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +41,14 @@ class SavePolicy:
         self._is_wanted, self._life, self._node, self._tracker = options.rescue, life, node, tracker
         self._identity, self._messenger = identity, messenger
         self._trainers, self._folder = node.paused_trainers, folder
+        self._time_to_save_s, self._may_forecast = options.time_to_save_s, not (life.attempt or identity.index)
 
     def tick(self) -> None:
         """Save the state if a trainer is ending, or if another node has begun saving."""
         if not self._is_wanted:
             return
         self._print_notices()
+        self._print_forecast()
         trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._tracker.is_moving)
         if trigger is not SaveTrigger.NONE:
             with self._saving():
@@ -58,7 +63,9 @@ class SavePolicy:
             try:
                 if self.last and not self._has_unsaved_work(wake_suspended=False):
                     return self.last
-                return self._save(is_moving=False, wake_suspended=False).action
+                outcome = self._save(is_moving=False, wake_suspended=False)
+                self._finish(outcome)
+                return outcome.action
             finally:
                 self._life.ask(lambda: self._trainers.release(is_final=False))
 
@@ -108,6 +115,14 @@ class SavePolicy:
             if not (is_routine and identity.shares_log and identity.index):
                 self._messenger.say_once(text)
 
+    def _print_forecast(self) -> None:
+        """Say once in a run, on its first node, how large the state is and whether there will be time to write it."""
+        if self._may_forecast and (size := self._life.ask(self._trainers.state_size)):
+            self._may_forecast = False
+            with contextlib.suppress(OSError):
+                folder = self._folder.root.parent
+                self._messenger.say(self._life.ask(within, TRIAL_S, forecast, size, folder, self._time_to_save_s))
+
     def _has_unsaved_work(self, *, wake_suspended: bool) -> bool:
         return self._life.ask(self._trainers.has_unsaved_work, self._folder.root, wake_suspended)
 
@@ -125,3 +140,8 @@ class SavePolicy:
             if outcome.is_ours:
                 log.info("%s", outcome.action.text)
                 self._messenger.say_action(outcome.action)
+            self._finish(outcome)
+
+    def _finish(self, outcome: SaveOutcome) -> None:
+        if warning := self._life.ask(outcome.finish):
+            self._messenger.say(warning)

@@ -20,15 +20,16 @@ from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Message, Probes
 from ...collect.secrets import scrub
 from ...deadline import stop_if_cancelled
-from ...fs import create
+from ...fs import write_atomically
 from ...model.report import Action
 from ...probe import wire
-from ...remedy.state.store import agreement, exports, journal, shards, states
+from ...remedy.state.store import agreement, exports, files, journal, shards, sharing, states
 
 ANSWER_S = 5.0
-PATIENCE_S = 25.0  # with nothing new in the folder
+PATIENCE_S = 25.0  # with no new file and no heartbeat in the folder
 ROLL_CALL_S = 8.0  # for the other nodes, where any one replica is enough
 POLL_S, LOOK_S = 0.02, 1.0
+MOST_NAMED = 4
 
 
 class LocalRanks(NamedTuple):
@@ -46,6 +47,7 @@ class SaveOutcome(NamedTuple):
     action: Action
     is_ours: bool  # this node wrote the manifest, or found that there could be none
     lacks_silent_rank: bool = False  # it failed, and a living rank did not answer, which may yet be woken
+    finish: Callable[[], str | None] = lambda: None  # adds the frozen weights, and returns a warning if that fails
 
 
 def next_folder(root: Path, token: str) -> Path:
@@ -60,6 +62,7 @@ class SaveRound:
     def __init__(self, probes: Probes, ranks: LocalRanks, root: Path, export_file: Path) -> None:
         self._probes, self._ranks, self._root, self._export_file = probes, ranks, root, export_file
         self._folder = next_folder(root, ranks.token)
+        self._writers_file = probes.folder / wire.WRITERS
         self._refusals: dict[int, str] = {}  # of the ranks that write nothing
         self._silent: set[int] = set()
         self._writers: list[int] = []  # the ranks on this node that have written their files
@@ -69,8 +72,10 @@ class SaveRound:
     def run(self, is_moving: bool) -> SaveOutcome:
         """Save a checkpoint and return the outcome. If the job `is_moving`, slower ranks get time to catch up."""
         try:
-            self._root.mkdir(0o700, exist_ok=True)
-            self._folder.mkdir(0o700, exist_ok=True)
+            with contextlib.suppress(OSError):  # A launcher that is not held can only cut a long save short.
+                write_atomically(self._writers_file, " ".join(map(str, self._ranks.pids.values())).encode())
+            _make(self._root)
+            _make(self._folder)
             done, text = self._save(is_moving)
         except (OSError, shards.DamagedState) as error:
             self._is_ours = True
@@ -79,7 +84,16 @@ class SaveRound:
                 if states.MANIFEST not in states.names(self._folder):
                     states.remove_tensors(self._folder)
         action = Action("rescue", done, text if done else f"Nothing was saved: {text}.")
-        return SaveOutcome(action, self._is_ours, lacks_silent_rank=self._lacks_silent_rank and not done)
+        return SaveOutcome(action, self._is_ours, self._lacks_silent_rank and not done, self._save_frozen)
+
+    def _save_frozen(self) -> str | None:
+        """Have the ranks add the frozen weights, of which the state has only checksums so far."""
+        writers = {rank: self._ranks.pids[rank] for rank in self._writers if rank not in self._refusals}
+        with contextlib.suppress(OSError):
+            self._await_answers({"ask": "save_frozen", "folder": str(self._folder)}, writers)
+        reasons = (self._refusals[rank] for rank in writers if rank in self._refusals)
+        needs = "the next attempt must start with the same ones"
+        return next((f"some frozen weights may not be saved ({reason}), so {needs}" for reason in reasons), None)
 
     def _save(self, is_moving: bool) -> tuple[bool, str]:
         answers = self._ask({"ask": "save"}, self._ranks.pids)
@@ -103,7 +117,7 @@ class SaveRound:
         update = agreement.common_snapshot(self._gather("snapshots", {r: list(each) for r, each in snapshots.items()}))
         if update is None or not self._has_all:
             return done, text
-        (folder := self._folder.with_name(f"{self._folder.name}-snapshot")).mkdir(0o700, exist_ok=True)
+        _make(folder := self._folder.with_name(f"{self._folder.name}-snapshot"))
         for rank, each in snapshots.items():
             _copy_snapshot(each[update], folder, rank)
         done, then = self._settle(folder)
@@ -140,8 +154,9 @@ class SaveRound:
         return {pids[pid]: answer for pid, answer in answers.items() if answer is not None}
 
     def _await(self, folder: Path, is_done: Callable[[], bool], patience_s: float | None = None) -> None:
-        """Wait until `is_done`, for as long as the folder keeps changing, and keep the ranks paused meanwhile."""
-        seen, changed_at = -1, time.monotonic()
+        """Wait until `is_done`, for as long as the folder keeps changing. Hold the ranks and their launcher."""
+        seen: list[str] = []
+        changed_at = time.monotonic()
         looked_at = changed_at
         while not is_done() and time.monotonic() < changed_at + (patience_s or PATIENCE_S):
             stop_if_cancelled()
@@ -149,8 +164,10 @@ class SaveRound:
             if time.monotonic() > looked_at + LOOK_S:
                 looked_at = time.monotonic()
                 self._probes.ask({pid: {"ask": "hold"} for pid in self._ranks.pids.values()}, 0)
-                if (size := _size_of(folder)) != seen:
-                    seen, changed_at = size, looked_at
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(self._writers_file)
+                if (names := states.names(folder)) != seen:
+                    seen, changed_at = names, looked_at
 
     def _gather(self, topic: str, own: dict[int, Any]) -> dict[int, Any]:
         """Publish a value for each of this node's ranks, and return those of all nodes that answer, by rank."""
@@ -175,6 +192,7 @@ class SaveRound:
         facts = entries.pop(journal.key_of(journal.FACTS), None)
         report = {"rank": rank, "parts": [], **json.loads(facts.data if facts else "{}")}
         report.update(refused=self._refusals.get(rank, "it wrote nothing"), is_silent=rank in self._silent)
+        report.update(has_snapshot=bool(self._snapshots(rank)))
         states.publish(self._folder, report, entries.values())
 
     def _settle(self, folder: Path) -> tuple[bool, str]:
@@ -184,7 +202,7 @@ class SaveRound:
             self._await(folder, lambda: wanted.issubset(states.names(folder)))
         if self._ranks.is_discovered and not self._writers and any(".shard" in name for name in states.names(folder)):
             self._await(folder, lambda: states.OUTCOME in states.names(folder))  # Only a living rank can export.
-        self._is_ours = len(self._ranks.pids) == self._ranks.world or create(folder / "settler", b"")
+        self._is_ours = len(self._ranks.pids) == self._ranks.world or files.claim(folder / "settler")
         if self._is_ours:
             found = (states.read_json(folder / states.report_name(rank)) for rank in range(self._ranks.world))
             reports = {each["rank"]: each for each in found if each}
@@ -208,9 +226,15 @@ class SaveRound:
             if failure := self._export(folder):
                 return False, f"step {manifest['step']} is in {folder}, but could not be exported: {failure}"
             where = f"({', '.join(manifest['keys'])}) from rank {manifest['ranks'][0]['rank']} to {self._export_file}"
-        states.prune(folder, manifest["training"])
-        inexact = f" Approximate: {'; '.join(manifest['approximate'])}." if manifest["approximate"] else ""
-        return True, f"Saved step {manifest['step']} {where}.{inexact}"
+        with contextlib.suppress(OSError, shards.DamagedState):  # An older state's trouble is not this one's.
+            states.prune(folder, manifest["training"])
+        notes = {
+            "Approximate": "; ".join(manifest["approximate"]),
+            "Not saved, since no other rank has the same": _some(manifest.get("missing", [])),
+            "With NaN": _some([f"`{key}`" for key in manifest["nan"]]),
+        }
+        told = "".join(f" {title}: {text}." for title, text in notes.items() if text)
+        return True, f"Saved step {manifest['step']} {where}.{told}"
 
     def _export(self, folder: Path) -> str | None:
         """Have a rank on this node write the state in this folder as one plain file. Return the reason if that fails.
@@ -240,16 +264,15 @@ class SaveRound:
 
 def _copy_snapshot(source: Path, folder: Path, rank: int) -> None:
     report = states.read_json(source / states.report_name(rank))
-    for name in (*report["files"].values(), report["marks_file"]):
-        if name not in states.names(folder):
-            shards.write(draft := folder / f"{name}.{rank}", shards.Shard(source / name).items())
-            os.replace(draft, folder / name)
+    names = [*itertools.chain(*report["files"].values()), report["marks_file"]]
+    sharing.write_each_once(folder, {name: shards.Shard(source / name).items for name in names})
     states.write_json(folder / states.report_name(rank), report)
 
 
-def _size_of(folder: Path) -> int:
-    size = 0
-    for name in states.names(folder):
-        with contextlib.suppress(FileNotFoundError):
-            size += 1 + (folder / name).stat().st_size
-    return size
+def _make(folder: Path) -> None:
+    with contextlib.suppress(FileExistsError):  # `exist_ok` would look it up, and NFS may say that it is absent.
+        folder.mkdir(0o700)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")

@@ -4,6 +4,8 @@ import contextlib
 from pathlib import Path
 
 from ...deadline import within
+from ...fs import why_no_renames
+from ...model.base import UsageError
 from ...remedy.state.store import ALLOW_INEXACT, exports, shards, states
 from ...runfolder.folder import STATES, WRITE_S
 from ..options import Options
@@ -28,6 +30,8 @@ class StateFolder:
         return []
 
     def _take_over(self) -> list[str]:
+        if reason := why_no_renames(self.root.parent):
+            raise UsageError(f"no state can be saved in {self.root.parent}, where a rename fails ({reason}): use --dir")
         self.export_file = exports.path_for(self.root.parent, self._launch)
         if not self._options.resume:
             self._foreign_export = self.export_file.stat().st_mtime_ns if self.export_file.exists() else None

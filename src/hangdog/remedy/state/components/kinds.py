@@ -257,7 +257,8 @@ class OptimizerComponent(Component):
         for key, weight in self._loose.items():
             saved.copy_into(key, weight)
         if not self._is_stock:
-            self._holder.load_state_dict(saved.value(self.name, self.trained))
+            if saved.has(self.name):  # It may have been lost with a killed rank.
+                self._holder.load_state_dict(saved.value(self.name, self.trained))
             self.follow_groups()
             return
         for prefix, weight in self._names.items():

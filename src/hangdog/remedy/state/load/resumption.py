@@ -25,6 +25,7 @@ class Resumption:
         saved.check(signature)
         resumes.begin(saved.step)
         resumes.tell(*saved.manifest["approximate"])
+        resumes.stop(*(f"{each} was lost with that rank" for each in saved.manifest.get("missing", ())))
         self._saved, self._components = saved, components
         self.awaits_update: bool = saved.manifest["again"]
         self.is_loading = False
@@ -43,7 +44,9 @@ class Resumption:
     def _restore(self, key: str) -> None:
         values = self._saved.captured(key)
         for component in self._components:
-            if values.get(component.name) is not None:
+            # An average that was lost must forget its count too.
+            is_lost = self._saved.lacks(component.name) and not (component.is_trained or component.is_set_by_updates)
+            if values.get(component.name) is not None and not is_lost:
                 component.restore(values[component.name])
         if generators.KEY in values:
             generators.restore(values[generators.KEY])

@@ -13,7 +13,7 @@ from ...notices import say
 from ..errors import CannotResume
 from ..store import journal, states
 from ..store.shards import DamagedState, Shard
-from ..tensors import packing, replicas, samples, shard_items
+from ..tensors import packing, replicas, samples, shard_items, wrappers
 from ..tracking.identity import TrainingIdentity, agreed, states_folder
 
 
@@ -24,7 +24,9 @@ def newest(training: TrainingIdentity) -> SavedState | None:
         found = states.complete(root, training.number)
     except DamagedState as error:
         raise CannotResume(f"{error}. To start afresh, use another --dir") from None
-    refusals = {folder: states.read_json(folder / states.REFUSED) for folder, _ in found}
+    except OSError as error:
+        raise _unreadable(error, root) from None
+    refusals = {folder: states.refusal_of(folder, manifest) for folder, manifest in found}
     usable = [(folder, manifest) for folder, manifest in found if not refusals[folder]]
     name = agreed(f"{training.number}/state", usable[0][0].name if usable else "none")
     chosen = next((pair for pair in found if pair[0].name == name), None)
@@ -35,6 +37,11 @@ def newest(training: TrainingIdentity) -> SavedState | None:
     if chosen and chosen != found[0]:
         say(f"step {found[0][1]['step']} is passed over: {refusals[found[0][0]]}")
     return chosen and SavedState(*chosen, training)
+
+
+def _unreadable(error: OSError, folder: Path) -> CannotResume:
+    why = f"{error.filename or folder} cannot be read: {error.strerror}"
+    return CannotResume(f"{why}. The state is kept, and the next start tries it again")
 
 
 class SavedState:
@@ -50,10 +57,14 @@ class SavedState:
         try:
             self._captures = [Shard(folder / own[each], manifest["files"][own[each]]) for each in ("marks", "replica")]
             shards = [Shard(folder / name, manifest["files"][name]) for name in own["shards"]]
-        except DamagedState as error:
+        except (DamagedState, FileNotFoundError) as error:
+            reason = f"{error.filename} cannot be read: it is missing" if isinstance(error, OSError) else str(error)
             with contextlib.suppress(OSError):
-                states.write_json(folder / states.REFUSED, str(error))
-            raise CannotResume(f"{error}. The next start takes the state before it, if there is one") from None
+                states.write_json(folder / states.REFUSED, reason)
+            raise CannotResume(f"{reason}. The next start takes the state before it, if there is one") from None
+        except OSError as error:
+            raise _unreadable(error, folder) from None
+        self._proved: set[str] = set()  # the keys of frozen weights that the job has already
         self._shards = {key: shard for shard in shards for key in shard.index}
         self._fields: dict[str, list[str]] = {}
         for prefix, _, field in (key.rpartition(".") for key in self._shards if "#" not in key):
@@ -88,6 +99,10 @@ class SavedState:
     def has(self, key: str) -> bool:
         return key in self._shards
 
+    def lacks(self, name: str) -> bool:
+        """Return whether this object's tensors were lost with a killed rank, so that it stays as the job made it."""
+        return name in self.own.get("missing", ())
+
     def keys_under(self, prefix: str) -> list[str]:
         return self._fields.get(prefix, [])
 
@@ -97,15 +112,37 @@ class SavedState:
         return self._shards[key], self._shards[key].index[key].get("tied_to", key)
 
     def copy_into(self, key: str, tensor: Any) -> None:
-        source, target = shard_items.view_of(*self._find(key)), samples.local(tensor)
-        if source.shape != target.shape:
-            raise self.mismatch(f"this rank's `{key}` was {list(source.shape)} and is now {list(target.shape)}")
+        if key in self._proved or (not self.has(key) and self.lacks(key.partition(".")[0])):
+            return
+        (shard, stored), target = self._find(key), samples.local(tensor)
+        facts = shard.index[stored]
+        if facts["shape"] != list(target.shape):
+            raise self.mismatch(f"this rank's `{key}` was {facts['shape']} and is now {list(target.shape)}")
+        if wrappers.is_wrapper(target) == ("dtype" in facts):
+            raise self.mismatch(f"`{key}` is quantised in only one of the state and the job")
+        for name in facts.get("inner", ()):
+            if (inner := wrappers.inner(target, name)) is not None:
+                self.copy_into(f"{stored}#{name}", inner)
+            elif wrappers.is_wrapper(target):  # It is one that the wrapper makes as it trains, such as a cached scale.
+                setattr(target, name, self.value(f"{stored}#{name}", [target]))
+            else:
+                raise self.mismatch(f"`{key}` is quantised in another way")
+        if "dtype" not in facts:
+            return
+        if facts["stride"] == list(target.stride()) and shard.stands_for(stored, shard_items.chunks_of(target)):
+            self._proved.add(key)
+            return
+        if not shard.has_bytes(stored):
+            raise self.mismatch(f"the frozen `{key}` has other values now, and there was no time to save the old ones")
+        source = shard_items.view_of(shard, stored)
+        if wrappers.has_hidden_scales(target) and not torch.equal(source, target.data.cpu()):
+            raise self.mismatch(f"the 8-bit `{key}` has other values now, and its scales could not be saved")
         target.data.copy_(source)
 
     def value(self, key: str, weights: list[Any]) -> Any:
         """Return the saved value, with its tensors on the device of these weights and sharded like one of them."""
         shard, key = self._find(key)
-        if "dtype" in shard.index[key]:
+        if "shape" in shard.index[key]:
             return _placed(shard, key, weights)
         return packing.unpack(shard[key], lambda index: _placed(*self._find(f"{key}#{index}"), weights))
 
@@ -113,7 +150,11 @@ class SavedState:
 def _placed(shard: Shard, key: str, weights: list[Any]) -> Any:
     facts = shard.index[key]
     device = "cpu" if facts["on_host"] else next((each.device for each in weights if not each.is_cpu), "cuda")
-    piece = shard_items.view_of(shard, key).to(device, copy=True)
+    if "dtype" in facts:
+        piece = shard_items.view_of(shard, key).to(device, copy=True)
+    else:
+        inner = {name: _placed(shard, f"{key}#{name}", weights) for name in facts["inner"]}
+        piece = wrappers.rebuild(shard[key], inner, facts["shape"], facts["stride"])
     if "layout" not in facts:
         return piece
     sharded = filter(replicas.is_sharded, weights)

@@ -20,7 +20,7 @@ from ..components.discovery import TrainedModules, instances, refuse_shards
 from ..components.kinds import GradScaler, StateEntry
 from ..errors import CannotSave, NotPlain
 from ..store import exports, states
-from ..tensors import packing, samples
+from ..tensors import packing, replicas, samples, shard_items
 from ..tensors.device import raw_bytes, to_host
 from ..tracking import identity, starting_step, steps, training_end, weight_checks
 from ..tracking.between_updates import BetweenUpdates
@@ -44,12 +44,20 @@ def _after_update(optimizer: Any) -> None:
         identity.of_discovered().announce()
         try:
             refuse_shards([*steps.records, *samples.parameters(optimizer)])
+            _announce_size(optimizer)
             text = "the weights, optimizer and scheduler can be saved, but not the generators or the data's position"
         except CannotSave as reason:
             text = f"this job cannot be saved: {reason}"
         say(f"{text}. For an exact resume, use --resume and call hangdog.resume() before the loop", is_routine=True)
     if os.environ.get(states.VARIABLE):
         training_end.examine_loops(states.DISCOVERED)
+
+
+def _announce_size(optimizer: Any) -> None:
+    """Tell the supervisor this rank's share of the optimizer's tensors. The job's others are not known yet."""
+    state = (value for each in optimizer.state.values() if isinstance(each, dict) for value in each.values())
+    size = sum(map(shard_items.size_of, filter(torch.is_tensor, (*samples.parameters(optimizer), *state))))
+    page.note(state_bytes=(size // replicas.rank_and_world()[1], 0))
 
 
 class DiscoveredTraining:

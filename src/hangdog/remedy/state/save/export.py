@@ -11,7 +11,7 @@ import torch
 
 from ....probe import wire
 from ..errors import CannotSave
-from ..store import exports, shards, states
+from ..store import exports, files, shards, states
 from ..tensors import packing, shard_items
 from . import writer
 
@@ -24,7 +24,8 @@ def answer(request: wire.Request) -> dict[str, Any]:
 
 def _export(folder: Path, path: Path) -> None:
     manifest = states.read_json(folder / states.MANIFEST)
-    shard = shards.Shard(folder / manifest["ranks"][0]["shards"][0])
+    parts = (shards.Shard(folder / name) for name in manifest["ranks"][0]["shards"])
+    shard = next(each for each in parts if exports.KEY in each.index)  # It has all the tensors that go with that key.
     view_of = functools.cache(lambda key: shard_items.view_of(shard, key))  # Tied weights must stay tied.
 
     def tensor_at(index: int) -> Any:
@@ -33,7 +34,7 @@ def _export(folder: Path, path: Path) -> None:
 
     # The version and the step come first, where `exports.step_of` looks for them.
     document = {"hangdog": exports.VERSION, "step": manifest["step"], **packing.unpack(shard[exports.KEY], tensor_at)}
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with files.Heartbeat(path), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         torch.serialization.save({**document, "approximate": manifest["approximate"]}, file)
         file.flush()
         os.fsync(file.fileno())

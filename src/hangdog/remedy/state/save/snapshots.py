@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ....probe import lifecycle
 from ...notices import say
+from ..errors import NotFinite
 from ..store import journal, shards, states
 from .rank_state import RankState
 
@@ -49,6 +50,8 @@ class Snapshots:
         """Write this rank's state to shared memory. If that fails, tell the user and do not try again."""
         try:
             self._write(state, self._folder / str(self._taken % GENERATIONS))
+        except NotFinite as reason:  # The other generation stays, and is the last that was finite.
+            say(f"--snapshot-every keeps its last snapshot, and takes no new one: {reason}")
         except OSError as error:
             self.every = 0
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -64,7 +67,7 @@ class Snapshots:
             if older:
                 older.pop(0).rename(folder / name)
             shards.write(folder / name, state.items(group), durable=False)
-        state.publish(folder, durable=False)
+        state.publish(folder, {group: [name] for group, name in state.files.items()}, durable=False)
         self._taken += 1
 
 

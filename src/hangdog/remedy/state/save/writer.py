@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 from ....probe import page, wire
-from ..errors import CannotSave, reason_of
-from ..store import shards, states
+from ..errors import reason_of
 from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams
 from ..tracking import steps, update_barrier
 from ..tracking.between_updates import BetweenUpdates, DeviceMoved, await_device
+from .parts import PartWriter
 from .rank_state import RankState
 
 CATCH_UP_S, NEXT_STEP_S = 10.0, 1.0
-TAKE_OVER_S = 10.0  # from a replica that has written nothing for so long
 ATTEMPTS = 3  # A GPU that seemed to be stuck may only have been slow.
 POLL_S = 0.02
 
 _start_thread = _thread.start_new_thread  # It is called on the probe's thread, so the new one has every signal blocked.
 
 _answers: dict[str, dict[str, Any]] = {}
+_frozen_to_write: dict[str, tuple[PartWriter, list[Any]]] = {}  # by folder
 
 
 class Savable(Protocol):
@@ -80,6 +78,18 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     return in_background(folder, save)
 
 
+def answer_for_frozen(request: wire.Request) -> dict[str, Any]:
+    """Handle the supervisor's request to add the frozen weights to the state that has just been saved."""
+
+    def save() -> None:
+        if request["folder"] in _frozen_to_write:
+            parts, weights = _frozen_to_write.pop(request["folder"])
+            with own_streams(weights):
+                parts.write_frozen()
+
+    return in_background(f"{request['folder']}/frozen", save)
+
+
 def in_background(key: str, work: Callable[[], None]) -> dict[str, Any]:
     """Run `work` on a new thread, once for each `key`, and return a dict: `working`, `refused`, or empty if done."""
 
@@ -117,37 +127,15 @@ def _catch_up(training: Savable, update: int, is_moving: bool) -> None:
 def _write(training: Savable, folder: Path, rank: int) -> None:
     pause = training.pause()
     state = training.state_to_save(pause)
-    for group, name in state.files.items():
-        _write_once(folder / name, state.items(group), pause.check_unchanged)
-    pause.check_unchanged()
-    state.verify()
     state.report["rank"] = rank
-    state.publish(folder)
 
+    def check() -> None:
+        pause.check_unchanged()
+        state.verify()
 
-def _write_once(path: Path, items: Iterator[shards.ShardItem], check: Callable[[], object]) -> None:
-    """Write a checkpoint file, unless another rank with the same data has done so or is still writing it.
-
-    The first rank to begin is left to it while its draft keeps growing.
-    """
-    draft, size, grew_at = path.with_name(f"{path.name}.draft"), -1, time.monotonic()
-    while path.name not in states.names(path.parent):
-        with contextlib.suppress(FileExistsError, FileNotFoundError):
-            if time.monotonic() - grew_at > TAKE_OVER_S:
-                draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-            elif draft.exists() and (now := draft.stat().st_size) != size:
-                size, grew_at = now, time.monotonic()
-            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            break
-        if not path.parent.is_dir():
-            raise CannotSave(f"{path.parent} is gone")
-        time.sleep(POLL_S)
-    else:
-        return
-    try:
-        if not path.exists():
-            shards.write(draft, items)
-            check()
-            os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    parts = PartWriter(state, folder)
+    files = parts.write(check)
+    check()
+    state.publish(folder, files)
+    if state.frozen:
+        _frozen_to_write[str(folder)] = parts, state.frozen

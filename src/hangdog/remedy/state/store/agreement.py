@@ -37,7 +37,7 @@ def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
             reasons.append(str(reason))
     if not found:
         raise NoAgreement(reasons[0])
-    return max(found, key=lambda each: (each["first_step"], not each["again"]))
+    return max(found, key=lambda each: (not each["missing"], each["first_step"], not each["again"]))
 
 
 def _manifest_of_one_replica(reports: list[Document], world: int) -> Document:
@@ -59,9 +59,9 @@ def _manifest_of_one_replica(reports: list[Document], world: int) -> Document:
         caveats.append("the ranks' weights have drifted apart, and these are one rank's")
     if chosen["outside_ddp"] is not None and len(peers) < world:
         caveats.append(f"weights outside DDP were compared on only {len(peers)} of {world} ranks")
-    files = {"shards": list(chosen["files"].values()), "marks": chosen["marks_file"], "replica": chosen["marks_file"]}
+    files = {"shards": _shards_of(chosen), "marks": chosen["marks_file"], "replica": chosen["marks_file"]}
     found = {"training": DISCOVERED, "step": step, "keys": chosen["keys"], "ranks": [{**files, "rank": chosen["rank"]}]}
-    return {**found, "approximate": caveats + chosen["doubts"]}
+    return {**found, "approximate": caveats + chosen["doubts"], "nan": _with_nan(peers)}
 
 
 def _manifest_at(update: int, reports: list[Document]) -> Document:
@@ -92,6 +92,8 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
         "again": again,
         "end": key_of(END, update),
         "approximate": list(dict.fromkeys(caveats)),
+        "missing": [f"rank {rank}'s `{name}`" for rank, each in enumerate(ranks) for name in each.get("missing", ())],
+        "nan": _with_nan(writers),
         "ranks": ranks,
     }
 
@@ -100,19 +102,32 @@ def _files_of(report: Document, update: int, writers: list[Document]) -> Documen
     """Return the files that a rank loads on resume: its own if it saved at this optimizer update, else a replica's."""
     own = report["marks_file"]
     if "files" in report and report["update"] == update:
-        return {"shards": sorted(report["files"].values()), "marks": own, "replica": own, **report["tail"]}
+        return {"shards": _shards_of(report), "marks": own, "replica": own, **report["tail"]}
     why = report.get("refused") or f"it is at step {report['step']}"
-    shards, replica = [], None
+    shards, missing, replica = [], [], None
     for group in report["parts"]:
         holders = [each for each in writers if group in each["files"] and _are_alike(group, report, each)]
-        if not holders or len({each["digests"][group] for each in holders}) > 1:
-            what = f"its `{group[len(OWN) :]}`" if group.startswith(OWN) else "its shard"
+        if len({frozenset(each["files"][group]) for each in holders}) == 1:
+            shards += holders[0]["files"][group]
+            replica = replica or holders[0]
+        elif group in report.get("dispensable", ()) and not report.get("has_snapshot"):  # A snapshot lacks nothing.
+            missing.append(group.removeprefix(OWN))
+        else:
+            what = f"its `{group.removeprefix(OWN)}`" if group.startswith(OWN) else "its shard"
             raise NoAgreement(f"no other rank is known to hold {what} for rank {report['rank']} ({why})")
-        shards.append(holders[0]["files"][group])
-        replica = replica or holders[0]
     if not replica:
         raise NoAgreement(f"rank {report['rank']} had not finished a step ({why})")
-    return {"shards": sorted(shards), "marks": own, "replica": replica["marks_file"], **replica["tail"]}
+    files = {"shards": sorted(shards), "marks": own, "replica": replica["marks_file"]}
+    return {**files, "missing": missing, **replica["tail"]}
+
+
+def _shards_of(report: Document) -> list[str]:
+    return sorted(name for names in report["files"].values() for name in names)
+
+
+def _with_nan(reports: list[Document]) -> list[str]:
+    """Return the keys of the tensors in which any of these ranks has found NaN as it wrote them."""
+    return sorted({key for each in reports for key in each["nan"]})
 
 
 def _are_alike(group: str, one: Document, other: Document) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -11,9 +12,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from . import journal, shards
+from . import files, journal, shards, sharing
+from .files import names as names
 
-VERSION = 2  # 1 is the exported file of `--rescue`
+VERSION = 3  # 1 is the exported file of `--rescue`, and 2 had no checksums in place of tensors, and no missing parts
 VARIABLE, EVERY_VARIABLE = "HANGDOG_STATE_DIR", "HANGDOG_SNAPSHOT_EVERY"
 MANIFEST = "manifest.json"
 OUTCOME = "outcome.json"  # the saving is over, well or not
@@ -27,7 +29,9 @@ ABANDONED_AFTER_S = 3600.0
 
 # A state's folder is named with a random token, which is how we know that we made it.
 _OUR_FOLDER = re.compile(r"[0-9a-f]{12}\.\d+(-snapshot)?")
-_OUR_TENSORS = re.compile(r"export\.draft|ranks?-.+\.(shard(\.(draft|[0-9a-f]+))?|marks(\.\d+)?)")
+_OUR_TENSORS = re.compile(
+    r"(export\.draft|ranks?-.+\.(shard|marks))(\.(draft\d*|[0-9a-f]+|check))?(\.beat-[0-9a-f]+-\d+)?"
+)
 _OUR_RECORDS = re.compile(r"((rank|reached|snapshots)-\d+|manifest|outcome|refused)\.json|settler|\.[0-9a-f]{12}")
 
 Document = dict[str, Any]
@@ -48,19 +52,11 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     """Return the contents of a JSON file, or None if there is no such file."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(files.read(path, Path.read_bytes))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError:
         raise shards.DamagedState(f"{path} is damaged: it is not JSON") from None
-
-
-def names(folder: Path) -> list[str]:
-    """Return the names in a folder, if it exists. Listing makes an NFS client check its cache, unlike a look-up."""
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 def report_name(rank: int) -> str:
@@ -72,7 +68,10 @@ def publish(folder: Path, report: Document, entries: Iterable[journal.JournalEnt
     entries, rank = list(entries), report["rank"]
     name = f"rank-{rank}-{os.getpid()}.marks"  # a rank that wakes late must not write over its supervisor's
     items = [item for entry in entries for item in (shards.ShardItem(entry.key, {}, [entry.data]), *entry.tensors)]
-    shards.write(folder / name, items, durable)
+    if durable:
+        sharing.write_each_once(folder, {name: lambda: items})
+    else:
+        shards.write(folder / name, items, durable=False)
     listed = {entry.key: [entry.step, entry.base] for entry in entries}
     write_json(folder / report_name(rank), {**report, "marks": listed, "marks_file": name})
 
@@ -80,15 +79,30 @@ def publish(folder: Path, report: Document, entries: Iterable[journal.JournalEnt
 def commit(folder: Path, manifest: Document) -> None:
     """Complete a checkpoint by writing its manifest into `folder`, and delete the files that it does not need."""
     needed = {name for rank in manifest["ranks"] for name in (*rank["shards"], rank["marks"], rank["replica"])}
-    files = {name: shards.seal(folder / name) for name in sorted(needed)}
+    sealed = {name: shards.seal(folder / name) for name in sorted(needed)}
+    _flush(folder)  # The shards' names must reach the disk before the manifest's.
+    write_json(folder / MANIFEST, {"hangdog": VERSION, "time": time.time(), **manifest, "files": sealed})
+    _flush(folder)
+    with contextlib.suppress(OSError):  # The state is complete all the same.
+        remove_tensors(folder, spare=needed)
+
+
+def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)  # the shards' names must reach the disk before the manifest's
-        write_json(folder / MANIFEST, {"hangdog": VERSION, "time": time.time(), **manifest, "files": files})
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)
-    remove_tensors(folder, spare=needed)
+
+
+def refusal_of(folder: Path, manifest: Document) -> str | None:
+    """Return why a rank has refused this state, unless that was only for a file which is there now."""
+    reason: str | None = read_json(folder / REFUSED)
+    is_whole = manifest["files"].keys() <= set(names(folder))
+    return None if reason and "cannot be read: " in reason and is_whole else reason
 
 
 def folders(root: Path) -> list[Path]:
@@ -152,7 +166,7 @@ def prune(latest: Path, training: int) -> None:
     """Delete a training's older checkpoints and failed saves, now that the checkpoint `latest` is complete."""
     root, token = latest.parent, latest.name.partition(".")[0]
     found = dict(complete(root))
-    usable = [each for each in found if found[each]["training"] == training and REFUSED not in names(each)]
+    usable = [each for each in found if found[each]["training"] == training and not refusal_of(each, found[each])]
     kept = [latest] if training == DISCOVERED else usable[:KEPT]
     for folder in set(folders(root)).difference(kept):
         if found[folder]["training"] == training if folder in found else _is_over(folder):

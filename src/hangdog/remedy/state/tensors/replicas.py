@@ -12,6 +12,7 @@ from ....probe import hooks
 from ....probe.objects import is_a
 
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_sizes: dict[str, int] = {}  # of the sets of ranks that have been named
 
 
 def install() -> None:
@@ -30,7 +31,14 @@ def is_sharded(tensor: Any) -> bool:
 
 def name_of(ranks: list[int]) -> str:
     """Return a short name for this set of ranks, such as `rank-3`, used to name the checkpoint file they share."""
-    return f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{min(ranks)}-{zlib.crc32(repr(sorted(ranks)).encode()):x}"
+    name = f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{min(ranks)}-{zlib.crc32(repr(sorted(ranks)).encode()):x}"
+    _sizes[name] = len(ranks)
+    return name
+
+
+def count_of(name: str) -> int:
+    """Return how many ranks are in the set that `name_of` gave this name, or 1 for any other name."""
+    return _sizes.get(name, 1)
 
 
 def holders(weights: list[Any]) -> dict[int, str]:

@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..errors import CannotSave
 from ..store.shards import Shard, ShardItem
-from . import packing, samples
+from . import packing, samples, wrappers
 from .device import STAGING_BYTES, in_memory, raw_bytes, to_host
 from .replicas import is_sharded
 
+Check = Callable[[Any], None]  # is given a tensor's floating-point numbers on the CPU, some at a time
 
-def item_of(key: str, tensor: Any) -> ShardItem:
+
+def items_of(key: str, tensor: Any, check: Check | None = None) -> Iterator[ShardItem]:
+    """Yield a tensor's item, and then those of the tensors inside a quantised one, under the keys `KEY#NAME`."""
+    yield item_of(key, tensor, check)
+    for name, inner in wrappers.inner_tensors(samples.local(tensor)).items():
+        yield from items_of(f"{key}#{name}", inner, check)
+
+
+def item_of(key: str, tensor: Any, check: Check | None = None) -> ShardItem:
     """Return a tensor's metadata and bytes for a checkpoint file; of a DTensor, this rank's piece and its offsets."""
     piece = samples.local(tensor)
-    if not samples.is_dense(piece):
+    if not (samples.is_dense(piece) or wrappers.is_wrapper(piece)):
         raise CannotSave(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
-    facts: dict[str, Any] = {"dtype": packing.dtype_name(piece.dtype), "on_host": piece.is_cpu}
-    facts.update(shape=list(piece.shape), stride=list(piece.stride()))
+    facts: dict[str, Any] = {"on_host": piece.is_cpu, "shape": list(piece.shape), "stride": list(piece.stride())}
     if is_sharded(tensor):
         facts.update(whole=list(tensor.shape), layout=layout_of(tensor), offsets=_offsets(tensor))
-    return ShardItem(key, facts, _chunks(piece))
+    if inner := list(wrappers.inner_tensors(piece)):
+        facts.update(inner=inner)
+    if wrappers.is_wrapper(piece):  # A weight is loaded in place, so it need not be built again.
+        return ShardItem(key, facts, [] if isinstance(tensor, torch.nn.Parameter) else [wrappers.recipe_of(piece)])
+    has_numbers = (piece.is_floating_point() or piece.is_complex()) and not wrappers.is_packed(piece)
+    facts.update(dtype=packing.dtype_name(piece.dtype))
+    return ShardItem(key, facts, chunks_of(piece, check if has_numbers else None))
+
+
+def memory_of(tensor: Any) -> object:
+    """Return a key that is equal for tensors which view the same memory in the same way, as tied weights do."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def layout_of(tensor: Any) -> str:
@@ -48,19 +69,30 @@ def _offsets(tensor: Any) -> list[int] | None:
 
 
 def size_of(tensor: Any) -> int:
-    """Return the bytes of storage that the tensor spans on this rank, from its first element to its last."""
-    piece = samples.local(tensor)
-    span = 1 + sum((size - 1) * step for size, step in zip(piece.shape, piece.stride()))
-    return int(span * piece.element_size()) if piece.numel() else 0
+    """Return the bytes of storage that the tensor spans on this rank, with any tensors inside it."""
+    return sum(map(_span, wrappers.leaves(tensor)))
 
 
-def _chunks(piece: Any) -> Iterator[Any]:
-    start, size = piece.storage_offset() * piece.element_size(), size_of(piece)
+def _span(piece: Any) -> int:
+    if piece.layout != torch.strided or not piece.numel():
+        return 0
+    return int(piece.element_size() * (1 + sum((size - 1) * step for size, step in zip(piece.shape, piece.stride()))))
+
+
+def chunks_of(piece: Any, check: Check | None = None) -> Iterator[Any]:
+    """Yield the bytes of an ordinary tensor, from its first element to its last, as buffers on the CPU."""
+    start, size = piece.storage_offset() * piece.element_size(), _span(piece)
     raw = raw_bytes(piece)[start : start + size]
     if len(raw) < size:
         raise CannotSave("the memory of one of its tensors has been freed")
-    for offset in range(0, size, STAGING_BYTES):
-        yield in_memory(to_host(raw[offset : offset + STAGING_BYTES]))
+    has_gaps = size > piece.numel() * piece.element_size()  # What lies in them is not the tensor's.
+    length = size if has_gaps else STAGING_BYTES
+    for offset in range(0, size, length):
+        chunk = to_host(raw[offset : offset + length])
+        if check:
+            numbers = chunk.view(piece.dtype)
+            check(numbers.as_strided(piece.shape, piece.stride()) if has_gaps else numbers)
+        yield in_memory(chunk)
 
 
 def view_of(shard: Shard, key: str) -> Any:
