@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -143,3 +144,15 @@ def test_evidence_is_written_when_the_scheduler_ends_a_quiet_job(slurm, tmp_path
             "alpha",
             "beta",
         }
+
+
+@pytest.mark.slow
+def test_a_write_that_outlasts_torchruns_30_s_is_saved_after_an_early_term(slurm, tmp_path):
+    program = Path(__file__).parents[1] / "remedy" / "programs" / "slow_disk.py"
+    meet = f"--nnodes 2 --node-rank $SLURM_NODEID --master-addr node0 --master-port {free_port()}"
+    command = f"srun {' '.join(WATCH)} --resume -- sh -c 'exec {BIN}/torchrun {meet} {program} 45 sleep'"
+    with slurm.job(tmp_path, "sbatch", "-N2", "--output=out", "--wrap", command):
+        wait_for(lambda: (tmp_path / "out").exists() and "the state is" in (tmp_path / "out").read_text())
+        slurm.ask("scancel", "--user=root", "--signal=TERM")  # as `#SBATCH --signal=TERM@300` does
+        wait_for(lambda: "Saved step" in (tmp_path / "out").read_text(), "the save")
+        assert "fits in the 30 s after TERM (Slurm's default KillWait)" in (tmp_path / "out").read_text()

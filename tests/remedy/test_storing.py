@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import hangdog
+from hangdog.remedy.state.store import exports
 from hangdog.supervise.recover import save_round
 from tests.support.jobs import wait_for
 
@@ -126,6 +127,12 @@ def test_one_nan_in_what_is_trained_is_refused(lab, fault, optimizer, key):
     assert not list(lab.folder.glob("state/*/*.shard*"))
 
 
+@pytest.mark.parametrize(("poison", "optimizer"), [("weight", "adam"), ("exp_avg", "adam"), ("momentum", "wrapper")])
+def test_one_nan_is_refused_in_objects_that_were_found_in_memory(lab, poison, optimizer):
+    assert "not finite" in strike(lab, fault={"poison": poison}, optimizer=optimizer, hands_over=False).text
+    assert not (lab.folder / "rescued.pt").exists()
+
+
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
@@ -164,6 +171,12 @@ def test_a_whole_snapshot_is_preferred_to_a_part_of_a_later_state(lab, bare):
     assert_goes_on_exactly(lab, bare, first=2, **options)
 
 
+def test_the_rescued_file_has_the_frozen_weights_too(lab):
+    assert strike(lab, world=2, hands_over=False, has_time=False).done
+    torch.manual_seed(0)
+    assert torch.equal(torch.nn.Linear(64, 64).weight, torch.load(lab.folder / "rescued.pt")["model"]["0.weight"])
+
+
 def needing(package, **options):
     missing = pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
     return pytest.param(options, marks=[missing, pytest.mark.slow])
@@ -184,6 +197,19 @@ def test_quantised_weights_and_optimizer_state_go_on_exactly(lab, bare, options)
     action = strike(lab, **options)
     assert action.done and "NaN" not in action.text, action.text
     assert_goes_on_exactly(lab, bare, changed={"base_seed": 1}, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        needing("torchao", base="torchao nf4", optimizer="torchao AdamW8bit"),
+        needing("bitsandbytes", base="bitsandbytes nf4", optimizer="bitsandbytes"),
+    ],
+    ids=str,
+)
+def test_quantised_objects_that_were_found_in_memory_are_rescued(lab, options):
+    action = strike(lab, hands_over=False, **options)
+    assert action.done and exports.step_of(lab.folder / "rescued.pt") == 3, action.text
 
 
 @pytest.mark.parametrize("options", [needing("bitsandbytes", base="bitsandbytes int8")], ids=str)

@@ -47,6 +47,9 @@ class Halves(torch.Tensor):
         return function(*(a.codes.float() * float(a.factor) if isinstance(a, cls) else a for a in args), **kwargs or {})
 
 
+torch.serialization.add_safe_globals([Halves])
+
+
 class HalfMomentum(torch.optim.Optimizer):
     def __init__(self, weights, factor):
         super().__init__(weights, {})
@@ -70,6 +73,7 @@ def base_of(kind):
     base = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
     if kind == "wrapper":
         base.weight = nn.Parameter(Halves(base.weight.half(), 2), requires_grad=False)
+        base.register_buffer("table", Halves(torch.rand(4).half(), 2))
     elif kind == "torchao nf4":
         from torchao.quantization import to_nf4
 
@@ -145,7 +149,8 @@ def train(attempt, rank=0, world=1, stuck=None, base_seed=0, base="plain", optim
     average = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
     average.register_buffer("count", torch.zeros(()))
     loader = DataLoader(torch.randn(16 * STEPS, WIDTH), 16)
-    first = hangdog.resume(model=model, optimizer=optimizer, loader=loader, average=average)
+    objects = {"model": model, "optimizer": optimizer, "loader": loader, "average": average}
+    first = hangdog.resume(**objects) if options.get("hands_over", True) else 0
     with waiting_for_a_killed_peer(rank):
         for step, batch in zip(range(first, STEPS), loader, strict=True):
             if step == stuck and rank == world - 1:
@@ -160,7 +165,8 @@ def train(attempt, rank=0, world=1, stuck=None, base_seed=0, base="plain", optim
             if step == options.get("diverges_at"):
                 plain[2].weight.data[30, 1] = torch.nan
     with torch.no_grad():
-        outputs = plain(torch.ones(16, WIDTH)).tolist(), average.weight.tolist()
+        tables = [(each * 1).tolist() for each in frozen.buffers()]
+        outputs = plain(torch.ones(16, WIDTH)).tolist(), average.weight.tolist(), tables
     return {"first": first, "end": zlib.crc32(repr(outputs).encode()), "averaged": int(average.count)}
 
 

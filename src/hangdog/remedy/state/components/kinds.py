@@ -189,7 +189,7 @@ class ModuleComponent(Component):
 
 
 def _is_large(buffer: Any) -> bool:
-    return is_sharded(buffer) or shard_items.size_of(buffer) > LARGEST_CAPTURED
+    return not samples.is_dense(buffer) or shard_items.size_of(buffer) > LARGEST_CAPTURED
 
 
 class OptimizerComponent(Component):
@@ -303,9 +303,8 @@ class StateDictComponent(Component):
     def review(self) -> None:
         if not self._is_large:
             data, held = packing.pack(self.capture(), inline=False)
-            self._is_large = (
-                any(map(is_sharded, held)) or len(data) + sum(map(shard_items.size_of, held)) > LARGEST_CAPTURED
-            )
+            size = len(data) + sum(map(shard_items.size_of, held))
+            self._is_large = size > LARGEST_CAPTURED or not all(map(samples.is_dense, held))
 
     def _state(self) -> Any:
         state = self._thing.state_dict()

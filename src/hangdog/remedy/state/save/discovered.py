@@ -20,10 +20,11 @@ from ..components.discovery import TrainedModules, instances, refuse_shards
 from ..components.kinds import GradScaler, StateEntry
 from ..errors import CannotSave, NotPlain
 from ..store import exports, states
-from ..tensors import packing, replicas, samples, shard_items
+from ..tensors import packing, replicas, samples, shard_items, wrappers
 from ..tensors.device import raw_bytes, to_host
 from ..tracking import identity, starting_step, steps, training_end, weight_checks
 from ..tracking.between_updates import BetweenUpdates
+from .finite import FiniteCheck
 from .rank_state import RankState
 from .schedules import OptimizerSettings
 
@@ -55,9 +56,13 @@ def _after_update(optimizer: Any) -> None:
 
 def _announce_size(optimizer: Any) -> None:
     """Tell the supervisor this rank's share of the optimizer's tensors. The job's others are not known yet."""
-    state = (value for each in optimizer.state.values() if isinstance(each, dict) for value in each.values())
-    size = sum(map(shard_items.size_of, filter(torch.is_tensor, (*samples.parameters(optimizer), *state))))
+    size = sum(map(shard_items.size_of, _tensors_of(optimizer)))
     page.note(state_bytes=(size // replicas.rank_and_world()[1], 0))
+
+
+def _tensors_of(optimizer: Any) -> list[Any]:
+    state = (value for each in optimizer.state.values() if isinstance(each, dict) for value in each.values())
+    return list(filter(torch.is_tensor, (*samples.parameters(optimizer), *state)))
 
 
 class DiscoveredTraining:
@@ -98,6 +103,7 @@ class DiscoveredTraining:
         scalers = [each for each in found if isinstance(each, GradScaler) and each._enabled]
         caveats = [*pause.check_unchanged(), *_caveats(records, modules, scalers)]
         settings = [OptimizerSettings(optimizer, record, step) for optimizer, record in records.items()]
+        FiniteCheck().scan(filter(wrappers.is_wrapper, (each for one in records for each in _tensors_of(one))))
         document = _document(modules, settings, scalers, caveats)
         weights = [
             StateEntry(f"model{index or ''}.{key}", weight)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ..errors import NotFinite
-from ..tensors import samples, shard_items
+from ..tensors import samples, shard_items, wrappers
 from ..tracking import steps
 
 
@@ -34,6 +34,13 @@ class FiniteCheck:
     def of(self, key: str, tensor: Any) -> Callable[[Any], None]:
         """Return the function that checks the numbers of this tensor, which are given to it in parts on the CPU."""
         return functools.partial(self._check, key, shard_items.memory_of(tensor))
+
+    def scan(self, tensors: Iterable[Any]) -> None:
+        """Check quantised tensors now, since torch is to write them, in its own format."""
+        for tensor in tensors:
+            for leaf in filter(torch.is_floating_point, wrappers.leaves(tensor)):
+                for _ in shard_items.chunks_of(leaf, self.of(type(tensor).__name__, tensor)):
+                    pass
 
     def _check(self, key: str, memory: object, numbers: Any) -> None:
         if numbers.is_complex():

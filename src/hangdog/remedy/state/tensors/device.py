@@ -20,6 +20,9 @@ from typing import Any
 
 import torch
 
+from ..errors import CannotSave
+from .samples import is_dense
+
 STAGING_BYTES = 8 << 20
 _FOR_EVERY_CONTEXT = 1  # CU_MEMHOSTREGISTER_PORTABLE
 LAZY_LOADING = " (a kernel that CUDA is still loading can block the copy: try CUDA_MODULE_LOADING=EAGER)"
@@ -104,6 +107,8 @@ def raw_bytes(tensor: Any) -> Any:
 
     Copying that takes no kernel, which a stuck GPU could not run.
     """
+    if not is_dense(tensor):  # A wrapper's storage claims a size, and its pointer is null.
+        raise CannotSave(f"the memory of a {type(tensor).__name__} cannot be read")
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
