@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hangdog.cluster.identity import NodeIdentity
 from hangdog.model.evidence import FORMAT, Evidence
 from hangdog.remedy.state.store import exports, states
 from hangdog.runfolder import folder as run_folder
@@ -104,7 +105,7 @@ def test_an_earlier_runs_file_is_offered_only_by_resume_and_never_behind_the_job
     tmp_path, resume, checkpoint_step, is_offered
 ):
     shutil.copy(FORMATS / "1" / "rescued.pt", tmp_path)  # of step 3
-    folder = StateFolder(Options(rescue=True, resume=resume), tmp_path, "")
+    folder = StateFolder(Options(rescue=True, resume=resume), tmp_path, NodeIdentity("node"))
     folder.take_over()
     folder.withdraw_export(checkpoint_step)
     assert ("HANGDOG_RESUME_FROM" in folder.variables()) is is_offered
@@ -124,4 +125,4 @@ def test_old_incidents_that_hold_a_file_of_the_users_are_not_cleared(tmp_path, m
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_framework_has_finished_at_its_last_step_and_not_at_its_time_limit(lab, framework):
-    assert lab.run("time_limits.run", framework=framework) == {"0": False, "1": True}
+    assert lab.run("time_limits.run", framework=framework) == [False, True]

@@ -98,7 +98,7 @@ def test_strikes_in_a_row_keep_two_private_states_and_lose_nothing(lab, bare):
     for step, place in [(2, "logging"), (3, "forward"), (4, "validation"), (6, "updated")]:
         assert strike(lab, step, place).done
     assert sorted(states(lab)) == [4, 7]
-    assert len(list(lab.folder.glob("state/*"))) == 2
+    assert len(list(lab.folder.glob("state/*.0"))) == 2
     assert {stat.S_IMODE(path.stat().st_mode) & 0o77 for path in lab.folder.glob("state/**/*")} == {0}
     assert finish(lab) == (6, finish(bare)[1])
 

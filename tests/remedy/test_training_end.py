@@ -75,7 +75,7 @@ DOUBTFUL = [
 @pytest.fixture
 def has_finished(tmp_path, monkeypatch):
     """Run a script, and return what the supervisor is told. The frames of the test runner are left out."""
-    told, job_frames = [], training_end._job_frames
+    told, job_frames = [], training_end.job_frames
     monkeypatch.setattr(training_end, "_can_finish", {})
     monkeypatch.setattr(training_end, "note", lambda _, is_finished: told.append(is_finished))
 
@@ -83,7 +83,7 @@ def has_finished(tmp_path, monkeypatch):
         path, variables = tmp_path / name, {"examine": training_end.examine_loops}
         path.parent.mkdir(exist_ok=True)
         path.write_text(PRELUDE + loop.replace("STEP", "examine(0)"))
-        monkeypatch.setattr(training_end, "_job_frames", lambda: [f for f in job_frames() if f.f_globals is variables])
+        monkeypatch.setattr(training_end, "job_frames", lambda: [f for f in job_frames() if f.f_globals is variables])
         exec(compile(path.read_text(), str(path), "exec"), variables)
         return told[-1]
 

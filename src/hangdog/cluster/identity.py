@@ -23,6 +23,11 @@ class NodeIdentity:
     shares_log: bool = False  # its launcher merges the output of all nodes
     plan: Launch = field(default_factory=Launch)
 
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether `job` is a scheduler's name for it, which no other job has."""
+        return self.job.startswith(tuple(name for _, name in _JOB_VARIABLES))
+
 
 @dataclass(frozen=True)
 class _Count:

@@ -63,7 +63,7 @@ class Supervisor:
         self._stacks = StackRequests(path, identity)
         self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
         self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
-        self._states = StateFolder(options, path, identity.launch)
+        self._states = StateFolder(options, path, identity)
         self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
         self._gpus = GpuWatcher(identity.node)
         # A thousand healthy nodes have nothing to add to what the first one says.
@@ -107,6 +107,7 @@ class Supervisor:
             each.callback(self._own_log.close)
             each.callback(self._publisher.close, state, code if self._job.command else None)
             each.callback(self._gpus.close)
+            each.callback(self._states.close, state == "finished")
             if self._shared_log:
                 self._shared_log.leave(Answer())  # unless an attempt has said more
 
@@ -129,7 +130,7 @@ class Supervisor:
                         life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
                     if not self._identity.index:
-                        for line in life.finish(self._states.remove_finished, attempt.endings):
+                        for line in life.finish(self._states.remove_finished, attempt.endings, attempt.has_saved):
                             self._messenger.say(line)
                     outcome = self._outcome(end, running)
                     return ("crashed", outcome[1]) if attempt.endings.has_crashed else outcome

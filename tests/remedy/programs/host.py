@@ -32,7 +32,7 @@ if __name__ == "__main__":
 
     torch.set_num_threads(1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    for line in sys.stdin:
+    while line := sys.stdin.readline():  # The variable of a `for` would count as a setting of each training.
         pid = os.fork()
         if not pid:
             run(json.loads(line))

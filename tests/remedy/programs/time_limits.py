@@ -47,4 +47,4 @@ def run(framework):
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     for is_limited in (True, False):
         globals()[f"fit_{framework}"](is_limited)
-    return sys.modules["_hangdog.probe.page"].notes["trainings"]
+    return list(sys.modules["_hangdog.probe.page"].notes["trainings"].values())

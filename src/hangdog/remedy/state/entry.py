@@ -8,7 +8,7 @@ from ...probe import hooks, server
 from . import frameworks, tracked
 from .components import data_position
 from .frameworks import base
-from .load import rescued_file
+from .load import first_step, rescued_file
 from .save import discovered, export, writer
 from .tensors import replicas
 from .tracking import exit_hold, job_checkpoints, nccl_abort, steps
@@ -16,7 +16,7 @@ from .tracking import exit_hold, job_checkpoints, nccl_abort, steps
 
 def install_saving() -> None:
     """Hook optimizer steps and process exit, and handle the supervisor's requests to save, as `--rescue` needs."""
-    for module in (steps, job_checkpoints, discovered, exit_hold, nccl_abort):
+    for module in (steps, job_checkpoints, first_step, discovered, exit_hold, nccl_abort):
         module.install()
     server.handlers["save"] = lambda request: writer.answer(tracked.current or discovered.training, request)
     server.handlers["save_frozen"] = writer.answer_for_frozen
@@ -36,6 +36,7 @@ def resume(objects: dict[str, Any]) -> int:
     objects = base.unwrapped(objects)
     prepared = base.prepare(lambda: base.components_of(objects))
     if not prepared:
+        hooks.quietly(rescued_file.recognise, objects)
         return rescued_file.load(objects)
     identity, components, saved = prepared
     loaders = [each for each in components if isinstance(each, data_position.DataPosition)]

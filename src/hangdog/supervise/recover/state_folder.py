@@ -1,12 +1,15 @@
 """Looks after the saved states of a run between its attempts: what the next one is told, and what is removed."""
 
 import contextlib
+import json
+import os
 from pathlib import Path
 
+from ...cluster.identity import NodeIdentity
 from ...deadline import within
 from ...fs import why_no_renames
 from ...model.base import UsageError
-from ...remedy.state.store import ALLOW_INEXACT, exports, shards, states
+from ...remedy.state.store import ALLOW_INEXACT, exports, records, shards, states
 from ...runfolder.folder import STATES, WRITE_S
 from ..options import Options
 from .endings import TrainingEndings
@@ -17,10 +20,16 @@ REMOVE_S = 60.0
 class StateFolder:
     """Knows where a run's saved checkpoints are, and from which of them the job may resume when it starts again."""
 
-    def __init__(self, options: Options, run_folder: Path, launch: str) -> None:
-        self._options, self._launch = options, launch
+    def __init__(self, options: Options, run_folder: Path, identity: NodeIdentity) -> None:
+        self._options, self._launch, self._is_first_node = options, identity.launch, not identity.index
         self.root = run_folder.resolve() / STATES
-        self.export_file = self.root.with_name(exports.name_for(launch))
+        self.export_file = self.root.with_name(exports.name_for(identity.launch))
+        own = os.urandom(6).hex()
+        name = f"{identity.job}-{identity.launch}" if identity.size > 1 else own
+        job = identity.job if identity.is_scheduled else own
+        self._run = records.RunIdentity(str(self.root), name, job, bool(options.dir and options.dir_is_shared))
+        self._lock: int | None = None
+        self._has_used_export = False  # it is not another job's, which began since and shares the folder
         self._foreign_export: int | None = None  # the time of change of an earlier run's, which only --resume takes
 
     def take_over(self) -> list[str]:
@@ -33,6 +42,7 @@ class StateFolder:
         if reason := why_no_renames(self.root.parent):
             raise UsageError(f"no state can be saved in {self.root.parent}, where a rename fails ({reason}): use --dir")
         self.export_file = exports.path_for(self.root.parent, self._launch)
+        self._lock = records.lock(self._run) if self._is_first_node else None
         if not self._options.resume:
             self._foreign_export = self.export_file.stat().st_mtime_ns if self.export_file.exists() else None
             return []
@@ -57,6 +67,9 @@ class StateFolder:
         with contextlib.suppress(OSError):
             if self._options.rescue and within(WRITE_S, self._exported_step) is not None:
                 found[exports.VARIABLE] = str(self.export_file)
+                self._has_used_export = True
+        if self._options.rescue:
+            found[records.VARIABLE] = json.dumps(self._run)
         if self._options.resume:
             found[states.VARIABLE] = str(self.root)
             found[states.EVERY_VARIABLE] = str(self._options.snapshot_every or "")
@@ -70,21 +83,30 @@ class StateFolder:
         within(WRITE_S, self.export_file.unlink)
         return True
 
-    def remove_finished(self, endings: TrainingEndings) -> list[str]:
+    def remove_finished(self, endings: TrainingEndings, has_saved: bool) -> list[str]:
         """Delete the checkpoints of training loops that have finished, and return a message if any other is kept."""
+        self._has_used_export |= has_saved
         with contextlib.suppress(OSError, shards.DamagedState):
             if self._options.resume and (endings.finished or endings.unfinished):
                 return within(REMOVE_S, self._remove_finished, endings)
         return []
 
     def _remove_finished(self, endings: TrainingEndings) -> list[str]:
-        if not endings.unfinished:
+        if self._has_used_export and not endings.unfinished:
             for path in exports.find(self.export_file):
                 path.unlink(missing_ok=True)
             states.remove_trainings(self.root, {*endings.finished, states.DISCOVERED})
         elif endings.finished:
-            states.remove_trainings(self.root, set(endings.finished))
-        kept = [folder for folder, manifest in states.complete(self.root) if manifest["training"] != states.DISCOVERED]
+            states.remove_trainings(self.root, set(endings.finished) - {states.DISCOVERED})
+        unfinished = endings.unfinished - {states.DISCOVERED}
+        kept = [folder for folder, manifest in states.complete(self.root) if manifest["training"] in unfinished]
         why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"
-        found = [] if endings.has_crashed else kept + exports.find(self.export_file)
+        found = [] if endings.has_crashed or not endings.unfinished else kept + exports.find(self.export_file)
         return [f"{path} is kept, since {why}" for path in found[:1]]
+
+    def close(self, has_finished: bool) -> None:
+        """Show that this run is over, and remove the records of its trainings unless a state needs them."""
+        if self._lock is not None:
+            os.close(self._lock)
+            with contextlib.suppress(OSError, shards.DamagedState):
+                within(WRITE_S, records.tidy, self.root, self._run.name, has_finished)

@@ -113,7 +113,7 @@ class ModuleComponent(Component):
 
     def __init__(self, name: str, module: Any, trained: set[int]) -> None:
         super().__init__(name)
-        modules = list(named_modules(module, name))
+        self.module, modules = module, list(named_modules(module, name))
         for _, each in modules:
             if is_a(each, "torch.distributed.fsdp", "FullyShardedDataParallel"):
                 raise NotImplementedError("FSDP1 is not supported; `fully_shard` is")

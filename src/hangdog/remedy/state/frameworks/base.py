@@ -11,7 +11,7 @@ from ...notices import say
 from .. import tracked
 from ..components import by_type
 from ..components.kinds import Component
-from ..load import saved_state
+from ..load import recognition, saved_state
 from ..store import states
 from ..tracking import exit_hold, identity, training_end
 
@@ -59,10 +59,11 @@ def prepare(
         return None
     tracked.close()
     try:
-        training, components = identity.next_training(), make_components()
+        ordinal, components = identity.next_ordinal(), make_components()
     except NotImplementedError as error:
         say(f"--resume cannot follow this training: {error}")
         return None
+    training = recognition.of_handed_over(components, ordinal)
     return training, components, saved_state.newest(training)
 
 

@@ -16,8 +16,9 @@ from .. import tracked
 from ..components import data_position, generators
 from ..components.kinds import Component
 from ..errors import CannotResume
+from ..load import recognition
 from ..tensors import packing
-from ..tracking import exit_hold, identity
+from ..tracking import exit_hold
 from . import own_checkpoints
 from .base import Framework, around, components_of, prepare, run_loop
 
@@ -49,7 +50,7 @@ def _hold_killer(module: Any) -> None:
 
 def _select(stock: Callable[..., Any], connector: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
     chosen = stock(connector, task, *args, **kwargs)
-    return (own_checkpoints.newer(identity.trainings_begun()) if task == "fit" else None) or chosen
+    return (own_checkpoints.newer(recognition.enter({})) if task == "fit" else None) or chosen
 
 
 def _save_checkpoint(

@@ -33,8 +33,10 @@ def _confirm(_optimizer: Any) -> None:
         states.write_json(path, checkpoint)
 
 
-def newer(training: int) -> str | None:
+def newer(training: int | None) -> str | None:
     """Return the path of Lightning's or the Trainer's checkpoint for the job's nth training, if newer than ours."""
+    if training is None:
+        return None
     root = identity.states_folder()
     checkpoint = next(map(states.read_json, states.checkpoint_notes(root, training)), None)
     ours = max((manifest["step"] for _, manifest in states.complete(root, training)), default=0)

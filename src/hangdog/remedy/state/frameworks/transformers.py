@@ -15,7 +15,7 @@ from ...notices import say
 from .. import tracked
 from ..components import data_position
 from ..components.kinds import Component, StateEntry, StateSource
-from ..load import saved_state
+from ..load import recognition, saved_state
 from ..tracking import identity
 from . import own_checkpoints
 from .base import Framework, around, components_of, prepare, run_loop
@@ -42,7 +42,7 @@ def _patch(module: Any) -> None:
 
 
 def _train(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if own := own_checkpoints.newer(identity.trainings_begun()):
+    if own := own_checkpoints.newer(recognition.enter({})):
         args, kwargs = (own, *args[1:]), {key: kwargs[key] for key in kwargs if key != "resume_from_checkpoint"}
     return run_loop(lambda: stock(trainer, *args, **kwargs), lambda: _has_finished(trainer))
 

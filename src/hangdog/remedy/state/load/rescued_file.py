@@ -8,18 +8,30 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ....probe import page
 from ...notices import say
 from ..components.discovery import TrainedModules
 from ..components.kinds import GradScaler
 from ..errors import CannotResume, CannotSave
-from ..store import exports
+from ..store import exports, records
 from ..tensors import samples
-from ..tracking import steps
+from ..tracking import identity, steps
+from . import recognition
+
+
+def recognise(objects: dict[str, Any]) -> None:
+    """Begin a training that has called `hangdog.resume()` and cannot be tracked, so that its file is known as its."""
+    if records.this_run():
+        training = identity.of_discovered(is_new=True)
+        optimizers = [thing for thing in objects.values() if isinstance(thing, torch.optim.Optimizer)]
+        recognition.of_discovered(training.token, optimizers, is_called=True)
+        if "training" in page.notes:
+            training.announce()
 
 
 def load(objects: dict[str, Any]) -> int:
-    """Load the checkpoint at HANGDOG_RESUME_FROM into the objects by type, and return its step; 0 if it is unset."""
-    if not (path := os.environ.get(exports.VARIABLE)):
+    """Load the file that HANGDOG_RESUME_FROM names, unless it is another training's, and return its step or else 0."""
+    if not (path := os.environ.get(exports.VARIABLE)) or (recognition.latest and not recognition.latest.has_export):
         return 0
     state = torch.load(path, weights_only=True)
     try:

@@ -28,7 +28,7 @@ def newest(training: TrainingIdentity) -> SavedState | None:
         raise _unreadable(error, root) from None
     refusals = {folder: states.refusal_of(folder, manifest) for folder, manifest in found}
     usable = [(folder, manifest) for folder, manifest in found if not refusals[folder]]
-    name = agreed(f"{training.number}/state", usable[0][0].name if usable else "none")
+    name = agreed(f"{training.token}/state", usable[0][0].name if usable else "none")
     chosen = next((pair for pair in found if pair[0].name == name), None)
     if not chosen and (usable or name != "none"):
         raise CannotResume(f"the ranks see different states in {root}, which all nodes must share")

@@ -49,6 +49,8 @@ def _after_update(optimizer: Any) -> None:
             text = "the weights, optimizer and scheduler can be saved, but not the generators or the data's position"
         except CannotSave as reason:
             text = f"this job cannot be saved: {reason}"
+        if os.environ.get(states.VARIABLE):
+            text += ". Unless the script loads HANGDOG_RESUME_FROM or its own checkpoint, a restart will be refused"
         say(f"{text}. For an exact resume, use --resume and call hangdog.resume() before the loop", is_routine=True)
     if os.environ.get(states.VARIABLE):
         training_end.examine_loops(states.DISCOVERED)

@@ -6,6 +6,7 @@
         rank-<R>.json             the rank's report: which update its tensors are at, and in which files
         manifest.json             written last, by a supervisor. Only this makes the folder a state
         ranks-frozen-*.shard      added afterwards: frozen weights, of which the other shards have only checksums
+    DIR/state/hangdog-training-<token>.json   what that training is: see `records`
     DIR/rescued.pt                the newest state of discovered objects, exported for `torch.load`
 
 Ranks are compared by *update*, the number of calls of an optimizer that the process has finished. In the stored files,

@@ -1,4 +1,4 @@
-"""Tells the trainings of a job apart, and gives all ranks of one training the same name for its saves."""
+"""Names a training, alike on all its ranks, and counts the trainings that a rank begins."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from ....probe import lifecycle, page
 from ..store import states
 from ..tensors import replicas
 
+_discovered: list[str] = []  # the tokens of such trainings in this process
+os.register_at_fork(after_in_child=_discovered.clear)
+
 
 class TrainingIdentity(NamedTuple):
-    """Says which of the job's successive training loops this process is in, and its rank and world size there."""
+    """Says which training this process is in, and its rank and world size there."""
 
-    number: int  # among those that the job runs one after another, or `states.DISCOVERED`
+    number: int  # the same in each of its attempts (see `load.recognition`), or `states.DISCOVERED`
     token: str  # names the folders of its saves; the same on all ranks, and in no other attempt
     rank: int
     world: int
@@ -33,29 +36,27 @@ def states_folder() -> Path:
     return Path(os.environ[states.VARIABLE])
 
 
-def of_training(number: int) -> TrainingIdentity:
-    """Return this process's rank, world size and a token shared by all ranks, for the job's nth training loop."""
-    return TrainingIdentity(number, agreed(f"{number}/token", os.urandom(6).hex()), *replicas.rank_and_world())
+def of_discovered(is_new: bool = False) -> TrainingIdentity:
+    """Return this rank's identity in the training whose objects hangdog finds by itself, or else in a new such one."""
+    if is_new or not _discovered:
+        try:
+            token = agreed(f"discovered-{len(_discovered)}", os.urandom(6).hex())
+        except RuntimeError:  # The MPI backend has no store. One replica is enough, so each node can save on its own.
+            place = f"{os.uname().nodename}:{lifecycle._folder}:{len(_discovered)}"
+            token = hashlib.sha256(place.encode()).hexdigest()[:12]
+        _discovered.append(token)
+    return TrainingIdentity(states.DISCOVERED, _discovered[-1], *replicas.rank_and_world())
 
 
-def of_discovered() -> TrainingIdentity:
-    """Return this rank's identity in a training whose objects hangdog finds by itself."""
-    try:
-        return of_training(states.DISCOVERED)
-    except RuntimeError:  # The MPI backend has no store. One replica is enough, so each node can save on its own.
-        token = hashlib.sha256(f"{os.uname().nodename}:{lifecycle._folder}".encode()).hexdigest()[:12]
-        return TrainingIdentity(states.DISCOVERED, token, *replicas.rank_and_world())
-
-
-def next_training() -> TrainingIdentity:
-    """Register that this rank begins another training loop, and return its number, shared token, rank and size."""
+def next_ordinal() -> int:
+    """Register that this rank begins another training loop, and return how many it has begun before in this attempt."""
     rank, world = replicas.rank_and_world()
     if world == 1 and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise NotImplementedError("it must be called after `init_process_group`")
-    number = _count_training(rank, states_folder())
+    ordinal = _count_training(rank, states_folder())
     if states.CROWDED in states.names(states_folder()):
         raise NotImplementedError("several trainings run side by side here; give each a `hangdog run` of its own")
-    return of_training(number)
+    return ordinal
 
 
 def trainings_begun() -> int:

@@ -24,13 +24,34 @@ RESUMES_KEPT, MOST_DIFFERENCES = 64, 16
 CONFIRM_S, POLL_S = 60.0, 0.01
 ENDED_BY_US = 124
 TO_GO_ON = "To go on in spite of that, add --allow-inexact."
+AFRESH_OR_ON = (
+    "To begin afresh, run `hangdog run --dir NEW_FOLDER ...`. "
+    "To go on from the saved state all the same, run `hangdog run --allow-inexact ...`."
+)
+
+_expected: tuple[list[str], list[str]] | None = None
+
+
+def expect(grave: list[str], told: list[str]) -> None:
+    """Note how a training that has just begun differs from its earlier attempt, in case it goes on from that."""
+    global _expected
+    _expected = grave, told
+
+
+def is_expected() -> bool:
+    """Return whether a training has begun, and no resume of it has been reported."""
+    return _expected is not None
 
 
 def begin(step: int) -> None:
     """Report that a training goes on after this step. The differences that follow are this resume's."""
+    global _expected
+    (grave, told), _expected = _expected or ([], []), None
     earlier, own = page.notes.get("resumes", []), os.urandom(6).hex()
     name = hooks.attempt(agreed, f"resume/{len(earlier)}/{step}", own) or own
     page.note(resumes=[*earlier, {"id": name, "step": step, "time": time.time(), "differences": []}][-RESUMES_KEPT:])
+    tell(*told)
+    stop(*grave, advice=AFRESH_OR_ON)
 
 
 def tell(*differences: str) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -45,11 +46,14 @@ _read_groups: deque[Any] = deque(maxlen=FILES_KEPT)  # the `param_groups` of opt
 _counters: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of those that were given a state
 _origins: weakref.WeakKeyDictionary[Any, StartingStep] = weakref.WeakKeyDictionary()
 _hook: Any = None
+has_read_weights = False  # the job has read a file with torch, or has loaded a module's state dict
+export_caveats: list[str] = []  # of the last file of `--rescue` that it has read
 
 
 def install() -> None:
     hooks.observe(torch, "load", after=_file_read)
     hooks.observe(torch.optim.Optimizer, "load_state_dict", after=_state_loaded)
+    hooks.observe(torch.nn.Module, "load_state_dict", _note_reading)
     hooks.after_import("torch._dynamo", _keep_from_compiler)
 
 
@@ -74,9 +78,17 @@ def _nested_values(value: Any, depth: int) -> Iterator[Any]:
             yield from _nested_values(part, depth - 1)
 
 
+def _note_reading(*_: object) -> None:
+    global has_read_weights
+    has_read_weights = True
+
+
 def _file_read(document: Any, source: Any = None, *_: object) -> None:
+    _note_reading()
     if not isinstance(document, dict) or torch.utils.data.get_worker_info():
         return
+    if "hangdog" in document:
+        export_caveats[:] = document.get("approximate", ())
     holders = (document, *islice(document.values(), 64))
     _read_groups.extend(each["param_groups"] for each in holders if isinstance(each, dict) and "param_groups" in each)
     key = next((key for key in STEP_KEYS if type(document.get(key)) is int), None)
@@ -85,7 +97,7 @@ def _file_read(document: Any, source: Any = None, *_: object) -> None:
             each for each in nested_values(document) if isinstance(each, torch.Tensor) and samples.can_sample(each)
         ]
         recent = bool(hooks.attempt(_is_from_this_run, source))
-        _files.append(_File(key, document[key], "hangdog" in document, recent, set(_digests(tensors))))
+        _files.append(_File(key, document[key], "hangdog" in document, recent, set(digests(tensors))))
         _await_first_steps()
 
 
@@ -94,8 +106,9 @@ def _is_from_this_run(source: Any) -> bool:
     return os.stat(source if isinstance(source, (str, os.PathLike)) else source.name).st_mtime > began
 
 
-def _digests(tensors: list[Any]) -> list[int]:
-    return [hash(tuple(sample.tolist())) for sample in samples.take(tensors)]
+def digests(tensors: list[Any]) -> list[int]:
+    """Return a checksum of a few elements of each tensor. On a GPU, this waits for the device."""
+    return [zlib.crc32(repr(sample.tolist()).encode()) for sample in samples.take(tensors)]
 
 
 def _state_loaded(_: None, optimizer: Any, state: Any = None) -> None:
@@ -150,14 +163,19 @@ def find_origin(optimizer: Any) -> StartingStep:
     return StartingStep(None if loaded else 0)
 
 
+def has_loaded_export(optimizer: Any) -> bool:
+    """Return whether an optimizer's weights are those of a file of `--rescue` that the job has read."""
+    return bool((file := _file_of(optimizer)) and file.rescued)
+
+
 def _file_of(optimizer: Any) -> _File | None:
     """Return the loaded checkpoint that matches more than half of the optimizer's sampled weights, or None."""
     if not _files or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return None
-    digests = _digests(samples.chosen(optimizer))
+    own = digests(samples.chosen(optimizer))
 
     def shared(file: _File) -> int:
-        return sum(digest in file.digests for digest in digests)
+        return sum(digest in file.digests for digest in own)
 
     best = max(reversed(_files), key=lambda file: (shared(file), file.rescued))
-    return best if 2 * shared(best) > len(digests) else None
+    return best if 2 * shared(best) > len(own) else None

@@ -36,6 +36,7 @@ _stepped: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDicti
 _trainers: list[tuple[list[weakref.ref[Any]], StepCount]] = []  # sampled weights that still live, and who trained them
 _ticks = itertools.count(1)
 listeners: list[Callable[[Any], None]] = []  # each is given the optimizer whose update is ending
+before_first_update: list[Callable[[Any], None]] = []  # each is given an optimizer that is about to take its first step
 
 
 class QueuedStep:
@@ -213,6 +214,8 @@ def _begin(optimizer: Any, args: Any, kwargs: Any) -> Any:
     record = _record(optimizer)
     if not record.steps and not record.updating:
         _relate_to_others(optimizer, record)
+        for listener in before_first_update:
+            hooks.quietly(listener, optimizer)
     _start_update(optimizer, record)
     steps = record.steps
     if record.samples and not steps & (steps - 1) and not record.captured:  # after steps 1, 2, 4 and so on

@@ -37,7 +37,7 @@ def examine_loops(training: int) -> None:
 
     Call it at every step, since a warm-up loop says nothing of the loop after it. Each stack is examined only once.
     """
-    frames, known = list(_job_frames()), _can_finish.setdefault(training, {})
+    frames, known = list(job_frames()), _can_finish.setdefault(training, {})
     stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     if stack not in known:
         known[stack] = False  # This stands if the examination fails.
@@ -66,10 +66,11 @@ def _runs_to_its_end(frames: list[FrameType]) -> bool:
 
 def is_inside_loop() -> bool:
     """Return whether this thread is running code that was called from within a training loop."""
-    return any(frame.f_lineno in _loop_lines.get(frame.f_code.co_filename, ()) for frame in _job_frames())
+    return any(frame.f_lineno in _loop_lines.get(frame.f_code.co_filename, ()) for frame in job_frames())
 
 
-def _job_frames() -> Iterator[FrameType]:
+def job_frames() -> Iterator[FrameType]:
+    """Yield this thread's frames, the innermost first, except those of Python itself, of torch and of hangdog."""
     frame: FrameType | None = sys._getframe()
     while frame:
         file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
