@@ -57,6 +57,7 @@ def test_iommu_and_acs_warn_on_bare_metal_with_peer_to_peer(node, look, tmp_path
     [
         (1, {"every": stand_in.LOST}, "fail", "Reboot"),
         (1, {"recovery": 1}, "fail", "--gpu-reset -i 1"),
+        (1, {"recovery": 5}, "warn", "IMEX"),
         (0, {"ecc": 3}, "warn", "--gpu-reset -i 0"),
         (DRIVER, {"init": stand_in.MISMATCH}, "fail", "upgraded"),
         (DRIVER, {"init": stand_in.NO_PERMISSION}, "warn", "nvidia-smi"),

@@ -278,3 +278,35 @@ def test_a_slow_set_up_that_all_members_are_in_is_no_deadlock():
 def test_first_sends_block_until_the_pair_has_met(size, verdict):
     ranks = [rank(n, **inside("isend", 30, group="0", peer=(n + 1) % size)) for n in range(size)]
     assert grade(evidence(ranks, [IDLE] * size)) == verdict
+
+
+def at_exit(number, *entries):
+    """Its Python ended a while ago, with these operations unfinished, and it spins in torch's exit handlers."""
+    return rank(number, *entries, stack=(), call=("exit", 15.0), probe="silent", exiting=True)
+
+
+def queued(*numbers):
+    return [entry("all_reduce", number, age_s=30 - number) for number in numbers]
+
+
+def test_what_a_rank_had_queued_at_its_exit_counts_from_the_first_that_cannot_have_finished():
+    waiting = rank(0, entry("all_reduce", 7, done=True), entry("all_gather", 8, at=40))
+    report = diagnose(evidence([waiting, at_exit(1, *queued(7, 8, 9))]))
+    assert (report.likely_hung, report.findings[0].cause) == (True, "collective-mismatch")
+    assert {each.doing for each in report.positions} == {"all_gather #8", "all_reduce #8"}
+
+
+def test_a_rank_that_waits_at_its_exit_for_a_slow_one_is_not_hung():
+    assert grade(evidence([slow(0), at_exit(1, *queued(7, 8))], [IDLE, SPINNING])) == "stalled"
+
+
+@pytest.mark.parametrize(
+    "unseen",
+    [at_exit(1, entry("send 1->0", 6)), rank(1, stack=(), call=None, probe="silent", memberships=())],
+    ids=["a-send-at-its-exit", "no-answer"],
+)
+def test_the_hardware_is_not_blamed_while_the_calls_of_a_rank_are_unseen(unseen):
+    unseen.world_size = 2
+    report = diagnose(evidence([rank(0, entry("all_gather", 7)), unseen]))
+    assert not report.likely_hung
+    assert not any(each.cause == "gpu-stuck" or "NCCL_P2P_DISABLE" in each.fix for each in report.findings)

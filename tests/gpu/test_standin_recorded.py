@@ -8,12 +8,18 @@ import pytest
 from hangdog.diagnose import diagnose
 from hangdog.model.gpus import load_of
 from tests.support import cases
+from tests.support.standin_gpu import porting
 
 HERE = Path(__file__).parent
 ON_AN_H100 = [cases.load(path) for path in sorted(HERE.glob("cases/nccl-*.py"))]
 SHAPES = [cases.load(path) for path in sorted(HERE.glob("shapes/*.py"))]
 BY_NAME = {case.name: case for case in (*cases.all_cases(), *SHAPES, *ON_AN_H100)}
-NAMES = sorted(path.name.removesuffix(".json.gz") for path in cases.RECORDED.glob("simulated-*"))
+# Those named "simulated" are from an earlier model of NCCL, in which each thread had a stream of its own.
+NAMES = sorted(
+    path.name.partition(".")[0]
+    for prefix in (porting.PREFIX, "simulated-")
+    for path in cases.RECORDED.glob(f"{prefix}*")
+)
 
 
 def faults(name, evidence):
@@ -32,6 +38,15 @@ def test_a_healthy_job_is_no_more_hung_after_a_longer_pause(name):
     for main in (each for each in mains if each.native_call and each.native_call.seconds):
         main.native_call = msgspec.structs.replace(main.native_call, seconds=60.0)
     assert faults(name, evidence) == []
+
+
+@pytest.mark.parametrize(("name", "step"), [("rank-runs-to-its-end", 10), ("all-ranks-run-to-their-end", 12)])
+def test_the_step_is_the_last_that_the_gpus_finished(name, step):
+    evidence = cases.recorded(porting.PREFIX + name)
+    assert max(each.progress.steps for each in evidence.snapshots[-1].processes if each.progress) >= 20
+    report = diagnose(evidence)
+    assert report.step == step
+    assert not any("out of step for" in line for line in report.findings[0].evidence)
 
 
 def signatures(evidence):

@@ -11,8 +11,9 @@ from tests.support.logs import events, ranks, read, read_text
 
 
 @pytest.mark.parametrize("place", ["transport/net_ib.cc:2458", "transport/net_ib/p2p.cc:739 (ncclIbTest)"])
-def test_a_warning_with_or_without_its_function(tmp_path, place):
-    text = f"node3:4711:4800 [2] {place} NCCL WARN NET/IB: Got completion from peer 10.0.0.9<4100> with status=12\n"
+@pytest.mark.parametrize("level", ["WARN", "ATTN"])
+def test_a_warning_with_or_without_its_function(tmp_path, place, level):
+    text = f"node3:4711:4800 [2] {place} NCCL {level} NET/IB: Got completion from peer 10.0.0.9<4100> with status=12\n"
     (trouble,) = events(read_text(tmp_path, text), e.NcclTrouble)
     assert (trouble.kind, trouble.pid) == ("link", 4711)
 

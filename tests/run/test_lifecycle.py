@@ -136,6 +136,23 @@ def test_a_stall_that_was_told_long_before_is_still_rescued_in_time_and_its_abor
     assert evidence["timed_out"] and 50 < evidence["snapshots"][0]["time"] < 65
 
 
+def test_the_steps_that_an_abort_on_a_gpu_lets_through_are_no_recovery(world):
+    world.timeout_s, world.on_gpu, world.moves_again = 60, True, 66
+    world.at(68, world.job.exit, -6)
+    world.run(stall_after_s=10)
+    evidence = world.stored("evidence.json")[-1]
+    assert evidence["timed_out"] and 50 < evidence["snapshots"][0]["time"] < 65
+    assert "moving again" not in (world.folder / "watch" / "hangdog.log").read_text()
+
+
+def test_a_job_that_keeps_moving_after_a_time_out_on_a_gpu_has_recovered(world):
+    world.timeout_s, world.on_gpu, world.moves_again = 60, True, 66
+    world.at(90, world.job.exit, 1)
+    world.run(stall_after_s=10)
+    assert not world.stored("evidence.json")[-1].get("timed_out")
+    assert "moving again" in (world.folder / "watch" / "hangdog.log").read_text()
+
+
 def test_a_job_at_work_is_given_up_only_once_its_work_has_stopped_for_as_long(world):
     world.works_until = 1000
     assert world.run(on_hang="kill", stall_after_s=100, give_up_after_s=300) == 124

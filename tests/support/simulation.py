@@ -159,7 +159,8 @@ class FakeNode:
     def look(self, thorough, stalled):
         world, began = self._world, self._world.clock.time
         self._take("look")
-        pending = (Operation(1, "all_reduce", age_s=began - self._quiet_from),) if not world.job.ended else ()
+        pending = (Operation(1, "all_reduce", on_gpu=world.on_gpu, age_s=began - self._quiet_from),)
+        pending = () if world.job.ended else pending
         process = Process(1, "node", rank=0, memberships=(Membership("0", pending=pending),))
         snapshot = Snapshot(began, (process,), {"0": Group((0,), timeout_s=world.timeout_s)})
         return Evidence(FORMAT, "run", (snapshot,)), None
@@ -191,7 +192,7 @@ class World:
         self.folder, self.clock = folder, FakeClock()
         self.job = FakeJob(self.clock)
         self.grade, self.timeout_s, self.moves_again = None, None, inf
-        self.works_until = 0.0
+        self.works_until, self.on_gpu = 0.0, False
         self.slow, self.calls, self.overlaps = {}, [], []
         monkeypatch.setattr(examiner, "diagnose", self.diagnose)
         monkeypatch.setattr(member, "diagnose", self.diagnose)

@@ -18,9 +18,9 @@ from ..model.base import Frame, Source, Stack
 from ..model.collectives import Group
 from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
-from ..model.threads import Thread
+from ..model.threads import NativeCall, Thread
 from ..probe import wire
-from .collectives.groups import unseen_backends
+from .collectives.groups import apply_groups, unseen_backends
 from .collectives.ranks import assign_ranks
 from .kernel import procfs, sockets
 from .kernel.procfs import KernelView
@@ -71,6 +71,7 @@ class JobReader:
                 answers.apply(view, answered[pid], inspections.get(pid), groups)
             else:
                 self._add_outside_view(view.process, pid in surveys or pid not in awake)
+                self._add_exit_view(view.process, groups)
         processes = {pid: view.process for pid, view in views.items()}
         no_stacks = unanswered.add_stacks(processes.values(), self.probes)
         self._describe_descriptors(processes)
@@ -90,6 +91,15 @@ class JobReader:
         procfs.add_handlers(process)
         if gave_no_answer and process.pid in self.probes.pages:
             process.probe = "silent"
+
+    def _add_exit_view(self, process: Process, groups: dict[str, Group]) -> None:
+        """If a living process's Python has ended, add for how long, and the collectives that it had queued by then."""
+        page = self.probes.pages.get(process.pid)
+        if page and process.main and (ended := page.notes.get("ended")):
+            process.exiting, process.main.native_call = True, NativeCall("exit", time.time() - ended)
+            apply_groups(process, self.probes.groups_at_exit(process.pid), groups)
+            for thread in process.threads:
+                thread.native = thread is not process.main
 
     def _gaps(self, unread: Iterable[int], views: Iterable[KernelView]) -> tuple[str, ...]:
         gaps = [f"/proc/{pid} did not answer within {PROC_S:g} s." for pid in unread]

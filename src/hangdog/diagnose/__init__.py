@@ -29,7 +29,7 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
     job, two_looks = JobIndex(evidence), two_looks and ending.remains is None
     graph = build_graph(job, two_looks)
     context = RuleContext(job, graph, ending, _stopped(job, graph, ending))
-    report = _blank_report(job)
+    report = _blank_report(job, graph)
     if _is_over(job, ending):
         _judge_the_end(context, report)
     elif not evidence.has_kernel_state or ending.remains is not None:
@@ -60,13 +60,21 @@ def _stopped(job: JobIndex, graph: Graph, ending: Ending) -> list[Actor]:
     return job.roots if shown and (ending.timed_out or not motion.is_moving(job)) else []
 
 
-def _blank_report(job: JobIndex) -> Report:
+def _blank_report(job: JobIndex, graph: Graph) -> Report:
     counts = [process.progress for process in job.now.processes if process.progress]
-    counted = max((each.resumed_at + each.steps for each in counts), default=0) or None
+    counted = _steps_finished(job, graph) or None
     printed = [step.count for step in job.steps if step.unit == "step"]
     report = Report(SCHEMA, "inconclusive", quiet_s=job.evidence.quiet_s, step=printed[-1] if printed else counted)
     report.checkpoint_step = max((each.checkpoint_step or 0 for each in counts), default=0) or None
     return report
+
+
+def _steps_finished(job: JobIndex, graph: Graph) -> int:
+    """Return the most steps that a process has finished, without those that are only queued on its GPU."""
+    awaited = ((root.process, graph.waits[root].operation) for root in job.roots)
+    queued = {id(process): each.steps_since for process, each in awaited if each and not each.is_transfer}
+    counts = ((each.progress, queued.get(id(each), 0)) for each in job.now.processes if each.progress)
+    return max((progress.resumed_at + progress.steps - ahead for progress, ahead in counts), default=0)
 
 
 def _judge_the_end(context: RuleContext, report: Report) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..collect.gpu.nvml import GpuWatcher
 from ..collect.kernel import machine
-from ..libraries.nvidia import NO_IOMMU, NO_P2P, REBOOT, RESET, bad_driver, no_acs
+from ..libraries.nvidia import NO_IOMMU, NO_P2P, REBOOT, RECOVER_IMEX, RESET, bad_driver, no_acs
 from ..model.checks import Check
 from ..model.gpus import Gpu, GpuReading
 from .xids import recent_xids
@@ -58,7 +58,7 @@ def _degraded(gpus: Sequence[Gpu], gaps: list[str]) -> Check | None:
         gpu.degraded or f"{gpu.uncorrected_ecc} uncorrected memory errors since its last reset" for gpu in degraded
     )
     summary = " ".join(f"GPU {gpu.index}: {note}." for gpu, note in zip(degraded, notes, strict=True))
-    return Check("gpus", "warn", summary, _reset(degraded), gaps)
+    return Check("gpus", "warn", summary, RECOVER_IMEX if "IMEX" in summary else _reset(degraded), gaps)
 
 
 def _healthy(gpus: Sequence[Gpu], gaps: list[str]) -> Check:

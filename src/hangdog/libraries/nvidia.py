@@ -20,6 +20,7 @@ class XidMeaning(NamedTuple):
 
 RESET = "Stop every process on the GPU and run `sudo nvidia-smi --gpu-reset -i INDEX`, or reboot the node."
 REBOOT = "Reboot the node. If it happens again, have the GPU's power, cooling and seating checked."
+RECOVER_IMEX = "Have the administrator recover the IMEX domain, by which NVLink reaches other nodes."
 NO_P2P = "Run with `NCCL_P2P_DISABLE=1`, which is safe but slower."
 NO_IOMMU = f"Boot with `iommu=pt`, or switch the IOMMU (VT-d, AMD-Vi) off in the firmware. Until then: {NO_P2P}"
 KERNEL_FIX = (

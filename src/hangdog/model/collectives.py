@@ -28,6 +28,7 @@ class Operation(Record):
     on_gpu: bool = False  # queued on a stream, so the thread that issued it has gone on
     thread: int | None = None  # `Thread.ident` of the thread that issued it
     age_s: float | None = None
+    steps_since: int = 0  # the optimizer steps that Python has queued behind it on a GPU
     timeout_s: float | None = None
     timed_out: bool = False
     order: int = 0  # as in `Event`

@@ -164,6 +164,7 @@ class Process(Record):
     fork: Fork | None = None
     errors: tuple[Error, ...] = ()
     remedies: tuple[Remedy, ...] = ()
+    exiting: bool = False  # its Python has ended, so `memberships` are as they were then, and may since have advanced
     exit: Exit | None = None
     seen: int = 0  # in a log: where its threads are shown, as in `Event.order`
     quotes: tuple[Quote, ...] = ()

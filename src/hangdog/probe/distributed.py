@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import hooks, line_counts, page, recorders, stacks, wire
+from . import descriptors, hooks, line_counts, page, progress, recorders, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -95,4 +95,18 @@ def answer(request: wire.Request) -> dict[str, Any]:
     if "rank" not in page.notes:
         return {}  # a forked worker has a copy of its parent's groups, but none of their threads
     described = recorders.describe(bool(request.get("recorder")), bool(request.get("frames")))
-    return {**described, "threads": hooks.quietly(_still_unnamed) or []}
+    step_times = list(progress.step_times) if request.get("recorder") else []
+    return {**described, "step_times": step_times, "threads": hooks.quietly(_still_unnamed) or []}
+
+
+def write_at_exit(path: str) -> None:
+    """Write a last answer to a file, if this rank still has a process group on GPUs.
+
+    Its Python may have run far ahead of its GPU. The process then waits in torch's native exit handlers, where no
+    probe can answer.
+    """
+    groups = answer({"ask": "survey"}).get("groups", ())
+    if any("ccl" in backend["name"] for group in groups for backend in group["backends"]):
+        descriptors.check_owner(path)
+        with open(path, "wb") as file:
+            file.write(wire.encode(answer({"ask": "survey", "recorder": True, "frames": True})))

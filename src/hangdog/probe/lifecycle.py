@@ -83,3 +83,4 @@ def _at_exit() -> None:
     errors.record_uncaught()
     page.note(ended=time.time())
     hooks.quietly(line_counts.note_at_exit)
+    hooks.quietly(distributed.write_at_exit, _file(wire.RECORDER))

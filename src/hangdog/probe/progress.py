@@ -6,6 +6,8 @@ import _thread
 import _weakref
 import sys
 import time
+from _collections import deque  # type: ignore[import-not-found]
+from time import time_ns
 
 from . import errors, hooks, page, stacks, wire
 from .wire import BATCHES, LAST_STEP, SERVED, STEPS
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 FETCH = "torch.utils.data._utils.fetch"
 MOST_TRAINERS = 8
+MOST_STEPS_AHEAD = 1024  # of a GPU, whose queue holds about so many kernels
 STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"  # its `__iter__` does not call DataLoader's
 
 
@@ -35,6 +38,7 @@ class _OfThread(_thread._local):
     has_stepped = False
 
 
+step_times: Any = deque(maxlen=MOST_STEPS_AHEAD)  # by the Flight Recorder's clock
 _this_thread = _OfThread()
 _tracked: list[_Tracked] = []
 _seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # id of each living loader: a weak reference, and what we know
@@ -66,6 +70,7 @@ def mark() -> None:
 
 def _count_step(optimizer: object, args: object, kwargs: object) -> None:
     page.counters[STEPS] += 1
+    step_times.append(time_ns())
     if not _this_thread.has_stepped:
         hooks.quietly(_note_trainer)
 

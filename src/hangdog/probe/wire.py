@@ -114,6 +114,7 @@ REMEDIES = "remedies"  # a file with the names of those that were asked for
 RUN_BEGAN = "began"  # a file with the supervisor's start time, which tells this run's checkpoints from others
 WRITERS = "writers"  # a file with the pids of the ranks that are saving, touched while they do
 PAGE, SOCKET = ".page", ".socket"
+RECORDER = ".recorder"  # a rank's groups and Flight Recorder, as they were when its Python ended
 
 # The only variables that the probe notes: each launcher's rank and world size, the most telling first.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))

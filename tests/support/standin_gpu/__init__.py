@@ -17,9 +17,8 @@ import pytest
 from . import build
 
 JOBS = Path(__file__).with_name("jobs")
-MOST_RANKS = 8
 
-needs_cuda_torch = pytest.mark.skipif(not build.has_cuda_torch(), reason="needs torch's CUDA build: `make test-newest`")
+needs_cuda_torch = pytest.mark.needs_cuda_torch  # conftest.py skips such a test under a CPU build.
 
 
 def environment(folder, python=sys.executable, *, gpus=None, spin=None, queue=None, network=None, log=None, count=None):

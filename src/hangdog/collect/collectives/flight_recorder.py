@@ -14,12 +14,13 @@ The layout and its meaning depend on who wrote the entries:
 - Up to 2.15, that hook records the parts of a batch as finished as soon as they are issued.
 """
 
+import bisect
 import io
 import math
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 from typing import Any, NoReturn
 
@@ -105,8 +106,13 @@ def tells_completion(entries: list[Entry]) -> bool:
     return not hooked or any(entry.get("state") == "completed" for entry in hooked)
 
 
-def memberships(entries: list[Entry], now_ns: int | None = None, history: bool = False) -> Iterator[Membership]:
-    """Yield a rank's pending and finished collectives per process group, from Flight Recorder entries at `now_ns`."""
+def memberships(
+    entries: list[Entry], now_ns: int | None = None, history: bool = False, step_times: Sequence[int] = ()
+) -> Iterator[Membership]:
+    """Yield a rank's pending and finished collectives per process group, from Flight Recorder entries at `now_ns`.
+
+    `step_times` says when Python finished its latest optimizer steps.
+    """
     now_ns = time.time_ns() if now_ns is None else now_ns
     entries = _with_batches_settled(entries)
     novel = _novel(entries)
@@ -120,8 +126,8 @@ def memberships(entries: list[Entry], now_ns: int | None = None, history: bool =
         yield Membership(
             group=name,
             issued=max(map(collective_number, own)) if numbered else None,
-            pending=tuple(_operation(entry, now_ns, numbered, novel[id(entry)]) for entry in pending),
-            finished=tuple(_operation(entry, now_ns, numbered, None) for entry in finished),
+            pending=tuple(_operation(entry, now_ns, numbered, novel[id(entry)], step_times) for entry in pending),
+            finished=tuple(_operation(entry, now_ns, numbered, None, ()) for entry in finished),
             issuers=tuple(sorted({ident for entry in own if (ident := _thread(entry)) is not None})),
             history=history_of(map(_call, filterfalse(is_transfer, own))) if history and numbered else None,
         )
@@ -208,11 +214,12 @@ def _novel(entries: list[Entry]) -> dict[int, bool]:
     return novel
 
 
-def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) -> Operation:
+def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None, step_times: Sequence[int]) -> Operation:
     shapes = entry.get("input_sizes") or []
     types = entry.get("input_dtypes") or [""] * len(shapes)
     seq = collective_number(entry) if numbered else 0
     backend = backend_named(backend_of(entry))
+    on_gpu = bool(backend and backend.on_stream)
     return Operation(
         seq=int(entry.get("p2p_seq_id") or collective_number(entry)) if is_transfer(entry) else seq,
         name=operation_name(entry["profiling_name"]),
@@ -220,7 +227,8 @@ def _operation(entry: Entry, now_ns: int, numbered: bool, novel: bool | None) ->
         elements=_elements(shapes) if _recorded_name(entry) in _EQUAL_INPUTS else None,
         p2p=is_transfer(entry),
         batched="batched" in entry,
-        on_gpu=bool(backend and backend.on_stream),
+        on_gpu=on_gpu,
+        steps_since=len(step_times) - bisect.bisect(step_times, created_ns(entry)) if on_gpu else 0,
         thread=_thread(entry),
         age_s=max(0.0, (now_ns - created_ns(entry)) / 1e9) if created_ns(entry) else None,
         timeout_s=entry["timeout_ms"] / 1000 if entry.get("timeout_ms") else None,

@@ -5,7 +5,7 @@ has been used and has nothing in its recorder is unseen instead, and says why.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -35,7 +35,7 @@ class _Recorder:
     may_hide_a_batch: set[str] = field(default_factory=set)  # groups
 
     @classmethod
-    def read(cls, dump: bytes | str, backend: str, torch: tuple[int, ...]) -> "_Recorder":
+    def read(cls, dump: bytes | str, backend: str, torch: tuple[int, ...], step_times: Sequence[int]) -> "_Recorder":
         if isinstance(dump, str):
             return cls(dump)
         try:
@@ -46,8 +46,9 @@ class _Recorder:
             transfers = filter(flight_recorder.is_transfer, entries)
             doubted = transfers if flight_recorder.hides_batches(backend, torch) else ()
             is_on = bool(entries) or torch >= RECORDER_ON_SINCE
+            memberships = flight_recorder.memberships(entries, history=True, step_times=step_times)
             return cls(
-                by_group={each.group: each for each in flight_recorder.memberships(entries, history=True)},
+                by_group={each.group: each for each in memberships},
                 last_numbers={str(each["pg_id"]): flight_recorder.collective_number(each) for each in unnamed},
                 has_wrapped=bool(entries) and entries[0].get("record_id") != 0,
                 is_hooked=flight_recorder.is_hooked(backend, torch),
@@ -101,8 +102,10 @@ def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> d
 
     Return each torch group name's key in `groups`.
     """
-    torch = tuple(told.get("torch", ()))
-    recorders = {name: _Recorder.read(dump, name, torch) for name, dump in told.get("recorders", {}).items()}
+    torch, step_times = tuple(told.get("torch", ())), told.get("step_times", ())
+    recorders = {
+        name: _Recorder.read(dump, name, torch, step_times) for name, dump in told.get("recorders", {}).items()
+    }
     keys: dict[str, str] = {}
     ordinals: dict[str, int] = {}
     memberships = []

@@ -183,9 +183,17 @@ class Probes:
         else:
             self._finished.append(page)
         if self._owner:
-            for suffix in (wire.PAGE, wire.SOCKET):
+            for suffix in (wire.PAGE, wire.SOCKET, wire.RECORDER):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.file(page.pid, suffix))
+
+    def groups_at_exit(self, pid: int) -> Message:
+        """Return what a rank wrote of its process groups as its Python ended, or nothing."""
+        try:
+            told: Message = marshal.loads(Path(self.file(pid, wire.RECORDER)).read_bytes())
+        except (OSError, ValueError, EOFError):
+            return {}
+        return told
 
     def has_seen(self, pid: int) -> bool:
         """Return whether a process with this pid has ever written a status file in this folder."""

@@ -11,7 +11,7 @@ from .rank_groups import RankGroup
 class Difference:
     number: int
     calls: tuple[tuple[RankGroup, Site], tuple[RankGroup, Site]]
-    paired_since: int  # how many collectives both have issued after it
+    paired_since: int  # how many collectives both have come to after it, without those that a GPU only has queued
     is_oldest: bool  # the records go back no further, so the first may be earlier
 
 
@@ -22,14 +22,18 @@ def first_difference(groups: Sequence[RankGroup]) -> Difference | None:
 
 
 def _in_each_group(one: RankGroup, other: RankGroup) -> Iterator[Difference]:
-    theirs = {each.group: each.history for each in other.representative.memberships}
+    theirs = {each.group: each for each in other.representative.memberships}
     for membership in one.representative.memberships:
-        mine, yours = membership.history, theirs.get(membership.group)
-        if mine and yours and (difference := _in_one_group(one, mine, other, yours)):
-            yield difference
+        peer = theirs.get(membership.group)
+        if peer and membership.history and peer.history:
+            queued = [each.seq for each in (*membership.pending, *peer.pending) if each.on_gpu and not each.is_transfer]
+            if difference := _in_one_group(one, membership.history, other, peer.history, queued):
+                yield difference
 
 
-def _in_one_group(one: RankGroup, mine: History, other: RankGroup, yours: History) -> Difference | None:
+def _in_one_group(
+    one: RankGroup, mine: History, other: RankGroup, yours: History, queued: list[int]
+) -> Difference | None:
     my_sites, your_sites = mine.by_number(), yours.by_number()
     shared, last = set(mine.sites) & set(yours.sites), min(mine.last, yours.last)
     for number in sorted(my_sites.keys() & your_sites.keys()):
@@ -38,5 +42,6 @@ def _in_one_group(one: RankGroup, mine: History, other: RankGroup, yours: Histor
         by_design = a.name == b.name and a not in shared and b not in shared and number < last
         if a != b and a.stack and b.stack and not by_design:
             oldest = max(min(my_sites), min(your_sites))
-            return Difference(number, ((one, a), (other, b)), last - number, number == oldest > 1)
+            paired_since = max(min([last, *queued]) - number, 0)
+            return Difference(number, ((one, a), (other, b)), paired_since, number == oldest > 1)
     return None

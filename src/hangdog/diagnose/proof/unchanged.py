@@ -8,7 +8,7 @@ from .graph import Wait
 def why_it_may_wake(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) -> str | None:
     """Return why a blocked thread could wake unaided, such as a time-out, or has already woken. None if it cannot."""
     thread, call = actor.thread, actor.thread.syscall
-    if actor.process.probe == "silent":
+    if actor.process.probe == "silent" and not (actor.process.exiting and wait.on_gpu):
         return "its process did not answer"
     if actor.process.alarm:
         return "an alarm or timer is set in its process"

@@ -15,7 +15,7 @@ from .paths import PathEnd, candidate_at
 
 def _is_exiting(context: RuleContext, actor: Actor) -> bool:
     stack = actor.thread.stack
-    if any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
+    if actor.process.exiting or any(code.on(stack) for code in cpython.EXITING) or c10d.LEAVING.on(stack[:2]):
         return True
     return _is_in_exit_handler(context, actor) if stack else actor.process.probe == "answered"  # past all Python
 

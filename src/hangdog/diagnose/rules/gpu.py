@@ -104,7 +104,9 @@ def _awaits_gpu(context: RuleContext) -> Finding | None:
 
 
 def _lacks_records(job: JobIndex, process: Process) -> bool:
-    """Return whether a process uses a GPU backend whose operations the Flight Recorder did not show."""
+    """Return whether a process may have collectives on its GPU that the Flight Recorder did not show."""
+    if process.probe == "silent" and (process.world_size or 0) > 1:
+        return True
     backends = (
         backend_named(job.now.groups[each.group].backend) for each in process.memberships if each.unrecorded_because
     )

@@ -7,6 +7,7 @@ from ... import libraries
 from ...libraries import cpython, users
 from ...model.base import Stack
 from ...model.nodes import name_nodes
+from ...model.processes import Process
 from ...model.ranks import name_ranks
 from ...model.report import Finding, MergedStack, Position, Report
 from ...model.tasks import Owed
@@ -140,9 +141,14 @@ def unseen(job: JobIndex, graph: Graph) -> list[str]:
     reasons = {
         "absent": "hangdog is not inside {}, so progress, exceptions and lock holders there were not seen.",
         "silent": "hangdog got no answer from inside {}, so other threads and lock holders there were not seen.",
+        "exiting": "Python has ended in {}, so only the collectives that were queued by then were seen.",
     }
     for state, reason in reasons.items() if job.evidence.has_kernel_state else ():
-        if lacking := [process for process in involved if process.probe == state and not process.blind_spot]:
+        if lacking := [each for each in involved if _view_of(each) == state and not each.blind_spot]:
             more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             notes.append(reason.format(f"{process_name(job, lacking[0])} ({lacking[0].name}){more}"))
     return notes
+
+
+def _view_of(process: Process) -> str:
+    return "exiting" if process.exiting and process.memberships else process.probe

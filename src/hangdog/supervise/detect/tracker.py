@@ -23,6 +23,7 @@ LONG_TIMEOUT_S = 300.0  # torch's defaults are longer, and those that jobs catch
 REPORT_SHARE, LEAST_REPORT_S = 1 / 5, 6.0  # of the time-out, left for the report and the rescue
 LAST_CALL_S = 20.0
 ABORT_S = 180.0  # NCCL's watchdog dumps its state before it aborts
+FREED_S = 10.0  # Its abort frees the stream, so Python may run on for a moment before the process ends.
 
 
 class Due(NamedTuple):
@@ -56,6 +57,7 @@ class StallTracker:
         self._told_at = self._quiet_since = 0.0
         self._others_lived, self._others_limit_s = -inf, 0.0
         self._abort_at, self._timeout_s = inf, 0.0
+        self._is_on_gpu, self._freed_at = False, inf
         self._spared_until = -inf
         self._survived_s = 0.0  # the longest time-out that this job has outlived
 
@@ -124,11 +126,18 @@ class StallTracker:
 
     def moved(self, when: float, what: str) -> None:
         """Record that the job made progress at the time `when`, which ends any stall. `what` is for the log."""
+        self.quiet.lived(when)
+        if self._may_be_aborting(when):
+            return
         self._recovered(when, what)
         if self._abort_at < when:
             self._survived_s = max(self._survived_s, self._timeout_s)
         self.waiting, self._others_limit_s, self.last_seen, self._abort_at = {}, 0.0, None, inf
-        self.quiet.lived(when)
+
+    def _may_be_aborting(self, when: float) -> bool:
+        """Return whether progress at the time `when` may only be what a time-out on a GPU has let through."""
+        self._freed_at = min(self._freed_at, when) if self._is_on_gpu and self.has_timed_out else inf
+        return 0 <= when - self._freed_at < FREED_S
 
     def note_work(self, age_s: float | None) -> None:
         """Record activity such as output `age_s` seconds ago. It ends a stall unless a collective is near time-out."""
@@ -144,7 +153,7 @@ class StallTracker:
     def heard(self, quiet_s: float, limit_s: float) -> None:
         """Record from the other nodes how long the whole job has made no progress, and their longest stall limit."""
         self._others_lived, self._others_limit_s = self._now() - quiet_s, limit_s
-        if self._others_lived > self._told_at:
+        if self._others_lived > self._told_at and not self._may_be_aborting(self._others_lived):
             self._recovered(self._others_lived, "another node saw progress")
 
     def saw(self, own: Evidence, began: float) -> None:
@@ -155,7 +164,8 @@ class StallTracker:
 
     def note_deadline(self, evidence: Evidence, began: float) -> None:
         if not self.has_timed_out:
-            left_s, self._timeout_s = min(_deadlines(evidence, self.quiet_s), default=(inf, 0.0))
+            deadlines = _deadlines(evidence, self.quiet_s)
+            left_s, self._timeout_s, self._is_on_gpu = min(deadlines, default=(inf, 0.0, False))
             self._abort_at = began + left_s
 
     def note_waits(self, report: Report) -> None:
@@ -182,8 +192,8 @@ class StallTracker:
         self.told, self._written = Told(), None
 
 
-def _deadlines(evidence: Evidence, quiet_s: float) -> Iterator[tuple[float, float]]:
-    """Yield (seconds left, time-out) for each pending collective. One of unknown age counts as `quiet_s` old."""
+def _deadlines(evidence: Evidence, quiet_s: float) -> Iterator[tuple[float, float, bool]]:
+    """Yield (seconds left, time-out, is on a GPU) for each pending collective, whose age defaults to `quiet_s`."""
     snapshot = evidence.snapshots[-1]
     for membership in (each for process in snapshot.processes if not process.exit for each in process.memberships):
         group = snapshot.groups.get(membership.group)
@@ -192,4 +202,4 @@ def _deadlines(evidence: Evidence, quiet_s: float) -> Iterator[tuple[float, floa
             timeout_s = own_s or (group and group.timeout_s) or 0.0
             left_s = timeout_s - (quiet_s if age_s is None else age_s)
             if timeout_s >= SHORTEST_TIMEOUT_S and left_s > 0 and left_s + quiet_s > timeout_s / 2:
-                yield left_s, timeout_s
+                yield left_s, timeout_s, any(each.on_gpu for each in membership.pending)

@@ -1,7 +1,6 @@
 // Implements the GPUs themselves: their contexts, streams and memory.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -17,8 +16,6 @@ namespace standin {
 namespace {
 
 constexpr size_t PAGE = 2 << 20;
-constexpr int64_t EAGER_SPIN_NS = 500'000'000;
-constexpr int LOWEST_PRIORITY = 19;
 
 struct State {
     std::recursive_mutex lock;
@@ -163,13 +160,7 @@ void enqueue(CUstream_st* stream, Work work) {
 void wait_on_host(const std::function<bool()>& is_done) {
     static const bool spins = setting("STANDIN_SPIN", 0);
     if (!spins) return wait_napping(is_done);
-    for (int64_t end = now_ns() + EAGER_SPIN_NS; now_ns() < end; sched_yield())
-        if (is_done()) return;
-    // A long spin leaves the CPU to other work. Only root can take its priority back.
-    int usual = getpriority(PRIO_PROCESS, gettid());
-    if (geteuid() == 0) setpriority(PRIO_PROCESS, gettid(), LOWEST_PRIORITY);
     while (!is_done()) sched_yield();
-    setpriority(PRIO_PROCESS, gettid(), usual);
 }
 
 // The naps grow, so that a job that hangs costs next to nothing.

@@ -1,4 +1,4 @@
-"""Parses NCCL's own INFO and WARN lines, and the errors of NCCL that torch passes on."""
+"""Parses NCCL's own INFO, ATTN and WARN lines, and the errors of NCCL that torch passes on."""
 
 import re
 
@@ -9,7 +9,8 @@ from ..lines import LogLine, shorten
 LAST_ERROR_LINES = 8  # within which torch adds NCCL's own words to such an error
 ORIGIN = re.compile(
     r"(?<![\w.-])([\w.-]{1,80}):(\d{1,9}):\d{1,9} \[(\d{1,3})\] "
-    r"(?:\S{1,100} (?:\([^()]{1,200}(?:\(\))?\) )?)?NCCL (?:INFO|WARN) "  # file and line; from 2.30.7, the function too
+    r"(?:\S{1,100} (?:\([^()]{1,200}(?:\(\))?\) )?)?"  # file and line; from 2.30.7, the function too
+    r"NCCL (?:INFO|WARN|ATTN) "
 )
 _INTERFACE = re.compile(r"(?:Bootstrap ?|NET ): Using (?:interface )?(?:\[0\])?([\w.@-]{1,32}):([^<\s]{1,64})")
 _COMMUNICATOR = re.compile(
@@ -38,7 +39,7 @@ _TROUBLE = re.compile("|".join(f"({pattern})" for _, pattern in _TROUBLES))
 
 
 class Nccl(Parser):
-    PRIORITY_TRIGGERS = (b"nccl warn",)
+    PRIORITY_TRIGGERS = (b"nccl warn", b"nccl attn")
     # Not "nccl info", whose lines for each collective can fill a log and would use up the allowance.
     TRIGGERS = (b"nccl error", b" : using ", b"bootstrap:", b" nranks ", b"] via ", b", retrying")
 
@@ -53,7 +54,7 @@ class Nccl(Parser):
             owner.joined = line.claimed = True
             owner.device = int(origin[3]) if owner.device is None else owner.device
             self._read(line, owner)
-        elif line.text.startswith(("NCCL INFO", "NCCL WARN")) or "NCCL error" in line.text:
+        elif line.text.startswith(("NCCL INFO", "NCCL WARN", "NCCL ATTN")) or "NCCL error" in line.text:
             self._read(line, self.job.of_line(line))
             self._reported = line.number
             return "NCCL error" in line.text

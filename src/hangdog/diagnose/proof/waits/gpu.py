@@ -63,6 +63,8 @@ class GpuWaits:
         """Return whether the thread looks as if it waits for its GPU. That can name a cause, but proves nothing."""
         thread, process = actor.thread, actor.process
         loads, has_pending = self._streams.loads(process), bool(self._streams.queue(process))
+        if process.exiting:  # torch's exit handlers wait for the GPU
+            return "spinning" in loads
         if _in_backward(thread) or not (thread.stack or thread.state):  # another thread does the work; a mere dump
             return (has_pending and not _waits_on_cpu(process)) or ("spinning" in loads and bool(thread.stack))
         if not thread.stack or (thread.native_call and not thread.native_call.seconds):

@@ -10,7 +10,7 @@ Holes: collectives that a CUDA graph replays are not recorded, and the parts of 
 
 import re
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from ....libraries import c10d
 from ....libraries.torch_core import BACKWARD
@@ -20,7 +20,7 @@ from ....model.processes import Process
 from ...devices import Device, devices
 from ..assumptions import Guess
 from ..graph import Blocked, Node, Wait
-from .members import NEAR_DEADLINE, Members, Pending, deadline_is_near, label, transfer_label
+from .members import NEAR_DEADLINE, Members, Pending, Standing, deadline_is_near, label, transfer_label
 
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _MAY_BE_ASYNC = re.compile(r"async_op|True|\*\*|[^)]$|^$")  # in the line that made a call; it may go on below
@@ -31,6 +31,7 @@ class Streams:
         self._job, self._members = members.job, members
         self._devices = {device.gpu.uuid: device for device in devices(members.job)}
         self._queues: dict[int, list[Pending]] = {}
+        self._ended: dict[object, bool] = {}
         self._nodes: dict[int, Wait] = {}
         self._unfilled: list[tuple[Wait, Process]] = []  # a chain through all ranks is too deep to recurse along
         self._queued: dict[Node, Wait] = {}  # for a rank that has queued a collective behind another, its queue
@@ -40,8 +41,26 @@ class Streams:
         """Return the rank's unfinished operations on the GPU, oldest first."""
         if id(process) not in self._queues:
             pending = [(each.group, op) for each in process.memberships for op in each.pending if op.on_gpu]
-            self._queues[id(process)] = sorted(pending, key=lambda pair: -(pair[1].age_s or 0))
+            pending.sort(key=lambda pair: -(pair[1].age_s or 0))
+            if process.exiting:
+                pending = list(dropwhile(lambda pair: self._may_have_ended(*pair), pending))
+            self._queues[id(process)] = pending
         return self._queues[id(process)]
+
+    def _may_have_ended(self, key: str, operation: Operation) -> bool:
+        """Return whether an operation that was unfinished when its rank's Python ended could have finished since."""
+        if operation.is_transfer:
+            return True
+        identity = (key, operation.seq, operation.name, operation.elements)
+        if identity not in self._ended:
+            self._ended[identity] = all(
+                self._has_joined(rank, key, operation) for rank in self._members.group(key).ranks
+            )
+        return self._ended[identity]
+
+    def _has_joined(self, rank: int, key: str, operation: Operation) -> bool:
+        standing, _ = self._members.standing(rank, key, operation)
+        return standing is Standing.PAST or (standing is Standing.ISSUED and self._job.ranks[rank].exiting)
 
     def devices_of(self, process: Process) -> list[Device]:
         return [self._devices[uuid] for uuid in process.gpus if uuid in self._devices]
