@@ -53,7 +53,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         "max_restarts",
         _count,
         "N",
-        f"the limit for --on-hang restart (default: {MAX_RESTARTS})",
+        f"give up after this many restarts in a row that get no further (default: {MAX_RESTARTS})",
     ),
     "heal": ("heal", _switch, None, "rebuild a DataLoader's workers when they die or hang"),
     "rescue": ("rescue", _switch, None, "save the model and optimizer from a job that hangs or fails"),
@@ -71,6 +71,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         "TIME",
         "warn if saving takes longer than this (default: the scheduler's usual time from TERM to KILL)",
     ),
+    "drill": ("drill", _count, "STEP", "save and restart once after this step, to see that it works"),
     "notify": ("notify", str, "URL", "send each verdict to a webhook; HANGDOG_NOTIFY keeps it out of `ps`"),
     "metrics": ("metrics", Path, "FILE", "keep Prometheus metrics in this file"),
     "grace": (
@@ -107,8 +108,9 @@ def read_options(given: dict[str, Any]) -> Options:
     options = Options(**values, dir_is_shared=given.get("dir") is None)
     if options.nodes == 0:
         raise UsageError("--nodes: a job has at least 1")
-    if options.snapshot_every == 0:
-        raise UsageError("--snapshot-every: the least is 1")
+    for option, steps in (("--snapshot-every", options.snapshot_every), ("--drill", options.drill)):
+        if steps == 0:
+            raise UsageError(f"{option}: the least is 1")
     if options.requeue and options.on_hang == "report":
         raise UsageError("--requeue needs --on-hang kill or restart")
     if options.requeue and not (os.environ.get("SLURM_JOB_ID") and shutil.which("scontrol")):

@@ -67,6 +67,8 @@ class End(LeaderEntry):
     requeue: bool = False  # the node that leads does that, if there is no restart
     attempt: int = 0
     failure: Failure | None = None
+    in_a_row: int = 0  # restarts since an attempt last got further
+    furthest: int = 0  # the step that an attempt must pass for that
     halted: bool = False  # the job must not go on: it is killed at once, and nothing is saved
 
 

@@ -60,6 +60,7 @@ class Status(msgspec.Struct):
     has_way_out: bool = False  # likewise
     outages: list[tuple[float, float | None]] = []  # from the last progress before an incident to the first after
     resumes: list[Resume] = []  # also those of earlier runs whose status this one has replaced
+    drill: str = ""  # the outcome of `--drill`, once it is known
 
     @property
     def is_final(self) -> bool:

@@ -99,6 +99,7 @@ if TYPE_CHECKING:
         state_bytes: tuple[int, int]  # its share of what a save writes first, and of the frozen weights
         resumed_at: int
         resumes: list[dict[str, Any]]  # each has the fields of the status's `Resume`
+        drill: int  # it has taken the step of `--drill`, and waits to be saved
         halted: str  # why the job must be ended at once, with nothing saved
         checkpoint_step: int
 

@@ -64,7 +64,12 @@ def render(
     parts: list[RenderableType] = [_headline(statuses, states)]
     if any(status.ranks for status in statuses):
         parts += ["", *_ranks(statuses, states)]
-    if notes := [*_warnings(statuses, silent), *_incidents(incidents)]:
+    drills = {status.drill.partition(":")[0]: status.drill for status in statuses if status.drill}
+    if notes := [
+        *_warnings(statuses, silent),
+        *(styled(each, most=300) for each in drills.values()),
+        *_incidents(incidents),
+    ]:
         parts += ["", *notes]
     return Group(*parts)
 

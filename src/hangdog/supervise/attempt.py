@@ -23,6 +23,7 @@ from .output.publisher import Publisher
 from .process import pytest_shutdown
 from .process.ending import KILL_WAIT_S
 from .process.job import Job
+from .recover.drill import Drill
 from .recover.endings import TrainingEndings
 from .recover.responder import Responder
 from .recover.resumes import ResumeMonitor
@@ -55,12 +56,14 @@ class Attempt:
         messenger: Messenger,
         publisher: Publisher,
         stacks: StackRequests,
+        drill: Drill,
     ) -> None:
         self._options, self._job, self._member, self._responder = options, job, member, responder
         self._life, self._node, self._tracker, self._cluster = life, node, tracker, cluster
         self._messenger, self._publisher, self._stacks, self._saves = messenger, publisher, stacks, saves
         self._examiner = Examiner(options, member, responder, life, tracker, cluster, messenger, publisher)
         self._resumes = ResumeMonitor(life, node, cluster, messenger, publisher)
+        self._drill, self._follows_drill = drill, not drill.is_due
         self._next_sample = 0.0
 
     @property
@@ -94,6 +97,7 @@ class Attempt:
         if job.status == 0 and not (cluster.end or job.stop_signal):
             self._try(self._saves.judge_clean_exit)
         status = 1 if self.endings.has_crashed else job.status
+        self._follow_drill(has_finished=status == 0)
         self._try(lambda: self._saves.save_at_end(bool(cluster.end or job.terminated or status)))
         with contextlib.suppress(CallAbandoned):
             if job.terminated and not cluster.end:
@@ -139,11 +143,34 @@ class Attempt:
             self._stacks.answer(self._member.look(Look()))
 
     def _recover(self) -> None:
-        if self._options.rescue and not self._resumes.tick():
+        if not self._options.rescue or self._resumes.tick():
+            return
+        if self._drill.is_due and self._resumes.awaits_drill:
+            self._hold_drill()
+        else:
             self._saves.tick()
+            self._follow_drill()
+
+    def _hold_drill(self) -> None:
+        self._saves.save_at_end(is_ending_badly=True)
+        if self._drill.note_save(self._saves.last):
+            self._life.enter(Phase.POST_MORTEM)
+            self._examiner.restart_for_drill()
+            if not self._cluster.end:
+                self._drill.fail("the state was saved, but not every node could be asked to restart. The job goes on")
+        if not self._cluster.end:
+            self._life.enter(Phase.WATCHING)
+            self._life.ask(lambda: self._node.paused_trainers.release(is_final=False))
+
+    def _follow_drill(self, has_finished: bool = False) -> None:
+        if self._follows_drill:
+            step = max((rank.steps for rank in self._publisher.ranks), default=0)
+            self._drill.follow(self._resumes.resumes, step, has_finished)
 
     def _examine_if_due(self) -> None:
         life, tracker = self._life, self._tracker
+        if self._cluster.end:
+            return
         self._cluster.listen(None if tracker.is_moving else tracker.quiet.since_progress(life.now()) / 10)
         self._member.follow()
         if self._cluster.end or self._job.ended or self._job.terminated:

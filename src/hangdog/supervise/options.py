@@ -29,9 +29,10 @@ class Options:
     snapshot_every: int | None = None
     time_to_save_s: float | None = None
     allow_inexact: bool = False
+    drill: int | None = None  # a step
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "resume", self.resume or bool(self.snapshot_every))
+        object.__setattr__(self, "resume", self.resume or bool(self.snapshot_every or self.drill))
         object.__setattr__(self, "rescue", self.rescue or self.resume)
 
     @property

@@ -28,6 +28,7 @@ from .output.own_log import OwnLog
 from .output.publisher import Publisher
 from .process import scheduler
 from .process.job import CannotStart, Job
+from .recover.drill import Drill
 from .recover.responder import Responder
 from .recover.restarts import Restarts
 from .recover.save_policy import SavePolicy
@@ -63,6 +64,7 @@ class Supervisor:
         self._stacks = StackRequests(path, identity)
         self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
         self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
+        self._drill = Drill(options.drill, self._life.now, self._tell_of_drill)
         self._states = StateFolder(options, path, identity)
         self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
         self._gpus = GpuWatcher(identity.node)
@@ -80,6 +82,7 @@ class Supervisor:
             for line in self._life.finish(self._states.take_over):
                 self._messenger.say(line)
             outcome = self._attempts()
+            self._drill.close()
         except CannotStart as error:
             self._messenger.say(str(error))
             outcome = ("crashed", error.status)
@@ -97,6 +100,12 @@ class Supervisor:
             self._publisher.warn(obstacle)
             if self._routine == logging.INFO or not self._identity.shares_log:
                 self._messenger.say(f"warning: {obstacle}")
+
+    def _tell_of_drill(self, text: str, is_routine: bool) -> None:
+        log.log(self._routine, "%s", text)
+        self._publisher.note_drill(text)
+        if not (is_routine and self._identity.shares_log and self._identity.index):
+            self._messenger.say(text)
 
     def _close(self, state: status.State, code: int | None) -> None:
         log.log(self._routine, "%s, with status %s", state, code)
@@ -152,6 +161,7 @@ class Supervisor:
         except OSError as error:
             raise UsageError(f"could not set up the probe: {error}") from error
         variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt), **life.finish(self._states.variables)}
+        variables |= self._drill.variables()
         if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
             variables["NCCL_SET_THREAD_NAME"] = os.environ.get("NCCL_SET_THREAD_NAME", "1")
         try:
@@ -185,6 +195,7 @@ class Supervisor:
                 messenger=messenger,
                 publisher=self._publisher,
                 stacks=self._stacks,
+                drill=self._drill,
             )
         finally:
             life.enter(Phase.ENDING)

@@ -9,7 +9,7 @@ from . import frameworks, tracked
 from .components import data_position
 from .frameworks import base
 from .load import first_step, rescued_file
-from .save import discovered, export, writer
+from .save import discovered, drill, export, writer
 from .tensors import replicas
 from .tracking import exit_hold, job_checkpoints, nccl_abort, steps
 
@@ -18,6 +18,7 @@ def install_saving() -> None:
     """Hook optimizer steps and process exit, and handle the supervisor's requests to save, as `--rescue` needs."""
     for module in (steps, job_checkpoints, first_step, discovered, exit_hold, nccl_abort):
         module.install()
+    drill.install(lambda: tracked.current.step if tracked.current else None)
     server.handlers["save"] = lambda request: writer.answer(tracked.current or discovered.training, request)
     server.handlers["save_frozen"] = writer.answer_for_frozen
     server.handlers["export"] = export.answer

@@ -146,6 +146,14 @@ class Examiner:
             else:
                 self._end = self._responder.respond_to_status(status, report)
 
+    def restart_for_drill(self) -> None:
+        """Find out which nodes the job has, and have all of them start it again."""
+        began = self._life.now()
+        if self._wait_for_turn(lambda: self._cluster.rested_at > began):
+            with self._turn():
+                self._look(Look(crashed=True))
+                self._end = self._responder.respond_to_drill()
+
     def _with_look_before_abort(self, evidence: Evidence) -> Evidence:
         """If ranks died of a collective's time-out, return the evidence with the snapshot before that prepended."""
         died = evidence.exit_status or any(p.exit and p.rank is not None for p in evidence.snapshots[-1].processes)

@@ -112,9 +112,9 @@ class Member:
         return self.answer(entry, own)
 
     def _take_note(self, entry: Rest | End) -> None:
-        tracker, restarts = self._tracker, self._restarts
+        tracker = self._tracker
         if isinstance(entry, End):
-            restarts.attempt, restarts.last = entry.attempt, entry.failure
+            self._restarts.adopt_counts(entry)
         else:
             tracker.quiet.looked(self._life.now(), entry.took_s)
             if entry.healing:
@@ -126,6 +126,6 @@ class Member:
         if entry.headline:
             self._messenger.headline = entry.headline
             if not self._cluster.identity.shares_log:
-                is_whole = isinstance(entry, End) and entry.halted
+                is_whole = isinstance(entry, End) and (entry.halted or entry.verdict == "healthy")
                 where = "" if is_whole else f" (the report is in the output of {entry.by})"
                 self._messenger.say(entry.headline + where)

@@ -83,6 +83,10 @@ class Publisher:
             self._changed.set()
         return [(each, text) for each in resumes for text in each.differences if (each.id, text) not in known]
 
+    def note_drill(self, outcome: str) -> None:
+        self.status.drill = outcome
+        self._changed.set()
+
     def warn(self, text: str) -> None:
         self.status.warnings = [*self.status.warnings, text][-MOST_WARNINGS:]
         self._changed.set()

@@ -78,6 +78,14 @@ class Responder:
             self._messenger.notify("given-up", report)
         return self._carry_out(end)
 
+    def respond_to_drill(self) -> End | None:
+        """Decide to restart a job that has been saved for `--drill`, unless some node cannot be told."""
+        if self._cluster.why_not_restart():
+            return None
+        self._messenger.headline = "starting the job again for the drill"
+        self._messenger.say(self._messenger.headline)
+        return self._restarts.with_counts(End("healthy", self._messenger.headline, restart=True))
+
     def record(self, report: Report, evidence: Evidence) -> None:
         """Store a report and its evidence in the run folder and tell the user, without acting on the job."""
         self._announce(report, evidence, self._store(report, evidence))
@@ -105,20 +113,17 @@ class Responder:
             report.actions.append(Action(kind, False, "called off, since the job has ended or was told to"))
         return False
 
-    def _has_saved(self) -> bool:
-        """Return whether hangdog or the job itself has saved a checkpoint, on any node, since the job last started."""
-        last, answers = self._saves.last, self._cluster.answers.values()
-        return bool(self._tracker.told.rescue or (last and last.done)) or any(each.saved for each in answers)
-
     def _decide(self, report: Report, stuck: bool) -> End:
         options, actions, restarts = self._options, report.actions, self._restarts
-        saved = self._has_saved()
+        has_state = bool(self._tracker.told.rescue or (self._saves.last and self._saves.last.done))
+        saved = has_state or any(each.saved for each in self._cluster.answers.values())  # by the job, on any node
+        is_kept = has_state and options.resume
         requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
         obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")
         if options.on_hang == "restart" and not obstacle:
-            actions.append(restarts.plan(report, saved))
+            actions.append(restarts.plan(report, saved=saved, is_kept=is_kept))
             end.restart = actions[-1].kind == "restart" and actions[-1].done
             end.requeue &= end.restart
         else:
@@ -129,7 +134,7 @@ class Responder:
             if requeues:
                 text = "asking Slurm to requeue the job" if may_requeue else "all requeues are used up"
                 actions.append(Action("requeue", may_requeue, text))
-        return replace(end, attempt=restarts.attempt, failure=restarts.last)
+        return restarts.with_counts(end)
 
     def _carry_out(self, end: End | None) -> End | None:
         if end:

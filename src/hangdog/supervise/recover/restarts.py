@@ -2,43 +2,57 @@
 
 from collections.abc import Callable
 
-from ...cluster.messages import Failure
+from msgspec.structs import replace
+
+from ...cluster.messages import End, Failure
 from ...model.report import Action, Report
 
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60.0
-LONG_ATTEMPT_S = 600  # an attempt that lasted this long starts the back-off afresh
+LONG_ATTEMPT_S = 600  # after an attempt that lasted this long, a longer wait would only waste time
 
 
 class Restarts:
-    """Counts a job's restarts, and stops restarting when they are used up or the same failure repeats."""
+    """Counts a job's restarts, and stops restarting when they get it no further or the same failure repeats."""
 
     def __init__(self, most: int, asked_to_stop: Callable[[], object] = lambda: False) -> None:
         self.attempt = 0
-        self.last: Failure | None = None
-        self._most = most
-        self._asked_to_stop = asked_to_stop
-        self._quick_failures = 0
+        self._most, self._asked_to_stop = most, asked_to_stop
+        self._last: Failure | None = None
+        self._in_a_row = 0  # restarts since an attempt last got further
+        self._furthest = 0  # of the steps at which attempts have failed
 
-    def plan(self, report: Report, saved: bool) -> Action:
-        """Return the decision to restart or give up. `saved` means that this attempt wrote a state or a checkpoint."""
+    def plan(self, report: Report, *, saved: bool, is_kept: bool = False) -> Action:
+        """Return the decision to restart or give up.
+
+        `saved` means that this attempt wrote a state or a checkpoint, and `is_kept` that the next goes on from it.
+        """
         if self._asked_to_stop():
             return Action("restart", False, "the job has been asked to stop")
-        last, self.last = self.last, _failure(report)
-        (where, step), gained = self.last, saved and bool(report.step)
+        last, self._last = self._last, _failure(report)
+        (where, step), gained = self._last, saved and bool(report.step)
+        # In a sweep the steps begin at 0 again, so a new state shows progress at any step.
+        if step > self._furthest or is_kept:
+            self._in_a_row, self._furthest = 0, max(step, self._furthest)
         if where and last and last[0] == where and (step == last[1] or (step < last[1] and not gained)):
             text = "not restarting: the same cause at the same line twice, at no later step, is a bug"
             return Action("give-up", True, text)
-        if self.attempt >= self._most:
-            return Action("give-up", True, f"not restarting: all {self._most} restarts are used up")
-        if gained:  # The job gets further each time, so a longer wait would only waste time.
-            self._quick_failures = 0
-        return Action("restart", True, f"starting the job again ({self.attempt + 1} of {self._most})")
+        if self._in_a_row >= self._most:
+            return Action("give-up", True, f"not restarting: all {self._most} restarts are used up, with no progress")
+        self._in_a_row += 1
+        return Action("restart", True, f"starting the job again ({self._in_a_row} of {self._most})")
+
+    def with_counts(self, end: End) -> End:
+        """Return the decision to end an attempt with our counts in it, since any node may take the next one."""
+        return replace(end, attempt=self.attempt, failure=self._last, in_a_row=self._in_a_row, furthest=self._furthest)
+
+    def adopt_counts(self, end: End) -> None:
+        self.attempt, self._last, self._in_a_row, self._furthest = end.attempt, end.failure, end.in_a_row, end.furthest
 
     def next_delay(self, ran_s: float) -> float:
-        """Count a restart, and return the seconds to wait before it, which grow while runs (`ran_s`) are short."""
+        """Count a restart, and return the seconds to wait before it, which grow while short runs get no further."""
         self.attempt += 1
-        self._quick_failures = 1 if ran_s > LONG_ATTEMPT_S else self._quick_failures + 1
-        return float(min(FIRST_DELAY_S * 1.5 ** min(self._quick_failures - 1, 20), LONGEST_DELAY_S))
+        failures = 1 if ran_s > LONG_ATTEMPT_S else min(max(self._in_a_row, 1), 20)
+        return float(min(FIRST_DELAY_S * 1.5 ** (failures - 1), LONGEST_DELAY_S))
 
 
 def _failure(report: Report) -> Failure:

@@ -27,11 +27,13 @@ class ResumeMonitor:
     ) -> None:
         self._life, self._node, self._cluster = life, node, cluster
         self._messenger, self._publisher = messenger, publisher
+        self.resumes: list[Resume] = []
+        self.awaits_drill = False  # a process has taken the step of `--drill`
 
     def tick(self) -> bool:
         """Pass on what the job has reported. Return whether a process has halted, so that nothing must be saved."""
-        resumes, reason = self._life.ask(_read, self._node.probes)
-        for resume, difference in self._publisher.note_resumes(resumes):
+        self.resumes, reason, self.awaits_drill = self._life.ask(_read, self._node.probes)
+        for resume, difference in self._publisher.note_resumes(self.resumes):
             if difference not in reason:
                 self._say(f"the resume after step {resume.step} is not exact: {difference}")
         if reason and not self._cluster.end:
@@ -54,10 +56,11 @@ class ResumeMonitor:
         self._messenger.say(text)
 
 
-def _read(probes: Probes) -> tuple[list[Resume], str]:
-    """Return the resumes that this node's processes have reported, and why one of them has halted, if any has."""
+def _read(probes: Probes) -> tuple[list[Resume], str, bool]:
+    """Return the resumes that this node's processes report, why one has halted, and whether one awaits the drill."""
     notes = [page.notes for page in (*probes.departed, *probes.pages.values())]
     resumes = [msgspec.convert(each, Resume) for note in notes for each in note.get("resumes", ())]
     for resume in resumes:
         resume.differences = list(map(scrub, resume.differences))
-    return merge_resumes(resumes), next((scrub(note["halted"]) for note in notes if "halted" in note), "")
+    reason = next((scrub(note["halted"]) for note in notes if "halted" in note), "")
+    return merge_resumes(resumes), reason, any("drill" in note for note in notes)

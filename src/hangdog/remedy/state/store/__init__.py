@@ -15,3 +15,4 @@ Ranks are compared by *update*, the number of calls of an optimizer that the pro
 
 SIGNALS = ".signals"  # after a pid, in the probe's folder: a byte for each signal that the process has received
 ALLOW_INEXACT = "HANGDOG_ALLOW_INEXACT"  # the variable by which the job learns of that option
+DRILL = "HANGDOG_DRILL"  # likewise, until the drill has taken place
