@@ -4,6 +4,7 @@ It relies only on what NFS and Lustre both promise: a rename is atomic, a link i
 """
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -56,7 +57,7 @@ def why_no_renames(folder: Path) -> str | None:
         try:
             os.replace(draft, f"{draft}.renamed")
         except OSError as error:
-            return error.strerror or type(error).__name__
+            return error.strerror if error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM) else None
         os.unlink(f"{draft}.renamed")
     return None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hangdog.cluster.identity import identify
 from hangdog.model.base import UsageError
 from hangdog.remedy.state.store import files, shards, sharing, states
 from hangdog.supervise.options import Options
@@ -20,6 +21,7 @@ from hangdog.supervise.recover.state_folder import StateFolder
 from tests.support.jobs import PATIENCE_S, wait_for
 
 TOKEN, GIB = "0123456789ab", 1 << 30
+ONE_NODE = identify({}, ["python"], "node", None)
 ITEMS = [shards.ShardItem("weight", {}, [b"12345678"])]
 
 
@@ -78,7 +80,7 @@ def test_a_state_is_made_without_hard_links_and_without_flushing_a_folder(tmp_pa
     fsync = os.fsync
     monkeypatch.setattr(os, "link", failing(errno.EOPNOTSUPP))
     monkeypatch.setattr(os, "fsync", lambda fd: failing(errno.EINVAL)() if os.path.isdir(fd) else fsync(fd))
-    assert StateFolder(Options(resume=True), tmp_path, "").take_over() == []
+    assert StateFolder(Options(resume=True), tmp_path, ONE_NODE).take_over() == []
     assert states.manifest_in(make_state(tmp_path, 0, 5))["step"] == 5
     assert [files.claim(tmp_path / "settler") for _ in range(2)] == [True, False]
 
@@ -86,7 +88,7 @@ def test_a_state_is_made_without_hard_links_and_without_flushing_a_folder(tmp_pa
 def test_a_folder_without_renames_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "replace", failing(errno.ENOSYS))
     with pytest.raises(UsageError, match=r"no state can be saved .* a rename fails"):
-        StateFolder(Options(resume=True), tmp_path, "").take_over()
+        StateFolder(Options(resume=True), tmp_path, ONE_NODE).take_over()
     assert not list(tmp_path.iterdir())
 
 

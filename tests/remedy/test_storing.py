@@ -165,6 +165,12 @@ def test_all_but_a_killed_ranks_own_average_is_saved_and_that_is_told(lab, bare)
     assert "rank 1's `average` was lost with that rank" in notes["resumes"][-1]["differences"]
 
 
+def test_a_replica_that_had_drifted_stands_in_only_with_a_word(lab):
+    action = strike(lab, 5, world=2, drifts=True, fault={"kill": True})
+    assert action.done and "rank 1's own version of the weights or optimizer state" in action.text
+    assert [each["first"] for each in finish(lab, world=2, drifts=True, allow_inexact="1")] == [5, 5]
+
+
 def test_a_whole_snapshot_is_preferred_to_a_part_of_a_later_state(lab, bare):
     options = {"world": 2, "unequal_at": 0}
     assert "last snapshot" in strike(lab, 3, fault={"kill": True}, snapshot_every=2, **options).text

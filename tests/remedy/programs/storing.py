@@ -162,6 +162,8 @@ def train(attempt, rank=0, world=1, stuck=None, base_seed=0, base="plain", optim
             average.weight.data.add_(1)
             if "unequal_at" in options:
                 average.weight.data[options["unequal_at"], 0] += rank
+            if options.get("drifts"):
+                optimizer.state[plain[1].weight]["exp_avg"].add_(rank)
             if step == options.get("diverges_at"):
                 plain[2].weight.data[30, 1] = torch.nan
     with torch.no_grad():

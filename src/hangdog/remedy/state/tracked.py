@@ -296,12 +296,13 @@ class TrackedTraining:
         state = self._rank_state(self.update, ahead=0)
         self._facts["parts"] = list(state.values)
         self._facts["dispensable"] = state.dispensable_groups([w for o in self.optimizers.values() for w in o.trained])
-        state.announce_size(self._frozen.weights)
         self._facts["has_buffers"] = any(each.has_buffers for each in self.components)
         for group in state.values:
             list(state.items(group))  # This raises now for what could not be written later.
-        if own := [group for group in state.values if group.startswith(OWN) and self.identity.world > 1]:
-            self._queued_digests[self.update] = {group: QueuedDigest(state.compared_tensors(group)) for group in own}
+        state.announce_size(self._frozen.weights)
+        if self.identity.world > 1:
+            shared = (group for group in state.values if not group.startswith("rank-"))
+            self._queued_digests[self.update] = {group: QueuedDigest(state.compared_tensors(group)) for group in shared}
 
     def _note_digests(self) -> None:
         """Put into the journal the oldest checksums that were queued, if the GPU has come to them."""

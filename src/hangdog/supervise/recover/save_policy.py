@@ -48,9 +48,10 @@ class SavePolicy:
         if not self._is_wanted:
             return
         self._print_notices()
-        self._print_forecast()
         trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._tracker.is_moving)
-        if trigger is not SaveTrigger.NONE:
+        if trigger is SaveTrigger.NONE:
+            self._print_forecast()
+        else:
             with self._saving():
                 try:
                     self._save_if_due(wake_suspended=False)
@@ -119,9 +120,12 @@ class SavePolicy:
         """Say once in a run, on its first node, how large the state is and whether there will be time to write it."""
         if self._may_forecast and (size := self._life.ask(self._trainers.state_size)):
             self._may_forecast = False
-            with contextlib.suppress(OSError):
-                folder = self._folder.root.parent
-                self._messenger.say(self._life.ask(within, TRIAL_S, forecast, size, folder, self._time_to_save_s))
+            folder = self._folder.root.parent
+            try:
+                text = self._life.compute(within, TRIAL_S, forecast, size, folder, self._time_to_save_s)
+            except OSError as error:
+                text = f"warning: a trial write to {folder} has failed ({error.strerror or error}), and so may a save"
+            self._messenger.say(text)
 
     def _has_unsaved_work(self, *, wake_suspended: bool) -> bool:
         return self._life.ask(self._trainers.has_unsaved_work, self._folder.root, wake_suspended)

@@ -66,6 +66,8 @@ class SaveRound:
         self._refusals: dict[int, str] = {}  # of the ranks that write nothing
         self._silent: set[int] = set()
         self._writers: list[int] = []  # the ranks on this node that have written their files
+        sizes = {pid: page.notes.get("state_bytes", (0, 0)) for pid, page in probes.pages.items()}
+        self._with_frozen = {rank for rank, pid in ranks.pids.items() if pid in sizes and sizes[pid][1]}
         self._is_ours = self._lacks_silent_rank = False
         self._has_all = False  # every rank's node takes part
 
@@ -84,11 +86,13 @@ class SaveRound:
                 if states.MANIFEST not in states.names(self._folder):
                     states.remove_tensors(self._folder)
         action = Action("rescue", done, text if done else f"Nothing was saved: {text}.")
-        return SaveOutcome(action, self._is_ours, self._lacks_silent_rank and not done, self._save_frozen)
+        if done:
+            return SaveOutcome(action, self._is_ours, finish=self._save_frozen)
+        return SaveOutcome(action, self._is_ours, self._lacks_silent_rank)
 
     def _save_frozen(self) -> str | None:
         """Have the ranks add the frozen weights, of which the state has only checksums so far."""
-        writers = {rank: self._ranks.pids[rank] for rank in self._writers if rank not in self._refusals}
+        writers = {rank: self._ranks.pids[rank] for rank in self._writers if rank in self._with_frozen}
         with contextlib.suppress(OSError):
             self._await_answers({"ask": "save_frozen", "folder": str(self._folder)}, writers)
         reasons = (self._refusals[rank] for rank in writers if rank in self._refusals)

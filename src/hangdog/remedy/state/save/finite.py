@@ -24,7 +24,7 @@ class FiniteCheck:
         self.with_nan: list[str] = []
         self._weights: set[object] = set()
         self._optimizer_state: set[object] = set()
-        for optimizer in list(steps.records):
+        for optimizer in [each for each, record in list(steps.records.items()) if record.steps]:
             state = dict(getattr(optimizer, "state", {}))
             weights = filter(torch.is_tensor, (*samples.parameters(optimizer), *state))
             values = (value for each in state.values() if isinstance(each, dict) for value in list(each.values()))

@@ -61,6 +61,7 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     """
     update_barrier.close()
     if not (folder := request.get("folder")):
+        _frozen_to_write.clear()
         return {"update": training.update + (1 if _is_updating(training) else 0)}
 
     def save() -> None:

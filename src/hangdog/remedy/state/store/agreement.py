@@ -14,6 +14,7 @@ from .journal import BEGIN, END, key_of
 from .states import DISCOVERED, Document
 
 OWN = "own-"  # starts the name of a group of values that nothing is known to keep alike on several ranks
+DRIFTED = "own version of the weights or optimizer state"  # as under local SGD, or an optimizer that shards its state
 
 
 class NoAgreement(Exception):
@@ -92,7 +93,11 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
         "again": again,
         "end": key_of(END, update),
         "approximate": list(dict.fromkeys(caveats)),
-        "missing": [f"rank {rank}'s `{name}`" for rank, each in enumerate(ranks) for name in each.get("missing", ())],
+        "missing": [
+            f"rank {rank}'s {name if name == DRIFTED else f'`{name}`'}"
+            for rank, each in enumerate(ranks)
+            for name in dict.fromkeys(each.get("missing", ()))
+        ],
         "nan": _with_nan(writers),
         "ranks": ranks,
     }
@@ -106,11 +111,15 @@ def _files_of(report: Document, update: int, writers: list[Document]) -> Documen
     why = report.get("refused") or f"it is at step {report['step']}"
     shards, missing, replica = [], [], None
     for group in report["parts"]:
-        holders = [each for each in writers if group in each["files"] and _are_alike(group, report, each)]
-        if len({frozenset(each["files"][group]) for each in holders}) == 1:
-            shards += holders[0]["files"][group]
-            replica = replica or holders[0]
-        elif group in report.get("dispensable", ()) and not report.get("has_snapshot"):  # A snapshot lacks nothing.
+        holders = [each for each in writers if group in each["files"]]
+        alike = [each for each in holders if _are_alike(group, report, each)]
+        may_lack = not report.get("has_snapshot")  # A snapshot lacks nothing.
+        is_exact = len({frozenset(each["files"][group]) for each in alike}) == 1
+        if is_exact or (may_lack and holders and not group.startswith(OWN)):
+            shards += (stand_in := (alike or holders)[0])["files"][group]
+            replica = replica or stand_in
+            missing += [] if is_exact else [DRIFTED]
+        elif may_lack and group in report.get("dispensable", ()):
             missing.append(group.removeprefix(OWN))
         else:
             what = f"its `{group.removeprefix(OWN)}`" if group.startswith(OWN) else "its shard"
@@ -132,10 +141,9 @@ def _with_nan(reports: list[Document]) -> list[str]:
 
 def _are_alike(group: str, one: Document, other: Document) -> bool:
     """Return whether two ranks' reports show equal values for a group of tensors, by placement or past checksums."""
-    if not group.startswith(OWN):
-        return True
     both = one["compared"].keys() & other["compared"].keys()
-    return len(both) > 1 and all(one["compared"][at].get(group) == other["compared"][at].get(group) for at in both)
+    were_equal = all(one["compared"][at].get(group) == other["compared"][at].get(group) for at in both)
+    return were_equal and (len(both) > 1 or not group.startswith(OWN))
 
 
 def common_snapshot(snapshots: Mapping[int, list[int]]) -> int | None:

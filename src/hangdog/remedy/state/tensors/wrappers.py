@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -65,4 +65,5 @@ def rebuild(recipe: Any, tensors: dict[str, Any], shape: list[int], stride: list
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)):
         raise CannotResume(f"the state holds a {name}, and the job has not imported that from {module}")
-    return kind.__tensor_unflatten__(tensors, settings, torch.Size(shape), tuple(stride))
+    unflatten = cast(Any, kind).__tensor_unflatten__
+    return unflatten(tensors, settings, torch.Size(shape), tuple(stride))
