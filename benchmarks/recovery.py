@@ -1,5 +1,7 @@
 """What the remedies save and cost, for docs/benchmarks.md. From the root: python -m benchmarks.recovery [PART...]"""
 
+import argparse
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -17,6 +19,7 @@ from tests.support.jobs import HANGDOG
 
 LARGE = [sys.executable, str(Path(__file__).with_name("jobs") / "large.py")]
 SAVE_STEPS = 8
+NEEDS = {"zero": "deepspeed", "trainer": "transformers", "lightning": "lightning", "accelerate": "accelerate"}
 
 
 def describe(strikes, costs):
@@ -24,12 +27,31 @@ def describe(strikes, costs):
     return "; ".join(f"{s[0]} ({s[3]}): {steps} steps, {seconds:.1f} s" for s, (steps, seconds) in pairs)
 
 
-def matrix(folder, stacks=nights.STACKS):
-    for stack in stacks:
+def matrix(folder, gpu=False, stacks=(), seed=0):
+    for stack in stacks or (nights.GPU_STACKS if gpu else nights.STACKS):
+        needed = next((name for prefix, name in NEEDS.items() if stack.startswith(prefix)), "torch")
+        if not importlib.util.find_spec(needed):
+            print(f"{stack}: not run, as {needed} is not installed", flush=True)
+            continue
         (own := folder / stack).mkdir()
-        strikes = nights.plan(seed=nights.STACKS.index(stack))
-        night = nights.night(own, stack, strikes)
-        print(f"{stack}: exact: {night.is_exact}; {describe(strikes, night.costs)}", flush=True)
+        ranks = 3 if stack == "three" else 2
+        strikes = nights.plan(seed=100 * seed + nights.GPU_STACKS.index(stack), ranks=ranks, gpu=gpu)
+        night = nights.night(own, stack, strikes, ranks=ranks, gpu=gpu)
+        print(f"{stack}: exact: {night.is_exact}; {describe(strikes, night.costs)}{lead_of(night)}", flush=True)
+
+
+def lead_of(night):
+    leads = [lead for log in night.logs for lead in nights.values(log, "ahead")]
+    return f"; Python was {min(leads)} to {max(leads)} steps ahead" if leads else ""
+
+
+def preemptions(folder, gpu=False, count=20):
+    """TERM comes at a seeded time within 0.8 s of a step, and so anywhere in the next few."""
+    strikes = [["late preemption", number % 2, 2 + 10 * number, "forward"] for number in range(count)]
+    night = nights.night(folder, "fsdp2", strikes, flags=["--resume"], gpu=gpu)
+    saves = (night.folder / "stderr.txt").read_text().count("Saved step")
+    again = max(steps for steps, _ in night.costs)
+    print(f"{saves} of {count} saved; exact: {night.is_exact}; at most {again} steps again{lead_of(night)}")
 
 
 def pretrained(folder):
@@ -103,8 +125,19 @@ def steps(folder):
 
 
 if __name__ == "__main__":
-    for part in (matrix, pretrained, launch, trainer, write, snapshot, steps, heal):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            print(f"== {part.__name__}", flush=True)
-            with tempfile.TemporaryDirectory() as scratch:
-                part(Path(scratch))
+    on_any = (matrix, preemptions)
+    parts = {part.__name__: part for part in (*on_any, pretrained, launch, trainer, write, snapshot, steps, heal)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    parser.add_argument("--gpu", action="store_true", help="run matrix and preemptions on the stand-in GPUs")
+    parser.add_argument("--stack", action="append", choices=nights.GPU_STACKS, help="only this row of the matrix")
+    parser.add_argument("--seed", type=int, default=0, help="of the matrix's faults")
+    args = parser.parse_args()
+    allowed = [part.__name__ for part in on_any] if args.gpu else list(parts)
+    if unknown := [name for name in args.parts if name not in allowed]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(allowed)}")
+    options = {"matrix": {"gpu": args.gpu, "stacks": args.stack, "seed": args.seed}, "preemptions": {"gpu": args.gpu}}
+    for name in args.parts or allowed:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch), **options.get(name, {}))

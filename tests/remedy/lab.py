@@ -22,9 +22,9 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 
 @contextlib.contextmanager
-def host(wanted):
+def host(wanted, variables=()):
     with probe_folder(wanted) as probes:
-        command, environment = [sys.executable, PROGRAMS / "host.py"], injecting(probes, os.environ)
+        command, environment = [sys.executable, PROGRAMS / "host.py"], injecting(probes, os.environ | dict(variables))
         with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             yield probes, process
 

@@ -14,6 +14,7 @@ IMPORTS = {
     "distilgpt2": "transformers.trainer",
     "zero": "deepspeed",
     "lightning": "lightning",
+    "accelerate": "accelerate",
 }
 
 

@@ -5,8 +5,23 @@ import os
 import sys
 
 import torch
-from stacks import ACCUMULATED, BATCH, EPOCHS, PER_EPOCH, RANK, WORLD, Samples, finish, loaders, loss_of, network, seed
-from strikes import log, reach
+from stacks import (
+    ACCUMULATED,
+    BACKEND,
+    BATCH,
+    DEVICE,
+    EPOCHS,
+    PER_EPOCH,
+    RANK,
+    WORLD,
+    Samples,
+    finish,
+    loaders,
+    loss_of,
+    network,
+    seed,
+)
+from strikes import ON_GPU, log, reach
 from torch import nn
 
 
@@ -40,14 +55,15 @@ def trainer(stack):
         torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(os.environ["TIMEOUT_S"])))
     arguments = hf.TrainingArguments(
         "out",
-        use_cpu=True,
-        ddp_backend="gloo" if WORLD > 1 else None,
+        use_cpu=not ON_GPU,
+        ddp_backend=BACKEND if WORLD > 1 else None,
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         gradient_accumulation_steps=ACCUMULATED,
         learning_rate=5e-5 if stack == "distilgpt2" else 0.01,
         eval_strategy="epoch",
-        logging_steps=1,
+        logging_steps=PER_EPOCH if ON_GPU else 1,
+        logging_nan_inf_filter=not ON_GPU,  # It waits for the GPU after each batch.
         save_strategy="steps" if "SAVE_STEPS" in os.environ else "no",
         save_steps=int(os.environ.get("SAVE_STEPS", 1)),
         disable_tqdm=True,
@@ -75,8 +91,8 @@ def sharded(model):
     """Accelerate's own FSDP set-up needs a GPU, so the model comes sharded, as it does from `from_pretrained`."""
     from torch.distributed.fsdp import fully_shard
 
-    torch.distributed.init_process_group("gloo")
-    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (WORLD,))
+    torch.distributed.init_process_group(BACKEND)
+    mesh = torch.distributed.device_mesh.init_device_mesh(DEVICE, (WORLD,))
     for part in (model.net[0], model.net[3], model):
         fully_shard(part, mesh=mesh)
     model._is_accelerate_prepared = True
@@ -129,7 +145,7 @@ def lightning():
     module = Module()
     seed(RANK)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = {"accelerator": "cpu", "devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto", **quiet}
+    options = {"accelerator": DEVICE, "devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto", **quiet}
     train = torch.utils.data.DataLoader(Samples(PER_EPOCH * ACCUMULATED * BATCH * WORLD), BATCH, shuffle=True)
     pl.Trainer(max_epochs=EPOCHS, accumulate_grad_batches=ACCUMULATED, **options).fit(module, train, loaders(1)[1])
     finish(module)

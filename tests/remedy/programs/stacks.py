@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import torch
 import torch.distributed as dist
-from strikes import log, reach
+from strikes import ON_GPU, log, reach
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
@@ -17,6 +17,8 @@ import hangdog
 PER_EPOCH, ACCUMULATED, BATCH, WIDTH = 4, 2, 4, 8
 EPOCHS = int(os.environ.get("EPOCHS", 4))
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DEVICE, BACKEND = ("cuda", "nccl") if ON_GPU else ("cpu", "gloo")
+BATCH_CYCLES = 12 * 10**7  # 60 ms, which is longer than Python needs to queue a batch
 
 
 class Samples(Dataset):
@@ -32,7 +34,11 @@ class Samples(Dataset):
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(WIDTH, 16), nn.Tanh(), nn.Dropout(0.3), nn.Linear(16, WIDTH))
+    layers = nn.Sequential(nn.Linear(WIDTH, 16), nn.Tanh(), nn.Dropout(0.3), nn.Linear(16, WIDTH))
+    if ON_GPU:
+        torch.cuda.set_device(RANK)
+        layers.append(nn.BatchNorm1d(WIDTH, affine=False)).cuda()
+    return layers
 
 
 def seed(number):
@@ -47,12 +53,20 @@ def loaders(replicas):
 
 
 def loss_of(model, batch):
-    return (model(batch["x"]) - batch["x"]).square().mean()
+    x = inputs_of(batch)
+    return (model(x) - x).square().mean()
+
+
+def inputs_of(batch):
+    if ON_GPU and torch.is_grad_enabled():
+        torch.cuda._sleep(BATCH_CYCLES)
+    return batch["x"].to(DEVICE, non_blocking=True)
 
 
 def finish(model):
-    pieces = (getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)) for each in model.parameters())
-    log(RANK, weights=hashlib.sha256(b"".join(each.detach().float().numpy().tobytes() for each in pieces)).hexdigest())
+    held = (*model.parameters(), *model.buffers())
+    pieces = (getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)).detach().float().cpu() for each in held)
+    log(RANK, weights=hashlib.sha256(b"".join(each.numpy().tobytes() for each in pieces)).hexdigest())
 
 
 def loop(model, train, valid, backward, update, evaluate=loss_of, **objects):
@@ -76,50 +90,62 @@ def loop(model, train, valid, backward, update, evaluate=loss_of, **objects):
                 reach(RANK, step, "validation")
                 evaluate(model, batch)
         model.train()
+        if ON_GPU:
+            torch.cuda.synchronize()  # as a job does that prints its validation loss
     finish(model)
 
 
 def by_hand(stack):
-    dist.init_process_group("gloo")
-    model, mesh = network(), dist.device_mesh.init_device_mesh("cpu", (WORLD,))
-    hooks = {"backward": lambda batch: loss_of(model, batch).backward()}
-    if stack == "ddp":
+    model, scaler = network(), torch.amp.GradScaler(DEVICE, growth_interval=3, enabled=stack == "fp16")
+    dist.init_process_group(BACKEND)
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (WORLD,))
+
+    def backward(batch):
+        with torch.autocast(DEVICE, enabled=stack == "fp16"):
+            loss = loss_of(model, batch)
+        scaler.scale(loss).backward()
+
+    hooks = {"backward": backward}
+    if stack in ("ddp", "fp16", "three"):
         model = nn.parallel.DistributedDataParallel(model)
-    elif stack == "fsdp2":
-        from torch.distributed.fsdp import fully_shard
+    elif stack in ("fsdp2", "offload"):
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
         for part in (model[0], model[3], model):
-            fully_shard(part, mesh=mesh)
+            fully_shard(part, mesh=mesh, offload_policy=CPUOffloadPolicy() if stack == "offload" else OffloadPolicy())
     elif stack == "tensor":
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "3": RowwiseParallel()})
     else:
         model, hooks = pipeline(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=stack == "fp16" or None)  # Unfused, it would wait.
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * PER_EPOCH)
     shares_data = stack in ("tensor", "pipeline")
     seed(0 if shares_data else RANK)
 
     def update(between):
-        optimizer.step()
+        scaler.step(optimizer)
         between()
+        scaler.update()
         scheduler.step()
         optimizer.zero_grad()
 
-    loop(model, *loaders(1 if shares_data else WORLD), update=update, **hooks, optimizer=optimizer, scheduler=scheduler)
+    objects = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+    loop(model, *loaders(1 if shares_data else WORLD), update=update, **hooks, **objects)
 
 
 def pipeline(whole):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    model = nn.Sequential(*whole[:3]) if RANK == 0 else nn.Sequential(nn.Dropout(0.1), whole[3])
-    shapes = [torch.zeros(BATCH // 2, width, requires_grad=bool(n)) for n, width in enumerate((WIDTH, 16, WIDTH))]
-    stage = PipelineStage(model, RANK, 2, torch.device("cpu"), shapes[RANK], shapes[RANK + 1])
+    model = nn.Sequential(*whole[:3]) if RANK == 0 else nn.Sequential(nn.Dropout(0.1), *whole[3:])
+    widths = enumerate((WIDTH, 16, WIDTH))
+    shapes = [torch.zeros(BATCH // 2, width, device=DEVICE, requires_grad=bool(n)) for n, width in widths]
+    stage = PipelineStage(model, RANK, 2, torch.device(DEVICE), shapes[RANK], shapes[RANK + 1])
     schedule = Schedule1F1B(stage, 2, loss_fn=nn.functional.mse_loss)
 
     def backward(batch):
-        schedule.step(batch["x"]) if RANK == 0 else schedule.step(target=batch["x"])
+        schedule.step(inputs_of(batch)) if RANK == 0 else schedule.step(target=inputs_of(batch))
 
     return model, {"backward": backward, "evaluate": lambda *_: dist.barrier()}
 
@@ -151,7 +177,7 @@ def zero(stage):
 def accelerate():
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=ACCUMULATED), network()
+    accelerator, model = Accelerator(cpu=not ON_GPU, gradient_accumulation_steps=ACCUMULATED), network()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.8)
     train = DataLoader(Samples(PER_EPOCH * ACCUMULATED * BATCH * WORLD), BATCH, shuffle=True)

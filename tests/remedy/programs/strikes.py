@@ -1,7 +1,9 @@
 """The faults of a job that is struck several times. Each strikes once, and what every rank does goes into a log."""
 
+import functools
 import json
 import os
+import random
 import signal
 import subprocess
 import threading
@@ -9,8 +11,11 @@ import time
 from pathlib import Path
 
 import psutil
+import torch
 
 PLAN = json.loads(os.environ.get("STRIKES", "[]"))  # each is an ending, a rank, a step and a place
+ATTEMPT = len(list(Path().glob("struck-*")))  # Each strike ends one.
+ON_GPU = "ON_GPU" in os.environ
 
 
 def log(rank, **facts):
@@ -18,11 +23,29 @@ def log(rank, **facts):
         print(json.dumps({**facts, "time": time.time()}), file=file)
 
 
+@functools.cache
+def device_step(rank):
+    """Return a tensor in a file, into which the GPU writes each step that it finishes."""
+    shared = torch.from_file(f"device-{ATTEMPT}-{rank}", shared=True, size=1, dtype=torch.int64)
+    torch.cuda.cudart().cudaHostRegister(shared.data_ptr(), 8, 0)
+    return shared
+
+
 def reach(rank, step, place):
-    for number, (ending, *where) in enumerate(PLAN):
-        if where == [rank, step, place] and not Path(f"struck-{number}").exists():
-            Path(f"struck-{number}").write_text(str(time.time()))
-            strike(ending)
+    if ON_GPU and place == "updated":
+        device_step(rank).copy_(torch.full((1,), step + 1, device="cuda"), non_blocking=True)
+    ending, culprit, due, where = PLAN[ATTEMPT] if len(PLAN) > ATTEMPT else [None] * 4
+    # A rank whose Python was ahead may have carried the job past the step that is due.
+    if [culprit, where] == [rank, place] and step >= due and not Path(f"struck-{ATTEMPT}").exists():
+        Path(f"struck-{ATTEMPT}").write_text(str(time.time()))
+        if ON_GPU:
+            log(rank, ahead=step + (1 if place == "updated" else 0) - max(int(device_step(rank)), resumed_at(rank)))
+        strike(ending)
+
+
+def resumed_at(rank):
+    entries = map(json.loads, Path(f"log-{rank}.jsonl").read_text().splitlines())
+    return [entry["resumed"] for entry in entries if "resumed" in entry][-1]
 
 
 def strike(ending):
@@ -35,6 +58,8 @@ def strike(ending):
         time.sleep(2)
     elif ending == "exception":
         raise RuntimeError("struck")
+    elif ending == "late preemption":
+        threading.Timer(random.Random(ATTEMPT).uniform(0, 0.8), strike, ["preemption"]).start()
     elif ending == "preemption":  # as Slurm does, to every process of the job
         supervisor = next(each for each in psutil.Process().parents() if "--dir" in each.cmdline())
         for each in (supervisor, *supervisor.children(recursive=True)):

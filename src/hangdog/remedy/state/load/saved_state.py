@@ -163,4 +163,4 @@ def _placed(shard: Shard, key: str, weights: list[Any]) -> Any:
         raise CannotResume(f"`{key}` was {facts['layout']}, and no weight is distributed like that")
     return torch.distributed.tensor.DTensor.from_local(
         piece, like.device_mesh, like.placements, run_check=False, shape=like.shape, stride=like.stride()
-    )
+    ).to(piece.device)  # `from_local` moves it to the mesh's device, also where it was offloaded.

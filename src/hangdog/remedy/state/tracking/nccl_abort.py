@@ -1,10 +1,10 @@
 """Holds torch's abort after an NCCL error or time-out until the state is saved.
 
-From torch 2.15 the watchdog ends the process as soon as it notices, but first calls hooks, and ours waits there.
+From torch 2.15 the watchdog ends the process within seconds, but first calls hooks, and ours waits there.
 
-torchrun also tells the watchdog to abort the communicator before that. This releases the stuck kernels, and the updates
-that are queued behind them then run on unfinished gradients. So we put back torch's own default, which only ends the
-process. A job that has asked for the communicator to be aborted and the process to live is left as it is.
+torchrun also tells the watchdog to abort the communicator, which not every release does after the hooks. That releases
+the stuck kernels, and the updates that are queued behind them then run on unfinished gradients. So we put back torch's
+own default, which only ends the process. A job that wants to outlive its communicator is left as it is.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ ABORT_BOTH, ABORT_COMMUNICATOR, ABORT_PROCESS = "1", "2", "3"
 HOOK_ID = int.from_bytes(b"hangdog", "big")
 
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # process groups
+_holding: list[None] = []  # an item for each thread that waits in our hook, and so has aborted nothing yet
 _pid = 0
 
 
@@ -62,11 +63,19 @@ def _with_hooks(groups: list[Any]) -> list[Any]:
 def _add_hook(_result: None, _name: str, group: Any) -> None:
     global _pid
     for backend in _with_hooks([group]):
-        backend.register_abort_hook(HOOK_ID, lambda: hooks.quietly(exit_hold.hold_failure))
+        backend.register_abort_hook(HOOK_ID, lambda: hooks.quietly(_hold))
         _hooked.add(group)
         if _pid != os.getpid():
             _pid = os.getpid()
             atexit.register(hooks.quietly, _remove_hooks)
+
+
+def _hold() -> None:
+    _holding.append(None)
+    try:
+        exit_hold.hold_failure()
+    finally:
+        _holding.pop()
 
 
 def _remove_hooks() -> None:
@@ -79,7 +88,7 @@ def _remove_hooks() -> None:
 
 def check_not_released() -> None:
     """Raise CannotSave if torch has given up on a collective and let the GPU go on past it."""
-    if _mode() == ABORT_COMMUNICATOR and recorders.C10D in sys.modules:
+    if _mode() == ABORT_COMMUNICATOR and not _holding and recorders.C10D in sys.modules:
         backends = _gpu_backends(list(sys.modules[recorders.C10D]._world.pg_names))
         if any(hooks.attempt(lambda backend: int(backend.get_error()), each) for each in backends):
             raise CannotSave(
