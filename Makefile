@@ -4,16 +4,25 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --durations=10
 NEWEST := .venv-newest/bin
 # What depends on torch's private parts: the probe's hooks, the recorders, doctor's trials and the main scenarios.
-ON_NEWEST := tests/gpu/test_simulated.py::test_for_real tests/gpu/test_recorders.py tests/probe/test_failures.py \
-	tests/scenarios/test_cases.py tests/scenarios/test_torch.py tests/doctor/test_trials.py
+ON_NEWEST := tests/gpu/test_recorders.py tests/probe/test_failures.py tests/scenarios/test_cases.py \
+	tests/scenarios/test_torch.py tests/doctor/test_trials.py
+ON_STANDIN := $(shell grep -rl --include='test_*.py' needs_cuda_torch tests)
+NATIVE := $(wildcard tests/support/standin_gpu/native/*pp)
 
 # The tests start hangdog hundreds of times, and it would be compiled for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-all test-gpu test-newest bench-nccl newest lint
+.PHONY: demo demo-gpu quick test test-all test-gpu test-newest test-standin newest 2.14 lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hangdog demo
+
+# Two ranks hang under NCCL on stand-in GPUs, and are saved and restarted. It needs g++, and no GPU.
+demo-gpu: newest
+	rm -rf build/demo-gpu && mkdir -p build/demo-gpu
+	cd build/demo-gpu && PYTHONPATH=$(CURDIR) $(CURDIR)/$(NEWEST)/python -m tests.support.standin_gpu \
+		hangdog run --resume --on-hang restart -- \
+		torchrun --nproc-per-node 2 $(CURDIR)/tests/support/standin_gpu/jobs/train.py --fault barrier
 
 # Every test that starts no process and needs no torch.
 quick: .venv-quick/installed
@@ -30,17 +39,28 @@ test-gpu: .venv/installed
 	$(PYTEST) -m gpu
 
 test-newest: newest
-	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "not slow and not gpu" $(ON_NEWEST)
+	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "not slow and not gpu" $(ON_STANDIN) $(ON_NEWEST)
 
-# Every job with several ranks, on the simulated NCCL backend. FLAGS=--record renews their recordings.
-bench-nccl: newest
-	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python accelerate datasets mmengine torchdata transformers
-	$(NEWEST)/python -m benchmarks.cases --nccl $(FLAGS) tests/gpu/shapes tests/gpu/cases tests/cases
+# Everything on the stand-in GPUs, under both NCCL backends of torch. It takes hours.
+test-standin: standin-on-newest standin-on-2.14
+
+# FLAGS=--record renews the recordings, which are those of the newest torch.
+standin-on-newest: CASE_FLAGS = $(FLAGS)
+standin-on-%: %
+	DS_BUILD_OPS=0 $(NEWEST)/uv pip install --quiet --python .venv-$*/bin/python --group standin
+	.venv-$*/bin/pytest --durations=10 -n 2 --dist worksteal -m needs_cuda_torch $(ON_STANDIN)
+	.venv-$*/bin/python -m benchmarks.recovery --gpu
+	.venv-$*/bin/python -m benchmarks.cases --gpu $(CASE_FLAGS) tests/gpu/shapes tests/gpu/cases tests/cases
 
 # The torch that people install today. It takes 6 GB, which uv unpacks much faster than pip.
 newest: $(NEWEST)/uv
 	$(NEWEST)/uv pip install --quiet --python $(NEWEST)/python --upgrade-package torch "torch>=2.16" \
 		--group newest --editable .
+
+# The last torch in which "nccl" is the older backend.
+2.14: $(NEWEST)/uv
+	$(NEWEST)/uv venv --quiet --allow-existing --python $(NEWEST)/python .venv-2.14
+	$(NEWEST)/uv pip install --quiet --python .venv-2.14/bin/python "torch==2.14.*" --group newest --editable .
 
 $(NEWEST)/uv:
 	$(PYTHON) -m venv .venv-newest
@@ -49,6 +69,7 @@ $(NEWEST)/uv:
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

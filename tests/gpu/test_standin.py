@@ -147,8 +147,8 @@ def test_attach_blames_the_rank_whose_gpu_is_idle(tmp_path, gpus):
     assert told(report) == ("stalled", "awaiting-input", [1])
 
 
-@pytest.mark.slow
 def test_doctor_tries_both_gpus_and_nccl(gpus):
-    checks = json.loads(hangdog("doctor", "--json", env=os.environ | gpus).stdout)["checks"]
-    print(json.dumps(checks, indent=1))
-    assert 0
+    done = hangdog("doctor", "--json", "--python", sys.executable, env=os.environ | gpus)
+    checks = {each["name"]: each for each in json.loads(done.stdout)["checks"]}
+    assert {checks[name]["status"] for name in ("gpus", "driver", "nccl", "peer-to-peer", "recorder")} == {"pass"}
+    assert "2 copies between 2 GPUs" in checks["peer-to-peer"]["summary"]
