@@ -1,6 +1,7 @@
 """What the modules of `libraries/` make of stacks and commands."""
 
 import pytest
+from msgspec.structs import replace
 
 from hangdog import libraries
 from hangdog.diagnose import diagnose
@@ -21,6 +22,7 @@ def test_megatron_is_known_wherever_it_lies(root):
     evidence = recorded("accelerate-gather-main-only")
     for process in (each for snapshot in evidence.snapshots for each in snapshot.processes if each.rank == 0):
         process.main.stack = stack
+        process.memberships = tuple(replace(each, history=None) for each in process.memberships)
         for operation in (each for membership in process.memberships for each in membership.pending):
             operation.stack = stack
     report = diagnose(evidence)

@@ -41,6 +41,8 @@ def end(running):
     os._exit(0)
 def called(name):
     calls.append((name, [each for each in stacks.capture(sys._getframe()) if each[0] != "<string>"]))
+    if len(calls) == 1 and "-packages/" in script:
+        line_counts.keep_running_code()  # as `init_process_group` does
     if len(calls) == stop:
         end([sys._getframe()])
 class Tensor:

@@ -136,6 +136,32 @@ BY_THE_SOURCE = {
         """,
         "look on one rank",
     ),
+    "an event handler that one rank registers": (
+        """
+        handlers = []
+        def evaluate():
+            dist.all_gather()
+        if dist.get_rank() == 0:  # split
+            handlers.append(evaluate)
+        for handler in handlers:
+            handler()
+        dist.barrier()
+        """,
+        "make the call on every rank",
+    ),
+    "a counter that only one rank keeps, and that ends the loop": (
+        """
+        best_epoch = 99
+        for epoch in range(5):
+            dist.all_reduce()
+            if dist.get_rank() == 0:
+                best_epoch = 0
+            if epoch - best_epoch >= 2:  # split
+                break
+        dist.barrier()
+        """,
+        "keep every rank in the loop",
+    ),
     "a handler that swallows": (
         """
         def evaluate():
@@ -237,6 +263,27 @@ def test_the_ways_that_ranks_went_tell_like_branches_apart(name, version, tmp_pa
     assert [finding.diverged_at.line] == marked(source, "split")
     assert [route.ranks for route in finding.diverged_at.routes] == [(1,), (0, 2)]
     assert (finding.diverged_at.certain, finding.ranks) == (True, [1])
+
+
+@pytest.mark.parametrize("version", COUNTING)
+def test_the_jobs_own_code_may_be_an_installed_package(version, tmp_path):
+    source, package = BY_THE_COUNTERS["a call that is skipped once, with no other arm"], tmp_path / "site-packages/app"
+    package.mkdir(parents=True)
+    at = first_finding(package, source, version).diverged_at
+    assert ([at.line], at.certain) == (marked(source, "split"), True)
+
+
+def test_a_branch_that_governs_no_collective_is_not_where_the_ranks_diverged(tmp_path):
+    source = """
+        def note(batch):
+            if batch.size():
+                seen = batch.size()
+        for step in range(40):
+            note(Tensor(int((step, dist.get_rank()) == (20, 1))))
+        (dist.barrier, dist.all_reduce)[dist.get_rank()]()
+        """
+    finding = first_finding(tmp_path, source)
+    assert (finding.diverged_at, finding.locations[1].note) == (None, "rank 1 took this branch once")
 
 
 def test_a_call_is_marked_with_the_test_on_the_rank_that_it_runs_under(tmp_path):

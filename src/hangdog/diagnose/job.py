@@ -124,7 +124,7 @@ class JobIndex:
     @cached_property
     def ranks(self) -> dict[int, Process]:
         """The process of each rank. Where a launcher has restarted one, the living process, or else the last to die."""
-        ranked = sorted((p for p in self.now.processes if p.rank is not None), key=_lifetime)
+        ranked = sorted(filter(self._is_a_rank, self.now.processes), key=_lifetime)
         return {process.rank: process for process in ranked if process.rank is not None}
 
     @cached_property
@@ -160,8 +160,13 @@ class JobIndex:
     def roots(self) -> list[Actor]:
         """The training thread of each living rank or, in a job without ranks, of its topmost processes."""
         living = [process for process in self.now.processes if not process.exit]
-        ranked = [process for process in living if process.rank is not None]
+        ranked = list(filter(self._is_a_rank, living))
         return [self.main(process) for process in ranked or self._above_trainers(living) or self._outermost(living)]
+
+    def _is_a_rank(self, process: Process) -> bool:
+        """Return whether a process has a rank, and is not a rank's helper that joined a group under the same number."""
+        parent = self.parent(process)
+        return process.rank is not None and not (parent and parent.joined and parent.rank == process.rank)
 
     def _above_trainers(self, living: list[Process]) -> list[Process]:
         """Return the topmost Python ancestor of each process that trains, as a parent may give up on its child.

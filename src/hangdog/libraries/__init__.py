@@ -92,9 +92,26 @@ def library_top(stack: Stack) -> Stack:
 
 @once_per_stack
 def users(stack: Stack) -> Stack:
-    """Return the frames of the user's own code, innermost first or, with none, the two innermost third-party frames."""
-    own = [frame for frame in stack if is_users(frame.file) and frame.file != "<string>"]
-    return tuple(own or [frame for frame in stack if _is_third_party(frame.file)][:2])
+    """Return the frames of the job's own code, innermost first. With none, return the two innermost third-party frames.
+
+    A job that has no script is an installed package: the outermost on the stack, unless that is a known library.
+    """
+    if own := tuple(frame for frame in stack if is_users(frame.file) and frame.file != "<string>"):
+        return own
+    installed = [frame for frame in stack if _is_third_party(frame.file)]
+    if not installed or library_of(installed[-1].file):
+        return tuple(installed[:2])
+    package = package_of(module_path(installed[-1].file))
+    return tuple(frame for frame in installed if package_of(module_path(frame.file)) == package)
+
+
+def called_by_user(stack: Stack) -> str:
+    """Return the library function that the job's innermost line is in, such as "numpy's `svd`", or ""."""
+    depth = stack.index(own[0]) if (own := users(stack)) else 0
+    if not depth:
+        return ""
+    package, function = package_of(module_path(stack[depth - 1].file)), stack[depth - 1].function
+    return f"{package}'s `{function}`" if package and function[:1].isalpha() else package
 
 
 def _is_third_party(file: str) -> bool:

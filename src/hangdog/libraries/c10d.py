@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ..model.base import Frame, Stack
-from .base import Code, Library, Meaning, Message
+from .base import Code, CollectiveWrapper, Library, Meaning, Message
 from .torch_core import AUTOGRAD_ENGINE
 
 C10D = Code("torch/distributed/distributed_c10d.py")
@@ -92,6 +92,15 @@ LIBRARY = Library(
     checked="2.4, 2.13 and 2.16",
     packages=("torch/distributed",),
     work_waits=(lambda stack: Code(PIPELINE.path, "_wait_batch_p2p").on(stack[:1]),),
+    calls=tuple(
+        CollectiveWrapper(
+            function,
+            "dcp.async_save()",
+            fix="call `dcp.async_save()` on every rank, with a process group of its own, and let every rank wait for "
+            "one save's result before it begins the next.",
+        )
+        for function in ("async_save", "_execute_save")
+    ),
     lone_call_fixes={
         Code(DDP.path, "__init__"): "wrap the model in DDP on every rank.",
         Code(DDP.path, "forward"): "call the unwrapped `model.module` where a rank runs the model alone: the DDP "

@@ -46,6 +46,14 @@ LIBRARY = Library(
             )
             for function in ("broadcast_data", "get_batch_on_this_tp_rank")
         ),
+        *(
+            CollectiveWrapper(
+                function,
+                "the experts' exchange of tokens",
+                fix="run every MoE layer on every rank of the expert-parallel group, also on one that has no tokens.",
+            )
+            for function in ("token_dispatch", "token_combine")
+        ),
         CollectiveWrapper("finalize_model_grads", "the gradients' synchronisation"),
         CollectiveWrapper("training_log", "training_log()"),
         CollectiveWrapper("evaluate", "evaluate()"),

@@ -1,7 +1,7 @@
 """Declares what is known of torch itself: autograd, the compiler and the store."""
 
 from ..model.base import Frame, Stack
-from .base import Code, Library, Role
+from .base import Code, CollectiveWrapper, Library, Role
 
 SAVE = Code("torch/", "save")
 BACKWARD = Code("torch/", "backward")
@@ -42,6 +42,19 @@ LIBRARY = Library(
     packages=("torch", "torchvision", "triton"),
     # Autograd's threads work only for a thread that is in `backward`, whose own wait leads to them.
     native_threads={r"pt_tcpstore|torch_shm_manag|jemalloc": Role.HOUSEKEEPING, "pt_autograd": Role.IDLE},
+    calls=(
+        CollectiveWrapper(
+            "run_compiler_collective",
+            "a compilation by torch.compile",
+            fix="make all ranks compile together: give them inputs of the same shapes, or call "
+            "`torch.compiler.set_enable_guard_collectives(True)`.",
+        ),
+        CollectiveWrapper(
+            "guard_collectives_hook",
+            "torch.compile's vote on recompiling",
+            fix="call the compiled function on every rank, since guard collectives are on.",
+        ),
+    ),
     threads={Code("torch/_inductor/compile_worker/timer.py"): Role.HOUSEKEEPING},
     waiting_threads={lambda stack: _WATCHES_PARENT.on(stack[:1]): Role.IDLE},
 )

@@ -38,6 +38,7 @@ class Source(Record):
     text: str
     rank_condition: int | None = None  # line of the test on the rank that this line runs under
     loops: tuple[tuple[int, int], ...] = ()  # first and last line of each loop around it, innermost first
+    while_line: int | None = None  # of the innermost of those that is a `while`
     within: tuple[str, ...] = ()  # the expressions of the `with` blocks around it
     target: str | None = None  # what the line enters or calls a blocking method on, such as `self.lock`
     branch: Branch | None = None  # that begins on this line

@@ -60,9 +60,9 @@ def _root_of(error: BaseException) -> BaseException:
     for _ in range(LONGEST_CHAIN):
         implied = None if base.__suppress_context__.__get__(error) else base.__context__.__get__(error)
         cause = base.__cause__.__get__(error)
-        if cause is None and implied is None:
+        if (earlier := implied if cause is None else cause) is None:
             break
-        error = implied if cause is None else cause
+        error = earlier
     return error
 
 

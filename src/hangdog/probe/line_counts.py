@@ -28,11 +28,18 @@ MOST_LINES = 6000
 DEEPEST_WRAPPER = 4
 
 _kept: list[CodeType] = []
+_packages: set[str] = set()  # the folders of installed packages that are the job's own code
 
 
 def keep_running_code() -> None:
     """Keep the running code objects alive: Python frees a script's at its end, with their counts of lines run."""
-    _kept[:] = [frame.f_code for frame in stacks.walk(sys._getframe()) if is_the_jobs(frame.f_code.co_filename)]
+    running = [frame.f_code for frame in stacks.walk(sys._getframe())]
+    files = [code.co_filename for code in running if code.co_filename.endswith(".py")]
+    files = [file for file in files if not stacks.is_standard(file) and "-packages/torch/" not in file]
+    if files and all(map(stacks.is_installed, files)):  # With no script, the job is the outermost package.
+        root, _, inside = files[-1].rpartition("-packages/")
+        _packages.add(f"{root}-packages/{inside.partition('/')[0]}")
+    _kept[:] = [code for code in running if is_the_jobs(code.co_filename)]
 
 
 def note_at_exit() -> None:
@@ -50,7 +57,11 @@ def of_threads(innermost: Iterable[FrameType]) -> dict[str, dict[int, int]]:
 
 
 def is_the_jobs(file: object) -> bool:
-    return type(file) is str and file.endswith(".py") and not stacks.is_installed(file) and not stacks.is_standard(file)
+    if type(file) is not str or not file.endswith(".py"):
+        return False
+    if stacks.is_installed(file):
+        return any(f"{file}/".startswith(f"{package}/") for package in _packages)
+    return not stacks.is_standard(file)
 
 
 def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:

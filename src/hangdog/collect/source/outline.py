@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -84,7 +85,7 @@ class Outline:
         for point in (self.points[line] for line in feeders):
             if any(point.branch.side(line) == "inside" for line in lines):
                 inputs = self._dependence.read(point.tests, point.scope).inputs
-                if inputs[0].basis in ("clock", "files", "random", "metric", "data"):
+                if inputs[0].basis in ("rank", "clock", "files", "random", "metric", "data"):
                     return inputs
         return ()
 
@@ -99,7 +100,8 @@ class Outline:
     def rank_condition(self, line: int) -> int | None:
         """Return the line number of the innermost `if` on the rank that decides whether `line` runs, or None."""
         for point in reversed(self.points.values()):
-            decides = point.branch.kind == "if" and point.line <= line and point.branch.side(line)
+            side = point.branch.side(line)
+            decides = point.branch.kind == "if" and side and (point.line <= line or side == "inside")
             if decides and any(each.basis == "rank" for each in self._dependence.read(point.tests, point.scope).inputs):
                 return point.line
         return None
@@ -153,7 +155,10 @@ class Outline:
         body, orelse = statement.body, statement.orelse
         branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
         _add_exit(branch, statement, [*body, *orelse], place)
-        point = self._point(statement.lineno, branch, place, [statement.test], [body, orelse])
+        handlers = self._handed_over(body)
+        branch.handlers = tuple(_span(each.body) for each in handlers)
+        run = [*body, *(line for each in handlers for line in each.body)]
+        point = self._point(statement.lineno, branch, place, [statement.test], [run, orelse])
         always_leaves = bool(_exit_word(body[-1]))
         point.counted = CountedLines(
             before=[statement.lineno, *_run_together(before[::-1], backwards=True)],
@@ -162,6 +167,17 @@ class Outline:
             passed=_run_together(orelse or (after if always_leaves else [])),
         )
         return point
+
+    def _handed_over(self, block: list[ast.stmt]) -> list[Function]:
+        """Return the file's functions that a block passes as arguments, as for an event, and nothing else names."""
+        given = (each for call in calls_in(block) for each in (*call.args, *(word.value for word in call.keywords)))
+        names = Counter(last_name(each) for each in given if isinstance(each, ast.Name | ast.Attribute))
+        found = (self._dependence.functions.get(name, []) for name in names if names[name] == self._mentions[name])
+        return [functions[0] for functions in found if len(functions) == 1]
+
+    @cached_property
+    def _mentions(self) -> Counter[str]:
+        return Counter(last_name(node) for node in ast.walk(self.tree) if isinstance(node, ast.Name | ast.Attribute))
 
     def _handlers(self, statement: ast.stmt, place: _Place) -> Iterator[BranchNode]:
         tried = blocks_of(statement)[0]
@@ -187,6 +203,9 @@ class Outline:
             branch.side(each) == "beyond" for each in self._communicating_lines(place.scope)
         )
         branch.balanced = branch.kind == "if" and communicating == [True, True]
+        if place.function == "forward" and branch.exit:
+            body = self._dependence.body_of(place.scope)
+            statements += (each for each in statements_in(body) if branch.side(each.lineno) == "beyond")
         if any(communicating) or skipped or _runs_a_module(place, statements) or branch.exit == "exit":
             branch.effect = "collective"
         elif not branch.exit and all(map(_is_output, statements)):
@@ -300,6 +319,8 @@ def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: 
     exits = [(skips[word], word, each.lineno) for each in _exits(arms) if (word := _exit_word(each)) in skips]
     if exits:
         branch.beyond, branch.exit, branch.exit_line = max(exits, key=lambda each: each[0][1] - each[0][0])
+    elif raised := next((each for each in _exits(arms) if isinstance(each, ast.Raise)), None):
+        branch.exit, branch.exit_line = "raise", raised.lineno  # What it skips depends on who catches it.
 
 
 def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:

@@ -94,6 +94,7 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Sou
     source = Source(
         text=excerpt.line,
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
+        while_line=next((loop.lineno for loop in loops if isinstance(loop, ast.While)), None),
         within=locks.within,
         target=locks.target,
         statement=excerpt.whole_statement(),

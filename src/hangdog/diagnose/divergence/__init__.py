@@ -23,7 +23,8 @@ class Comparison:
     @property
     def at(self) -> Suspect | None:
         """Return the `if`, loop or `except` at which the ranks took different paths, or None if none is likely."""
-        return next((each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE), None)
+        likely = (each for each in self.suspects[:1] if each.grade < Suspicion.POSSIBLE)
+        return next((each for each in likely if each.governs_a_call), None)
 
 
 def compare_ranks(job: JobIndex, groups: Sequence[RankGroup]) -> Comparison:

@@ -36,9 +36,11 @@ def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> N
     finding.evidence += _first_difference(comparison.difference)
     if suspect is None:
         has_source = any(source.branch for source in job.evidence.sources.values())
-        finding.evidence += [NOT_FOUND] if has_source and len(comparison.groups) > 1 else []
+        is_open = len(comparison.groups) > 1 and finding.cause != "uneven-data"
+        finding.evidence += [NOT_FOUND] if has_source and is_open else []
         rivals = [location(job, each.frame, _RIVAL) for each in comparison.suspects[:2]]
-        finding.locations = distinct([*known[:1], *set_up, *rivals[:1], *known[:2], *rivals, *known])
+        seen = [location(job, each.frame, seen_way(each)) for each in comparison.suspects[:1] if each.is_seen]
+        finding.locations = distinct([*known[:1], *seen, *set_up, *rivals[:1], *known[:2], *rivals, *known])
         return
     finding.diverged_at = divergence(job, comparison, suspect)
     raised = known[:1] if finding.cause == "rank-exception" else []
@@ -124,7 +126,8 @@ def _route(processes: Iterable[Process], did: str) -> Route:
 def _seen_routes(suspect: Suspect) -> list[Route]:
     trace, branch = suspect.trace, suspect.branch
     if branch.is_loop:
-        return [_route(trace.takers, "ran out of batches first"), _route(trace.others, "had more")]
+        did = ("ran out of batches first", "had more") if trace.ran_out else ("left the loop first", "went on")
+        return [_route(trace.takers, did[0]), _route(trace.others, did[1])]
     often = {1: " once", 2: " twice"}.get(trace.times, "") if not trace.steady else ""
     rest = _did(branch, not trace.entered) if trace.steady else "never did"
     routes = [(trace.takers, _did(branch, trace.entered) + often), (trace.others, rest)]

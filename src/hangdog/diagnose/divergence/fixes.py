@@ -18,6 +18,10 @@ AGREE_ON_ERRORS = (
     "before the next collective, and skip together."
 )
 UNDER_A_RANK_TEST = "make the call on every rank, and keep only the printing or saving under the condition."
+_KEEP_THE_GRAPH = (
+    "compute the result from the input on both ways, also when that is empty. A tensor that is made anew is outside "
+    "the autograd graph, so that rank's backward pass lacks the collectives that the others wait in."
+)
 _AGREE = "all_reduce the result of the test (with MAX) before acting on it"
 _MOVE = "move the collective to where this test cannot skip it"
 _BY_BASIS: dict[Basis, str] = {
@@ -44,11 +48,14 @@ def _for_its_reason(suspect: Suspect, ranks: Iterable[Process]) -> str | None:
         return _BY_BASIS[basis]
     if branch.kind == "for" and "rank" not in suspect.bases:
         return None
-    if suspect.bases == ["rank"] and not suspect.took_rare_path and not branch.is_loop:
+    is_by_design = not (suspect.took_rare_path and stacks) and not branch.is_loop and branch.exit != "break"
+    if suspect.bases == ["rank"] and is_by_design:
         return _for_a_rank_test(suspect, stacks)
     in_a_model = branch.function == "forward" and not branch.is_loop and branch.exit != "break"
     if in_a_model and (fix := c10d.skipped_module_fix([*stacks, *stacks_of(ranks)])):
         return fix
+    if in_a_model and not stacks and any(torch_core.BACKWARD.on(call.stack) for call, _ in suspect.sides):
+        return _KEEP_THE_GRAPH
     if suspect.is_uniform:
         return (
             "what this test reads should be the same on every rank. Print it on each, and find where one falls behind."
@@ -62,7 +69,9 @@ def _for_a_rank_test(suspect: Suspect, stacks: list[Stack]) -> str:
         return "make both arms issue the same collectives, on the same groups, in the same order."
     if branch.exit and "inside" not in sides:
         return f"let every rank reach the collective: move it above the `{branch.exit}`, or skip only the local work."
-    if fix := next(filter(None, map(libraries.lone_call_fix, stacks)), None):
+    takers = set(map(id, suspect.outliers or suspect.trace.takers))
+    led_to = (call.stack for call, _ in suspect.sides if id(call.processes[0]) in takers)
+    if fix := next(filter(None, map(libraries.lone_call_fix, stacks or led_to)), None):
         return fix
     if not stacks:
         return (

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
-from ...libraries import call_on, users
+from ...libraries import call_on, library_of, users
+from ...libraries.paths import installed_path
 from ...model.base import Frame, Stack
 from ...model.branches import Basis, Branch, Side
 from ...model.processes import Process
@@ -91,7 +92,7 @@ class Suspect:
     @property
     def is_seen(self) -> bool:
         """Return whether some ranks took an arm of this `if` or loop that others never did, and not by design."""
-        differs = bool(self.trace.takers and self.trace.others) and not self.is_uniform
+        differs = self.trace.differs and not self.is_uniform
         return differs and (self.in_both_arms or not (self.branch.balanced and self.trace.steady))
 
     @property
@@ -107,6 +108,11 @@ class Suspect:
     @property
     def bears_on_a_call(self) -> bool:
         return self.feeds or (self.branch.effect == "collective" and not self.branch.balanced)
+
+    @property
+    def governs_a_call(self) -> bool:
+        """Return whether this branch can decide if a collective is made, as an exception that is caught later can."""
+        return bool(self.decided) or self.bears_on_a_call or self.branch.exit == "raise"
 
     @cached_property
     def inferred_ways(self) -> dict[bool, list[Process]]:
@@ -161,7 +167,9 @@ def _suspicion(each: Suspect) -> Suspicion:
         return Suspicion.SEEN_ELSEWHERE
     # A rank that has finished is no longer inside `if __name__ == "__main__"`, but it was.
     guards_main = [read.name for read in each.branch.inputs] == ["__name__"]
-    if (each.is_between and (each.is_open or not (trace.alike or guards_main))) or _may_skip_a_call(each):
+    if (each.is_between and (each.is_open or not (trace.alike or trace.by_all or guards_main))) or _may_skip_a_call(
+        each
+    ):
         return Suspicion.INFERRED
     unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
     return Suspicion.POSSIBLE if unseen or ((each.is_seen or is_rare) and changes_state) else Suspicion.CLEARED
@@ -191,6 +199,8 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Ca
     found = []
     for key, branch in branches.items():
         file, _, line = key.rpartition(":")
+        if installed_path(file) and library_of(file):
+            continue  # The user cannot mend a framework's own branch, which only follows what they gave it.
         frame = Frame(file, int(line), branch.function)
         seen = ways.get((file, frame.line), [])
         trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
@@ -207,7 +217,8 @@ def suspects(job: JobIndex, groups: Sequence[RankGroup], difference: Difference 
     calls += [CallSite(group.processes, group.stack) for group in groups if group.placed]
     found = all_branches(job, compared(groups), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
-    readers += [each.frame for each in found if each.is_between or (each.decided and each.branch.is_loop)]
+    deciding = (each for each in found if each.decided and (each.branch.is_loop or each.trace.differs))
+    readers += [each.frame for each in (*deciding, *(each for each in found if each.is_between))]
     feeders = {(frame.file, line) for frame in readers for line in job.source(frame).fed_by}
     for each in found:
         each.feeds = (each.frame.file, each.frame.line) in feeders
@@ -229,6 +240,7 @@ def _order(each: Suspect) -> tuple[object, ...]:
         each.took_rare_path and each.trace.times > 1,
         not each.separates(first=True),
         not each.is_between,
+        not (each.is_between and each.bases == ["rank"]),  # The other ranks never came to a test inside this one.
         not (each.is_local or each.branch.kind == "except"),
         not (each.is_between and each.is_shared),
         not each.feeds,

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
-from ...libraries import users
 from ...model.base import Frame
 from ...model.branches import SOME, Ways
 from ...model.processes import Loader, Process
@@ -24,7 +24,12 @@ class BranchTrace:
     steady: bool = False  # the takers never went the other way
     by_all: bool = False  # several ranks were asked, and all are takers
     alike: bool = False  # every rank is seen to have gone only one way, and the same
+    ran_out: bool = False  # at a loop: the takers' loaders are seen to have had no more batches
     brief: bool = False  # but on few visits, and Python 3.11 misses the first ones
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.takers and self.others)
 
 
 def ways_by_branch(processes: Iterable[Process]) -> dict[tuple[str, int], list[tuple[Process, Ways]]]:
@@ -70,20 +75,31 @@ def _is_rare(times: int, rest: int | None) -> bool:
 
 
 def of_loop(loop: Frame, processes: Sequence[Process]) -> BranchTrace:
-    """Return which processes ran out of batches first in a loop, judged by the DataLoader that it goes over."""
-    pairs = [
-        (process, loader)
-        for process in processes
-        for loader in (process.progress.loaders if process.progress else ())
-        if [(each.file, each.line) for each in users(loader.iterated)[:1]] == [(loop.file, loop.line)]
+    """Return which processes had fewer batches in a loop, judged by the DataLoaders that it goes over.
+
+    A loop in a shared function goes over several loaders, and one behind a generator is further out on their stacks.
+    """
+    alike: dict[object, dict[int, tuple[Process, Loader]]] = defaultdict(dict)
+    for process in processes:
+        for loader in process.progress.loaders if process.progress else ():
+            if any((each.file, each.line) == (loop.file, loop.line) for each in loader.iterated):
+                alike[loader.created, loader.iterated][id(process)] = (process, loader)
+    traces = [_of_loader(list(pairs.values()), len(processes)) for pairs in alike.values()]
+    return next((each for each in traces if each.takers), BranchTrace(alike=any(each.alike for each in traces)))
+
+
+def _of_loader(pairs: Sequence[tuple[Process, Loader]], ranks: int) -> BranchTrace:
+    sizes = [_size(loader) for _, loader in pairs]
+    longest = max(*(size or 0 for size in sizes), *(loader.served for _, loader in pairs))
+    is_short = [
+        size is not None and size < longest and size <= pair[1].total for pair, size in zip(pairs, sizes, strict=True)
     ]
-    sizes = {id(process): (process, _size(loader)) for process, loader in pairs}.values()
-    longest = max((max(_size(loader) or 0, loader.served) for _, loader in pairs), default=0)
-    short = tuple(process for process, size in sizes if size is not None and size < longest)
-    rest = tuple(process for process, size in sizes if size is None or size == longest)
+    short = list(compress(pairs, is_short))
+    rest = tuple(process for (process, _), size in zip(pairs, sizes, strict=True) if size in (None, longest))
     if short and rest:
-        return BranchTrace(short, entered=False, others=rest)
-    return BranchTrace(alike=len(sizes) == len(processes) and all(size == longest for _, size in sizes))
+        ran_out = all(loader.state == "exhausted" or loader.length for _, loader in short)
+        return BranchTrace(tuple(process for process, _ in short), entered=False, others=rest, ran_out=ran_out)
+    return BranchTrace(alike=sizes == [longest] * ranks)
 
 
 def _size(loader: Loader) -> int | None:

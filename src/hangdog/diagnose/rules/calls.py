@@ -46,7 +46,10 @@ class RanksAtCall:
     @property
     def what(self) -> str:
         call = libraries.call_on(self.stack)
-        return f"{self.name} (from {call.name})" if call else self.name
+        if call:
+            return f"{self.name} (from {call.name})"
+        by_a_hook = not self.in_backward and torch_core.AUTOGRAD_ENGINE.on(self.stack)
+        return f"{self.name} (from the backward pass)" if by_a_hook else self.name
 
     @property
     def in_backward(self) -> bool:

@@ -59,6 +59,9 @@ def exit_finding(path: WaitPath, error: Error | None) -> Finding:
     elif _is_in_exit_handler(path.context, blocker):
         held = f"it is in an exit handler, at {short(blocker.thread.stack[-1])}"
         fix = "close whatever registered that handler before the script ends, with a time-out."
+    elif blocker is path.actors[0] and cpython.JOINS_THREADS_AT_EXIT.on(blocker.thread.stack):
+        held = "Python waits at exit for every thread that is not a daemon, and one has not ended"
+        fix = "stop the job's threads and pools in a `finally`, or start them with `daemon=True`."
     elif users(blocker.thread.stack) and not blocker.is_main:
         fix = "stop that thread in a `finally`, or start it with `daemon=True`."
     else:

@@ -64,7 +64,7 @@ def exception_finding(
     culprits: Sequence[Process],
     error: Error,
     then: str = "",
-    evidence: Sequence[str] = (),
+    evidence: Sequence[str | None] = (),
     fix: str = "mend the exception.",
     who: str = "",
 ) -> Finding:

@@ -81,7 +81,7 @@ def _is_manager_lock_orphaned(path: WaitPath) -> bool:
     return job.source(own[0]).text.startswith("with ") and not (unread or any(job.source(f).within for f in frames))
 
 
-_KILLED_FIX = "look for `Killed process` in `dmesg`: lack of memory is the usual reason. {noticing_fix}"
+_KILLED_FIX = "how a worker ended was not recorded: `hangdog run` records that. {noticing_fix}"
 
 _ROWS = (
     _Row(
@@ -146,7 +146,7 @@ _ROWS = (
     _Row(
         _is_build_lock_stale,
         "orphaned-lock",
-        "{who} waits for the `lock` file of an extension's build folder, and nothing in the job is building",
+        "{who} waits for the `lock` file of an extension's build folder, and no build was seen in the job",
         "torch polls for that file to go, and a build that was killed leaves it behind",
         torch_core.BUILD_LOCK_FIX,
     ),

@@ -71,7 +71,12 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
         return "lock-cycle", summary, ray.CYCLE_FIX
     if len(names) == 1:
         summary = f"{names[0]} waits for {next(iter(waits.values())).what}, which it holds itself"
-        return "lock-cycle", summary, "release the lock before the inner call, or make it an `RLock`."
+        is_plain = [wait.kind for wait in waits.values()] == ["lock"]
+        return (
+            "lock-cycle",
+            summary,
+            f"release it before the inner call{', or make it an `RLock`' if is_plain else ''}.",
+        )
     summary = f"{', '.join(names[:-1])} and {names[-1]} wait for each other"
     if forking := next((each for each in waits if cpython.is_in_fork_hook(each.thread.stack)), None):
         return "lock-cycle", f"{summary}, while a fork hook takes locks{at(forking.thread.stack)}", _FORK_HOOK_FIX

@@ -36,9 +36,16 @@ def swallowed_exception(context: RuleContext) -> Iterator[Candidate]:
     process, error = raised[0]
     fate = "it is still in the handler" if error.kind == "handling" else "it was caught, and the rank carried on"
     when = "" if error.steps is None else f" after step {error.steps}"
-    evidence = [f"{process_name(job, process)} raised it{when}; {fate}", "no other rank raised it"]
-    culprits, then = [each for each, _ in raised], ", and fell out of step with the other ranks"
+    culprits, then = (
+        [each for each, own in raised if own.type == error.type],
+        ", and fell out of step with the other ranks",
+    )
+    raisers = sum(any(own.type == error.type for own in each.errors) for each in job.ranks.values())
+    alone = "no other rank was seen to raise it" if raisers == len(culprits) else None
+    evidence = [f"{process_name(job, process)} raised it{when}; {fate}", alone]
     found = exception_finding(job, culprits, error, then, evidence, AGREE_ON_ERRORS)
+    if found.cause == "resource-exhausted":
+        found.fix += " To skip such a batch, have all ranks agree first: all_reduce a flag before the next collective."
     yield Candidate(Tier.DISAGREEMENT, found, kind_of(error))
 
 
@@ -70,7 +77,7 @@ def different_calls(context: RuleContext) -> Iterator[Candidate]:
     others = f"while {_waits_in(rest[-1])}" if rest else "and no rank makes the matching call"
     locations = [line for each in culprits[:2] for line in place(job, each.stack, depth=2 if len(culprits) == 1 else 1)]
     processes = [process for each in culprits for process in each.processes]
-    evidence, fix = [reason, _sizes(first, rest)], _fix(first, rest, bool(guarded))
+    evidence, fix = [reason, _sizes(first, rest)], _fix(culprits, rest, bool(guarded))
     found = blame(job, "collective-mismatch", f"{_waits_in(first)}, {others}", processes, locations, evidence, fix)
     yield Candidate(Tier.DISAGREEMENT, found)
 
@@ -108,19 +115,22 @@ def _waits_in(call: RanksAtCall) -> str:
 def _sizes(first: RanksAtCall, rest: list[RanksAtCall]) -> str | None:
     mine, theirs = first.wait.operation, rest[-1].wait.operation if rest else None
     if mine and theirs and mine.name == theirs.name and mine.sizes != theirs.sizes:
-        return f"its input is {mine.sizes} on {first.who}, and {theirs.sizes} on {rest[-1].who}"
+        is_barrier = mine.name == "all_reduce" and mine.elements is None and mine.sizes == "1 elements"
+        told = f"its input is {mine.sizes} on {first.who}, and {theirs.sizes} on {rest[-1].who}"
+        return f"{told}. NCCL logs a `barrier()` as an all_reduce of one element" if is_barrier else told
     return None
 
 
-def _fix(first: RanksAtCall, rest: list[RanksAtCall], guarded: bool) -> str:
+def _fix(culprits: list[RanksAtCall], rest: list[RanksAtCall], guarded: bool) -> str:
     """Return advice for mismatched collectives, judged by the calls alone. `guarded` means under `if rank == ...`."""
+    first = culprits[0]
     if guarded:
         return libraries.lone_call_fix(first.stack) or UNDER_A_RANK_TEST
     if all(each.wait.kind == "p2p" for each in (first, *rest)):
         return c10d.P2P_FIX
     if any(_stepped_without(first, each) for each in rest):
         return f"{first.who} took a step without the gradients' all_reduce. If it ran backward, {c10d.UNUSED_FIX}"
-    return libraries.fix_if_alone(first.stack) or _WHY_IS_UNKNOWN
+    return next(filter(None, (libraries.fix_if_alone(each.stack) for each in culprits)), _WHY_IS_UNKNOWN)
 
 
 def _stepped_without(ahead: RanksAtCall, behind: RanksAtCall) -> bool:
@@ -139,7 +149,7 @@ def rival_threads(context: RuleContext) -> Iterator[Candidate]:
     if rival := next((each for each in side if called(each.thread.stack)), None):
         summary = f"two threads are in collectives at once on {call.who}, so ranks can issue them in different orders"
         evidence = [f"the main thread is in {call.what}, and {thread_name(job, rival)} in another"]
-        fix = "give the background thread a process group of its own, or wait for it before the next collective."
+        fix = "if they share a group, give the background thread its own, or wait for it before the next collective."
         locations = place(job, call.stack, depth=2)
         yield Candidate(
             Tier.DISAGREEMENT, blame(job, "collective-mismatch", summary, call.processes, locations, evidence, fix)

@@ -73,7 +73,7 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     skips = distinct(line for each in stranded for line in skipping_branches(job, each, path.context.graph.waits[each]))
     finding.locations[1:1] = skips[:MOST_SKIPPING_BRANCHES]
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]
-    if root not in path.context.graph.stuck:
+    if root not in path.context.graph.stuck and job.evidence.has_kernel_state:  # A log can prove nothing anyway.
         finding.evidence += _what_could_wake(path, end.cycle)
     return Candidate(end.tier, finding, root, end.explains, path.guesses)
 

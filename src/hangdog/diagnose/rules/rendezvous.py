@@ -74,13 +74,14 @@ def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size
         fix = "make sure that some rank sets this key, under the same name, before it waits for the others."
     elif unseen and _unreported(job):
         fix = _LATE_FIX
+    elif missing and not unseen:
+        fix = f"find what keeps {name_ranks(missing)} from `init_process_group`, which all ranks must call."
     elif missing or not size:
         fix = _START_FIX
     else:
         fix = c10d.MEETING_PLACE_FIX
-    found = blame(
-        job, "rendezvous-incomplete", summary, elsewhere, locations, evidence or ["every rank is waiting"], fix
-    )
+    evidence = evidence or ["every rank is waiting" if size else "nothing shows where the other ranks are"]
+    found = blame(job, "rendezvous-incomplete", summary, elsewhere, locations, evidence, fix)
     found.ranks = missing
     return found
 

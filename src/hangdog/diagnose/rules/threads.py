@@ -56,13 +56,14 @@ def releaser_gone(path: WaitPath) -> PathEnd | None:
         lines = path.here() + place(job, last.stack, "this thread ended") + place(job, last.origin, "started here")
         return _dead_end(path, Tier.LIKELY, f"{name} has ended", lines, _NOBODY, _SIGNAL_THE_END, name)
     why, lines = "no thread that could release it was seen to raise an exception or to end", path.here()
+    fix = "find the code that should end this wait, and see whether it was started, and whether it can skip that."
     if releases and by_the_source:
         functions = " or ".join(dict.fromkeys(f"`{each.function}`" for each in releases))
         why, first = f"no other thread is in {functions}, or in a caller", releases[0]
         lines += [location(job, Frame(first.file, first.line, first.function), "this would release it")]
     is_likely = (by_the_graph and not wait.possible_releasers) or (by_the_source and path.stuck)
     fate = "no thread seems to be on its way to release it"
-    return _dead_end(path, Tier.LIKELY if is_likely else Tier.POSSIBLE, fate, lines, why, _SIGNAL_THE_END)
+    return _dead_end(path, Tier.LIKELY if is_likely else Tier.POSSIBLE, fate, lines, why, fix)
 
 
 def _seems_for_good(path: WaitPath) -> bool:
@@ -104,16 +105,21 @@ def _depends_on_it(path: WaitPath, error: Error) -> Tier | None:
     """Return how strongly another thread's exception explains the wait at the end of `path`, or None if it does not."""
     if _lacks_a_thread(path):
         return Tier.FAULT
-    if error.kind != "thread" or path.guesses:
+    if path.guesses:
         return None
     waits_in = {frame.file for frame in library_top(path.stack) if frame not in cpython.THREADING}
-    if any(frame.file in waits_in for frame in error.stack if frame not in cpython.CONNECTION):
+    if error.kind == "thread" and any(
+        frame.file in waits_in for frame in error.stack if frame not in cpython.CONNECTION
+    ):
         return Tier.FAULT  # a thread of the very library that it waits in
     job, progress = path.job, path.actor.process.progress
     is_recent = job.evidence.has_clock and error.time > job.now.time - (job.evidence.quiet_s or 0) - JUST_BEFORE_S
     came_last = progress is not None and error.steps == progress.steps
     polls = path.wait.kind == "sleep" or (path.wait.kind == "running" and came_last)
-    return Tier.LIKELY if is_recent and polls and _has_started(path, error) else None
+    if is_recent and polls and _has_started(path, error):
+        return Tier.LIKELY
+    awaits_data = path.wait.kind in ("pipe", "socket", "file", "native", "unknown") and not path.wait.owners
+    return Tier.POSSIBLE if is_recent and came_last and awaits_data else None
 
 
 def _has_started(path: WaitPath, error: Error) -> bool:

@@ -87,14 +87,18 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
     (process, loader), (other, ahead) = short[0], max(rest, key=lambda pair: pair[1].total)
     who, others = ranks_name(culprits), ranks_name(each for each, _ in rest)
     training = loader.training or ahead.training
-    broke = loader.state == "left" and loader.served != loader.length
-    count = _batches_run(loader, ahead, broke)
+    left = loader.state == "left" and loader.served != loader.length
+    count = _batches_run(loader, ahead, left)
+    at_its_end = count == loader.length or (loader.state == "exhausted" and count == loader.served)
+    ran_out = at_its_end and any(count < max(x.length or 0, x.served, x.served_before or 0) for _, x in rest)
+    broke = not at_its_end and (left or bool(loader.length))
+    how = "came to the end of its data" if ran_out else "broke out of the loop early" if broke else "had a shorter pass"
     summary = f"{who} left the {'training' if training else 'validation'} loop after {count} batches; "
     summary += f"{others} {_state(ahead, count, several=len(rest) > 1 or bool(other.twins))}"
     lengths = f"the loader has {loader.length} batches on rank {process.rank} and {ahead.length} on rank {other.rank}"
     evidence = [
         lengths if loader.length and ahead.length and loader.length != ahead.length else None,
-        f"rank {process.rank} {'broke out of the loop early' if broke else 'came to the end of its data'}",
+        f"rank {process.rank} {how}",
     ]
     locations = place(job, process.last_stack) + place(job, other.last_stack)
     locations += place(job, loader.iterated, "the loop") + place(job, loader.created, "the loader")
@@ -106,7 +110,8 @@ def _batches_run(loader: Loader, ahead: Loader, broke: bool) -> int:
     """Return how many batches `loader` served in the epoch in which it fell short of another rank's, `ahead`."""
     count = loader.served - 1 if broke and loader.served == ahead.served else loader.served
     in_next_pass = loader.passes > ahead.passes or not (is_over(loader) or loader.served == loader.length)
-    return loader.served_before or count if in_next_pass else count
+    was_short_before = (loader.served_before or 0) < (ahead.served_before or 0)
+    return loader.served_before or count if in_next_pass or was_short_before else count
 
 
 def _state(ahead: Loader, count: int, several: bool) -> str:
@@ -157,7 +162,7 @@ def _by_stacks(context: RuleContext) -> Finding | None:
     first, culprits = early[0], [process for each in early for process in each.processes]
     summary = f"{first.who} left the training loop while {looping.who} still had a batch to train on"
     evidence = [f"{first.who} is past the loop{at(first.stack)}, and {looping.who} inside it{at(looping.stack)}"]
-    fix = for_uneven_data(looping.processes[:1])
+    fix = f"unless it left by a `break`, {for_uneven_data(looping.processes[:1])}"
     return blame(job, "uneven-data", summary, culprits, place(job, first.stack), evidence, fix)
 
 

@@ -11,11 +11,13 @@ from ..proof.waits.loaders import is_fetching, owing_workers
 from ..wording.names import place, process_name
 from .base import Candidate, Tier, blame
 from .context import RuleContext, WaitPath
-from .faults import accounts_for, death_finding, death_of, exception_finding, kind_of
+from .faults import accounts_for, death_finding, death_of, exception_finding, has_died, kind_of
 from .paths import PathEnd, PathRule
 
 OLD_NEWS_S = 600  # a death this long before the last progress did not stop the job
 JUST_BEFORE_S = 5
+
+_PICKLE_FIX = "send only what can be pickled: tensors, arrays and plain containers, not lambdas, generators or locks."
 
 
 def is_between_processes(path: WaitPath) -> bool:
@@ -33,7 +35,7 @@ def _lacks_a_process(path: WaitPath) -> bool:
 @PathRule
 def dead_worker(path: WaitPath) -> PathEnd | None:
     """Find a wait for another process, where a child, sibling or parent of the waiter has ended."""
-    suspects = list(_ended_relatives(path)) if _lacks_a_process(path) else []
+    suspects = (list(_ended_relatives(path)) if _lacks_a_process(path) else []) or list(_killed_helpers(path))
     if not suspects:
         return None
     tier, worker = max(suspects, key=lambda suspect: (-suspect[0], when(suspect[1].exit or Exit())))
@@ -82,6 +84,18 @@ def _ended_relatives(path: WaitPath) -> Iterator[tuple[Tier, Process]]:
             yield Tier.LIKELY if came_last else Tier.POSSIBLE, process
 
 
+def _killed_helpers(path: WaitPath) -> Iterator[tuple[Tier, Process]]:
+    """Yield the waiter's children of any kind that a signal killed as the job went quiet, or that nobody has reaped."""
+    job, wait = path.job, path.wait
+    if wait.owners or wait.kind not in ("signal", "pipe", "socket", "sleep", "unknown") or not job.evidence.has_clock:
+        return
+    for child in job.children(path.actor.process):
+        if child.rank is None and (end := child.exit) and (end.code or 0) < 0 and has_died(end):
+            came_last = end.time > job.now.time - (job.evidence.quiet_s or 0) - JUST_BEFORE_S
+            if came_last or (not end.time and path.stuck):
+                yield Tier.LIKELY, child
+
+
 def _is_lock(path: WaitPath) -> bool:
     return path.wait.kind == "lock" or cpython.MANAGER_LOCK.on(path.stack) is not None
 
@@ -101,7 +115,7 @@ def noticing_fix(path: WaitPath) -> str:
         return "`hangdog run --heal` rebuilds a DataLoader's workers when one dies."
     if path.wait.resource == "pool result":
         return cpython.POOL_FIX
-    return "To notice next time, wait with a time-out and check `is_alive()` on the workers."
+    return "To notice next time, wait with a time-out and check that the workers are alive."
 
 
 @PathRule
@@ -133,7 +147,7 @@ def dropped_item(path: WaitPath) -> PathEnd | None:
         found = blame(job, "resource-exhausted", summary, [sender], locations, evidence, exhausted.fix)
     else:
         summary = f"{name} could not send {item}, which was dropped"
-        fix = "send only what can be pickled: tensors, arrays and plain containers, not lambdas, generators or locks."
+        fix = _PICKLE_FIX if "pickl" in error.text.lower() else "mend that exception."
         found = blame(job, "producer-gone", summary, [sender], locations, evidence, fix)
     return PathEnd(Tier.FAULT, found, explains=(kind_of(error),))
 

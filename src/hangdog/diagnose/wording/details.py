@@ -62,7 +62,8 @@ def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
     ):
         comparison = context.comparison
         add_divergence(job, comparison, finding)
-        if comparison.at and finding.cause != "rank-exception":
+        by_the_data = finding.cause == "uneven-data" and comparison.at and comparison.at.branch.is_loop
+        if comparison.at and finding.cause != "rank-exception" and not by_the_data:
             finding.fix = fix_at(comparison.at, [group.representative for group in comparison.groups]) or finding.fix
     elif has_branches:
         add_skipped_code(

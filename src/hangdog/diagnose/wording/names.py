@@ -52,7 +52,7 @@ def _runner_name(job: JobIndex, process: Process, runner: Runner) -> str:
 def _title(runner: Runner) -> str:
     if runner.actor:
         return f'actor {runner.kind} "{runner.name}"' if runner.name else f"actor {runner.kind}"
-    return f"task {runner.tasks[0].name}" if runner.tasks else "an idle worker"
+    return f"task {runner.tasks[0].name}" if runner.tasks else "a worker"
 
 
 def ranks_name(processes: Iterable[Process]) -> str:

@@ -9,6 +9,8 @@ from ...job import Actor, JobIndex
 from ..graph import Blocked, Node, Wait
 from ..releasers import WAKE, Releasers, touch, use
 
+UNKNOWN_DESCRIPTOR = "a descriptor"
+
 _READS_INPUT = re.compile(r"\b(input|breakpoint)\(|sys\.stdin")
 
 
@@ -80,7 +82,7 @@ class ChannelWaits:
     def _on(self, actor: Actor, fd: int | None, reading: bool) -> Wait:
         job, found = self._job, _descriptor(actor.process, fd)
         if fd is None or found is None or found.kind == "other":
-            return Wait("file", "a descriptor", may_move_because="its other end is not known")
+            return Wait("file", UNKNOWN_DESCRIPTOR, may_move_because="its other end is not known")
         holders = job.holders(actor.process.node, found.channel)
         if found.kind in ("file", "fifo", "terminal"):
             users = [job.main(process) for process, _, _ in holders if process is not actor.process]
