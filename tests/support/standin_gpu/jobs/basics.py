@@ -51,6 +51,4 @@ for original, inputs, fused in ((text, tokens, None), (text, tokens, True), (vis
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
         losses[device] = loss.item()
-    print(losses)
     torch.testing.assert_close(*losses.values(), rtol=1e-4, atol=1e-6)
-print("ok")
