@@ -106,6 +106,13 @@ def test_frozen_weights_follow_when_there_is_time_and_are_written_only_once(lab,
     assert_goes_on_exactly(lab, bare, changed={"base_seed": 1})
 
 
+@pytest.mark.parametrize(("has_time", "base_seed"), [(False, 0), (True, 1)])
+def test_sharded_frozen_weights_are_proved_or_loaded(lab, bare, has_time, base_seed):
+    assert strike(lab, world=2, shards=True, has_time=has_time).done
+    assert len(list(lab.folder.glob("state/*/ranks-frozen-*"))) == (2 if has_time else 0)
+    assert_goes_on_exactly(lab, bare, world=2, shards=True, changed={"base_seed": base_seed})
+
+
 def test_frozen_weights_that_had_to_be_loaded_are_not_left_out(lab, bare):
     assert strike(lab, 2).done and strike(lab, 3, base_seed=1, has_time=False).done
     assert_goes_on_exactly(lab, bare, changed={"base_seed": 2})
@@ -195,6 +202,7 @@ def needing(package, **options):
         needing("torchao", base="torchao nf4", optimizer="torchao AdamW8bit"),
         needing("torchao", optimizer="torchao AdamW4bit", float8=True),
         needing("torchao", optimizer="torchao AdamWFp8"),
+        needing("torchao", optimizer="torchao AdamW8bit", world=2, shards=True),
         needing("bitsandbytes", base="bitsandbytes nf4", optimizer="bitsandbytes"),
     ],
     ids=str,

@@ -138,13 +138,21 @@ def train(attempt, rank=0, world=1, stuck=None, base_seed=0, base="plain", optim
     frozen = base_of(base)
     torch.manual_seed(0)
     plain = nn.Sequential(frozen, *(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    if options.get("shards"):  # so that each rank's piece is large enough to be quantised
+        plain.append(nn.Linear(WIDTH, 4 * WIDTH))
     if options.get("float8"):
         from torchao import float8
 
         config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
         float8.convert_to_float8_training(plain, config=config, module_filter_fn=lambda _, name: name != "0")
     plain.register_buffer("mask", torch.full((WIDTH, WIDTH), -torch.inf).triu(1))
-    model = nn.parallel.DistributedDataParallel(plain, find_unused_parameters=True) if world > 1 else plain
+    model = plain
+    if options.get("shards"):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(plain, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (world,)))
+    elif world > 1:  # With this option DDP keeps its buckets, and so the order of its sums.
+        model = nn.parallel.DistributedDataParallel(plain, find_unused_parameters=True)
     optimizer = optimizer_of(optimizer, [each for each in plain.parameters() if each.requires_grad])
     average = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
     average.register_buffer("count", torch.zeros(()))

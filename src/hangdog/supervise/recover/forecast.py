@@ -65,7 +65,7 @@ def describe(state: StateSize, rate: float, free: int, limit: tuple[float, str] 
         amount += ", without any frozen weights"
     took = f"about {duration(seconds)}, at the {size(rate)}/s measured here" if seconds >= 1 else "under 1 s"
     text = f"the state is {amount}, and writing it takes {took}"
-    if state.frozen:
+    if state.frozen >= rate:
         text += f", and then {duration(state.frozen / rate)} for the frozen weights if there is time"
     if limit and seconds + BEFORE_WRITING_S <= limit[0]:
         text += f". That fits in the {duration(limit[0])} after TERM ({limit[1]})"
