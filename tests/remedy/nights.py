@@ -107,7 +107,8 @@ def night(folder, stack, strikes, give_up_after="30s", flags=None, **options):
     snapshots = [] if stack in REPLICATED else ["--snapshot-every", str(SNAPSHOT_EVERY)]
     flags = flags or [*NIGHT, give_up_after, *snapshots]
     epochs = max(step for _, _, step, _ in strikes) // PER_EPOCH + (2 if options.get("gpu") else 1)
+    clean = run(folder / "clean", stack, epochs, **options)
     struck = run(folder / "struck", stack, epochs, strikes, flags, **options)
-    struck.clean = run(folder / "clean", stack, epochs, **options)
+    struck.clean = clean
     struck.is_exact, struck.costs = struck.weights == struck.clean.weights, costs(struck, strikes)
     return struck

@@ -1,13 +1,14 @@
 """Whole jobs that are struck again and again end with the weights of an undisturbed run."""
 
 import json
+import re
 import sys
 
 import pytest
 
 from tests.remedy import nights
 from tests.remedy.lab import PROGRAMS
-from tests.support import stacks
+from tests.support import stacks, standin_gpu
 from tests.support.jobs import BIN, HANGDOG, free_port, wait_for
 from tests.support.slurm import two_node_slurm
 
@@ -27,6 +28,23 @@ def test_every_ending_is_survived(tmp_path, stack):
         stacks.require("deepspeed")
     strikes = nights.plan(seed=nights.STACKS.index(stack))
     assert_nothing_lost(nights.night(tmp_path, stack, strikes), strikes, stack)
+
+
+@standin_gpu.needs_cuda_torch
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    "stack", ["ddp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("fsdp2", "offload", "fp16", "three"))]
+)
+def test_every_ending_is_survived_with_python_ahead_of_the_gpu(tmp_path, stack):
+    ranks = 3 if stack == "three" else 2
+    strikes = nights.plan(seed=nights.GPU_STACKS.index(stack), ranks=ranks, gpu=True)
+    night = nights.night(tmp_path, stack, strikes, ranks=ranks, gpu=True)
+    assert_nothing_lost(night, strikes, stack)
+    if stack in nights.REPLICATED:  # A shard comes from a snapshot, which is older.
+        said = (night.folder / "stderr.txt").read_text()
+        assert set(re.findall(r"hangdog: crashed .* after step (\d+)", said)) <= set(
+            re.findall(r"Saved step (\d+)", said)
+        )
 
 
 @pytest.mark.parametrize("stack", [pytest.param("trainer", marks=pytest.mark.slow), "lightning"])

@@ -132,6 +132,10 @@ def test_a_stored_state_of_format_2_is_resumed(lab, bare):
         assert numpy.allclose(weights[0], clean[0], atol=1e-4)  # another CPU may round otherwise
 
 
+def test_three_replicas_are_told_that_their_sums_may_round_otherwise(lab):
+    assert "their last bits may differ" in strike(lab, 2, "forward", world=3, wrap="ddp").text
+
+
 def test_replicas_write_their_weights_once(lab):
     strike(lab, 5, "forward", world=2, wrap="ddp")
     assert len(list(states(lab)[5].glob("*.shard"))) == 1

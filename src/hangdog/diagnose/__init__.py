@@ -71,6 +71,9 @@ def _blank_report(job: JobIndex, graph: Graph) -> Report:
 
 def _steps_finished(job: JobIndex, graph: Graph) -> int:
     """Return the most steps that a process has finished, without those that are only queued on its GPU."""
+    known = [each.progress for each in job.now.processes if each.progress and each.progress.queued is not None]
+    if known:  # These also speak for a killed rank, of which only Python's count is left.
+        return max(each.resumed_at + each.steps - (each.queued or 0) for each in known)
     awaited = ((root.process, graph.waits[root].operation) for root in job.roots)
     queued = {id(process): each.steps_since for process, each in awaited if each and not each.is_transfer}
     counts = ((each.progress, queued.get(id(each), 0)) for each in job.now.processes if each.progress)

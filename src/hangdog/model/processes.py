@@ -76,6 +76,7 @@ class Progress(Record):
     resumed_at: int = 0  # steps that were finished before this process began, where a remedy has worked that out
     checkpoint_step: int | None = None  # from the start of training: when it last saved its weights itself
     trainers: tuple[int, ...] = ()  # the tids of the first few threads that took optimizer steps
+    queued: int | None = None  # of `steps`, those that its GPU had not taken, where a save has found that out
 
     @property
     def count(self) -> int:

@@ -102,6 +102,7 @@ if TYPE_CHECKING:
         drill: int  # it has taken the step of `--drill`, and waits to be saved
         halted: str  # why the job must be ended at once, with nothing saved
         checkpoint_step: int
+        queued_at_save: tuple[int, int]  # its steps at the latest save, and how many of them its GPU had not taken
 
 else:  # importing `typing` would slow the start of every process
     Request = Notes = dict

@@ -118,6 +118,7 @@ def _cleaned(error: Error) -> Error:
 def read_progress(notes: wire.Notes, counters: Sequence[int]) -> Progress:
     """Return a process's step and batch counts, current phase and DataLoader states, from its status file's data."""
     in_order = sorted(notes.get("loaders", ()), key=lambda facts: counters[facts["slot"] + wire.BEGUN])
+    steps_at_save, queued = notes.get("queued_at_save", (None, None))
     return Progress(
         steps=counters[wire.STEPS],
         batches=counters[wire.BATCHES],
@@ -130,6 +131,7 @@ def read_progress(notes: wire.Notes, counters: Sequence[int]) -> Progress:
         resumed_at=notes.get("resumed_at", 0),
         checkpoint_step=notes.get("checkpoint_step"),
         trainers=tuple(notes.get("trainers", ())),
+        queued=queued if steps_at_save == counters[wire.STEPS] else None,
     )
 
 

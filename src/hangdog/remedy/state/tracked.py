@@ -328,7 +328,7 @@ class TrackedTraining:
         return ". ".join([text, *(f"It cannot save {each}" for each in lacks), *inexact])
 
     def _caveats(self) -> list[str]:
-        return [caveat for each in self.components for caveat in each.caveats()]
+        return [caveat for each in self.components for caveat in each.caveats()] + replicas.caveats(self.weights)
 
     def _rank_state(self, update: int, ahead: int) -> RankState:
         everyone = replicas.name_of(list(range(self.identity.world)))

@@ -70,7 +70,7 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
             for attempt in range(1, ATTEMPTS + 1):
                 if request["moving"] or attempt > 1:
                     with Heartbeat(Path(folder, f"rank-{request['rank']}.marks")):  # This wait limits itself.
-                        await_device(training.records().values(), training.queued_work)
+                        _await_queued_work(training)
                 try:
                     _write(training, Path(folder), request["rank"])
                     break
@@ -114,17 +114,24 @@ def _is_updating(training: Savable) -> bool:
 
 
 def _catch_up(training: Savable, update: int, is_moving: bool) -> None:
-    """If the job `is_moving`, wait briefly until it has made `update` optimizer updates and begun the next step."""
-
-    def wait(until: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + (seconds if is_moving else 0)
-        while not until() and time.monotonic() < deadline and page.notes.get("held") != "failure":
-            time.sleep(POLL_S)
+    """If the job `is_moving`, wait briefly until it has made `update` optimizer updates."""
 
     update_barrier.may_catch_up = lambda: training.update < update
-    wait(lambda: training.update >= update and not _is_updating(training), CATCH_UP_S)
+    _wait(lambda: training.update >= update and not _is_updating(training), CATCH_UP_S if is_moving else 0)
     update_barrier.may_catch_up = None
-    wait(training.has_begun_step, NEXT_STEP_S)
+
+
+def _await_queued_work(training: Savable) -> None:
+    """Wait for the GPU, and then briefly for the job to begin its next step, which it may do only after the GPU."""
+    if await_device(training.records().values(), training.queued_work) and not training.has_begun_step():
+        _wait(training.has_begun_step, NEXT_STEP_S)
+        await_device(training.records().values(), training.queued_work)
+
+
+def _wait(until: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not until() and time.monotonic() < deadline and page.notes.get("held") != "failure":
+        time.sleep(POLL_S)
 
 
 def _write(training: Savable, folder: Path, rank: int) -> None:

@@ -55,7 +55,7 @@ def in_use(weights: list[Any]) -> list[Any]:
 
 def is_capturing() -> bool:
     """Return whether this thread is capturing a CUDA graph, during which we must leave the GPU alone."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def prepare(weights: list[Any]) -> None:

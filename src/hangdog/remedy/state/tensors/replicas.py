@@ -25,6 +25,16 @@ def rank_and_world() -> tuple[int, int]:
     return (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
 
 
+def caveats(weights: list[Any]) -> list[str]:
+    """Return a caveat if DDP adds up the gradients of these weights in another order in a process's first step."""
+    ids = set(map(id, weights))
+    for ddp in list(_wrappers):
+        rearranges = ddp.static_graph or not ddp.find_unused_parameters
+        if rearranges and ddp.process_group.size() > 2 and not ids.isdisjoint(map(id, ddp.module.parameters())):
+            return ["DDP adds up the first step's gradients in another order, so their last bits may differ"]
+    return []
+
+
 def is_sharded(tensor: Any) -> bool:
     return is_a(tensor, "torch.distributed.tensor", "DTensor")
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ....probe import page, wire
 from ..errors import CannotSave
 from . import nccl_abort, steps, weight_checks
 
@@ -18,10 +19,10 @@ class DeviceMoved(CannotSave):
     """Raised when an update has begun or ended while the state was being read. Another try may succeed."""
 
 
-def await_device(records: Iterable[steps.OptimizerRecord], queued: Callable[[], int]) -> None:
+def await_device(records: Iterable[steps.OptimizerRecord], queued: Callable[[], int]) -> bool:
     """Wait for the GPU to do the `queued` work, for as long as that shrinks at about the training's pace.
 
-    What stays is taken to be stuck, as behind a collective that a dead rank will never join.
+    Return whether it has. What stays is taken to be stuck, as behind a collective that a dead rank will never join.
     """
     step_s = max((record.seconds_per_step for record in records), default=0.0)
     left, changed_at = queued(), time.monotonic()
@@ -31,7 +32,8 @@ def await_device(records: Iterable[steps.OptimizerRecord], queued: Callable[[], 
         if (now := queued()) != left:
             left, changed_at, step_s = now, time.monotonic(), max(step_s, waited_s)
         elif waited_s > min(max(PATIENCE_STEPS * step_s, LEAST_PATIENCE_S), MOST_PATIENCE_S):
-            return
+            return False
+    return True
 
 
 class BetweenUpdates:
@@ -46,6 +48,8 @@ class BetweenUpdates:
         waiting = [queued for record in records.values() if (queued := record.next_on_device())]
         self.is_behind = bool(waiting)  # The GPU has not begun an update that Python has.
         self.ahead = sum(record.steps_ahead() for record in records.values())  # Python has finished so many of those.
+        if any(record.queued_steps for record in records.values()):
+            page.note(queued_at_save=(page.counters[wire.STEPS], self.ahead))
         self._check_not_torn(waiting, expected)
 
     def _check_not_torn(self, waiting: list[steps.QueuedStep], expected: list[steps.OptimizerRecord]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class HostCounters:
             if earlier and earlier._sizes == self._sizes
             else [(n, key) for n, state in enumerate(states) for key, value in state.items() if _is_counter(value)]
         )
-        held = (states[n].get(key) for n, key in self._places)
+        held: Iterator[Any] = (states[n].get(key) for n, key in self._places)
         self._values = [value.item() if _is_host_tensor(value) else value for value in held]
         first = states[0].items() if states else ()
         self._tensors = {key: weakref.ref(each) for key, each in first if isinstance(each, torch.Tensor) and each.dim()}
