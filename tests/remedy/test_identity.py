@@ -219,3 +219,11 @@ def test_two_jobs_with_one_hangdog_dir_and_command_each_keep_their_own(tmp_path)
     assert [manifest["step"] for _, manifest in states.complete(tmp_path / "d" / "state")] == [5]
     assert run(tmp_path, **shared, DATA="1")[:2] == (0, "begins at 5\n")
     assert not (tmp_path / "d" / "state").exists()
+
+
+@pytest.mark.parametrize(("edit", "rate"), [({"lr": 0.05}, 0.05 * 0.9**8), ({"gamma": 0.5}, 0.1 * 0.9**5 * 0.5**3)])
+def test_an_edit_that_is_allowed_takes_effect_and_is_told(lab, edit, rate):
+    strike(lab)
+    result, notes = attempt(lab, context=SECOND | {"variables": {"HANGDOG_ALLOW_INEXACT": "1"}}, **edit)
+    assert (result["first"], result["lr"]) == (5, pytest.approx(rate))
+    assert f"`{next(iter(edit))}` of" in told(notes)[0]

@@ -12,7 +12,8 @@ from hangdog.model.report import Action
 from hangdog.model.status import Resume
 from hangdog.supervise.recover.drill import Drill
 from tests.remedy.lab import PROGRAMS
-from tests.support.jobs import HANGDOG, Job, free_port, hangdog
+from tests.support import stacks
+from tests.support.jobs import HANGDOG, Job, free_port, hangdog, watched
 
 TRAIN = [sys.executable, PROGRAMS / "configured.py"]
 SAVED = Action("rescue", True, "Saved step 5.")
@@ -94,3 +95,65 @@ def test_more_faults_than_max_restarts_are_survived_while_the_job_gets_further(t
     weights = (tmp_path / "weights.json").read_text()
     subprocess.run(TRAIN, cwd=tmp_path, check=True)
     assert weights == (tmp_path / "weights.json").read_text()
+
+
+LINGERS = """
+    import os, threading, time
+    import torch, hangdog
+
+    def finish():
+        for _ in range(30):
+            time.sleep(0.1)
+            with open("own.pt", "ab") as file:
+                file.write(b"x")
+        time.sleep(1000)
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(hangdog.resume(model=model, optimizer=optimizer), 4):
+        if step == 2 and os.environ["HANGDOG_ATTEMPT"] == "0":
+            threading.Thread(target=finish).start()
+            raise RuntimeError("bad batch")
+        model(torch.ones(2)).backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_failed_trainer_that_does_not_exit_is_killed_but_not_while_it_writes(tmp_path):
+    with watched(tmp_path, LINGERS, "--resume", "--on-hang", "restart") as job:
+        assert job.wait() == 0
+    assert [(each["verdict"], each["findings"][0]["cause"]) for each in job.reports()] == [
+        ("crashed", "rank-exception")
+    ]
+    assert (tmp_path / "own.pt").read_bytes() == b"x" * 30
+
+
+ZERO = """
+    import os, deepspeed, torch, hangdog
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW([{"params": [model.weight]}, {"params": [model.bias]}])
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    loader = torch.utils.data.DataLoader(torch.ones(6, 4))
+    step = hangdog.resume(model=engine, loader=loader)
+    for batch in loader:
+        if step == 2 and os.environ["HANGDOG_ATTEMPT"] == "0":
+            raise RuntimeError("bad batch")
+        engine.backward(engine(batch).sum())
+        engine.step()
+        step += 1
+"""
+
+
+@pytest.mark.slow
+def test_zeros_steps_count_once_and_its_finish_leaves_no_state(tmp_path):
+    stacks.require("deepspeed")
+    alone = {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "TORCH_COMPILE_DISABLE": "1"}
+    with watched(tmp_path, ZERO, "--resume", "--on-hang", "restart", env=alone) as job:
+        assert job.wait() == 0
+    assert [report["step"] for report in job.reports()] == [2]
+    assert [rank["steps"] for rank in status(tmp_path / "watch")["nodes"][0]["ranks"]] == [6]
+    assert not (tmp_path / "watch" / "state").exists()

@@ -74,12 +74,12 @@ def delays(restarts, count, ran_s=1.0, step=None):
 
 def test_the_pause_grows_by_half_up_to_a_minute():
     found = delays(Restarts(99), 40)
-    assert found[:3] == [0.5, 0.75, 1.125]
+    assert found[:3] == [0, 0.5, 0.75]
     assert found[-1] == max(found) == 60
 
 
 @pytest.mark.parametrize("sound", [{"ran_s": LONG_ATTEMPT_S + 1}, {"step": 5}], ids=str)
-def test_the_pause_is_short_after_a_long_attempt_or_one_that_got_further(sound):
+def test_there_is_no_pause_after_a_long_attempt_or_one_that_got_further(sound):
     restarts = Restarts(99)
     delays(restarts, 10)
-    assert delays(restarts, 1, **sound) == [0.5]
+    assert delays(restarts, 1, **sound) == [0]

@@ -85,7 +85,7 @@ class FakeJob:
     def terminate(self):
         self.stop_signal, self.terminated = signal.SIGTERM, True
 
-    def end(self, pids, grace_s, gently, hung=()):
+    def end(self, pids, grace_s, gently, hung=(), meanwhile=None):
         self.ends.append(SimpleNamespace(time=self._clock.time, gently=gently, hung=bool(hung)))
         self.exit(self.status if self.ended else -signal.SIGTERM)
         return []
@@ -99,6 +99,9 @@ class FakeTrainers:
 
     def endings(self):
         return TrainingEndings()
+
+    def has_failure(self):
+        return False
 
     def notices(self):
         return []

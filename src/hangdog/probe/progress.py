@@ -36,6 +36,7 @@ class _Tracked:
 
 class _OfThread(_thread._local):
     has_stepped = False
+    gain = next_gain = 1  # what this optimizer step adds to the count, and what the one after it does
 
 
 step_times: Any = deque(maxlen=MOST_STEPS_AHEAD)  # by the Flight Recorder's clock
@@ -68,8 +69,18 @@ def mark() -> None:
     page.counters[wire.MARKS] += 1
 
 
+def begin_compound_step(*_: object) -> None:
+    """Count the optimizer steps that this thread takes until `end_compound_step` as one."""
+    _this_thread.gain, _this_thread.next_gain = 1, 0
+
+
+def end_compound_step(*_: object) -> None:
+    _this_thread.gain = _this_thread.next_gain = 1
+
+
 def _count_step(optimizer: object, args: object, kwargs: object) -> None:
-    page.counters[STEPS] += 1
+    page.counters[STEPS] += _this_thread.gain
+    _this_thread.gain = _this_thread.next_gain
     step_times.append(time_ns())
     if not _this_thread.has_stepped:
         hooks.quietly(_note_trainer)

@@ -95,6 +95,7 @@ if TYPE_CHECKING:
         armed: bool  # it will wait for a save before it exits
         held: str | None  # why it is waiting for one now
         ending: str | None
+        handles_term: bool  # our handler comes first, so `ending` shows whether it has run
         started_by_shell: bool
         state_bytes: tuple[int, int]  # its share of what a save writes first, and of the frozen weights
         resumed_at: int

@@ -31,7 +31,8 @@ from .recover.save_policy import SavePolicy
 
 SAMPLE_S = 5.0
 WORK_WATCHED_FROM = 1 / 6  # of the stall limit
-AFTER_A_FAULT_S = 5.0
+AFTER_A_FAULT_S, FAILING_TICK_S = 5.0, 0.15
+FAILING_S = 60.0  # A job that lives longer than this after a failure has dealt with it.
 ORPHANS_GRACE_S = 5.0
 SAME_SIGNAL_S = 0.3  # Slurm signals every process of a step, and may reach the job before us
 
@@ -85,7 +86,7 @@ class Attempt:
                 life.sleep(pause_s)
                 steps = (self._take_stock, self._recover, self._examine_if_due, self._publish)
                 went_well = [self._try(step) for step in steps]
-                pause_s = TICK_S if all(went_well) else AFTER_A_FAULT_S
+                pause_s = (FAILING_TICK_S if self._is_failing else TICK_S) if all(went_well) else AFTER_A_FAULT_S
         if self._options.rescue:
             life.enter(Phase.ENDING)
             self._try(self._member.poll)
@@ -150,6 +151,19 @@ class Attempt:
         else:
             self._saves.tick()
             self._follow_drill()
+            if self._is_failing:
+                self._end_stragglers()
+
+    @property
+    def _is_failing(self) -> bool:
+        """Whether a trainer has failed and been saved, so that only the job's exit stands before a restart."""
+        is_recent = self._life.now() < self._saves.failure_saved_at + FAILING_S
+        return self._options.on_hang == "restart" and is_recent
+
+    def _end_stragglers(self) -> None:
+        if self.has_saved and not self._job.stop_signal:
+            with contextlib.suppress(OSError):
+                self._life.ask(self._node.paused_trainers.stragglers.end_idle)
 
     def _hold_drill(self) -> None:
         self._saves.save_at_end(is_ending_badly=True)
@@ -215,7 +229,8 @@ class Attempt:
                 hung = self._tracker.pulse.trainers or [job.pid]
             elif job.ended:
                 grace_s = min(grace_s, ORPHANS_GRACE_S)
-        if survivors := job.end(node.pids, grace_s, gently=not end, hung=hung):
+        meanwhile = self._end_stragglers if end and end.restart else lambda: None
+        if survivors := job.end(node.pids, grace_s, gently=not end, hung=hung, meanwhile=meanwhile):
             log.warning("processes %s survived SIGKILL", survivors)
             self._messenger.say(f"processes {survivors} survived SIGKILL: they are stuck in the kernel or a driver")
         elif end:

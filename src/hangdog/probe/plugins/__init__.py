@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _BY_MODULE = {
     "ray": "ray",
     "jax": "jax",
+    "deepspeed.runtime.engine": "deepspeed",
     "tqdm._monitor": "tqdm",
     "mpi4py.MPI": "mpi",
     "_pytest.runner": "pytest",

@@ -97,9 +97,21 @@ class Job(ABC):
         """End a `wait` early. Any thread may call this."""
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 
-    def end(self, pids: Callable[[], list[int]], grace_s: float, gently: bool, hung: Collection[int] = ()) -> list[int]:
+    def end(
+        self,
+        pids: Callable[[], list[int]],
+        grace_s: float,
+        gently: bool,
+        hung: Collection[int] = (),
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> list[int]:
         """End the job's processes, and return pids that outlived KILL. If `gently`, the top one gets TERM first."""
-        return end_processes(pids, self.wait, grace_s, lambda pid: self._is_due_term(pid, gently), hung)
+
+        def wait(seconds: float) -> None:
+            self.wait(seconds)
+            meanwhile()
+
+        return end_processes(pids, wait, grace_s, lambda pid: self._is_due_term(pid, gently), hung)
 
     def _is_due_term(self, pid: int, gently: bool) -> bool:
         return not gently or self.ended or pid == self.pid

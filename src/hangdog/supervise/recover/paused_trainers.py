@@ -15,6 +15,7 @@ from ...remedy.state.store import SIGNALS, states
 from .endings import TrainingEndings, judge
 from .forecast import StateSize
 from .save_round import ANSWER_S, LocalRanks, SaveOutcome, SaveRound, next_folder
+from .stragglers import Stragglers
 
 SIGNALS_KEPT = 1 << 12
 
@@ -35,7 +36,9 @@ class PausedTrainers:
         self._noticed_dead: set[int] = set()
         self._saved_at: dict[int, int] = {}  # each trainer's steps when saving was last tried
         self._checkpoint_at_save = 0
-        self._one_was_silent = self._has_seen_term = False
+        self._one_was_silent = False
+        self._sent_term: set[int] = set()
+        self.stragglers = Stragglers(probes, lambda pid: self._has_term(pid) or pid in self._sent_term)
         self._seen: dict[int, Page] = {}  # every trainer of this attempt, by pid, in the order of their starts
 
     def _trainers(self) -> list[Page]:
@@ -50,7 +53,7 @@ class PausedTrainers:
         self._probes.refresh()
         self._trainers()
         found = judge(self._seen.values(), self._probes)
-        return TrainingEndings(unfinished=found.finished | found.unfinished) if self._has_seen_term else found
+        return TrainingEndings(unfinished=found.finished | found.unfinished) if self._sent_term else found
 
     def _living(self) -> list[int]:
         return [page.pid for page in self._trainers() if not page.gone_at and page.is_attended]
@@ -100,10 +103,14 @@ class PausedTrainers:
             return SaveTrigger.ENDING
         return SaveTrigger.ELSEWHERE if is_quiet and self._is_awaited(root) else SaveTrigger.NONE
 
+    def has_failure(self) -> bool:
+        """Return whether a trainer on this node has raised or died, unlike one that has only been asked to stop."""
+        return bool(self._noticed_dead) or any(page.notes.get("held") == "failure" for page in self._trainers())
+
     def _has_term(self, pid: int) -> bool:
         with contextlib.suppress(OSError), open(self._probes.file(pid, SIGNALS), "r+b", buffering=0) as file:
             if signal.SIGTERM in (received := file.read()):
-                self._has_seen_term = True
+                self._sent_term.add(pid)
                 return True
             if len(received) > SIGNALS_KEPT:
                 file.truncate(0)
@@ -162,6 +169,7 @@ class PausedTrainers:
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued
         answers = self._probes.ask({pid: request for pid in self._living() if pid not in asleep}, ANSWER_S)
         for pid in answers if is_final else ():
+            self._has_term(pid)  # This remembers what is about to be cleared.
             with contextlib.suppress(OSError):
                 os.truncate(self._probes.file(pid, SIGNALS), 0)
         self._probes.refresh()

@@ -8,7 +8,7 @@ from ...cluster.messages import End, Failure
 from ...model.report import Action, Report
 
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60.0
-LONG_ATTEMPT_S = 600  # after an attempt that lasted this long, a longer wait would only waste time
+LONG_ATTEMPT_S = 600  # after an attempt that lasted this long, a wait would only waste time
 
 
 class Restarts:
@@ -51,8 +51,9 @@ class Restarts:
     def next_delay(self, ran_s: float) -> float:
         """Count a restart, and return the seconds to wait before it, which grow while short runs get no further."""
         self.attempt += 1
-        failures = 1 if ran_s > LONG_ATTEMPT_S else min(max(self._in_a_row, 1), 20)
-        return float(min(FIRST_DELAY_S * 1.5 ** (failures - 1), LONGEST_DELAY_S))
+        if ran_s > LONG_ATTEMPT_S or self._in_a_row <= 1:
+            return 0.0
+        return float(min(FIRST_DELAY_S * 1.5 ** min(self._in_a_row - 2, 20), LONGEST_DELAY_S))
 
 
 def _failure(report: Report) -> Failure:

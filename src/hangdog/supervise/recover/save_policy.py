@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 
 from ...cluster.identity import NodeIdentity
@@ -37,6 +38,7 @@ class SavePolicy:
         folder: StateFolder,
     ) -> None:
         self.last: Action | None = None  # what came of the latest save
+        self.failure_saved_at = -math.inf  # when a save last ended for which a trainer had raised or died
         self.endings = TrainingEndings()  # known once the job has exited by itself with status 0
         self._is_wanted, self._life, self._node, self._tracker = options.rescue, life, node, tracker
         self._identity, self._messenger = identity, messenger
@@ -55,6 +57,8 @@ class SavePolicy:
             with self._saving():
                 try:
                     self._save_if_due(wake_suspended=False)
+                    if self.last and self.last.done and self._life.ask(self._trainers.has_failure):
+                        self.failure_saved_at = self._life.now()
                 finally:
                     self._life.ask(lambda: self._trainers.release(is_final=trigger is SaveTrigger.ENDING))
 

@@ -20,6 +20,7 @@ from ..store import records, shards, states
 from ..store.records import Facts, TrainingRecord
 from ..tensors import replicas
 from ..tracking import description, identity, matching, resumes, steps
+from . import edits
 
 FIRST_NUMBER = 1 << 20  # States that have no record were numbered by their order.
 
@@ -72,6 +73,7 @@ def of_handed_over(components: list[Component], ordinal: int) -> identity.Traini
     else:
         decision = json.loads(identity.world_store().get(key))
     record = _adopt(decision)
+    edits.note(decision["edited"], _optimizers(components))
     return identity.TrainingIdentity(record.number, record.token, rank, world)
 
 
@@ -101,9 +103,13 @@ def _facts_of_call() -> Facts:
     return {**(hooks.quietly(description.of_command) or {}), **(hooks.quietly(description.of_call) or {})}
 
 
+def _optimizers(components: list[Any]) -> dict[str, Any]:
+    return {each.name: each.optimizer for each in components if hasattr(each, "optimizer")}
+
+
 def _facts_of_components(components: list[Component]) -> Facts:
     held: list[Any] = components
-    optimizers = {each.name: each.optimizer for each in held if hasattr(each, "optimizer")}
+    optimizers = _optimizers(components)
     schedulers = [scheduler for each in optimizers.values() for scheduler in steps.schedulers(each)]
     modules = [each.module for each in held if each.is_trained and hasattr(each, "module")]
     loaders = [each.loader for each in held if hasattr(each, "loader")]
@@ -169,7 +175,9 @@ def _decide(token: str, facts: Facts, *, ordinal: int | None, only: int | None =
     own = [each for each in shelf.records if each.number == new.number]
     new.checkpoint = max((each.checkpoint for each in own if each.job == new.job), default=0)
     new.weights = next((each.weights for each in own if each.weights), [])
+    before = earlier.facts if earlier and match.grave else {}
     return {
+        "edited": {name: before[name] for name in matching.differences(facts, before) if name in before},
         "record": vars(new),
         "saved_step": max((found[folder]["step"] for folder in found if owners[folder] == new.number), default=0),
         "has_export": next(exported, None) in (None, new.number),

@@ -15,6 +15,7 @@ from ..store import journal, states
 from ..store.shards import DamagedState, Shard
 from ..tensors import packing, replicas, samples, shard_items, wrappers
 from ..tracking.identity import TrainingIdentity, agreed, states_folder
+from . import edits
 
 
 def newest(training: TrainingIdentity) -> SavedState | None:
@@ -94,7 +95,7 @@ class SavedState:
         values: dict[str, Any] = packing.unpack(
             holder(key)[key], lambda index: _placed(holder(f"{key}#{index}"), f"{key}#{index}", [])
         )
-        return values
+        return edits.applied(values)
 
     def has(self, key: str) -> bool:
         return key in self._shards

@@ -61,7 +61,7 @@ _TIME_OR_PORT = re.compile(
     r"|\d\d[-:]\d\d[-:]\d\d|(?<=:)\d{4,5})(?!\d)"
 )
 _SERIAL = re.compile(r"[0-9a-f-]{8,}|\d+|(?<=tmp)[.\w]{8,11}")
-_SCHEDULE_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter")
+_SCHEDULE_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "base_lrs")
 
 first_settings: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()  # of each group
 _unseeded: int | None = None
@@ -139,13 +139,13 @@ def of_objects(optimizers: Mapping[str, Any], schedulers: list[Any], modules: li
     facts = {}
     for name, optimizer in optimizers.items():
         for index, settings in enumerate(first_settings.get(optimizer, ())):
-            facts.update({setting_name(name, index, key): fact(ESSENTIAL, each) for key, each in settings.items()})
+            facts.update({setting_name(name, index, key): fact_of_setting(each) for key, each in settings.items()})
     # A job that has loaded its own checkpoint may have worked out its schedule and its seed from that one's step.
     if not any(each.state for each in optimizers.values()):
         for index, held in enumerate(each for each in map(vars, schedulers) if each.get("last_epoch", 0) <= 0):
             for key, value in held.items():
                 if _is_plain(value) and not key.startswith("_") and key not in _SCHEDULE_PROGRESS:
-                    facts[f"`{key}` of scheduler {index + 1}"] = fact(ESSENTIAL, value)
+                    facts[schedule_name(index, key)] = fact_of_setting(value)
         if (seed := torch.initial_seed()) != _unseeded and seed <= LARGEST_CHOSEN_SEED:
             facts[SEED] = fact(INCIDENTAL, seed)
     if modules:
@@ -159,6 +159,14 @@ def of_objects(optimizers: Mapping[str, Any], schedulers: list[Any], modules: li
         facts["the batch size"] = fact(ESSENTIAL, [each.get("batch_size") for each in bases])
         facts[DATA] = fact(ESSENTIAL, [each.get("dataset") for each in bases])
     return facts
+
+
+def fact_of_setting(value: Any) -> list[str]:
+    return fact(ESSENTIAL, value)
+
+
+def schedule_name(scheduler: int, key: str) -> str:
+    return f"`{key}` of scheduler {scheduler + 1}"
 
 
 def setting_name(optimizer: str, group: int, key: str) -> str:

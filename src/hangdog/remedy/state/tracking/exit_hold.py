@@ -134,6 +134,7 @@ def await_saving() -> None:
 
 def _uncaught(*_: object) -> None:
     if not hasattr(sys, "ps1"):
+        _note_ending("failed")
         hold_failure()
 
 
@@ -203,6 +204,7 @@ def _pass_on_term() -> None:
     global _released_at, _term_is_owed
     _released_at, noted = time.monotonic(), b""
     ours = signal.getsignal(signal.SIGTERM) is _on_term
+    page.note(handles_term=ours)
     if ours and not callable(_jobs_handler):
         _set_action(signal.SIGTERM, None)
         noted = os.pread(_signals.fd, 1 << 16, 0) if _signals and _signals.intact() else b""
