@@ -3,7 +3,7 @@
 import pytest
 
 from hangdog.diagnose import diagnose
-from tests.logs.test_endings import CHAINED, STEPS, closing, traceback
+from tests.logs.test_endings import CHAINED, STEPS, closing, failed, traceback
 from tests.support.logs import LOGS, read, read_text
 
 LIB = "/env/lib/python3.11"
@@ -128,7 +128,9 @@ def test_a_kill_explains_a_short_rendezvous_unless_it_came_after(first, text, ca
 
 def test_more_ranks_than_the_world_size_are_not_too_few(first):
     line = "Waiting in store based barrier to initialize process group for rank: 0 (world_size=4, worker_count=8, t)\n"
-    assert first(line).summary == "8 processes joined a group that has 4 ranks."
+    raised = line.replace("Waiting in", "RuntimeError: Timed out in").replace("to initialize process group for", "on")
+    for text in (line, raised + failed(0, 70)):
+        assert first(text).summary == "8 processes joined a group that has 4 ranks."
 
 
 def test_a_pin_memory_thread_that_lost_its_worker_tells_of_the_workers_death(first):

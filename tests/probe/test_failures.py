@@ -113,3 +113,28 @@ def test_what_a_signal_handler_raises_inside_a_hook_reaches_the_job(probes, tmp_
             print("timed out")
     """
     assert compare(probes, version, source, tmp_path).stdout == "timed out\n"
+
+
+@every_python
+def test_an_exception_is_noted_with_the_root_of_its_chain_unless_that_is_suppressed(probes, tmp_path, version):
+    source = """
+        import threading
+        def fail(cause):
+            try:
+                try:
+                    raise KeyError("https://user:hunter2@host/")
+                except KeyError:
+                    raise OSError("in between")
+            except OSError as error:
+                raise ValueError(threading.current_thread().name) from cause(error)
+        for cause in (lambda error: error, lambda error: None):
+            thread = threading.Thread(target=fail, args=(cause,))
+            thread.start()
+            thread.join()
+        print()
+        input()
+    """
+    with started(probes, tmp_path, source, version) as job:
+        chained, alone = look(probes, job.pid).processes[0].errors
+    assert (chained.type, chained.root.type, alone.root) == ("ValueError", "KeyError", None)
+    assert "hunter2" not in chained.root.message

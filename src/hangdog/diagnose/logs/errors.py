@@ -20,11 +20,10 @@ def unwrapped(errors: tuple[Error, ...]) -> tuple[Error, ...]:
     # A loader says only that its pin-memory thread has gone.
     own = next((e for e in errors if e.kind == "thread" and torch_data.PIN_MEMORY.on(e.stack)), None)
     told = next((error for error in errors if torch_data.PIN_MEMORY_GONE in error.message), None)
-    if own and told:
-        fatal = replace(own, kind="uncaught", stack=own.stack + told.stack)
-        return tuple(fatal if error is own else error for error in errors if error is not told)
-    # A loader that was still in use would have said so. Otherwise its workers were only being shut down.
-    return tuple(error for error in errors if not (error.kind == "thread" and torch_data.lost_its_worker(error)))
+    if not (own and told):
+        return errors
+    fatal = replace(own, kind="uncaught", stack=own.stack + told.stack)
+    return tuple(fatal if error is own else error for error in errors if error is not told)
 
 
 def root_if_it_says_more(error: Error) -> Error:

@@ -96,14 +96,14 @@ def _raised(context: RuleContext, failed: list[Process], error: Error) -> Findin
         found.ranks, found.processes = [], []
         return found
     echoed = job.ranks and (context.ending.victims or context.ending.timed_out)
-    fix = "mend the exception" + ("; what the other ranks report follows from it." if echoed else ".")
     culprits = alike if first.rank is not None and not job.evidence.lists_processes else [first]
     same = len(_raised_alike(failed, error))
     why = (
         f"{process_name(job, first)} was the first to fail" if _has_peers(context, [first]) else "it ended the program"
     )
     evidence = [f"{same} processes raised the same" if same > len(culprits) else why]
-    return exception_finding(job, culprits, error, "", evidence, fix)
+    evidence += ["what the other ranks report follows from it"] if echoed else []
+    return exception_finding(job, culprits, error, "", evidence)
 
 
 def _has_peers(context: RuleContext, gone: list[Process]) -> bool:

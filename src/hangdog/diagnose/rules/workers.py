@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...libraries import cpython, message_of
 from ...libraries.base import Meaning
-from ...libraries.torch_data import awaits_work, is_loader_worker
+from ...libraries.torch_data import awaits_work, is_loader_worker, lost_its_worker
 from ...model.processes import Error, Exit, Process
 from ..logs.order import when
 from ..proof.waits.loaders import is_fetching, owing_workers
@@ -165,6 +165,8 @@ def lost_helper(context: RuleContext) -> Iterator[Candidate]:
     last_step = max((step.order for step in job.steps), default=float("-inf"))
 
     def stopped_it(error: Error) -> bool:
+        if lost_its_worker(error):
+            return False  # A loader that was still in use would have raised, so its workers were being shut down.
         fatal = error.kind == "feeder" or message_of(error, Meaning.EXHAUSTED) is not None
         return bool(context.stopped) or job.evidence.overdue or (fatal and error.order >= last_step)
 

@@ -20,8 +20,8 @@ _EPOCH = re.compile(rf"(?<![a-z/_-])epoch['\"]?[ :=#\[(]{{1,6}}{_COUNT}")
 _FRACTION = re.compile(r"[\[(] {0,8}(\d{1,12})/ {0,8}(\d{1,12})[\])]")
 _BAR = re.compile(r"(?:\| {0,8}(\d{1,12})/(\d{1,12})|(?<!\d)(\d{1,12})it) \[\d")
 _ANY_BAR = re.compile(
-    r"\W*(?P<title>[^|:]{0,80}?)(?:: *| *)(?:\d{1,3}%\|[^|]*\| *(?P<count>[\d.]+\w?)/(?P<total>[\d.]+\w?)|[\d.]+ ?\w+)"
-    r" \[(?P<elapsed>[\d:]{4,9})[<,]"
+    r"(?P<title>[^|]{0,100}?):? {0,8}(?:\d{1,3}%\|[^|]*\| *(?P<count>[\d.]+\w?)/(?P<total>[\d.]+\w?)"
+    r"|[\d.]{1,15} ?[A-Za-z]{1,12}) \[(?P<elapsed>[\d:]{4,9})[<,]"
 )
 _NOT_TRAINING = re.compile(
     r"load|fetch|map|tokeniz|sanity|generat|resolv|extract|captur|filter|process|scan|cach|sav|pack|format|convert"
@@ -106,7 +106,7 @@ class ProgressParser(Parser):
         self._remark(line, text, owner, stepped=bool(step))
 
     def _bar(self, line: LogLine, owner: ProcessDraft) -> None:
-        if not (found := _ANY_BAR.match(line.text)):
+        if not (found := _ANY_BAR.match(line.text.lstrip())):
             return
         title, parts = shorten(found["title"]), reversed(found["elapsed"].split(":"))
         elapsed_s = sum(int(part or 0) * 60**place for place, part in enumerate(parts))

@@ -213,7 +213,7 @@ class Tracebacks(Parser):
         found = _MENTIONED.search(line.text) if "Error" in line.text else None
         if not found or "what():" in line.text or "ProcessGroupNCCL" in line.text or self._spawn_exit(line):
             return
-        named = _RANK.search(line.text, 0, found.start())
+        named = _RANK.search(line.text, 0, found.start()) or _OWN_RANK.search(line.text)
         if (named or line.rank is not None or _EXCEPTION.match(line.text)) and not _is_relayed(found[1], found[2]):
             owner = self.job.of_rank(int(named[1])) if named and line.rank is None else self.job.of_line(line)
             keep(owner.errors, Error("logged", found[1], shorten(found[2]), quotes=(line.quote(),)))
