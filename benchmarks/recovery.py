@@ -62,16 +62,6 @@ def pretrained(folder):
     print(describe(strikes, night.costs))
 
 
-def launch(folder):
-    """From the fault until hangdog has started the command again."""
-    strikes = nights.plan(seed=0, endings=nights.ENDINGS[:3] * 2)
-    wrapper = ["sh", "-c", 'date +%s.%N >> launches; exec "$@"', "sh"]
-    nights.run(folder / "job", "ddp", len(strikes) + 1, strikes, [*nights.NIGHT, "30s"], wrapper=wrapper)
-    launches = map(float, (folder / "job" / "launches").read_text().split()[1:])
-    for number, (strike, launched) in enumerate(zip(strikes, launches, strict=True)):
-        print(f"{strike[0]}: {launched - float((folder / 'job' / f'struck-{number}').read_text()):.1f} s")
-
-
 def trainer(folder):
     """The Trainer under torchrun: with hangdog, and with its own checkpoints and torchrun's restarts."""
     strikes = [["exception", 1, 11, "forward"], ["kill", 0, 21, "accumulation"], ["hang", 1, 30, "forward"]]
@@ -126,7 +116,7 @@ def steps(folder):
 
 if __name__ == "__main__":
     on_any = (matrix, preemptions)
-    parts = {part.__name__: part for part in (*on_any, pretrained, launch, trainer, write, snapshot, steps, heal)}
+    parts = {part.__name__: part for part in (*on_any, pretrained, trainer, write, snapshot, steps, heal)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
     parser.add_argument("--gpu", action="store_true", help="run matrix and preemptions on the stand-in GPUs")

@@ -33,3 +33,11 @@ def test_only_our_own_requeues_and_runs_that_we_know_nothing_of_are_counted(run)
     run(4).request()
     assert run(5).used == 1
     assert run(8).used == 3
+
+
+def test_the_count_begins_again_once_the_job_has_got_further(run):
+    for number in range(3):
+        run(number).request()
+    (further := run(3)).note_progress()
+    further.request()
+    assert (further.used, run(4).used) == (0, 1)

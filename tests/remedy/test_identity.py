@@ -46,6 +46,9 @@ def told(notes):
         ({"lr": 0.05}, "`lr` of `optimizer`"),
         ({"seed": 1}, "the seed"),
         ({"seed": 1, "data": 1}, "the data"),
+        ({"rows_from": 1}, "the data"),
+        ({"context": SECOND | {"argv": [*ARGUMENTS, "hunter2="]}}, "the argument `1`"),
+        ({"context": SECOND | {"argv": [*ARGUMENTS, "--lora-rank", "8"]}}, "the argument `--lora-rank`"),
         ({"dropout": 0.2}, "its dropout"),
         ({"gamma": 0.5}, "`gamma` of scheduler 1"),
         ({"context": SECOND | {"argv": ["--alpha", "2", *ARGUMENTS[2:]]}}, "the argument `--alpha`"),
@@ -95,6 +98,18 @@ def test_a_job_that_draws_its_seed_goes_on(lab, before, after, context, differen
     strike(lab, **before)
     result, notes = attempt(lab, context=context, **after)
     assert (result["first"], told(notes)[:1]) == (5, differences)
+
+
+def test_another_order_of_the_same_samples_does_not_stop_a_resume(lab):
+    strike(lab)
+    assert attempt(lab, is_shuffled=True)[0]["first"] == 5
+
+
+def test_a_training_of_which_nothing_was_saved_says_that_it_begins_again(lab):
+    lab.start("trials.one", context=FIRST, stuck=5)
+    lab.await_file("stuck-0")
+    lab.close()
+    assert "begins again at step 0" in str(attempt(lab, context=FIRST)[1]["said"])
 
 
 def test_another_value_of_a_variable_that_the_script_reads_is_told(lab):

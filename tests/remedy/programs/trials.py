@@ -6,7 +6,7 @@ import sys
 import uuid
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from training import hang
 
 import hangdog
@@ -27,13 +27,14 @@ def enter(run, argv=(), variables=None, is_shared=False, resume=True):
     sys.argv[1:] = argv
 
 
-def build(lr=0.1, seed=0, data=0, dropout=0.1, batch=2, gamma=0.9):
+def build(lr=0.1, seed=0, data=0, dropout=0.1, batch=5, gamma=0.9, rows_from=0, is_shuffled=False):
     torch.manual_seed(seed) if seed is not None else torch.seed()
-    rows = torch.randn(8, 2, generator=None if data is None else torch.Generator().manual_seed(data))
+    rows = torch.randn(30, 2, generator=None if data is None else torch.Generator().manual_seed(data))
     model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(dropout), torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
-    loader = DataLoader(TensorDataset(rows), batch, shuffle=True)
+    chosen = sorted(range(rows_from, rows_from + 20), reverse=is_shuffled)
+    loader = DataLoader(Subset(TensorDataset(rows), chosen), batch, shuffle=True)
     return {"model": model, "optimizer": optimizer, "loader": loader, "scheduler": scheduler}
 
 

@@ -25,7 +25,7 @@ class Requeues:
     def __init__(self, run_folder: Path, wanted: bool, asked_to_stop: Callable[[], object]) -> None:
         variable = os.environ.get
         count = variable("SLURM_RESTART_COUNT", "")
-        self.used = number = int(count) if count.isdecimal() else 0
+        self.used = self._number = number = int(count) if count.isdecimal() else 0
         # One task of an array has the array's own id, and that id alone would requeue all of them.
         task = variable("SLURM_ARRAY_JOB_ID"), variable("SLURM_ARRAY_TASK_ID")
         self._job = "_".join(map(str, task)) if all(task) else variable("SLURM_JOB_ID", "")
@@ -40,6 +40,12 @@ class Requeues:
         self._mark.parent.mkdir(0o700, exist_ok=True)
         self._mark.touch(0o600)
         return sum(self._mark.with_suffix(f".{each}").exists() for each in range(number))
+
+    def note_progress(self) -> None:
+        """Count none of the requeues so far, since the job has got further."""
+        self.used = 0
+        with contextlib.suppress(OSError):
+            within(MARK_S, lambda: [self._mark.with_suffix(f".{each}").touch(0o600) for each in range(self._number)])
 
     def request(self) -> str | None:
         """Ask Slurm to requeue the job, and return any error. Only the main thread may, or it would reap scontrol."""

@@ -119,6 +119,8 @@ class Responder:
         saved = has_state or any(each.saved for each in self._cluster.answers.values())  # by the job, on any node
         is_kept = has_state and options.resume
         requeues = options.requeue and (report.verdict != "crashed" or options.on_hang == "restart")
+        if requeues and is_kept:
+            self._requeues.note_progress()
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
         obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")

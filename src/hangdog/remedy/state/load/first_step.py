@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ....probe import hooks
+from ...notices import say
 from ..store import records, states
 from ..tensors import samples
 from ..tracking import description, identity, job_checkpoints, resumes, starting_step, steps
@@ -70,6 +71,8 @@ def _check(optimizer: Any) -> None:
     elif os.environ.get(states.VARIABLE) and (known.saved_step or (known.was_cut_short and known.record.checkpoint)):
         _check_own_start(optimizer, known)
     else:
+        if known.has_trained and os.environ.get(states.VARIABLE) and starting_step.find_origin(optimizer).step == 0:
+            say("this training begins again at step 0, since no state of it was saved", is_routine=True)
         return
     resumes.confirm()
 

@@ -31,7 +31,8 @@ class Recognition(NamedTuple):
     record: TrainingRecord
     saved_step: int = 0  # of its newest state
     has_export: bool = False  # the file that HANGDOG_RESUME_FROM names is not known to be another training's
-    was_cut_short: bool = False  # it was the last to begin in an earlier attempt of this job
+    has_trained: bool = False  # in an earlier attempt of this job
+    was_cut_short: bool = False  # it was the last to begin in that attempt
 
 
 latest: Recognition | None = None
@@ -64,7 +65,7 @@ def of_handed_over(components: list[Component], ordinal: int) -> identity.Traini
     """Recognise the training of these objects on every rank, and return its identity."""
     global _entered
     (facts, number), _entered, (rank, world) = _entered or (None, None), None, replicas.rank_and_world()
-    key = identity.store_key(f"training-{ordinal}")
+    key = _next_key(rank, world) if world > 1 else ""
     if rank == 0:
         facts = {**(facts or _facts_of_call()), **(hooks.quietly(_facts_of_components, components) or {})}
         decision = _decide(os.urandom(6).hex(), facts, ordinal=ordinal, only=number)
@@ -75,6 +76,16 @@ def of_handed_over(components: list[Component], ordinal: int) -> identity.Traini
     record = _adopt(decision)
     edits.note(decision["edited"], _optimizers(components))
     return identity.TrainingIdentity(record.number, record.token, rank, world)
+
+
+def _next_key(rank: int, world: int) -> str:
+    """Return the key in the process group's store under which rank 0 puts its next decision.
+
+    The store does the counting, since torchrun's agents on several nodes may each count their restarts otherwise.
+    """
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world)
+    topic = identity.store_key("trainings") if is_one_node else f"hangdog/trainings-of-{world}"
+    return f"{topic}/{identity.world_store().add(f'{topic}/rank-{rank}', 1)}"
 
 
 def of_discovered(token: str, optimizers: list[Any], *, is_called: bool) -> None:
@@ -181,6 +192,7 @@ def _decide(token: str, facts: Facts, *, ordinal: int | None, only: int | None =
         "record": vars(new),
         "saved_step": max((found[folder]["step"] for folder in found if owners[folder] == new.number), default=0),
         "has_export": next(exported, None) in (None, new.number),
+        "has_trained": any(each.has_stepped and each.job == new.job for each in own),
         "was_cut_short": bool(last and last.number == new.number),
         "grave": match.grave,
         "told": match.told,

@@ -26,6 +26,7 @@ import torch
 
 from ....probe import hooks, variables, wire
 from ....probe.objects import is_a
+from ..store import records
 from ..store.records import Facts
 from ..tensors import samples
 from . import training_end
@@ -40,7 +41,7 @@ GRADES = (TRIAL, ESSENTIAL, INCIDENTAL, VARIABLE, HINT)
 
 SEED, DATA, ARGUMENT, ENVIRONMENT = "the seed", "the data", "the argument ", "the variable "
 LARGEST_CHOSEN_SEED = 10**8  # A larger one is taken to come from a clock or a random draw.
-SAMPLED, DEEPEST = 16, 5
+SAMPLED, DEEPEST, MOST_SORTED = 16, 5, 200_000
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -49,8 +50,9 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 # The names of options and variables decide their grades.
 _IGNORED = _words(
-    r"port|addr|address|url|host|hostname|rank|rdzv|gpu|devices?|verbose|pid|tmpdir|ssh|term|tty|shlvl|pwd|oldpwd"
-    r"|hangdog|torchelastic|slurm(?!_array_task)d?|pbs|lsb|pmix?|ompi|nccl|gloo|pythonpath|attempt|^_$"
+    r"port|addr|address|dist.url|init.method|host|hostname|(?:local|node|global|group|role|machine).rank|^rank$|rdzv|gpu"
+    r"|devices?|verbose|pid|tmpdir|ssh|term|tty|shlvl|pwd|oldpwd|pythonpath|attempt|^_$"
+    r"|hangdog|torchelastic|slurm(?!_array_task)d?|pbs|lsb|pmix?|ompi|nccl|gloo"
 )
 _PROGRESS = _words(
     "resume|restore|continue|load|ckpt|checkpoints?|start|workers|log|logging|save|cache|tmp|wandb|report"
@@ -60,7 +62,9 @@ _TIME_OR_PORT = re.compile(
     r"(?<!\d)(?:20\d\d[-_./]?[01]\d[-_./]?[0-3]\d(?:[-_T/. ]?\d\d(?:[-_:.]?\d+)*)?|1[6-9]\d{8,}(?:\.\d+)?"
     r"|\d\d[-:]\d\d[-:]\d\d|(?<=:)\d{4,5})(?!\d)"
 )
-_SERIAL = re.compile(r"[0-9a-f-]{8,}|\d+|(?<=tmp)[.\w]{8,11}")
+_SERIAL = re.compile(r"(?<=tmp)[.\w]{8,11}|[0-9a-f-]{8,}|\d{3,}")
+_OPTION, _OVERRIDE = re.compile(r"--[A-Za-z][\w.-]{0,40}|-[A-Za-z]"), re.compile(r"\+*[\w.]{1,60}")
+_SCRATCH = re.compile("cache|buf|state")  # the attributes of a dataset that hold no samples
 _SCHEDULE_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "base_lrs")
 
 first_settings: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()  # of each group
@@ -90,7 +94,8 @@ def of_command() -> Facts:
     source = "".join(line for frame in _own(frames) for line in linecache.getlines(frame.f_code.co_filename))
     facts = {"the script": fact(TRIAL, os.path.basename(sys.argv[0] if sys.argv else ""))}
     facts.update(of_settings(_arguments(sys.argv[1:]), ARGUMENT))
-    facts["the working folder"] = fact(INCIDENTAL, _SERIAL.sub("", _steady(os.getcwd())))
+    if run := records.this_run():  # A project may be moved together with its states.
+        facts["the working folder"] = fact(INCIDENTAL, _SERIAL.sub("", _steady(os.path.relpath(".", run.root))))
     for name, value in os.environ.items():
         if value and value not in secrets and not _IGNORED.search(name):
             is_named = f'"{name}"' in source or f"'{name}'" in source
@@ -109,7 +114,7 @@ def of_call() -> Facts:
         code, values = frame.f_code, {**frame.f_globals, **variables.of_frame(frame)}
         for name, is_counter in hooks.attempt(_loop_variables, frame) or ():
             grade = TRIAL if frame in own and not is_counter else HINT
-            if name in values and not _IGNORED.search(name.lstrip("_") or "x"):
+            if name in values and (name in ("_", "rank") or not _IGNORED.search(name)):
                 facts.setdefault(f"the loop's `{name}`", fact(grade, _steady(_summary(values[name]))))
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if frame in own else ():
             fields = _fields(value := values.get(name))
@@ -183,7 +188,7 @@ def _arguments(words: Iterable[str]) -> dict[str, Any]:
     values = None
     for word in words:
         name, equals, value = word.partition("=")
-        if re.fullmatch(r"--[A-Za-z][\w.-]{0,40}|-[A-Za-z]", name) or (equals and re.fullmatch(r"\+*[\w.]+", name)):
+        if _OPTION.fullmatch(name) or (value.strip("=") and _OVERRIDE.fullmatch(name)):  # Base64 ends with "=".
             values = found.setdefault(name, [])
             values += [value] if equals else []
             values = None if equals else values
@@ -240,6 +245,10 @@ def _summary(value: Any, depth: int = DEEPEST, is_data: bool = False) -> str:
         return f"{list(value.shape)} {samples.take([value])[0].tolist() if samples.can_sample(value) else ''}"
     if is_a(value, "numpy", "ndarray"):
         parts = [value.size, *value.flat[:: value.size // SAMPLED + 1]]
+    elif is_data and type(value) in (list, tuple) and len(value) > SAMPLED and _is_plain(value[0]):
+        # These are files or indices, which may be listed or shuffled in another order each time.
+        ordered = sorted(_summary(each, 1, is_data) for each in value) if len(value) <= MOST_SORTED else []
+        parts = [len(value), hashlib.sha256("".join(ordered).encode(errors="replace")).hexdigest()]
     elif type(value) in (list, tuple):
         parts = [len(value), *value[:: len(value) // SAMPLED + 1]]
     elif is_a(value, "datasets.arrow_dataset", "Dataset"):
@@ -250,7 +259,7 @@ def _summary(value: Any, depth: int = DEEPEST, is_data: bool = False) -> str:
         parts = islice(value.values(), SAMPLED)
     elif isinstance(value, torch.utils.data.Dataset) or _is_bulk(value):
         held = getattr(value, "__dict__", {})
-        parts, is_data = [each for key, each in held.items() if _is_bulk(each) and "cache" not in key], True
+        parts, is_data = [each for key, each in held.items() if _is_bulk(each) and not _SCRATCH.search(key)], True
     else:
         parts = _fields(value).values()
     inner = (_summary(each, depth - 1, is_data) for each in parts) if depth else ()
