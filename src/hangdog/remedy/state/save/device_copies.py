@@ -6,7 +6,6 @@ memory of our own, which serves a living rank as well.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -14,11 +13,10 @@ from typing import Any
 
 import torch
 
-from ..store.journal import JournalWriter, TensorLayout
+from ....probe import hooks
+from ..store.journal import HALF_BYTES, JournalWriter, TensorLayout
 from ..store.shards import ShardItem
 from ..tensors import device, packing
-
-LEAST_BYTES = 4096
 
 _memories: dict[tuple[int, int], tuple[Any, Any]] = {}  # by pid and slot: the same bytes as a tensor and as a buffer
 _turns = itertools.cycle(range(1, 256))  # An earlier copy into the same memory may still be queued, with its flag.
@@ -67,11 +65,10 @@ def _memory_for(journal: JournalWriter, size: int) -> tuple[Any, Any]:
     """Return pinned memory for the journal's next slot. It is never unpinned, since that would wait for the GPU."""
     key = (os.getpid(), journal.next_slot)
     if key not in _memories or len(_memories[key][1]) < size:
-        size, target = max(LEAST_BYTES, 1 << (size - 1).bit_length()), None
-        with contextlib.suppress(OSError):
-            if device.pin(mapped := journal.map_second_half(journal.next_slot, size)):
-                target = torch.frombuffer(mapped, dtype=torch.uint8)
-        if target is None:
-            target = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        _memories[key] = target, memoryview(device.in_memory(target)).cast("B")
+        mapped = hooks.attempt(journal.memory_at, journal.next_slot + HALF_BYTES, size)
+        if mapped and device.pin(mapped.obj):
+            _memories[key] = torch.frombuffer(mapped, dtype=torch.uint8), mapped
+        else:
+            own = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            _memories[key] = own, memoryview(device.in_memory(own)).cast("B")
     return _memories[key]

@@ -25,6 +25,9 @@ HALF_BYTES = 16 << 20  # of a slot
 FACTS, SIGNATURE, BEGIN, END = range(4)
 _NAMES = ("facts", "outline", "begin", "end")
 _HEAD, _TAIL = struct.Struct("<7q"), struct.Struct("<q")
+_NOTHING = memoryview(b"")
+
+_mapped: dict[tuple[object, int], memoryview] = {}  # by file and offset
 
 
 class TensorLayout(NamedTuple):
@@ -68,7 +71,7 @@ class JournalWriter:
     """Logs a rank's small state at its last few steps to a file in shared memory, which outlives a killed rank."""
 
     def __init__(self, path: str) -> None:
-        """Begin an empty journal. An earlier training's file is used again, since parts of it may be pinned."""
+        """Begin an empty journal. An earlier training's file is used again, since parts of it are mapped."""
         self._file = descriptors.set_aside(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
         for offset in _slots(self._file.fd):
             os.pwrite(self._file.fd, bytes(_HEAD.size), offset)
@@ -87,9 +90,11 @@ class JournalWriter:
         del self._free[-1:]
         self.drop(key)
         self._used[key], serial = offset, next(self._serials)
-        if len(entry.data) + len(index) + _HEAD.size + _TAIL.size <= HALF_BYTES and self._file.intact():
-            head = _HEAD.pack(serial, entry.kind, entry.update, entry.step, entry.base, len(entry.data), len(index))
-            os.pwrite(self._file.fd, b"".join((head, entry.data, index, _TAIL.pack(serial))), offset)
+        tail = _HEAD.size + len(entry.data) + len(index)
+        if memory := self.memory_at(offset, tail + _TAIL.size):
+            _HEAD.pack_into(memory, 0, serial, *entry[:4], len(entry.data), len(index))
+            memory[_HEAD.size : tail] = entry.data + index
+            _TAIL.pack_into(memory, tail, serial)
 
     def put_json(self, kind: int, value: Any) -> None:
         self.put(JournalEntry(kind, 0, 0, 0, as_json(value)))
@@ -99,18 +104,24 @@ class JournalWriter:
         if key in self._used:
             self._free.append(self._used.pop(key))
 
-    def map_second_half(self, slot: int, size: int) -> Any:
-        """Map the first `size` bytes of a slot's second half for good, as a ctypes array, or raise OSError."""
+    def memory_at(self, offset: int, size: int) -> memoryview | None:
+        """Return at least `size` bytes of the file, mapped for good, or None if they do not fit in half a slot."""
+        if len(memory := _mapped.get((self._file.identity, offset), _NOTHING)) >= size:
+            return memory
         if size > HALF_BYTES or not self._file.intact():
-            raise OSError("the journal has no room")
-        os.posix_fallocate(self._file.fd, slot + HALF_BYTES, size)  # Touching a page that has no room is a bus error.
+            return None
+        size = max(mmap.PAGESIZE, 1 << (size - 1).bit_length())
+        os.posix_fallocate(self._file.fd, offset, size)  # Touching a page that has no room is a bus error.
         map_file = ctypes.CDLL(None).mmap  # Python's own would keep a descriptor open for each.
         map_file.restype = ctypes.c_ssize_t
         map_file.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        if (address := map_file(None, size, access, mmap.MAP_SHARED, self._file.fd, slot + HALF_BYTES)) == -1:
-            raise OSError("the journal cannot be mapped")
-        return (ctypes.c_ubyte * size).from_address(address)
+        address = map_file(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._file.fd, offset)
+        if address == -1:
+            return None
+        memory = _mapped[self._file.identity, offset] = memoryview((ctypes.c_char * size).from_address(address)).cast(
+            "B"
+        )
+        return memory
 
     def close(self) -> None:
         self._file.close()
