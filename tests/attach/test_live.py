@@ -64,13 +64,13 @@ def switches(pid):
 
 
 @may_trace
-def test_a_deadlock_is_proved_without_waking_the_job_or_showing_its_variables(tmp_path):
+def test_a_deadlock_is_found_without_waking_the_job_or_showing_its_variables(tmp_path):
     with bare(tmp_path, INVERSION) as job:
         job.wait_for_output("ready")
         attach_until(job.process.pid, "lock-cycle")
         before = switches(job.process.pid)
         report = attach_until(psutil.Process(job.process.pid).threads()[1].id, "lock-cycle")
-        assert report["verdict"] == "hung" and switches(job.process.pid) == before
+        assert report["likely_hung"] and switches(job.process.pid) == before
         assert "hunter2-in" not in json.dumps(report)
 
 
@@ -109,7 +109,7 @@ def test_a_probe_is_used_for_as_long_as_it_answers(tmp_path):
         job.process.stdin.write(b"\n")
         job.process.stdin.flush()
         job.wait_for_output("holding the GIL")
-        wait_for(lambda: any("did not answer" in line for line in attach(script.pid)["unseen"]))
+        wait_for(lambda: any("got no answer" in line for line in attach(script.pid)["unseen"]))
         assert script.is_running()
 
 

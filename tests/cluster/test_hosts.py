@@ -140,12 +140,13 @@ def test_a_writer_that_freezes_while_it_leads_is_replaced_and_writes_nothing_whe
 
 
 def test_without_a_shared_folder_a_node_says_that_its_view_is_partial_and_does_not_act(hosts):
-    first, second = hosts.counting("--on-hang restart", shared=False)
+    first, second = hosts.counting("--on-hang restart --stall-after 5s", shared=False)
     hosts.deadlock()
-    report = second.wait_for_report("hung")
-    assert report["unseen"][0].startswith("The view is partial, 1 of 2 nodes")
+    report = wait_for(lambda: next((each for each in second.reports() if each["actions"]), None))
+    assert report["likely_hung"] and report["unseen"][0].startswith("The view is partial, 1 of 2 nodes")
     assert actions(report) == [("restart", False)]
-    assert (first.process.poll(), second.process.poll(), first.reports()) == (None, None, [])
+    assert (first.process.poll(), second.process.poll()) == (None, None)
+    assert not any(each["likely_hung"] or each["actions"] for each in first.reports())
 
 
 @pytest.mark.slow

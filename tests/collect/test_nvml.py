@@ -204,7 +204,7 @@ def test_a_blocked_child_ends_when_its_parent_is_killed(gpus):
     script = """if True:
         from hangdog.collect.gpu.nvml import GpuWatcher
         watcher = GpuWatcher("n")
-        while len(watcher.sample(0.1).gpus) < 2: pass
+        while len(watcher.sample(1).gpus) < 2: pass
         print(watcher.pid, flush=True)
         input()
     """

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import write_script
+from tests.support.jobs import watched, write_script
 from tests.support.probed import compare, every_python, run
 
 SANDBOX = """
@@ -76,3 +76,15 @@ def test_the_stacks_and_ids_of_threads_lost_in_a_fork_are_left_to_the_job(probes
         print(threading.stack_size())
     """
     assert compare(probes, version, source, tmp_path).stdout.split() == ["0", "False", "False", str(stack_bytes)]
+
+
+def test_a_child_that_a_side_thread_forked_exits_when_that_thread_ends(tmp_path):
+    source = """
+        import os, threading
+        def save():
+            if child := os.fork():
+                print(os.waitpid(child, 0)[1])
+        threading.Thread(target=save).start()
+    """
+    with watched(tmp_path, source) as job:
+        assert (job.wait(), job.stdout, job.stderr) == (0, "0\n", "")

@@ -89,7 +89,7 @@ def test_nested_in_itself_the_job_has_one_probe(tmp_path):
 def test_a_job_without_a_probe_is_watched_from_proc_and_the_report_says_so(tmp_path):
     source = "import threading; lock = threading.Lock(); lock.acquire(); lock.acquire()"
     with Job(tmp_path, [HANGDOG, "run", "--dir", "watch", "--", sys.executable, "-I", "-c", source]) as job:
-        assert "hangdog is not inside" in job.wait_for_report("hung")["unseen"][0]
+        assert "hangdog is not inside" in job.wait_for_report("stalled")["unseen"][0]
 
 
 def test_the_probe_gets_past_a_launch_script_that_overwrites_pythonpath(probes, tmp_path):

@@ -106,7 +106,7 @@ for _ in range(70):
     with watched(
         tmp_path, source, *IMPATIENT, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     ) as job:
-        assert (job.wait(), job.stdout, job.reports()[-1]["verdict"]) == (124, "64\n", "hung")
+        assert (job.wait(), job.stdout, job.reports()[-1]["likely_hung"]) == (124, "64\n", True)
 
 
 def test_names_that_the_job_chooses_are_made_text_and_cleared_of_secrets(tmp_path):

@@ -154,8 +154,8 @@ class JobReader:
             pid: {"ask": "syscalls"} for pid, view in views.items() if view.syscalls_denied
         }
         for pid, answer in _usable(self.probes.ask(requests, ANSWER_S)).items():
-            texts = {tid: text.decode() for tid, text in (answer or {}).get("syscalls", {}).items() if text}
-            views[pid].add_syscalls(texts.get)
+            if answer:
+                _add_syscalls(views[pid], answer)
 
     def _add_notes(self, process: Process, survey: Message | None) -> None:
         page = self.probes.pages.get(process.pid)
@@ -259,3 +259,8 @@ def _stacks(process: Process) -> Iterator[tuple[Frame, ...]]:
     yield from (operation.stack for membership in process.memberships for operation in membership.pending)
     if process.exit:
         yield process.exit.stack
+
+
+def _add_syscalls(view: KernelView, answer: Message) -> None:
+    texts = {tid: text.decode() for tid, text in answer.get("syscalls", {}).items() if text}
+    view.add_syscalls(texts.get, lambda tid, _: answer.get("time_left", {}).get(tid, 0.0))

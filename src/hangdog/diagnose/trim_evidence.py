@@ -170,8 +170,13 @@ def _bare(job: JobIndex, process: Process, moving: Collection[Actor | None]) -> 
     busy = [each.thread for each in side if each in moving or not (each.is_inert or is_parked(each))]
     # Gloo's threads are read only for whether any of them moves bytes.
     carriers = [thread for thread in process.threads if gloo.owns_thread(thread) and thread.tid != process.pid]
-    carriers.sort(key=lambda thread: role_of(process, thread) is not Role.COMMUNICATION)  # that one runs callbacks
+    # One that runs callbacks stands for all: the first to time out, if any is at work.
+    carriers.sort(key=lambda each: (role_of(process, each) is not Role.COMMUNICATION, *_by_deadline(each)))
     moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in carriers)) for first in carriers[:1]]
     threads = (*filter(None, [process.main]), *(thread for thread in busy if thread not in carriers), *moved)
     sockets = process.descriptors and {fd: each for fd, each in process.descriptors.items() if each.kind == "tcp"}
     return replace(process, threads=threads, descriptors=sockets)
+
+
+def _by_deadline(thread: Thread) -> tuple[bool, int]:
+    return _sleeps_for_good(thread), thread.time_left_s or 0

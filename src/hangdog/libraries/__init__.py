@@ -122,6 +122,8 @@ def _is_third_party(file: str) -> bool:
 def role_of(process: Process, thread: Thread) -> Role | None:
     """Return the purpose of a library's thread, such as watchdog, or None for the job's own or an unknown thread."""
     if thread.stack:
+        if launchers.is_borrowed(thread.stack, process):
+            return None
         role = Role.IDLE if thread.subject(Idle) else role_on(thread.stack)
         return None if role is Role.IDLE and thread.state not in ("S", "") else role
     if thread.ident is not None:
@@ -146,6 +148,11 @@ def role_on(stack: Stack) -> Role | None:
     entry = next((frame for frame in reversed(stack) if not _only_starts(frame)), None)
     known = (role for library in LIBRARIES for code, role in library.threads.items() if entry and entry in code)
     return next(known, None)
+
+
+def is_started_by_users_code(stack: Stack) -> bool:
+    """Return whether a stack has a frame of the user's, other than a script that only starts a library's command."""
+    return any(is_users(frame.file) and not _only_starts(frame) for frame in stack)
 
 
 def _only_starts(frame: Frame) -> bool:

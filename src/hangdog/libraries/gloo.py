@@ -46,7 +46,7 @@ LIBRARY = Library(
     checked="torch 2.11, 2.13 and 2.16; 2.4 does not name its threads",
     # Evidence that names no backend is read as Gloo's, unless its operations are marked as queued on a GPU.
     backends=(Backend(names="gloo|^(undefined)?$", on_stream=False, one_sided=ROOTED),),
-    native_threads={"pt_gloo": Role.COMMUNICATION, "gloo_": Role.HOUSEKEEPING},
+    native_threads={"pt_gloo": Role.COMMUNICATION, r"gloo_\w+_loop$": Role.HOUSEKEEPING},
     messages=(
         Message(r"Socket closed|Read error|Application timeout caused pair closure", Meaning.PEER_GONE),
         Message(r"Timed out waiting \d+ms", Meaning.TIMED_OUT),

@@ -1,6 +1,7 @@
 """Declares what is known of torchrun, and of the programs that commonly stand above or beside a job."""
 
 from ..model.base import Stack
+from ..model.processes import Process
 from .base import Code, Library, Meaning, Message, Role
 from .cpython import CONDITION_WAIT
 
@@ -33,6 +34,11 @@ def only_passes_rank_on(program: str) -> bool:
 def is_between_polls(stack: Stack) -> bool:
     """Return whether a stack is torchrun's sleep between worker checks, reached only if all started and none failed."""
     return _MONITOR.on(stack[:1]) is not None
+
+
+def is_borrowed(stack: Stack, process: Process) -> bool:
+    """Return whether a log reader or timer of torchrun's runs in another program, where it calls that one's code."""
+    return _is_idle_side_thread(stack) and not (process.main and Code(_AGENT).on(process.main.stack))
 
 
 def _monitors_workers(stack: Stack) -> bool:

@@ -150,6 +150,7 @@ class Thread(Record):
     cpu_s: float = 0.0
     io_bytes: int | None = None
     syscall: Syscall | None = None
+    time_left_s: int | None = None  # until its timed wait on a futex ends; 0 if that could not be read
     stack: Stack = ()
     visited: tuple[Stack, ...] = ()  # where samples since the look before found it, the most frequent first
     native_call: NativeCall | None = None  # asked only of the main thread of a process that uses a GPU

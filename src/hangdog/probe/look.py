@@ -10,7 +10,21 @@ import os
 import sys
 import time
 
-from . import distributed, errors, family, holders, hooks, line_counts, page, plugins, stacks, subjects, timers, wire
+from . import (
+    distributed,
+    errors,
+    family,
+    futex,
+    holders,
+    hooks,
+    line_counts,
+    page,
+    plugins,
+    stacks,
+    subjects,
+    timers,
+    wire,
+)
 from .search import callbacks, ownership, reach
 
 TYPE_CHECKING = False
@@ -169,7 +183,7 @@ def _never_times_out(fd: int) -> bool:
     try:
         options = [(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO), (_socket.SOL_SOCKET, _socket.SO_SNDTIMEO)]
         if borrowed.family != _socket.AF_UNIX:
-            options.append((_socket.IPPROTO_TCP, _socket.TCP_USER_TIMEOUT))
+            options += [(_socket.IPPROTO_TCP, _socket.TCP_USER_TIMEOUT), (_socket.SOL_SOCKET, _socket.SO_KEEPALIVE)]
         return not any(any(borrowed.getsockopt(level, option, 16)) for level, option in options)
     finally:
         borrowed.detach()
@@ -177,7 +191,8 @@ def _never_times_out(fd: int) -> bool:
 
 def syscalls(request: wire.Request) -> dict[str, Any]:
     """Return each thread's current system call, for when ptrace rules keep the supervisor from reading /proc."""
-    return {"syscalls": {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}}
+    texts = {int(tid): hooks.attempt(_syscall, tid) for tid in os.listdir("/proc/self/task")}
+    return {"syscalls": texts, "time_left": {tid: futex.time_left("self", text or b"") for tid, text in texts.items()}}
 
 
 def _syscall(tid: str) -> bytes:

@@ -21,6 +21,7 @@ import _thread
 import gc
 import marshal
 import mmap
+import os
 import resource
 import sys
 from time import sleep
@@ -62,6 +63,24 @@ _request = mmap.mmap(-1, LONGEST_REQUEST, mmap.MAP_PRIVATE)  # so that waiting f
 _owned: descriptors.Owned | None = None
 _busy = _allocate_lock()
 _job_thresholds: tuple[int, ...] | None = None
+_of_thread = _thread._local()
+_has_retired = False
+
+
+class _FirstThread:
+    """Ends hangdog's thread when the process's first thread ends without ending Python.
+
+    That happens in a child that a side thread forked. Such a process exits only once it has no thread left.
+    """
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        global _has_retired
+        if not is_finalizing() and self._pid == os.getpid():
+            _has_retired = True
+            hooks.attempt(_with_socket, lambda channel: channel.shutdown(_socket.SHUT_RDWR))
 
 
 def supervisor_lives(address: str) -> bool:
@@ -79,6 +98,8 @@ def supervisor_lives(address: str) -> bool:
 def start(address: str) -> None:
     """Start the hidden thread that answers the supervisor's requests on a Unix socket at `address`."""
     _listen(address)
+    if _thread.get_native_id() == os.getpid():
+        _of_thread.end = _FirstThread()
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     jobs_stack_size = _stack_size(stack_bytes)
     jobs_limit = hooks.attempt(_without_malloc_arena)
@@ -146,9 +167,9 @@ def stop() -> None:
 
 def detach() -> None:
     """In a forked child, drop the socket and the lock that the parent uses to answer the supervisor."""
-    global _busy
+    global _busy, _has_retired
     _resume_collection()
-    _busy = _allocate_lock()
+    _busy, _has_retired = _allocate_lock(), False
     _close()
 
 
@@ -187,8 +208,9 @@ def _serve(address: str, busy: Any, on_waiting: Callable[[], None]) -> None:
     try:
         page.counters[wire.HELPER_TID] = _thread.get_native_id()
         _serve_one(address, busy, on_waiting)
-        while True:
+        while not _has_retired:
             _serve_one(address, busy, None)
+        _close()
     except BaseException as error:
         _resume_collection()
         hooks.count_failure("its thread", type(error).__name__)
@@ -205,6 +227,8 @@ def _serve_one(address: str, busy: Any, on_waiting: Callable[[], None] | None) -
             raise
         sleep(SETTLE_S)  # the job is closing descriptors right now, and may count on the numbers that it gets next
         _listen(address)
+        return
+    if _has_retired:
         return
     with busy:
         if not _has_socket():

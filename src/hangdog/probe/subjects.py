@@ -172,7 +172,9 @@ def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict
     if module == "selectors" and function == "select":
         keys = list(this._fd_to_key.values())
         reads, writes = ([int(key.fd) for key in keys if key.events & event] for event in (1, 2))
-        return [{"type": "descriptors", "reads": reads, "writes": writes, "id": id(attribute(this, "_selector"))}]
+        poller = attribute(this, "_selector")
+        reads += sorted(_in_epoll(poller).difference(reads, writes))
+        return [{"type": "descriptors", "reads": reads, "writes": writes, "id": id(poller)}]
     if function == "_get_data" and is_a(this, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):
         return [_fetch(this)]
     if module == "torch._ops" and _WAIT_TENSOR in (attribute(this, "_name"), attribute(this, "_qualified_op_name")):
@@ -180,6 +182,14 @@ def _subjects_of_frame(frame: FrameType, variables: dict[str, Any]) -> list[dict
     if module == distributed.C10D:
         return _call(function, variables)
     return []
+
+
+def _in_epoll(poller: Any) -> set[int]:
+    """Return the descriptors that the kernel lists for an epoll, to which native code may have added."""
+    if type(poller) is not attribute(sys.modules.get("select"), "epoll"):
+        return set()
+    with open(f"/proc/self/fdinfo/{poller.fileno()}", "rb") as file:
+        return {int(line.split()[1]) for line in file if line.startswith(b"tfd:")}
 
 
 def _fetch(iterator: Any) -> dict[str, Any]:

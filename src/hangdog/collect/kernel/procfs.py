@@ -11,7 +11,7 @@ import psutil
 
 from ...model.processes import Descriptor, Exit, Process
 from ...model.threads import Reach, Thread
-from ...probe import wire
+from ...probe import futex, wire
 from . import syscalls
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -106,12 +106,14 @@ class KernelView:
     stack_pointers: dict[int, int] = field(default_factory=dict)
     syscalls_denied: bool = False
 
-    def add_syscalls(self, text_of: Callable[[int], str | None]) -> None:
+    def add_syscalls(self, text_of: Callable[[int], str | None], time_left: Callable[[int, str], float]) -> None:
         texts = {thread.tid: text_of(thread.tid) for thread in self.process.threads}
         self.syscalls_denied = not any(texts.values())
         for thread in self.process.threads:
             if text := texts[thread.tid]:
-                thread.syscall = syscalls.decode(text, self.memory)
+                call = thread.syscall = syscalls.decode(text, self.memory)
+                if call and call.kind == "futex" and call.timed:
+                    thread.time_left_s = round(time_left(thread.tid, text))
                 if pointer := syscalls.stack_pointer(text):
                     self.stack_pointers[thread.tid] = pointer
 
@@ -129,7 +131,9 @@ def read_process(pid: int, node: str) -> KernelView | None:
     process.threads = threads
     maps, timers = read(f"{folder}/maps"), read(f"{folder}/timers")
     view = KernelView(process, syscalls.MemoryMap(maps or ""))
-    view.add_syscalls(lambda tid: read(f"{folder}/task/{tid}/syscall"))
+    view.add_syscalls(
+        lambda tid: read(f"{folder}/task/{tid}/syscall"), lambda _, text: futex.time_left(pid, text.encode())
+    )
     process.semaphores = view.memory.semaphores() if maps else None
     process.alarm = None if timers is None else bool(timers)
     in_use = {fd for thread in threads if thread.syscall for fd in thread.syscall.fds}

@@ -32,7 +32,7 @@ class Suspicion(IntEnum):
 
 
 @dataclass(frozen=True)
-class CallSite:
+class CollectiveSite:
     """The stack at which some ranks have stopped, or from which they issued the first differing collective."""
 
     processes: Sequence[Process]
@@ -45,7 +45,7 @@ class Suspect:
     frame: Frame
     branch: Branch
     trace: BranchTrace
-    sides: list[tuple[CallSite, Side | None]]
+    sides: list[tuple[CollectiveSite, Side | None]]
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
 
     @cached_property
@@ -62,7 +62,7 @@ class Suspect:
         return bool(self.bases) and not self.is_uniform and self.bases != ["unknown"]
 
     @cached_property
-    def decided(self) -> list[CallSite]:
+    def decided(self) -> list[CollectiveSite]:
         return [call for call, side in self.sides if side]
 
     @property
@@ -189,7 +189,7 @@ def _may_skip_a_call(each: Suspect) -> bool:
     return each.is_open and each.is_local and bool(skips_both or ended_one or steers)
 
 
-def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CallSite]) -> list[Suspect]:
+def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CollectiveSite]) -> list[Suspect]:
     """Return each `if`, loop and `except` read from the job's source, with the arms that `processes` took there.
 
     Each also records in which of its arms each of `calls` lies.
@@ -213,8 +213,10 @@ def compared(groups: Sequence[RankGroup]) -> list[Process]:
 
 
 def suspects(job: JobIndex, groups: Sequence[RankGroup], difference: Difference | None) -> list[Suspect]:
-    calls = [CallSite(group.processes, site.stack, True) for group, site in (difference.calls if difference else ())]
-    calls += [CallSite(group.processes, group.stack) for group in groups if group.placed]
+    calls = [
+        CollectiveSite(group.processes, site.stack, True) for group, site in (difference.calls if difference else ())
+    ]
+    calls += [CollectiveSite(group.processes, group.stack) for group in groups if group.placed]
     found = all_branches(job, compared(groups), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
     deciding = (each for each in found if each.decided and (each.branch.is_loop or each.trace.differs))

@@ -14,6 +14,7 @@ more at its idle point than `libraries` says.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...libraries import is_started_by_users_code
 from ...libraries.base import Role
 from ...model.processes import Process
 from ..devices import devices
@@ -50,6 +51,8 @@ def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
     for actor in threads:
         if actor not in graph.stuck:
             yield Obstacle(Guess.ACTIVE_THREAD, actor)
+        elif actor.role is Role.LAUNCHER and is_started_by_users_code(actor.thread.stack):
+            yield Obstacle(Guess.OWN_LAUNCHER, actor)
     if two_looks and job.has_lost_a_thread:  # it may have woken another that we had already read
         yield Obstacle(Guess.ACTIVE_THREAD)
     if any(device.load == "working" for device in devices(job)):
@@ -66,12 +69,21 @@ def is_idle(job: JobIndex, actor: Actor, two_looks: bool) -> bool:
     if actor.is_first or earlier is None:
         return False
     if not thread.native:
-        return actor.role is Role.IDLE and earlier.thread.io_bytes == thread.io_bytes
+        is_waiting = actor.role is Role.IDLE and earlier.thread.io_bytes == thread.io_bytes
+        return is_waiting and not _may_notice_a_lost_parent(job, actor)
     if is_parked(actor):
         return has_slept(earlier.thread, thread)
     # A backend's own loop polls all the time, and NCCL's spins for as long as a collective is unfinished.
     only_polls = thread.cpu_s - earlier.thread.cpu_s < IDLE_CPU_S
     return actor.role is Role.HOUSEKEEPING and (only_polls or any(each.pending for each in actor.process.memberships))
+
+
+def _may_notice_a_lost_parent(job: JobIndex, actor: Actor) -> bool:
+    """Return whether a thread polls in a helper process whose parent has gone. Libraries then end such a helper."""
+    process, parent, call = actor.process, job.parent(actor.process), actor.thread.syscall
+    if (parent and not parent.exit) or (call and call.timed is False):
+        return False
+    return not any(process is each for root in job.roots for each in (root.process, *job.ancestors(root.process)))
 
 
 def _may_run_a_handler(job: JobIndex, graph: Graph, process: Process) -> bool:

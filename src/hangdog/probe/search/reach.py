@@ -232,6 +232,7 @@ class _Search:
     def module(self, scope: dict[str, Any]) -> None:
         if ownership.of_scope(scope) == OWN:
             self.open(scope, own=True)
+            self.push([scope.get("__getattr__")])
         elif id(scope) not in self.opened:
             self.opened.add(id(scope))
             self.modules.append(scope)
@@ -244,7 +245,10 @@ class _Search:
             self.open_own_modules()
         elif container and container.__len__(value) > (MOST_ITEMS_AFTER_FORK if self.is_forked else MOST_ITEMS):
             items = dict.values(value) if container is dict else container.__iter__(value)
-            self.push([] if self.is_forked else list(islice(items, MOST_ITEMS)), handed)
+            some = list(islice(items, 1 if self.is_forked else MOST_ITEMS))
+            self.push(some, handed)
+            if some and not _is_data(some[0]):
+                self.flags.add("opaque")  # The items that are not searched may be the ones that matter.
         elif kind in _CONTAINERS:
             self.push(gc.get_referents(value), handed)
         elif kind is _Function:
@@ -371,6 +375,15 @@ class _Search:
 
 def _containers() -> tuple[Any, ...]:
     return (*_CONTAINERS, attribute(sys.modules.get("_collections"), "deque") or list)
+
+
+def _is_data(value: Any) -> bool:
+    """Return whether an item of a large container suggests that it holds samples or metrics, and nothing to call."""
+    kind = type(value)
+    is_array = is_a(value, "torch", "Tensor") or kind.__module__ == "numpy"
+    return (
+        is_array or kind in _ATOMS or kind in _CONTAINERS or (ownership.of_class(kind) == OWN and not callable(value))
+    )
 
 
 def _is_plain(cls: type) -> bool:

@@ -26,7 +26,7 @@ from ...probe.plugins.ray_cluster import NAMESPACE
 from ..node import LocalNode
 from ..options import Options
 from ..process.job import STOPPING, Job
-from .messages import Heartbeat, LookResult, Orders, Script, store_key
+from .messages import AgentHeartbeat, LookResult, Orders, Script, store_key
 
 TICK_S, TICKS_A_HEARTBEAT, TICKS_A_SAMPLE = 0.25, 4, 20
 STORE_S = 5.0
@@ -63,7 +63,7 @@ class RayAgent:
 
     def __init__(self, key: str, workers: RayWorkers, node: LocalNode, name: str) -> None:
         self._key, self._workers, self._node = key, workers, node
-        self._own, self._heartbeat, self._orders = os.urandom(6).hex(), Heartbeat(name), Orders()
+        self._own, self._heartbeat, self._orders = os.urandom(6).hex(), AgentHeartbeat(name), Orders()
         self._store: Any = None
         self._heard, self._signs = time.monotonic(), 0
         self._last_look_key: bytes | None = None

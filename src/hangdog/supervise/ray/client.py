@@ -17,7 +17,7 @@ from ...model.nodes import name_nodes
 from ...model.packing import EvidenceUnpacker, pack
 from ...model.status import RankStatus
 from ...probe import wire
-from .messages import Heartbeat, LookResult, Orders, Script, store_key
+from .messages import AgentHeartbeat, LookResult, Orders, Script, store_key
 
 BETWEEN_POLLS_S, BETWEEN_ASKS_S = 0.4, 0.1
 ANSWER_S, LOOK_S = 2.0, 12.0
@@ -33,7 +33,7 @@ NO_WORKER_SEEN = (
 
 @dataclass
 class _Heard:
-    heartbeat: Heartbeat
+    heartbeat: AgentHeartbeat
     when: float
 
 
@@ -51,7 +51,7 @@ class RayClient:
         self._warned: set[str] = set()
 
     @property
-    def _living(self) -> dict[str, Heartbeat]:
+    def _living(self) -> dict[str, AgentHeartbeat]:
         return {own: each.heartbeat for own, each in self._heard.items() if self._polled - each.when < SILENT_S}
 
     @property
@@ -72,12 +72,12 @@ class RayClient:
         newcomers = messages.keys() - self._heard.keys()
         self._heard = {own: each for own, each in self._heard.items() if own in messages or not messages}
         for own, message in messages.items():
-            self._take_in(own, msgspec.json.decode(message, type=Heartbeat))
+            self._take_in(own, msgspec.json.decode(message, type=AgentHeartbeat))
         if newcomers:
             self._send_script()
 
-    def _take_in(self, own: str, heartbeat: Heartbeat) -> None:
-        before = self._heard[own].heartbeat if own in self._heard else Heartbeat("")
+    def _take_in(self, own: str, heartbeat: AgentHeartbeat) -> None:
+        before = self._heard[own].heartbeat if own in self._heard else AgentHeartbeat("")
         if heartbeat.progress != before.progress:
             self.progress += 1
         if heartbeat.life != before.life:

@@ -23,7 +23,7 @@ class Script(msgspec.Struct):
     text: str
 
 
-class Heartbeat(msgspec.Struct):
+class AgentHeartbeat(msgspec.Struct):
     """The progress of one Ray node's workers, which hangdog's agent there sends to the supervisor every second."""
 
     node: str

@@ -6,6 +6,7 @@ from ....libraries import cpython, library_top, storage, torch_core, trackers
 from ....model.processes import Descriptor, Process
 from ....model.threads import Polled, Syscall
 from ...job import Actor, JobIndex
+from ..assumptions import Guess
 from ..graph import Blocked, Node, Wait
 from ..releasers import WAKE, Releasers, touch, use
 
@@ -64,6 +65,8 @@ class ChannelWaits:
             gaps=[each for wait in waits for each in wait.gaps],
             resource=waits[-1].resource,
         )
+        for guess in {each for wait in waits for each in wait.guesses}:
+            whole.note_guess(guess)
         if polled.id is not None:
             others = (each for each in self._job.actors(actor.process) if each is not actor)
             self._releasers.add_if_seen(whole, others, touch(polled.id))
@@ -94,6 +97,10 @@ class ChannelWaits:
             wait = Blocked("socket", _socket_name(found, reading))
             ends = [(process, number) for process, number, _ in job.holders(actor.process.node, found.peer or "")]
             self._releasers.fill(wait, actor, actor.process, use(fd))  # to shut this end down wakes it too
+            if found.kind == "tcp" or not (
+                actor.thread.subject(Polled) or cpython.CONNECTION.on(actor.thread.stack[:1])
+            ):
+                wait.note_guess(Guess.SOCKET_TIMERS)
         wait.resource = "listener" if found.state == "listen" else None if reading else "room"
         self._add_far_ends(actor, wait, ends)
         wait.may_move_because = self._why_open(actor, found, bool(ends), reading) or wait.may_move_because
@@ -102,7 +109,8 @@ class ChannelWaits:
     def _why_open(self, actor: Actor, found: Descriptor, has_ends: bool, reading: bool) -> str | None:
         if found.outside or not has_ends or self._has_unread_descriptors(actor):
             return "its other end is outside the job"
-        return "data is still on its way" if found.unsent and reading else None
+        far_ends = (end for _, _, end in self._job.holders(actor.process.node, found.peer or ""))
+        return "data is still on its way" if reading and any(end.unsent for end in (found, *far_ends)) else None
 
     def _add_far_ends(self, actor: Actor, wait: Wait, ends: list[tuple[Process, int]]) -> None:
         own_side, wait.possible_releasers = wait.possible_releasers, ()

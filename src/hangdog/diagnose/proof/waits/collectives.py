@@ -12,7 +12,17 @@ from ...job import Actor
 from ..assumptions import Guess
 from ..graph import Blocked, Wait
 from ..releasers import WAKE
-from .members import NEAR_DEADLINE, WORLD, Members, Pending, called, deadline_is_near, label, transfer_label
+from .members import (
+    NEAR_DEADLINE,
+    WORLD,
+    Members,
+    Pending,
+    called,
+    deadline_is_near,
+    kernel_deadline_is_near,
+    label,
+    transfer_label,
+)
 
 MOST_PEERS = 64  # the ranks of a larger group share one node for "any of us"
 EXCHANGING = "ranks may still be exchanging data"
@@ -81,7 +91,7 @@ class CollectiveWaits:
         # In backward it may just as well be waiting for autograd's own thread.
         threads = self._job.actors(actor.process)
         wait.possible_releasers = [a for a in threads if a.thread.state == "R" and "autograd" in a.thread.name]
-        if any(self._may_time_out(actor, each) for _, each in pending):
+        if kernel_deadline_is_near(actor) or any(self._may_time_out(actor, each) for _, each in pending):
             wait.may_move_because = NEAR_DEADLINE
         elif any(self._members.is_one_sided(*pair) for pair in pending) and not self._links_are_idle:
             wait.may_move_because = EXCHANGING
@@ -123,8 +133,9 @@ class CollectiveWaits:
         owners = [members.arrival(r) for r in peers if r != actor.process.rank] if few else [members.anyone(key)]
         what = transfer_label(name or "an isend or irecv", call.peer)
         wait = Blocked("p2p", what, owners, operation=Operation(0, name or "p2p", p2p=True), group=key)
-        # Gloo's own wait is always timed, so only the source shows a time-out that the user passed.
-        may_be_timed = not name and not any(".wait()" in self._job.source(top).text for top in actor.thread.stack[:1])
+        # Gloo's own wait is always timed. Without the kernel's deadline, only the source shows one of the user's.
+        is_plain = any(".wait()" in self._job.source(top).text for top in actor.thread.stack[:1])
+        may_be_timed = kernel_deadline_is_near(actor) or not (name or is_plain or actor.thread.time_left_s)
         if may_be_timed or deadline_is_near(members.timeout_s(actor), self._job.evidence.quiet_s):
             wait.may_move_because = NEAR_DEADLINE
         elif not self._links_are_idle or not self._blocks(key):

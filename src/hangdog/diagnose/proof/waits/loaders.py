@@ -60,6 +60,8 @@ def _for_a_batch(job: JobIndex, actor: Actor) -> Wait:
 def _why_it_may_give_up(job: JobIndex, actor: Actor, fetch: Fetch | None, pinning: Actor | None) -> str | None:
     if not fetch:
         return "the loader may have a time-out"
+    if not any(frame.function == "_get_data" for frame in library_top(actor.thread.stack)):
+        return "the job's own code decides how often the loader tries again"
     if fetch.timed:
         return "the loader has a time-out"
     if not all((worker := job.processes.get((actor.process.node, pid))) and not worker.exit for pid in fetch.workers):

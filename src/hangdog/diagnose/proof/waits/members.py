@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-from ....libraries import backend_named, c10d, library_top, once_per_stack
+from ....libraries import backend_named, c10d, gloo, library_top, once_per_stack
 from ....libraries.base import Backend
 from ....model.base import Stack
 from ....model.collectives import Group, Membership, Operation
@@ -37,6 +37,17 @@ class Standing(Enum):
     UNEQUAL = auto()  # it has issued one of another size, or has finished another kind
     ISSUED = auto()
     PAST = auto()
+
+
+def kernel_deadline_is_near(actor: Actor) -> bool:
+    """Return whether the kernel will soon end the wait of a thread, or of a backend's thread that works for it.
+
+    That is the time-out in force, whatever the group's setting or the source says now.
+    """
+    carriers = (each for each in actor.process.threads if each.native and gloo.owns_thread(each))
+    return any(
+        each.time_left_s is not None and each.time_left_s <= DEADLINE_MARGIN_S for each in (actor.thread, *carriers)
+    )
 
 
 def deadline_is_near(timeout_s: float | None, waited_s: float | None) -> bool:
