@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 C10D = recorders.C10D
+NATIVE_STACK_VARIABLES = {"TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK"}
 NEWEST_KNOWN = (2, 16)  # whose recorders the tests have read
 
 _threads_before: dict[int, set[str]] = {}  # by the thread that is making a group
@@ -108,5 +109,6 @@ def write_at_exit(path: str) -> None:
     groups = answer({"ask": "survey"}).get("groups", ())
     if any("ccl" in backend["name"] for group in groups for backend in group["backends"]):
         descriptors.check_owner(path)
+        frames = not os.environ.keys() & NATIVE_STACK_VARIABLES  # To name native frames can take minutes.
         with open(path, "wb") as file:
-            file.write(wire.encode(answer({"ask": "survey", "recorder": True, "frames": True})))
+            file.write(wire.encode(answer({"ask": "survey", "recorder": True, "frames": frames})))
