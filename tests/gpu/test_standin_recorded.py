@@ -73,7 +73,7 @@ def conclusion(evidence):
 
 @pytest.mark.parametrize("case", ON_AN_H100, ids=lambda case: case.name)
 def test_the_standin_looks_as_nccl_did_on_an_h100(case):
-    real, simulated = cases.recorded(case.name), cases.recorded("simulated-" + case.name)
+    real, simulated = cases.recorded(case.name), cases.recorded(porting.PREFIX + case.name)
     expected = signatures(simulated)
     if case.name == "nccl-uneven-data":  # NCCL answered rank 0's small all-gather with gradients, and the rank exited
         del expected[0]

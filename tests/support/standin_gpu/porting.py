@@ -47,6 +47,7 @@ _BY_HAND = {
     "iterable-shards-uneven": {"- x)": "- x.cuda())"},
     "iter-runner-eval-loader-stuck": {"module(images)": "module(images.cuda())"},
     "iter-runner-eval-exception": {"module(self.dataset.images)": "module(self.dataset.images.cuda())"},
+    "train-loop-in-thread": {"model = ": "torch.cuda.set_device(dist.get_rank()); model = "},
     "mmengine-hook-waits-on-retrying-sidecar": {"Regressor())": f"Regressor().cuda(), device_ids=[{_CURRENT}])"},
 }
 _FACTORY = re.compile(r"torch\.(arange|empty|eye|full|ones|rand|randint|randn|tensor|zeros)")
