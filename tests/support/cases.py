@@ -58,6 +58,8 @@ class Case:
 
     def faults(self, report):
         """What is wrong with a report on this job."""
+        if self.truth.get("fools_a_guess"):
+            return ["false proof"] if report and report["verdict"] == "hung" else []
         if self.healthy:
             return ["false alarm"] if report and is_called_hung(report) else []
         if not report or not report["findings"]:
