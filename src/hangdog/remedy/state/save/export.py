@@ -34,7 +34,7 @@ def _export(folder: Path, path: Path) -> None:
 
     # The version and the step come first, where `exports.step_of` looks for them.
     document = {"hangdog": exports.VERSION, "step": manifest["step"], **packing.unpack(shard[exports.KEY], tensor_at)}
-    with files.Heartbeat(path), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with files.WriterHeartbeat(path), open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         torch.serialization.save({**document, "approximate": manifest["approximate"]}, file)
         file.flush()
         os.fsync(file.fileno())

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from ....probe import page, wire
 from ..errors import reason_of
-from ..store.files import Heartbeat
+from ..store.files import WriterHeartbeat
 from ..tensors.device import LAZY_LOADING, loads_kernels_lazily, own_streams
 from ..tracking import steps, update_barrier
 from ..tracking.between_updates import BetweenUpdates, DeviceMoved, await_device
@@ -69,7 +69,7 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
         with own_streams(training.weights):
             for attempt in range(1, ATTEMPTS + 1):
                 if request["moving"] or attempt > 1:
-                    with Heartbeat(Path(folder, f"rank-{request['rank']}.marks")):  # This wait limits itself.
+                    with WriterHeartbeat(Path(folder, f"rank-{request['rank']}.marks")):  # This wait limits itself.
                         _await_queued_work(training)
                 try:
                     _write(training, Path(folder), request["rank"])

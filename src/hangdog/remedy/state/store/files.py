@@ -65,7 +65,7 @@ def claim(path: Path) -> bool:
     return True
 
 
-class Heartbeat:
+class WriterHeartbeat:
     """Shows all nodes that a file is still being written, by renaming an empty file beside it every few seconds.
 
     A file's size cannot show that: it stands still during an fsync, and other nodes see a cached one.
@@ -75,7 +75,7 @@ class Heartbeat:
         self._path, self._stopped = path, _allocate_lock()
         self._until = time.monotonic() + LONGEST_CALL_S
 
-    def __enter__(self) -> Heartbeat:
+    def __enter__(self) -> WriterHeartbeat:
         self._stopped.acquire()
         _start_thread(self._beat, ())
         return self

@@ -69,5 +69,5 @@ def _write(draft: Path, path: Path, items: Items, check: Callable[[], object]) -
 @contextlib.contextmanager
 def beating(path: Path, items: Iterable[shards.ShardItem]) -> Iterator[Iterable[shards.ShardItem]]:
     """Yield the items, and give a heartbeat beside `path` for as long as their bytes keep coming."""
-    with files.Heartbeat(path) as heartbeat:
+    with files.WriterHeartbeat(path) as heartbeat:
         yield (item._replace(chunks=heartbeat.follow(item.chunks)) for item in items)
