@@ -48,9 +48,14 @@ class Lab:
         return json.loads(path.read_text()) if path.exists() else None
 
     def result(self, pid):
-        outcome = wait_for(lambda: self.ended(pid))
+        outcome = wait_for(lambda: self.ended(pid) or ((why := self.all_notes(pid).get("halted")) and {"error": why}))
         assert "error" not in outcome, outcome["error"]
         return outcome["result"]
+
+    def all_notes(self, pid):
+        self.probes.refresh()
+        pages = (*self.probes.departed, *self.probes.pages.values())
+        return next((page.notes for page in pages if page.pid == pid), {})
 
     def run(self, scenario, **options):
         return self.result(self.start(scenario, **options))

@@ -67,8 +67,7 @@ POINTS = [(5, "forward", 5), (4, "forward", 4), (6, "accumulation", 6), (6, "upd
 @pytest.mark.parametrize(("step", "place", "first"), POINTS)
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful", "none"])
 def test_a_job_goes_on_exactly_from_wherever_it_stuck(lab, bare, loader, step, place, first):
-    # Without a loader, only the line shows that a step has begun, and validation could follow any update.
-    assert_exact(lab, bare, step, place, first - (loader == "none" and step == 4), loader=loader)
+    assert_exact(lab, bare, step, place, first, loader=loader)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +80,7 @@ def test_a_job_goes_on_exactly_from_wherever_it_stuck(lab, bare, loader, step, p
         {"replay_s": 0},
         {"optimizer": "sgd"},
         {"optimizer": "two"},
+        {"optimizer": "two", "given": 1},
         {"scaled": True},
         {"average": "module"},
         {"average": "object"},
@@ -90,8 +90,7 @@ def test_a_job_goes_on_exactly_from_wherever_it_stuck(lab, bare, loader, step, p
 )
 @pytest.mark.parametrize(("place", "first"), [("accumulation", 7), ("logging", 6)])
 def test_each_kind_of_state_goes_on_exactly(lab, bare, options, place, first):
-    # Without a loader, nothing tells whether an average was updated before the step began or in it.
-    assert_exact(lab, bare, 7, place, 6 if options.get("loader") == "none" else first, **options)
+    assert_exact(lab, bare, 7, place, first, **options)
 
 
 def test_strikes_in_a_row_keep_two_private_states_and_lose_nothing(lab, bare):
@@ -164,7 +163,7 @@ def test_shards_a_step_apart_are_refused(lab):
 
 
 @pytest.mark.parametrize(
-    ("options", "first"), [({"world": 2, "wrap": "fsdp"}, 6), ({}, 6), ({"loader": "none"}, 5)], ids=str
+    ("options", "first"), [({"world": 2, "wrap": "fsdp"}, 6), ({}, 6), ({"loader": "none"}, 6)], ids=str
 )
 def test_a_snapshot_outlives_a_killed_rank(lab, bare, options, first):
     assert "last snapshot" in assert_exact(lab, bare, 7, "forward", first, "kill", snapshot_every=2, **options)
@@ -197,7 +196,6 @@ def test_a_stopped_replica_is_saved_from_its_journal(lab, bare):
         ("validation", {"fault": "swap"}, "may not be the trained ones"),
         ("forward", {"fault": "nan"}, "not finite"),
         ("updated", {"optimizer": "two"}, "only some of its optimizers"),
-        ("forward", {"optimizer": "two", "given": 1}, "a AdamW takes steps that `resume` was not given"),
     ],
 )
 def test_a_state_that_would_be_wrong_is_refused(lab, place, options, reason):
@@ -257,7 +255,7 @@ def test_the_newer_of_the_jobs_checkpoint_and_ours_wins(lab, bare, own_at, first
 def test_a_stream_that_cannot_be_read_again_is_said(lab):
     strike(lab, 6, "forward", loader="unseeded")
     finish(lab, loader="unseeded")
-    assert "gave other data when it was read again" in lab.said(lab.pids[-1])
+    assert "gave other data when it was read again" in str(lab.all_notes(lab.pids[-1])["resumes"])
 
 
 @pytest.mark.parametrize(
@@ -265,7 +263,6 @@ def test_a_stream_that_cannot_be_read_again_is_said(lab):
     [
         ({"world": 2, "wrap": "ddp"}, "--resume saves model, optimizer, loader, scheduler, scaler and the random gen"),
         ({"world": 2, "wrap": "fsdp"}, "cannot save a killed rank's state, which has no replica: --snapshot-every"),
-        ({"loader": "none"}, "cannot save the position in the data"),
     ],
 )
 def test_without_a_fault_nothing_changes_and_one_line_says_what_is_saved(lab, bare, options, line):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ...probe import hooks, server
 from . import frameworks, tracked
-from .components import data_position
+from .components import data_position, found
 from .frameworks import base
+from .hand_written import job_logs
+from .hand_written.training import HandWrittenLoop
 from .load import first_step, rescued_file
 from .save import discovered, drill, export, writer
+from .store import exports, states
 from .tensors import replicas
-from .tracking import exit_hold, job_checkpoints, nccl_abort, steps
+from .tracking import exit_hold, frames, job_checkpoints, nccl_abort, steps
 
 
 def install_saving() -> None:
@@ -26,7 +30,7 @@ def install_saving() -> None:
 
 def install_resuming() -> None:
     """Add the hooks with which `--resume` tracks a training exactly, in a hand-written loop or under a framework."""
-    for module in (replicas, data_position, tracked):
+    for module in (replicas, data_position, tracked, job_logs):
         hooks.quietly(module.install)
     for framework in frameworks.FRAMEWORKS:
         hooks.quietly(framework.install)
@@ -34,14 +38,15 @@ def install_resuming() -> None:
 
 def resume(objects: dict[str, Any]) -> int:
     """Load the newest state into a hand-written loop's objects, begin to track them, and return the steps finished."""
-    objects = base.unwrapped(objects)
+    objects, things = base.unwrapped(objects), dict[str, Any]()
+    if os.environ.get(states.VARIABLE) or os.environ.get(exports.VARIABLE):
+        frames.adopt_caller()
+        things = hooks.quietly(found.things_of, objects, lambda each: base.unwrapped({"it": each})["it"]) or {}
+        objects = {**base.unwrapped(found.essentials(objects, things)), **objects}
     prepared = base.prepare(lambda: base.components_of(objects))
     if not prepared:
         hooks.quietly(rescued_file.recognise, objects)
         return rescued_file.load(objects)
     identity, components, saved = prepared
-    loaders = [each for each in components if isinstance(each, data_position.DataPosition)]
-    training = tracked.TrackedTraining(identity, components, has_loader=bool(loaders), is_hand_written=True)
-    if loaders:
-        next((each for each in loaders if each.name == "loader"), loaders[0]).listener = training
+    training = HandWrittenLoop(identity, components, objects, things)
     return training.start(saved, None if saved else rescued_file.load(objects) or None)

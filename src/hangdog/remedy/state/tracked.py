@@ -11,22 +11,23 @@ import torch
 
 from ...probe import hooks, lifecycle
 from ..notices import say
-from .components import generators
+from .components import found, generators
 from .components.data_position import DataPosition
-from .components.kinds import Component, ModuleComponent, OptimizerComponent, StateEntry
+from .components.kinds import FOUND, Component, ModuleComponent, OptimizerComponent, StateEntry
+from .components.modes import Modes
 from .errors import CannotSave, reason_of
+from .load.rate_check import RateCheck, rates_of
 from .load.resumption import Resumption
 from .load.saved_state import SavedState
 from .save import captures
 from .save.frozen import FrozenWeights
 from .save.rank_state import RankState
 from .save.snapshots import Snapshots
-from .save.update_site import UpdateSite
 from .store import journal, states
 from .store.agreement import OWN
 from .store.journal import BEGIN, END, key_of
 from .tensors import device, replicas
-from .tracking import exit_hold, starting_step, steps, training_end
+from .tracking import exit_hold, resumes, starting_step, steps, training_end
 from .tracking.between_updates import IN_A_GRAPH, BetweenUpdates
 from .tracking.identity import TrainingIdentity
 from .tracking.weight_checks import QueuedDigest
@@ -57,29 +58,23 @@ def _job_has_loaded(optimizer: Any) -> None:
 
 
 def _mode_set(*_: object) -> None:
-    if current and current.update_site:
-        current.update_site.has_evaluated = True
+    if current and current.resumption:
+        current.resumption.undo_doubling()
 
 
 class TrackedTraining:
     """Follows one training loop on this rank for `--resume`: counts its steps, and gathers its state to be saved."""
 
-    def __init__(
-        self,
-        identity: TrainingIdentity,
-        components: list[Component],
-        *,
-        has_loader: bool,
-        is_hand_written: bool = False,
-    ) -> None:
-        """Set up to track these objects. With `has_loader`, a DataLoader marks where each training step begins."""
-        self.identity, self.components, self.has_loader = identity, components, has_loader
+    def __init__(self, identity: TrainingIdentity, components: list[Component], *, has_loader: bool = True) -> None:
+        """Set up to track these objects. With `has_loader`, a call of `begin` marks where each training step begins."""
+        self._modules = [each for each in components if isinstance(each, ModuleComponent)]
+        self.components = components = [*components, Modes(self._modules)]
+        self.identity, self.has_loader = identity, has_loader
+        generators.own = found.generators_in({c.name: c.loader for c in components if isinstance(c, DataPosition)})
         self.optimizers = {id(each.optimizer): each for each in components if isinstance(each, OptimizerComponent)}
-        weights = {
-            key: p for each in components if isinstance(each, ModuleComponent) for key, p in each.weights.items()
-        }
+        weights = {key: weight for each in self._modules for key, weight in each.weights.items()}
         for each in self.optimizers.values():
-            each.name_weights({id(weight): key for key, weight in reversed(weights.items())})
+            each.name_weights(weights)
         self.weights = [*weights.values(), *(weight for each in self.optimizers.values() for weight in each.trained)]
         generators.devices = device.in_use(self.weights)
         self.signature = {key: text for each in components for key, text in each.signature().items()}
@@ -93,8 +88,7 @@ class TrackedTraining:
         self._facts.update(parts=[], compared={})
         self._queued_digests: dict[int, dict[str, QueuedDigest]] = {}  # for `compared`, by update and group
         self._snapshots, self._frozen = Snapshots(), FrozenWeights(self.weights)
-        self._is_hand_written = is_hand_written
-        self.update_site: UpdateSite | None = None  # only where there is no loader
+        self._rate_check: RateCheck | None = None  # until the first update of a resumed job
         self._pid = os.getpid()
         self._counts: Counter[int] = Counter()
         self._base, self._must_recount = 0, False
@@ -108,7 +102,8 @@ class TrackedTraining:
             say(f"the job's own checkpoint of step {own_step} is newer than the saved step {saved.step}")
         self.step = own_step
         if saved and saved.step >= own_step:
-            self.resumption = Resumption(saved, self.components, self.signature)
+            self.resumption = Resumption(saved, self.components)
+            self._rate_check = RateCheck(saved, self.components)
             self.step = saved.first_step
         current = self
         self._set_origins()
@@ -129,8 +124,12 @@ class TrackedTraining:
             if isinstance(each, DataPosition):
                 each.stop_tracking()
         self._captures.journal.close()
-        if self._pid == os.getpid():
+        if self.is_own_process:
             self.identity._replace(number=states.DISCOVERED).announce()  # A later failure can still save the model.
+
+    @property
+    def is_own_process(self) -> bool:
+        return self._pid == os.getpid()
 
     def _own_step(self) -> int:
         return max(starting_step.find_origin(each.optimizer).step or 0 for each in self.optimizers.values())
@@ -143,7 +142,7 @@ class TrackedTraining:
         """Forget the resumed state and count steps anew, as the job has loaded its own optimizer state."""
         if component := self.optimizers.get(id(optimizer)):
             component.follow_groups()
-            self.resumption, self._must_recount = None, True
+            self.resumption, self._rate_check, self._must_recount = None, None, True
             self._captures.clear()
 
     def _recount(self) -> None:
@@ -181,6 +180,7 @@ class TrackedTraining:
 
     def prepare_begin(self, again: bool = False) -> Callable[[], None]:
         """Copy the small state, such as generators, in case a step begins now; return a function to call if it does."""
+        self.note_rates()
         is_taken = key_of(BEGIN, self.update) in self._captures.kept and not again
         if (
             is_taken
@@ -190,6 +190,10 @@ class TrackedTraining:
             return lambda: None
         taken = self._attempt(self._take, BEGIN, self.components)
         return lambda: self._begun(taken)
+
+    def note_rates(self) -> None:
+        if self._rate_check:
+            self._rate_check.note()
 
     def _begun(self, taken: captures.Capture | None) -> None:
         self._finish_resuming()
@@ -205,8 +209,11 @@ class TrackedTraining:
     def _take(self, kind: int, components: list[Component]) -> captures.Capture:
         if self._must_recount:
             self._recount()
-        values = captures.contents(components, with_generators=components is self.components)
-        return captures.take(kind, self.update, self.step, self._base, values)
+        return captures.take(kind, self.update, self.step, self._base, self.contents(kind, components))
+
+    def contents(self, kind: int, components: list[Component]) -> dict[str, Any]:
+        """Return the small state for a capture of this kind, by name."""
+        return captures.contents(components, with_generators=components is self.components)
 
     def _keep(self, taken: captures.Capture) -> None:
         in_flight = sum(len(record.queued_steps) for record in self.records().values()) if generators.devices else 0
@@ -220,7 +227,7 @@ class TrackedTraining:
         if self._snapshots.is_due(self.step):
             for gpu in generators.devices:  # This may be stuck for good, so it comes before we take any lock.
                 torch.cuda.current_stream(gpu).synchronize()
-            state = self._rank_state(self.update, ahead=0)
+            state = self._rank_state(self.update, ahead=0, is_saving=True)
             state.captures = list(self._captures.kept.values())
             self._snapshots.take(state)
 
@@ -233,8 +240,6 @@ class TrackedTraining:
 
     def updated(self, optimizer: Any) -> None:
         """Count an `optimizer.step()` that is ending, and copy the small state that it changes, such as settings."""
-        if self._is_hand_written:
-            hooks.quietly(training_end.examine_loops, self.identity.number)
         component = self.optimizers.get(id(optimizer))
         if not component:
             if not (steps.records[optimizer].wrapped or self._obstacle):
@@ -244,8 +249,6 @@ class TrackedTraining:
             if not self._obstacle:
                 self._give_up(IN_A_GRAPH)
             return
-        if not self.has_loader:
-            self._finish_resuming()
         if self._must_recount:
             self._attempt(self._recount)
         self.update += 1
@@ -253,23 +256,40 @@ class TrackedTraining:
         self._counts[id(optimizer)] = count
         self.step += self._steps_taken() - before
         ends_step = not count % component.updates_per_step
+        check = self._rate_check
+        if check and not (self.resumption and self.resumption.has_updates_to_come(component.name)):
+            check.check(component.name)
         if self.resumption and self.resumption.awaits_update:
-            self.resumption.replace_update(component.name if ends_step else "")
+            self.replace_update(component.name if ends_step else "")
+        if check and not (self.resumption and self.resumption.awaits_update):
+            self._rate_check = None
+            resumes.confirm()
         if ends_step:
             self._facts["last"] = component.name
             self._attempt(self._capture_update)
+
+    def replace_update(self, finished: str) -> None:
+        """Put the saved result in place of an update that has been repeated. `finished` names a finished optimizer."""
+        assert self.resumption
+        self.resumption.replace_update(finished)
+        if not self.resumption.awaits_update:
+            self.step = self.resumption.saved.step
 
     def _steps_taken(self) -> int:
         return max(self._counts[key] // each.updates_per_step for key, each in self.optimizers.items())
 
     def _capture_update(self) -> None:
         rounds = self._steps_taken()
-        if not rounds & (rounds - 1):
+        trained = [each.follow_growth() for each in self.optimizers.values()]
+        if any(trained):
+            for each in self._modules:
+                each.note_trained({id(weight) for part in self.optimizers.values() for weight in part.trained})
+        if any(trained) or not rounds & (rounds - 1):
             self._review()
-        if not self.has_loader:
-            self.update_site = UpdateSite()
-        changing = [each for each in self.components if each.changes_in_update]
-        self._keep(self._take(END, changing if self.has_loader else self.components))
+        self._keep(self._take(END, self.captured_at_update() if self.has_loader else self.components))
+
+    def captured_at_update(self) -> list[Component]:
+        return [each for each in self.components if each.changes_in_update]
 
     def _review(self) -> None:
         """Check that the training's objects can still be saved, and log their files. Too slow for every step."""
@@ -315,9 +335,9 @@ class TrackedTraining:
 
     def _coverage(self) -> str:
         """Return the line that tells the user what is saved, and what a fault would cost."""
-        names = ", ".join(each.name for each in self.components if not each.name.startswith("_"))
+        names = ", ".join(each.name.removeprefix(FOUND) for each in self.components if not each.name.startswith("_"))
         text, groups = f"--resume saves {names} and the random generators", self._facts["parts"]
-        lacks = [] if self.has_loader else ["the position in the data, as it was given no loader"]
+        lacks = [] if self.has_loader else ["the position in the data, as it cannot follow the job's loop"]
         if self._snapshots.every:
             text += f"; a killed rank costs at most {self._snapshots.every} steps"
         elif self.identity.world == 1 or any(group.startswith("rank-") for group in groups):
@@ -330,15 +350,21 @@ class TrackedTraining:
     def _caveats(self) -> list[str]:
         return [caveat for each in self.components for caveat in each.caveats()] + replicas.caveats(self.weights)
 
-    def _rank_state(self, update: int, ahead: int) -> RankState:
+    def entries_at_save(self) -> list[StateEntry]:
+        """Return what is written only if this rank lives to write it. No replica is expected to have it."""
+        return []
+
+    def _rank_state(self, update: int, ahead: int, is_saving: bool = False) -> RankState:
         everyone = replicas.name_of(list(range(self.identity.world)))
         groups: dict[str, list[StateEntry]] = {}
         for each in self.components:
             for entry in each.entries(ahead):
                 known = everyone if each.is_alike_everywhere else self._holders.get(id(entry.like))
                 groups.setdefault(known or OWN + each.name, []).append(entry)
+        for entry in self.entries_at_save() if is_saving else ():
+            groups[OWN + entry.key] = [entry]
         state = RankState(self.identity, update, groups)
-        state.signature, tail = self.signature, {"moved": False, "last": self._facts["last"]}
+        state.signature, tail = self.signature, {"moved": [], "last": self._facts["last"]}
         state.report.update(self._facts, step=self.step, doubts=self._caveats(), tail=tail)
         return state
 
@@ -354,7 +380,11 @@ class TrackedTraining:
     def pause(self) -> BetweenUpdates:
         if self._obstacle or not self.update or self.resumption:
             raise CannotSave(self._obstacle or NOTHING_NEW)
-        return BetweenUpdates(self.records(), list(self.records().values()))
+        return BetweenUpdates(self.records(), self.rounds_to_finish())
+
+    def rounds_to_finish(self) -> list[steps.OptimizerRecord]:
+        """Return the optimizers that must all have taken a step, or none of them, for the state to be whole."""
+        return list(self.records().values())
 
     def state_to_save(self, pause: BetweenUpdates) -> RankState:
         history, update = self._captures, self.update - pause.ahead
@@ -364,8 +394,6 @@ class TrackedTraining:
             )
         self._check_optimizers()
         taken = [each for each in list(history.kept.values()) if each.entry.update <= update and each.is_ready]
-        if self.update_site and not pause.is_behind:
-            taken += filter(None, [self.update_site.capture_next_step(ended, self.components)])
         caveats, has_changed = pause.check_unchanged(), history.have_untrained_changed(update)
         if (
             (begun := history.kept.get(key_of(BEGIN, update)))
@@ -378,9 +406,9 @@ class TrackedTraining:
             if history.have_untrained_changed(update) != has_changed:
                 raise CannotSave("it changed weights that no optimizer trains while they were being copied")
 
-        state = self._rank_state(update, max(pause.ahead, 1) if pause.is_behind else 0)
+        state = self._rank_state(update, max(pause.ahead, 1) if pause.is_behind else 0, is_saving=True)
         state.report["step"] = ended.entry.step
         state.captures, state.verify, state.frozen = taken, verify, self._frozen.unchanged()
         state.report["doubts"] += caveats
-        state.report["tail"]["moved"] = has_changed
+        state.report["tail"].update(moved=has_changed, rates={} if pause.is_behind else rates_of(self.components))
         return state

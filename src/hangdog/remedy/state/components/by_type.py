@@ -17,10 +17,10 @@ def components_of(objects: dict[str, Any], claimed: list[kinds.Component]) -> li
     if not (optimizers or claimed):
         raise TypeError("hangdog.resume() needs the optimizer, by whose steps it counts")
     trained = [weight for each in optimizers for weight in samples.parameters(each)]
-    return claimed + [_component_of(name, thing, trained) for name, thing in objects.items()]
+    return claimed + [component_of(name, thing, trained) for name, thing in objects.items()]
 
 
-def _component_of(name: str, thing: Any, trained: list[Any]) -> kinds.Component:
+def component_of(name: str, thing: Any, trained: list[Any]) -> kinds.Component:
     if isinstance(thing, kinds.Component):
         return thing
     if isinstance(thing, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Saves and restores the global random generators of Python, NumPy and torch, without waiting for a GPU."""
+"""Saves and restores the random generators of Python, NumPy and torch, without waiting for a GPU."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from ..tensors.packing import bytes_of, tensor_of
 KEY = ""  # their key in a capture, which no component can have
 
 devices: list[Any] = []  # the GPUs that the job uses, in an order that another attempt shares
+own: dict[str, Any] = {}  # the generator objects that the job has made, by where they were found
 
 
 def capture() -> dict[str, Any]:
-    found = {"python": random.getstate(), "torch": bytes_of(torch.get_rng_state())}
+    found: dict[str, Any] = {"python": random.getstate(), "torch": bytes_of(torch.get_rng_state())}
     if numpy := sys.modules.get("numpy.random"):
         state = numpy.get_state()
         found["numpy"] = (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else state
     if devices:
         found["cuda"] = [bytes_of(torch.cuda.get_rng_state(device)) for device in devices]
+    if own:
+        found["own"] = {name: state_of(each) for name, each in own.items()}
     return found
 
 
@@ -34,8 +37,48 @@ def restore(states: dict[str, Any]) -> None:
         numpy.random.set_state((state[0], numpy.frombuffer(state[1], "uint32"), *state[2:]) if is_legacy else state)
     for device, state in zip(devices, states.get("cuda", ())):
         torch.cuda.set_rng_state(tensor_of(state), device)
+    for name in own.keys() & states.get("own", {}).keys():
+        set_state(own[name], states["own"][name])
 
 
-def are_as(states: dict[str, Any]) -> bool:
-    """Return whether no random number has been drawn since `capture` returned these states."""
-    return repr(capture()) == repr(states)
+def is_generator(kind: type) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
+
+
+def state_of(generator: Any) -> tuple[str, Any]:
+    """Return the kind of a generator object, and its state as plain data that can be compared."""
+    if isinstance(generator, random.Random):
+        return "Random", generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return str(generator.device), bytes_of(generator.get_state())
+    if hasattr(generator, "bit_generator"):
+        return "Generator", _without_arrays(generator.bit_generator.state)
+    return "RandomState", _without_arrays(generator.get_state(legacy=False))
+
+
+def _without_arrays(state: Any) -> Any:
+    if type(state) is dict:
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def set_state(generator: Any, saved: tuple[str, Any]) -> None:
+    kind, state = saved
+    if kind == "Random":
+        generator.setstate(state)
+    elif kind == "Generator":
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state if kind == "RandomState" else tensor_of(state))
+
+
+def made_for(saved: tuple[str, Any]) -> Any:
+    """Return a new generator that can take this state."""
+    kind, state = saved
+    if kind not in ("Generator", "RandomState"):
+        return random.Random() if kind == "Random" else torch.Generator(kind)
+    numpy = __import__("numpy.random").random
+    sources = {each.__name__: each for each in numpy.BitGenerator.__subclasses__()}
+    return getattr(numpy, kind)(sources[state["bit_generator"]]())

@@ -12,11 +12,12 @@ from ....probe.objects import is_a
 from ..errors import CannotResume
 from ..tensors import packing, samples, shard_items
 from ..tensors.replicas import is_sharded
-from ..tracking import steps
+from ..tracking import resumes, steps
 from . import extra_state
 
 GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 LARGEST_CAPTURED = 1 << 16  # bytes of one buffer, or of one object
+FOUND = "found:"  # starts the name of a component whose object the job did not hand over
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -47,9 +48,12 @@ class Component:
 
     changes_in_update = False  # so it is also captured when an update ends
     is_set_by_updates = False  # only the code right after an update changes it, as with a scheduler
+    at_begin_only = False  # a step that is repeated leaves it as it was
     is_alike_everywhere = False
     has_buffers = False  # which a forward pass may change, and which differ between replicas
     is_trained = False  # a module with weights that an optimizer changes
+
+    thing: Any = None  # the job's object, if its component saves all of it
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -66,6 +70,10 @@ class Component:
 
     def restore(self, captured: Any) -> None:
         """Restore the object's small state, such as learning rates, from the value that was saved for it."""
+
+    def arrive(self, captured: Any) -> bool:
+        """Restore what the job may set itself on its way to the saved point. Return whether to `load` once more."""
+        return False
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
         """Yield the object's state that is too large to copy at every step, such as weights, as named entries.
@@ -120,8 +128,8 @@ class ModuleComponent(Component):
             if is_a(each, "torch.distributed.fsdp", "FSDPModule"):
                 each.reshard()  # after a forward pass it may hold the gathered weights
         self.weights = {f"{at}.{k}": p for at, each in modules for k, p in each._parameters.items() if p is not None}
-        self._frozen = {key: weight for key, weight in self.weights.items() if id(weight) not in trained}
-        self.is_trained = len(self._frozen) < len(self.weights)
+        self.thing = self.module = module
+        self.note_trained(trained)
         self._buffers = {
             f"{at}.{key}": (each, key)
             for at, each in modules
@@ -132,6 +140,10 @@ class ModuleComponent(Component):
         self.has_buffers = bool(self._buffers)
         stock = torch.nn.Module.get_extra_state
         self._extras = {at: each for at, each in modules if type(each).get_extra_state is not stock}
+
+    def note_trained(self, trained: set[int]) -> None:
+        self._frozen = {key: weight for key, weight in self.weights.items() if id(weight) not in trained}
+        self.is_trained = len(self._frozen) < len(self.weights)
 
     def _buffers_now(self) -> dict[str, Any]:
         return {key: module._buffers[name] for key, (module, name) in self._buffers.items()}
@@ -212,16 +224,54 @@ class OptimizerComponent(Component):
         self.trained = samples.parameters(optimizer)
         self._names: dict[str, Any] = {}
         self._loose: dict[str, Any] = {}
+        self._weights: dict[str, Any] = {}  # of the modules, by key
+        self._first_groups = len(self._groups)
+        self._joined: list[list[str]] = []  # the keys of the weights of each group that the job has added since
+        self._has_grown = False
 
-    def name_weights(self, names: dict[int, str]) -> None:
-        """Key the optimizer's saved state by its weights' `names`, given by id. Unnamed weights are saved with it."""
-        keys = [names.get(id(weight), f"{self.name}.weight.{index}") for index, weight in enumerate(self.trained)]
-        self._loose = {key: weight for key, weight in zip(keys, self.trained) if id(weight) not in names}
-        self._names = {f"{self.name}.state.{key.removeprefix('model.')}": each for key, each in zip(keys, self.trained)}
+    def name_weights(self, weights: dict[str, Any]) -> None:
+        """Key the optimizer's saved state by the keys of the modules' `weights`. Any others are saved with it."""
+        self._weights, names = weights, {id(weight): key for key, weight in reversed(weights.items())}
+        keys = {id(each): names.get(id(each), f"{self.name}.weight.{n}") for n, each in enumerate(self.trained)}
+        self._loose = {keys[id(each)]: each for each in self.trained if id(each) not in names}
+        self._names = {f"{self.name}.state.{keys[id(each)].removeprefix('model.')}": each for each in self.trained}
+        self._joined = [[keys[id(each)] for each in group["params"]] for group in self._groups[self._first_groups :]]
 
     def is_as_given(self) -> bool:
-        """Return whether the optimizer still trains the same weights as when hangdog began to track it."""
+        """Return whether the optimizer still trains the weights that it had, and others only in groups of their own."""
+        self._take_in_groups()
         return list(map(id, samples.parameters(self.optimizer))) == list(map(id, self.trained))
+
+    def _take_in_groups(self) -> None:
+        known = self._first_groups + len(self._joined)
+        if len(self.optimizer.param_groups) > known and not self._state_is_own:
+            self.trained = self.trained + [
+                each for group in self.optimizer.param_groups[known:] for each in group["params"]
+            ]
+            self.follow_groups()
+            self.name_weights(self._weights)
+            self._has_grown = True
+
+    def follow_growth(self) -> bool:
+        """Return whether the job has added parameter groups since the last call."""
+        self._take_in_groups()
+        has_grown, self._has_grown = self._has_grown, False
+        return has_grown
+
+    def arrive(self, captured: Any) -> bool:
+        self._take_in_groups()
+        for settings in captured[len(self._groups) :]:
+            if absent := [key for key in settings["params"] if key not in self._weights]:
+                resumes.stop(
+                    f"`{self.name}` had been given a new layer, `{absent[0]}`, which the job has not made again"
+                )
+                break
+            weights = [self._weights[key] for key in settings["params"]]
+            named = zip(settings["params"], weights) if "param_names" in self._groups[0] else weights
+            self.optimizer.add_param_group({"params": list(named)})
+        self._take_in_groups()
+        self.restore(captured[: len(self._groups)] if self._joined else [])
+        return bool(self._joined)
 
     def follow_groups(self) -> None:
         """Look up the optimizer's parameter groups again, since `load_state_dict` replaces them."""
@@ -233,7 +283,9 @@ class OptimizerComponent(Component):
         return {self.name: kind, **{key: describe(weight) for key, weight in self._loose.items()}}
 
     def capture(self) -> Any:
-        return [{**group, "params": None, "param_names": None} for group in self._groups]
+        self._take_in_groups()
+        keys = [None] * self._first_groups + self._joined
+        return [{**group, "params": own, "param_names": None} for group, own in zip(self._groups, keys)]
 
     def restore(self, captured: Any) -> None:
         for group, settings in zip(self._groups, captured):
@@ -254,11 +306,13 @@ class OptimizerComponent(Component):
                 yield StateEntry(f"{prefix}.{key}", value, None if self._state_is_own else weight)
 
     def load(self, saved: StateSource) -> None:
+        self._take_in_groups()
         for key, weight in self._loose.items():
             saved.copy_into(key, weight)
         if not self._is_stock:
-            if saved.has(self.name):  # It may have been lost with a killed rank.
-                self._holder.load_state_dict(saved.value(self.name, self.trained))
+            state = saved.value(self.name, self.trained) if saved.has(self.name) else None  # A killed rank's is lost.
+            if state and len(state.get("param_groups", ())) <= len(self._holder.param_groups):
+                self._holder.load_state_dict(state)
             self.follow_groups()
             return
         for prefix, weight in self._names.items():
@@ -274,7 +328,7 @@ class ScalerComponent(Component):
 
     def __init__(self, name: str, scaler: Any) -> None:
         super().__init__(name)
-        self._scaler = scaler
+        self._scaler = self.thing = scaler
 
     def capture(self) -> Any:
         scale = getattr(self._scaler, "_scale", None)  # a disabled one has none
@@ -291,14 +345,14 @@ class StateDictComponent(Component):
 
     def __init__(self, name: str, thing: Any, weights: list[Any]) -> None:
         super().__init__(name)
-        self._thing, self._weights = thing, weights
+        self.thing, self._weights = thing, weights
         self._is_large = False
         self.is_set_by_updates = isinstance(getattr(thing, "scheduler", thing), torch.optim.lr_scheduler.LRScheduler)
         settings = thing.state_dict() if self.is_set_by_updates else {}
         self._code = [key for key, value in settings.items() if not packing.is_plain(value)]  # the job has its own
 
     def signature(self) -> dict[str, str]:
-        return {self.name: type(self._thing).__name__}
+        return {self.name: type(self.thing).__name__}
 
     def review(self) -> None:
         if not self._is_large:
@@ -307,15 +361,15 @@ class StateDictComponent(Component):
             self._is_large = size > LARGEST_CAPTURED or not all(map(samples.is_dense, held))
 
     def _state(self) -> Any:
-        state = self._thing.state_dict()
+        state = self.thing.state_dict()
         return {key: value for key, value in state.items() if key not in self._code} if self._code else state
 
     def capture(self) -> Any:
         return None if self._is_large else self._state()
 
     def restore(self, captured: Any) -> None:
-        own = self._thing.state_dict() if self._code else {}
-        self._thing.load_state_dict({**{key: own[key] for key in self._code}, **captured} if own else captured)
+        own = self.thing.state_dict() if self._code else {}
+        self.thing.load_state_dict({**{key: own[key] for key in self._code}, **captured} if own else captured)
 
     def entries(self, ahead: int) -> Iterator[StateEntry]:
         if self._is_large:
@@ -336,7 +390,7 @@ class GeneratorComponent(Component):
 
     def __init__(self, name: str, generator: Any) -> None:
         super().__init__(name)
-        self._generator = generator
+        self._generator = self.thing = generator
 
     def capture(self) -> Any:
         return self._generator.get_state()

@@ -75,9 +75,17 @@ class SavedState:
         """Return the error that tells the user why this checkpoint does not fit the job."""
         return CannotResume(f"the state in {self.folder} does not fit: {why}. To start afresh, use another --dir")
 
-    def check(self, signature: dict[str, str]) -> None:
+    @property
+    def signature(self) -> dict[str, str]:
+        return dict(json.loads(bytes(self._captures[0][journal.key_of(journal.SIGNATURE)])))
+
+    def has_own(self, key: str) -> bool:
+        """Return whether this rank took the capture with this key itself, and does not depend on a replica's."""
+        return key in self._captures[0].index
+
+    def check(self, signature: dict[str, str], but: str) -> None:
         """Raise CannotResume unless the job's objects have the shapes and settings that they were saved with."""
-        saved = json.loads(bytes(self._captures[0][journal.key_of(journal.SIGNATURE)]))
+        saved = {key: text for key, text in self.signature.items() if not key.startswith(but)}
         if odd := [key for key in {**saved, **signature} if saved.get(key) != signature.get(key)]:
             more = f", and {len(odd) - 1} more differ" if len(odd) > 1 else ""
             then, now = saved.get(odd[0], "absent"), signature.get(odd[0], "absent")

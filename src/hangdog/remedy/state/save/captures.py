@@ -92,10 +92,10 @@ class CaptureHistory:
         now = map(weight_checks.sample_now, self._untrained_tensors())
         return {n for n, (one, other) in enumerate(zip(now, taken.samples)) if one != weight_checks.sample_bytes(other)}
 
-    def have_untrained_changed(self, update: int) -> bool:
-        """Return whether the job has changed tensors that no optimizer trains, such as an EMA, since this update.
+    def have_untrained_changed(self, update: int) -> list[str]:
+        """Return the components whose tensors that no optimizer trains, as in an EMA, have changed since this update.
 
-        Raise CannotSave if it seems to be half way through changing them.
+        Raise CannotSave if the job seems to be half way through changing them.
         """
         last, before = self.kept[key_of(END, update)], self.kept.get(key_of(END, update - 1))
         changed = self.untrained_changed_since(last)
@@ -103,4 +103,5 @@ class CaptureHistory:
         usual = {n for n, (one, other) in pairs if weight_checks.sample_bytes(one) != weight_checks.sample_bytes(other)}
         if changed and 2 * len(changed) < len(usual):
             raise CannotSave("it is half way through changing weights that no optimizer trains, such as an EMA")
-        return bool(changed)
+        names = [each.name for each in self._with_untrained for _ in samples.some(each.untrained_tensors())]
+        return sorted({names[index] for index in changed})

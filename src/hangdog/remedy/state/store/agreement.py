@@ -81,7 +81,7 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
             files["start"] = key_of(END, update)
     else:
         for report, files in zip(reports, ranks):
-            if report["marks"].get(start, [-1])[0] < step - 1:
+            if start not in report["marks"]:
                 raise NoAgreement(f"rank {report['rank']} was not seen to take a batch for step {step}")
             files["start"] = start
             if again and report.get("has_buffers") and key_of(END, update) not in report["marks"]:
@@ -89,7 +89,7 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
     return {
         "training": writers[0]["training"],
         "step": step,
-        "first_step": step - 1 if again else step,
+        "first_step": min(step - 1, reports[0]["marks"].get(start, [step])[0]) if again else step,
         "again": again,
         "end": key_of(END, update),
         "approximate": list(dict.fromkeys(caveats)),

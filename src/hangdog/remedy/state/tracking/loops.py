@@ -10,13 +10,14 @@ import ast
 import functools
 import inspect
 import itertools
-import tokenize
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ....probe.objects import is_a
+from . import source
+from .source import lines_of, name_of, names_in
 
 _CLOCKS_AND_EVENTS = {"time", "datetime", "monotonic", "perf_counter", "is_set"}
 _PASS_THROUGH = ("enumerate", "zip", "reversed", "iter", "tqdm", "track")  # These end only when an argument does.
@@ -28,16 +29,17 @@ class CallSite:
     """Holds the statements around one line of the job's source, through which it has called the optimizer."""
 
     def __init__(self, file: str, line: int) -> None:
-        self._source = _read(file)
+        self._source = source.read(file)
+        self._from_outside, self._from_counters = _unfixed_in(file)
         nodes = (node for node in ast.walk(self._source.tree) if isinstance(node, (ast.stmt, *_COMPREHENSIONS)))
-        self._around = [node for node in nodes if line in _lines_of(node)]  # the outermost first
+        self._around = [node for node in nodes if line in lines_of(node)]  # the outermost first
         self.loops = [node for node in self._around if isinstance(node, (ast.For, ast.While))]
 
     def loop_lines(self) -> set[int]:
         """Return the lines of these loops, except those that only run once the step count has reached its limit."""
         limits: list[Any] = [node for loop in self.loops for node in ast.walk(loop) if self._is_at_limit(node)]
-        at_limit = {number for node in limits for each in node.body for number in _lines_of(each)}
-        return {number for loop in self.loops for number in _lines_of(loop)} - at_limit
+        at_limit = {number for node in limits for each in node.body for number in lines_of(each)}
+        return {number for loop in self.loops for number in lines_of(loop)} - at_limit
 
     def may_stop_early(self, variables: Mapping[str, Any]) -> bool:
         """Return whether the code around this line could end the training early, given the values of its variables."""
@@ -56,12 +58,12 @@ class CallSite:
         """Return whether an `if` or a `while` only compares the step count with a fixed value."""
         if not isinstance(node, (ast.If, ast.While)) or not isinstance(test := node.test, ast.Compare):
             return False
-        is_counter = _name_of(test.left) in self._source.counters
+        is_counter = name_of(test.left) in self._source.counters
         return is_counter and all(not _has_call(each) and not self._varies(each) for each in test.comparators)
 
     def _varies(self, limit: ast.AST) -> bool:
         """Return whether a limit depends on the step at which this run began, on a clock or on a flag."""
-        return bool(_names_in(limit) & (self._source.from_counters | self._source.from_outside))
+        return bool(names_in(limit) & (self._from_counters | self._from_outside))
 
     def _may_leave(self, node: Any) -> bool:
         """Return whether this part of a loop could leave it, or pass over its steps, before the step limit."""
@@ -81,14 +83,14 @@ class CallSite:
         if isinstance(node, ast.Try):
             return any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers)
         if isinstance(node, ast.With):
-            return any("suppress" in _names_in(item) for item in node.items)
+            return any("suppress" in names_in(item) for item in node.items)
         if isinstance(node, ast.FunctionDef):
             guards = filter(self._tests_outside, node.body)
             return any(isinstance(each, ast.Return) for guard in guards for each in ast.walk(guard))
         return isinstance(node, (ast.AsyncFor, *_COMPREHENSIONS)) or self._tests_outside(node)
 
     def _tests_outside(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.If) and bool(_names_in(node.test) & self._source.from_outside)
+        return isinstance(node, ast.If) and bool(names_in(node.test) & self._from_outside)
 
     def _is_fixed(self, iterable: ast.expr, variables: Mapping[str, Any]) -> bool:
         """Return whether what a `for` goes over has a fixed length, or no end at all."""
@@ -99,10 +101,10 @@ class CallSite:
             value = value.iterable if is_a(value, "tqdm.std", "tqdm") else value
             is_cut = isinstance(value, range) and self._varies(iterable) and not self._has_fixed_range(iterable)
             return _has_fixed_length(value) and not is_cut
-        function, arguments = _name_of(iterable.func), iterable.args
+        function, arguments = name_of(iterable.func), iterable.args
         if function in ("range", "trange") and arguments:
             stop = arguments[:2][-1]
-            return not self._varies(stop) and (len(arguments) == 1 or _name_of(arguments[0]) not in _names_in(stop))
+            return not self._varies(stop) and (len(arguments) == 1 or name_of(arguments[0]) not in names_in(stop))
         if any(_value_of(iterable.func, variables) is endless for endless in (itertools.count, itertools.cycle)):
             return True
         if wrapper := next((each for each in self._source.functions if getattr(each, "name", "") == function), None):
@@ -119,7 +121,7 @@ class CallSite:
         for node in nodes:
             if isinstance(node, ast.Assign):
                 fixed.update(
-                    dict.fromkeys(map(_name_of, node.targets), [] if self._is_fixed(node.value, fixed) else None)
+                    dict.fromkeys(map(name_of, node.targets), [] if self._is_fixed(node.value, fixed) else None)
                 )
         passes = [node.iter for node in nodes if isinstance(node, ast.For)]
         ways_to_stop = (ast.If, ast.While, ast.Try, ast.With, ast.Break, ast.Return, ast.YieldFrom)
@@ -128,63 +130,25 @@ class CallSite:
 
     def _has_fixed_range(self, variable: ast.expr) -> bool:
         """Return whether each value that the source gives to this variable is a range with a fixed end."""
-        values = [value for names, value in self._source.assignments if _name_of(variable) in names]
+        values = [value for names, value in self._source.assignments if name_of(variable) in names]
         return all(isinstance(value, ast.Call) and self._is_fixed(value, {}) for value in values)
 
 
-class _Source:
-    """Holds the syntax tree of a source file, and which of its variables cannot serve as a fixed limit."""
-
-    def __init__(self, tree: ast.AST) -> None:
-        self.tree, nodes = tree, list(ast.walk(tree))
-        self.functions = [node for node in nodes if isinstance(node, (ast.FunctionDef, ast.Lambda))]
-        self.assignments: list[tuple[set[str], ast.expr]] = []
-        for node in nodes:
-            if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr)) and node.value:
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                names = {_name_of(each) for target in targets for each in getattr(target, "elts", [target])}
-                self.assignments.append((names - {""}, node.value))
-        self.counters, flags = set[str](), set[str]()
-        for names, value in self.assignments:
-            if isinstance(value, ast.Call) and _name_of(value.func) == "resume":
-                self.counters |= names
-        for node in (node for function in self.functions for node in ast.walk(function)):
-            if isinstance(node, (ast.Global, ast.Nonlocal)):
-                flags.update(node.names)
-            elif isinstance(node, ast.Assign) and getattr(node.value, "value", None) is True:
-                flags.update(map(_name_of, node.targets))
-        self.from_counters = self._derived_from(self.counters)
-        self.from_outside = self._derived_from((_CLOCKS_AND_EVENTS | flags) - self.counters - {""})
-
-    def _derived_from(self, origins: set[str]) -> set[str]:
-        """Return these names, and those of all variables that are computed from them."""
-        derived = origins.union(*(names for names, value in self.assignments if _names_in(value) & origins))
-        return origins if derived == origins else self._derived_from(derived)
-
-
 @functools.cache
-def _read(file: str) -> _Source:
-    with tokenize.open(file) as source:
-        return _Source(ast.parse(source.read()))
-
-
-def _lines_of(node: Any) -> range:
-    return range(node.lineno, node.end_lineno + 1)
-
-
-def _name_of(node: ast.AST) -> str:
-    """Return the last name in a variable, an attribute or an item such as `state["step"]`, and else ""."""
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return str(node.slice.value)
-    return getattr(node, "id", None) or getattr(node, "attr", "")
-
-
-def _names_in(node: ast.AST) -> set[str]:
-    return set(map(_name_of, ast.walk(node))) - {""}
+def _unfixed_in(file: str) -> tuple[set[str], set[str]]:
+    """Return the variables that cannot serve as a fixed limit: those that come from a clock or a flag, and those that
+    come from the step at which this run began."""
+    text, flags = source.read(file), set[str]()
+    for node in (node for function in text.functions for node in ast.walk(function)):
+        if isinstance(node, (ast.Global, ast.Nonlocal)):
+            flags.update(node.names)
+        elif isinstance(node, ast.Assign) and getattr(node.value, "value", None) is True:
+            flags.update(map(name_of, node.targets))
+    return text.derived_from((_CLOCKS_AND_EVENTS | flags) - text.counters - {""}), text.derived_from(text.counters)
 
 
 def _has_call(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.Call) and _name_of(each.func) != "len" for each in ast.walk(node))
+    return any(isinstance(each, ast.Call) and name_of(each.func) != "len" for each in ast.walk(node))
 
 
 def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
@@ -193,7 +157,7 @@ def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
         owner = _value_of(node.value, variables)
         return inspect.getattr_static(owner, node.attr, None)
     if isinstance(node, ast.Subscript) and type(owner := _value_of(node.value, variables)) is dict:
-        return owner.get(_name_of(node))
+        return owner.get(name_of(node))
     return variables.get(node.id) if isinstance(node, ast.Name) else None
 
 

@@ -1,0 +1,182 @@
+"""Tracks a training that has called `hangdog.resume()`."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing.util
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ....probe import hooks, page
+from .. import tracked
+from ..components import found, generators, iterators, large_values
+from ..components.data_position import DataPosition
+from ..components.kinds import Component, StateEntry
+from ..load.saved_state import SavedState
+from ..save import captures
+from ..store.journal import BEGIN, key_of
+from ..tracking import frames, resumes, steps, training_end
+from ..tracking.identity import TrainingIdentity
+from . import job_logs, loop_heads
+from .marks import ANY_FETCH, FETCH, Marks
+from .variables import JobVariables, objects_within
+from .way_back import AT_SAVE, LOOP, WayBack, batches_served
+
+
+class HandWrittenLoop(tracked.TrackedTraining):
+    """Follows a hand-written loop: the objects that it has handed over, those that are found, and its variables."""
+
+    def __init__(
+        self, identity: TrainingIdentity, given: list[Component], objects: dict[str, Any], things: dict[str, Any]
+    ) -> None:
+        """`objects` are those that were handed over, by name, and `things` all that the job's variables hold."""
+        super().__init__(identity, given + found.components_beside(given, list(objects.values()), things))
+        generators.own = {name: each for name, each in things.items() if generators.is_generator(type(each))}
+        self._objects = {**objects, **{each.name: each.thing for each in self.components if each.thing is not None}}
+        self._loaders = [each for each in self.components if isinstance(each, DataPosition)]
+        self._given_loader = min(
+            filter(given.__contains__, self._loaders), key=lambda c: c.name != "loader", default=None
+        )
+        self._way: WayBack | None = None
+        self._afterwards: list[Callable[[], object]] = []  # once a repeated step is over
+        self._gradients: dict[int, Any] = {}
+        self._has_own_backward = False  # Each optimizer's gradients are computed after the update before it.
+
+    def start(self, saved: SavedState | None, own_step: int | None = None) -> int:
+        """Load `saved` and begin tracking. Return the steps finished, as the job itself had counted them."""
+        step = super().start(saved, own_step)
+        self._variables = JobVariables(self._claimed(), objects_within(self._objects))
+        self._marks = Marks(self._variables, self._given_loader, self.begin)
+        for each in self._loaders:
+            each.loop = self
+        if self.resumption:
+            self._way = WayBack(self.resumption, self._variables, self._marks, self._loaders)
+            self._way.set_out(self.weights, self.begin)
+            multiprocessing.util.Finalize(None, hooks.quietly, (self._note_end,), exitpriority=0)
+        self._variables.replace(frames.of_job(), self._taken_over)
+        counted = self._way.result() if self._way else None
+        return counted if type(counted) is int else step
+
+    def _claimed(self) -> set[int]:
+        """Return the ids of the objects that components save, and the addresses of their weights."""
+        things = [*self._objects.values(), *generators.own.values()]
+        modules = [each for thing in things if isinstance(thing, torch.nn.Module) for each in thing.modules()]
+        tensors = [*self.weights, *(each for thing in things for each in large_values.tensors_of(thing))]
+        addresses = {hooks.attempt(each.data_ptr) for each in tensors} - {None, 0}
+        return addresses | set(map(id, (*things, *modules, *tensors)))
+
+    def _taken_over(self, value: Any) -> Any:
+        """Return a tracked iterator for one that the job has made of a loader before `resume`, or None."""
+        unused = iterators.unused_pass_in(value)
+        for each in self._loaders if unused is not None else ():
+            if getattr(each.loader, "batch_sampler", None) is unused._index_sampler:
+                return each.take_over(unused) if unused is value else itertools.cycle(each.take_over(unused))
+        return None
+
+    def stop_tracking(self) -> None:
+        self._note_end()
+        if self._way:
+            self._way.give_up()
+        loop_heads.stop()
+        super().stop_tracking()
+
+    def _note_end(self) -> None:
+        """Tell if the job takes its training for finished, although it has not come back to the saved step."""
+        if self._way and not self._way.is_over and self.is_own_process and page.notes.get("ending") in (None, "clean"):
+            resumes.tell("the job has left its loop without coming back to the saved step")
+
+    def job_has_loaded(self, optimizer: Any) -> None:
+        super().job_has_loaded(optimizer)
+        if self._way and not self._way.is_over and not self.resumption:
+            resumes.tell("the job has loaded a checkpoint of its own after the call of `resume`, and goes on from that")
+            self._way.give_up()
+
+    # What a loader asks: see `data_position.HandWritten`.
+
+    def lead_of(self, position: DataPosition, leads: dict[str, int]) -> int | None:
+        return self._way.lead_of(position, leads) if self._way else 0
+
+    def caught_up(self, position: DataPosition) -> None:
+        if self._way and self._way.is_at_fetch(position):
+            self._way.arrive()
+
+    def begins_step(self, position: DataPosition) -> bool:
+        if self.resumption:
+            self.resumption.undo_doubling()
+        self.note_rates()
+        if self._way and not self._way.has_arrived:
+            return False
+        is_due = self._marks.kind == ANY_FETCH or key_of(BEGIN, self.update) not in self._captures.kept
+        return is_due and self._marks.is_fetch_of(position)
+
+    # As an update ends.
+
+    def updated(self, optimizer: Any) -> None:
+        hooks.quietly(training_end.examine_loops, self.identity.number)
+        if id(optimizer) in self.optimizers and not steps.records[optimizer].captured:
+            if self._way:
+                self._way.check_arrival()
+            self._finish_resuming()
+            self._attempt(self._marks.choose)
+            self.has_loader = self._facts["has_loader"] = bool(self._marks.kind)
+            if len(self.optimizers) > 1:
+                self._attempt(self._watch_gradients, optimizer)
+        super().updated(optimizer)
+
+    def replace_update(self, finished: str) -> None:
+        super().replace_update(finished)
+        if self._way and not self._way.is_over and self.resumption and not self.resumption.awaits_update:
+            self._afterwards = self._way.finish_repeating()
+
+    def _finish_resuming(self) -> None:
+        super()._finish_resuming()
+        while self._afterwards:
+            self._afterwards.pop()()
+        if self._way and self._way.is_over:
+            self._way = None  # It holds the state's files.
+
+    def _watch_gradients(self, optimizer: Any) -> None:
+        """Find out whether the state between two optimizers' updates is whole, as it is in a GAN."""
+        now = {key: _stamp_of_gradients(each.optimizer) for key, each in self.optimizers.items()}
+        if self._gradients and steps.records[optimizer] is not steps.first_optimizer():
+            (before, version), (after, later) = self._gradients[id(optimizer)], now[id(optimizer)]
+            self._has_own_backward = after() is not None and (before() is not after() or version != later)
+        self._gradients = now
+
+    def rounds_to_finish(self) -> list[steps.OptimizerRecord]:
+        return [] if self._has_own_backward and self._marks.kind else super().rounds_to_finish()
+
+    # Captures.
+
+    def captured_at_update(self) -> list[Component]:
+        """Return all that a repeated step may leave otherwise than it was, since it has later weights."""
+        return [c for c in self.components if c.changes_in_update or not (c.is_set_by_updates or c.at_begin_only)]
+
+    def contents(self, kind: int, components: list[Component]) -> dict[str, Any]:
+        stack, marks, variables = frames.of_job(), self._marks, self._variables
+        loops = variables.loops(stack)
+        places = variables.places(loops) if kind == BEGIN else []
+        if kind == BEGIN:
+            variables.review_if_due(stack, places, is_forced=not self.update & (self.update - 1))
+        own = {
+            "mark": (marks.kind, marks.loop, marks.feeder and marks.feeder.name),
+            "loops": [each.key for each in loops],
+            "places": places,
+            "served": batches_served(self._loaders),
+            "variables": variables.capture(stack),
+            "logs": job_logs.sizes(),
+        }
+        return {**captures.contents(components, with_generators=kind == BEGIN or marks.kind != FETCH), LOOP: own}
+
+    def entries_at_save(self) -> list[StateEntry]:
+        held = self._variables.at_save()
+        return [StateEntry(AT_SAVE, held, is_extra=True)] if held else []
+
+
+def _stamp_of_gradients(optimizer: Any) -> tuple[Callable[[], Any], int]:
+    """Return a weak reference to one of the optimizer's gradients, and its version."""
+    gradients = (each.grad for each in steps.records[optimizer].sampled if each.grad is not None)
+    return next(((weakref.ref(each), each._version) for each in gradients), (lambda: None, 0))
