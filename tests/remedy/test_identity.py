@@ -130,10 +130,11 @@ def test_each_trial_gets_its_own_state_whichever_are_skipped(lab, scenario, key,
     assert told(notes) == []
 
 
-def test_a_trial_that_takes_the_place_of_the_struck_one_begins_afresh_and_that_is_told(lab):
-    trials = [{"lr": 0.1}, {"lr": 0.2}, {"lr": 0.3}]
-    strike(lab, "study", [1, 5], trials=trials)
-    result, notes = attempt(lab, "study", FIRST, trials=trials, skipped=[0, 1])
+@pytest.mark.parametrize(("scenario", "struck"), [("study", 1), ("sweep", 0)])
+def test_a_trial_that_takes_the_place_of_the_struck_one_begins_afresh_and_that_is_told(lab, scenario, struck):
+    trials, context = [{"lr": 0.1}, {"lr": 0.2}, {"lr": 0.3}], FIRST | {"variables": {"HANGDOG_ALLOW_INEXACT": "1"}}
+    strike(lab, scenario, [struck, 5], trials=trials)
+    result, notes = attempt(lab, scenario, context, trials=trials, skipped=[0, 1])
     assert result[0][0] == 0
     assert "begins at step 0" in told(notes)[0]
 

@@ -11,9 +11,10 @@ import pytest
 
 from hangdog.cluster.identity import NodeIdentity
 from hangdog.model.evidence import FORMAT, Evidence
-from hangdog.remedy.state.store import exports, states
+from hangdog.remedy.state.store import exports, records, states
 from hangdog.runfolder import folder as run_folder
 from hangdog.supervise.options import Options
+from hangdog.supervise.recover.endings import TrainingEndings
 from hangdog.supervise.recover.state_folder import StateFolder
 from tests.remedy.lab import PROGRAMS
 from tests.support.jobs import HANGDOG, Job
@@ -126,3 +127,18 @@ def test_old_incidents_that_hold_a_file_of_the_users_are_not_cleared(tmp_path, m
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_framework_has_finished_at_its_last_step_and_not_at_its_time_limit(lab, framework):
     assert lab.run("time_limits.run", framework=framework) == [False, True]
+
+
+@pytest.mark.parametrize(("saved_by", "is_removed"), [("own", True), ("other", False)])
+def test_a_finish_removes_the_exported_state_of_its_own_training_and_not_another_jobs(tmp_path, saved_by, is_removed):
+    folder = StateFolder(Options(resume=True), tmp_path, NodeIdentity("node"))
+    folder.take_over()
+    run = records.RunIdentity(*json.loads(folder.variables()[records.VARIABLE]))
+    records.TrainingRecord("a" * 12, 1, {}, is_discovered=True, run=run.name).write(folder.root)
+    records.TrainingRecord("b" * 12, 1 if saved_by == "own" else 2, {}, is_discovered=True, run="x").write(folder.root)
+    (state := folder.root / f"{'b' * 12}.0").mkdir()
+    states.write_json(state / states.MANIFEST, {"hangdog": 2, "training": states.DISCOVERED, "step": 3, "time": 0})
+    shutil.copy(FORMATS / "1" / "rescued.pt", tmp_path)
+    folder.remove_finished(TrainingEndings(finished=frozenset([states.DISCOVERED])))
+    folder.close(has_finished=True)
+    assert [folder.root.exists(), (tmp_path / "rescued.pt").exists()] == [not is_removed] * 2

@@ -72,11 +72,6 @@ class Attempt:
         """Which training loops ran to their last step, and whether a trainer crashed. Empty unless the job exited 0."""
         return self._saves.endings
 
-    @property
-    def has_saved(self) -> bool:
-        """Whether the state was saved in this attempt."""
-        return bool(self._saves.last and self._saves.last.done)
-
     def watch(self) -> End | None:
         """Watch the job until it has ended or is to be ended. Return the decision to end it, if one was taken."""
         life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
@@ -161,7 +156,7 @@ class Attempt:
         return self._options.on_hang == "restart" and is_recent
 
     def _end_stragglers(self) -> None:
-        if self.has_saved and not self._job.stop_signal:
+        if self._saves.last and self._saves.last.done and not self._job.stop_signal:
             with contextlib.suppress(OSError):
                 self._life.ask(self._node.paused_trainers.stragglers.end_idle)
 

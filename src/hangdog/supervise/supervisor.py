@@ -139,7 +139,7 @@ class Supervisor:
                         life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
                     if not self._identity.index:
-                        for line in life.finish(self._states.remove_finished, attempt.endings, attempt.has_saved):
+                        for line in life.finish(self._states.remove_finished, attempt.endings):
                             self._messenger.say(line)
                     outcome = self._outcome(end, running)
                     return ("crashed", outcome[1]) if attempt.endings.has_crashed else outcome

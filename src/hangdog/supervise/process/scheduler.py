@@ -45,7 +45,8 @@ class Requeues:
         """Count none of the requeues so far, since the job has got further."""
         self.used = 0
         with contextlib.suppress(OSError):
-            within(MARK_S, lambda: [self._mark.with_suffix(f".{each}").touch(0o600) for each in range(self._number)])
+            for each in range(self._number):
+                within(MARK_S, self._mark.with_suffix(f".{each}").touch, 0o600)
 
     def request(self) -> str | None:
         """Ask Slurm to requeue the job, and return any error. Only the main thread may, or it would reap scontrol."""

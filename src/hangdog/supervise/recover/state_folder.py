@@ -29,8 +29,6 @@ class StateFolder:
         job = identity.job if identity.is_scheduled else own
         self._run = records.RunIdentity(str(self.root), name, job, bool(options.dir and options.dir_is_shared))
         self._lock: int | None = None
-        self._has_used_export = False  # it is not another job's, which began since and shares the folder
-        self._foreign_export: int | None = None  # the time of change of an earlier run's, which only --resume takes
 
     def take_over(self) -> list[str]:
         """Adopt the checkpoints that an earlier run left in the folder, and return warnings of unfinished ones."""
@@ -67,7 +65,6 @@ class StateFolder:
         with contextlib.suppress(OSError):
             if self._options.rescue and within(WRITE_S, self._exported_step) is not None:
                 found[exports.VARIABLE] = str(self.export_file)
-                self._has_used_export = True
         if self._options.rescue:
             found[records.VARIABLE] = json.dumps(self._run)
         if self._options.resume:
@@ -83,16 +80,15 @@ class StateFolder:
         within(WRITE_S, self.export_file.unlink)
         return True
 
-    def remove_finished(self, endings: TrainingEndings, has_saved: bool) -> list[str]:
+    def remove_finished(self, endings: TrainingEndings) -> list[str]:
         """Delete the checkpoints of training loops that have finished, and return a message if any other is kept."""
-        self._has_used_export |= has_saved
         with contextlib.suppress(OSError, shards.DamagedState):
             if self._options.resume and (endings.finished or endings.unfinished):
                 return within(REMOVE_S, self._remove_finished, endings)
         return []
 
     def _remove_finished(self, endings: TrainingEndings) -> list[str]:
-        if self._has_used_export and not endings.unfinished:
+        if not (endings.unfinished or self._is_export_anothers()):
             for path in exports.find(self.export_file):
                 path.unlink(missing_ok=True)
             states.remove_trainings(self.root, {*endings.finished, states.DISCOVERED})
@@ -103,6 +99,13 @@ class StateFolder:
         why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"
         found = [] if endings.has_crashed or not endings.unfinished else kept + exports.find(self.export_file)
         return [f"{path} is kept, since {why}" for path in found[:1]]
+
+    def _is_export_anothers(self) -> bool:
+        """Return whether the exported file is of a training that did not begin in this run, but in another job's."""
+        known = records.read_all(self.root)
+        own = {each.number for each in known if each.run == self._run.name}
+        tokens = [records.token_of(folder) for folder, _ in states.complete(self.root, states.DISCOVERED)[:1]]
+        return any(each.token in tokens and each.number not in own for each in known)
 
     def close(self, has_finished: bool) -> None:
         """Show that this run is over, and remove the records of its trainings unless a state needs them."""

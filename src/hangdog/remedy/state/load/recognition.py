@@ -54,11 +54,11 @@ def enter(settings: Mapping[str, Any]) -> int | None:
     if not (run := records.this_run()):
         return None
     facts = {**_facts_of_call(), **description.of_settings(settings)}
-    shelf, found = _read(run)
-    match = matching.match(_new_record(run, "", facts), shelf)
+    trainings, found = _read(run)
+    match = matching.match(_new_record(run, "", facts), trainings)
     number = match.earlier.number if match.earlier and matching.TWINS not in match.grave else None
     _entered = facts, number
-    return _unrecorded(run, shelf, found, identity.trainings_begun()) if number is None else number
+    return _unrecorded(run, trainings, found, identity.trainings_begun()) if number is None else number
 
 
 def of_handed_over(components: list[Component], ordinal: int) -> identity.TrainingIdentity:
@@ -140,7 +140,7 @@ def _begun_mark(number: int) -> Path:
     return Path(lifecycle._folder, "-".join(["begun", *place, str(number)]))
 
 
-def _read(run: records.RunIdentity) -> tuple[matching.Shelf, dict[Path, states.Document]]:
+def _read(run: records.RunIdentity) -> tuple[matching.KnownTrainings, dict[Path, states.Document]]:
     """Return what is known of the trainings in the folder, and the manifests of its states, the newest first."""
     root = Path(run.root)
     try:
@@ -153,16 +153,17 @@ def _read(run: records.RunIdentity) -> tuple[matching.Shelf, dict[Path, states.D
     runs = {each.number: each.run for each in known}
     alive = {name for name in set(runs.values()) - {run.name} if records.is_alive(root, name)}
     begun = {number for number in runs if _begun_mark(number).exists()}
-    return matching.Shelf(known, saved, begun, {each for each in runs if runs[each] in alive}, run.is_shared), found
+    busy = {number for number in runs if runs[number] in alive}
+    return matching.KnownTrainings(known, saved, begun, busy, run.is_shared), found
 
 
 def _unrecorded(
-    run: records.RunIdentity, shelf: matching.Shelf, found: dict[Path, states.Document], ordinal: int
+    run: records.RunIdentity, trainings: matching.KnownTrainings, found: dict[Path, states.Document], ordinal: int
 ) -> int | None:
     """Return the number of a saved training that has no record: an earlier release's by its order, or a copied one."""
     numbers = {each["training"] for each in found.values()}
     numbers.update([ordinal] if states.checkpoint_notes(Path(run.root), ordinal) else [])
-    numbers -= {each.number for each in shelf.records}
+    numbers -= {each.number for each in trainings.records}
     return min((each for each in numbers if each == ordinal or each >= FIRST_NUMBER), default=None)
 
 
@@ -170,20 +171,20 @@ def _decide(token: str, facts: Facts, *, ordinal: int | None, only: int | None =
     """Match a new training with those on record, and return the result as plain data for the other ranks."""
     run = records.this_run()
     assert run
-    new, (shelf, found) = _new_record(run, token, facts, is_discovered=ordinal is None), _read(run)
-    shelf = shelf._replace(records=[each for each in shelf.records if each.token != token])
-    candidates = [each for each in shelf.records if only in (None, each.number)]
-    match = matching.match(new, shelf._replace(records=candidates, busy=shelf.busy if only is None else ()))
+    new, (trainings, found) = _new_record(run, token, facts, is_discovered=ordinal is None), _read(run)
+    trainings = trainings._replace(records=[each for each in trainings.records if each.token != token])
+    candidates = [each for each in trainings.records if only in (None, each.number)]
+    match = matching.match(new, trainings._replace(records=candidates, busy=trainings.busy if only is None else ()))
     earlier, passed_over = match.earlier, match.passed_over
     if earlier:
         new.number = earlier.number
-    elif ordinal is not None and (number := _unrecorded(run, shelf, found, ordinal)) is not None:
+    elif ordinal is not None and (number := _unrecorded(run, trainings, found, ordinal)) is not None:
         new.number, passed_over = number, None
-    numbers = {each.token: each.number for each in shelf.records}
+    numbers = {each.token: each.number for each in trainings.records}
     owners = {folder: numbers.get(records.token_of(folder)) for folder in found}
     exported = (owners[folder] for folder in found if found[folder]["training"] == states.DISCOVERED)
-    last = max((each for each in shelf.records if each.job == new.job), key=lambda each: each.time, default=None)
-    own = [each for each in shelf.records if each.number == new.number]
+    last = max((each for each in trainings.records if each.job == new.job), key=lambda each: each.time, default=None)
+    own = [each for each in trainings.records if each.number == new.number]
     new.checkpoint = max((each.checkpoint for each in own if each.job == new.job), default=0)
     new.weights = next((each.weights for each in own if each.weights), [])
     before = earlier.facts if earlier and match.grave else {}
@@ -196,14 +197,14 @@ def _decide(token: str, facts: Facts, *, ordinal: int | None, only: int | None =
         "was_cut_short": bool(last and last.number == new.number),
         "grave": match.grave,
         "told": match.told,
-        "passed_over": _why_another(new, passed_over, shelf) if passed_over else "",
+        "passed_over": _why_another(new, passed_over, trainings) if passed_over else "",
         "is_own_job": bool(passed_over and passed_over.job == new.job),
     }
 
 
-def _why_another(new: TrainingRecord, other: TrainingRecord, shelf: matching.Shelf) -> str:
+def _why_another(new: TrainingRecord, other: TrainingRecord, trainings: matching.KnownTrainings) -> str:
     first = next(iter(matching.differences(new.facts, other.facts)), None)
-    why = "another run is still at work on it" if other.number in shelf.busy or not first else f"{first} differs"
+    why = "another run is still at work on it" if other.number in trainings.busy or not first else f"{first} differs"
     return f"this training begins at step 0, since the state that is saved is another's: {why}"
 
 

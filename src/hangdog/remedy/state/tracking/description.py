@@ -39,7 +39,8 @@ VARIABLE = "variable"  # of the environment, and named in the job's source
 HINT = "hint"  # it only tells apart trainings that are otherwise alike
 GRADES = (TRIAL, ESSENTIAL, INCIDENTAL, VARIABLE, HINT)
 
-SEED, DATA, ARGUMENT, ENVIRONMENT = "the seed", "the data", "the argument ", "the variable "
+SEED, DATA = "the seed", "the data"
+ARGUMENT, ENVIRONMENT, LOOP = "the argument ", "the variable ", "the loop's "  # These begin the names of facts.
 LARGEST_CHOSEN_SEED = 10**8  # A larger one is taken to come from a clock or a random draw.
 SAMPLED, DEEPEST, MOST_SORTED = 16, 5, 200_000
 
@@ -115,7 +116,7 @@ def of_call() -> Facts:
         for name, is_counter in hooks.attempt(_loop_variables, frame) or ():
             grade = TRIAL if frame in own and not is_counter else HINT
             if name in values and (name in ("_", "rank") or not _IGNORED.search(name)):
-                facts.setdefault(f"the loop's `{name}`", fact(grade, _steady(_summary(values[name]))))
+                facts.setdefault(f"{LOOP}`{name}`", fact(grade, _steady(_summary(values[name]))))
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if frame in own else ():
             fields = _fields(value := values.get(name))
             given = {f"{name}.{key}": each for key, each in fields.items()} if fields else {name: value}

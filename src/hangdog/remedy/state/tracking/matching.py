@@ -2,7 +2,8 @@
 
 A training that differs from a saved one is either that one after an edit, or another trial of the same job. The
 trainings that began in one attempt are *siblings*, and show in which facts the job's trials differ. A training that
-differs in one of those is another trial. Any other difference is an edit, which the user must confirm.
+differs in one of those, or in a loop's variable, is another trial.
+Any other difference is an edit, which the user must confirm.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..store.records import Facts, TrainingRecord
-from .description import ARGUMENT, DATA, ENVIRONMENT, ESSENTIAL, GRADES, HINT, INCIDENTAL, SEED, TRIAL, VARIABLE
+from .description import ARGUMENT, DATA, ENVIRONMENT, ESSENTIAL, GRADES, HINT, INCIDENTAL, LOOP, SEED, TRIAL, VARIABLE
 
 TWINS = "nothing but its place in their order tells this training from another of the job's"
 
@@ -25,7 +26,7 @@ class Match(NamedTuple):
     passed_over: TrainingRecord | None = None  # the nearest training with a state, if none is gone on with
 
 
-class Shelf(NamedTuple):
+class KnownTrainings(NamedTuple):
     """Holds what is known of the trainings in a folder of states."""
 
     records: list[TrainingRecord]  # oldest first
@@ -50,37 +51,44 @@ def differences(one: Facts, other: Facts) -> dict[str, str]:
     return dict(sorted(found.items(), key=lambda pair: GRADES.index(pair[1])))
 
 
-def match(new: TrainingRecord, shelf: Shelf) -> Match:
+def match(new: TrainingRecord, trainings: KnownTrainings) -> Match:
     """Return the earlier training that a new one is, or is an edit of."""
-    alike = [each for each in shelf.records if each.is_discovered == new.is_discovered] or shelf.records
+    alike = [each for each in trainings.records if each.is_discovered == new.is_discovered] or trainings.records
     latest = {each.number: each for each in alike}
-    latest.update({each.number: each for each in alike if shelf.saved.get(each.number) == each.token})
-    free = [each for each in latest.values() if each.number not in shelf.begun or _is_retry(new, each, shelf)]
-    found = [each for each in (_compare(new, each, alike, shelf) for each in free) if each]
+    latest.update({each.number: each for each in alike if each.has_stepped})  # An edit that was refused has not.
+    latest.update({each.number: each for each in alike if trainings.saved.get(each.number) == each.token})
+    free = [each for each in latest.values() if each.number not in trainings.begun or _is_retry(new, each, trainings)]
+    found = [each for each in (_compare(new, each, alike, trainings) for each in free) if each]
 
     def distance(earlier: TrainingRecord | None) -> tuple[bool, int]:
         assert earlier
         return earlier.run != new.run, len(differences(new.facts, earlier.facts))
 
     same = [each for each in found if not set(each.grave) - {TWINS}]
-    edited = [each for each in found if each.earlier and each.earlier.number in shelf.saved]
+    edited = [each for each in found if each.earlier and each.earlier.number in trainings.saved]
     if same or edited:
         return min(same or edited, key=lambda each: distance(each.earlier))
-    return Match(passed_over=min((each for each in free if each.number in shelf.saved), key=distance, default=None))
+    return Match(passed_over=min((each for each in free if each.number in trainings.saved), key=distance, default=None))
 
 
-def _is_retry(new: TrainingRecord, earlier: TrainingRecord, shelf: Shelf) -> bool:
+def _is_retry(new: TrainingRecord, earlier: TrainingRecord, trainings: KnownTrainings) -> bool:
     """Return whether a training failed earlier in this attempt, and the job's own script has started it again."""
-    last = [each for each in shelf.records if each.number == earlier.number][-1]
-    has_failed = shelf.saved.get(last.number) == last.token or not last.has_stepped
+    last = [each for each in trainings.records if each.number == earlier.number][-1]
+    has_failed = trainings.saved.get(last.number) == last.token or not last.has_stepped
     return has_failed and set(differences(new.facts, last.facts).values()) <= {INCIDENTAL}
 
 
-def _compare(new: TrainingRecord, earlier: TrainingRecord, alike: list[TrainingRecord], shelf: Shelf) -> Match | None:
+def _compare(
+    new: TrainingRecord, earlier: TrainingRecord, alike: list[TrainingRecord], trainings: KnownTrainings
+) -> Match | None:
     """Return how a new training differs from an earlier one, or None if it is another trial's or another job's."""
     changed, is_twin = differences(new.facts, earlier.facts), False
-    is_wanted_here = earlier.job == new.job or (earlier.number in shelf.saved and not (changed or shelf.is_shared))
-    if earlier.number in shelf.busy and not is_wanted_here:
+    is_wanted_here = earlier.job == new.job or (
+        earlier.number in trainings.saved and not (changed or trainings.is_shared)
+    )
+    if earlier.number in trainings.busy and not is_wanted_here:
+        return None
+    if any(name.startswith(LOOP) and grade == TRIAL for name, grade in changed.items()):
         return None
     attempts = {each.attempt: each for each in alike if each.number == earlier.number}
     for sibling in (each for each in alike if each.attempt in attempts and each.number != earlier.number):
@@ -94,13 +102,13 @@ def _compare(new: TrainingRecord, earlier: TrainingRecord, alike: list[TrainingR
     grave = [name for name, grade in changed.items() if grade in (TRIAL, ESSENTIAL, INCIDENTAL)]
     told = [name for name, grade in changed.items() if grade == VARIABLE]
     is_set_otherwise = any(name.startswith(ENVIRONMENT) for name in changed)
-    if shelf.is_shared and earlier.job != new.job and (told or (grave and is_set_otherwise)):
+    if trainings.is_shared and earlier.job != new.job and (told or (grave and is_set_otherwise)):
         return None
     # Data that is drawn or split at random differs whenever the seed does.
     if DATA in grave and earlier.job == new.job and new.facts.get(SEED, ()) != earlier.facts.get(SEED):
         grave.remove(DATA)
         told.append(DATA)
-    twins = (TWINS,) if is_twin and earlier.number in shelf.saved else ()
+    twins = (TWINS,) if is_twin and earlier.number in trainings.saved else ()
     return Match(earlier, (*map(describe, grave), *twins), tuple(map(describe, told)))
 
 
