@@ -113,7 +113,7 @@ class Outcome:
 
 
 def run(case, folder, stall_after_s=STALL_AFTER_S, **options):
-    flags = ["--stall-after", f"{stall_after_s}s", "--on-hang", "kill"]
+    flags = ["--stall-after", f"{stall_after_s}s", "--on-hang", "report" if case.truth.get("fools_a_guess") else "kill"]
     if case.truth.get("offline"):
         options |= {"prefix": (*OFFLINE, *options.get("prefix", ())), "env": private_home(folder)}
     with watched(folder, case.source, *flags, ranks=case.ranks, launcher=case.launcher, **options) as job:
