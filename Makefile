@@ -66,6 +66,19 @@ $(NEWEST)/uv:
 	$(PYTHON) -m venv .venv-newest
 	$(NEWEST)/pip install --quiet uv
 
+.PHONY: test-oldest bench-trainers
+
+test-oldest: .venv-oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv-oldest $(PYTEST) tests/remedy/test_frameworks.py
+
+# Only these packages, which come before those of .venv on the path.
+.venv-oldest/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest --group oldest
+	touch $@
+
+bench-trainers: newest
+	$(NEWEST)/python -m benchmarks.trainers $(FLAGS)
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

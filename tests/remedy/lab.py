@@ -22,9 +22,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 
 @contextlib.contextmanager
-def host(wanted, variables=()):
+def host(wanted, variables=(), imports=()):
     with probe_folder(wanted) as probes:
-        command, environment = [sys.executable, PROGRAMS / "host.py"], injecting(probes, os.environ | dict(variables))
+        command = [sys.executable, PROGRAMS / "host.py", *imports]
+        environment = injecting(probes, os.environ | dict(variables))
         with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             yield probes, process
 

@@ -1,4 +1,4 @@
-"""Imports torch once, then forks a process for each scenario named on standard input."""
+"""Imports torch and its arguments once, then forks a process for each scenario named on standard input."""
 
 import importlib
 import json
@@ -30,6 +30,8 @@ def run(request):
 if __name__ == "__main__":
     import torch._dynamo  # every optimizer imports it
 
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     torch.set_num_threads(1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():  # The variable of a `for` would count as a setting of each training.

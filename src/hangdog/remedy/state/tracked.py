@@ -191,6 +191,10 @@ class TrackedTraining:
         taken = self._attempt(self._take, BEGIN, self.components)
         return lambda: self._begun(taken)
 
+    def capture_of_step(self) -> captures.Capture | None:
+        """Return the capture that was taken as the present step began."""
+        return self._captures.kept.get(key_of(BEGIN, self.update))
+
     def note_rates(self) -> None:
         if self._rate_check:
             self._rate_check.note()
@@ -344,10 +348,10 @@ class TrackedTraining:
             lacks.append("a killed rank's state, which has no replica: --snapshot-every keeps a copy")
         elif own := [f"`{group.removeprefix(OWN)}`" for group in groups if group.startswith(OWN)]:
             lacks.append(f"a killed rank's {', '.join(own)}, unless other ranks have the same")
-        inexact = [f"Inexact: {caveat}" for caveat in self._caveats()]
+        inexact = [f"Inexact: {caveat}" for caveat in self.caveats()]
         return ". ".join([text, *(f"It cannot save {each}" for each in lacks), *inexact])
 
-    def _caveats(self) -> list[str]:
+    def caveats(self) -> list[str]:
         return [caveat for each in self.components for caveat in each.caveats()] + replicas.caveats(self.weights)
 
     def entries_at_save(self) -> list[StateEntry]:
@@ -365,7 +369,7 @@ class TrackedTraining:
             groups[OWN + entry.key] = [entry]
         state = RankState(self.identity, update, groups)
         state.signature, tail = self.signature, {"moved": [], "last": self._facts["last"]}
-        state.report.update(self._facts, step=self.step, doubts=self._caveats(), tail=tail)
+        state.report.update(self._facts, step=self.step, doubts=self.caveats(), tail=tail)
         return state
 
     # On the writer's thread: see `writer.Savable`.

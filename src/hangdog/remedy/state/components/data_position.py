@@ -158,7 +158,7 @@ def replay(iterator: Any, batches: int, may_skip: bool, on_skip: Callable[[int],
     return batch
 
 
-def _checksum(batch: Any) -> int:
+def checksum_of(batch: Any) -> int:
     """Return a checksum of the middle of the batch's first tensors that are on the CPU."""
     found = 0
     for each in islice((each for each in starting_step.nested_values(batch) if type(each) is torch.Tensor), 2):
@@ -216,7 +216,7 @@ class TrackedIterator:
         finally:
             _loaded = None
         self.position["served"] += 1
-        self.position["checksum"] = hooks.quietly(_checksum, loaded[0] if loaded else batch)
+        self.position["checksum"] = hooks.quietly(checksum_of, loaded[0] if loaded else batch)
         return batch
 
 

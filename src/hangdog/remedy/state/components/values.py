@@ -38,7 +38,8 @@ _BYSTANDERS = {
     *("tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "matplotlib", "psutil", "IPython"),
     *("hangdog", "_hangdog", "builtins", "_pytest"),
 }
-_OF_ANY_MODULE = frozenset((*vars(torch.nn.Module()), "_per_optimizer_states"))
+# The last two, a scaler's and a LightningModule's, have the addresses of objects as their keys.
+_OF_ANY_MODULE = frozenset((*vars(torch.nn.Module()), "_per_optimizer_states", "_metric_attributes"))
 
 
 class TooDeep(Exception):

@@ -3,8 +3,8 @@
 To add one, write a module with a `FRAMEWORK` (see `base.Framework`), and put it in the list below.
 """
 
-from . import accelerate, base, deepspeed, lightning, transformers
+from . import accelerate, base, deepspeed, fabric, lightning, transformers
 
-FRAMEWORKS = [accelerate.FRAMEWORK, deepspeed.FRAMEWORK, lightning.FRAMEWORK, transformers.FRAMEWORK]
+FRAMEWORKS = [accelerate.FRAMEWORK, deepspeed.FRAMEWORK, fabric.FRAMEWORK, lightning.FRAMEWORK, transformers.FRAMEWORK]
 
 base.known.extend(FRAMEWORKS)  # One framework can run on another, as the Trainer does on DeepSpeed.

@@ -14,4 +14,8 @@ def _unwrap(thing: Any) -> Any:
     return thing.scheduler if is_a(thing, "accelerate.scheduler", "AcceleratedScheduler") else thing
 
 
-FRAMEWORK = Framework(unwrap=_unwrap)
+def _scaler_of(thing: Any) -> Any:
+    return thing.scaler if is_a(thing, "accelerate.optimizer", "AcceleratedOptimizer") else None
+
+
+FRAMEWORK = Framework(unwrap=_unwrap, scaler_of=_scaler_of)

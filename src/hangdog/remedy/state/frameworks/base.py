@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,12 +22,14 @@ class Framework(NamedTuple):
     """Holds the functions by which one framework takes part in `--resume`. Each is optional.
 
     `install` hooks its training loop. `unwrap` returns the object to save in place of a wrapper. `claim` removes from
-    the job's objects those that only the framework knows how to save, and returns their components.
+    the job's objects those that only the framework knows how to save, and returns their components. `scaler_of` returns
+    the GradScaler that a wrapper uses.
     """
 
     install: Callable[[], None] = lambda: None
     unwrap: Callable[[Any], Any] = lambda thing: thing
     claim: Callable[[dict[str, Any]], list[Component]] = lambda _objects: []
+    scaler_of: Callable[[Any], Any] = lambda _thing: None
 
 
 known: list[Framework] = []
@@ -33,13 +37,17 @@ known: list[Framework] = []
 
 def unwrapped(objects: dict[str, Any]) -> dict[str, Any]:
     """Return the named objects unwrapped from frameworks' wrappers, without None, and with lists split into items."""
-    found = {}
+    found, scalers = {}, []
     for name, given in objects.items():
         is_several = isinstance(given, (list, tuple)) and name != "loader"
         for index, thing in enumerate(given if is_several else [given]):
             for framework in known:
+                scalers.append(framework.scaler_of(thing))
                 thing = framework.unwrap(thing)
             found[f"{name}{index or ''}"] = thing
+    for scaler in scalers:
+        if scaler is not None and found.get("scaler") is None and all(scaler is not each for each in found.values()):
+            found["scaler"] = scaler
     return {name: thing for name, thing in found.items() if thing is not None}
 
 
@@ -65,6 +73,13 @@ def prepare(
         return None
     training = recognition.of_handed_over(components, ordinal)
     return training, components, saved_state.newest(training)
+
+
+def require_release(package: str, oldest: tuple[int, int]) -> None:
+    """Raise NotImplementedError if the job has imported a release of this framework that is not supported."""
+    release = sys.modules[package].__version__
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < oldest:
+        raise NotImplementedError(f"it needs {package} {oldest[0]}.{oldest[1]} or later, and this is {release}")
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

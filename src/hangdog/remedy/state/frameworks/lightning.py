@@ -1,46 +1,68 @@
 """Resumes a Lightning Trainer, with no edit to the job.
 
-Lightning's own way to restart starts the data over and saves no generators, so it is not used. The loop enters the
-epoch as if for the first time. Just before its first batch, it is given its counts and its position in the data.
+Lightning's own way to restart starts the data over and saves no generators, so its loop is not told of a restart. It
+enters the epoch as if for the first time. Just before its first batch, it is given its counts and its position in the
+data. Callbacks and the module get their state through Lightning's checkpoint hooks.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from ....probe import hooks
-from .. import tracked
-from ..components import data_position, generators
+from ...notices import say
+from ..components import found, generators
 from ..components.kinds import Component
-from ..errors import CannotResume
-from ..load import recognition
-from ..tensors import packing
-from ..tracking import exit_hold
-from . import own_checkpoints
-from .base import Framework, around, components_of, prepare, run_loop
+from ..load.saved_state import SavedState
+from ..tracking import exit_hold, resumes
+from . import lightning_hooks, lightning_loggers, own_checkpoints
+from .base import Framework, around, components_of, prepare, require_release, run_loop
+from .lightning_state import FitData, FitProgress, RunningMetrics, loops_in
+from .log_lines import LogLines, library_of
+from .record import FrameworkRecord
+from .training import FrameworkTraining, named, restore_early
 
+OLDEST = (2, 2)
+CHECKPOINTS_KEPT = 32  # the names of the latest ones
+_UNKNOWN = "the loop of this release of Lightning is not one that hangdog knows"
+_CLOCKS = frozenset(["_last_time_checked"])  # ModelCheckpoint reads a clock that starts over with the machine.
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+_HOOKED = {
+    "run": ("loops.fit_loop", "_FitLoop"),
+    "on_run_start": ("loops.fit_loop", "_FitLoop"),
+    "advance": ("loops.training_epoch_loop", "_TrainingEpochLoop"),
+    "__iter__": ("loops.fetchers", "_PrefetchDataFetcher"),
+    "__next__": ("loops.fetchers", "_PrefetchDataFetcher"),
+    "_training_step": ("loops.optimization.automatic", "_AutomaticOptimization"),
+    "save_checkpoint": ("trainer.trainer", "Trainer"),
+    "file_exists": ("callbacks.model_checkpoint", "ModelCheckpoint"),
+}
+
+_current: _FitCall | None = None
 
 
 def _install() -> None:
-    wrappers: dict[tuple[str, str, str], Callable[..., Any]] = {
-        ("loops.fit_loop", "_FitLoop", "run"): _run,
-        ("loops.training_epoch_loop", "_TrainingEpochLoop", "advance"): _advance,
-        ("loops.fetchers", "_PrefetchDataFetcher", "__iter__"): _open,
-        ("trainer.trainer", "Trainer", "save_checkpoint"): _save_checkpoint,
-        ("trainer.connectors.checkpoint_connector", "_CheckpointConnector", "_select_ckpt_path"): _select,
-    }
     for package, fabric in _PACKAGES.items():
-        for (module, kind, name), wrapper in wrappers.items():
-            hooks.after_import(f"{package}.{module}", functools.partial(_patch, kind, name, wrapper))
+        hooks.after_import(package, _patch)
         hooks.after_import(f"{fabric}.strategies.launchers.subprocess_script", _hold_killer)
 
 
-def _patch(kind: str, name: str, wrapper: Callable[..., Any], module: Any) -> None:
-    around(getattr(module, kind), name, wrapper)
+def _patch(package: Any) -> None:
+    around(package.Trainer, "_run", functools.partial(_fit, package))
+    for name in _HOOKED:
+        if owner := _owner_of(name, package):
+            around(owner, name, functools.partial(_dispatch, name))
+
+
+def _owner_of(method: str, package: Any) -> Any:
+    """Return the class of Lightning's that has this hooked method, or None in a release that lacks it."""
+    module, name = _HOOKED[method]
+    owner = getattr(sys.modules.get(f"{package.__name__}.{module}"), name, None)
+    return owner if hasattr(owner, method) else None
 
 
 def _hold_killer(module: Any) -> None:
@@ -48,170 +70,156 @@ def _hold_killer(module: Any) -> None:
     hooks.observe(module._ChildProcessObserver, "_terminate_all", lambda _: exit_hold.hold_failure())
 
 
-def _select(stock: Callable[..., Any], connector: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
-    chosen = stock(connector, task, *args, **kwargs)
-    return (own_checkpoints.newer(recognition.enter({})) if task == "fit" else None) or chosen
+def _fit(package: Any, stock: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    global _current
+    if trainer.state.fn != "fit":
+        return stock(trainer, model, *args, **kwargs)
+    if not _owner_of("run", package):
+        say(f"--resume cannot follow this training: {_UNKNOWN}")
+    outer, _current = _current, _FitCall(package, trainer, model)
+    if own := own_checkpoints.newer(_current.record.number):
+        args, kwargs = (own, *args[1:]), {key: kwargs[key] for key in kwargs if key != "ckpt_path"}
+    hooks.quietly(lightning_loggers.continue_versions, trainer, _current.record.facts.get("loggers", []))
+    try:
+        return stock(trainer, model, *args, **kwargs)
+    finally:
+        _current = outer
 
 
-def _save_checkpoint(
-    stock: Callable[..., Any], trainer: Any, filepath: Any, weights_only: Any = None, *rest: Any, **kwargs: Any
-) -> None:
-    stock(trainer, filepath, weights_only, *rest, **kwargs)
-    if not weights_only:
-        hooks.quietly(own_checkpoints.written, filepath, trainer.global_step // max(1, len(trainer.optimizers)))
+def _dispatch(name: str, stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    call = functools.partial(stock, owner, *args, **kwargs)
+    is_followed = _current and (_current.is_followed or name == "run")
+    return getattr(_current, name.strip("_"))(call) if is_followed else call()
 
 
-def _run(stock: Callable[..., Any], loop: Any) -> Any:
-    trainer = loop.trainer
-    if prepared := prepare(lambda: _components(trainer)):
-        training, found, saved = prepared
-        tracking = tracked.TrackedTraining(training, found, has_loader=True)
-        tracking.start(saved, trainer.global_step // len(trainer.optimizers))
-        if tracking.resumption:
-            for each in _loops(loop):
-                each.on_iteration_done()  # forget any checkpoint of its own
-            for count in (loop.epoch_progress.total, loop.epoch_progress.current):
-                count.ready, count.started = count.ready - 1, count.started - 1
-    return run_loop(lambda: stock(loop), lambda: _has_finished(trainer))
+class _FitCall:
+    """Follows one call of `Trainer.fit`. Each method named in `_HOOKED` is given the call of Lightning's own."""
 
+    def __init__(self, package: Any, trainer: Any, model: Any) -> None:
+        self._package, self._trainer = package, trainer
+        self.record = FrameworkRecord({**dict(model.hparams), "default_root_dir": trainer.default_root_dir})
+        self.is_followed = False
+        self._tracking: FrameworkTraining | None = None
 
-def _has_finished(trainer: Any) -> bool:
-    """Return whether Lightning's fit ran to its end or stopped early on a metric, not at `max_time` or on request."""
-    if trainer.should_stop:
-        return any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
-    # A stream of unknown length may have ended at a time limit of its own.
-    return bool(0 <= trainer.max_steps <= trainer.global_step or math.isfinite(trainer.num_training_batches))
+    def run(self, stock: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        if prepared := prepare(self._components):
+            self._training, self._found, saved = prepared
+            self._own_step = self._step()
+            self._saved, is_resumed = own_checkpoints.choose(self._training, saved, self._own_step)
+            self.record.begin(self._training)
+            hooks.quietly(lambda: self.record.update(loggers=lightning_loggers.versions_of(trainer)))
+            self._lines = LogLines(self._training, is_resumed)
+            lightning_loggers.count_lines(trainer, self._lines)
+            self._written_before = dict(self.record.facts.get("checkpoints", {})) if is_resumed else {}
+            if self._saved:
+                self._enter_saved_epoch(self._saved)
+            self.is_followed = True
+        try:
+            return run_loop(stock, self._has_finished)
+        finally:
+            self.is_followed, self._tracking = False, None
+            lightning_loggers.count_lines(trainer, None)
 
+    def _step(self) -> int:
+        return int(self._trainer.global_step // len(self._trainer.optimizers))
 
-def _components(trainer: Any) -> list[Component]:
-    if not trainer.optimizers or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
-        raise NotImplementedError("it has no optimizer")
-    if type(trainer.strategy).__name__ == "DeepSpeedStrategy":
-        raise NotImplementedError("Lightning's DeepSpeed strategy is not supported")
-    if "dataloader_iter" in trainer.lightning_module.training_step.__code__.co_varnames[:2]:
-        raise NotImplementedError("its `training_step` fetches its own batches")
-    objects = {"model": trainer.lightning_module, "optimizer": list(trainer.optimizers), "data": _Data(trainer)}
-    objects["scheduler"] = [config.scheduler for config in trainer.lr_scheduler_configs]
-    objects.update(scaler=getattr(trainer.precision_plugin, "scaler", None), _progress=_Progress(trainer))
-    helpers = (each for each in (*trainer.callbacks, trainer.datamodule) if each is not None)
-    objects["_callback"] = [each for each in helpers if each.state_dict()]
-    return components_of(objects)
+    def _has_finished(self) -> bool:
+        """Return whether the fit ran to its end or stopped early on a metric, not at `max_time` or on request."""
+        trainer = self._trainer
+        if trainer.should_stop:
+            return any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
+        # A stream of unknown length may have ended at a time limit of its own.
+        return bool(0 <= trainer.max_steps <= trainer.global_step or math.isfinite(trainer.num_training_batches))
 
+    def _components(self) -> list[Component]:
+        trainer = self._trainer
+        require_release(self._package.__name__.partition(".")[0], OLDEST)
+        if not all(_owner_of(name, self._package) for name in _HOOKED):
+            raise NotImplementedError(_UNKNOWN)
+        if not trainer.optimizers or type(trainer.optimizers[0]).__name__ == "_MockOptimizer":
+            raise NotImplementedError("it has no optimizer")
+        if type(trainer.strategy).__name__ == "DeepSpeedStrategy":
+            raise NotImplementedError("Lightning's DeepSpeed strategy is not supported")
+        if "dataloader_iter" in trainer.lightning_module.training_step.__code__.co_varnames[:2]:
+            raise NotImplementedError("its `training_step` fetches its own batches")
+        self._data, self._metrics = FitData(trainer), RunningMetrics(trainer)
+        objects = {"model": trainer.lightning_module, "optimizer": list(trainer.optimizers), "data": self._data}
+        objects["scheduler"] = [config.scheduler for config in trainer.lr_scheduler_configs]
+        objects.update(scaler=getattr(trainer.precision_plugin, "scaler", None), _progress=FitProgress(trainer))
+        return components_of({**objects, "_callback": lightning_hooks.with_state_dict(trainer, self._package)})
 
-def _loops(loop: Any) -> Iterator[Any]:
-    yield loop
-    for inner in list(vars(loop).values()):
-        if hasattr(type(inner), "on_iteration_done"):
-            yield from _loops(inner)
+    def _enter_saved_epoch(self, saved: SavedState) -> None:
+        """Restore the counts and the callbacks' state, which the loaders and the hooks at the start may depend on."""
+        early = [each for each in self._found if each.name.startswith(("_progress", "_callback"))]
+        restore_early(saved, early)
+        for loop in loops_in(self._trainer.fit_loop):  # They forget any checkpoint of their own.
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
 
+    def on_run_start(self, call: functools.partial[Any]) -> None:
+        """Begin to track the training after `on_train_start`, in which a callback may make an average of the model."""
+        call()
+        trainer, package = self._trainer, self._package
+        given = [*self._found, self._lines, self._metrics, *lightning_hooks.components_of(trainer, package)]
+        own_loggers = named(each for each in trainer.loggers if not library_of(each, "log_metrics"))
+        owners = {**lightning_hooks.owners_of(trainer, package), **own_loggers}
+        claimed, skipped = [trainer, *trainer.callbacks, *trainer.loggers], dict.fromkeys(owners, _CLOCKS)
+        self._tracking = FrameworkTraining(self._training, given, named(trainer.callbacks), owners, claimed, skipped)
+        self._tracking.notes = lambda: {"batches": dict(self._data.checksums)}
+        generators.own = found.generators_in({"data": self._data.loaders})
+        self._tracking.start(self._saved, self._own_step)
+        resumption = self._tracking.resumption
+        if resumption and resumption.awaits_update and not self._trainer.lightning_module.automatic_optimization:
+            resumes.tell("what `training_step` logs after its update has another value in the step that runs again")
 
-def _data() -> _Data | None:
-    components = tracked.current.components if tracked.current else []
-    return next((each for each in components if isinstance(each, _Data)), None)
+    def iter(self, call: functools.partial[Any]) -> Any:
+        if call.args[0] is self._data.fetcher:
+            hooks.quietly(self._data.begin_pass)
+        if self._tracking:  # An epoch or a validation begins.
+            self._tracking.is_review_due = True
+        return call()
 
+    def next(self, call: functools.partial[Any]) -> Any:
+        batch = call()
+        if call.args[0] is self._data.fetcher:
+            hooks.quietly(self._data.check, batch)
+        return batch
 
-def _open(stock: Callable[..., Any], fetcher: Any) -> Any:
-    if (data := _data()) and fetcher is data.fetcher:
-        order = hooks.quietly(lambda: data_position.order_of(data.loaders))
-        data.position = {"order": order, "first": None, "served": 0}
-    return stock(fetcher)
-
-
-def _advance(stock: Callable[..., Any], loop: Any, fetcher: Any) -> Any:
-    if (tracking := tracked.current) and (data := _data()):
-        if tracking.resumption and data.resumed:
-            tracking.resumption.rewind()
-            data.catch_up()
-            tracking.arrive()
+    def advance(self, call: functools.partial[Any]) -> Any:
+        assert self._tracking
+        loop, fetcher = call.args
+        if self._tracking.resumption and self._data.resumed:
+            self._tracking.rewind()
+            self._data.catch_up(self._tracking.earlier_notes.get("batches", {}))
+            self._tracking.arrive()
+        self._lines.is_muted = False
         if not fetcher.done and not loop.restarting:
-            hooks.quietly(data.before_fetch, loop.batch_progress.current.ready)
-            hooks.quietly(tracking.begin)
-    return stock(loop, fetcher)
+            hooks.quietly(self._data.before_fetch, loop.batch_progress.current.ready)
+            hooks.quietly(self._tracking.begin)
+            hooks.quietly(own_checkpoints.begin_step)
+        return call()
 
+    def training_step(self, call: functools.partial[Any]) -> Any:
+        self._metrics.output = call()
+        return self._metrics.output
 
-class _Data(Component):
-    """Saves the position of Lightning's fit loop in its training loaders."""
+    def save_checkpoint(self, call: functools.partial[Any]) -> None:
+        call()
+        hooks.quietly(functools.partial(self._note_checkpoint, *call.args[1:], **call.keywords))
 
-    def __init__(self, trainer: Any) -> None:
-        super().__init__("data")
-        self._trainer = trainer
-        self.position: dict[str, Any] = {}
-        self.resumed: dict[str, Any] | None = None
-        self._skipped = 0  # batches that the loop counts and this pass never gave, as after its own checkpoint
+    def _note_checkpoint(self, filepath: Any, weights_only: Any = None, *_: Any, **__: Any) -> None:
+        path = str(filepath)
+        names = [*self.record.facts.get("checkpoints", {}).items(), (path, self._step())]
+        self.record.update(checkpoints=dict(names[-CHECKPOINTS_KEPT:]))
+        self._written_before.pop(path, None)
+        assert self._tracking
+        self._tracking.is_review_due = True
+        if not weights_only:
+            own_checkpoints.written(path, self._step(), is_complete=True)
 
-    @property
-    def fetcher(self) -> Any:
-        return self._trainer.fit_loop._data_fetcher
-
-    @property
-    def loaders(self) -> list[Any]:
-        combined = self._trainer.fit_loop._combined_loader
-        return [] if combined is None else list(combined.flattened)
-
-    def caveats(self) -> list[str]:
-        module = self._trainer.lightning_module
-        owner = next(kind for kind in type(module).__mro__ if "on_save_checkpoint" in vars(kind))
-        extra = [] if owner.__name__ == "CheckpointHooks" else ["what `on_save_checkpoint` adds is not saved"]
-        return [caveat for loader in self.loaders for caveat in data_position.caveats_of(loader)] + extra
-
-    def before_fetch(self, counted: int) -> None:
-        if not self.position["first"]:
-            self.position["first"], self._skipped = packing.pack(generators.capture())[0], counted
-            self.position["outline"] = [data_position.signature_of(loader) for loader in self.loaders]
-        self.position.update(served=counted - self._skipped, counted=counted)
-
-    def capture(self) -> Any:
-        return self.position
-
-    def restore(self, captured: Any) -> None:
-        self.resumed = captured
-
-    def catch_up(self) -> None:
-        assert self.resumed
-        position, self.resumed, loaders, fetcher = self.resumed, None, self.loaders, self.fetcher
-        if (signature := [data_position.signature_of(loader) for loader in loaders]) != position["outline"]:
-            raise CannotResume(f"the data was {position['outline']} and is now {signature}")
-        data_position.restore_order(loaders, position["order"])
-        iter(fetcher)
-        generators.restore(packing.unpack(position["first"]))
-        may_skip = len(loaders) == 1 and data_position.is_indexed(loaders[0]) and not hasattr(loaders[0], "state_dict")
-
-        def count(batches: int) -> None:
-            fetcher.fetched += batches
-
-        data_position.replay(fetcher, position["served"], may_skip, count)
-        self.position, self._skipped = position, position["counted"] - position["served"]
-        count(self._skipped)
-
-
-class _Progress(Component):
-    """Saves the epoch, batch and step counters of Lightning's loops."""
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__("_progress")
-        self._trainer = trainer
-        held = [each for loop in _loops(trainer.fit_loop) for each in vars(loop).values()]
-        self._counts = [count for each in held for count in _counts(each)]
-
-    def signature(self) -> dict[str, str]:
-        return {"accumulate_grad_batches": str(self._trainer.accumulate_grad_batches), "counts": str(len(self._counts))}
-
-    def capture(self) -> Any:
-        counts = [{key: value for key, value in vars(each).items() if isinstance(value, int)} for each in self._counts]
-        return counts, self._trainer.fit_loop.epoch_loop._batches_that_stepped
-
-    def restore(self, captured: Any) -> None:
-        counts, self._trainer.fit_loop.epoch_loop._batches_that_stepped = captured
-        for each, values in zip(self._counts, counts):
-            vars(each).update(values)
-
-
-def _counts(thing: Any) -> Iterator[Any]:
-    """Yield Lightning's progress trackers within this object. Their `state_dict` is too slow for every step."""
-    if any(kind.__name__ == "_BaseProgress" for kind in type(thing).__mro__):
-        yield thing
-        for inner in vars(thing).values():
-            yield from _counts(inner)
+    def file_exists(self, call: functools.partial[Any]) -> Any:
+        """Let ModelCheckpoint write over the file that an earlier attempt wrote at this step, and not beside it."""
+        return call() and not (call.args[1:] and self._written_before.get(call.args[1]) == self._step())
 
 
 FRAMEWORK = Framework(install=_install)

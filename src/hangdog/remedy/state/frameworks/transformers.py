@@ -1,30 +1,38 @@
-"""Resumes the Hugging Face Trainer, with no edit to the job.
+"""Resumes the Hugging Face Trainer and its subclasses, with no edit to the job.
 
-The Trainer is told its step, and left to believe that it has skipped the finished batches itself.
+The training is followed through the Trainer's callback events. When the Trainer resumes by itself, it reads the files
+of a checkpoint and then sets three variables of its loop, which say how many epochs and batches are done. A saved state
+has no such files, so those variables are set directly, and the Trainer goes on as after a checkpoint of its own.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from ....probe import hooks
+from ....probe import hooks, variables
 from ...notices import say
 from .. import tracked
-from ..components import data_position
-from ..components.kinds import Component, StateEntry, StateSource
-from ..load import recognition, saved_state
-from ..tracking import identity
+from ..components.data_position import DataPosition
+from ..components.kinds import Component
+from ..tracking import frames, resumes
 from . import own_checkpoints
-from .base import Framework, around, components_of, prepare, run_loop
+from .base import Framework, around, components_of, prepare, require_release, run_loop
+from .log_lines import LogLines, library_of
+from .record import FrameworkRecord
+from .training import FrameworkTraining, named, restore_early
+from .transformers_state import TrainerProgress, TrainerRunningLoss, frame_with
 
-_METHODS = ("train", "_init_training_state", "_prepare_for_training", "_run_epoch", "_save_checkpoint")
-_STATE = ("epoch", "global_step", "num_input_tokens_seen", "total_flos")
-_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
-_TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
-_NAME = "trainer"
+OLDEST = (4, 57)
+_LOOP_VARIABLES = ("epochs_trained", "steps_trained_in_current_epoch", "resume_from_checkpoint")
+
+_current: _TrainCall | None = None
 
 
 def _install() -> None:
@@ -32,19 +40,20 @@ def _install() -> None:
 
 
 def _patch(module: Any) -> None:
-    trainer = module.Trainer
-    if not all(hasattr(trainer, name) for name in (*_METHODS, "get_resumed_dataloader")):
-        unknown = "--resume cannot follow this version of the Trainer: load HANGDOG_RESUME_FROM in the script"
-        hooks.observe(trainer, "train", lambda *_: say(unknown))
-        return
-    for name, wrapper in zip(_METHODS, (_train, _init_state, _prepare, _run_epoch, _save_checkpoint)):
-        around(trainer, name, wrapper)
+    around(module.Trainer, "train", _train)
+    around(module.CallbackHandler, "call_event", _call_event)
 
 
 def _train(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if own := own_checkpoints.newer(recognition.enter({})):
+    global _current
+    outer, _current = _current, _TrainCall(trainer)
+    if own := own_checkpoints.newer(_current.record.number):
         args, kwargs = (own, *args[1:]), {key: kwargs[key] for key in kwargs if key != "resume_from_checkpoint"}
-    return run_loop(lambda: stock(trainer, *args, **kwargs), lambda: _has_finished(trainer))
+    try:
+        with _current.overrides:
+            return run_loop(lambda: stock(trainer, *args, **kwargs), lambda: _has_finished(trainer))
+    finally:
+        _current = outer
 
 
 def _has_finished(trainer: Any) -> bool:
@@ -54,136 +63,163 @@ def _has_finished(trainer: Any) -> bool:
     return is_stale or bool(trainer.state.global_step >= trainer.state.max_steps)
 
 
-def _save_checkpoint(
-    stock: Callable[..., Any], trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
-) -> None:
-    stock(trainer, model, trial, *args, **kwargs)
-    step = trainer.state.global_step
-    if not trainer.args.save_only_model:
-        path = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{step}")
-        hooks.quietly(own_checkpoints.written, path, step)
+def _names_used_by(kind: type) -> frozenset[str]:
+    """Return the names in the methods of a class, among them every attribute that it sets."""
+    methods = (inspect.unwrap(getattr(each, "fset", None) or each) for each in vars(kind).values())
+    return frozenset(name for each in methods if inspect.isfunction(each) for name in each.__code__.co_names)
 
 
-def _init_state(stock: Callable[..., Any], trainer: Any, most: int, per_epoch: int, *args: Any, **kwargs: Any) -> Any:
-    """Run the Trainer's state set-up, `stock`, and return the (epochs, batches) done by the newest checkpoint."""
-    done = stock(trainer, most, per_epoch, *args, **kwargs)
-    found = trainer._hangdog_found = prepare(list)
-    saved = found and found[2]
-    if not saved or saved.step < trainer.state.global_step:
-        return done
-    progress = saved.captured(saved.own["start"]).get(_NAME)
-    if not progress:
-        raise saved.mismatch("it was not saved from a Trainer")
-    return progress["place"]
+def _call_event(stock: Callable[..., Any], handler: Any, event: str, *args: Any, **kwargs: Any) -> Any:
+    callbacks = functools.partial(stock, handler, event, *args, **kwargs)
+    if not _current or handler is not _current.trainer.callback_handler:
+        if event == "on_train_begin" and not tracked.current:
+            say("--resume cannot follow this training: its Trainer has a `train` of its own")
+        return callbacks()
+    is_followed = event == "on_train_begin" or (tracked.current and tracked.current is _current.tracking)
+    return getattr(_current, event)(callbacks) if is_followed and hasattr(_current, event) else callbacks()
 
 
-def _prepare(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    model, loader = prepared = stock(trainer, *args, **kwargs)
-    if found := vars(trainer).pop("_hangdog_found", None):
+class _TrainCall:
+    """Follows one call of `Trainer.train`. Each `on_` method is given the call of the job's callbacks for its event."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, args = trainer, trainer.args
+        self.record = FrameworkRecord(vars(args))
+        self.tracking: FrameworkTraining | None = None
+        self.overrides = contextlib.ExitStack()  # They last until the first step begins.
+        self._is_first_epoch = True
+
+    def on_train_begin(self, callbacks: functools.partial[Any]) -> Any:
+        if not (prepared := prepare(self._components)):
+            return callbacks()
+        training, found, saved = prepared
+        step = self.trainer.state.global_step
+        saved, is_resumed = own_checkpoints.choose(training, saved, step)
+        self.record.begin(training)
+        if saved:
+            restore_early(saved, [self._progress])  # Callbacks expect to see the step.
+        control = callbacks()
+        self._lines = LogLines(training, is_resumed)
+        skipped = {"trainer": _names_used_by(sys.modules["transformers.trainer"].Trainer)}
+        self.tracking = FrameworkTraining(training, [*found, self._lines], *self._objects(), skipped)
+        if training.rank == 0 and training.world > 1:
+            self.tracking.notes = lambda: {"log_history": list(self.trainer.state.log_history)}
+        self._position = next(each for each in found if isinstance(each, DataPosition))
+        self._position.listener = self.tracking
+        self.tracking.start(saved, step)
+        self._hook_skipping()
+        if resumption := self.tracking.resumption:
+            frames.assign(self._loop, dict(zip(_LOOP_VARIABLES, (*self._progress.place, "hangdog"))))
+            self._override(vars(self.trainer), "_load_rng_state", lambda _: None)
+            self._override(vars(self.trainer.args), "ignore_data_skip", False)
+            if resumption.awaits_update and self.trainer.is_deepspeed_enabled:
+                resumes.tell("the step that runs again adds another value to the logged loss")
+        if is_resumed:
+            self._override(vars(self.trainer.args), "eval_on_start", False)
+        return control
+
+    def _components(self) -> list[Component]:
+        trainer = self.trainer
+        require_release("transformers", OLDEST)
+        loop = frame_with(*_LOOP_VARIABLES, "epoch", "train_dataloader")
+        if not (loop and hasattr(trainer, "_load_rng_state") and self._skipping(loop)):
+            raise NotImplementedError("the loop of its Trainer is not one that hangdog knows")
+        self._loop, self._loader = loop, variables.of_frame(loop)["train_dataloader"]
+        self._progress = TrainerProgress(trainer)
+        objects = {"model": trainer.model_wrapped, "loader": self._loader}
+        objects["scaler"] = getattr(trainer.accelerator, "scaler", None)
+        if not trainer.is_deepspeed_enabled:
+            objects["optimizer"] = trainer.optimizer
+        objects["scheduler"] = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        return components_of({**objects, "trainer": self._progress, "_loss": TrainerRunningLoss(trainer, loop)})
+
+    def _objects(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        """Return the callbacks and the other objects of which `FrameworkTraining` saves what they hold."""
+        trainer, everyone = self.trainer, self.trainer.callback_handler.callbacks
+        callbacks = named(each for each in everyone if not type(each).__module__.startswith("transformers."))
+        # One that extends a logger of a library has a session that each attempt makes anew.
+        owners = {name: each for name, each in callbacks.items() if not library_of(each, "on_log")}
+        return callbacks, {**owners, "trainer": trainer}, [trainer.args, *everyone]
+
+    def _override(self, names: dict[str, Any], name: str, value: Any) -> None:
+        if name in names:
+            self.overrides.callback(names.__setitem__, name, names[name])
+        else:
+            self.overrides.callback(names.pop, name)
+        names[name] = value
+
+    def _skipping(self, loop: FrameType) -> tuple[dict[str, Any], str, Any] | None:
+        """Return the namespace, name and value of the function with which the Trainer skips finished batches."""
+        if hook := getattr(self.trainer, "get_resumed_dataloader", None):
+            return vars(self.trainer), "get_resumed_dataloader", hook
+        function = loop.f_globals.get("skip_first_batches")
+        return function and (loop.f_globals, "skip_first_batches", function)
+
+    def _hook_skipping(self) -> None:
+        """Leave the skipping to our replay. After a checkpoint of the Trainer's, follow the loader that it makes."""
+        skipping = self._skipping(self._loop)
+        assert skipping
+        names, name, stock = skipping
+
+        def skip(loader: Any, batches: int) -> Any:
+            if not (self.tracking and self.tracking.resumption):
+                self._progress.skipped = batches
+            return self._follow(stock(loader, self._progress.skipped) if self._progress.skipped else loader)
+
+        self._override(names, name, skip)
+
+    def _follow(self, loader: Any) -> Any:
+        self._position.stop_tracking()
+        self._position.loader = loader
+        self._position.start_tracking()
+        return loader
+
+    def on_epoch_begin(self, callbacks: functools.partial[Any]) -> Any:
+        assert self.tracking
+        loop = variables.of_frame(self._loop)
+        is_first, self._is_first_epoch = self._is_first_epoch, False
+        self._progress.enter(loop["epoch"], loop["steps_trained_in_current_epoch"] if is_first else 0)
+        self._follow(self._loader)
+        control = callbacks()
+        self.tracking.is_review_due = True
+        if is_first:
+            self.tracking.rewind()
+        return control
+
+    def on_evaluate(self, callbacks: functools.partial[Any]) -> Any:
+        assert self.tracking
+        self.tracking.is_review_due = True
+        return callbacks()
+
+    def on_step_begin(self, callbacks: functools.partial[Any]) -> Any:
+        self.overrides.close()
+        self._lines.is_muted = False
+        hooks.quietly(own_checkpoints.begin_step)
+        return callbacks()
+
+    def on_save(self, callbacks: functools.partial[Any]) -> Any:
+        hooks.quietly(self._note_checkpoint)
+        return self.on_evaluate(callbacks)
+
+    def _note_checkpoint(self) -> None:
+        args, step = self.trainer.args, self.trainer.state.global_step
+        if not args.save_only_model:
+            folder = self.trainer._get_output_dir(variables.of_frame(self._loop)["trial"])
+            own_checkpoints.written(os.path.join(folder, f"checkpoint-{step}"), step, is_complete=args.world_size == 1)
+
+    def on_log(self, callbacks: functools.partial[Any]) -> Any:
+        """Give a line that was logged before only to the job's own callbacks, whose state has gone back too."""
+        if not self._lines.is_repeated(self.trainer.state.global_step):
+            control = callbacks()
+            hooks.quietly(self._lines.note_logged)
+            return control
+        hooks.quietly(self._progress.recall_line, callbacks.keywords["logs"])
+        handler = self.trainer.callback_handler
+        everyone, handler.callbacks = handler.callbacks, [c for c in handler.callbacks if not library_of(c, "on_log")]
         try:
-            _follow(trainer, model, loader, found[0], found[2])
-        except NotImplementedError as error:
-            say(f"--resume cannot follow this training: {error}")
-    return prepared
-
-
-def _follow(
-    trainer: Any, model: Any, loader: Any, training: identity.TrainingIdentity, saved: saved_state.SavedState | None
-) -> None:
-    objects = {"model": model, "loader": loader, "scaler": getattr(trainer.accelerator, "scaler", None)}
-    if not trainer.is_deepspeed_enabled:
-        objects["optimizer"] = trainer.optimizer
-    objects["scheduler"] = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
-    objects.update({_NAME: _Progress(trainer), "_loss": _Loss(trainer)})
-    found = components_of(objects)
-    tracking = tracked.TrackedTraining(training, found, has_loader=True)
-    next(component for component in found if isinstance(component, data_position.DataPosition)).listener = tracking
-    tracking.start(saved, trainer.state.global_step)
-
-
-def _run_epoch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (tracking := tracked.current):
-        return stock(trainer, *args, **kwargs)
-    call = inspect.signature(stock).bind(trainer, *args, **kwargs)
-    given = call.arguments
-    progress = next(component for component in tracking.components if isinstance(component, _Progress))
-    is_first = given["epoch"] == given["epochs_trained"]
-    progress.enter(given["epoch"], given["steps_trained_in_current_epoch"] if is_first else 0)
-    if not (is_first and tracking.resumption):
-        return stock(trainer, *args, **kwargs)
-    tracking.resumption.rewind()
-    given["resume_from_checkpoint"] = "hangdog"
-    vars(trainer).update(get_resumed_dataloader=lambda loader, _: loader, _load_rng_state=lambda _: None)
-    try:
-        return stock(*call.args, **call.kwargs)
-    finally:
-        del trainer.get_resumed_dataloader, trainer._load_rng_state
-
-
-class _Progress(Component):
-    """Saves the Trainer's step, epoch, best metric, log history and the state of its callbacks."""
-
-    is_alike_everywhere = True
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(_NAME)
-        self._trainer = trainer
-        self._epoch = self._step_at_start = 0
-        self._history: list[Any] = []
-
-    def enter(self, epoch: int, batches_done: int) -> None:
-        steps_done = batches_done // self._trainer.args.gradient_accumulation_steps
-        self._epoch, self._step_at_start = epoch, self._trainer.state.global_step - steps_done
-
-    def signature(self) -> dict[str, str]:
-        return {"gradient_accumulation_steps": str(self._trainer.args.gradient_accumulation_steps)}
-
-    def _callbacks(self) -> dict[str, Any]:
-        return {type(each).__name__: each for each in self._trainer.callback_handler.callbacks if _exports_state(each)}
-
-    def capture(self) -> Any:
-        trainer, state = self._trainer, self._trainer.state
-        batches = (state.global_step - self._step_at_start) * trainer.args.gradient_accumulation_steps
-        return {
-            "place": (self._epoch, batches),
-            "state": {key: getattr(state, key) for key in (*_STATE, *_BEST)},
-            "totals": {key: getattr(trainer, key) for key in _TOTALS if hasattr(trainer, key)},
-            "logged": len(state.log_history),
-            "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
-        }
-
-    def restore(self, captured: Any) -> None:
-        vars(self._trainer.state).update(captured["state"], log_history=self._history[: captured["logged"]])
-        vars(self._trainer).update(captured["totals"])
-        for name, callback in self._callbacks().items():
-            vars(callback).update(captured["callbacks"].get(name, {}))
-
-    def entries(self, ahead: int) -> Iterator[StateEntry]:
-        yield StateEntry(f"{_NAME}.log_history", list(self._trainer.state.log_history))
-
-    def load(self, saved: StateSource) -> None:
-        self._history = saved.value(f"{_NAME}.log_history", [])
-
-
-def _exports_state(callback: Any) -> bool:
-    return any(kind.__name__ == "ExportableState" for kind in type(callback).__mro__)
-
-
-class _Loss(Component):
-    """Saves the Hugging Face Trainer's running loss sum, so that a step which is run again logs the same loss."""
-
-    changes_in_update = True
-
-    def __init__(self, trainer: Any) -> None:
-        super().__init__("_loss")
-        self._trainer = trainer
-
-    def capture(self) -> Any:
-        return getattr(self._trainer, "_tr_loss", None)
-
-    def restore(self, captured: Any) -> None:
-        if hasattr(self._trainer, "_tr_loss"):
-            self._trainer._tr_loss.copy_(captured)
+            return callbacks()
+        finally:
+            handler.callbacks = everyone
 
 
 FRAMEWORK = Framework(install=_install)

@@ -8,11 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ....probe import hooks, page
 from .. import tracked
-from ..components import found, generators, iterators, large_values
+from ..components import found, generators, iterators
 from ..components.data_position import DataPosition
 from ..components.kinds import Component, StateEntry
 from ..load.saved_state import SavedState
@@ -22,7 +20,7 @@ from ..tracking import frames, resumes, steps, training_end
 from ..tracking.identity import TrainingIdentity
 from . import job_logs, loop_heads
 from .marks import ANY_FETCH, FETCH, Marks
-from .variables import JobVariables, objects_within
+from .variables import JobVariables, ids_of, objects_within
 from .way_back import AT_SAVE, LOOP, WayBack, batches_served
 
 
@@ -48,7 +46,9 @@ class HandWrittenLoop(tracked.TrackedTraining):
     def start(self, saved: SavedState | None, own_step: int | None = None) -> int:
         """Load `saved` and begin tracking. Return the steps finished, as the job itself had counted them."""
         step = super().start(saved, own_step)
-        self._variables = JobVariables(self._claimed(), objects_within(self._objects))
+        self._variables = JobVariables(
+            ids_of(list(self._objects.values()), self.weights), objects_within(self._objects)
+        )
         self._marks = Marks(self._variables, self._given_loader, self.begin)
         for each in self._loaders:
             each.loop = self
@@ -59,14 +59,6 @@ class HandWrittenLoop(tracked.TrackedTraining):
         self._variables.replace(frames.of_job(), self._taken_over)
         counted = self._way.result() if self._way else None
         return counted if type(counted) is int else step
-
-    def _claimed(self) -> set[int]:
-        """Return the ids of the objects that components save, and the addresses of their weights."""
-        things = [*self._objects.values(), *generators.own.values()]
-        modules = [each for thing in things if isinstance(thing, torch.nn.Module) for each in thing.modules()]
-        tensors = [*self.weights, *(each for thing in things for each in large_values.tensors_of(thing))]
-        addresses = {hooks.attempt(each.data_ptr) for each in tensors} - {None, 0}
-        return addresses | set(map(id, (*things, *modules, *tensors)))
 
     def _taken_over(self, value: Any) -> Any:
         """Return a tracked iterator for one that the job has made of a loader before `resume`, or None."""

@@ -12,14 +12,14 @@ import dis
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from ....probe import variables
-from ..components import found, iterators, values
+from ....probe import hooks, variables
+from ..components import found, generators, iterators, large_values, values
 from ..components.restorer import Restorer
 from ..components.values import MISSING, OTHER, SCALARS
 from ..tracking import exit_hold, frames
@@ -80,6 +80,10 @@ class JobVariables:
     @staticmethod
     def of(frame: FrameType) -> Mapping[str, Any]:
         return frame.f_globals if frame.f_code.co_name == "<module>" else variables.of_frame(frame)
+
+    def watch(self, names: Iterable[str]) -> None:
+        """Have each capture read these of the `objects`, even if they have not changed so far."""
+        self._warm.setdefault("objects", set()).update(names)
 
     def loops(self, stack: Stack) -> list[LoopUnderWay]:
         """Return the loops that these frames are in, the outermost first, without any around the call of `resume`."""
@@ -270,6 +274,15 @@ class JobVariables:
         for scope in self._scopes(stack):
             made = {name: replacement(value) for name, value in list(scope.held.items())}
             self._assign(scope, {name: value for name, value in made.items() if value is not None})
+
+
+def ids_of(things: list[Any], weights: list[Any]) -> set[int]:
+    """Return the ids of these objects and of their parts, which components save, and the addresses of their weights."""
+    things = [*things, *generators.own.values()]
+    modules = [each for thing in things if isinstance(thing, torch.nn.Module) for each in thing.modules()]
+    tensors = [*weights, *(each for thing in things for each in large_values.tensors_of(thing))]
+    addresses = {hooks.attempt(each.data_ptr) for each in tensors} - {None, 0}
+    return addresses | set(map(id, (*things, *modules, *tensors)))
 
 
 def objects_within(things: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Resumption:
     def _load(self, components: list[Component]) -> None:
         self.is_loading = True
         with torch.no_grad():
-            for component in components:
+            for component in components if self.saved.has_tensors else ():
                 component.load(self.saved)
         self.is_loading = False
 

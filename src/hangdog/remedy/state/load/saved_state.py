@@ -48,6 +48,8 @@ def _unreadable(error: OSError, folder: Path) -> CannotResume:
 class SavedState:
     """Reads one rank's part of a checkpoint. Creating one verifies the checksums of all that rank's files."""
 
+    has_tensors = True
+
     def __init__(self, folder: Path, manifest: states.Document, training: TrainingIdentity) -> None:
         self.folder, self.manifest = folder, manifest
         self.step: int = manifest["step"]

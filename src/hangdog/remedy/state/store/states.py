@@ -141,6 +141,11 @@ def checkpoint_note(root: Path, training: int) -> Path:
     return root / f"hangdog-checkpoint-{training}.json"
 
 
+def framework_file(root: Path, training: int, kind: str) -> Path:
+    """Return the path of one of the small files that go with a training under Lightning or the Trainer."""
+    return root / f"hangdog-framework-{training}.{kind}"
+
+
 def remove_tensors(folder: Path, spare: Iterable[str] = ()) -> None:
     """Remove the large files that hangdog wrote in a state's folder, except those named in `spare`."""
     for name in filter(_OUR_TENSORS.fullmatch, set(names(folder)).difference(spare)):
@@ -180,7 +185,9 @@ def remove_trainings(root: Path, trainings: set[int]) -> None:
     for folder in folders(root):
         if found[folder]["training"] in trainings if folder in found else _is_over(folder):
             _remove(folder)
-    for path in (root / CROWDED, *(path for training in trainings for path in checkpoint_notes(root, training))):
-        path.unlink(missing_ok=True)
+    (root / CROWDED).unlink(missing_ok=True)
+    for training in trainings:
+        for path in (*checkpoint_notes(root, training), *root.glob(framework_file(root, training, "*").name)):
+            path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         root.rmdir()

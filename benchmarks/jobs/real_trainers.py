@@ -1,0 +1,189 @@
+"""Runs the trainer of TRL, litgpt or open_clip on a tiny model and made-up data, and notes what it has produced.
+
+STRIKE, such as `kill@11`, makes it fail once in the forward pass that follows so many steps. A trainer with a loop of
+its own gets the `hangdog.resume()` line, which is put into its source in memory.
+"""
+
+import csv
+import hashlib
+import importlib
+import importlib.util
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+WORDS = [f"w{number}" for number in range(40)]
+TIMES = ("time", "per_sec", "flops")  # These parts of a metric's name show that it depends on the machine.
+RESUME = "import hangdog; hangdog.resume({})"
+
+
+def arm():
+    kind, _, step = os.environ["STRIKE"].partition("@")
+    finished = []
+
+    def strike(module, _inputs):
+        if len(finished) == int(step) and module.training and not Path("struck").exists():
+            Path("struck").touch()
+            if kind == "exception":
+                raise OSError("a passing fault")
+            if kind == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            supervisor = next(each for each in psutil.Process().parents() if "--dir" in each.cmdline())
+            for each in (supervisor, psutil.Process()):
+                each.terminate()
+            time.sleep(1)
+
+    if kind:
+        torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: finished.append(None))
+        torch.nn.modules.module.register_module_forward_pre_hook(strike)
+
+
+def edited(name, before, line):
+    """Import a module with one more line, put in before the only line that starts with `before`."""
+    spec = importlib.util.find_spec(name)
+    source = Path(spec.origin).read_text()
+    assert source.count(f"\n{before}") == 1, f"{name} has changed"
+    indent = before[: -len(before.lstrip())]
+    # Tracebacks and hangdog read the source, so it is kept in a file.
+    (copy := Path(f"edited_{name.replace('.', '_')}.py")).write_text(
+        source.replace(f"\n{before}", f"\n{indent}{line}\n{before}")
+    )
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(copy.read_text(), copy.resolve(), "exec"), vars(module))
+    return module
+
+
+def sentences(count, seed):
+    chance = random.Random(seed)
+    return [" ".join(chance.choices(WORDS[: 10 * (1 + seed)], k=chance.randrange(4, 12))) for _ in range(count)]
+
+
+def digest(weights):
+    return hashlib.sha256(b"".join(weights[key].numpy().tobytes() for key in sorted(weights))).hexdigest()[:12]
+
+
+def untimed(line):
+    return {key: value for key, value in line.items() if not any(part in key for part in TIMES)}
+
+
+def scalars(folder):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    events = [event for path in Path(folder).rglob("events.*") for event in LegacyEventFileLoader(str(path)).Load()]
+    values = [(value.tag, event.step, value) for event in events for value in event.summary.value]
+    found = [[tag, step, value.simple_value] for tag, step, value in values if value.HasField("simple_value")]
+    return sorted(each for each in found if untimed({each[0]: None}))
+
+
+def trl():
+    import datasets
+    import tokenizers
+    import transformers
+    from safetensors.torch import load_file
+    from trl import SFTConfig, SFTTrainer
+
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(["[END]", *WORDS])}, "[END]"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="[END]", pad_token="[END]")
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=41, attention_dropout=0.1, **sizes))
+    every = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "logging_steps": 3, "save_total_limit": 2}
+    batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 3}
+    quiet = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": "tensorboard"}
+    config = SFTConfig("out", learning_rate=0.02, metric_for_best_model="loss", **every, **batches, **quiet)
+    train, valid = (datasets.Dataset.from_dict({"text": sentences(*each)}) for each in ((64, 0), (8, 1)))
+    trainer = SFTTrainer(model, config, train_dataset=train, eval_dataset=valid, processing_class=tokenizer)
+    trainer.train()
+    best = trainer.state.best_model_checkpoint
+    return {
+        "weights": digest(model.state_dict()),
+        "metrics": [list(map(untimed, trainer.state.log_history)), scalars("out")],
+        "best checkpoint": [best, digest(load_file(f"{best}/model.safetensors"))],
+    }
+
+
+def litgpt():
+    from litgpt import Config
+    from litgpt.args import EvalArgs, TrainArgs
+    from litgpt.data import DataModule
+
+    class Tokens(DataModule):
+        def connect(self, **_):
+            pass
+
+        def loader(self, count, **options):
+            tokens = torch.randint(40, (count, 9), generator=torch.Generator().manual_seed(count))
+            return torch.utils.data.DataLoader(tokens, 4, **options)
+
+        def train_dataloader(self):
+            return self.loader(64, shuffle=True)
+
+        def val_dataloader(self):
+            return self.loader(8)
+
+    objects = "model=model, optimizer=optimizer, loader=train_dataloader"
+    pretrain = edited("litgpt.pretrain", "    for train_data in train_iterator:", RESUME.format(objects))
+    pretrain.save_hyperparameters = lambda *_: None  # It would parse litgpt's own command line.
+    batches = {"global_batch_size": 8, "micro_batch_size": 4, "max_tokens": 24 * 8 * 8}
+    pretrain.setup(
+        "tiny",
+        Config(name="tiny", block_size=8, vocab_size=40, padding_multiple=8, n_layer=1, n_head=2, n_embd=16),
+        Path("out"),
+        precision="32-true",
+        data=Tokens(),
+        train=TrainArgs(save_interval=4, log_interval=1, max_norm=1.0, lr_warmup_steps=2, **batches),
+        eval=EvalArgs(interval=4, max_iters=2),
+        devices=1,
+        logger_name="csv",
+    )
+    files = sorted(Path("out").rglob("metrics.csv"))
+    lines = [untimed(line) for path in files for line in csv.DictReader(path.read_text().splitlines())]
+    best = min((line for line in lines if line["val_loss"]), key=lambda line: float(line["val_loss"]))
+    name = f"step-{(int(best['step']) + 1) // 2:08d}"
+    weights = {each: torch.load(f"out/{each}/lit_model.pth", weights_only=False)["model"] for each in (name, "final")}
+    # The throughput monitor adds its counts to some lines.
+    kept = [{key: line[key] for key in ("step", "loss", "val_loss", "learning_rate", "epoch")} for line in lines]
+    return {"weights": digest(weights["final"]), "metrics": kept, "best checkpoint": [name, digest(weights[name])]}
+
+
+def open_clip():
+    from open_clip import add_model_config
+    from PIL import Image
+
+    for part, count, seed in (("train", 32, 0), ("valid", 8, 1)):
+        captions = {f"{part}-{number}.png": text for number, text in enumerate(sentences(count, seed))}
+        for name in captions:
+            Image.frombytes("RGB", (24, 24), random.Random(name).randbytes(24 * 24 * 3)).save(name)
+        Path(f"{part}.tsv").write_text("\n".join(map("\t".join, [("filepath", "title"), *captions.items()])))
+    vision = {"image_size": 16, "patch_size": 8, "layers": 1, "width": 16, "head_width": 8}
+    text = {"context_length": 16, "vocab_size": 49408, "layers": 1, "width": 8, "heads": 2}
+    Path("tiny.json").write_text(json.dumps({"embed_dim": 8, "vision_cfg": vision, "text_cfg": text}))
+    add_model_config("tiny.json")
+    objects = "model=task.trainable_module, optimizer=optimizer, loader=data['train'].dataloader"
+    main = edited("open_clip_train.main", "    for epoch in range(train_state.epoch,", RESUME.format(objects)).main
+    # Without `--resume latest` it refuses to start again in a folder that exists.
+    arguments = (
+        "--model tiny --train-data train.tsv --val-data valid.tsv --dataset-type csv --batch-size 4 --epochs 3 "
+        "--lr 0.01 --warmup 2 --workers 0 --precision fp32 --device cpu --logs out --name run --resume latest "
+        "--log-every-n-steps 1 --report-to tensorboard"
+    )
+    main(arguments.split())
+    folder = Path("out/run/checkpoints")
+    lines = list(map(json.loads, (folder / "results.jsonl").read_text().splitlines()))
+    best = min(lines, key=lambda line: line["clip_val_loss"])["epoch"]
+    weights = {each: digest(torch.load(folder / f"epoch_{each}.pt")["state_dict"]) for each in (best, 3)}
+    return {"weights": weights[3], "metrics": [lines, scalars("out")], "best checkpoint": [best, weights[best]]}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    arm()
+    Path("produced.json").write_text(json.dumps(globals()[sys.argv[1]]()))
