@@ -219,7 +219,8 @@ def test_an_edited_rate_is_refused_in_a_real_run_and_a_comment_is_not(tmp_path):
     assert run(tmp_path, script, FAIL_AT="5")[0] == 1
     (tmp_path / "config.json").write_text(json.dumps({"lr": 0.05}))
     status, _, said = run(tmp_path, script)
-    assert (status, "`lr` of `optimizer`" in said, "`hangdog run --allow-inexact ...`" in said) == (124, True, True)
+    assert status == 124
+    assert all(text in said for text in ("`lr` of `optimizer`", "run --dir OTHER ...`", "run --allow-inexact ...`"))
     (tmp_path / "config.json").unlink()
     (tmp_path / "configured.py").write_text("# A comment.\n\n" + (PROGRAMS / "configured.py").read_text())
     assert run(tmp_path, script)[:2] == (0, "begins at 5\n")

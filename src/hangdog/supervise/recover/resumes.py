@@ -33,11 +33,12 @@ class ResumeMonitor:
     def tick(self) -> bool:
         """Pass on what the job has reported. Return whether a process has halted, so that nothing must be saved."""
         self.resumes, reason, self.awaits_drill = self._life.ask(_read, self._node.probes)
-        for resume, difference in self._publisher.note_resumes(self.resumes):
-            if difference not in reason:
-                self._say(f"the resume after step {resume.step} is not exact: {difference}")
         if reason and not self._cluster.end:
             self._end_job(f"{reason} The job is ended, and nothing of it is saved or removed.")
+        for resume, difference in self._publisher.note_resumes(self.resumes):
+            if difference not in reason:
+                lead = "another difference" if reason else f"the resume after step {resume.step} is not exact"
+                self._say(f"{lead}: {difference}")
         return bool(reason)
 
     def _end_job(self, text: str) -> None:

@@ -25,7 +25,7 @@ CONFIRM_S, POLL_S = 60.0, 0.01
 ENDED_BY_US = 124
 TO_GO_ON = "To go on in spite of that, add --allow-inexact."
 AFRESH_OR_ON = (
-    "To begin afresh, run `hangdog run --dir NEW_FOLDER ...`. "
+    "To begin afresh, run `hangdog run --dir OTHER ...`. "
     "To go on from the saved state all the same, run `hangdog run --allow-inexact ...`."
 )
 
