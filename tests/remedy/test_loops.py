@@ -68,3 +68,119 @@ def test_a_whole_job_comes_back_exactly(tmp_path, program):
     # No finite state can be saved once the weights hold NaN.
     wanted = ("exact", "afresh", "told") if program.stem == "loop_nan_rows" else ("exact",)
     assert [each for each in outcomes(program, tmp_path) if each[1] not in wanted] == []
+
+
+TEMPLATE = """
+import collections, json, os, random, time
+import hangdog, numpy as np, torch
+from torch.utils.data import DataLoader
+import sys; sys.path.insert(0, {loops!r})
+from kit import data, digest, loss_of, net, result, strike
+
+torch.manual_seed(0)
+model, loader, is_second = net(), DataLoader(data(), 8, shuffle=True), os.path.exists("struck-0")
+optimizer, out = torch.optim.Adam(model.parameters(), 0.01), None
+{before}
+step = hangdog.resume(model=model, optimizer=optimizer, loader=loader)
+{after}
+for epoch in range(step // len(loader), 3):
+    for i, batch in enumerate({batches}):
+        {body}
+        strike(step)
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+        step += 1
+        {tail}
+    strike(f"after{{epoch}}")
+result(weights=digest(model), out={out})
+"""
+
+
+def resumed(lab, place=13, **parts):
+    """What comes of a loop with these parts that is struck and then run again."""
+    empty = {"before": "", "after": "", "batches": "loader", "body": "", "tail": "", "out": "out"}
+    (program := lab.folder / "train.py").write_text(TEMPLATE.format(loops=str(LOOPS), **{**empty, **parts}))
+    strike(lab, program, place)
+    return finish(lab, program)
+
+
+SECRET = 0.0123456
+OTHER_RATE = f"optimizer.param_groups[0]['lr'] = {SECRET} * (step + 1) / (2 if is_second else 1)"
+GRAVE = {
+    "another learning rate": ({"body": OTHER_RATE}, "`optimizer` has another learning rate"),
+    "the same in a repeated step": ({"body": OTHER_RATE, "place": "after1"}, "`optimizer` has another learning rate"),
+    "other frozen weights": ({"before": "model[0].bias.requires_grad_(is_second)"}, "`model.0.bias`"),
+    "a module in a variable": (
+        {"body": "if step == 3: out = net()", "out": "digest(out)"},
+        "`out` could not be restored",
+    ),
+    "a layer that is not made again": (
+        {"body": "if step == 3: optimizer.add_param_group({'params': [torch.zeros(1, requires_grad=True)]})"},
+        "had been given a new layer",
+    ),
+    "training before the loop": (
+        {"after": "if is_second: loss_of(model, data().tensors).backward(); optimizer.step()"},
+        "trains before it has come back",
+    ),
+}
+TOLD = {
+    "another order": (
+        {"before": "order = random.SystemRandom().sample(range(64), 64)", "batches": "DataLoader(data(), 8, sampler=order)"},
+        "`for i, batch` goes on from another place",
+    ),
+    "a large array that changes within the step": (
+        {"before": "out = np.zeros(10**5)", "body": "out[step] += 1", "out": "out.sum()"},
+        "`out` is too large to copy",
+    ),
+    "a log with the time": (
+        {"tail": "print(f'{step} at {time.time()}', file=open('log', 'a'))", "place": "after1"},
+        "log has lines of work that was done again",
+    ),
+    "gradients from before the batch": (
+        {"tail": "loss_of(model, batch).backward()"},
+        "gradients that were computed between the last update and the next batch",
+    ),
+}
+
+
+@pytest.mark.parametrize(("parts", "difference"), GRAVE.values(), ids=GRAVE)
+def test_a_difference_in_what_is_learnt_ends_the_job_and_keeps_the_state(lab, parts, difference):
+    outcome, differences = resumed(lab, **parts)
+    assert outcome is None and difference in differences[0]
+    assert str(SECRET)[2:6] not in str(lab.all_notes(lab.pids[-1])["halted"])
+    assert list(lab.folder.glob("state/*/manifest.json"))
+
+
+@pytest.mark.parametrize(("parts", "difference"), TOLD.values(), ids=TOLD)
+def test_what_cannot_be_restored_or_compared_is_told(lab, parts, difference):
+    outcome, differences = resumed(lab, **parts)
+    assert outcome and difference in " ".join(differences)
+
+
+def test_clocks_and_constants_are_each_attempts_own(lab):
+    after = "began, first, limit = time.monotonic(), step, 99 if is_second else 50; open('began', 'w').write(str(began))"
+    tail = "last = time.time() if step < 3 else globals().get('last')"
+    outcome, differences = resumed(lab, after=after, tail=tail, out="[began, first, limit]")
+    assert (outcome["out"], differences) == ([float((lab.folder / "began").read_text()), 13, 99], [])
+
+
+def test_a_long_list_is_cut_back_and_large_tensors_come_back(lab):
+    before = "history, table = [], torch.zeros(10**5)"
+    parts = {"body": "history += [step] * 100", "tail": "table[::100] += step", "out": "[sum(history), table[0].item()]"}
+    outcome, differences = resumed(lab, before=before, **parts)
+    assert (outcome["out"], differences) == ([100 * sum(range(24)), sum(range(25))], [])
+
+
+def test_a_script_that_makes_up_for_enumerate_is_not_corrected_twice(lab):
+    after = "skipped, first_epoch, out = step % len(loader), step // len(loader), []"
+    outcome, _ = resumed(lab, after=after, body="out.append(i + (skipped if epoch == first_epoch else 0))")
+    assert outcome["out"] == list(range(8)) * 3
+
+
+def test_two_optimizers_of_the_same_weights_must_be_named(lab):
+    program = lab.folder / "train.py"
+    made = "model = torch.nn.Linear(1, 1); one, two = (torch.optim.SGD(model.parameters()) for _ in 'ab')"
+    program.write_text(f"import hangdog, torch; {made}; hangdog.resume()")
+    pid = start(lab, program)
+    assert "`one` and `two` train the same weights" in wait_for(lambda: lab.ended(pid))["error"]

@@ -58,8 +58,9 @@ class HandWritten(Protocol):
         """Return how many batches the job fetches before the saved point, or None if this pass is another one."""
 
     def caught_up(self, position: DataPosition) -> None: ...
-    def begins_step(self, position: DataPosition) -> bool: ...
-    def prepare_begin(self) -> Callable[[], None]: ...
+
+    def prepare_fetch(self, position: DataPosition, opened: TrackedIterator) -> Callable[[], None] | None:
+        """Take a capture if this fetch may begin a step, and return a function to call if it does."""
 
 
 def install() -> None:
@@ -308,7 +309,7 @@ class DataPosition(Component):
             generators.restore(outside)
         opened.is_secondary = is_secondary  # Its fetches will tell a look at the data from a pass that takes over.
         if not is_secondary:
-            self._adopt(opened)
+            self.adopt(opened)
         return opened
 
     def take_over(self, iterator: Any) -> Any:
@@ -319,7 +320,7 @@ class DataPosition(Component):
         opened.position["is_taken_over"] = True
         return opened
 
-    def _adopt(self, opened: TrackedIterator) -> None:
+    def adopt(self, opened: TrackedIterator) -> None:
         self.current, opened.is_secondary, self._cycled = weakref.ref(opened), False, None
         self._length = hooks.attempt(len, self.loader) if self._is_indexed else None
         self._began_at = self.listener.update if self.listener else -1
@@ -403,15 +404,18 @@ class DataPosition(Component):
         if saved.get("is_cycled"):
             self.note_cycle(opened)
 
+    def may_have_batch(self, opened: TrackedIterator) -> bool:
+        return self._length is None or opened.position["served"] < self._length
+
     def before_fetch(self, opened: TrackedIterator) -> Callable[[], None] | None:
         """Record that a batch is about to be fetched, which may begin a step. Return what to call once it has come."""
         position, begun = opened.position, None
-        begins_step = self.loop.begins_step(self) if self.loop else bool(self.listener and not opened.is_secondary)
-        if opened.is_secondary and (begins_step or self.current() is None):
-            self._adopt(opened)
-            begins_step = begins_step or bool(self.listener)
-        if begins_step and (self._length is None or position["served"] < self._length):
-            begun = (self.loop or self.listener).prepare_begin()  # type: ignore[union-attr]
+        if opened.is_secondary and self.current() is None:
+            self.adopt(opened)
+        if self.loop:
+            begun = self.loop.prepare_fetch(self, opened)
+        elif self.listener and not opened.is_secondary and self.may_have_batch(opened):
+            begun = self.listener.prepare_begin()
         if begun and self._length is not None:  # Of a stream, the pass may be over, and the step with it.
             begun = begun()
         self._fetches += 1

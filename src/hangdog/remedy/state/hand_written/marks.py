@@ -14,7 +14,7 @@ import torch
 from ..components.data_position import LOOK_AHEAD, DataPosition
 from ..tracking import frames
 from . import loop_heads
-from .variables import JobVariables, Key, LoopUnderWay
+from .variables import JobVariables, Key, LoopUnderWay, Stack
 
 FETCH, HEAD, ANY_FETCH = "fetch", "head", "any fetch"  # The last is for a loop that cannot be followed.
 
@@ -29,6 +29,8 @@ class Marks:
         self.loop: Key | None = None
         self.feeder = given  # the loader whose fetch is the mark
         self._fed: dict[Key, DataPosition] = {}  # by each loop's header
+        self._fetched_at: object = None  # the stacks at the last mark and the last update, to spare a look at the next
+        self._updated_at: object = None
         self._over_optimizers: dict[Key, bool] = {}
         self._first_fetches: dict[DataPosition, list[list[Key]]] = {}  # the loops around those of its first pass
 
@@ -38,20 +40,24 @@ class Marks:
         if kind == FETCH and loop and feeder:
             self._fed[loop] = feeder
 
-    def is_fetch_of(self, position: DataPosition) -> bool:
+    def is_fetch_of(self, position: DataPosition, stack: Stack) -> bool:
         """Return whether the fetch that this loader is about to make is a mark, given that one is due."""
         if self.kind == ANY_FETCH:
             return position is self.feeder
-        header = self._variables.fetching(frames.of_job())
+        if self.kind == FETCH and position is self.feeder and frames.key_of(stack) == self._fetched_at:
+            return True
+        header = self._variables.fetching(stack)
         if header and (position is self._given or self._fed.get(header.key) is not self._given or not self._given):
             self._fed[header.key] = position
         if not self.kind:
-            self._note_first_fetch(position)
-        return self.kind == FETCH and position is self.feeder and bool(header and header.key == self.loop)
+            self._note_first_fetch(position, stack)
+        is_mark = self.kind == FETCH and position is self.feeder and bool(header and header.key == self.loop)
+        self._fetched_at = frames.key_of(stack) if is_mark else None
+        return is_mark
 
-    def _note_first_fetch(self, position: DataPosition) -> None:
+    def _note_first_fetch(self, position: DataPosition, stack: Stack) -> None:
         """Count the batches that the job fetches before it enters its loop, as a wrapper that prefetches does."""
-        opened, stack = position.current(), frames.of_job()
+        opened = position.current()
         earlier = self._first_fetches.get(position, []) if opened and opened.position["served"] else []
         self._first_fetches[position] = [*earlier, [each.key for each in self._variables.loops(stack)]][
             : 4 * LOOK_AHEAD
@@ -65,9 +71,12 @@ class Marks:
 
             loop_heads.watch(frozenset(header.key[:1]), [header.frame], entered)
 
-    def choose(self) -> None:
+    def choose(self, stack: Stack) -> None:
         """Decide where the next step begins, from the loops around the update that is ending."""
-        stack = frames.of_job()
+        key = frames.key_of(stack)
+        if self.kind == FETCH and key == self._updated_at and self.feeder and not self.feeder.is_repeating:
+            return
+        self._updated_at, self._fetched_at = key, None
         loops = self._variables.loops(stack)
         while loops and loops[-1].key not in self._fed and self._is_over_optimizers(loops[-1], stack[-1][0]):
             loops.pop()

@@ -11,7 +11,7 @@ from typing import Any
 from ....probe import hooks, page
 from .. import tracked
 from ..components import found, generators, iterators
-from ..components.data_position import DataPosition
+from ..components.data_position import DataPosition, TrackedIterator
 from ..components.kinds import Component, StateEntry
 from ..load.saved_state import SavedState
 from ..save import captures
@@ -19,8 +19,8 @@ from ..store.journal import BEGIN, key_of
 from ..tracking import frames, resumes, steps, training_end
 from ..tracking.identity import TrainingIdentity
 from . import job_logs, loop_heads
-from .marks import ANY_FETCH, FETCH, Marks
-from .variables import JobVariables, ids_of, objects_within
+from .marks import FETCH, Marks
+from .variables import JobVariables, Stack, ids_of, objects_within
 from .way_back import AT_SAVE, LOOP, WayBack, batches_served
 
 
@@ -38,6 +38,8 @@ class HandWrittenLoop(tracked.TrackedTraining):
         self._given_loader = min(
             filter(given.__contains__, self._loaders), key=lambda c: c.name != "loader", default=None
         )
+        self._stack: Stack = []  # the job's frames, while one of its hooks runs
+        self._examined: set[object] = set()  # stacks at which it has updated
         self._way: WayBack | None = None
         self._afterwards: list[Callable[[], object]] = []  # once a repeated step is over
         self._gradients: dict[int, Any] = {}
@@ -95,28 +97,45 @@ class HandWrittenLoop(tracked.TrackedTraining):
         if self._way and self._way.is_at_fetch(position):
             self._way.arrive()
 
-    def begins_step(self, position: DataPosition) -> bool:
+    def prepare_fetch(self, position: DataPosition, opened: TrackedIterator) -> Callable[[], None] | None:
         if self.resumption:
             self.resumption.undo_doubling()
         self.note_rates()
-        if self._way and not self._way.has_arrived:
-            return False
-        is_due = self._marks.kind == ANY_FETCH or key_of(BEGIN, self.update) not in self._captures.kept
-        return is_due and self._marks.is_fetch_of(position)
+        is_taken = key_of(BEGIN, self.update) in self._captures.kept
+        if is_taken or not position.may_have_batch(opened) or (self._way and not self._way.has_arrived):
+            return None
+        try:
+            self._stack = frames.of_job()
+            if not self._marks.is_fetch_of(position, self._stack):
+                return None
+            if opened.is_secondary and self._marks.kind == FETCH:
+                position.adopt(opened)
+            return self.prepare_begin()
+        finally:
+            self._stack = []
 
     # As an update ends.
 
     def updated(self, optimizer: Any) -> None:
-        hooks.quietly(training_end.examine_loops, self.identity.number)
-        if id(optimizer) in self.optimizers and not steps.records[optimizer].captured:
-            if self._way:
-                self._way.check_arrival()
-            self._finish_resuming()
-            self._attempt(self._marks.choose)
-            self.has_loader = self._facts["has_loader"] = bool(self._marks.kind)
-            if len(self.optimizers) > 1:
-                self._attempt(self._watch_gradients, optimizer)
-        super().updated(optimizer)
+        try:
+            self._stack = frames.of_job()
+            if (key := frames.key_of(self._stack)) not in self._examined:
+                self._examined.add(key)
+                hooks.quietly(training_end.examine_loops, self.identity.number)
+            if id(optimizer) in self.optimizers and not steps.records[optimizer].captured:
+                self._note_update(optimizer)
+            super().updated(optimizer)
+        finally:
+            self._stack = []
+
+    def _note_update(self, optimizer: Any) -> None:
+        if self._way:
+            self._way.check_arrival()
+        self._finish_resuming()
+        self._attempt(self._marks.choose, self._stack)
+        self.has_loader = self._facts["has_loader"] = bool(self._marks.kind)
+        if len(self.optimizers) > 1:
+            self._attempt(self._watch_gradients, optimizer)
 
     def replace_update(self, finished: str) -> None:
         super().replace_update(finished)
@@ -148,7 +167,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
         return [c for c in self.components if c.changes_in_update or not (c.is_set_by_updates or c.at_begin_only)]
 
     def contents(self, kind: int, components: list[Component]) -> dict[str, Any]:
-        stack, marks, variables = frames.of_job(), self._marks, self._variables
+        stack, marks, variables = self._stack or frames.of_job(), self._marks, self._variables
         loops = variables.loops(stack)
         places = variables.places(loops) if kind == BEGIN else []
         if kind == BEGIN:

@@ -6,6 +6,7 @@ import _ctypes
 import ast
 import ctypes
 import functools
+import multiprocessing.process
 import os
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ from .bytecode import flow_of
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
+_FORKING = multiprocessing.process.BaseProcess.run.__code__.co_filename
 _OURS = ("hangdog", "_hangdog")
 _PART_OF_UPDATE = {"step", "zero_grad", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_", "parameters"}
 _TAGS = 3  # From Python 3.14, the low bits of a reference in a frame are flags.
@@ -54,6 +56,7 @@ class Site(NamedTuple):
 
 
 _sites: dict[tuple[int, int], tuple[CodeType, Site | None]] = {}
+_others: set[str] = set()  # files that are known not to be the job's
 
 
 def by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
@@ -85,20 +88,28 @@ def adopt_caller() -> None:
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _OURS:
         frame = frame.f_back
     root, installed, rest = frame.f_code.co_filename.rpartition("-packages/")
-    if installed:
-        packages.add(root + installed + "".join(rest.partition("/")[:2]))
+    folder = root + installed + "".join(rest.partition("/")[:2])
+    if installed and folder not in packages:
+        packages.add(folder)
+        _others.clear()
+        _sites.clear()
 
 
 def of_job() -> list[tuple[FrameType, Site]]:
     """Return the frames of this thread that run the job's own code, the outermost first."""
     found, frame = [], sys._getframe().f_back
     while frame:
-        if site := (_sites.get((id(frame.f_code), frame.f_lasti)) or (None, site_of(frame)))[1]:
+        if (file := frame.f_code.co_filename) not in _others and (site := site_of(frame)):
             found.append((frame, site))
-        elif frame.f_code.co_name == "_bootstrap":  # What lies beyond is the stack of the process that forked this.
+        elif file == _FORKING:  # What lies beyond is the stack of the process that forked this one.
             break
         frame = frame.f_back
     return found[::-1]
+
+
+def key_of(stack: list[tuple[FrameType, Site]]) -> tuple[int, ...]:
+    """Return a key that is equal for stacks whose frames stand at the same instructions."""
+    return tuple([id(site) for _, site in stack])
 
 
 def site_of(frame: FrameType) -> Site | None:
@@ -107,6 +118,7 @@ def site_of(frame: FrameType) -> Site | None:
     if key not in _sites:
         is_own = is_jobs(code.co_filename) and str(frame.f_globals.get("__name__")).partition(".")[0] not in _OURS
         _sites[key] = code, _site_at(code, frame.f_lasti) if is_own else None
+        _others.update(() if is_own else [code.co_filename])
     return _sites[key][1]
 
 
