@@ -126,7 +126,10 @@ GRAVE = {
 }
 TOLD = {
     "another order": (
-        {"before": "order = random.SystemRandom().sample(range(64), 64)", "batches": "DataLoader(data(), 8, sampler=order)"},
+        {
+            "before": "order = random.SystemRandom().sample(range(64), 64)",
+            "batches": "DataLoader(data(), 8, sampler=order)",
+        },
         "`for i, batch` goes on from another place",
     ),
     "a large array that changes within the step": (
@@ -159,7 +162,9 @@ def test_what_cannot_be_restored_or_compared_is_told(lab, parts, difference):
 
 
 def test_clocks_and_constants_are_each_attempts_own(lab):
-    after = "began, first, limit = time.monotonic(), step, 99 if is_second else 50; open('began', 'w').write(str(began))"
+    after = (
+        "began, first, limit = time.monotonic(), step, 99 if is_second else 50; open('began', 'w').write(str(began))"
+    )
     tail = "last = time.time() if step < 3 else globals().get('last')"
     outcome, differences = resumed(lab, after=after, tail=tail, out="[began, first, limit]")
     assert (outcome["out"], differences) == ([float((lab.folder / "began").read_text()), 13, 99], [])
@@ -167,7 +172,11 @@ def test_clocks_and_constants_are_each_attempts_own(lab):
 
 def test_a_long_list_is_cut_back_and_large_tensors_come_back(lab):
     before = "history, table = [], torch.zeros(10**5)"
-    parts = {"body": "history += [step] * 100", "tail": "table[::100] += step", "out": "[sum(history), table[0].item()]"}
+    parts = {
+        "body": "history += [step] * 100",
+        "tail": "table[::100] += step",
+        "out": "[sum(history), table[0].item()]",
+    }
     outcome, differences = resumed(lab, before=before, **parts)
     assert (outcome["out"], differences) == ([100 * sum(range(24)), sum(range(25))], [])
 

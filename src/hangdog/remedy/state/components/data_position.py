@@ -67,9 +67,12 @@ def install() -> None:
     def note(iterator: Any, *_: object) -> None:
         global _latest
         _latest = weakref.ref(iterator)
+        iterator._hangdog_order = packing.bytes_of(torch.get_rng_state())  # from which it is about to shuffle
 
-    def keep(batch: Any, *_: object) -> None:
-        if _loaded is not None:
+    def keep(batch: Any, iterator: Any) -> None:
+        if _loaded is None:  # The job has made this loader after its call of `resume`.
+            iterator._hangdog_checksum = _checksum(batch)
+        else:
             _loaded[:] = [batch]
 
     hooks.observe(torch.utils.data.DataLoader, "__iter__", after=note)

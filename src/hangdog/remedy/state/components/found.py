@@ -60,6 +60,8 @@ def _parts_of(value: Any) -> list[tuple[Any, Any]]:
         return (
             [(key if type(key) in (str, int) else "", each) for key, each in items] if len(value) <= MOST_ITEMS else []
         )
+    if issubclass(kind, type) and not frames.is_jobs_class(value):
+        return []
     if kind is functools.partial:
         return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
     if kind is types.MethodType:

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from ....probe import variables
+from ..tensors import packing
 from ..tracking import frames
 from .data_position import TrackedIterator
 
 _RANGE = type(iter(range(0)))
 _INDEXED = ("list_iterator", "tuple_iterator", "iterator")
 _LOADING = torch.utils.data.dataloader._BaseDataLoaderIter
-_IN_FIXED_ORDER = (torch.utils.data.SequentialSampler, torch.utils.data.DistributedSampler)
 _MOST_YIELDS = 3  # that a generator is given to come to the `yield` at which it stood
 
 ELSEWHERE = "goes on from another place"
@@ -80,7 +80,7 @@ def tree_of(iterator: Any, reader: Any) -> Any:
     if kind.__name__ in _INDEXED and len(reduced := iterator.__reduce__()) > 2:
         return "indexed", reduced[2], reader.as_large(reduced[1][0])
     if isinstance(iterator, _LOADING):
-        return "loading", "", iterator._num_yielded
+        return "loading", iterator._num_yielded, tuple(map(vars(iterator).get, ("_hangdog_order", "_hangdog_checksum")))
     if kind is itertools.count or (not (inner := _inner(iterator)) and kind is not itertools.cycle):
         return "counted", "", _words(iterator, 1)[0] if kind is itertools.count else operator.length_hint(iterator, -1)
     if kind is itertools.cycle and inner and type(inner[0]) is TrackedIterator:
@@ -147,11 +147,15 @@ def _set_count(iterator: Any, _: object, count: int, restorer: Any) -> bool:
     return is_plain
 
 
-def _read_up_to(iterator: Any, _: object, batches: int, _restorer: Any) -> bool:
-    """Advance the iterator of a loader that the job made after its call of `resume`."""
-    if not (isinstance(iterator, _LOADING) and _advance(iterator, batches - iterator._num_yielded)):
+def _read_up_to(iterator: Any, batches: int, saved: tuple[bytes | None, int | None], _restorer: Any) -> bool:
+    """Advance the iterator of a loader that the job has made after its call of `resume`."""
+    if not isinstance(iterator, _LOADING):
         return False
-    return isinstance(getattr(iterator._index_sampler, "sampler", None), _IN_FIXED_ORDER)
+    order, checksum = saved
+    if order and not iterator._num_workers and iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Map:
+        torch.set_rng_state(packing.tensor_of(order))
+        vars(iterator).update(_sampler_iter=iter(iterator._index_sampler), _num_yielded=0, _hangdog_order=order)
+    return _advance(iterator, batches - iterator._num_yielded) and vars(iterator).get("_hangdog_checksum") == checksum
 
 
 def _set_wrapper(iterator: Any, place: Any, inner: list[Any], restorer: Any) -> bool:

@@ -158,7 +158,7 @@ class Restorer:
     def _object(self, kind: str, trees: dict[str, Any], current: Any) -> Any:
         if values.name_of(type(current)) != kind:
             made = _class_named(kind)
-            if issubclass(made, (torch.nn.Module, types.FunctionType)):
+            if issubclass(made, (torch.nn.Module, types.FunctionType, type)):
                 if values.WEIGHTS in trees:
                     raise Lost
                 return current
@@ -177,6 +177,8 @@ class Restorer:
                 current[key] = value
             elif isinstance(current, types.FunctionType):
                 dict(zip(current.__code__.co_freevars, current.__closure__ or ()))[key].cell_contents = value
+            elif isinstance(current, (type, torch.nn.Module)):
+                setattr(current, key, value)
             else:
                 object.__setattr__(current, key, value)
         return current

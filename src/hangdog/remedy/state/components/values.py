@@ -172,6 +172,12 @@ class Reader:
     def _random(self, value: Any) -> Any:
         return OTHER if id(value) in self.claimed else ("random", "", generators.state_of(value))
 
+    def _class(self, value: Any) -> Any:
+        is_read = frames.is_jobs_class(value) and not issubclass(value, enum.Enum)
+        held = self._items(parts_of(value)) if is_read else {}
+        held = {name: tree for name, tree in held.items() if tree is not OTHER}
+        return ("object", name_of(type(value)), held) if held else OTHER
+
     def _function(self, value: Any) -> Any:
         has_cells = value.__closure__ and id(value.__code__) not in self.claimed
         return self._object(value) if has_cells and frames.is_jobs(value.__code__.co_filename) else OTHER
@@ -198,6 +204,8 @@ def parts_of(thing: Any) -> Mapping[str, Any]:
     if isinstance(thing, types.FunctionType):
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or ())
         return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+    if isinstance(thing, type):
+        return {name: each for name, each in vars(thing).items() if not name.startswith(("__", "_abc"))}
     held = getattr(thing, "__dict__", None)
     if held is None:
         slots = (name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()))
@@ -208,7 +216,8 @@ def parts_of(thing: Any) -> Mapping[str, Any]:
     if isinstance(thing, torch.nn.Module) and _is_bystander(type(thing)):
         is_wrapper = type(thing).__module__.startswith(("torch.nn.parallel", "torch._", "torch.dist", "deepspeed"))
         names = set() if is_wrapper else {name for name in names if name[0] != "_" and type(held[name]) in SCALARS}
-    return {name: held[name] for name in names}
+    unsaved = {name: held["_buffers"][name] for name in held.get("_non_persistent_buffers_set", ())}
+    return {**{name: held[name] for name in names}, **unsaved}
 
 
 @frames.by_class
@@ -229,7 +238,8 @@ def _reader_of(kind: type) -> Callable[[Reader, Any], Any] | None:
     if iterators.is_iterator(kind):
         return lambda reader, value: iterators.tree_of(value, reader) or OTHER
     readers: dict[Any, Any] = {
-        (torch.optim.Optimizer, torch.utils.data.IterableDataset, torch.utils.data.Sampler, type): None,
+        (torch.optim.Optimizer, torch.utils.data.IterableDataset, torch.utils.data.Sampler): None,
+        type: Reader._class,
         (torch.utils.data.DataLoader, BaseException): None,
         enum.Enum: lambda _, value: ("enum", name_of(type(value)), value.name),
         pathlib.PurePath: lambda _, value: ("path", "", str(value)),

@@ -134,8 +134,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
         self._finish_resuming()
         self._attempt(self._marks.choose, self._stack)
         self.has_loader = self._facts["has_loader"] = bool(self._marks.kind)
-        if len(self.optimizers) > 1:
-            self._attempt(self._watch_gradients, optimizer)
+        self._attempt(self._watch_gradients, optimizer)
 
     def replace_update(self, finished: str) -> None:
         super().replace_update(finished)
@@ -152,10 +151,18 @@ class HandWrittenLoop(tracked.TrackedTraining):
     def _watch_gradients(self, optimizer: Any) -> None:
         """Find out whether the state between two optimizers' updates is whole, as it is in a GAN."""
         now = {key: _stamp_of_gradients(each.optimizer) for key, each in self.optimizers.items()}
-        if self._gradients and steps.records[optimizer] is not steps.first_optimizer():
+        if len(now) > 1 and self._gradients and steps.records[optimizer] is not steps.first_optimizer():
             (before, version), (after, later) = self._gradients[id(optimizer)], now[id(optimizer)]
             self._has_own_backward = after() is not None and (before() is not after() or version != later)
         self._gradients = now
+
+    def _has_new_gradients(self) -> bool:
+        """Return whether a backward pass has run since the last update. Clearing a gradient is only one change."""
+        for key, (before, version) in self._gradients.items():
+            after, later = _stamp_of_gradients(self.optimizers[key].optimizer)
+            if after() is not None and (before() is not after() or later > version + 1):
+                return True
+        return False
 
     def rounds_to_finish(self) -> list[steps.OptimizerRecord]:
         return [] if self._has_own_backward and self._marks.kind else super().rounds_to_finish()
@@ -176,6 +183,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
             "mark": (marks.kind, marks.loop, marks.feeder and marks.feeder.name),
             "loops": [each.key for each in loops],
             "places": places,
+            "has_gradients": kind == BEGIN and self._has_new_gradients(),
             "served": batches_served(self._loaders),
             "variables": variables.capture(stack),
             "logs": job_logs.sizes(),

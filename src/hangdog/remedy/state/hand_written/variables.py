@@ -60,9 +60,10 @@ class JobVariables:
         self.reader = values.Reader(claimed)
         self._functions: set[str] = set()
         self._around = {(site.function, loop.label) for _, site in stack for loop, _ in site.loops}
-        self._others = {
-            f"{os.path.basename(each.get('__file__') or '')}:<module>": each for each in found.job_modules().values()
-        }
+        self._others: dict[str, dict[str, Any]] = {}
+        for name, held in sorted(found.job_modules().items(), key=lambda pair: (pair[0] != "__main__", pair[0])):
+            key = f"{os.path.basename(held.get('__file__') or '')}:<module>"  # as the module's own frame has it
+            self._others[name if key in self._others else key] = held
         self._others["objects"] = objects
         scopes = list(self._scopes(stack, everything=True))
         self._base = {scope.key: self.reader.baseline(scope.held) for scope in scopes}

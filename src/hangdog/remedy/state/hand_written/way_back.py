@@ -159,6 +159,8 @@ class WayBack:
         """Restore all that was saved, now that the job is at the mark."""
         stack, self._is_arriving = frames.of_job(), True
         if self._start:
+            if self._start.get("has_gradients") and not self._end:
+                resumes.tell("gradients that were computed between the last update and the next batch were not saved")
             with self._restoring(stack) as restorer:
                 if self._kind != ANY_FETCH:
                     self._check_loops(stack, self._loops)
