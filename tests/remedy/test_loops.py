@@ -136,8 +136,8 @@ TOLD = {
         {"before": "out = np.zeros(10**5)", "body": "out[step] += 1", "out": "out.sum()"},
         "`out` is too large to copy",
     ),
-    "a log with the time": (
-        {"tail": "print(f'{step} at {time.time()}', file=open('log', 'a'))", "place": "after1"},
+    "a log whose lines differ between attempts": (
+        {"tail": "print(f'{step} by {os.getpid()}', file=open('log', 'a'))", "place": "after1"},
         "log has lines of work that was done again",
     ),
     "gradients from before the batch": (
@@ -179,6 +179,17 @@ def test_a_long_list_is_cut_back_and_large_tensors_come_back(lab):
     }
     outcome, differences = resumed(lab, before=before, **parts)
     assert (outcome["out"], differences) == ([100 * sum(range(24)), sum(range(25))], [])
+
+
+def test_work_that_is_done_again_leaves_the_jobs_files_as_they_were(lab):
+    save = "if i == 7: torch.save(digest(model), 'draft'); os.replace('draft', f'last{epoch}.pt')"
+    parts = {"before": "log = open('log', 'a')", "tail": "print(f'{step} at {time.time()}', file=log)"}
+    out = "[log.flush(), [int(line.split()[0]) for line in open('log')], torch.load('last1.pt')]"
+    outcome, differences = resumed(
+        lab, "after1", body=f"{save}; open('digests', 'a').write(digest(model))", out=out, **parts
+    )
+    assert outcome["out"] == [None, list(range(1, 25)), (lab.folder / "digests").read_text()[10:20]]
+    assert differences == []
 
 
 def test_a_script_that_makes_up_for_enumerate_is_not_corrected_twice(lab):

@@ -239,6 +239,7 @@ class DataPosition(Component):
         self.listener: StepListener | None = None
         self.loop: HandWritten | None = None
         self.is_awaited = False  # The job may look at the data on its way back, so each pass could be the saved one.
+        self.is_read_by_thread = False
         self.leads: dict[str, int] = {}  # batches that the job holds as a step begins, by the kind of that mark
         self.resumed: dict[str, Any] | None = None
         self.current: Callable[[], TrackedIterator | None] = lambda: None
@@ -267,7 +268,10 @@ class DataPosition(Component):
 
     def caveats(self) -> list[str]:
         own = self._keeps_own_place and bool(getattr(self.loader, "num_workers", 0))
-        return ["a stateful loader's workers go on with other random numbers"] if own else []
+        found = ["a stateful loader's workers go on with other random numbers"] if own else []
+        return found + (
+            ["batches that another thread had fetched ahead are left out"] if self.is_read_by_thread else []
+        )
 
     def capture(self) -> Any:
         current = self.current()

@@ -9,6 +9,7 @@ Holes: files that a library or native code writes, such as TensorBoard's.
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import contextlib
 import io
@@ -25,7 +26,10 @@ from ....probe import hooks
 from ..tracking import frames, resumes
 
 MOST_FILES, MOST_BYTES = 32, 1 << 22  # files that are followed, and bytes of each that are held in memory
+FLUSH_S = 1.0
 _NUMBER = re.compile(r"\d[\d.]*(e[-+]?\d+)?")
+# A line of the same step may differ in a date, a time of day or a duration, and in no whole number.
+_TIMES = r"(?:\d{4}-\d\d-\d\d|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\d+\.\d+(?:e[-+]\d+)?)"
 _OPEN_FOR_OTHERS = ("pathlib", "logging", "shutil", "codecs", "numpy")
 _open = builtins.open
 
@@ -52,8 +56,8 @@ class _Log:
         """Return whether this text is to be written, and count it if so."""
         if is_repeating and self.path in _saved:
             return False
-        if self.repeated.startswith(text):
-            self.repeated = self.repeated[len(text) :]
+        if self.repeated and (same := re.match(_TIMES.join(map(re.escape, re.split(_TIMES, text))), self.repeated)):
+            self.repeated = self.repeated[same.end() :]
             return False
         if self.repeated and _without_numbers(self.repeated[: 4 * len(text)]).startswith(_without_numbers(text)):
             self._tell("has lines of work that was done again, which cannot be taken back")
@@ -123,12 +127,15 @@ class _Open:
 is_repeating = False  # The job is on its way back to the saved point.
 _logs: dict[str, _Log] = {}
 _saved: dict[str, int] = {}
+_new: set[str] = set()  # files that it has made meanwhile
 
 
 def install() -> None:
     builtins.open = io.open = hooks.disguise(_Open(), _open)
     _spare_kept_files(torch, "save", "f")
     hooks.after_import("safetensors.torch", lambda module: _spare_kept_files(module, "save_file", "filename"))
+    for name in ("rename", "replace"):
+        _spare_from_renaming(name)
     os.register_at_fork(after_in_child=lambda: expect({}))
 
 
@@ -151,15 +158,32 @@ def sizes() -> dict[str, int]:
     return {path: log.size - len(log.repeated) for path, log in _logs.items() if log.appends or log.is_open()}
 
 
+def flush() -> None:
+    """Write out what the job's logs still buffer, since it may be killed next. One that is stuck is left behind."""
+    files = [log.file() for log in list(_logs.values()) if log.is_open()]
+    done = _thread.allocate_lock()
+
+    def flush_all() -> None:
+        for file in files:
+            hooks.attempt(file.flush)
+        done.release()
+
+    if files and done.acquire():
+        _thread.start_new_thread(flush_all, ())
+        done.acquire(timeout=FLUSH_S)
+
+
 def expect(saved: dict[str, int]) -> None:
     """Take note of the sizes that the job's files had at the point from which it goes on."""
     global is_repeating, _saved
     is_repeating, _saved = False, saved
+    _new.clear()
 
 
 def arrive() -> None:
     """Let the job write again, but not what its files hold already."""
-    saved = _saved
+    saved, made = _saved, [os.path.basename(path) for path in sorted(_new) if os.path.exists(path)]
+    resumes.tell(*(f"the job wrote {name} on its way back to the saved step, with later weights" for name in made))
     expect({})
     for path, size in saved.items():
         _logs.setdefault(path, _Log(path)).go_on_from(size)
@@ -174,8 +198,25 @@ def _is_kept(file: Any) -> bool:
     if not (is_repeating and isinstance(file, (str, os.PathLike))):
         return False
     if not os.path.exists(file):
-        resumes.tell(f"the job wrote {os.path.basename(file)} on its way back to the saved step, with later weights")
-    return os.path.isfile(file)
+        _new.add(os.path.abspath(file))
+    return os.path.isfile(file) and os.path.abspath(file) not in _new
+
+
+def _spare_from_renaming(name: str) -> None:
+    """Keep a file that the job would replace with one that it has written on its way back, as a safe save does."""
+    stock = getattr(os, name)
+
+    def rename(src: Any, dst: Any, **kwargs: Any) -> None:
+        try:
+            if _new and not kwargs and os.path.abspath(src) in _new and hooks.quietly(_is_kept, dst):
+                os.remove(src)
+            else:
+                stock(src, dst, **kwargs)
+        except BaseException as error:
+            hooks.hide_frame(error)
+            raise
+
+    hooks.replace(os, name, rename)
 
 
 def _path_to_follow(file: Any, mode: str) -> str | None:

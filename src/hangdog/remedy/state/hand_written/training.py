@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import itertools
 import multiprocessing.util
 import weakref
@@ -40,6 +41,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
         )
         self._stack: Stack = []  # the job's frames, while one of its hooks runs
         self._examined: set[object] = set()  # stacks at which it has updated
+        self._thread = _thread.get_ident()  # that trains
         self._way: WayBack | None = None
         self._afterwards: list[Callable[[], object]] = []  # once a repeated step is over
         self._gradients: dict[int, Any] = {}
@@ -98,6 +100,9 @@ class HandWrittenLoop(tracked.TrackedTraining):
             self._way.arrive()
 
     def prepare_fetch(self, position: DataPosition, opened: TrackedIterator) -> Callable[[], None] | None:
+        if _thread.get_ident() != self._thread:
+            position.is_read_by_thread = True
+            return None
         if self.resumption:
             self.resumption.undo_doubling()
         self.note_rates()
@@ -129,6 +134,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
             self._stack = []
 
     def _note_update(self, optimizer: Any) -> None:
+        self._thread = _thread.get_ident()
         if self._way:
             self._way.check_arrival()
         self._finish_resuming()
@@ -191,6 +197,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
         return {**captures.contents(components, with_generators=kind == BEGIN or marks.kind != FETCH), LOOP: own}
 
     def entries_at_save(self) -> list[StateEntry]:
+        hooks.quietly(job_logs.flush)
         held = self._variables.at_save()
         return [StateEntry(AT_SAVE, held, is_extra=True)] if held else []
 

@@ -127,7 +127,9 @@ class JobVariables:
         for scope in self._scopes(stack):
             if scope.frame and scope.site:
                 loops = frames.loops_of(scope.frame.f_code)
-                later = (loop for loop in loops if (scope.site.function, loop.label) not in self._around)
+                later = [loop for loop in loops if (scope.site.function, loop.label) not in self._around]
+                for name in (name for loop in later for name in loop.targets):  # An earlier trial may have left them.
+                    self._base.get(scope.key, {}).pop(name, None)
                 if text := frames.source_of(scope.frame.f_code):
                     state = text.offsets.union(*(loop.assigned for loop in later))
                     own = {name: v for name, v in scope.held.items() if type(v) in SCALARS and name not in state}
