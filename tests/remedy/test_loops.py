@@ -141,7 +141,7 @@ TOLD = {
         "log has lines of work that was done again",
     ),
     "gradients from before the batch": (
-        {"tail": "loss_of(model, batch).backward()"},
+        {"tail": "optimizer.zero_grad(); loss_of(model, batch).backward()"},
         "gradients that were computed between the last update and the next batch",
     ),
 }

@@ -111,9 +111,11 @@ def _size_of(value: Any) -> int:
 
 
 def tensors_of(value: Any) -> list[Any]:
-    """Return the tensors that a value consists of: itself, a module's, or those in a list or a dict of tensors."""
+    """Return the tensors that a value consists of: itself, a module's state, or those in a list or a dict of tensors."""
     if isinstance(value, torch.nn.Module):
-        return [*torch.nn.Module.parameters(value), *torch.nn.Module.buffers(value)]
+        parts = list(torch.nn.Module.modules(value))
+        buffers = (b for m in parts for key, b in m._buffers.items() if key not in m._non_persistent_buffers_set)
+        return [*torch.nn.Module.parameters(value), *(each for each in buffers if each is not None)]
     items = dict.values(value) if isinstance(value, dict) else value if is_container(value) else [value]
     is_of_tensors = isinstance(next(iter(items), None), torch.Tensor)
     return [each for each in items if isinstance(each, torch.Tensor)] if is_of_tensors else []
