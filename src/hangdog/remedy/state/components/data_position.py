@@ -71,7 +71,7 @@ def install() -> None:
 
     def keep(batch: Any, iterator: Any) -> None:
         if _loaded is None:  # The job has made this loader after its call of `resume`.
-            iterator._hangdog_checksum = _checksum(batch)
+            iterator._hangdog_checksum = checksum_of(batch)
         else:
             _loaded[:] = [batch]
 

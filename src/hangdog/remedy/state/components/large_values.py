@@ -111,7 +111,7 @@ def _size_of(value: Any) -> int:
 
 
 def tensors_of(value: Any) -> list[Any]:
-    """Return the tensors that a value consists of: itself, a module's state, or those in a list or a dict of tensors."""
+    """Return the tensors that a value consists of: itself, a module's state, or those of a list or a dict."""
     if isinstance(value, torch.nn.Module):
         parts = list(torch.nn.Module.modules(value))
         buffers = (b for m in parts for key, b in m._buffers.items() if key not in m._non_persistent_buffers_set)
