@@ -174,8 +174,8 @@ def _bare(job: JobIndex, process: Process, moving: Collection[Actor | None]) -> 
     carriers.sort(key=lambda each: (role_of(process, each) is not Role.COMMUNICATION, *_by_deadline(each)))
     moved = [replace(first, io_bytes=sum(thread.io_bytes or 0 for thread in carriers)) for first in carriers[:1]]
     threads = (*filter(None, [process.main]), *(thread for thread in busy if thread not in carriers), *moved)
-    sockets = process.descriptors and {fd: each for fd, each in process.descriptors.items() if each.kind == "tcp"}
-    return replace(process, threads=threads, descriptors=sockets)
+    kept = {fd: each for fd, each in (process.descriptors or {}).items() if each.kind == "tcp" or each.is_timer}
+    return replace(process, threads=threads, descriptors=process.descriptors and kept)
 
 
 def _by_deadline(thread: Thread) -> tuple[bool, int]:

@@ -116,6 +116,10 @@ class Descriptor(Record):
     retries: int = 0  # TCP retransmissions and probes that went unanswered in a row
     hangs_up: bool = False  # the far side of a terminal: to close it signals the processes on that terminal
 
+    @property
+    def is_timer(self) -> bool:
+        return self.channel == "anon_inode:[timerfd]"
+
 
 class Fork(Record):
     """Records what the parent's other threads were doing when this process was forked."""

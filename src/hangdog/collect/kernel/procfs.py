@@ -111,7 +111,10 @@ class KernelView:
         self.syscalls_denied = not any(texts.values())
         for thread in self.process.threads:
             if text := texts[thread.tid]:
+                is_timer = thread.syscall is not None and thread.syscall.kind == "sleep"
                 call = thread.syscall = syscalls.decode(text, self.memory)
+                if call and is_timer:  # The number in the call may stand for another file by now.
+                    call.timed = True
                 if call and call.kind == "futex" and call.timed:
                     thread.time_left_s = round(time_left(thread.tid, text))
                 if pointer := syscalls.stack_pointer(text):
@@ -223,7 +226,7 @@ def links(folder: str) -> Iterator[tuple[int, str]]:
 
 
 def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descriptor]]:
-    """Yield (fd, details) for each pipe, socket, terminal, locked file or fd `in_use` in a /proc/PID `folder`."""
+    """Yield (fd, details) for each pipe, socket, terminal, timer, locked file or fd `in_use` in /proc/PID."""
     for fd, target in links(folder):
         link = f"{folder}/fd/{fd}"
         found = Descriptor("other", target)
@@ -238,7 +241,7 @@ def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descripto
                 found.locked, found.record_lock = "\nlock:" in locks, " POSIX " in locks
                 if fd not in in_use and not found.locked:
                     continue
-            elif not target.startswith("socket:") and fd not in in_use:
+            elif not target.startswith("socket:") and fd not in in_use and not found.is_timer:
                 continue
             access = os.lstat(link).st_mode
         except OSError:

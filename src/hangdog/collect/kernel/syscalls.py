@@ -62,6 +62,8 @@ _BY_WCHAN: tuple[tuple[str, SyscallKind], ...] = (
     ("sk_wait_data", "read"),
     ("pipe_write", "write"),
     ("nanosleep", "sleep"),
+    ("timerfd", "sleep"),
+    ("do_wait_intr", "sleep"),  # where a read of a timerfd sleeps
     ("poll", "poll"),
     ("select", "poll"),
     ("do_wait", "wait"),

@@ -16,7 +16,7 @@ class Guess(Enum):
     UNSEEN_PROCESS = "The processes that could not be looked into have no timer set, and end neither wait nor job."
     HANDLERS = "The job's signal handlers do not end the wait."
     BUSY_GPU = "The work that a GPU is still doing does not end the wait."
-    SOCKET_TIMERS = "No timer that the kernel keeps for a socket ends the wait."
+    KERNEL_TIMERS = "No timer that the kernel keeps for a socket or a descriptor ends the wait."
     OWN_LAUNCHER = "The job's own launcher only waits for its workers, as torchrun does."
     READ_FROM_STACK = "With no Flight Recorder, each rank's collective was read from its stack."
     ONLY_SPINS = "A GPU that is fully busy at low power, and moves no memory, only waits for its peers."

@@ -7,8 +7,8 @@ no search, role or reading of the source is asked.
 The alternative is to rule out each active thread by what its code can reach. Python can reach anything from anywhere,
 so that is only ever a guess, and `releasers` makes it for the lesser verdict of likely hung.
 
-The holes: a process outside the job that signals it or opens one of its semaphores, and a library's thread that does
-more at its idle point than `libraries` says.
+The holes: a process outside the job that signals it or opens one of its semaphores, and a library's polling loop that
+does more than `libraries` says, as when the job has patched what it calls.
 """
 
 from collections.abc import Iterator
@@ -44,10 +44,8 @@ def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
     if job.now.silent_nodes or job.now.absent_nodes:
         yield Obstacle(Guess.UNSEEN_PROCESS)
     for process in living:
-        if process.probe != "answered" or process.alarm is not False:
-            yield Obstacle(Guess.UNSEEN_PROCESS, job.main(process))
-        elif _may_run_a_handler(job, graph, process):
-            yield Obstacle(Guess.HANDLERS, job.main(process))
+        if guess := _could_wake_it(job, graph, process):
+            yield Obstacle(guess, job.main(process))
     for actor in threads:
         if actor not in graph.stuck:
             yield Obstacle(Guess.ACTIVE_THREAD, actor)
@@ -76,6 +74,15 @@ def is_idle(job: JobIndex, actor: Actor, two_looks: bool) -> bool:
     # A backend's own loop polls all the time, and NCCL's spins for as long as a collective is unfinished.
     only_polls = thread.cpu_s - earlier.thread.cpu_s < IDLE_CPU_S
     return actor.role is Role.HOUSEKEEPING and (only_polls or any(each.pending for each in actor.process.memberships))
+
+
+def _could_wake_it(job: JobIndex, graph: Graph, process: Process) -> Guess | None:
+    """Return the kind of thing, such as a timer, that could wake a process whose threads are all blocked."""
+    if process.probe != "answered" or process.alarm is not False:
+        return Guess.UNSEEN_PROCESS
+    if any(each.is_timer for each in (process.descriptors or {}).values()):
+        return Guess.KERNEL_TIMERS
+    return Guess.HANDLERS if _may_run_a_handler(job, graph, process) else None
 
 
 def _may_notice_a_lost_parent(job: JobIndex, actor: Actor) -> bool:

@@ -17,6 +17,8 @@ def why_it_may_wake(job: JobIndex, actor: Actor, wait: Wait, two_looks: bool) ->
             return "it is not asleep" if thread.state else "its state is not known"
         if call is None or (call.timed is None and not wait.retries):
             return "its system call could not be read, and may have a time-out"
+        if wait.retries and call.kind not in ("poll", "futex") and wait.kind == "loader":
+            return "it is not in the poll that its stack suggests"
         if call.kind == "futex" and call.shared is None:
             return "other processes may share what it waits on"
         # A collective's own deadline has been checked already.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import plugins
 from ..objects import attribute
+from ..search import ownership
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,11 @@ def _idle_monitor(frames: Frames) -> list[dict[str, Any]]:
     places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in frames[:3]]
     if places != [("threading", "wait"), ("threading", "wait"), ("tqdm._monitor", "run")]:
         return []
-    references = attribute(attribute(attribute(frames[2][1]["self"], "tqdm_cls"), "_instances"), "data")
+    monitor = frames[2][1]["self"]
+    bars = attribute(monitor, "tqdm_cls")
+    if any(ownership.of_class(type(each)) == ownership.OWN for each in (monitor, attribute(bars, "_lock"))):
+        return []  # Each of its rounds runs the job's code.
+    references = attribute(attribute(bars, "_instances"), "data")
     skips = [attribute(reference(), "miniters") for reference in list(references)]
     return (
         [{"type": "idle"}] if all(each is None or (type(each) in (int, float) and each <= 1) for each in skips) else []

@@ -100,7 +100,7 @@ class ChannelWaits:
             if found.kind == "tcp" or not (
                 actor.thread.subject(Polled) or cpython.CONNECTION.on(actor.thread.stack[:1])
             ):
-                wait.note_guess(Guess.SOCKET_TIMERS)
+                wait.note_guess(Guess.KERNEL_TIMERS)
         wait.resource = "listener" if found.state == "listen" else None if reading else "room"
         self._add_far_ends(actor, wait, ends)
         wait.may_move_because = self._why_open(actor, found, bool(ends), reading) or wait.may_move_because
