@@ -42,11 +42,12 @@ def watch(
 
 
 def resume(**objects: object) -> int:
-    """Load the newest state saved by `hangdog run --resume` into these objects, and return the steps finished.
+    """Load the newest state saved by `hangdog run --resume` into the training's objects, and return the steps finished.
 
-    Pass `model`, `optimizer`, `loader`, and anything else that has a state dict, on every rank, just before the loop.
-    The random generators are restored, and the loader's next pass goes on where it stopped. From then on the objects
-    are saved whenever the job fails. It gives 0 if there is nothing to resume, and does nothing when unwatched.
+    Call it on every rank, just before the loop. Pass `model`, `optimizer`, `loader`, and anything else that has a state
+    dict; what you leave out is looked for among your variables. The loop then goes on from the saved step, with its
+    variables, its random generators and its position in the data. If the loop counts in the variable that takes the
+    result, that count is returned. It gives 0 if there is nothing to resume, and does nothing when unwatched.
     A state that is damaged or does not fit raises RuntimeError.
     """
     remedy = sys.modules.get("_hangdog.remedy")

@@ -192,6 +192,12 @@ def test_work_that_is_done_again_leaves_the_jobs_files_as_they_were(lab):
     assert differences == []
 
 
+def test_a_collection_of_metrics_comes_back(lab):
+    before = "metrics = torch.nn.ModuleDict({'seen': type('Sum', (torch.nn.Module,), {'total': 0})()})"
+    outcome, differences = resumed(lab, before=before, body="metrics['seen'].total += 1", out="metrics['seen'].total")
+    assert (outcome["out"], differences) == (24, [])
+
+
 def test_a_script_that_makes_up_for_enumerate_is_not_corrected_twice(lab):
     after = "skipped, first_epoch, out = step % len(loader), step // len(loader), []"
     outcome, _ = resumed(lab, after=after, body="out.append(i + (skipped if epoch == first_epoch else 0))")

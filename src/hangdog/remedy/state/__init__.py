@@ -7,5 +7,6 @@ one state (`store`). A state of discovered objects is then exported as a plain f
 Weights and optimizer state only change in an optimizer's update, so they are read when they are needed. All else is
 small, and is copied into a *capture* as each step begins. `store.agreement` explains how the two fit together.
 
-Each layer imports only those after it: entry, frameworks, tracked, save and load, components, tracking, tensors, store.
+Each layer imports only those after it: entry, frameworks, hand_written, tracked, save and load, components, tracking,
+tensors, store.
 """

@@ -217,7 +217,8 @@ def parts_of(thing: Any) -> Mapping[str, Any]:
         is_wrapper = type(thing).__module__.startswith(("torch.nn.parallel", "torch._", "torch.dist", "deepspeed"))
         names = set() if is_wrapper else {name for name in names if name[0] != "_" and type(held[name]) in SCALARS}
     unsaved = {name: held["_buffers"][name] for name in held.get("_non_persistent_buffers_set", ())}
-    return {**{name: held[name] for name in names}, **unsaved}
+    is_of_metrics = held.get("_modules") and next(thing.parameters(), None) is None  # It has no component.
+    return {**{name: held[name] for name in names}, **unsaved, **(held["_modules"] if is_of_metrics else {})}
 
 
 @frames.by_class
