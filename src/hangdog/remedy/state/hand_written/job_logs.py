@@ -132,6 +132,7 @@ _new: set[str] = set()  # files that it has made meanwhile
 
 def install() -> None:
     builtins.open = io.open = hooks.disguise(_Open(), _open)
+    builtins.open.__module__ = "builtins"  # `pickle` looks for it there, and `_io` still has the original.
     _spare_kept_files(torch, "save", "f")
     hooks.after_import("safetensors.torch", lambda module: _spare_kept_files(module, "save_file", "filename"))
     for name in ("rename", "replace"):

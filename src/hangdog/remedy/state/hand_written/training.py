@@ -59,7 +59,7 @@ class HandWrittenLoop(tracked.TrackedTraining):
         if self.resumption:
             self._way = WayBack(self.resumption, self._variables, self._marks, self._loaders)
             self._way.set_out(self.weights, self.begin)
-            multiprocessing.util.Finalize(None, hooks.quietly, (self._note_end,), exitpriority=0)
+            multiprocessing.util.Finalize(None, hooks.quietly, (_at_exit,), exitpriority=0)
         self._variables.replace(frames.of_job(), self._taken_over)
         counted = self._way.result() if self._way else None
         return counted if type(counted) is int else step
@@ -73,13 +73,13 @@ class HandWrittenLoop(tracked.TrackedTraining):
         return None
 
     def stop_tracking(self) -> None:
-        self._note_end()
+        self.note_end()
         if self._way:
             self._way.give_up()
         loop_heads.stop()
         super().stop_tracking()
 
-    def _note_end(self) -> None:
+    def note_end(self) -> None:
         """Tell if the job takes its training for finished, although it has not come back to the saved step."""
         if self._way and not self._way.is_over and self.is_own_process and page.notes.get("ending") in (None, "clean"):
             resumes.tell("the job has left its loop without coming back to the saved step")
@@ -200,6 +200,11 @@ class HandWrittenLoop(tracked.TrackedTraining):
         hooks.quietly(job_logs.flush)
         held = self._variables.at_save()
         return [StateEntry(AT_SAVE, held, is_extra=True)] if held else []
+
+
+def _at_exit() -> None:
+    if isinstance(tracked.current, HandWrittenLoop):
+        tracked.current.note_end()
 
 
 def _stamp_of_gradients(optimizer: Any) -> tuple[Callable[[], Any], int]:

@@ -30,7 +30,7 @@ Stack = list[tuple[FrameType, Site]]
 Trees = dict[str, dict[str, Any]]  # by scope and variable
 
 COSTLY_NODES = 24
-READ_RARELY, READ_EACH_EPOCH = 1000, 10  # the time between two readings of cold variables, over the time of one
+READ_RARELY, READ_EACH_EPOCH = 1000, 2  # the time between two readings of cold variables, over the time of one
 
 
 class _Scope(NamedTuple):
@@ -185,7 +185,7 @@ class JobVariables:
     def _review(self, stack: Stack) -> None:
         """Read all variables, and sort them into those that are cold and those that each capture is to read."""
         self._note_own(stack)
-        began, reader = time.monotonic(), self._quiet_reader()
+        began, reader = time.thread_time(), self._quiet_reader()
         reader.large.review(on_device=False)
         hot_scopes = {scope.key for scope in self._scopes(stack)} - self._warm.keys()
         cold: dict[str, dict[str, Any]] = {}
@@ -201,7 +201,7 @@ class JobVariables:
                 elif reader.nodes > COSTLY_NODES or (tree is OTHER and values.is_read(type(value))):
                     cold[key][name] = value
         self._cold, self._read_at = cold, time.monotonic()
-        self._reading_s = self._read_at - began
+        self._reading_s = time.thread_time() - began
 
     def _quiet_reader(self) -> values.Reader:
         reader = copy.copy(self.reader)
