@@ -165,15 +165,11 @@ class JobVariables:
 
     def places(self, loops: list[LoopUnderWay]) -> list[Any]:
         """Return how far each of these loops has got."""
-        held = [(each.loop.header, frames.iterator_at(each.frame, each.place)) for each in loops]
-        return [
-            None
-            if header is None
-            else self.reader.variable(it)
-            if values.is_read(type(it)) and it is not None
-            else iterators.UNKNOWN
-            for header, it in held
-        ]
+        return [None if each.loop.header is None else self._place_of(each) for each in loops]
+
+    def _place_of(self, each: LoopUnderWay) -> Any:
+        iterator = frames.iterator_at(each.frame, each.place)
+        return self.reader.variable(iterator) if values.is_read(type(iterator)) else iterators.UNKNOWN
 
     def review_if_due(self, stack: Stack, places: list[Any], is_forced: bool) -> None:
         """Read the cold variables if that is due: rarely, but sooner when an outer loop has taken another turn."""
