@@ -19,10 +19,10 @@ hangdog.resume(model=model, optimizer=optimizer, scheduler=scheduler, loader=loa
 batches, work = iter(loader), torch.randn(384, 384)
 
 
-def timed(function):
-    began = time.perf_counter()
+def timed(function, clock=time.perf_counter):
+    began = clock()
     function()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def step():
@@ -36,7 +36,7 @@ def step_after_work():
     end = time.perf_counter() + 0.01
     while time.perf_counter() < end:
         work @ work
-    return timed(step)
+    return timed(step, time.thread_time)
 
 
 def write():

@@ -68,7 +68,7 @@ def contexts(gpus, pid):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"averaged": True},
         pytest.param({"optimizer": "two"}, marks=slow),
         pytest.param({"optimizer": "fused", "scaled": True}, marks=slow),
         pytest.param({"extra": "fp8"}, marks=slow),

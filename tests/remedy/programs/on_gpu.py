@@ -61,6 +61,23 @@ class Rebinding(torch.optim.Optimizer):
             weight.sub_(self.state[weight]["mean"], alpha=0.01)
 
 
+class Average:
+    """An EMA that is too large for a capture, and counts its updates on the host."""
+
+    def __init__(self):
+        self.state = {"count": 0, "mean": torch.zeros(1 << 15, device="cuda")}
+
+    def update(self, weight):
+        self.state["count"] += 1
+        self.state["mean"].lerp_(weight.detach().mean(), 1 / self.state["count"])
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def transformer_engine_layer():
     name = "transformer_engine.pytorch.module.base"
     base = type("TransformerEngineBaseModule", (Fp8Linear,), {"__module__": name})
@@ -125,7 +142,9 @@ def train(attempt, rank=0, world=1, wrap=None, steps=12, at=None, fault=None, gp
     scaler = torch.amp.GradScaler(init_scale=256, growth_interval=3, enabled=options.get("scaled", False))
     torch.manual_seed(rank), random.seed(rank)
     loader = DataLoader(torch.randn(4 * steps, 6), 4, shuffle=True, pin_memory=True)
-    first = hangdog.resume(model=model, optimizer=optimizers, loader=loader, scheduler=scheduler, scaler=scaler)
+    average = Average() if options.get("averaged") else None
+    objects = {"scheduler": scheduler, "scaler": scaler, "average": average}
+    first = hangdog.resume(model=model, optimizer=optimizers, loader=loader, **objects)
     counted = [calls()]
     for step, batch in enumerate(loader, first):
         if step == options.get("slow_from"):
@@ -140,9 +159,11 @@ def train(attempt, rank=0, world=1, wrap=None, steps=12, at=None, fault=None, gp
         scaler.update()
         scheduler.step()
         model.zero_grad()
+        if average:
+            average.update(next(model.parameters()))
         counted.append(calls())
         Path(f"passed-{rank}-{step + 1}").touch()
-    held = [*model.parameters(), *model.buffers()]
+    held = [*model.parameters(), *model.buffers(), *([average.state["mean"][:4]] if average else ())]
     end = [[getattr(each, "_local_tensor", each).tolist() for each in held], scaler.get_scale()]
     if world > 1:
         dist.barrier()

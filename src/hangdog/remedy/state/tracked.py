@@ -358,13 +358,15 @@ class TrackedTraining:
         """Return what is written only if this rank lives to write it. No replica is expected to have it."""
         return []
 
-    def _rank_state(self, update: int, ahead: int, is_saving: bool = False) -> RankState:
+    def _rank_state(
+        self, update: int, ahead: int, is_saving: bool = False, gpu_at: captures.Capture | None = None
+    ) -> RankState:
         everyone = replicas.name_of(list(range(self.identity.world)))
         groups: dict[str, list[StateEntry]] = {}
         for each in self.components:
             for entry in each.entries(ahead):
                 known = everyone if each.is_alike_everywhere else self._holders.get(id(entry.like))
-                groups.setdefault(known or OWN + each.name, []).append(entry)
+                groups.setdefault(known or OWN + each.name, []).append(gpu_at.as_it_was(entry) if gpu_at else entry)
         for entry in self.entries_at_save() if is_saving else ():
             groups[OWN + entry.key] = [entry]
         state = RankState(self.identity, update, groups)
@@ -410,7 +412,9 @@ class TrackedTraining:
             if history.have_untrained_changed(update) != has_changed:
                 raise CannotSave("it changed weights that no optimizer trains while they were being copied")
 
-        state = self._rank_state(update, max(pause.ahead, 1) if pause.is_behind else 0, is_saving=True)
+        gpu_at = begun if begun and (begun in taken or has_changed) else ended
+        ahead = max(pause.ahead, 1) if pause.is_behind else 0
+        state = self._rank_state(update, ahead, is_saving=True, gpu_at=gpu_at if history.is_ahead_of(gpu_at) else None)
         state.report["step"] = ended.entry.step
         state.captures, state.verify, state.frozen = taken, verify, self._frozen.unchanged()
         state.report["doubts"] += caveats

@@ -89,6 +89,10 @@ class Component:
         """Return the object's large tensors that code other than an optimizer may change, such as an EMA's weights."""
         return []
 
+    def outline(self) -> bytes | None:
+        """Return a large state dict without its tensors. Its counters change at once, also while a GPU is behind."""
+        return None
+
     def load_untrained_tensors(self, saved: StateSource) -> None:
         """Load from a checkpoint only the object's tensors that no optimizer trains, such as an EMA's weights."""
 
@@ -383,6 +387,9 @@ class StateDictComponent(Component):
 
     def untrained_tensors(self) -> list[Any]:
         return packing.pack(self._state(), inline=False)[1] if self._is_large else []
+
+    def outline(self) -> bytes | None:
+        return packing.pack(self._state(), inline=False)[0] if self._is_large else None
 
 
 class GeneratorComponent(Component):

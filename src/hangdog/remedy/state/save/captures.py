@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..components import generators
-from ..components.kinds import Component
+from ..components.kinds import Component, StateEntry
 from ..errors import CannotSave, NotPlain
 from ..store import journal
 from ..store.journal import END, JournalEntry, key_of
@@ -25,11 +25,19 @@ class Capture:
         self.copy: DeviceCopy | None = None  # of those
         self.samples: list[Any] = []  # of the tensors that no optimizer trains
         self.fences: list[Any] = []  # events behind the samples
+        self.outlines: dict[str, bytes] = {}  # by component, where its large tensors are on a GPU
 
     @property
     def is_ready(self) -> bool:
         """Whether the GPU has come to this point, as far as that matters."""
         return (not self.copy or self.copy.has_arrived) and all(fence.query() for fence in self.fences)
+
+    def as_it_was(self, entry: StateEntry) -> StateEntry:
+        """Return a large state dict with its present tensors, and with the plain values that it had at this capture."""
+        if entry.key not in self.outlines:
+            return entry
+        tensors = packing.pack(entry.value, inline=False)[1]
+        return entry._replace(value=packing.unpack(self.outlines[entry.key], tensors.__getitem__))
 
     def whole_entry(self) -> JournalEntry:
         """Return the entry with the tensors that were on a GPU. The capture must be ready."""
@@ -70,6 +78,8 @@ class CaptureHistory:
         if self._with_untrained:
             taken.samples = samples.take(self._untrained_tensors())
             taken.fences = device.fences(taken.samples)
+        if taken.fences:
+            taken.outlines = {each.name: outline for each in self._with_untrained if (outline := each.outline())}
         if taken.on_device:
             taken.copy, taken.on_device = DeviceCopy(taken.on_device, self.journal), []
         self.journal.put(taken.entry, taken.copy.layout if taken.copy else None)
@@ -79,6 +89,10 @@ class CaptureHistory:
         while len(self.kept) > 2 * (KEPT + in_flight):
             del self.kept[oldest := next(iter(self.kept))]
             self.journal.drop(oldest)
+
+    def is_ahead_of(self, taken: Capture) -> bool:
+        """Return whether Python has made captures that the GPU has not come to, after this one."""
+        return any(not each.is_ready for each in list(self.kept.values()) if each is not taken)
 
     def clear(self) -> None:
         for key in self.kept:
