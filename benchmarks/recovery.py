@@ -46,8 +46,8 @@ def lead_of(night):
 
 
 def preemptions(folder, gpu=False, count=20):
-    """TERM comes at a seeded time within 0.8 s of a step, and so anywhere in the next few."""
-    strikes = [["late preemption", number % 2, 2 + 10 * number, "forward"] for number in range(count)]
+    """TERM comes at a seeded time within 0.8 s of a step, and so anywhere in the next."""
+    strikes = [["late preemption", number % 2, 2 + 6 * number, "forward"] for number in range(count)]
     night = nights.night(folder, "fsdp2", strikes, flags=["--resume"], gpu=gpu)
     saves = (night.folder / "stderr.txt").read_text().count("Saved step")
     again = max(steps for steps, _ in night.costs)

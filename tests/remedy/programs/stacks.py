@@ -18,7 +18,6 @@ PER_EPOCH, ACCUMULATED, BATCH, WIDTH = 4, 2, 4, 8
 EPOCHS = int(os.environ.get("EPOCHS", 4))
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DEVICE, BACKEND = ("cuda", "nccl") if ON_GPU else ("cpu", "gloo")
-BATCH_CYCLES = 12 * 10**7  # 60 ms, which is longer than Python needs to queue a batch
 
 
 class Samples(Dataset):
@@ -58,8 +57,6 @@ def loss_of(model, batch):
 
 
 def inputs_of(batch):
-    if ON_GPU and torch.is_grad_enabled():
-        torch.cuda._sleep(BATCH_CYCLES)
     return batch["x"].to(DEVICE, non_blocking=True)
 
 

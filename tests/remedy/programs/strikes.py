@@ -16,6 +16,7 @@ import torch
 PLAN = json.loads(os.environ.get("STRIKES", "[]"))  # each is an ending, a rank, a step and a place
 ATTEMPT = len(list(Path().glob("struck-*")))  # Each strike ends one.
 ON_GPU = "ON_GPU" in os.environ
+SLOW_STEPS, SLOW_STEP_CYCLES = 3, 14 * 10**8  # Steps of 0.7 s let Python get ahead of the GPU before each strike.
 
 
 def log(rank, **facts):
@@ -35,6 +36,8 @@ def reach(rank, step, place):
     if ON_GPU and place == "updated":
         device_step(rank).copy_(torch.full((1,), step + 1, device="cuda"), non_blocking=True)
     ending, culprit, due, where = PLAN[ATTEMPT] if len(PLAN) > ATTEMPT else [None] * 4
+    if ON_GPU and place == "forward" and ending and due - step <= SLOW_STEPS:
+        torch.cuda._sleep(SLOW_STEP_CYCLES)
     # A rank whose Python was ahead may have carried the job past the step that is due.
     if [culprit, where] == [rank, place] and step >= due and not Path(f"struck-{ATTEMPT}").exists():
         Path(f"struck-{ATTEMPT}").write_text(str(time.time()))
