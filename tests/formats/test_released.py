@@ -1,7 +1,7 @@
 """Each folder here is a run folder as one format version stored it. Never edit one: add a folder.
 
 Incident 1 is plain, and incident 2 is packed, as those of large jobs are. The states of `--resume` are opened by
-tests/remedy/test_resume.py.
+tests/remedy/test_resume.py and test_storing.py.
 """
 
 import json

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,6 +190,15 @@ def test_the_rescued_file_has_the_frozen_weights_too(lab):
     assert strike(lab, world=2, hands_over=False, has_time=False).done
     torch.manual_seed(0)
     assert torch.equal(torch.nn.Linear(64, 64).weight, torch.load(lab.folder / "rescued.pt")["model"]["0.weight"])
+
+
+def test_a_stored_state_of_format_3_is_resumed(lab, bare):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "3" / "state", lab.folder / "state")
+    options = {"world": 2, "base": "wrapper", "optimizer": "wrapper"}
+    # Another CPU may draw other bits for the data, and round otherwise.
+    resumed, clean = finish(lab, base_seed=1, allow_inexact="1", **options)[1], finish(bare, **options)[1]
+    assert (resumed["first"], resumed["averaged"]) == (3, 6)
+    assert resumed["output"] == pytest.approx(clean["output"], abs=1e-5)
 
 
 def needing(package, **options):

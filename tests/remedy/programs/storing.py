@@ -177,7 +177,8 @@ def train(attempt, rank=0, world=1, stuck=None, base_seed=0, base="plain", optim
     with torch.no_grad():
         tables = [(each * 1).tolist() for each in frozen.buffers()]
         outputs = plain(torch.ones(16, WIDTH)).tolist(), average.weight.tolist(), tables
-    return {"first": first, "end": zlib.crc32(repr(outputs).encode()), "averaged": int(average.count)}
+    end = {"end": zlib.crc32(repr(outputs).encode()), "output": outputs[0][0]}
+    return {"first": first, "averaged": int(average.count), **end}
 
 
 def fail(rank, model, optimizer, average, kill=False, poison=None, value="nan"):
