@@ -9,7 +9,7 @@ import pytest
 
 from hangdog.remedy.state.store import records, states
 from tests.remedy.lab import PROGRAMS
-from tests.support.jobs import HANGDOG, Job, wait_for
+from tests.support.jobs import HANGDOG, Job, hangdog, wait_for, watched
 
 FIRST, SECOND = {"run": "first"}, {"run": "second"}
 ARGUMENTS = ["--alpha", "1", "--port", "2950", "--run-name", "a-20260102-031545", "--out=/tmp/tmpab12cd34", "beta=2"]
@@ -139,6 +139,14 @@ def test_a_trial_that_takes_the_place_of_the_struck_one_begins_afresh_and_that_i
     assert "begins at step 0" in told(notes)[0]
 
 
+def test_the_state_of_a_trial_that_has_since_been_left_is_not_told_of_as_passed_over(lab):
+    trials = [{"lr": number / 10} for number in range(1, 4)]
+    strike(lab, "sweep", [0, 5], trials=trials)
+    strike(lab, "sweep", [1, 5], trials=trials)
+    result, notes = attempt(lab, "sweep", FIRST, trials=trials, skipped=[0])
+    assert ([first for first, _ in result], told(notes)) == ([5, 0], [])
+
+
 def test_trials_that_nothing_tells_apart_are_not_matched_by_their_order(lab):
     strike(lab, "study", [1, 5], trials=[{}] * 3)
     result, notes = attempt(lab, "study", FIRST, trials=[{}] * 3, skipped=[0])
@@ -244,3 +252,29 @@ def test_an_edit_that_is_allowed_takes_effect_and_is_told(lab, edit, rate):
     result, notes = attempt(lab, context=SECOND | {"variables": {"HANGDOG_ALLOW_INEXACT": "1"}}, **edit)
     assert (result["first"], result["lr"]) == (5, pytest.approx(rate))
     assert f"`{next(iter(edit))}` of" in told(notes)[0]
+
+
+FOLDS = """
+    import os, torch, hangdog
+
+    for fold in range(3):
+        if os.path.exists(f"done-{fold}"):
+            continue
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(hangdog.resume(model=model, optimizer=optimizer), 6):
+            if (fold, step) in [(0, 2), (1, 4)] and fold == int(os.environ["HANGDOG_ATTEMPT"]):
+                raise RuntimeError("bad batch")
+            model(torch.ones(2)).backward()
+            optimizer.step()
+        open(f"done-{fold}", "w").close()
+"""
+
+
+@pytest.mark.slow
+def test_a_finish_removes_the_states_of_the_trials_that_earlier_attempts_finished(tmp_path):
+    with watched(tmp_path, FOLDS, "--resume", "--on-hang", "restart") as job:
+        assert job.wait() == 0
+    resumes = json.loads(hangdog("status", "--json", tmp_path / "watch").stdout)["resumes"]
+    assert [(each["step"], each["differences"]) for each in resumes] == [(2, []), (4, [])]
+    assert not (tmp_path / "watch" / "state").exists()

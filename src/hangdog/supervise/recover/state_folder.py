@@ -88,21 +88,24 @@ class StateFolder:
         return []
 
     def _remove_finished(self, endings: TrainingEndings) -> list[str]:
-        if not (endings.unfinished or self._is_export_anothers()):
+        known = records.read_all(self.root)
+        last = {each.number: each for each in known}.values()  # An earlier attempt may have finished some trials.
+        earlier = {each.number for each in last if each.has_finished and each.job == self._run.job}
+        finished = (earlier | endings.finished) - endings.unfinished
+        if not (endings.unfinished or self._is_export_anothers(known)):
             for path in exports.find(self.export_file):
                 path.unlink(missing_ok=True)
-            states.remove_trainings(self.root, {*endings.finished, states.DISCOVERED})
-        elif endings.finished:
-            states.remove_trainings(self.root, set(endings.finished) - {states.DISCOVERED})
+            states.remove_trainings(self.root, {*finished, states.DISCOVERED})
+        elif finished:
+            states.remove_trainings(self.root, finished - {states.DISCOVERED})
         unfinished = endings.unfinished - {states.DISCOVERED}
         kept = [folder for folder, manifest in states.complete(self.root) if manifest["training"] in unfinished]
         why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"
         found = [] if endings.has_crashed or not endings.unfinished else kept + exports.find(self.export_file)
         return [f"{path} is kept, since {why}" for path in found[:1]]
 
-    def _is_export_anothers(self) -> bool:
+    def _is_export_anothers(self, known: list[records.TrainingRecord]) -> bool:
         """Return whether the exported file is of a training that did not begin in this run, but in another job's."""
-        known = records.read_all(self.root)
         own = {each.number for each in known if each.run == self._run.name}
         tokens = [records.token_of(folder) for folder, _ in states.complete(self.root, states.DISCOVERED)[:1]]
         return any(each.token in tokens and each.number not in own for each in known)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ....probe import hooks, lifecycle
+from ....probe import hooks, lifecycle, page
 from ...notices import say
 from ..components.kinds import Component
 from ..errors import CannotResume
@@ -211,6 +211,8 @@ def _why_another(new: TrainingRecord, other: TrainingRecord, trainings: matching
 def _adopt(decision: dict[str, Any]) -> TrainingRecord:
     """Act on the decision: report what it says, and put the training on record."""
     global latest
+    if latest and page.notes.get("trainings", {}).get(latest.record.number):
+        put_on_record(has_finished=True)
     record = TrainingRecord(**decision["record"])
     latest = Recognition(record, **{name: decision[name] for name in Recognition._fields[1:]})
     resumes.expect(decision["grave"], decision["told"])

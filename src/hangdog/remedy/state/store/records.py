@@ -54,6 +54,7 @@ class TrainingRecord:
     attempt: str = ""
     time: float = 0.0
     has_stepped: bool = False
+    has_finished: bool = False  # it ran to its end, and its process began another
     checkpoint: int = 0  # the step at which this job first saved its weights itself
     weights: list[int] = dataclasses.field(default_factory=list)  # digests of a few at step 0, once it has done so
 

@@ -68,7 +68,14 @@ def match(new: TrainingRecord, trainings: KnownTrainings) -> Match:
     edited = [each for each in found if each.earlier and each.earlier.number in trainings.saved]
     if same or edited:
         return min(same or edited, key=lambda each: distance(each.earlier))
-    return Match(passed_over=min((each for each in free if each.number in trainings.saved), key=distance, default=None))
+    waiting = [each for each in free if each.number in trainings.saved and not _was_left(each.number, alike)]
+    return Match(passed_over=min(waiting, key=distance, default=None))
+
+
+def _was_left(number: int, records: list[TrainingRecord]) -> bool:
+    """Return whether the job went on from this training to another, the last time that it began it."""
+    last = [each for each in records if each.number == number][-1]
+    return any(each.attempt == last.attempt and each.time > last.time for each in records)
 
 
 def _is_retry(new: TrainingRecord, earlier: TrainingRecord, trainings: KnownTrainings) -> bool:
