@@ -133,7 +133,7 @@ TOLD = {
         "`for i, batch` goes on from another place",
     ),
     "a large array that changes within the step": (
-        {"before": "out = np.zeros(10**5)", "body": "out[step] += 1", "out": "out.sum()"},
+        {"before": "out = np.zeros(10**6)", "body": "out[step] += 1", "out": "out.sum()"},
         "`out` is too large to copy",
     ),
     "a log whose lines differ between attempts": (
@@ -171,14 +171,14 @@ def test_clocks_and_constants_are_each_attempts_own(lab):
 
 
 def test_a_long_list_is_cut_back_and_large_tensors_come_back(lab):
-    before = "history, table = [], torch.zeros(10**5)"
+    before = "history, table, counts = [], torch.zeros(10**5), np.zeros(10**4)"
     parts = {
-        "body": "history += [step] * 100",
+        "body": "history += [step] * 2000; counts[step] += 1",
         "tail": "table[::100] += step",
-        "out": "[sum(history), table[0].item()]",
+        "out": "[sum(history), table[0].item(), counts.sum()]",
     }
     outcome, differences = resumed(lab, before=before, **parts)
-    assert (outcome["out"], differences) == ([100 * sum(range(24)), sum(range(25))], [])
+    assert (outcome["out"], differences) == ([2000 * sum(range(24)), sum(range(25)), 24], [])
 
 
 def test_work_that_is_done_again_leaves_the_jobs_files_as_they_were(lab):

@@ -1,7 +1,8 @@
-"""Follows those of a job's values that are too large to copy at each step, such as a replay buffer or a long history.
+"""Follows those of a job's values that are too large to put into each capture, such as a replay buffer or a history.
 
 A capture only has a *stamp* of each: its length, its version or a few of its numbers. The value is read when a save is
 due, and the stamp tells whether it is still as it was at the capture. A list that has only grown is cut back.
+A value of middling size is copied in memory instead.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from ..tracking import weight_checks
 
 KEPT_ALIVE = 1 << 22  # bytes of a tensor that may outlive its variable, for a few steps
 MOST_SAVED, MOST_SUMMED = 1 << 30, 1 << 24  # bytes of all such values, and of one whose checksum is taken whole
+MOST_COPIED, MOST_ITEMS_COPIED = 1 << 20, 20_000  # of one that has no version, and so is copied once it has changed
+_COPIED = (list, dict, set, collections.deque)
 CAPTURES_KEPT, PROBES, PROBE_BYTES = 8, 4, 64
 
 
@@ -36,6 +39,7 @@ class _Followed:
         self.first_stamp = stamp_of(value)
         self.checksum = _checksum(value) if is_original else None
         self.has_changed = not is_original
+        self.stands_for_original = is_original
 
     def value(self) -> Any:
         return self.ref() if self.kept is None else self.kept
@@ -66,6 +70,10 @@ class LargeValues:
         each.has_changed = each.has_changed or stamp != each.first_stamp
         if is_original or (hides_unchanged and not each.has_changed):
             return None
+        if each.has_changed and not (hides_unchanged or tensors_of(value)) and (copied := _copy_of(value)) is not None:
+            own, each = each, _Followed(copied, next(self._serials), is_original=False)
+            each.kept, each.seen, each.stands_for_original = copied, self._captures, own.is_original
+            self._followed[each.serial] = each
         return ["large", each.serial, (stamp, each.has_changed, getattr(value, "grad_fn", None) is not None)]
 
     def next_capture(self) -> None:
@@ -93,9 +101,16 @@ class LargeValues:
                 plain = tensors_of(value) if isinstance(value, torch.nn.Module) else value
                 size = _size_of(value) if _is_tensor_or_array(value) else sum(map(_size_of, tensors_of(value)))
                 if size <= room and packing.is_plain(plain):
-                    found[each.serial] = plain, stamp_of(value), not each.may_change_unseen(), each.is_original
+                    found[each.serial] = plain, stamp_of(value), not each.may_change_unseen(), each.stands_for_original
                     room -= size
         return found
+
+
+def _copy_of(value: Any) -> Any:
+    """Return a copy of an array or a container that is quick to make, or None. A container's items are not copied."""
+    if is_container(value):
+        return value.copy() if type(value) in _COPIED and len(value) <= MOST_ITEMS_COPIED else None
+    return value.copy() if is_a(value, "numpy", "ndarray") and value.nbytes <= MOST_COPIED else None
 
 
 def is_container(value: Any) -> bool:

@@ -122,6 +122,8 @@ class HandWrittenLoop(tracked.TrackedTraining):
     # As an update ends.
 
     def updated(self, optimizer: Any) -> None:
+        if self._way and self._way.may_train:
+            return  # It is undone at the mark.
         try:
             self._stack = frames.of_job()
             if (key := frames.key_of(self._stack)) not in self._examined:

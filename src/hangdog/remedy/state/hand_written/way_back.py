@@ -44,6 +44,7 @@ class WayBack:
         self._feeder = next((each for each in loaders if each.name == feeder), marks.feeder)
         self._loops: list[Key] = start["loops"]
         self._entered: set[Key] = set()
+        self.may_train = False  # Within the saved turn of an outer loop, other updates may come before the mark.
         self._left_alone: frozenset[str] = frozenset()  # the targets of loops that count from where the job goes on
         self._moved: dict[int, int] = {}
         self._starts_generator = self._is_arriving = False
@@ -68,6 +69,7 @@ class WayBack:
 
     def give_up(self) -> None:
         self.has_arrived = self.is_over = True
+        self.may_train = False
         loop_heads.stop()
         job_logs.expect({})
         for each in self._loaders:
@@ -107,8 +109,11 @@ class WayBack:
         if keys[-1] == self._step_loop:
             loop_heads.stop()
             self._enter_step(loops[-1])
-        elif keys[-1] not in self._entered:
+        elif keys[-1] in self._entered:
+            self.may_train = False
+        else:
             self._entered.add(keys[-1])
+            self.may_train = True
             job_logs.is_repeating = True
             with self._restoring(stack) as restorer:
                 self._set_loops(loops[-1:], len(loops) - 1, restorer)
@@ -157,7 +162,7 @@ class WayBack:
 
     def arrive(self) -> None:
         """Restore all that was saved, now that the job is at the mark."""
-        stack, self._is_arriving = frames.of_job(), True
+        stack, self._is_arriving, self.may_train = frames.of_job(), True, False
         if self._start:
             if self._start.get("has_gradients") and not self._end:
                 resumes.tell("gradients that were computed between the last update and the next batch were not saved")
