@@ -192,6 +192,11 @@ def _in_epoll(poller: Any) -> set[int]:
         return {int(line.split()[1]) for line in file if line.startswith(b"tfd:")}
 
 
+def _is_extended(part: Any) -> bool:
+    """Return whether part of a loader is of the job's own class, whose methods may give up between two polls."""
+    return ownership.of_class(type(part)) == ownership.OWN
+
+
 def _fetch(iterator: Any) -> dict[str, Any]:
     pids = [worker.pid for worker in iterator._workers]
     owed = {index: info[0] for index, info in list(iterator._task_info.items()) if len(info) == 1}
@@ -202,7 +207,7 @@ def _fetch(iterator: Any) -> dict[str, Any]:
         "workers": [pid for pid, active in zip(pids, iterator._workers_status) if active],
         "owing": [pids[worker] for worker in owing],
         "batch": int(iterator._rcvd_idx),
-        "timed": bool(iterator._timeout > 0),
+        "timed": bool(iterator._timeout > 0) or any(map(_is_extended, (iterator, *iterator._workers))),
         "pin_thread": getattr(getattr(iterator, "_pin_memory_thread", None), "ident", None),
     }
 

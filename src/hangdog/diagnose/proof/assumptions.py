@@ -17,6 +17,7 @@ class Guess(Enum):
     HANDLERS = "The job's signal handlers do not end the wait."
     BUSY_GPU = "The work that a GPU is still doing does not end the wait."
     KERNEL_TIMERS = "No timer that the kernel keeps for a socket or a descriptor ends the wait."
+    STORE_TIMEOUT = "The store's own time-out, which cannot be read, is no shorter than the new group's."
     OWN_LAUNCHER = "The job's own launcher only waits for its workers, as torchrun does."
     READ_FROM_STACK = "With no Flight Recorder, each rank's collective was read from its stack."
     ONLY_SPINS = "A GPU that is fully busy at low power, and moves no memory, only waits for its peers."

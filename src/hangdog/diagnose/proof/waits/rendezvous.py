@@ -4,6 +4,7 @@ from ....libraries import c10d, library_top, once_per_stack
 from ....model.base import Stack
 from ....model.threads import Call, Handle
 from ...job import Actor, JobIndex
+from ..assumptions import Guess
 from ..graph import Blocked, Wait
 from ..releasers import COMMUNICATE, Releasers
 from .members import deadline_is_near
@@ -63,6 +64,7 @@ class RendezvousWaits:
         timeout = next((s.timeout_s for s in actor.thread.subjects if isinstance(s, Call) and s.timeout_s), None)
         if not wait.may_move_because and deadline_is_near(timeout, job.evidence.quiet_s):
             wait.may_move_because = "its time-out is near, or not known"
+        wait.note_guess(Guess.STORE_TIMEOUT)
         return wait
 
     def _latecomers(self, actor: Actor, call: str) -> Wait:
