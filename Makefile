@@ -19,10 +19,8 @@ demo: .venv-demo/installed
 
 # Two ranks hang under NCCL on stand-in GPUs, and are saved and restarted. It needs g++, and no GPU.
 demo-gpu: newest
-	rm -rf build/demo-gpu && mkdir -p build/demo-gpu
-	cd build/demo-gpu && PYTHONPATH=$(CURDIR) $(CURDIR)/$(NEWEST)/python -m tests.support.standin_gpu \
-		hangdog run --resume --on-hang restart -- \
-		torchrun --nproc-per-node 2 $(CURDIR)/tests/support/standin_gpu/jobs/train.py --fault barrier
+	$(NEWEST)/python -m tests.support.standin_gpu hangdog run --resume --on-hang restart -- \
+		torchrun --nproc-per-node 2 tests/support/standin_gpu/jobs/demo.py
 
 # Every test that starts no process and needs no torch.
 quick: .venv-quick/installed

@@ -31,8 +31,8 @@ def inside(function, at, **call):
     return {"stack": stack, "call": ("", 15.0), "thread": {"subjects": (Call(**call),)}}
 
 
-def slow(number, **fields):
-    return rank(number, stack=(line(60),), call=("", 0.0), **fields)
+def slow(number, *entries, **fields):
+    return rank(number, *entries, stack=(line(60),), call=("", 0.0), **fields)
 
 
 def ring(size):
@@ -310,3 +310,9 @@ def test_the_hardware_is_not_blamed_while_the_calls_of_a_rank_are_unseen(unseen)
     report = diagnose(evidence([rank(0, entry("all_gather", 7)), unseen]))
     assert not report.likely_hung
     assert not any(each.cause == "gpu-stuck" or "NCCL_P2P_DISABLE" in each.fix for each in report.findings)
+
+
+@pytest.mark.parametrize("theirs", [entry("all_gather", 7), entry("all_reduce", 7, sizes=(3,))], ids=["kind", "size"])
+def test_a_mismatch_is_named_though_one_ranks_python_has_gone_on_to_other_work(theirs):
+    found = evidence([rank(0, theirs), slow(1, entry("all_reduce", 7, at=31))])
+    assert outcome(found)[:2] == ("stalled", "collective-mismatch")

@@ -16,6 +16,7 @@ NOT_FOR_NCCL = {
     "healthy-thread-formats-a-synced-meter": _ONE_STREAM,
     "healthy-thread-gathers-sharded-tensor": _ONE_STREAM,
     "healthy-thread-runs-critics-backward": _ONE_STREAM,
+    "new-group-skipped-by-non-member": "nccl2 meets in new_group, so the job hangs before its planted fault",
     "pipeline-isend-irecv-tags-drift": "NCCL ignores tags",
     "ring-send-before-recv": "NCCL's buffer holds its small sends; ring-sends-first has large ones",
 }

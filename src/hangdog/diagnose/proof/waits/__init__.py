@@ -22,13 +22,14 @@ def build_graph(
     """
     releasers = releasers or Releasers(job, two_looks)
     members = Members(job, releasers)
+    gpus = gpu.GpuWaits(members)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
         tasks.TaskWaits(job, releasers).read,
         exchanges.ExchangeWaits(job, releasers).read,
         partial(loaders.read, job, releasers),
         rendezvous.RendezvousWaits(job, releasers).read,
-        gpu.GpuWaits(members).read,
+        gpus.read,
         collectives.CollectiveWaits(members).read,
         partial(children.read, job),
         channels.ChannelWaits(job, releasers).read,
@@ -44,7 +45,7 @@ def build_graph(
                 wait.possible_releasers = [*wait.possible_releasers, *trackers]
         if wait.may_move_because and (watched := children.polled(job, actor, wait)):
             wait.possible_releasers = [*wait.possible_releasers, *watched]
-        return wait
+        return gpus.behind_a_mismatch(actor, wait)
 
     return Graph([*job.roots, *also], wait_of)
 

@@ -51,6 +51,20 @@ class GpuWaits:
             wait.possible_releasers.append(set_up)
         return self._vouch(actor, wait)
 
+    def behind_a_mismatch(self, actor: Actor, own: Wait) -> Wait:
+        """Return the wait of the rank's GPU in place of a thread's `own`, if that GPU can never finish its collective.
+
+        Python runs ahead, so it may by now be sleeping or polling anywhere. That is not why the job has stopped.
+        """
+        if own.on_gpu or not (actor.is_main and own.may_move_because and self._streams.queue(actor.process)):
+            return own
+        wait = self._streams.wait_for(actor.process, all_streams=False)
+        (gate,) = wait.owners
+        if gate not in self._members.doomed and not any(Guess.UNEQUAL in each.guesses for each in gate.owners):
+            return own
+        wait.may_move_because = "its Python has gone on, and does not wait for its GPU"
+        return wait
+
     def _on_own_kernel(self, actor: Actor) -> Wait | None:
         if not self._seems_to_wait(actor):
             return None
