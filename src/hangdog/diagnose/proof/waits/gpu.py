@@ -59,8 +59,7 @@ class GpuWaits:
         if own.on_gpu or not (actor.is_main and own.may_move_because and self._streams.queue(actor.process)):
             return own
         wait = self._streams.wait_for(actor.process, all_streams=False)
-        (gate,) = wait.owners
-        if gate not in self._members.doomed and not any(Guess.UNEQUAL in each.guesses for each in gate.owners):
+        if not any(gate in self._members.doomed or gate in self._members.unequal for gate in wait.owners):
             return own
         wait.may_move_because = "its Python has gone on, and does not wait for its GPU"
         return wait

@@ -76,6 +76,7 @@ class Members:
     def __init__(self, job: JobIndex, releasers: Releasers) -> None:
         self.job, self.releasers = job, releasers
         self.doomed: set[Wait] = set()  # gates that no member can open any more
+        self.unequal: set[Wait] = set()  # gates that a member has answered with another size
         self._gates: dict[object, Wait] = {}
         self._compared: Counter[str] = Counter()
         self._arrivals: dict[int, Wait] = {}
@@ -152,6 +153,7 @@ class Members:
                 owners.append(replace(self._absence(rank), gaps=[(Gap.RECORDS, None)]))
             elif standing is Standing.UNEQUAL:
                 owners.append(replace(self._absence(rank), guesses=[Guess.UNEQUAL]))
+                self.unequal.add(gate)
             elif standing in (Standing.ABSENT, Standing.ELSEWHERE):
                 owners.append(self.arrival(rank))
                 if standing is Standing.ELSEWHERE or ((process := self.job.ranks.get(rank)) and process.exit):
