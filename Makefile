@@ -66,8 +66,9 @@ $(NEWEST)/uv:
 
 .PHONY: test-oldest bench-trainers
 
+# The newer huggingface_hub has a pytest plugin, which the older one lacks.
 test-oldest: .venv-oldest/installed
-	PYTHONPATH=$(CURDIR)/.venv-oldest $(PYTEST) tests/remedy/test_frameworks.py
+	PYTHONPATH=$(CURDIR)/.venv-oldest $(PYTEST) -p no:huggingface_hub tests/remedy/test_frameworks.py
 
 # Only these packages, which come before those of .venv on the path.
 .venv-oldest/installed: .venv/installed

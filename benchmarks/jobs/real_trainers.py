@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 WORDS = [f"w{number}" for number in range(40)]
 TIMES = ("time", "per_sec", "flops")  # These parts of a metric's name show that it depends on the machine.
@@ -41,7 +42,7 @@ def arm():
             time.sleep(1)
 
     if kind:
-        torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: finished.append(None))
+        register_optimizer_step_post_hook(lambda *_: finished.append(None))
         torch.nn.modules.module.register_module_forward_pre_hook(strike)
 
 
