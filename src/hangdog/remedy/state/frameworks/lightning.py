@@ -18,7 +18,7 @@ from ...notices import say
 from ..components import found, generators
 from ..components.kinds import Component
 from ..load.saved_state import SavedState
-from ..tracking import exit_hold, resumes
+from ..tracking import exit_hold, frames, resumes
 from . import lightning_hooks, lightning_loggers, own_checkpoints
 from .base import Framework, around, components_of, prepare, require_release, run_loop
 from .lightning_state import FitData, FitProgress, RunningMetrics, loops_in
@@ -47,6 +47,8 @@ _current: _FitCall | None = None
 
 def _install() -> None:
     for package, fabric in _PACKAGES.items():
+        hooks.after_import(package, frames.note_library)
+        hooks.after_import(fabric, frames.note_library)
         hooks.after_import(package, _patch)
         hooks.after_import(f"{fabric}.strategies.launchers.subprocess_script", _hold_killer)
 

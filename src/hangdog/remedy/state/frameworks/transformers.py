@@ -36,6 +36,8 @@ _current: _TrainCall | None = None
 
 
 def _install() -> None:
+    for package in ("transformers", "accelerate"):
+        hooks.after_import(package, frames.note_library)
     hooks.after_import("transformers.trainer", _patch)
 
 

@@ -27,6 +27,7 @@ _TAGS = 3  # From Python 3.14, the low bits of a reference in a frame are flags.
 _T = TypeVar("_T")
 
 packages: set[str] = set()  # the folders of installed packages that are the job's own code
+_libraries: set[str] = set()  # the folders of frameworks, which may be checkouts of their source
 
 
 class Loop(NamedTuple):
@@ -68,7 +69,12 @@ def is_jobs(file: str) -> bool:
     """Return whether a source file is the job's own, and not Python's or a library's."""
     if "-packages/" in file:
         return file.startswith(tuple(packages))
-    return not file.startswith(_PYTHONS_OWN)
+    return not file.startswith((*_PYTHONS_OWN, *_libraries))
+
+
+def note_library(package: Any) -> None:
+    """Count a package as a library's code, wherever it is installed."""
+    _libraries.add(os.path.dirname(package.__file__) + os.sep)
 
 
 def is_jobs_module(names: dict[str, Any]) -> bool:
