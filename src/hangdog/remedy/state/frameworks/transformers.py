@@ -89,13 +89,12 @@ class _TrainCall:
         self.record = FrameworkRecord(vars(args))
         self.tracking: FrameworkTraining | None = None
         self.overrides = contextlib.ExitStack()  # They last until the first step begins.
-        self._is_first_epoch = True
 
     def on_train_begin(self, callbacks: functools.partial[Any]) -> Any:
         if not (prepared := prepare(self._components)):
             return callbacks()
         training, found, saved = prepared
-        step = self.trainer.state.global_step
+        step, self._is_first_epoch = self.trainer.state.global_step, True
         saved, is_resumed = own_checkpoints.choose(training, saved, step)
         self.record.begin(training)
         if saved:
