@@ -37,7 +37,8 @@ test-gpu: .venv/installed
 	$(PYTEST) -m gpu
 
 test-newest: newest
-	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "not slow and not gpu" $(ON_STANDIN) $(ON_NEWEST)
+	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "needs_cuda_torch and not slow" $(ON_STANDIN)
+	$(NEWEST)/pytest --durations=10 -n 2 --dist worksteal -m "not slow and not gpu" $(ON_NEWEST)
 
 # Everything on the stand-in GPUs, under both NCCL backends of torch. It takes hours.
 test-standin: standin-on-newest standin-on-2.14
