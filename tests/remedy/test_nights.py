@@ -33,7 +33,7 @@ def test_every_ending_is_survived(tmp_path, stack):
 @standin_gpu.needs_cuda_torch
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    "stack", ["ddp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("fsdp2", "offload", "fp16", "three"))]
+    "stack", ["fp16", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddp", "fsdp2", "offload", "three"))]
 )
 def test_every_ending_is_survived_with_python_ahead_of_the_gpu(tmp_path, stack):
     ranks = 3 if stack == "three" else 2
