@@ -62,7 +62,8 @@ def answer(training: Savable, request: wire.Request) -> dict[str, Any]:
     update_barrier.close()
     if not (folder := request.get("folder")):
         _frozen_to_write.clear()
-        return {"update": training.update + (1 if _is_updating(training) else 0)}
+        reached = training.update + (1 if _is_updating(training) else 0)
+        return {"update": max(reached, training.update)}  # An update may have ended between the two readings.
 
     def save() -> None:
         _catch_up(training, request["update"], request["moving"])

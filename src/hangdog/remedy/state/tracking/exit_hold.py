@@ -26,6 +26,7 @@ from . import steps, training_end, update_barrier
 REARM_AFTER_S = 60.0  # the job was expected to end, and has not
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_GET_PARENT_DEATH_SIGNAL = 2  # for prctl
 _set_action = ctypes.CDLL(None).signal  # `signal.signal` is for the main thread alone
 _set_action.argtypes = ctypes.c_int, ctypes.c_void_p
 
@@ -33,7 +34,7 @@ _armed_pid = _parent = 0
 _jobs_handler: Any = signal.SIG_DFL
 _signals: descriptors.Owned | None = None
 _released_at = 0.0  # 0: endings are held
-_term_is_owed = _has_failed = _has_left_loop = False
+_term_is_owed = _int_is_owed = _has_failed = _has_left_loop = False
 
 
 def install() -> None:
@@ -55,6 +56,7 @@ def arm() -> None:
     _armed_pid, _parent, _released_at = os.getpid(), os.getppid(), 0.0
     if threading.current_thread() is threading.main_thread():
         _take_term()
+        _take_int()
     page.note(armed=True, ending=None, started_by_shell=hooks.attempt(_name_of, _parent) in _SHELLS)
 
 
@@ -86,16 +88,38 @@ def _take_term() -> None:
             signal.set_wakeup_fd(jobs)  # an event loop needs it
 
 
+def _take_int() -> None:
+    """Hold the INT that a rank of torch's `spawn` gets when its launcher dies, as it does by a TERM to the whole job.
+
+    KeyboardInterrupt would stop each rank wherever it is, and shards of different steps make no state.
+    """
+    ctypes.CDLL(None).prctl(_GET_PARENT_DEATH_SIGNAL, ctypes.byref(number := ctypes.c_int()), 0, 0, 0)
+    if number.value == signal.SIGINT and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _on_int)
+
+
+def _on_int(number: int, frame: Any) -> None:
+    global _int_is_owed
+    _int_is_owed = bool(hooks.quietly(_is_orphan) and hooks.quietly(_can_hold))
+    if not _int_is_owed:
+        signal.default_int_handler(number, frame)
+    hooks.quietly(_note_ending, "interrupted")
+    update_barrier.close()
+    hooks.quietly(lambda: page.note(held=page.notes.get("held") or "term"))
+
+
 def _disarm_child() -> None:
-    global _armed_pid, _signals, _term_is_owed
+    global _armed_pid, _signals, _term_is_owed, _int_is_owed
     update_barrier.reopen()
+    if signal.getsignal(signal.SIGINT) is _on_int:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGTERM) is _on_term:
         signal.signal(signal.SIGTERM, _jobs_handler)
     if _signals:
         if (jobs := signal.set_wakeup_fd(-1)) != _signals.fd:
             signal.set_wakeup_fd(jobs)
         _signals.close()
-    _armed_pid, _signals, _term_is_owed = 0, None, False
+    _armed_pid, _signals, _term_is_owed, _int_is_owed = 0, None, False, False
 
 
 def _can_hold() -> bool:
@@ -190,7 +214,7 @@ def _release_as_asked(request: wire.Request) -> dict[str, Any]:
     `final` means that the job is ending, so nothing more is held. `parked` means that TERM comes next, and that no step
     should come before it.
     """
-    has_failed = page.notes.get("held") == "failure"
+    has_failed = page.notes.get("held") == "failure" or _int_is_owed
     page.note(held=None)
     if request["final"]:
         _pass_on_term()
@@ -200,7 +224,7 @@ def _release_as_asked(request: wire.Request) -> dict[str, Any]:
 
 
 def _pass_on_term() -> None:
-    """Let TERM have its usual effect from now on, and send again one that was held."""
+    """Let TERM have its usual effect from now on, and send again a signal that was held."""
     global _released_at, _term_is_owed
     _released_at, noted = time.monotonic(), b""
     ours = signal.getsignal(signal.SIGTERM) is _on_term
@@ -211,3 +235,5 @@ def _pass_on_term() -> None:
     if ours and (_term_is_owed or signal.SIGTERM in noted):
         _term_is_owed = False
         os.kill(os.getpid(), signal.SIGTERM)
+    if _int_is_owed:
+        os.kill(os.getpid(), signal.SIGINT)
