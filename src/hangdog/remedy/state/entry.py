@@ -7,7 +7,7 @@ from typing import Any
 
 from ...probe import hooks, server
 from . import frameworks, tracked
-from .components import data_position, found
+from .components import by_type, data_position, found
 from .frameworks import base
 from .hand_written import job_logs
 from .hand_written.training import HandWrittenLoop
@@ -42,6 +42,7 @@ def resume(objects: dict[str, Any]) -> int:
     if os.environ.get(states.VARIABLE) or os.environ.get(exports.VARIABLE):
         frames.adopt_caller()
         things = hooks.quietly(found.things_of, objects, lambda each: base.unwrapped({"it": each})["it"]) or {}
+        objects = {name: each for name, each in objects.items() if not by_type.is_plain(name, each)}
         objects = {**base.unwrapped(found.essentials(objects, things)), **objects}
     prepared = base.prepare(lambda: base.components_of(objects))
     if not prepared:

@@ -16,8 +16,9 @@ from .components.data_position import DataPosition
 from .components.kinds import FOUND, Component, ModuleComponent, OptimizerComponent, StateEntry
 from .components.modes import Modes
 from .errors import CannotSave, reason_of
+from .load.doubling import Doubling
 from .load.rate_check import RateCheck, rates_of
-from .load.resumption import Resumption
+from .load.resumption import EARLY, Resumption
 from .load.saved_state import SavedState
 from .save import captures
 from .save.frozen import FrozenWeights
@@ -88,6 +89,7 @@ class TrackedTraining:
         self._facts.update(parts=[], compared={})
         self._queued_digests: dict[int, dict[str, QueuedDigest]] = {}  # for `compared`, by update and group
         self._snapshots, self._frozen = Snapshots(), FrozenWeights(self.weights)
+        self._early: Doubling | None = None
         self._rate_check: RateCheck | None = None  # until the first update of a resumed job
         self._pid = os.getpid()
         self._counts: Counter[int] = Counter()
@@ -208,6 +210,7 @@ class TrackedTraining:
     def _finish_resuming(self) -> None:
         if self.resumption and not self.resumption.awaits_update:
             self.resumption.finish()
+            self._early = self.resumption.early
             self.resumption = None
 
     def _take(self, kind: int, components: list[Component]) -> captures.Capture:
@@ -260,6 +263,9 @@ class TrackedTraining:
         self._counts[id(optimizer)] = count
         self.step += self._steps_taken() - before
         ends_step = not count % component.updates_per_step
+        if self._early:
+            resumes.tell(*map(EARLY.format, self._early.finish()))
+            self._early = None
         check = self._rate_check
         if check and not (self.resumption and self.resumption.has_updates_to_come(component.name)):
             check.check(component.name)
@@ -401,12 +407,8 @@ class TrackedTraining:
         self._check_optimizers()
         taken = [each for each in list(history.kept.values()) if each.entry.update <= update and each.is_ready]
         caveats, has_changed = pause.check_unchanged(), history.have_untrained_changed(update)
-        if (
-            (begun := history.kept.get(key_of(BEGIN, update)))
-            and begun in taken
-            and history.untrained_changed_since(begun)
-        ):
-            caveats.append("weights that no optimizer trains are from within the next step")
+        begun = history.kept.get(key_of(BEGIN, update))
+        early = history.owners_of(history.untrained_changed_since(begun)) if begun and begun in taken else []
 
         def verify() -> None:
             if history.have_untrained_changed(update) != has_changed:
@@ -418,5 +420,6 @@ class TrackedTraining:
         state.report["step"] = ended.entry.step
         state.captures, state.verify, state.frozen = taken, verify, self._frozen.unchanged()
         state.report["doubts"] += caveats
-        state.report["tail"].update(moved=has_changed, rates={} if pause.is_behind else rates_of(self.components))
+        state.report["tail"].update(moved=has_changed, early=early)
+        state.report["tail"]["rates"] = {} if pause.is_behind else rates_of(self.components)
         return state

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..tensors import samples
-from . import kinds
+from . import kinds, values
 from .data_position import DataPosition
 
 
@@ -18,6 +18,13 @@ def components_of(objects: dict[str, Any], claimed: list[kinds.Component]) -> li
         raise TypeError("hangdog.resume() needs the optimizer, by whose steps it counts")
     trained = [weight for each in optimizers for weight in samples.parameters(each)]
     return claimed + [component_of(name, thing, trained) for name, thing in objects.items()]
+
+
+def is_plain(name: str, thing: Any) -> bool:
+    """Return whether an object that a loop has handed over needs no component, since it is saved as a variable."""
+    is_loader = name == "loader" and hasattr(type(thing), "__iter__") and type(thing).__module__ != "builtins"
+    is_known = isinstance(thing, torch.Generator) or hasattr(thing, "state_dict") or is_loader
+    return not is_known and values.is_read(type(thing))
 
 
 def component_of(name: str, thing: Any, trained: list[Any]) -> kinds.Component:

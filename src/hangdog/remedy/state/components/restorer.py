@@ -175,7 +175,7 @@ class Restorer:
         for key, value in self.parts(trees, dict(dict.items(current)) if is_dict else values.parts_of(current)).items():
             if is_dict:
                 current[key] = value
-            elif isinstance(current, types.FunctionType):
+            elif isinstance(current, types.FunctionType) and key in current.__code__.co_freevars:
                 dict(zip(current.__code__.co_freevars, current.__closure__ or ()))[key].cell_contents = value
             elif isinstance(current, (type, torch.nn.Module)):
                 setattr(current, key, value)

@@ -180,7 +180,9 @@ class Reader:
 
     def _function(self, value: Any) -> Any:
         has_cells = value.__closure__ and id(value.__code__) not in self.claimed
-        return self._object(value) if has_cells and frames.is_jobs(value.__code__.co_filename) else OTHER
+        if not (has_cells or vars(value)) or not frames.is_jobs(value.__code__.co_filename):
+            return OTHER
+        return "object", name_of(type(value)), self._items(parts_of(value) if has_cells else vars(value))
 
 
 def _has_many_tensors(items: Any) -> bool:
@@ -203,7 +205,7 @@ def parts_of(thing: Any) -> Mapping[str, Any]:
     """Return an object's attributes by name, or a function's closure. Those of torch's own workings are left out."""
     if isinstance(thing, types.FunctionType):
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or ())
-        return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        return {**vars(thing), **{name: cell.cell_contents for name, cell in cells if cell != types.CellType()}}
     if isinstance(thing, type):
         return {name: each for name, each in vars(thing).items() if not name.startswith(("__", "_abc"))}
     held = getattr(thing, "__dict__", None)

@@ -17,12 +17,15 @@ import os
 import re
 import sys
 import weakref
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ....probe import hooks
+from ....probe import hooks, lifecycle
+from ..tensors import replicas
 from ..tracking import frames, resumes
 
 MOST_FILES, MOST_BYTES = 32, 1 << 22  # files that are followed, and bytes of each that are held in memory
@@ -232,6 +235,18 @@ def _path_to_follow(file: Any, mode: str) -> str | None:
     return path if is_regular and frames.is_jobs_module(frame.f_globals) else None
 
 
+def _contents_before(log: _Log) -> bytes:
+    """Return what a file held before the job emptied it, also if another rank of this node has just done that."""
+    shared = Path(lifecycle._folder, f"emptied-{zlib.crc32(os.fsencode(log.path)):x}")
+    if not (contents := log.read() if log.found else b""):
+        return shared.read_bytes() if os.path.exists(log.path) and shared.exists() else b""
+    if replicas.rank_and_world()[1] > 1 or "RANK" in os.environ:
+        with _open(draft := f"{shared}.{os.getpid()}", "wb") as file:
+            file.write(contents)
+        os.replace(draft, shared)
+    return contents
+
+
 def _log_of(path: str, mode: str) -> _Log | None:
     if is_new := path not in _logs:
         if len(_logs) >= MOST_FILES:
@@ -239,7 +254,7 @@ def _log_of(path: str, mode: str) -> _Log | None:
         _logs[path] = _Log(path)
     log = _logs[path]
     if "w" in mode:
-        log.emptied = log.read() if is_new and log.found and "b" not in mode else log.emptied or b""
+        log.emptied = _contents_before(log) if is_new and "b" not in mode else log.emptied or b""
         log.size, log.repeated = 0, ""
     log.appends = "w" not in mode
     return log

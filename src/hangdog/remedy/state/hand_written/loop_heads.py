@@ -6,6 +6,7 @@ slows all Python code. So one is set only while a call is awaited, and never in 
 
 from __future__ import annotations
 
+import atexit
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -114,5 +115,12 @@ def _line(_code: CodeType, _number: int) -> Any:
     return _monitoring.DISABLE if hooks.quietly(_reached, sys._getframe(1)) is False else None
 
 
+def _at_exit() -> None:
+    """Remove the trace function, which could not run once the interpreter has begun to clear this module."""
+    _copies.clear()
+    stop()
+
+
+atexit.register(_at_exit)
 for _hook in (_called, _traced, _started, _line):
     progress.never_compile(_hook.__code__)

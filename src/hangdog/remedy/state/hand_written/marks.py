@@ -11,11 +11,12 @@ from types import FrameType
 
 import torch
 
-from ..components.data_position import LOOK_AHEAD, DataPosition
+from ..components.data_position import DataPosition
 from ..tracking import frames
 from . import loop_heads
 from .variables import JobVariables, Key, LoopUnderWay, Stack
 
+MOST_AHEAD = 64  # batches
 FETCH, HEAD, ANY_FETCH = "fetch", "head", "any fetch"  # The last is for a loop that cannot be followed.
 
 
@@ -59,9 +60,7 @@ class Marks:
         """Count the batches that the job fetches before it enters its loop, as a wrapper that prefetches does."""
         opened = position.current()
         earlier = self._first_fetches.get(position, []) if opened and opened.position["served"] else []
-        self._first_fetches[position] = [*earlier, [each.key for each in self._variables.loops(stack)]][
-            : 4 * LOOK_AHEAD
-        ]
+        self._first_fetches[position] = [*earlier, self._entered(stack)][:MOST_AHEAD]
         if opened and (header := self._variables.fetching(stack)) and not any(header.key in each for each in earlier):
 
             def entered(loop: frames.Loop) -> None:
@@ -70,6 +69,13 @@ class Marks:
                     position.leads = {FETCH: opened.position["served"] - 1}
 
             loop_heads.watch(frozenset(header.key[:1]), [header.frame], entered)
+
+    def _entered(self, stack: Stack) -> list[Key]:
+        """Return the loops under way, but for a `while` that is only testing its condition, which may fetch a batch."""
+        testing = {
+            id(loop) for _, site in stack for loop, _ in site.loops if loop.header is None and site.index < loop.head
+        }
+        return [each.key for each in self._variables.loops(stack) if id(each.loop) not in testing]
 
     def choose(self, stack: Stack) -> None:
         """Decide where the next step begins, from the loops around the update that is ending."""
@@ -85,7 +91,7 @@ class Marks:
         while self._first_fetches:
             position, fetches = self._first_fetches.popitem()
             ahead = next((number for number, keys in enumerate(fetches) if self.loop in keys), len(fetches))
-            position.leads = {**position.leads, HEAD: min(ahead, LOOK_AHEAD)}
+            position.leads = {**position.leads, HEAD: ahead}
         if feeder and not feeder.is_repeating:
             self.kind, self.feeder = FETCH, feeder
             loop_heads.stop()

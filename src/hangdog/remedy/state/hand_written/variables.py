@@ -212,6 +212,7 @@ class JobVariables:
             if key in self._warm or key not in self._captured_scopes:
                 unread[key] = {name: v for name, v in list(held.items()) if name not in self._warm.get(key, ())}
         late = {key: values.changes(reader.trees(held), self._base.get(key, {})) for key, held in unread.items()}
+        late = {key: {name: trees[name] for name in trees if not _is_pythons(name)} for key, trees in late.items()}
         found = {"late": {key: trees for key, trees in late.items() if trees}, "large": self.reader.large.saved()}
         return {key: value for key, value in found.items() if value}
 
@@ -243,9 +244,11 @@ class JobVariables:
                 if name in base and not (scope.site and name in scope.site.dead)
             }
             drifted = values.changes(reader.trees(live), base).keys() - changed.keys() - but
-            self._assign(scope, restorer.variables({name: base[name] for name in drifted}, scope.held))
+            self._assign(
+                scope, restorer.variables({name: base[name] for name in drifted if not _is_pythons(name)}, scope.held)
+            )
             trees = values.patched(base, changed)
-            wanted[scope.key] = {name: trees[name] for name in changed if name not in but}
+            wanted[scope.key] = {name: trees[name] for name in changed if name not in but and not _is_pythons(name)}
             restorer.doubts += [
                 f"`{name}` holds state that cannot be read or compared" for name in values.opaque_in(trees)
             ]
@@ -293,6 +296,11 @@ def objects_within(things: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(thing, torch.utils.data.DataLoader):
             found.update({f"{name}.{part}": getattr(thing, part, None) for part in ("dataset", "collate_fn")})
     return found
+
+
+def _is_pythons(name: str) -> bool:
+    """Return whether a global is the interpreter's own, such as `__warningregistry__`."""
+    return name.startswith("__") and name.endswith("__")
 
 
 def _results_of(frame: FrameType) -> set[str]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from ...notices import say
 from ..components import generators
-from ..components.kinds import FOUND, Component, ModuleComponent
+from ..components.kinds import FOUND, Component
 from ..errors import reason_of
-from ..tracking import resumes, weight_checks
+from ..tracking import resumes
+from .doubling import Doubling
 from .saved_state import SavedState
 
+EARLY = "tensors of `{}` that no optimizer trains are from within the failed step"
 _LOGS = "What the last attempt logged after that point to a terminal or a tracker cannot be taken back."
 
 
@@ -38,8 +39,8 @@ class Resumption:
         self.is_loading = False
         self._start, self._end = saved.own["start"], saved.manifest["end"]
         self._updates_left = _update_of(self._end) - _update_of(self._start)
-        self._doubled: dict[Component, int] = {}  # those that the repeated step will change a second time
-        self._hooks: list[Any] = []
+        self._doubling: Doubling | None = None  # after the repeated update
+        self.early: Doubling | None = None  # within the first step
         self._load(self._components)
         self._restore(self._start)
         again = f", by going through step {saved.step} again with its saved result" if self.awaits_update else ""
@@ -76,6 +77,7 @@ class Resumption:
             if reloads:
                 self.rewind()
             generators.restore(values[generators.KEY])
+            self._await_early_change()
 
     def rewind(self) -> None:
         """Restore the saved counters, learning rates and generators again, as a framework's start may reset them."""
@@ -96,40 +98,34 @@ class Resumption:
             self._load([each for each in self._components if each.changes_in_update or not self.awaits_update])
             if not self.awaits_update:
                 self._restore(self._end)
-                self._await_doubling()
+                moved = self.saved.own["moved"]  # the components' names; only a flag in format 2
+                self._doubling = Doubling(
+                    self.saved, [c for c in self._components if moved is True or c.name in (moved or ())]
+                )
 
-    def _await_doubling(self) -> None:
-        """Watch the tensors that the last attempt had already changed after its update, such as an EMA's."""
-        moved = self.saved.own["moved"]  # their components' names; only a flag in format 2
-        for each in self._components:
-            if moved is True or each.name in (moved or ()):
-                self._doubled[each] = weight_checks.digest(each.untrained_tensors())
-                if isinstance(each, ModuleComponent) and not each.is_trained:
-                    self._hooks += [
-                        part.register_forward_pre_hook(self.undo_doubling) for part in _entries(each.module)
-                    ]
+    def _await_early_change(self) -> None:
+        """Watch the weights that the last attempt had changed within the failed step, as a key encoder does."""
+        early = [each for each in self._components if each.name in self.saved.own.get("early", ())]
+        # A buffer, such as a queue, is changed after it has been used, so it cannot be put right.
+        weights = [each for each in early if all(isinstance(t, torch.nn.Parameter) for t in each.untrained_tensors())]
+        resumes.tell(*(EARLY.format(each.name) for each in early if self.awaits_update or each not in weights))
+        if weights and not self.awaits_update and not self.early:
+            self.early = Doubling(self.saved, weights)
 
-    def undo_doubling(self, *_: object, is_last_call: bool = False) -> None:
+    def undo_doubling(self) -> None:
         """Reload the tensors that the repeated step has now changed a second time, before the job evaluates them."""
-        with _or_halt(), torch.no_grad():
-            for each, digest in list(self._doubled.items()):
-                if is_last_call or weight_checks.digest(each.untrained_tensors()) != digest:
-                    each.load_untrained_tensors(self.saved)
-                    del self._doubled[each]
+        with _or_halt():
+            if self._doubling:
+                self._doubling.undo()
 
     def finish(self) -> None:
-        self.undo_doubling(is_last_call=True)
-        for hook in self._hooks:
-            hook.remove()
+        with _or_halt():
+            if self._doubling:
+                self._doubling.finish()
 
 
 def _update_of(key: str) -> int:
     return int(key.rpartition("-")[2])
-
-
-def _entries(module: Any) -> list[Any]:
-    """Return the modules whose forward pass may be the first to use an average: itself, and any that it wraps."""
-    return [each for each in (module, *module.children()) if not isinstance(each, torch.jit.ScriptModule)]
 
 
 @contextlib.contextmanager

@@ -117,5 +117,9 @@ class CaptureHistory:
         usual = {n for n, (one, other) in pairs if weight_checks.sample_bytes(one) != weight_checks.sample_bytes(other)}
         if changed and 2 * len(changed) < len(usual):
             raise CannotSave("it is half way through changing weights that no optimizer trains, such as an EMA")
+        return self.owners_of(changed)
+
+    def owners_of(self, changed: set[int]) -> list[str]:
+        """Return the names of the components that these samples of untrained tensors are from."""
         names = [each.name for each in self._with_untrained for _ in samples.some(each.untrained_tensors())]
         return sorted({names[index] for index in changed})
