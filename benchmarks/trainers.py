@@ -35,11 +35,11 @@ def run(folder, trainer, strike=""):
     for _ in range(2 if strike == "term" else 1):
         with Job(folder, [*watcher, sys.executable, str(JOB), trainer], environment) as job:
             status = job.process.wait(900)
-            with (folder / "stderr.txt").open("a") as log:
+            with (folder / "attempts.txt").open("a") as log:
                 log.write(job.stderr)
     produced = json.loads((folder / "produced.json").read_text()) if status == 0 else {}
     if not strike:
-        assert status == 0, (folder / "stderr.txt").read_text()[-4000:]
+        assert status == 0, (folder / "attempts.txt").read_text()[-4000:]
         return status, produced, []
     assert (folder / "struck").exists(), f"the job in {folder} was never struck"
     told = subprocess.run([HANGDOG, "status", "--json", "watch"], cwd=folder, capture_output=True, check=False)

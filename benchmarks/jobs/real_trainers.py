@@ -152,7 +152,8 @@ def litgpt():
     weights = {each: torch.load(f"out/{each}/lit_model.pth", weights_only=False)["model"] for each in (name, "final")}
     # The throughput monitor adds its counts to some lines.
     kept = [{key: line[key] for key in ("step", "loss", "val_loss", "learning_rate", "epoch")} for line in lines]
-    return {"weights": digest(weights["final"]), "metrics": kept, "best checkpoint": [name, digest(weights[name])]}
+    metrics = [list(map(str, files)), kept]
+    return {"weights": digest(weights["final"]), "metrics": metrics, "best checkpoint": [name, digest(weights[name])]}
 
 
 def open_clip():

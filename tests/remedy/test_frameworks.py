@@ -105,8 +105,12 @@ def test_a_killed_job_goes_on_exactly_from_its_own_checkpoint(lab, clean, framew
     assert_exact(lab, clean, framework, trainers if framework == "trainer" else 4, **options)
 
 
-def test_fabrics_objects_are_taken_as_they_come(lab, clean):
-    save(lab, "fabric", 10, "forward")
+@pytest.mark.parametrize(
+    ("step", "place", "options"),
+    [(10, "logged", {}), pytest.param(12, "forward", {"fault": "kill", "snapshot_every": 5}, marks=slow)],
+)
+def test_fabrics_objects_are_taken_as_they_come(lab, clean, step, place, options):
+    save(lab, "fabric", step, place, **options)
     assert_exact(lab, clean, "fabric", 10)
 
 

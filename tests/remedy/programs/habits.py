@@ -87,10 +87,12 @@ def train(framework, attempt, stuck=None, rank=0, world=1, fault=None, is_follow
 
 def fabric(world, **_):
     from lightning.fabric import Fabric
+    from lightning.fabric.loggers import CSVLogger
     from lightning.fabric.plugins import MixedPrecision
 
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=3)
-    fabric, model = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", scaler)), Net()
+    precision = MixedPrecision("16-mixed", "cpu", scaler)
+    fabric, model = Fabric(accelerator="cpu", plugins=precision, loggers=CSVLogger(".")), Net()
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 0.05))
     data = rows(BATCH * BATCHES)
     sampler = torch.utils.data.DistributedSampler(data, 1, 0)  # Fabric sets its epoch, by counting the passes.
@@ -100,7 +102,11 @@ def fabric(world, **_):
         for batch in loader:
             reach(step, "forward")
             optimizer.zero_grad()
-            fabric.backward(model(batch["x"])["loss"])
+            fabric.backward(loss := model(batch["x"])["loss"])
             optimizer.step()
             step += 1
-    return {"weights": digest(model), "scale": scaler.get_scale()}
+            fabric.log("loss", loss.item(), step)
+            reach(step, "logged")
+    fabric.logger.finalize("success")
+    metrics = {str(path): path.read_text() for path in Path().rglob("metrics.csv")}
+    return {"weights": digest(model), "scale": scaler.get_scale(), "metrics": metrics}

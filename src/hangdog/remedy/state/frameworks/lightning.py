@@ -112,7 +112,7 @@ class _FitCall:
             self.record.begin(self._training)
             hooks.quietly(lambda: self.record.update(loggers=lightning_loggers.versions_of(trainer)))
             self._lines = LogLines(self._training, is_resumed)
-            lightning_loggers.count_lines(trainer, self._lines)
+            lightning_loggers.count_lines(trainer.loggers, self._lines, lambda: trainer.global_step)
             self._written_before = dict(self.record.facts.get("checkpoints", {})) if is_resumed else {}
             if self._saved:
                 self._enter_saved_epoch(self._saved)
@@ -121,7 +121,8 @@ class _FitCall:
             return run_loop(stock, self._has_finished)
         finally:
             self.is_followed, self._tracking = False, None
-            lightning_loggers.count_lines(trainer, None)
+            if prepared:
+                lightning_loggers.count_lines([], self._lines, int)
 
     def _step(self) -> int:
         return int(self._trainer.global_step // len(self._trainer.optimizers))

@@ -15,7 +15,7 @@ from .base import around
 from .log_lines import LogLines, library_of
 
 _patched: set[type] = set()
-_counted: tuple[Any, LogLines] | None = None  # the Trainer that is fitting, and its lines
+_counted: tuple[list[Any], LogLines, Callable[[], int]] | None = None  # the loggers, their lines and the step
 
 
 def _is_a(thing: Any, name: str) -> bool:
@@ -43,7 +43,7 @@ def continue_versions(trainer: Any, versions: list[Any]) -> None:
             logger._id = logger._wandb_init["id"] = version
         elif _is_a(logger, "MLFlowLogger") and not logger._initialized:
             logger._run_id = version
-    for callback in trainer.callbacks if versions else ():
+    for callback in getattr(trainer, "callbacks", ()) if versions else ():  # Fabric has none.
         if _is_a(callback, "SaveConfigCallback"):
             callback.already_saved = True  # It raises if it finds its file.
 
@@ -63,19 +63,19 @@ def _append_to_csv(logger: Any) -> None:
     logger._experiment = writer
 
 
-def count_lines(trainer: Any, lines: LogLines | None) -> None:
-    """Pass what the Trainer's loggers log through `lines`, which leaves out repeats. None ends that."""
+def count_lines(loggers: list[Any], lines: LogLines, step: Callable[[], int]) -> None:
+    """Pass what these loggers log through `lines`, which leaves out repeats. Other loggers are let go of."""
     global _counted
-    _counted = (trainer, lines) if lines else None
-    for kind in filter(None, {library_of(each, "log_metrics") for each in trainer.loggers} - _patched):
+    _counted = (loggers, lines, step) if loggers else None
+    for kind in filter(None, {library_of(each, "log_metrics") for each in loggers} - _patched):
         _patched.add(kind)
         around(kind, "log_metrics", functools.partial(_log_metrics, kind))
 
 
 def _log_metrics(kind: type, stock: Callable[..., Any], logger: Any, *args: Any, **kwargs: Any) -> None:
-    if not (_counted and logger in _counted[0].loggers and library_of(logger, "log_metrics") is kind):
+    if not (_counted and logger in _counted[0] and library_of(logger, "log_metrics") is kind):
         stock(logger, *args, **kwargs)
-    elif not _counted[1].is_repeated(_counted[0].global_step):
+    elif not _counted[1].is_repeated(_counted[2]()):
         stock(logger, *args, **kwargs)
         if _is_a(logger, "CSVLogger"):
             logger.save()  # It would hold the line back, and a kill lose it.
