@@ -115,6 +115,10 @@ GRAVE = {
         {"body": "if step == 3: out = net()", "out": "digest(out)"},
         "`out` could not be restored",
     ),
+    "a scheduler that is not made again": (
+        {"body": "if step == 3: out = torch.optim.lr_scheduler.StepLR(optimizer, 1)", "out": "out.last_epoch"},
+        "`out` could not be restored",
+    ),
     "a layer that is not made again": (
         {"body": "if step == 3: optimizer.add_param_group({'params': [torch.zeros(1, requires_grad=True)]})"},
         "had been given a new layer",

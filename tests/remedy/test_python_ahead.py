@@ -68,7 +68,7 @@ def contexts(gpus, pid):
 @pytest.mark.parametrize(
     "options",
     [
-        {"averaged": True},
+        {"averaged": True, "summed": True},
         pytest.param({"optimizer": "two"}, marks=slow),
         pytest.param({"optimizer": "fused", "scaled": True}, marks=slow),
         pytest.param({"extra": "fp8"}, marks=slow),
@@ -193,6 +193,7 @@ def added_calls(lab, bare, **options):
         {"world": 2, "wrap": "head", "optimizer": "fused", "scaled": True},
         pytest.param({"world": 2, "wrap": "fsdp"}, marks=slow),
         pytest.param({"extra": "fp8"}, marks=slow),
+        pytest.param({"summed": True}, marks=slow),
     ],
     ids=str,
 )

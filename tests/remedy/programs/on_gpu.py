@@ -145,7 +145,7 @@ def train(attempt, rank=0, world=1, wrap=None, steps=12, at=None, fault=None, gp
     average = Average() if options.get("averaged") else None
     objects = {"scheduler": scheduler, "scaler": scaler, "average": average}
     first = hangdog.resume(model=model, optimizer=optimizers, loader=loader, **objects)
-    counted = [calls()]
+    counted, total = [calls()], torch.zeros((), device="cuda") if options.get("summed") else None
     for step, batch in enumerate(loader, first):
         if step == options.get("slow_from"):
             torch.cuda.synchronize()
@@ -153,7 +153,9 @@ def train(attempt, rank=0, world=1, wrap=None, steps=12, at=None, fault=None, gp
             fail(fault, rank)
         if step >= options.get("slow_from", 0):
             torch.cuda._sleep(gpu_ms * CYCLES_PER_MS)
-        scaler.scale(model(batch.cuda(non_blocking=True)).square().mean()).backward()
+        scaler.scale(loss := model(batch.cuda(non_blocking=True)).square().mean()).backward()
+        if total is not None:
+            total += loss.detach()
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
@@ -165,6 +167,7 @@ def train(attempt, rank=0, world=1, wrap=None, steps=12, at=None, fault=None, gp
         Path(f"passed-{rank}-{step + 1}").touch()
     held = [*model.parameters(), *model.buffers(), *([average.state["mean"][:4]] if average else ())]
     end = [[getattr(each, "_local_tensor", each).tolist() for each in held], scaler.get_scale()]
+    end.append(None if total is None else total.item())
     if world > 1:
         dist.barrier()
         dist.destroy_process_group()

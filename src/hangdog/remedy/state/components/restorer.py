@@ -159,9 +159,11 @@ class Restorer:
         if values.name_of(type(current)) != kind:
             made = _class_named(kind)
             if issubclass(made, (torch.nn.Module, types.FunctionType, type)):
-                if values.WEIGHTS in trees:
+                if values.WEIGHTS in trees or current is not MISSING:
                     raise Lost
                 return current
+            if any(type(each) is tuple and each[0] == "other" for each in trees.values()):
+                raise Lost  # It would lack an attribute, as a scheduler would its optimizer.
             current = types.SimpleNamespace() if made is types.SimpleNamespace else object.__new__(made)
         if values.WEIGHTS in trees and not self.fill(trees[values.WEIGHTS], large_values.tensors_of(current)):
             raise Lost
@@ -242,7 +244,7 @@ def _put(saved: Any, current: Any, in_place: bool) -> Any:
         saved = saved.to(current.device)
         if current.grad_fn is not None:  # The job may yet run its backward pass.
             current.data = saved.clone()
-        elif not torch.equal(current, saved):
+        elif not torch.equal(current.cpu(), saved.cpu()):
             if not (in_place or current.requires_grad) or current.is_inference():
                 return saved.clone()
             current.data.copy_(saved)
