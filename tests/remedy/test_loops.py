@@ -202,6 +202,32 @@ def test_a_collection_of_metrics_comes_back(lab):
     assert (outcome["out"], differences) == (24, [])
 
 
+@pytest.mark.slow
+def test_a_loop_in_an_installed_package_goes_on_from_its_batch_and_is_told(lab, bare):
+    (packages := lab.folder / "site-packages").mkdir()
+    step = (
+        "strike(f'{epoch}.{int(batch[2][0])}'); loss_of(model, batch).backward(); optimizer.step(); model.zero_grad()"
+    )
+    library = (
+        f"from kit import *\ndef train(model, optimizer, loader, epoch):\n    for batch in loader:\n        {step}"
+    )
+    (packages / "library.py").write_text(library)
+    (program := lab.folder / "train.py").write_text(f"""
+import sys; sys.path += [{str(packages)!r}, {str(LOOPS)!r}]
+import hangdog
+from library import *
+torch.manual_seed(0)
+model, loader = net(), torch.utils.data.DataLoader(list(zip(*data().tensors, range(64))), 8)
+optimizer = torch.optim.Adam(model.parameters())
+for epoch in range(hangdog.resume(model=model, optimizer=optimizer, loader=loader) // 8, 3):
+    train(model, optimizer, loader, epoch)
+result(weights=digest(model))
+""")
+    strike(lab, program, "1.56")
+    outcome, differences = finish(lab, program)
+    assert outcome == clean(bare, program) and "could not be followed" in differences[0]
+
+
 def test_a_script_that_makes_up_for_enumerate_is_not_corrected_twice(lab):
     after = "skipped, first_epoch, out = step % len(loader), step // len(loader), []"
     outcome, _ = resumed(lab, after=after, body="out.append(i + (skipped if epoch == first_epoch else 0))")

@@ -28,7 +28,8 @@ class Noise:
 
 torch.manual_seed(0)
 query, loader, noise = net(), DataLoader(data(), 8, shuffle=True), Noise()
-key, optimizer = copy.deepcopy(query).requires_grad_(False), torch.optim.SGD(query.parameters(), 0.1)
+key = copy.deepcopy(query).requires_grad_(False)
+optimizer = torch.optim.SGD([*query.parameters(), *key.parameters()], 0.1)
 step = hangdog.resume(model=query, optimizer=optimizer, loader=loader, noise=noise)
 for epoch in range(step // 4, 3):
     batches = iter(loader)

@@ -146,8 +146,9 @@ class ModuleComponent(Component):
         self._extras = {at: each for at, each in modules if type(each).get_extra_state is not stock}
 
     def note_trained(self, trained: set[int]) -> None:
-        self._frozen = {key: weight for key, weight in self.weights.items() if id(weight) not in trained}
-        self.is_trained = len(self._frozen) < len(self.weights)
+        # An optimizer that was given all parameters does not train those that are frozen, such as a key encoder's.
+        self._frozen = {key: w for key, w in self.weights.items() if id(w) not in trained or not w.requires_grad}
+        self.is_trained = not trained.isdisjoint(map(id, self.weights.values()))
 
     def _buffers_now(self) -> dict[str, Any]:
         return {key: module._buffers[name] for key, (module, name) in self._buffers.items()}

@@ -32,6 +32,7 @@ class Marks:
         self._fed: dict[Key, DataPosition] = {}  # by each loop's header
         self._fetched_at: object = None  # the stacks at the last mark and the last update, to spare a look at the next
         self._updated_at: object = None
+        self._has_fetched = False  # from the given loader, while the head of the loop was awaited
         self._over_optimizers: dict[Key, bool] = {}
         self._first_fetches: dict[DataPosition, list[list[Key]]] = {}  # the loops around those of its first pass
 
@@ -47,6 +48,7 @@ class Marks:
             return position is self.feeder
         if self.kind == FETCH and position is self.feeder and frames.key_of(stack) == self._fetched_at:
             return True
+        self._has_fetched = self._has_fetched or (self.kind == HEAD and position is self._given)
         header = self._variables.fetching(stack)
         if header and (position is self._given or self._fed.get(header.key) is not self._given or not self._given):
             self._fed[header.key] = position
@@ -82,7 +84,11 @@ class Marks:
         key = frames.key_of(stack)
         if self.kind == FETCH and key == self._updated_at and self.feeder and not self.feeder.is_repeating:
             return
-        self._updated_at, self._fetched_at = key, None
+        if self._has_fetched and key == self._updated_at:  # The loop over the batches is in a library's code.
+            self.kind, self.feeder = ANY_FETCH, self._given
+            loop_heads.stop()
+            return
+        self._updated_at, self._fetched_at, self._has_fetched = key, None, False
         loops = self._variables.loops(stack)
         while loops and loops[-1].key not in self._fed and self._is_over_optimizers(loops[-1], stack[-1][0]):
             loops.pop()
@@ -112,6 +118,7 @@ class Marks:
         def entered(loop: frames.Loop) -> None:
             if loop is awaited:
                 loop_heads.stop()
+                self._has_fetched = False
                 self._begin()
 
         return loop_heads.watch(frozenset([frames.function_of(frame.f_code)]), [frame], entered)
