@@ -118,6 +118,7 @@ def test_fabrics_objects_are_taken_as_they_come(lab, clean, step, place, options
 @pytest.mark.parametrize(
     ("framework", "step", "place", "options"),
     [
+        ("trainer", 6, "forward", {"masks": True}),
         ("trainer", 6, "saved", {"save_steps": 2}),
         ("trainer", 6, "accumulation", {"is_stream": True}),
         ("trainer", 6, "validation", {"is_stream": True}),

@@ -4,6 +4,7 @@ import collections
 import copy
 import time
 
+import torch
 import transformers as hf
 from habits import ACCUMULATED, BATCH, BATCHES, TIMES, Net, Stream, append, digest, reach, rows, scalars_in
 
@@ -50,6 +51,19 @@ class Logger(hf.TrainerCallback):
             append("log.jsonl", [self.lines, untimed(logs), self.is_timed and time.time()])
 
 
+class Masking(hf.DataCollatorForLanguageModeling):
+    """Makes its generator at its first call, as the class that it extends does."""
+
+    def __init__(self):
+        self.seed, self.return_tensors, self.generator = 1, "pt", None
+
+    def __call__(self, samples):
+        if self.generator is None:
+            self.create_rng()
+        batch = torch.stack([each["x"] for each in samples])
+        return {"x": batch * (torch.rand(batch.shape, generator=self.generator) > 0.2)}
+
+
 class Strikes(hf.TrainerCallback):
     pass
 
@@ -58,7 +72,7 @@ def untimed(logs):
     return {key: logs[key] for key in logs if not key.endswith(TIMES)}
 
 
-def train(world, save_steps=None, is_stream=False, begins_at=None, logs_time=False, release=None, **_):
+def train(world, save_steps=None, is_stream=False, begins_at=None, logs_time=False, masks=False, release=None, **_):
     places = {"on_step_begin": "forward", "on_substep_end": "accumulation", "on_step_end": "updated"}
     for event, place in {**places, "on_prediction_step": "validation", "on_save": "saved"}.items():
         setattr(Strikes, event, lambda self, args, state, control, at=place, **_: reach(state.global_step, at))
@@ -84,7 +98,9 @@ def train(world, save_steps=None, is_stream=False, begins_at=None, logs_time=Fal
     model, average = Net(), Average()
     callbacks = [Logger(logs_time), Strikes()] if save_steps else [average, Logger(logs_time), Strikes()]
     data = Stream() if is_stream else rows(BATCH * BATCHES * world)
-    run = Subclass(model, arguments, train_dataset=data, eval_dataset=rows(4), callbacks=callbacks)
+    run = Subclass(
+        model, arguments, Masking() if masks else None, train_dataset=data, eval_dataset=rows(4), callbacks=callbacks
+    )
     run.train(resume_from_checkpoint=begins_at)
     return {
         "weights": digest(model, getattr(average, "model", model)),

@@ -19,7 +19,9 @@ from typing import Any
 from ....probe import hooks, variables
 from ...notices import say
 from .. import tracked
+from ..components import generators
 from ..components.data_position import DataPosition
+from ..components.found import generators_in
 from ..components.kinds import Component
 from ..tracking import frames, resumes
 from . import own_checkpoints
@@ -71,6 +73,16 @@ def _names_used_by(kind: type) -> frozenset[str]:
     return frozenset(name for each in methods if inspect.isfunction(each) for name in each.__code__.co_names)
 
 
+def _follow_collator(trainer: Any) -> None:
+    """Save the collator's generators too. The Trainer hides it in a wrapper, and its own make theirs at first use."""
+    collator = trainer.data_collator
+    is_seeded = getattr(collator, "seed", None) is not None and (collator.seed or hasattr(collator, "_generator_pid"))
+    is_lazy = hasattr(collator, "create_rng") and collator.generator is None
+    if is_seeded and is_lazy and not trainer.args.dataloader_num_workers:
+        collator.create_rng()
+    generators.own.update(generators_in({"collator": collator}))
+
+
 def _call_event(stock: Callable[..., Any], handler: Any, event: str, *args: Any, **kwargs: Any) -> Any:
     callbacks = functools.partial(stock, handler, event, *args, **kwargs)
     if not _current or handler is not _current.trainer.callback_handler:
@@ -103,6 +115,7 @@ class _TrainCall:
         self._lines = LogLines(training, is_resumed)
         skipped = {"trainer": _names_used_by(sys.modules["transformers.trainer"].Trainer)}
         self.tracking = FrameworkTraining(training, [*found, self._lines], *self._objects(), skipped)
+        hooks.quietly(_follow_collator, self.trainer)
         if training.rank == 0 and training.world > 1:
             self.tracking.notes = lambda: {"log_history": list(self.trainer.state.log_history)}
         self._position = next(each for each in found if isinstance(each, DataPosition))
