@@ -1,7 +1,7 @@
 """Runs the trainer of TRL, litgpt or open_clip on a tiny model and made-up data, and notes what it has produced.
 
 STRIKE, such as `kill@11`, makes it fail once in the forward pass that follows so many steps. A trainer with a loop of
-its own gets the `hangdog.resume()` line, which is put into its source in memory.
+its own gets the `hangdog.resume()` line, in a copy of its package, as in a checkout.
 """
 
 import csv
@@ -11,6 +11,7 @@ import importlib.util
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -47,18 +48,15 @@ def arm():
 
 
 def edited(name, before, line):
-    """Import a module with one more line, put in before the only line that starts with `before`."""
-    spec = importlib.util.find_spec(name)
-    source = Path(spec.origin).read_text()
-    assert source.count(f"\n{before}") == 1, f"{name} has changed"
-    indent = before[: -len(before.lstrip())]
-    # Tracebacks and hangdog read the source, so it is kept in a file.
-    (copy := Path(f"edited_{name.replace('.', '_')}.py")).write_text(
-        source.replace(f"\n{before}", f"\n{indent}{line}\n{before}")
-    )
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(copy.read_text(), copy.resolve(), "exec"), vars(module))
-    return module
+    """Import a module from a copy of its package, with one more line before the only one that starts with `before`."""
+    package = name.partition(".")[0]
+    if not Path("edited").exists():
+        shutil.copytree(Path(importlib.util.find_spec(package).origin).parent, Path("edited", package))
+        source = (path := Path("edited", *name.split(".")).with_suffix(".py")).read_text()
+        assert source.count(f"\n{before}") == 1, f"{name} has changed"
+        path.write_text(source.replace(f"\n{before}", f"\n{before[: -len(before.lstrip())]}{line}\n{before}"))
+    sys.path.insert(0, os.path.abspath("edited"))
+    return importlib.import_module(name)
 
 
 def sentences(count, seed):
@@ -112,6 +110,9 @@ def trl():
 
 
 def litgpt():
+    objects = "model=model, optimizer=optimizer, loader=train_dataloader"
+    pretrain = edited("litgpt.pretrain", "    for train_data in train_iterator:", RESUME.format(objects))
+
     from litgpt import Config
     from litgpt.args import EvalArgs, TrainArgs
     from litgpt.data import DataModule
@@ -130,8 +131,6 @@ def litgpt():
         def val_dataloader(self):
             return self.loader(8)
 
-    objects = "model=model, optimizer=optimizer, loader=train_dataloader"
-    pretrain = edited("litgpt.pretrain", "    for train_data in train_iterator:", RESUME.format(objects))
     pretrain.save_hyperparameters = lambda *_: None  # It would parse litgpt's own command line.
     batches = {"global_batch_size": 8, "micro_batch_size": 4, "max_tokens": 24 * 8 * 8}
     pretrain.setup(
