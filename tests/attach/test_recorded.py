@@ -40,7 +40,7 @@ def test_the_diagnosis_is_the_known_answer(name):
     [
         ("healthy-rank0-long-eval", "healthy"),
         ("healthy-pipeline-slow-stage", "healthy"),
-        ("healthy-shard-download-trickles", "inconclusive"),
+        ("healthy-shard-download-trickles", "healthy"),
         ("healthy-lock-released-by-timer", "inconclusive"),
     ],
 )
