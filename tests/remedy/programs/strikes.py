@@ -20,7 +20,8 @@ SLOW_STEPS, SLOW_STEP_CYCLES = 3, 14 * 10**8  # Steps of 0.7 s let Python get ah
 
 
 def log(rank, **facts):
-    with open(f"log-{rank}.jsonl", "a") as file:
+    # hangdog keeps repeated lines out of a file that is opened by name, and this log is to show them.
+    with open(os.open(f"log-{rank}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), "a") as file:
         print(json.dumps({**facts, "time": time.time()}), file=file)
 
 
