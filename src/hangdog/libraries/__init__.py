@@ -151,11 +151,6 @@ def role_on(stack: Stack) -> Role | None:
     return next(known, None)
 
 
-def is_started_by_users_code(stack: Stack) -> bool:
-    """Return whether a stack has a frame of the user's, other than a script that only starts a library's command."""
-    return any(is_users(frame.file) and not _only_starts(frame) for frame in stack)
-
-
 def _only_starts(frame: Frame) -> bool:
     starters = ("threading.py", "runpy.py", "<string>")
     return module_path(frame.file) in starters or _ENTRY_SCRIPT.search(frame.file) is not None

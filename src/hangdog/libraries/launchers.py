@@ -41,6 +41,11 @@ def is_borrowed(stack: Stack, process: Process) -> bool:
     return _is_idle_side_thread(stack) and not (process.main and Code(_AGENT).on(process.main.stack))
 
 
+def is_embedded(stack: Stack) -> bool:
+    """Return whether torchrun's agent may have been started by other code than torchrun, which can change its ways."""
+    return bool(Code(_AGENT).on(stack)) and not Code("torch/distributed/run.py").on(stack)
+
+
 def _monitors_workers(stack: Stack) -> bool:
     return bool(_MONITOR.on(stack)) and not _ACTING.on(stack)
 

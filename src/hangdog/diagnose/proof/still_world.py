@@ -14,7 +14,7 @@ does more than `libraries` says, as when the job has patched what it calls.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...libraries import is_started_by_users_code
+from ...libraries import launchers
 from ...libraries.base import Role
 from ...model.processes import Process
 from ..devices import devices
@@ -49,7 +49,7 @@ def obstacles(job: JobIndex, two_looks: bool) -> Iterator[Obstacle]:
     for actor in threads:
         if actor not in graph.stuck:
             yield Obstacle(Guess.ACTIVE_THREAD, actor)
-        elif actor.role is Role.LAUNCHER and is_started_by_users_code(actor.thread.stack):
+        elif actor.role is Role.LAUNCHER and launchers.is_embedded(actor.thread.stack):
             yield Obstacle(Guess.OWN_LAUNCHER, actor)
     if two_looks and job.has_lost_a_thread:  # it may have woken another that we had already read
         yield Obstacle(Guess.ACTIVE_THREAD)

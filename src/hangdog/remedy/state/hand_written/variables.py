@@ -23,10 +23,10 @@ from ..components import found, generators, iterators, large_values, values
 from ..components.restorer import Restorer
 from ..components.values import MISSING, OTHER, SCALARS
 from ..tracking import exit_hold, frames
-from ..tracking.frames import Loop, Site
+from ..tracking.frames import CodePosition, Loop
 
 Key = tuple[str, str]  # a loop's function and its label
-Stack = list[tuple[FrameType, Site]]
+Stack = list[tuple[FrameType, CodePosition]]
 Trees = dict[str, dict[str, Any]]  # by scope and variable
 
 COSTLY_NODES = 24
@@ -39,7 +39,7 @@ class _Scope(NamedTuple):
     key: str
     held: Mapping[str, Any]
     frame: FrameType | None = None
-    site: Site | None = None
+    site: CodePosition | None = None
 
 
 class LoopUnderWay(NamedTuple):

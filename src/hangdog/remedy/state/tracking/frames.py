@@ -47,7 +47,7 @@ class Loop(NamedTuple):
         return self.label.partition("#")[0]
 
 
-class Site(NamedTuple):
+class CodePosition(NamedTuple):
     """Says where in its function a frame stands."""
 
     function: str
@@ -56,7 +56,7 @@ class Site(NamedTuple):
     dead: frozenset[str]  # variables whose value is never read again
 
 
-_sites: dict[tuple[int, int], tuple[CodeType, Site | None]] = {}
+_sites: dict[tuple[int, int], tuple[CodeType, CodePosition | None]] = {}
 _others: set[str] = set()  # files that are known not to be the job's
 
 
@@ -101,7 +101,7 @@ def adopt_caller() -> None:
         _sites.clear()
 
 
-def of_job() -> list[tuple[FrameType, Site]]:
+def of_job() -> list[tuple[FrameType, CodePosition]]:
     """Return the frames of this thread that run the job's own code, the outermost first."""
     found, frame = [], sys._getframe().f_back
     while frame:
@@ -113,12 +113,12 @@ def of_job() -> list[tuple[FrameType, Site]]:
     return found[::-1]
 
 
-def key_of(stack: list[tuple[FrameType, Site]]) -> tuple[int, ...]:
+def key_of(stack: list[tuple[FrameType, CodePosition]]) -> tuple[int, ...]:
     """Return a key that is equal for stacks whose frames stand at the same instructions."""
     return tuple([id(site) for _, site in stack])
 
 
-def site_of(frame: FrameType) -> Site | None:
+def site_of(frame: FrameType) -> CodePosition | None:
     """Return where a frame stands, or None if its code is not the job's."""
     code, key = frame.f_code, (id(frame.f_code), frame.f_lasti)
     if key not in _sites:
@@ -128,7 +128,7 @@ def site_of(frame: FrameType) -> Site | None:
     return _sites[key][1]
 
 
-def _site_at(code: CodeType, offset: int) -> Site:
+def _site_at(code: CodeType, offset: int) -> CodePosition:
     flow = flow_of(code)
     index = flow.index_at(offset)
     places = dict(flow.iterators.get(index, ()))
@@ -137,15 +137,15 @@ def _site_at(code: CodeType, offset: int) -> Site:
         for loop in loops_of(code)
         if (flow.lines[index] in loop.lines if loop.header is None else loop.header in places)
     )
-    return Site(function_of(code), index, loops, flow.dead_at(index).difference(code.co_cellvars))
+    return CodePosition(function_of(code), index, loops, flow.dead_at(index).difference(code.co_cellvars))
 
 
 def function_of(code: CodeType) -> str:
     return f"{os.path.basename(code.co_filename)}:{code.co_name}"
 
 
-def source_of(code: CodeType) -> source.Source | None:
-    found: source.Source | None = hooks.attempt(source.read, code.co_filename)
+def source_of(code: CodeType) -> source.FunctionSource | None:
+    found: source.FunctionSource | None = hooks.attempt(source.read, code.co_filename)
     return found
 
 

@@ -12,7 +12,7 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "default_timer",
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
-class Source:
+class FunctionSource:
     """Holds the syntax tree of a source file, with its assignments and the variables that take `resume`'s result."""
 
     def __init__(self, tree: ast.AST) -> None:
@@ -70,9 +70,9 @@ class Source:
 
 
 @functools.cache
-def read(file: str) -> Source:
+def read(file: str) -> FunctionSource:
     with tokenize.open(file) as source:
-        return Source(ast.parse(source.read()))
+        return FunctionSource(ast.parse(source.read()))
 
 
 def lines_of(node: Any) -> range:
