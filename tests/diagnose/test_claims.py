@@ -105,8 +105,9 @@ PREMISES = {
         or any(re.search("peer|remote process", each.message) for each in facts.errors)
     ),
     r"`while` on line (\d+)": lambda facts, line: int(line) in [x.while_line for x in facts.evidence.sources.values()],
-    r"check the server": lambda facts: any(
-        "socket" in str(each.stack) or "ssl" in str(each.stack) for each in facts.threads
+    r"check the server": lambda facts: (
+        any("socket" in str(each.stack) or "ssl" in str(each.stack) for each in facts.threads)
+        or any(each.kind == "tcp" for process in facts.processes for each in (process.descriptors or {}).values())
     ),
     r"/dev/shm more room": lambda facts: (
         -signal.SIGBUS in facts.codes

@@ -125,7 +125,8 @@ def role_of(process: Process, thread: Thread) -> Role | None:
         if launchers.is_borrowed(thread.stack, process):
             return None
         role = Role.IDLE if thread.subject(Idle) else role_on(thread.stack)
-        lingers = cpython.QUEUE_FEEDER.on(thread.stack) and thread.syscall and thread.syscall.timed
+        may_be_timed = thread.syscall.timed if thread.syscall else thread.state
+        lingers = may_be_timed and cpython.QUEUE_FEEDER.on(thread.stack)
         return None if role is Role.IDLE and (lingers or thread.state not in ("S", "")) else role
     if thread.ident is not None:
         return None

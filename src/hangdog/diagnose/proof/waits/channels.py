@@ -97,13 +97,11 @@ class ChannelWaits:
             wait = Blocked("socket", _socket_name(found, reading))
             ends = [(process, number) for process, number, _ in job.holders(actor.process.node, found.peer or "")]
             self._releasers.fill(wait, actor, actor.process, use(fd))  # to shut this end down wakes it too
-            if found.kind == "tcp" or not (
-                actor.thread.subject(Polled) or cpython.CONNECTION.on(actor.thread.stack[:1])
-            ):
-                wait.note_guess(Guess.KERNEL_TIMERS)
         wait.resource = "listener" if found.state == "listen" else None if reading else "room"
         self._add_far_ends(actor, wait, ends)
         wait.may_move_because = self._why_open(actor, found, bool(ends), reading) or wait.may_move_because
+        if wait.kind == "socket" and not wait.may_move_because and _may_have_unseen_timers(actor, found):
+            wait.note_guess(Guess.KERNEL_TIMERS)
         return wait
 
     def _why_open(self, actor: Actor, found: Descriptor, has_ends: bool, reading: bool) -> str | None:
@@ -134,6 +132,11 @@ class ChannelWaits:
                     self._releasers.fill(wait, None, process, WAKE if found.record_lock else use(number))
         wait.owners, wait.possible_releasers = list(dict.fromkeys([*mains, *wait.possible_releasers])), ()
         return wait
+
+
+def _may_have_unseen_timers(actor: Actor, socket: Descriptor) -> bool:
+    """Return whether TCP, or a time-out that was set when the call began, could end a wait on this socket."""
+    return socket.kind == "tcp" or not (actor.thread.subject(Polled) or cpython.CONNECTION.on(actor.thread.stack[:1]))
 
 
 def _from_stack(actor: Actor) -> Wait | None:
