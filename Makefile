@@ -26,9 +26,9 @@ demo-gpu: newest
 quick: .venv-quick/installed
 	.venv-quick/bin/pytest -q -p tests.support.quick -n 2 --dist worksteal -m "not slow and not gpu"
 
-# Two at a time: most tests spend their time waiting for a job.
+# Three at a time: most tests spend their time waiting for a job.
 test: .venv/installed
-	$(PYTEST) -n 2 --dist worksteal -m "not slow and not gpu"
+	$(PYTEST) -n 3 --dist worksteal -m "not slow and not gpu"
 
 test-all: .venv/installed
 	$(PYTEST) -n 2 --dist worksteal -m "not gpu"

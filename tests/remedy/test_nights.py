@@ -21,7 +21,7 @@ def assert_nothing_lost(night, strikes, stack):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    "stack", [each if each == "fsdp2" else pytest.param(each, marks=pytest.mark.slow) for each in nights.STACKS]
+    "stack", [each if each == "ddp" else pytest.param(each, marks=pytest.mark.slow) for each in nights.STACKS]
 )
 def test_every_ending_is_survived(tmp_path, stack):
     if stack.startswith("zero"):

@@ -10,7 +10,6 @@ IN_EVERY_RUN = {
     "iter-runner-eval-exception",
     "prefetcher-worker-killed-holding-write-lock",
     "train-vs-eval-iteration-cap",
-    "lightning-sync-log-rank0",
     "forked-evaluator-torch-openmp",
     "shared-memory-too-small-for-one-batch",
     "ring-send-before-recv",

@@ -29,6 +29,7 @@ class StateFolder:
         job = identity.job if identity.is_scheduled else own
         self._run = records.RunIdentity(str(self.root), name, job, bool(options.dir and options.dir_is_shared))
         self._lock: int | None = None
+        self._foreign_export: int | None = None  # when an exported file that is not this run's was written
 
     def take_over(self) -> list[str]:
         """Adopt the checkpoints that an earlier run left in the folder, and return warnings of unfinished ones."""
