@@ -73,7 +73,7 @@ def _worth_sending(process: Process, descriptors: dict[int, Descriptor]) -> Iter
             if idle:
                 addresses.add(address)  # one socket on each is kept, to show whose address it is
         else:
-            dull = descriptor.kind in ("file", "other") and not descriptor.locked
+            dull = descriptor.kind in ("file", "other") and not (descriptor.locked or descriptor.is_timer)
         if fd in awaited or not dull:
             yield fd, descriptor
 
