@@ -173,6 +173,7 @@ def test_on_a_crowded_node_no_step_and_no_newcomer_is_missed(tmp_path):
             if step == 60 and os.fork() == 0:
                 hangdog.progress()
                 signal.pause()
+        time.sleep(0.6)  # The last tick then finds no new step, and lists the processes afresh.
     """
     with watched(tmp_path, source, *IMPATIENT) as job:
         assert (job.wait(), job.reports()) == (0, [])

@@ -165,7 +165,10 @@ class LocalNode:
 
     def _ranks(self) -> list[RankStatus]:
         """Return the status of each trainer, and of each rank that has exited and has not been replaced."""
-        trainers = self._last_trainers = self._activity.trainers or self._last_trainers
+        running, last = self._activity.trainers, self._last_trainers
+        # A trainer without a rank counts as replaced once another process makes progress.
+        gone = [] if self._activity.moved else [page for page in last if page.gone_at and "rank" not in page.notes]
+        trainers = self._last_trainers = [*gone, *running] if running else last
         listed = {None, *(page.notes.get("rank") for page in trainers)}
         exited = [page for page in self.probes.departed if page.notes.get("rank") not in listed]
         return [self._rank_status(page) for page in (*trainers, *exited)]
