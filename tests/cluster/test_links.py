@@ -19,6 +19,6 @@ def test_the_supervisor_and_the_doctor_say_so_before_any_hang(tmp_path, monkeypa
     world = World(tmp_path, monkeypatch)
     world.at(2, world.job.exit, 0)
     assert world.run(nodes=2) == 0
-    assert ("warning: the run folder has no hard links (Operation not" in capfd.readouterr().err) != supported
+    assert ("[run-folder]: the run folder has no hard links (Operation not" in capfd.readouterr().err) != supported
     assert hard_links({"HANGDOG_DIR": str(tmp_path / "new")}).status == ("pass" if supported else "warn")
     assert list(tmp_path.rglob(".*")) == []

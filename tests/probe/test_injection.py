@@ -107,7 +107,7 @@ def test_where_it_cannot_that_is_said_at_the_start_and_first_in_a_report_with_a_
     without_hangdog = sys._base_executable
     script = f"export PYTHONPATH=$PWD; {without_hangdog} -c 'import time; time.sleep(600)'"
     with Job(tmp_path, [HANGDOG, "run", "--dir", "watch", "--stall-after", "5s", "--", "sh", "-c", script]) as job:
-        job.wait_for_output("warning: hangdog is not inside")
+        job.wait_for_output("[blind-spot]: hangdog is not inside")
         report = job.wait_for_report("stalled")
         job.wait_for_output("hangdog: stalled")
         assert job.stderr.partition("hangdog: stalled")[2].splitlines()[1].startswith("unseen: hangdog is not inside")
@@ -129,7 +129,7 @@ def test_one_that_starts_once_the_job_is_under_way_is_told_of_too(tmp_path):
     command = [HANGDOG, "run", "--stall-after", "3s", "--", sys.executable, write_script(tmp_path, source)]
     with Job(tmp_path, command) as job:
         job.wait_for_output("as it was started with -I")
-        assert job.stderr.count("warning: hangdog is not inside") == 1
+        assert job.stderr.count("[blind-spot]: hangdog is not inside") == 1
 
 
 def test_a_working_job_without_a_probe_is_not_accused(tmp_path):

@@ -9,7 +9,8 @@ from typing import get_args
 import pytest
 
 from hangdog.model.base import UsageError
-from hangdog.model.report import Report
+from hangdog.model.notices import Notice
+from hangdog.model.report import Location, Report
 from hangdog.report import notify
 from hangdog.report.json import encode
 from tests.support.reports import HOSTILE, filled, uneven
@@ -78,6 +79,16 @@ def test_every_event_arrives_in_order_even_without_a_finding(server):
     events = get_args(notify.Event)
     assert deliver(server.url, Report(1, "healthy"), events) == []
     assert [post["event"] for post in server.posts] == [events[0], *events]
+
+
+def test_a_notice_is_posted_with_its_fields(server):
+    notifier = notify.Notifier(server.url, print)
+    notice = Notice("non-finite", "NaN.", "Find it.", step=7, locations=[Location("/src/train.py", 3)])
+    notifier.send_notice(notice, "job-7")
+    notifier.close(60)
+    (post,) = server.posts
+    assert (post["event"], post["kind"], post["step"]) == ("notice", "non-finite", 7)
+    assert post["text"] == "hangdog: job-7 has a notice [non-finite]\nNaN.\nLook at train.py:3\nFind it."
 
 
 def test_a_login_in_the_url_becomes_a_header(server):

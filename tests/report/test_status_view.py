@@ -5,6 +5,7 @@ from typing import get_args
 import pytest
 from rich.console import Console
 
+from hangdog.model.notices import Notice
 from hangdog.model.status import RankStatus, State, Status
 from hangdog.report.status import render
 from tests.support.golden import assert_golden
@@ -26,7 +27,7 @@ def cluster(nodes, state="running"):
 def test_a_large_job_shows_its_odd_ranks_first():
     statuses = cluster(2048)
     statuses[51].ranks[4].rate = 0.4
-    statuses[51].warnings = ["/dev/shm is 95% full"]
+    statuses[51].notices = [Notice("running-out", "/dev/shm is 95% full.", node="node51")]
     incidents = [(Path(f"runs/7/incidents/{n}"), uneven()) for n in range(1, 6)]
     text = "\n".join(shown(statuses, {"node900"}, incidents)) + "\n"
     assert_golden(Path(__file__).parent / "snapshots" / "status.txt", text)

@@ -19,6 +19,7 @@ from ..deadline import within
 from ..diagnose import every_stack
 from ..model.base import UsageError
 from ..model.nodes import name_nodes
+from ..model.notices import merge_notices
 from ..model.report import SCHEMA, Report
 from ..model.runs import DamagedFile
 from ..model.status import Resume, Status, merge_resumes
@@ -175,7 +176,14 @@ def _document(run: _Run) -> dict[str, object]:
         for path, report in run.incidents
     ]
     head = {"schema": SCHEMA, "dir": printable(str(run.folder)), "alive": run.is_alive}
-    return head | {"nodes": nodes, "incidents": incidents, "resumes": run.resumes, "damaged": run.damaged}
+    notices = merge_notices(each for launch in run.launches for node in launch.statuses for each in node.all_notices)
+    return head | {
+        "nodes": nodes,
+        "incidents": incidents,
+        "notices": notices,
+        "resumes": run.resumes,
+        "damaged": run.damaged,
+    }
 
 
 def _print_stacks(run: _Run, as_json: bool) -> int:

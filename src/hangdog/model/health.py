@@ -1,4 +1,4 @@
-"""Defines the facts behind the warnings, which are about one node's part of a job that is still moving."""
+"""Defines the facts behind the notices that are about one node's part of a job that is still moving."""
 
 from .base import Record
 from .evidence import Series

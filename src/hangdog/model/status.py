@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from .notices import Notice
+
 State = Literal["starting", "running", "stalled", "hung", "restarting", "finished", "crashed", "killed", "stopped"]
 
 MOST_DIFFERENCES = 32
@@ -52,7 +54,7 @@ class Status(msgspec.Struct):
     attempt: int = 0
     exit_status: int | None = None
     ranks: list[RankStatus] = []
-    warnings: list[str] = []
+    warnings: list[str] = []  # the text of each notice
     launch: str = ""  # the same on all nodes of one srun step, or the like
     nodes: Annotated[int, msgspec.Meta(ge=1)] = 1  # in that launch
     machine: str = ""  # where `pid` means something: a boot and a pid namespace
@@ -61,6 +63,12 @@ class Status(msgspec.Struct):
     outages: list[tuple[float, float | None]] = []  # from the last progress before an incident to the first after
     resumes: list[Resume] = []  # also those of earlier runs whose status this one has replaced
     drill: str = ""  # the outcome of `--drill`, once it is known
+    notices: list[Notice] = []  # that this node has found, whichever told them
+
+    @property
+    def all_notices(self) -> list[Notice]:
+        """Return the node's notices. A status from an earlier release has only their texts."""
+        return self.notices or [Notice("warning", text, key=text, node=self.node) for text in self.warnings]
 
     @property
     def is_final(self) -> bool:

@@ -19,12 +19,13 @@ import msgspec
 
 from ..deadline import BackgroundCall
 from ..model.base import UsageError
+from ..model.notices import Notice
 from ..model.ranks import name_ranks
 from ..model.report import Report
 from . import words
 from .text import printable
 
-Event = Literal["hung", "stalled", "crashed", "recovered", "given-up"]
+Event = Literal["hung", "stalled", "crashed", "recovered", "given-up", "notice"]
 
 ATTEMPT_S = 10.0
 PAUSES_S = (1.0, 4.0)  # between attempts
@@ -57,13 +58,23 @@ class Notifier:
         self._on_failure = on_failure
         self._messages: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
+        self._starting = threading.Lock()
 
     def send(self, event: Event, report: Report, job_name: str) -> None:
         """Queue a notification and return at once. `recovered` and `given-up` take the hang's or crash's report."""
-        self._messages.put(_Message(event, _text(event, report, job_name), msgspec.to_builtins(report)))
-        if not self._worker:
-            self._worker = threading.Thread(target=self._work, name="notify", daemon=True)
-            self._worker.start()
+        self._queue(_Message(event, _text(event, report, job_name), msgspec.to_builtins(report)))
+
+    def send_notice(self, notice: Notice, job_name: str) -> None:
+        where = [f"Look at {words.place(at, short=True)}" for at in notice.locations[:1]]
+        text = _joined([f"hangdog: {job_name} has a notice [{notice.kind}]", notice.summary, *where, notice.fix])
+        self._queue(_Message("notice", text, msgspec.to_builtins(notice)))
+
+    def _queue(self, message: _Message) -> None:
+        self._messages.put(message)
+        with self._starting:
+            if not self._worker:
+                self._worker = threading.Thread(target=self._work, name="notify", daemon=True)
+                self._worker.start()
 
     def close(self, deadline_s: float) -> None:
         """Wait at most `deadline_s` for the notifications that are still being sent."""
@@ -104,6 +115,10 @@ def _text(event: Event, report: Report, job_name: str) -> str:
     if report.way_out and event != "recovered":
         lines.append(f"May recover: {report.way_out}")
     lines += [f"{words.outcome(action)}: {action.text}" for action in report.actions[-3:]]
+    return _joined(lines)
+
+
+def _joined(lines: list[str]) -> str:
     # The zero-width space keeps `@everyone` in the job's text from calling everyone.
     return "\n".join(words.clip(printable(line), 500) for line in lines if line).replace("@", "@\u200b")
 
@@ -158,7 +173,8 @@ def _apprise(url: str) -> _Sender:
     def notify(message: _Message) -> _Failure | None:
         # apprise's Slack plugin undoes the escaping of <!channel> and of links, so the brackets themselves must go.
         title, _, body = message.text.replace("<", "\u2039").replace(">", "\u203a").partition("\n")
-        kind = apprise.NotifyType.SUCCESS if message.event == "recovered" else apprise.NotifyType.FAILURE
+        kinds = {"recovered": apprise.NotifyType.SUCCESS, "notice": apprise.NotifyType.WARNING}
+        kind = kinds.get(message.event, apprise.NotifyType.FAILURE)
         sent = services.notify(body or title, title, notify_type=kind, body_format=apprise.NotifyFormat.TEXT)
         return None if sent else _Failure("apprise could not send it")
 

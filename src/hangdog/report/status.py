@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..model.nodes import name_nodes
+from ..model.notices import merge_notices
 from ..model.ranks import name_ranks
 from ..model.report import Report
 from ..model.status import RankStatus, Resume, Status
@@ -66,7 +67,7 @@ def render(
         parts += ["", *_ranks(statuses, states)]
     drills = {status.drill.partition(":")[0]: status.drill for status in statuses if status.drill}
     if notes := [
-        *_warnings(statuses, silent),
+        *_notices(statuses, silent),
         *(styled(each, most=300) for each in drills.values()),
         *_incidents(incidents),
     ]:
@@ -164,18 +165,19 @@ def _span(numbers: Sequence[int]) -> str:
     return "-".join(map(str, sorted({min(numbers), max(numbers)})))
 
 
-def _warnings(statuses: Sequence[Status], silent: Collection[str]) -> Iterator[Text]:
+def _notices(statuses: Sequence[Status], silent: Collection[str]) -> Iterator[Text]:
     if silent:
         note = f"{name_nodes(silent)} (the figures are the last that arrived)"
         yield styled(f"{SILENT}: ", "bold yellow") + styled(note, most=200)
-    where = {warning: status.node for status in statuses for warning in status.warnings}
-    seen = Counter(warning for status in statuses for warning in dict.fromkeys(status.warnings))
-    rarest, rest = words.first(sorted(seen, key=seen.__getitem__), MOST_NOTES)
-    for warning in rarest:
-        nodes = where[warning] if seen[warning] == 1 else words.count(seen[warning], "node")
-        yield styled("warning: ", "bold yellow") + styled(f"{nodes}: {warning}", most=200)
+    notices = [notice for status in statuses for notice in status.all_notices]
+    seen = Counter(notice.identity for notice in notices)
+    rarest, rest = words.first(sorted(merge_notices(notices), key=lambda each: seen[each.identity]), MOST_NOTES)
+    for notice in rarest:
+        title, _, text = words.notice(notice).partition(": ")
+        nodes = notice.node if seen[notice.identity] == 1 else words.count(seen[notice.identity], "node")
+        yield styled(f"{title}: ", "bold yellow") + styled(f"{nodes}: {text}", most=600)
     if rest:
-        yield styled(f"and {words.count(rest, 'more warning')}", "dim")
+        yield styled(f"and {words.count(rest, 'more notice')}", "dim")
 
 
 def _incidents(incidents: Sequence[tuple[Path, Report]]) -> Iterator[Text]:

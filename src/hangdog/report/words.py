@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..libraries import is_users as is_users  # for the page's template
 from ..model.grades import Grade, grade_of
+from ..model.notices import Notice
 from ..model.report import Action, Divergence, Finding, Link, Location, Position, Report
 from ..model.units import duration
 
@@ -93,6 +94,14 @@ def place(location: Location, *, short: bool = False, function: bool = True) -> 
         _, library, inside = path.rpartition("-packages/")
         path = inside if library else path.rpartition("/")[2]
     return f"{path}:{location.line}" + (f" in {location.function}" if function and location.function else "")
+
+
+def notice(told: Notice) -> str:
+    """Return a notice as one paragraph, with its first location unless the summary has that."""
+    where = [each for at in told.locations[:1] if (each := place(at, short=True, function=False)) not in told.summary]
+    return " ".join(
+        [f"notice [{told.kind}]: {told.summary}", *(f"Look at {each}." for each in where), told.fix]
+    ).strip()
 
 
 def diverged(at: Divergence) -> str:

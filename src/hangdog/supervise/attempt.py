@@ -12,6 +12,7 @@ from ..cluster.messages import Answer, End, Look
 from ..cluster.stacks import StackRequests
 from ..deadline import CallAbandoned
 from ..diagnose import diagnose
+from ..model.samples import NodeSamples
 from .detect.examiner import Examiner
 from .detect.member import Member
 from .detect.tracker import TICK_S, StallTracker
@@ -19,6 +20,7 @@ from .lifecycle import Lifecycle, Phase
 from .node import LocalNode
 from .options import Options
 from .output.messenger import Messenger
+from .output.notice_board import NoticeBoard
 from .output.publisher import Publisher
 from .process import pytest_shutdown
 from .process.ending import KILL_WAIT_S
@@ -56,6 +58,7 @@ class Attempt:
         saves: SavePolicy,
         messenger: Messenger,
         publisher: Publisher,
+        notices: NoticeBoard,
         stacks: StackRequests,
         drill: Drill,
     ) -> None:
@@ -65,6 +68,7 @@ class Attempt:
         self._examiner = Examiner(options, member, responder, life, tracker, cluster, messenger, publisher)
         self._resumes = ResumeMonitor(life, node, cluster, messenger, publisher)
         self._drill, self._follows_drill = drill, not drill.is_due
+        self._notices = notices
         self._next_sample = 0.0
 
     @property
@@ -128,9 +132,7 @@ class Attempt:
             tracker.moved(now, "a process used the CPU, a GPU or a file")
         if sample and tracker.own_quiet_s > tracker.own_limit_s * WORK_WATCHED_FROM:
             life.ask(self._node.watch_work, tracker.own_limit_s)
-        for warning in result.warnings:
-            self._messenger.say_once(f"warning: {warning}")
-            self._publisher.warn(warning)
+        self._notices.post(result.notices, NodeSamples(life.attempt, tuple(result.samples)))
         if result.healed_itself:
             life.enter(Phase.RESPONDING)
             evidence = replace(self._member.look(Look()), healed=True)
@@ -195,9 +197,10 @@ class Attempt:
         self._publisher.follow(self._tracker)
 
     def _publish_last_counts(self) -> None:
-        """Put in the status the steps that the ranks took between the last tick and their exit."""
+        """Put in the status the steps that the ranks took between the last tick and their exit, and judge those too."""
         _, result = self._life.ask(self._node.tick, False)
         self._publisher.status.ranks = result.ranks or self._publisher.status.ranks
+        self._notices.post(result.notices, NodeSamples(self._life.attempt, tuple(result.samples), is_last=True))
 
     def end(self, end: End | None) -> bool:
         """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""

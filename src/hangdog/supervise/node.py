@@ -27,9 +27,13 @@ from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
 from ..model.evidence import Evidence
 from ..model.gpus import load_of
+from ..model.notices import Notice
 from ..model.report import Action
+from ..model.samples import RankSample
 from ..model.status import RankStatus
-from ..warnings.monitor import HealthMonitor
+from ..notices import blind_spot
+from ..notices.monitor import HealthMonitor
+from ..probe import wire
 from .options import Options
 from .process import leaks, pytest_shutdown
 from .process.job import Job
@@ -57,10 +61,11 @@ class Pulse:
 
 @dataclass
 class TickResult:
-    """The result of one routine check of this node: each rank's status, new warnings, and any other activity."""
+    """The result of one routine check of this node: each rank's status, new notices, and any other activity."""
 
     ranks: list[RankStatus] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # that are new
+    notices: list[Notice] = field(default_factory=list)  # that are new
+    samples: list[RankSample] = field(default_factory=list)  # only when a sample is due, or the job has ended
     works_unseen: bool = False
     healed_itself: bool = False
 
@@ -114,8 +119,8 @@ class LocalNode:
         return Pulse(progress, life, patience_s, self.probes.saved, trainers, sorted(here.moved))
 
     def tick(self, sample: bool) -> tuple[Pulse, TickResult]:
-        """Return this node's progress counts, rank statuses and warnings. With `sample`, record memory and GPU use."""
-        if not sample and self._activity.glance():
+        """Return this node's progress counts, rank statuses and notices. With `sample`, record memory and GPU use."""
+        if not (sample or self._job.ended) and self._activity.glance():
             return self._pulse(), TickResult(self._ranks())
         pulse, result, activity = self.poll(), TickResult(), self._activity
         try:
@@ -123,24 +128,25 @@ class LocalNode:
                 self._sample()
                 result.works_unseen = not pulse.life and activity.works_unseen(self._watched())
             result.ranks, result.healed_itself = self._ranks(), self._has_healed_itself()
-            result.warnings = self._health.warnings(activity.trainers) if activity.life else []
-            result.warnings += [*self._recorder_check.warnings(), *self._new_blind_spots()] if sample else []
+            result.notices = self._health.notices(activity.trainers) if activity.life else []
+            result.notices += self._new_blind_spots() if sample else []
             result.ranks += self._ray.ranks
-            result.warnings += self._ray.warnings()
+            result.notices += self._ray.notices()
+            if sample or self._job.ended:
+                result.samples = [*map(self._sample_of, self._trainers()), *self._ray.samples]
         except Exception:  # a fault in the book-keeping must not keep a hang from being examined
             log.exception("the book-keeping failed")
         return pulse, result
 
-    def _new_blind_spots(self) -> list[str]:
-        """Return a warning for each new reason why a Python process of the job runs without hangdog's monitoring. Under
-        `watch()` there is none, as earlier processes are known to lack it.
+    def _new_blind_spots(self) -> list[Notice]:
+        """Return a notice for each new reason why collectives are not recorded, or a Python of the job has no probe.
 
-        A process that began before `watch()` is known to have no probe.
+        A process that began before `watch()` is known to have none.
         """
-        if not (self._job.command and self._census_is_due()):
-            return []
-        found = dict(unprobed.blind_spots(self.probes, self._watched()).values())
-        new = [told for reason, told in found.items() if reason not in self._blind_reasons]
+        found = {text: text for text in self._recorder_check.warnings()}
+        if self._job.command and self._census_is_due():
+            found.update(unprobed.blind_spots(self.probes, self._watched()).values())
+        new = [blind_spot.notice(reason, told) for reason, told in found.items() if reason not in self._blind_reasons]
         self._blind_reasons.update(found)
         return new
 
@@ -164,14 +170,28 @@ class LocalNode:
         self._health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
 
     def _ranks(self) -> list[RankStatus]:
-        """Return the status of each trainer, and of each rank that has exited and has not been replaced."""
+        return [self._rank_status(page) for page in self._trainers()]
+
+    def _trainers(self) -> list[Page]:
+        """Return the page of each trainer, and of each rank that has exited and has not been replaced."""
         running, last = self._activity.trainers, self._last_trainers
         # A trainer without a rank counts as replaced once another process makes progress.
         gone = [] if self._activity.moved else [page for page in last if page.gone_at and "rank" not in page.notes]
         trainers = self._last_trainers = [*gone, *running] if running else last
         listed = {None, *(page.notes.get("rank") for page in trainers)}
         exited = [page for page in self.probes.departed if page.notes.get("rank") not in listed]
-        return [self._rank_status(page) for page in (*trainers, *exited)]
+        return [*trainers, *exited]
+
+    def _sample_of(self, page: Page) -> RankSample:
+        resumed_at = page.notes.get("resumed_at", 0)
+        return RankSample(
+            node=self._name,
+            pid=page.pid,
+            rank=page.notes.get("rank"),
+            world_size=page.notes.get("world_size"),
+            steps=resumed_at + page.counters[wire.STEPS],
+            resumed_at=resumed_at,
+        )
 
     def _rank_status(self, page: Page) -> RankStatus:
         progress = read_progress(page.notes, page.counters)

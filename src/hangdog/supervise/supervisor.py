@@ -16,6 +16,7 @@ from ..collect.gpu.nvml import GpuWatcher
 from ..deadline import CallAbandoned
 from ..model import status
 from ..model.base import UsageError
+from ..model.notices import Notice
 from ..runfolder.folder import open_run_folder
 from .attempt import Attempt
 from .detect.member import Member
@@ -24,6 +25,7 @@ from .lifecycle import Clock, Lifecycle, Phase
 from .node import LocalNode
 from .options import Options
 from .output.messenger import Messenger
+from .output.notice_board import NoticeBoard
 from .output.own_log import OwnLog
 from .output.publisher import Publisher
 from .process import scheduler
@@ -61,6 +63,7 @@ class Supervisor:
         self._messenger = Messenger(options.notify, path.resolve().name)
         self._own_log = OwnLog(path, identity.node, options.notify, self._messenger.say_once)
         self._publisher = Publisher(self._folder, identity, options.metrics)
+        self._notices = NoticeBoard(path, identity, self._messenger, self._publisher)
         self._stacks = StackRequests(path, identity)
         self._shared_log = SharedLog(path, identity) if identity.size > 1 else None
         self._restarts = Restarts(options.max_restarts, lambda: job.stop_signal)
@@ -97,9 +100,9 @@ class Supervisor:
 
     def _check_folder(self) -> None:
         if self._shared_log and (obstacle := self._life.finish(self._shared_log.obstacle)):
-            self._publisher.warn(obstacle)
-            if self._routine == logging.INFO or not self._identity.shares_log:
-                self._messenger.say(f"warning: {obstacle}")
+            self._notices.post(
+                [Notice("run-folder", f"{obstacle}.", "Give `--dir` a folder on NFS, Lustre or the like.")]
+            )
 
     def _tell_of_drill(self, text: str, is_routine: bool) -> None:
         log.log(self._routine, "%s", text)
@@ -115,6 +118,7 @@ class Supervisor:
             each.callback(self._messenger.close)
             each.callback(self._own_log.close)
             each.callback(self._publisher.close, state, code if self._job.command else None)
+            each.callback(self._notices.close)
             each.callback(self._gpus.close)
             each.callback(self._states.close, state == "finished")
             if self._shared_log:
@@ -194,6 +198,7 @@ class Supervisor:
                 saves=saves,
                 messenger=messenger,
                 publisher=self._publisher,
+                notices=self._notices,
                 stacks=self._stacks,
                 drill=self._drill,
             )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from ...model.notices import Notice
 from ...model.report import Action, Report
 from ...model.units import duration
 from ...report import terminal, words
@@ -74,6 +75,11 @@ class Messenger:
         if text not in self._said and len(self._said) < MOST_WAITING:
             self._said.add(text)
             self.say(text)
+
+    def tell(self, notice: Notice) -> None:
+        self.say(words.notice(notice))
+        if self._notifier:
+            self._notifier.send_notice(notice, self._job_name)
 
     def say_action(self, action: Action) -> None:
         """Print an action at once, as no report may follow. One that does follow repeats it only if it failed."""

@@ -13,6 +13,7 @@ from ...cluster.statuses import status_file, this_machine
 from ...fs import write_atomically
 from ...model.base import UsageError
 from ...model.grades import Grade
+from ...model.notices import Notice
 from ...model.report import SCHEMA
 from ...model.status import RankStatus, Resume, State, Status, merge_resumes
 from ...runfolder.folder import RunFolder
@@ -21,7 +22,7 @@ from ..detect.tracker import StallTracker
 
 INTERVAL_S = 30.0
 LAST_WRITE_S = 2.0
-MOST_WARNINGS = 20
+MOST_NOTICES = 20
 MOST_OUTAGES = MOST_RESUMES = 100
 
 
@@ -87,8 +88,9 @@ class Publisher:
         self.status.drill = outcome
         self._changed.set()
 
-    def warn(self, text: str) -> None:
-        self.status.warnings = [*self.status.warnings, text][-MOST_WARNINGS:]
+    def note(self, notice: Notice) -> None:
+        self.status.notices = [*self.status.notices, notice][-MOST_NOTICES:]
+        self.status.warnings = [each.paragraph for each in self.status.notices]
         self._changed.set()
 
     def close(self, state: State, exit_status: int | None) -> None:

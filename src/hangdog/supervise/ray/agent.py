@@ -22,6 +22,7 @@ from ...collect.gpu.nvml import GpuWatcher
 from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Probes
 from ...model.packing import pack
+from ...notices import blind_spot
 from ...probe.plugins.ray_cluster import NAMESPACE
 from ..node import LocalNode
 from ..options import Options
@@ -32,7 +33,7 @@ TICK_S, TICKS_A_HEARTBEAT, TICKS_A_SAMPLE = 0.25, 4, 20
 STORE_S = 5.0
 EMPTY_S = 10.0  # without a worker
 ORPHANED_S = 600.0  # without a word from the supervisor, as when a detached actor outlives its driver
-WARNINGS_KEPT = 8
+NOTICES_KEPT = 8
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +88,10 @@ class RayAgent:
 
     def _complain(self, error: Exception) -> None:
         """Report each kind of error once: in the raylet's log, and to the supervisor if it can still be told."""
-        if (warning := f"hangdog's agent failed with {type(error).__name__}") not in self._heartbeat.warnings:
-            log.warning(warning, exc_info=error)
-            self._heartbeat.warnings.append(warning)
+        text = f"hangdog's agent failed with {type(error).__name__}"
+        if (notice := blind_spot.notice(text, text)) not in self._heartbeat.notices:
+            log.warning(text, exc_info=error)
+            self._heartbeat.notices.append(notice)
 
     def _tick(self, ticks: int) -> None:
         if ticks % TICKS_A_HEARTBEAT == 0:
@@ -110,7 +112,8 @@ class RayAgent:
         heartbeat.beat += 1
         heartbeat.progress, heartbeat.life = pulse.progress, pulse.life + self._signs
         heartbeat.patience_s, heartbeat.ranks = pulse.patience_s, result.ranks
-        heartbeat.warnings = [*heartbeat.warnings, *result.warnings][-WARNINGS_KEPT:]
+        heartbeat.notices = [*heartbeat.notices, *result.notices][-NOTICES_KEPT:]
+        heartbeat.samples = result.samples or heartbeat.samples
 
     def _connect(self) -> bool:
         """Connect to Ray's key-value store. Return False until some worker has noted its address."""

@@ -14,8 +14,11 @@ from ...collect.probe_client.probes import Page, Probes
 from ...deadline import stop_if_cancelled
 from ...model.evidence import Evidence
 from ...model.nodes import name_nodes
+from ...model.notices import Notice
 from ...model.packing import EvidenceUnpacker, pack
+from ...model.samples import RankSample
 from ...model.status import RankStatus
+from ...notices import blind_spot
 from ...probe import wire
 from .messages import AgentHeartbeat, LookResult, Orders, Script, store_key
 
@@ -26,8 +29,8 @@ UNSEEN_S = 20.0  # from a driver's first result, by when its workers would have 
 LONGEST_SCRIPT = 150_000  # a probe takes no longer request
 
 NO_WORKER_SEEN = (
-    "None of this job's Ray workers is seen: their cluster was started first, and they do not report. Install hangdog "
-    "in the Python that they run, on every node. Until then, only a `ray.get` that returns counts as progress."
+    "None of this job's Ray workers is seen: their cluster was started first, and they do not report. Only a "
+    "`ray.get` that returns counts as progress. Install hangdog in the Python that they run, on every node."
 )
 
 
@@ -48,7 +51,6 @@ class RayClient:
         self._key = ""
         self._polled = 0.0
         self._results, self._first_result = 0, float("inf")
-        self._warned: set[str] = set()
 
     @property
     def _living(self) -> dict[str, AgentHeartbeat]:
@@ -85,13 +87,16 @@ class RayClient:
         if heartbeat.beat != before.beat:
             self._heard[own] = _Heard(heartbeat, self._polled)
 
-    def warnings(self) -> list[str]:
-        """Return the agents' warnings that have not been returned before."""
-        told = [f"{each.node}: {warning}" for each in self._living.values() for warning in each.warnings]
-        told += [NO_WORKER_SEEN] if self._polled - self._first_result > UNSEEN_S and self._is_blind() else []
-        new = [each for each in told if each not in self._warned]
-        self._warned.update(new)
-        return new
+    @property
+    def samples(self) -> list[RankSample]:
+        return [sample for each in self._living.values() for sample in each.samples]
+
+    def notices(self) -> list[Notice]:
+        """Return the agents' latest notices, and one if no agent reports."""
+        if self._polled - self._first_result > UNSEEN_S and self._is_blind():
+            return [blind_spot.notice("ray", NO_WORKER_SEEN)]
+        told = ((each.node, notice) for each in self._living.values() for notice in each.notices)
+        return [replace(notice, summary=f"{node}: {notice.summary}") for node, notice in told]
 
     def watch_work(self, limit_s: float) -> None:
         self._orders.work_samples, self._orders.limit_s = self._orders.work_samples + 1, limit_s

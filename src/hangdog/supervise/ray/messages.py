@@ -2,6 +2,8 @@
 
 import msgspec
 
+from ...model.notices import Notice
+from ...model.samples import RankSample
 from ...model.status import RankStatus
 
 
@@ -32,7 +34,8 @@ class AgentHeartbeat(msgspec.Struct):
     life: int = 0
     patience_s: float = 0.0
     ranks: list[RankStatus] = []
-    warnings: list[str] = []
+    notices: list[Notice] = []
+    samples: list[RankSample] = []
 
 
 class LookResult(msgspec.Struct):

@@ -1,10 +1,11 @@
-"""Warns of one rank that makes the others wait at every step."""
+"""Tells of one rank that makes the others wait at every step."""
 
 from collections.abc import Iterator
 from statistics import mean
 
 from ..model.health import Health, Trainer
-from .words import name
+from ..model.notices import Notice
+from .words import name, ranks_of
 
 OTHERS_WAIT = 0.5
 CULPRIT_WAITS = 0.15
@@ -14,7 +15,7 @@ CULPRIT_BUSY_PERCENT = 60
 _FIX = "Look for what differs there: its data, its storage, its cores, or work that only it does."
 
 
-def find(health: Health) -> Iterator[tuple[str, str]]:
+def find(health: Health) -> Iterator[Notice]:
     ranks = [trainer for trainer in health.trainers if trainer.rank is not None]
     steps = [trainer.steps for trainer in ranks]
     if len(ranks) < 2 or max(steps) - min(steps) > 1 + max(steps) // 50:  # not in step, so not waiting for each other
@@ -31,7 +32,9 @@ def find(health: Health) -> Iterator[tuple[str, str]]:
         sign = f"they wait for at least {next_least:.0%} of each step, and it for {least:.0%}"
     else:
         return
-    yield "straggler", f"{name([culprit])} keeps the other ranks waiting: {sign}. {_FIX}"
+    yield Notice(
+        "slow-rank", f"{name([culprit])} keeps the other ranks waiting: {sign}.", _FIX, ranks=ranks_of([culprit])
+    )
 
 
 def _gpu_percent(health: Health, trainer: Trainer) -> float | None:

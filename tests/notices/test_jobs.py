@@ -1,4 +1,4 @@
-"""The warnings under `hangdog run`, on real jobs."""
+"""The notices about one node under `hangdog run`, on real jobs."""
 
 import json
 import os
@@ -45,43 +45,43 @@ EPOCHS = """
 """
 
 
-def warnings(job):
-    return [line for line in job.stderr.splitlines() if line.startswith("hangdog: warning: ")]
+def notices(job):
+    return [line for line in job.stderr.splitlines() if line.startswith("hangdog: notice [")]
 
 
 def test_uneven_loaders_are_told_of_once_long_before_the_end_of_the_epoch(tmp_path):
     with watched(tmp_path, UNEVEN.format(batches=9000, block="contextlib.nullcontext()", pause=0.1), ranks=2) as job:
-        (line,) = wait_for(lambda: warnings(job))
+        (line,) = wait_for(lambda: notices(job))
         assert "at train.py:5 has 9000 batches on rank 0 and 9001 on rank 1" in line
         statuses = (tmp_path / "watch").glob
         told = wait_for(
             lambda: [w for path in statuses("status/*.json") for w in json.loads(path.read_text())["warnings"]]
         )
-        assert [f"hangdog: warning: {text}" for text in told] == warnings(job) == [line]
+        assert [f"hangdog: notice [uneven-loaders]: {text}" for text in told] == notices(job) == [line]
 
 
 def test_a_job_that_is_uneven_under_join_is_not_warned(tmp_path):
     with watched(tmp_path, UNEVEN.format(batches=30, block="model.join()", pause=0.1), ranks=2) as job:
-        assert (job.wait(), warnings(job)) == (0, [])
+        assert (job.wait(), notices(job)) == (0, [])
 
 
 @pytest.mark.slow
 def test_workers_that_are_slow_to_start(tmp_path):
     with watched(tmp_path, EPOCHS.format(workers=1, start_s=2.6, sample_s=0)) as job:
-        assert "`persistent_workers=True` would save" in wait_for(lambda: warnings(job))[0]
+        assert "`persistent_workers=True` would save" in wait_for(lambda: notices(job))[0]
 
 
 @pytest.mark.slow
 def test_a_slow_first_batch_is_not_put_down_to_the_restart(tmp_path):
     with watched(tmp_path, EPOCHS.format(workers=2, start_s=0, sample_s=2.6)) as job:
-        assert (job.wait(), warnings(job)) == (0, [])
+        assert (job.wait(), notices(job)) == (0, [])
 
 
 @pytest.mark.slow
 def test_too_many_workers(tmp_path):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     with watched(tmp_path, EPOCHS.format(workers=12, start_s=0, sample_s=1), prefix=one_core) as job:
-        wait_for(lambda: any("12 loader workers share 1 core" in line for line in warnings(job)))
+        wait_for(lambda: any("12 loader workers share 1 core" in line for line in notices(job)))
 
 
 @pytest.mark.slow
@@ -90,13 +90,13 @@ def test_a_straggler(tmp_path):
         batches="9000 - dist.get_rank()", block="contextlib.nullcontext()", pause="0.3 * dist.get_rank()"
     )
     with watched(tmp_path, source, ranks=2) as job:
-        assert "rank 1 keeps the other ranks waiting" in wait_for(lambda: warnings(job))[0]
+        assert "rank 1 keeps the other ranks waiting" in wait_for(lambda: notices(job))[0]
 
 
 @pytest.mark.slow
 def test_leaked_descriptors(tmp_path):
     with watched(tmp_path, LOOP.format(setup="", step="kept.append(open(__file__))"), "--stall-after", "5") as job:
-        assert "file descriptors will run out" in wait_for(lambda: warnings(job))[0]
+        assert "file descriptors will run out" in wait_for(lambda: notices(job))[0]
 
 
 @pytest.mark.slow
@@ -105,5 +105,5 @@ def test_growing_gpu_memory(tmp_path, nvml):
     used = iter(range(1 << 30, 80 << 30, 1 << 24))
     source = LOOP.format(setup=f"{LOAD_DRIVER}; driver.use(0)", step="")
     with watched(tmp_path, source, "--stall-after", "5") as job:
-        lines = wait_for(lambda: nvml.set(0, memory=(next(used), 80 << 30)) or warnings(job))
+        lines = wait_for(lambda: nvml.set(0, memory=(next(used), 80 << 30)) or notices(job))
         assert "GPU memory will run out" in lines[0]

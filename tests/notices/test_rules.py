@@ -1,4 +1,4 @@
-"""Each warning on facts made by hand: when it is given, and when it is not."""
+"""Each notice about one node, on facts made by hand: when it is given, and when it is not."""
 
 import random
 
@@ -8,7 +8,7 @@ from hangdog.model.base import Frame
 from hangdog.model.evidence import Series
 from hangdog.model.health import Health, Trainer
 from hangdog.model.processes import Loader
-from hangdog.warnings import find_warnings
+from hangdog.notices import NODE_RULES
 
 GIB = 2**30
 
@@ -30,7 +30,7 @@ def ramp(start, step, count=60):
 
 
 def said(**facts):
-    return " ".join(find_warnings(Health(**facts)).values())
+    return " ".join(notice.paragraph for rule in NODE_RULES for notice in rule(Health(**facts)))
 
 
 def lengths(*counts, joins=False, **fields):

@@ -1,4 +1,4 @@
-"""Gathers the facts for the warnings from counters and /proc, without waking the job, and gives each once."""
+"""Gathers the facts for one node's notices from counters and /proc, without waking the job."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
 import psutil
+from msgspec.structs import replace
 
 from ..collect.activity.history import UsageHistory
 from ..collect.kernel import cgroup, machine, procfs
@@ -17,9 +18,10 @@ from ..collect.probe_client.probes import Page, Probes
 from ..deadline import each_within
 from ..model.gpus import Gpu
 from ..model.health import Health, Trainer
+from ..model.notices import Notice
 from ..probe import wire
-from . import find_warnings
-from .loaders import MEMORY_SHORT
+from . import NODE_RULES
+from .too_many_workers import MEMORY_SHORT
 
 LEAST_STEPS, STEPS_KEPT = 40, 120  # over which a rank's waiting is judged
 STARTS_KEPT = 5
@@ -31,7 +33,7 @@ class HealthMonitor:
     def __init__(self, probes: Probes, history: UsageHistory) -> None:
         self._probes, self._history = probes, history
         self._health = Health()
-        self._given: set[str] = set()
+        self._given: set[tuple[str, str]] = set()
         self._due = False
         self._loaders: object = None
         self._gpu_users: Mapping[str, int] = {}
@@ -63,8 +65,8 @@ class HealthMonitor:
                 for size in each_within(PROC_S, _proportional_size, pids[:1]).values():
                     self._proportional |= dict.fromkeys(pids, size)
 
-    def warnings(self, trainers: list[Page]) -> list[str]:
-        """Return the new warnings on the training processes. Call it at every poll, to catch uneven loaders early."""
+    def notices(self, trainers: list[Page]) -> list[Notice]:
+        """Return the new notices on the training processes. Call it at every poll, to catch uneven loaders early."""
         health = self._health
         health.now = time.time()
         health.since = health.since or health.now
@@ -75,9 +77,11 @@ class HealthMonitor:
         workers = self._workers()
         health.trainers = tuple(self._trainer(page, workers[page.pid]) for page in trainers)
         health.history, self._due = tuple(self._history.current()) if self._due else (), False
-        new = {key: text for key, text in find_warnings(health).items() if key not in self._given}
+        found = (notice for rule in NODE_RULES for notice in rule(health))
+        new = {notice.identity: notice for notice in found if notice.identity not in self._given}
         self._given.update(new)
-        return list(new.values())
+        step = max((page.notes.get("resumed_at", 0) + page.counters[wire.STEPS] for page in trainers), default=0)
+        return [replace(notice, step=step) for notice in new.values()]
 
     def _observe(self, trainers: list[Page]) -> None:
         by_pid = {page.pid: page for page in trainers}

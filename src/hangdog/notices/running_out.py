@@ -1,4 +1,4 @@
-"""Warns when memory or descriptors grow steadily towards a limit, with who grows and how long is left."""
+"""Tells when memory or descriptors grow steadily towards a limit, with who grows and how long is left."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ..model.evidence import Series
 from ..model.health import Health, Trainer
+from ..model.notices import Notice
 from ..model.units import duration, size
-from .words import name
+from .words import name, ranks_of
 
 PARTS = 4
 LEAST_POINTS = 8
@@ -53,7 +54,7 @@ def _steady(points: Points, limit: float) -> Trend | None:
     return Trend(points[0][0], grown, rate * 60, left_s) if left_s <= FORESIGHT * span_s else None
 
 
-def towards_limits(health: Health) -> Iterator[tuple[str, str]]:
+def find(health: Health) -> Iterator[Notice]:
     for series in health.history:
         owner = next((t for t in health.trainers if t.pid == series.pid or series.gpu in t.gpus), None)
         limit = _limit(health, series, owner)
@@ -72,10 +73,13 @@ def towards_limits(health: Health) -> Iterator[tuple[str, str]]:
         else:
             what, who = "GPU memory", name([owner] if owner else [])
             fix = "Look for tensors that are kept with their graph, such as a loss without `.item()`."
-        yield (
-            series.metric,
+        yield Notice(
+            "running-out",
             f"{what} will run out in about {duration(found.left_s)} at this rate: {amount(series.points[-1][1])} of "
-            f"{amount(limit)} in use, growing by {amount(found.per_minute)} a minute in {who}. {fix}",
+            f"{amount(limit)} in use, growing by {amount(found.per_minute)} a minute in {who}.",
+            fix,
+            ranks=ranks_of([owner] if owner else []),
+            key=series.metric,
         )
 
 

@@ -1,0 +1,20 @@
+"""Defines what each rank reports while the job moves, for the notices that compare the ranks of all nodes."""
+
+from .base import Record
+
+
+class RankSample(Record):
+    """The latest facts about one trainer. It replaces the sample before it, and so carries its own history."""
+
+    node: str
+    pid: int
+    rank: int | None = None
+    world_size: int | None = None
+    steps: int = 0  # from the start of training, where that is known
+    resumed_at: int = 0
+
+
+class NodeSamples(Record):
+    attempt: int = 0
+    ranks: tuple[RankSample, ...] = ()
+    is_last: bool = False  # the node's part of the job has ended
