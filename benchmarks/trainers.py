@@ -14,7 +14,14 @@ from pathlib import Path
 
 from tests.support.jobs import BIN, HANGDOG, Job
 
-RELEASES = {"trl": "trl==1.21.0", "litgpt": "litgpt==0.5.13", "open_clip": "open_clip_torch[training]==4.3.0"}
+RELEASES = {
+    "trl": "trl==1.21.0",
+    "litgpt": "litgpt==0.5.13",
+    "open_clip": "open_clip_torch[training]==4.3.0",
+    "ignite": "pytorch-ignite==0.5.5",
+    "torchtnt": "torchtnt==0.2.4",
+}
+RESUMED = ("trl", "litgpt", "open_clip")  # The others serve only the mutation benchmark.
 JOB = Path(__file__).with_name("jobs") / "real_trainers.py"
 STRIKES = {"kill": 11, "exception": 13, "term": 9}  # the steps that are finished by then
 # A single rank has no replica, so a kill takes it back to a snapshot, or else to a checkpoint of its own.
@@ -23,7 +30,8 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE":
 
 
 def install():
-    wanted = [f"torch=={version('torch')}", "tensorboard", *RELEASES.values()]
+    # torchtnt imports pkg_resources, which later releases of setuptools lack.
+    wanted = [f"torch=={version('torch')}", "tensorboard", "setuptools<80", *RELEASES.values()]
     subprocess.run([BIN / "uv", "pip", "install", "--quiet", "--python", sys.executable, *wanted], check=True)
 
 
@@ -57,10 +65,10 @@ def compare(folder, trainer):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trainers", nargs="*", metavar="TRAINER", help=", ".join(RELEASES))
+    parser.add_argument("trainers", nargs="*", metavar="TRAINER", help=", ".join(RESUMED))
     parser.add_argument("--keep", type=Path, help="a new folder in which the runs stay")
     arguments = parser.parse_args()
     install()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.trainers or RELEASES:
+        for name in arguments.trainers or RESUMED:
             compare((arguments.keep or Path(scratch)).resolve() / name, name)

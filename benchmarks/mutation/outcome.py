@@ -8,9 +8,10 @@ from pathlib import Path
 # machine, one that only polls also queues a lot.
 WANTS, HAS = 0.15, 0.01
 EAGER = 0.5  # so is one that is found runnable, or waiting for the disk, for this share of the time
+LISTED_EVERY = 4  # samples, since to list the processes of the machine is costly
 NEW = (0, 0, 0)
 RESTING_S = 3
-HELD_S = 20  # no healthy program rests for more than a second
+HELD_S = 10  # no healthy program rests for more than a second
 ENDLESS_CPU_S = 60  # no thread of a healthy program uses a third of this
 
 
@@ -19,12 +20,15 @@ class Motion:
 
     def __init__(self, job, ignored=None):
         self.job, self.ignored = job, ignored
+        self.processes = []
         self.samples = []  # of the time, the size of the output, and by thread the seconds run, queued and eager
 
     def sample(self):
         threads, now = {}, time.monotonic()
         then, _, before = self.samples[-1] if self.samples else (now, 0, {})
-        for process in self.job.survivors():
+        if len(self.samples) % LISTED_EVERY == 0:
+            self.processes = self.job.survivors()
+        for process in self.processes:
             with contextlib.suppress(OSError):  # it has just ended
                 for thread in Path(f"/proc/{process.pid}/task").iterdir() if process.pid != self.ignored else ():
                     ran, queued = (int(ns) / 1e9 for ns in (thread / "schedstat").read_text().split()[:2])
@@ -38,7 +42,7 @@ class Motion:
         for then, earlier_output, earlier in reversed(self.samples):
             if now - then >= seconds:
                 work = [worked(earlier.get(thread, NEW), times, now - then) for thread, times in threads.items()]
-                return output == earlier_output and not any(work)
+                return bool(threads) and output == earlier_output and not any(work)
         return False
 
     @property

@@ -2,11 +2,9 @@
 
 import statistics
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from tests.support.cases import is_called_hung
 
-from .catalogue import SCRIPT
 from .trial import Trial
 
 
@@ -26,10 +24,14 @@ class Score:
 
     @property
     def lines(self):
-        """The script's lines among the first three places that the last report gives."""
+        """The lines of the first three places that the last report gives, with None for those in another file."""
         places = filter(None, [self.finding.get("diverged_at"), *self.finding.get("locations", ())])
         first = list(dict.fromkeys((each["file"], each["line"]) for each in places))[:3]
-        return [line for file, line in first if PurePath(file).name == SCRIPT]
+        return [line if file.endswith(f"/{self.trial.mutant.file}") else None for file, line in first]
+
+    @property
+    def first(self):
+        return any(line in self.trial.mutant.planted for line in self.lines[:1])
 
     @property
     def named(self):
@@ -54,10 +56,17 @@ class Score:
 
     def __str__(self):
         mutant = self.trial.mutant
-        mark = "ALARM" if self.false_alarm else "-" if not self.counts else "ok" if self.named else "MISS"
+        place = "ok" if self.first else "later" if self.named else "MISS"
+        mark = "ALARM" if self.false_alarm else place if self.counts else "-"
         start = f"{mark:5} {mutant.name:8} {mutant.program:16} {mutant.fault:12} {self.trial.outcome:8}"
         said = f"{self.verdict:8} {self.finding.get('cause', ''):21} said {self.lines}, planted {mutant.planted}"
-        return f"{start} {said}" if self.counts or self.false_alarm else start
+        if self.counts or self.false_alarm:
+            return f"{start} {said} in {mutant.file}, {setting(mutant)}"
+        return start + {True: " replicas differ", False: " replicas agree", None: ""}[self.trial.replicas_differ]
+
+
+def setting(mutant):
+    return f"{'installed' if mutant.installed else 'checkout'}, {'stand-in GPUs' if mutant.gpu else 'CPU'}"
 
 
 def share(scores, test):
@@ -71,6 +80,7 @@ def row(name, scores):
     return [
         name,
         str(len(scores)),
+        share(failing, lambda each: each.first),
         share(failing, lambda each: each.named),
         share(failing, lambda each: each.near),
         share([each for each in failing if each.trial.mutant.rank is not None], lambda each: each.blames_its_rank),
@@ -81,7 +91,8 @@ def row(name, scores):
 
 def table(title, key, scores):
     """In Markdown, with a row for each value of `key`."""
-    heads = [title, "mutants", "planted line", "or its statement", "rank", "hangs called hung", "others called hung"]
+    heads = [title, "mutants", "planted line first", "among three", "or its statement", "rank"]
+    heads += ["hangs called hung", "others called hung"]
     rows = [row(name, [each for each in scores if key(each) == name]) for name in sorted(set(map(key, scores)))]
     rows = [heads, ["---"] * len(heads), *rows, row("all", scores)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -92,6 +103,7 @@ def summary(scores):
     parts = [
         table("fault", lambda each: each.trial.mutant.fault, scores),
         table("program", lambda each: each.trial.mutant.program, scores),
+        table("setting", lambda each: setting(each.trial.mutant), scores),
         table("outcome", lambda each: each.trial.outcome, scores),
     ]
     if times := [each.trial.seconds for each in scores if each.trial.seconds]:

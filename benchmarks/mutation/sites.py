@@ -28,7 +28,7 @@ class Place:
 
     def weight_of_skipping(self, statements):
         sites = [self.trace.sites[each.lineno] for each in statements if each.lineno in self.trace.sites]
-        lost = 1 if any(map(returns_a_value, statements)) else max(each.binds for each in sites)
+        lost = 1 if any(map(returns_a_value, statements)) else max((each.binds for each in sites), default=0)
         return self.weight(statements[0].lineno, statements[-1].end_lineno) * (1 - lost * (1 - LOSES_A_VALUE))
 
     @property
@@ -62,5 +62,10 @@ def places(source, trace):
         if isinstance(function, ast.FunctionDef)
         for block, loop in blocks(function)
         for statement in block
-        if statement.lineno in trace.sites and not lines[statement.lineno - 1].lstrip().startswith("elif ")
+        if statement.lineno in trace.sites and can_go_before(statement, lines[statement.lineno - 1])
     ]
+
+
+def can_go_before(statement, text):
+    starts_its_line = not text[: statement.col_offset].strip() and not text.lstrip().startswith("elif ")
+    return starts_its_line and not getattr(statement, "decorator_list", None)

@@ -1,19 +1,26 @@
-"""What each statement of a program did in a healthy run. It is stored, so that a seed always gives the same mutants."""
+"""What each statement of a program did in a healthy run. It is stored, so that a seed always gives the same mutants.
+
+The traces of other people's trainers quote their code, so those are taken when first needed, and kept in the cache.
+"""
 
 import ast
 import hashlib
 import itertools
 import json
 import math
+import os
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import msgspec
 
+from benchmarks.trainers import RELEASES
 from tests.support.jobs import Job
 
-from .catalogue import ENVIRONMENT, HERE, SCRIPT
+from .catalogue import HERE, SCRIPT, Trainer
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hangdog-mutation"
 
 
 class Outlier(msgspec.Struct):
@@ -92,31 +99,44 @@ def summarise(source, notes):
         else:
             visits[each["line"]].append(each)
     bound = results(source)
-    sites = {line: site(each, bound[line]) for line, each in visits.items()}
+    while_importing = {each["line"] for each in notes if "importing" in each}
+    sites = {line: site(each, bound[line]) for line, each in visits.items() if line not in while_importing}
     return Trace(digest(source), sites, {line: sorted(kinds) for line, kinds in beneath.items()})
 
 
-def take(program):
-    """The trace of a run of the program as it is."""
+def take(program, gpu=False):
+    """Return the trace of each file that is on the way to a collective, a step, a loader or a handover."""
+    notes = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="trace-") as name:
         folder = Path(name)
-        (folder / SCRIPT).write_text(program.source)
-        with Job(folder, program.command(str(HERE / "tracer.py")), ENVIRONMENT) as job:
+        command = [*program.launcher(), str(HERE / "tracer.py"), *program.lay_out(folder)[1]]
+        with Job(folder, command, program.environment(folder, gpu)) as job:
             if job.process.wait():
                 raise SystemExit(f"{program.name} is not healthy: it exited with {job.process.returncode}")
-        return summarise(program.source, map(json.loads, (folder / "visits.jsonl").read_text().splitlines()))
+        for each in map(json.loads, (folder / "visits.jsonl").read_text().splitlines()):
+            notes[each["file"]].append(each)
+    if isinstance(program, Trainer):
+        del notes[SCRIPT]  # It is ours.
+    files = (file for file in sorted(notes) if any("beneath" in each for each in notes[file]))
+    return {file: summarise(program.source(file), notes[file]) for file in files}
 
 
-def path_of(program):
+def path_of(program, gpu):
+    if isinstance(program, Trainer):
+        return CACHE / f"{program.name}{'-gpu' if gpu else ''}-{digest(RELEASES[program.name] + program.source())}.json"
     return HERE / "traces" / f"{program.name}.json"
 
 
-def store(program):
-    path_of(program).write_bytes(msgspec.json.encode(take(program)) + b"\n")
+def store(program, gpu=False):
+    path = path_of(program, gpu)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(msgspec.json.encode(take(program, gpu)) + b"\n")
 
 
-def load(program):
-    trace = msgspec.json.decode(path_of(program).read_bytes(), type=Trace)
-    if trace.digest != digest(program.source):
+def load(program, gpu=False):
+    if not path_of(program, gpu).exists():
+        store(program, gpu)
+    traces = msgspec.json.decode(path_of(program, gpu).read_bytes(), type=dict[str, Trace])
+    if any(trace.digest != digest(program.source(file)) for file, trace in traces.items()):
         raise SystemExit(f"{program.name} has changed since it was traced: run with --trace --program {program.name}")
-    return trace
+    return traces

@@ -10,13 +10,12 @@ from hangdog.diagnose import diagnose
 from hangdog.model.evidence import decode_evidence
 from tests.support.jobs import HANGDOG, Job, hangdog
 
-from .catalogue import ENVIRONMENT, PROGRAMS, SCRIPT
+from .catalogue import BY_NAME
 from .mutator import Mutant
-from .outcome import RESTING_S, Motion, outcome_of
+from .outcome import HELD_S, RESTING_S, Motion, outcome_of
 
 STALL_AFTER_S = 10
 REPORT_WITHIN_S = 30  # after the job is known to hang
-STAYS_PUT_S = 10  # after hangdog's last word
 TICK_S = 0.5
 RECORD = "mutant.json"
 
@@ -27,6 +26,7 @@ class Trial(msgspec.Struct):
     attached: bool
     looks: list[str]  # the folders that hold evidence.json and report.json, in order
     seconds: float | None = None  # that the last `attach` took
+    replicas_differ: bool | None = None  # known if it finished, under DDP on CPUs
 
 
 class Cancelled(Exception):
@@ -69,17 +69,16 @@ def follow(job, motion, turn, enough):
         turn.pause()
 
 
-def run_watched(mutant, folder, turn):
+def run_watched(mutant, folder, turn, command, environment):
     flags = ["--dir", "watch", "--stall-after", f"{STALL_AFTER_S}s", "--on-hang", "report"]
-    with Job(folder, [HANGDOG, "run", *flags, "--", *PROGRAMS[mutant.program].command()], ENVIRONMENT) as job:
+    with Job(folder, [HANGDOG, "run", *flags, "--", *command], environment) as job:
         motion = Motion(job, ignored=job.process.pid)
         follow(job, motion, turn, lambda: motion.hangs)
-        deadline = time.monotonic() + REPORT_WITHIN_S
+        seen_at = time.time()
 
         def has_had_its_say():
-            if not (incidents := job.incidents()):
-                return time.monotonic() > deadline
-            return time.time() - (incidents[-1] / "report.json").stat().st_mtime > STAYS_PUT_S
+            written = [(each / "report.json").stat().st_mtime for each in job.incidents()]
+            return max(written, default=0) > seen_at - HELD_S or time.time() > seen_at + REPORT_WITHIN_S
 
         follow(job, motion, turn, lambda: motion.hangs and has_had_its_say())
         looks = [str(each.relative_to(folder)) for each in job.incidents()]
@@ -96,9 +95,9 @@ def attach(job, name):
     return time.monotonic() - started
 
 
-def run_bare(mutant, folder, turn):
+def run_bare(mutant, folder, turn, command, environment):
     """Attaches when the job first prints, to see that it is not called hung too soon, and again if it hangs."""
-    with Job(folder, PROGRAMS[mutant.program].command(), ENVIRONMENT) as job:
+    with Job(folder, command, environment) as job:
         motion = Motion(job)
         follow(job, motion, turn, lambda: job.stdout or motion.hangs)
         if job.process.poll() is None:
@@ -114,9 +113,16 @@ def run(mutant, folder, turn, attached=False):
     with turn:
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
         folder.mkdir()
-        (folder / SCRIPT).write_text(mutant.source)
-        trial = run_bare(mutant, folder, turn) if attached else run_watched(mutant, folder, turn)
-    shutil.rmtree(folder / "out", ignore_errors=True)
+        program = BY_NAME[mutant.program]
+        root, arguments = program.lay_out(folder, mutant.installed)
+        (root / mutant.file).write_text(mutant.source)
+        command, environment = [*program.launcher(), *arguments], program.environment(folder, mutant.gpu)
+        trial = (run_bare if attached else run_watched)(mutant, folder, turn, command, environment)
+    digests = [each.read_text() for each in folder.glob("replica-*.txt")]
+    if trial.outcome == "finished" and len(digests) == program.ranks > 1:
+        trial.replicas_differ = len(set(digests)) > 1
+    for each in (folder / "out", *folder.glob("gpus-*")):
+        shutil.rmtree(each, ignore_errors=True)
     (folder / RECORD).write_bytes(msgspec.json.encode(trial))
     return trial
 

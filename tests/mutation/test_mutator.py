@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.mutation import faults, sites, traces, triggers
-from benchmarks.mutation.catalogue import HERE, PROGRAMS, SCRIPT
+from benchmarks.mutation.catalogue import HERE, PROGRAMS, SCRIPT, Program
 from benchmarks.mutation.mutator import Mutant, apply, mutant
 from benchmarks.mutation.outcome import HELD_S, Motion
 from benchmarks.mutation.score import Score, summary
@@ -43,14 +43,18 @@ def mutants():
 
 @pytest.fixture(scope="module")
 def loop_places():
-    program = SimpleNamespace(name="loop", source=LOOP, command=lambda tracer: [sys.executable, tracer, SCRIPT])
-    return {place.statement.lineno: place for place in sites.places(LOOP, traces.take(program))}
+    class Loop(Program):
+        def source(self, file=SCRIPT):
+            return LOOP
+
+    trace = traces.take(Loop("loop", 0, 1))[SCRIPT]
+    return {place.statement.lineno: place for place in sites.places(LOOP, trace)}
 
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_program_is_of_real_size_and_its_trace_is_current(program):
-    assert 150 <= len(program.source.splitlines()) <= 300
-    kinds = {kind for each in traces.load(program).beneath.values() for kind in each}
+    assert 150 <= len(program.source().splitlines()) <= 300
+    kinds = {kind for each in traces.load(program)[SCRIPT].beneath.values() for kind in each}
     assert kinds >= {"collective" if program.ranks else "handover", "step", "loader"}
 
 
@@ -62,7 +66,7 @@ def test_a_seed_gives_the_same_mutants_and_another_seed_others(mutants):
 
 def test_a_mutant_is_its_program_and_the_planted_lines(mutants):
     for each in mutants:
-        lines, original = each.source.splitlines(), PROGRAMS[each.program].source.splitlines()
+        lines, original = each.source.splitlines(), PROGRAMS[each.program].source().splitlines()
         kept = [text.strip() for line, text in enumerate(lines, 1) if line not in each.planted]
         remaining = iter(kept)
         assert all(text.strip() in remaining for text in original), each.name
@@ -78,7 +82,7 @@ def test_a_mutant_has_no_unknown_name_and_no_comment_of_its_own(mutants, tmp_pat
 
     for each in mutants:
         ast.parse(each.source)
-        assert comments(each.source) == comments(PROGRAMS[each.program].source)
+        assert comments(each.source) == comments(PROGRAMS[each.program].source())
         (tmp_path / f"{each.name}.py").write_text(each.source)
     command = [BIN / "ruff", "check", "--isolated", "--no-cache", "--select=F821,F811,F70", tmp_path]
     check = subprocess.run(command, capture_output=True, text=True)
@@ -151,6 +155,8 @@ def test_only_the_first_three_places_count():
     assert not scored("hung", 1, 2, 3, 10).named
     assert not scored("hung", 1, 2, 10, diverged_at={"file": "/job/train.py", "line": 3}).named
     assert not scored("hung", 1, diverged_at={"file": "/lib/module.py", "line": 10}).named
+    assert scored("hung", 10, 1).first and not scored("hung", 1, 10).first
+    assert not scored("hung", 10, diverged_at={"file": "/lib/module.py", "line": 10}).first
     assert scored("hung", 11).near and not scored("hung", 11).named
 
 
@@ -158,4 +164,4 @@ def test_the_summary_counts_misses_silence_and_false_alarms():
     silent = Score(scored("crashed").trial, [])
     scores = [scored("hung", 10), scored("hung", 11, verdict="stalled"), silent, scored("finished")]
     total = [cell.strip() for cell in summary(scores).splitlines()[-1].split("|")[1:-1]]
-    assert total == ["all", "4", "1 of 3 (33%)", "2 of 3 (67%)", "2 of 3 (67%)", "1 of 2 (50%)", "1 of 2 (50%)"]
+    assert total == ["all", "4", *["1 of 3 (33%)"] * 2, *["2 of 3 (67%)"] * 2, *["1 of 2 (50%)"] * 2]
