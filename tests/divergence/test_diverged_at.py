@@ -13,7 +13,7 @@ from tests.divergence.ranks import hang_of, marked
 from tests.support.cases import recorded
 from tests.support.pythons import python
 
-COUNTING = ("3.11", "3.12", "3.13")
+COUNTING = ("3.11", "3.12", "3.13", "3.14", "3.15")
 
 # Each has the words that its fix must hold, and can be found from the source and the histories alone.
 BY_THE_SOURCE = {
@@ -318,7 +318,7 @@ for step in range({steps}):
     except KeyError:
         pass
 dist.barrier()"""
-    finding = first_finding(tmp_path, source, chance.choice(COUNTING))
+    finding = first_finding(tmp_path, source, chance.choice(COUNTING[:3]))
     assert 2 + 2 * guilty in [each.line for each in finding.locations[:2]]
     assert finding.diverged_at.routes[0].ranks == (rank,)
 

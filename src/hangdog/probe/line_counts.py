@@ -2,11 +2,11 @@
 
 From 3.11, Python keeps a counter behind most instructions, to decide when to specialise them. One that has left its
 first value shows that the line ran. An instruction that cannot be specialised, like most that touch a tensor or a
-module, is tried again at doubling intervals, so its counter also tells how often it ran.
+module, is tried again at growing intervals, so its counter also tells how often it ran.
 
 The holes: a bare `return`, `continue` or `pass` has no counter, and 3.11 starts to count in a function only at its
-eighth call or turn of a loop. Tracing would close them, for 29% of a short step. The layout is private, so it is first
-tried on a sample, and a Python that fails that test gives nothing.
+eighth call or turn of a loop. Tracing would close them, for 29% of a short step. The layout is private and changes,
+so it is learnt from one sample and tried on another, and a Python that fails that test gives nothing.
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 BUDGET_S = 0.1
 MOST_LINES = 6000
 DEEPEST_WRAPPER = 4
+LONGEST_CYCLE = 20_000  # of a counter's values
 
+_counts: dict[bytes, int] = {}  # how often an instruction that cannot be specialised has run, by its counter
 _kept: list[CodeType] = []
 _packages: set[str] = set()  # the folders of installed packages that are the job's own code
 
@@ -65,7 +67,7 @@ def is_the_jobs(file: object) -> bool:
 
 
 def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
-    """Return how often each line of the user's code ran, by file and line number; -1 stands for at least once."""
+    """Return how often each line of the user's code ran, by file and line number. `wire` explains negative counts."""
     tables = getattr(sys.modules.get("dis"), "__dict__", {})  # torch has imported it
     found: dict[str, dict[int, int]] = {}
     if not _is_readable(tables):
@@ -80,19 +82,54 @@ def by_line(running: list[CodeType]) -> dict[str, dict[int, int]]:
     return found
 
 
+class _Opaque:
+    """Stands in for a tensor or a module: Python can specialise neither its subtraction nor its attributes."""
+
+    def __getattr__(self, name: str) -> None:
+        pass
+
+    def __sub__(self, other: object) -> None:
+        pass
+
+
 def _is_readable(tables: dict[str, Any]) -> bool:
-    """Return whether this Python's bytecode specialisation counters give true run counts for a sample function."""
-    scope: dict[str, Any] = {}
-    source = "def sample(one):\n if one:\n  return one - one\n return one - one"
-    exec(compile(source, "<sample>", "exec"), scope)  # to run the text itself would make Python forget a Ctrl-C
-    sample, counts = scope["sample"], []
-    if "_all_opname" not in tables or not hasattr(sample.__code__, "_co_code_adaptive"):
+    """Learn what this Python's counters mean, and return whether they then give true run counts for a sample."""
+    if "_all_opname" not in tables or not hasattr(_is_readable.__code__, "_co_code_adaptive"):
         return False
+    if not _counts:
+        plain, cyclic = (_counter_values(tables["opmap"][name]) for name in ("BINARY_OP", "LOAD_ATTR"))
+        if len(cyclic) == wire.SHORT_PERIOD + 1:  # From 3.14, that of an attribute goes round and round.
+            _counts.update({value: -wire.SHORT_PERIOD - times for value, times in cyclic.items()})
+        _counts.update(plain)
+    sample, counts = _sample(), []
     for _ in range(2):
         for _ in range(20):
-            sample({1})
+            sample(_Opaque())
         counts.append(_read(sample.__code__, tables))
     return counts[1].get(3, 0) - counts[0].get(3, 0) == 20 and counts[1].get(4) == 0
+
+
+def _sample() -> Any:
+    scope: dict[str, Any] = {}
+    source = "def sample(one):\n if one:\n  return one - one, one.name\n return one - one"
+    exec(compile(source, "<sample>", "exec"), scope)  # to run the text itself would make Python forget a Ctrl-C
+    return scope["sample"]
+
+
+def _counter_values(opcode: int) -> dict[bytes, int]:
+    """Return how often an instruction has run when its counter first has each of its values."""
+    sample, opaque = _sample(), _Opaque()
+    code = sample.__code__
+    values: dict[bytes, int] = {}
+    at = 2 * code.co_code[::2].index(opcode) + 2
+    fresh = code._co_code_adaptive[at : at + 2]
+    for _ in range(LONGEST_CYCLE):
+        sample(opaque)
+        if (value := code._co_code_adaptive[at : at + 2]) in values:
+            break
+        if value != fresh:
+            values[value] = len(values) + 1
+    return values
 
 
 def _jobs_code(running: list[CodeType]) -> Iterator[CodeType]:
@@ -145,17 +182,14 @@ def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
                 forked.add(line)
             elif plain[at] and plain[at + 2 : at + 3] == b"\0" and lines.get(line, 0) <= 0:  # 0 is an inline cache
                 times = _times_run(live[at : at + 4], fresh[at : at + 4], tables["_all_opname"])
-                lines[line] = (wire.UNCOUNTED if line in forked else times) if times else lines.get(line, 0)
+                times = wire.UNCOUNTED if times and line in forked else times
+                lines[line] = times if times > 0 else min(times, lines.get(line, 0))
     return lines
 
 
 def _times_run(live: bytes, fresh: bytes, names: list[str]) -> int:
-    """Return how often one instruction ran, from its present bytes and those of a copy that never ran.
-
-    Four bits of its counter say how many intervals have begun, and the rest what is left of the last.
-    """
+    """Return how often one instruction ran, from its present bytes and those of a copy that never ran."""
     generic = names[live[0]].endswith("_ADAPTIVE") if sys.version_info < (3, 12) else live[0] == fresh[0]
     if live[2:] == fresh[2:]:
         return wire.UNCOUNTED if sys.version_info < (3, 12) and not generic else 0
-    left, intervals = divmod(int.from_bytes(live[2:], sys.byteorder), 16)
-    return (generic and max((2 << intervals) - 2 - intervals - left, 0)) or wire.UNCOUNTED
+    return _counts.get(live[2:], wire.UNCOUNTED) if generic else wire.UNCOUNTED

@@ -141,6 +141,7 @@ ACTIVE, EXHAUSTED, LEFT = range(3)
 MOST_STEPS_PER_BATCH = 8  # a loader that is read more rarely than this only samples validation data
 
 UNCOUNTED = -1  # for how often a line has run: at least once
+SHORT_PERIOD = 52  # any other negative count is, without its sign, known only modulo this
 COUNTS_WRAP_FROM, COUNT_PERIOD = 4083, 4095  # a count from the first of these on is known only modulo the second
 
 

@@ -27,8 +27,10 @@ def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | N
     if not (reached or entered or passed or tested):
         return None
     if branch.kind == "except":
-        return Ways(point.line, tested if entered is None else entered, reached or SOME)
-    return Ways(point.line, _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered)))
+        ways = tested if entered is None else entered, reached or SOME
+    else:
+        ways = _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered))
+    return Ways(point.line, *(times and max(times, SOME) for times in ways))
 
 
 def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int | None:
@@ -36,6 +38,8 @@ def _count(lines: list[int], runs: Mapping[int, int], pending: _Pending) -> int 
     known = [line for line in lines if line in runs]
     if counted := next((line for line in known if runs[line] > 0), None):
         return runs[counted] + pending(counted)
+    if cyclic := next((line for line in known if runs[line] < wire.UNCOUNTED), None):
+        return runs[cyclic] - pending(cyclic)
     if any(runs[line] == wire.UNCOUNTED or pending(line) > 0 for line in known):
         return SOME
     return 0 if known else None
@@ -46,6 +50,10 @@ def _rest(whole: int | None, part: int | None) -> int | None:
         return None
     if whole == SOME or not part:
         return None if part else whole
+    if whole < SOME or part < SOME:
+        is_comparable = max(whole, part) < wire.COUNTS_WRAP_FROM
+        rest = (abs(whole) - abs(part)) % wire.SHORT_PERIOD
+        return (rest if rest <= 1 else SOME) if is_comparable else None  # More may as well be a period more.
     if whole >= wire.COUNTS_WRAP_FROM:
         return (whole - part) % wire.COUNT_PERIOD or (None if part < wire.COUNTS_WRAP_FROM else 0)
     return whole - part if whole >= part else None
