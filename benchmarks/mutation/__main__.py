@@ -41,6 +41,8 @@ def parse_arguments():
         parser.error("--jobs must be 1 or more")
     if args.gpu and not (args.trainers and (args.healthy or args.trace)):
         parser.error("--gpu needs --trainers, and --healthy or --trace. A mutant's seed says where it runs")
+    if args.trainers and args.attach:
+        parser.error("--attach cannot read the rank of a trainer's forked processes")
     args.programs = TRAINERS if args.trainers else PROGRAMS
     return args
 

@@ -13,6 +13,7 @@ from benchmarks.trainers import JOB, OFFLINE
 from tests.support import standin_gpu
 
 HERE = Path(__file__).parent
+STARTUP = HERE / "startup"
 SCRIPT = "train.py"
 INSTALLED = "site-packages"
 ENVIRONMENT = OFFLINE | {
@@ -41,10 +42,11 @@ class Program:
         return (HERE / "programs" / f"{self.name}.py").read_text()
 
     def launcher(self):
-        return [sys.executable, *([str(HERE / "launch.py"), str(self.ranks)] if self.ranks else [])]
+        return [sys.executable, *([str(STARTUP / "launch.py"), str(self.ranks)] if self.ranks else [])]
 
     def environment(self, folder, gpu=False):
-        return ENVIRONMENT | {"PYTHONPATH": str(HERE / "startup")} | (standin_gpu.environment(folder) if gpu else {})
+        startup = {"PYTHONPATH": str(STARTUP), "MUTATION_IMPORTS": "torch"}
+        return ENVIRONMENT | startup | (standin_gpu.environment(folder) if gpu else {})
 
     def lay_out(self, folder, installed=False):
         """Put the healthy program into `folder`. Return the root of its files, and Python's arguments to start it."""
@@ -57,16 +59,25 @@ class Trainer(Program):
     """A trainer from PyPI. Its packages are copied for each run, as a checkout or as an installation."""
 
     packages: tuple[str, ...] = ()
+    imports: str = ""  # the costly modules that it needs
     unused: str = ""  # optional packages that it would spend seconds importing
 
     def source(self, file=SCRIPT):
         package, _, inside = file.partition("/")
         return (_folder_of(package) / inside if inside else JOB).read_text()
 
+    def launcher(self):
+        return [sys.executable]  # `startup` forks the ranks.
+
     def environment(self, folder, gpu=False):
         environment = super().environment(folder, gpu)
         environment["PYTHONPATH"] += f"{os.pathsep}{folder / INSTALLED}"
-        return environment | {"TORCH_COMPILE_DISABLE": "1", "MUTATION_UNUSED": self.unused}
+        # The Trainer's import starts CUDA, which does not survive a fork.
+        imports = " ".join(each for each in self.imports.split() if not (gpu and each.startswith("transformers")))
+        startup = {"RANKS": str(self.ranks), "IMPORTS": f"torch._dynamo {imports}", "UNUSED": self.unused}
+        return (
+            environment | {"TORCH_COMPILE_DISABLE": "1"} | {f"MUTATION_{key}": value for key, value in startup.items()}
+        )
 
     def lay_out(self, folder, installed=False):
         root = folder / INSTALLED if installed else folder
@@ -87,8 +98,8 @@ def _folder_of(package):
     return folder
 
 
-def _trainer(name, weight, packages, unused=""):
-    return Trainer(name, 2, weight, packages[0], packages, unused)
+def _trainer(name, weight, packages, imports="", unused=""):
+    return Trainer(name, 2, weight, packages[0], packages, imports, unused)
 
 
 PROGRAMS = {
@@ -109,10 +120,18 @@ TRAINERS = {
     each.name: each
     for each in (
         _trainer("ignite", 3, ("ignite",)),
-        _trainer("torchtnt", 3, ("torchtnt",)),
-        _trainer("open_clip", 2, ("open_clip_train", "open_clip"), "transformers timm"),
-        _trainer("litgpt", 2, ("litgpt",)),
-        _trainer("trl", 1, ("trl",), "torchvision"),
+        _trainer("torchtnt", 3, ("torchtnt",), "pkg_resources torch.utils.tensorboard torch.distributed.checkpoint"),
+        _trainer(
+            "open_clip",
+            2,
+            ("open_clip_train", "open_clip"),
+            "torchvision pandas webdataset",
+            "transformers timm tensorboard",
+        ),
+        _trainer("litgpt", 2, ("litgpt",), "lightning"),
+        _trainer(
+            "trl", 1, ("trl",), "datasets transformers.trainer transformers.models.llama.modeling_llama", "torchvision"
+        ),
     )
 }
 BY_NAME = PROGRAMS | TRAINERS

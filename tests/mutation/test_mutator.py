@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.mutation import faults, sites, traces, triggers
-from benchmarks.mutation.catalogue import HERE, PROGRAMS, SCRIPT, Program
+from benchmarks.mutation.catalogue import PROGRAMS, SCRIPT, STARTUP, Program
 from benchmarks.mutation.mutator import Mutant, apply, mutant
 from benchmarks.mutation.outcome import HELD_S, Motion
 from benchmarks.mutation.score import Score, summary
@@ -119,9 +119,12 @@ def test_a_planted_fault_strikes_once(fault, loop_places):
     assert subprocess.check_output([sys.executable, "-c", source], text=True).split()[-2:] == ["15", "5"]
 
 
-def test_the_launcher_ends_the_other_ranks_when_one_fails(tmp_path):
+@pytest.mark.parametrize("forked", [False, True])
+def test_the_launcher_ends_the_other_ranks_when_one_fails(forked, tmp_path):
+    launcher = [] if forked else [STARTUP / "launch.py", "2"]
+    environment = {"PYTHONPATH": str(STARTUP), "MUTATION_RANKS": "2"} if forked else {}
     (tmp_path / SCRIPT).write_text("import os, time\ntime.sleep(600 * int(os.environ['RANK']))\nraise SystemExit(3)")
-    with Job(tmp_path, [sys.executable, HERE / "launch.py", "2", SCRIPT]) as job:
+    with Job(tmp_path, [sys.executable, *launcher, SCRIPT], environment) as job:
         assert job.wait() == 1
         assert not job.survivors()
 

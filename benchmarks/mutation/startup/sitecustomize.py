@@ -1,4 +1,8 @@
-"""Starts in each Python of a mutant. It makes imports cheaper, and has each rank leave a digest of its replica."""
+"""Starts in each Python of a mutant. It makes imports cheaper, and has each rank leave a digest of its replica.
+
+With MUTATION_RANKS, it imports the modules in MUTATION_IMPORTS once, and forks the ranks. Each goes on to the script,
+so its stacks are those of a rank that torchrun has started. This process stays as their launcher.
+"""
 
 import atexit
 import gc
@@ -9,27 +13,47 @@ import sys
 replicated = []
 
 
-def keep_replica(parent, name, module):
-    if name == "module" and isinstance(parent, torch.nn.parallel.DistributedDataParallel):
-        replicated.extend(module.parameters())
-
-
-def write_digest():
-    if replicated and os.getpid() == PID:
-        weights = b"".join(each.detach().flatten().view(torch.uint8).numpy().tobytes() for each in replicated)
-        with open(f"replica-{os.environ['RANK']}.txt", "w") as file:
-            file.write(hashlib.sha256(weights).hexdigest())
-
-
-sys.modules.update(dict.fromkeys(os.environ.get("MUTATION_UNUSED", "").split()))
-if "RANK" in os.environ and "MUTATION_RANK_PID" not in os.environ:  # A rank's own children are left alone.
-    os.environ["MUTATION_RANK_PID"] = str(PID := os.getpid())
+def import_cheaply(names):
     gc.disable()
-    import torch
-
+    for name in names:
+        __import__(name)
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
-    torch.nn.modules.module.register_module_module_registration_hook(keep_replica)
-    if "STANDIN_DIR" not in os.environ:  # To read a GPU would be one more place to hang at.
-        atexit.register(write_digest)
+
+
+def fork_ranks(count):
+    """Return in each rank, and never in the launcher."""
+    import launch
+    import psutil
+
+    ranks = []
+    for rank in range(count):
+        os.environ.update(launch.variables(rank, count))
+        if not (pid := os.fork()):
+            return
+        ranks.append(psutil.Process(pid))
+    os._exit(launch.wait_for(ranks))
+
+
+def keep_replica(parent, name, module):
+    if name == "module" and isinstance(parent, sys.modules["torch"].nn.parallel.DistributedDataParallel):
+        replicated.extend(module.parameters())
+
+
+def write_digest(pid):
+    if replicated and os.getpid() == pid:
+        as_bytes = (each.detach().flatten().view(sys.modules["torch"].uint8).numpy() for each in replicated)
+        with open(f"replica-{os.environ['RANK']}.txt", "w") as file:
+            file.write(hashlib.sha256(b"".join(as_bytes)).hexdigest())
+
+
+sys.modules.update(dict.fromkeys(os.environ.get("MUTATION_UNUSED", "").split()))
+forked = int(os.environ.pop("MUTATION_RANKS", 0))
+if forked or "RANK" in os.environ:
+    import_cheaply(os.environ.pop("MUTATION_IMPORTS", "").split())  # A rank's own children import nothing.
+if forked:
+    fork_ranks(forked)
+if "RANK" in os.environ and "torch" in sys.modules and "STANDIN_DIR" not in os.environ:  # To read a GPU could hang.
+    sys.modules["torch"].nn.modules.module.register_module_module_registration_hook(keep_replica)
+    atexit.register(write_digest, os.getpid())

@@ -36,11 +36,8 @@ _packages: set[str] = set()  # the folders of installed packages that are the jo
 def keep_running_code() -> None:
     """Keep the running code objects alive: Python frees a script's at its end, with their counts of lines run."""
     running = [frame.f_code for frame in stacks.walk(sys._getframe())]
-    files = [code.co_filename for code in running if code.co_filename.endswith(".py")]
-    files = [file for file in files if not stacks.is_standard(file) and "-packages/torch/" not in file]
-    if files and all(map(stacks.is_installed, files)):  # With no script, the job is the outermost package.
-        root, _, inside = files[-1].rpartition("-packages/")
-        _packages.add(f"{root}-packages/{inside.partition('/')[0]}")
+    if package := stacks.own_package([code.co_filename for code in running]):
+        _packages.add(package)
     _kept[:] = [code for code in running if is_the_jobs(code.co_filename)]
 
 

@@ -32,6 +32,17 @@ def is_standard(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen ", _OURS)) and not is_installed(file)
 
 
+def own_package(files: list[str]) -> str | None:
+    """Return the folder of the outermost installed package among a stack's files, if none of them is a script."""
+    files = [
+        file for file in files if file.endswith(".py") and not is_standard(file) and "-packages/torch/" not in file
+    ]
+    if not (files and all(map(is_installed, files))):
+        return None
+    root, _, inside = files[-1].rpartition("-packages/")
+    return f"{root}-packages/{inside.partition('/')[0]}"
+
+
 def walk(frame: FrameType | None) -> list[FrameType]:
     """Return a frame and its callers, innermost first and without hangdog's own. A very deep stack loses its middle."""
     frames = []
@@ -58,7 +69,9 @@ def capture(frame: FrameType | None) -> Stack:
 
 def brief(stack: Stack) -> Stack:
     """Return a stack cut to its three innermost frames and up to six in the user's code, so that it stays small."""
+    package = own_package([entry[0] for entry in stack])
     own = [entry for entry in stack[3:] if not is_installed(entry[0]) and not is_standard(entry[0])]
+    own = [entry for entry in stack[3:] if entry[0].startswith(package)] if package else own
     return stack[:3] + own[:6]
 
 

@@ -26,9 +26,10 @@ class _Wanted:
 
     lines: set[int]
     reached: set[int]
+    unusual: set[int]  # of those at which a way was taken once, or not by all processes
 
     def priority(self, point: BranchNode) -> tuple[bool, ...] | None:
-        if any(point.branch.side(line) for line in self.lines):
+        if any(point.branch.side(line) for line in self.lines) or point.line in self.unusual:
             return ()
         if point.branch.effect == "output" or (point.branch.is_loop and point.branch.effect != "collective"):
             return None
@@ -101,12 +102,15 @@ class BranchReader:
 
 
 def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
-    wanted: dict[str, _Wanted] = defaultdict(lambda: _Wanted(set(), set()))
+    wanted: dict[str, _Wanted] = defaultdict(lambda: _Wanted(set(), set(), set()))
     for frame in (frame for process in processes for stack in _stacks(process) for frame in users(stack)):
         wanted[frame.file].lines.add(frame.line)
-    for process in processes:
-        for file, ways in process.ways.items():
-            wanted[file].reached.update(each.line for each in ways)
+    taken: dict[tuple[str, int], tuple[bool, bool]] = {}
+    for file, ways in ((file, each) for process in processes for file, own in process.ways.items() for each in own):
+        wanted[file].reached.add(ways.line)
+        both = bool(ways.entered), bool(ways.passed)
+        if taken.setdefault((file, ways.line), both) != both or (all(both) and 1 in (ways.entered, ways.passed)):
+            wanted[file].unusual.add(ways.line)
     return wanted
 
 

@@ -1,29 +1,28 @@
 """Starts the ranks of a script as torchrun does, without the cost of importing torch: launch.py RANKS SCRIPT..."""
 
 import os
-import subprocess
 import sys
+
+import psutil
 
 GRACE_S = 30  # torchrun's
 
 
-def start(rank, count, arguments):
+def variables(rank, count):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "LOCAL_SIZE": count}
-    return subprocess.Popen([sys.executable, *arguments], env=os.environ | {k: str(v) for k, v in place.items()})
+    return {name: str(value) for name, value in place.items()}
 
 
 def stop(ranks):
     for rank in ranks:
         rank.terminate()
-    for rank in ranks:
-        try:
-            rank.wait(GRACE_S)
-        except subprocess.TimeoutExpired:
-            rank.kill()
+    for rank in psutil.wait_procs(ranks, GRACE_S)[1]:
+        rank.kill()
+        rank.wait()
 
 
-def main(count, arguments):
-    ranks = [start(rank, count, arguments) for rank in range(count)]
+def wait_for(ranks):
+    """Return the job's exit status. When one rank fails, the others are ended."""
     running = {rank.pid: rank for rank in ranks}
     while running:
         pid, status = os.wait()
@@ -35,4 +34,5 @@ def main(count, arguments):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))
+    count, command = int(sys.argv[1]), [sys.executable, *sys.argv[2:]]
+    sys.exit(wait_for([psutil.Popen(command, env=os.environ | variables(rank, count)) for rank in range(count)]))
