@@ -67,14 +67,14 @@ class Trainer(Program):
         return (_folder_of(package) / inside if inside else JOB).read_text()
 
     def launcher(self):
-        return [sys.executable]  # `startup` forks the ranks.
+        return ["env", f"MUTATION_RANKS={self.ranks}", sys.executable]  # hangdog's own Python must not fork.
 
     def environment(self, folder, gpu=False):
         environment = super().environment(folder, gpu)
         environment["PYTHONPATH"] += f"{os.pathsep}{folder / INSTALLED}"
         # The Trainer's import starts CUDA, which does not survive a fork.
         imports = " ".join(each for each in self.imports.split() if not (gpu and each.startswith("transformers")))
-        startup = {"RANKS": str(self.ranks), "IMPORTS": f"torch._dynamo {imports}", "UNUSED": self.unused}
+        startup = {"IMPORTS": f"torch._dynamo {imports}", "UNUSED": f"triton {self.unused}"}
         return (
             environment | {"TORCH_COMPILE_DISABLE": "1"} | {f"MUTATION_{key}": value for key, value in startup.items()}
         )
