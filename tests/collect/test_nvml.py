@@ -77,6 +77,7 @@ def test_each_sample_is_fresh_and_comes_from_one_child(gpus, watch):
     pid = watcher.pid
     assert [gpu.utilisation for gpu in watcher.sample(PATIENT_S).gpus] == [0, 0]
     gpus.set(1, rates=(100, 3), power_mw=71_500, memory=(5 << 30, 80 << 30), ecc=2, pids=(41, 42))
+    gpus.set(1, clock_mhz=900, throttle_reasons=0x24)
     reading = watcher.sample(PATIENT_S)
     assert reading.gpus[1] == Gpu(
         uuid=gpus.uuid(1),
@@ -89,6 +90,8 @@ def test_each_sample_is_fresh_and_comes_from_one_child(gpus, watch):
         memory_traffic=3,
         power_w=71.5,
         power_limit_w=700,
+        clock_mhz=900,
+        throttled="its temperature",
         memory_used=5 << 30,
         memory_total=80 << 30,
         uncorrected_ecc=2,

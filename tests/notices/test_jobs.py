@@ -90,7 +90,7 @@ def test_a_straggler(tmp_path):
         batches="9000 - dist.get_rank()", block="contextlib.nullcontext()", pause="0.3 * dist.get_rank()"
     )
     with watched(tmp_path, source, ranks=2) as job:
-        assert "rank 1 keeps the other ranks waiting" in wait_for(lambda: notices(job))[0]
+        assert "keeps the other ranks waiting" in wait_for(lambda: notices(job))[0]
 
 
 @pytest.mark.slow

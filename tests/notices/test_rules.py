@@ -146,33 +146,3 @@ def test_more_workers_than_memory_allows(used, held, warned):
     trainers = ranks({"workers": tuple(range(200, 216)), "workers_memory": held * GIB})
     text = said(trainers=trainers, history=(series("memory", [used * GIB]),), memory_limit=64 * GIB)
     assert ("16 loader workers hold" in text) == warned
-
-
-def test_a_rank_that_keeps_the_others_waiting():
-    assert said(trainers=ranks({"waiting": 0.7}, {"waiting": 0.05}, {"waiting": 0.8})).startswith("rank 1 keeps")
-
-
-@pytest.mark.parametrize(
-    "each",
-    [
-        ({"waiting": 0.6}, {"waiting": 0.5}),
-        ({"waiting": 0.1}, {"waiting": 0.05}),
-        ({"waiting": 0.7}, {"waiting": None}),
-        ({"waiting": 0.7}, {"waiting": 0.05, "steps": 100}),
-    ],
-    ids=["all-wait", "none-waits", "too-early", "not-in-step"],
-)
-def test_waiting_that_is_nobodys_fault(each):
-    assert not said(trainers=ranks(*each))
-
-
-@pytest.mark.parametrize(
-    ("busy", "steps", "warned"),
-    [([40] * 30, ramp(0, 9, 30), True), ([95] * 30, ramp(0, 9, 30), False), ([0] * 30, [7] * 29 + [8], False)],
-    ids=["starved", "even", "one-long-checkpoint"],
-)
-def test_on_gpus_the_straggler_is_the_one_whose_gpu_is_least_busy(busy, steps, warned):
-    history = [series("gpu-utilisation", busy, gpu="A"), series("gpu-utilisation", [100] * 30, gpu="B")]
-    history += [series("steps", steps, pid=pid) for pid in (100, 101)]
-    text = said(trainers=ranks({"gpus": ("A",)}, {"gpus": ("B",)}), history=tuple(history))
-    assert text.startswith("rank 0 keeps") == warned

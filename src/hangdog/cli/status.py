@@ -22,7 +22,7 @@ from ..model.nodes import name_nodes
 from ..model.notices import merge_notices
 from ..model.report import SCHEMA, Report
 from ..model.runs import DamagedFile
-from ..model.status import Resume, Status, merge_resumes
+from ..model.status import Resume, Status, merge_resumes, time_spent
 from ..report import runs as runs_view
 from ..report import status as view
 from ..report import terminal
@@ -46,10 +46,15 @@ class _Run:
     incidents: list[tuple[Path, Report]]
     damaged: list[DamagedFile]
     resumes: list[Resume]  # of all launches
+    earlier: list[Status]  # of the launches that are not shown
 
     @property
     def is_alive(self) -> bool:
         return any(launch.alive for launch in self.launches)
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [status for launch in self.launches for status in launch.statuses]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--watch", action="store_true", help="keep it up to date until the job ends")
     form.add_argument("--stacks", action="store_true", help="ask the running job for every stack")
+    form.add_argument("--html", type=Path, metavar="FILE", help="write a page of the run's pace, time and events")
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -69,6 +75,8 @@ def execute(args: argparse.Namespace) -> int:
         run = within(READ_S, _read, folder)
         if args.stacks:
             return _print_stacks(run, args.json)
+        if args.html:
+            return _write_page(run, args.html)
         if not args.watch and within(READ_S, holds_other_runs, folder):
             return _print_runs(folder, args, run)
         return _follow(run, args)
@@ -101,8 +109,8 @@ def _print_runs(folder: Path, args: argparse.Namespace, own: _Run | None = None)
     overview = within(SURVEY_S, survey, folder)
     if not overview.runs and not overview.damaged:
         raise UsageError(f"{folder} is not a run folder, and has none in it")
-    if args.watch or args.stacks:
-        raise UsageError(f"{folder} is a folder of runs: name one of them for --watch or --stacks")
+    if args.watch or args.stacks or args.html:
+        raise UsageError(f"{folder} is a folder of runs: name one of them for --watch, --stacks or --html")
     if args.json:
         head = _document(own) if own else {"schema": SCHEMA, "dir": printable(str(folder))}
         print(msgspec.json.encode(head | msgspec.structs.asdict(overview)).decode())
@@ -139,7 +147,9 @@ def _read(folder: Path) -> _Run:
         raise UsageError(damaged[0].reason)
     incidents = [(each, report) for each in incidents_in(folder) for _, report in loaded(f"{each}/report.json", Report)]
     resumes = merge_resumes(resume for _, status in aged for resume in status.resumes)
-    return _Run(folder, group_by_launch(aged), incidents, damaged, resumes)
+    launches = group_by_launch(aged)
+    shown = {id(status) for launch in launches for status in launch.statuses}
+    return _Run(folder, launches, incidents, damaged, resumes, [each for _, each in aged if id(each) not in shown])
 
 
 def _screen(run: _Run) -> RenderableType:
@@ -176,14 +186,29 @@ def _document(run: _Run) -> dict[str, object]:
         for path, report in run.incidents
     ]
     head = {"schema": SCHEMA, "dir": printable(str(run.folder)), "alive": run.is_alive}
-    notices = merge_notices(each for launch in run.launches for node in launch.statuses for each in node.all_notices)
+    notices = merge_notices(each for node in run.statuses for each in node.all_notices)
+    split, costliest = time_spent(run.statuses)
     return head | {
         "nodes": nodes,
         "incidents": incidents,
         "notices": notices,
+        "time": split,
+        "costliest": costliest,
         "resumes": run.resumes,
         "damaged": run.damaged,
     }
+
+
+def _write_page(run: _Run, path: Path) -> int:
+    from ..report import run_page
+
+    state = view.worst_state(run.statuses, {node for launch in run.launches for node in launch.silent})
+    page = run_page.render(run.folder.resolve().name, state, run.statuses, run.earlier, run.incidents)
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+    return 0
 
 
 def _print_stacks(run: _Run, as_json: bool) -> int:

@@ -260,11 +260,11 @@ def _messages_in(text: str) -> list[Message]:
 
 def phase_of(process: Process, stack: Stack) -> str | None:
     progress = process.progress
-    return (progress.phase if progress else None) or _phase_on(stack) or (progress.current_phase if progress else None)
+    return (progress.phase if progress else None) or phase_on(stack) or (progress.current_phase if progress else None)
 
 
 @once_per_stack
-def _phase_on(stack: Stack) -> str | None:
+def phase_on(stack: Stack) -> str | None:
     for frame in stack:
         if frame in torch_core.SAVE:
             return "checkpoint"

@@ -132,6 +132,7 @@ class Library:
 
     backends: tuple[Backend, ...] = ()  # the first that matches a name counts
     phases: Mapping[str, str] = field(default_factory=dict)  # by function name, or by the end of a file's path
+    pipelines: tuple[Code, ...] = ()  # code that only the stages of a pipeline run
     calls: tuple[CollectiveWrapper, ...] = ()  # the first that is on a stack names the wait
     collective_names: str = ""  # a pattern for the names in a user's source that need all ranks, or steer what does
     work_waits: tuple[Callable[[Stack], object], ...] = ()  # for a collective that was started earlier, by the stack

@@ -91,6 +91,7 @@ LIBRARY = Library(
     name="torch.distributed",
     checked="2.4, 2.13 and 2.16",
     packages=("torch/distributed",),
+    pipelines=(PIPELINE, TRANSFERS),
     work_waits=(lambda stack: Code(PIPELINE.path, "_wait_batch_p2p").on(stack[:1]),),
     calls=tuple(
         CollectiveWrapper(

@@ -34,6 +34,7 @@ LIBRARY = Library(
     waiting_threads={_awaits_children: Role.LAUNCHER},
     launcher_commands=("deepspeed", "ds", "deepspeed.launcher.launch"),
     launcher_files=("deepspeed/launcher/",),
+    pipelines=(Code("deepspeed/runtime/pipe/"),),
     phases={"save_checkpoint": "checkpoint", "save_16bit_model": "checkpoint", "eval_batch": "validation"}
     | dict.fromkeys(("backward", "step", "train_batch"), "training"),
     calls=(

@@ -1,6 +1,6 @@
 """Declares the hidden collectives of Megatron, which is mostly run from a checkout under the user's script."""
 
-from .base import CollectiveWrapper, Library
+from .base import Code, CollectiveWrapper, Library
 
 LIBRARY = Library(
     name="Megatron",
@@ -8,6 +8,7 @@ LIBRARY = Library(
     modules=("megatron.core",),
     packages=("megatron",),
     checkout=("megatron/core", "megatron/training", "megatron/legacy"),
+    pipelines=(Code("megatron/core/pipeline_parallel/p2p_communication.py"),),
     phases={"save_checkpoint": "checkpoint", "core/dist_checkpointing/serialization.py": "checkpoint"}
     | {"evaluate": "validation", "train_step": "training"},
     calls=(

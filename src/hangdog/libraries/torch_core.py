@@ -8,6 +8,7 @@ BACKWARD = Code("torch/", "backward")
 AUTOGRAD_ENGINE = Code("torch/autograd/", "_engine_run_backward", "backward", "grad")
 SYNCHRONIZE = Code("torch/cuda/", "synchronize")
 COMPUTING = (Code("torch/optim/"), Code("torch/autograd/"), Code("torch/_tensor.py"), Code("torch/nn/modules/"))
+COMPILING = (Code("torch/_dynamo/convert_frame.py"), Code("torch/_inductor/compile_fx.py"), Code("triton/compiler/"))
 SPAWN_JOIN = Code("torch/multiprocessing/spawn.py", "join")
 BUILD_LOCK = Code("torch/utils/file_baton.py")
 BUILDER = "ninja"

@@ -6,6 +6,7 @@ from . import cpython
 from .base import Code, Library, Meaning, Message, Role, once_per_stack
 
 DATALOADER = Code("torch/utils/data/dataloader.py", copy="torchdata/stateful_dataloader/stateful_dataloader.py")
+LOADING = Code("torch/utils/data/")
 AWAITS_BATCH = Code(DATALOADER.path, "_get_data", "_try_get_data", "_get_batch", copy=DATALOADER.copy)
 NEXT_BATCH = Code(DATALOADER.path, "__next__")
 PIN_MEMORY = Code("torch/utils/data/_utils/pin_memory.py")

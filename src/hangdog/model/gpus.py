@@ -26,6 +26,8 @@ class Gpu(Record):
     power_w: float | None = None
     power_limit_w: float | None = None
     healthy_power_w: float | None = None  # its usual draw while this job made progress
+    clock_mhz: int | None = None  # of its multiprocessors
+    throttled: str | None = None  # what holds that clock down, other than the usual cap on power
     memory_used: int | None = None
     memory_total: int | None = None
     uncorrected_ecc: int | None = None

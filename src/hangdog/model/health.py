@@ -17,7 +17,6 @@ class Trainer(Record):
     descriptor_limit: int | None = None
     shared_memory: int = 0  # that it had mapped at the last peak
     gpus: tuple[str, ...] = ()
-    waiting: float | None = None  # the share of recent steps' time in which it seemed to wait for other ranks
 
 
 class Health(Record):

@@ -1,6 +1,7 @@
 """Defines what each rank reports while the job moves, for the notices that compare the ranks of all nodes."""
 
 from .base import Record
+from .pace import Pace
 
 
 class RankSample(Record):
@@ -12,6 +13,7 @@ class RankSample(Record):
     world_size: int | None = None
     steps: int = 0  # from the start of training, where that is known
     resumed_at: int = 0
+    pace: Pace | None = None
 
 
 class NodeSamples(Record):

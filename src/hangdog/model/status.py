@@ -1,11 +1,12 @@
 """Defines what one supervisor last said of its part of the job, for `hangdog status` and the metrics."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
 from .notices import Notice
+from .pace import CostlyLine, Part, Span, Split, costliest_lines, mean_split
 
 State = Literal["starting", "running", "stalled", "hung", "restarting", "finished", "crashed", "killed", "stopped"]
 
@@ -20,6 +21,8 @@ class RankStatus(msgspec.Struct):
     rate: float | None = None  # steps a second, lately
     phase: str | None = None
     waiting: str | None = None  # from the last look, while the job is quiet
+    time: Split = {}  # over all attempts, once it is published
+    costliest: dict[Part, CostlyLine] = {}  # only until then
 
 
 class Resume(msgspec.Struct):
@@ -64,6 +67,11 @@ class Status(msgspec.Struct):
     resumes: list[Resume] = []  # also those of earlier runs whose status this one has replaced
     drill: str = ""  # the outcome of `--drill`, once it is known
     notices: list[Notice] = []  # that this node has found, whichever told them
+    spent: Split = {}  # by its mean rank
+    costliest: dict[Part, CostlyLine] = {}
+    # Only the node with rank 0 has the next two. They go on from those of a run whose status this one has replaced.
+    history: list[Span] = []
+    restarts: list[float] = []  # the latest times at which an attempt ended and another was to follow
 
     @property
     def all_notices(self) -> list[Notice]:
@@ -73,3 +81,10 @@ class Status(msgspec.Struct):
     @property
     def is_final(self) -> bool:
         return self.state in ("finished", "crashed", "killed", "stopped")
+
+
+def time_spent(statuses: Sequence[Status]) -> tuple[Split, dict[Part, CostlyLine]]:
+    """Return the seconds that the mean rank of these nodes has spent on each part, and the costliest line of each."""
+    weighted = [status for status in statuses if status.spent for _ in range(len(status.ranks) or 1)]
+    lines = (pair for status in weighted for pair in status.costliest.items())
+    return mean_split([status.spent for status in weighted]), costliest_lines(lines, len(weighted))

@@ -6,7 +6,7 @@ from ..collect.source.reader import SourceReader
 from ..model.health import Health
 from ..model.notices import Notice
 from ..model.samples import RankSample
-from . import running_out, slow_rank, too_many_workers, uneven_loaders, worker_restarts
+from . import running_out, slow_rank, slowdown, too_many_workers, uneven_loaders, worker_restarts
 
 # These judge one node by itself.
 NODE_RULES: tuple[Callable[[Health], Iterator[Notice]], ...] = (
@@ -14,7 +14,9 @@ NODE_RULES: tuple[Callable[[Health], Iterator[Notice]], ...] = (
     worker_restarts.find,
     too_many_workers.find,
     running_out.find,
-    slow_rank.find,
 )
 # These take the latest sample of each rank of all nodes, in the order of the ranks.
-JOB_RULES: tuple[Callable[[Sequence[RankSample], SourceReader], Iterator[Notice]], ...] = ()
+JOB_RULES: tuple[Callable[[Sequence[RankSample], SourceReader], Iterator[Notice]], ...] = (
+    slow_rank.find,
+    slowdown.find,
+)

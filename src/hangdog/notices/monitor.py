@@ -5,7 +5,7 @@ import os
 import resource
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import psutil
@@ -23,7 +23,6 @@ from ..probe import wire
 from . import NODE_RULES
 from .too_many_workers import MEMORY_SHORT
 
-LEAST_STEPS, STEPS_KEPT = 40, 120  # over which a rank's waiting is judged
 STARTS_KEPT = 5
 COSTLY_EVERY_S = 60.0
 PROC_S = 2.0
@@ -37,7 +36,6 @@ class HealthMonitor:
         self._due = False
         self._loaders: object = None
         self._gpu_users: Mapping[str, int] = {}
-        self._waits: dict[int, _Waits] = defaultdict(_Waits)
         self._starts: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)  # by pid and slot, then by pass
         self._shared_peak = 0
         self._mapped: dict[int, int] = {}
@@ -85,13 +83,8 @@ class HealthMonitor:
 
     def _observe(self, trainers: list[Page]) -> None:
         by_pid = {page.pid: page for page in trainers}
-        for pid in self._waits.keys() - by_pid.keys():
-            del self._waits[pid]
         for key in [key for key in self._starts if key[0] not in by_pid]:
             del self._starts[key]
-        if len(trainers) > 1 and not self._gpu_users:
-            for page in trainers:
-                self._waits[page.pid].add(page)
         for worker in (*self._probes.pages.values(), *self._probes.departed):
             if (ready := worker.notes.get("ready_ns")) and (parent := by_pid.get(worker.notes["parent"])):
                 self._note_start(parent, ready)
@@ -130,36 +123,10 @@ class HealthMonitor:
             workers_memory=sum(self._proportional.get(pid, 0) for pid in workers) or None,
             shared_memory=self._mapped.get(page.pid, 0),
             gpus=tuple(uuid for uuid, pid in self._gpu_users.items() if pid == page.pid),
-            waiting=self._waits[page.pid].share,
         )
         with contextlib.suppress(OSError):
             trainer.descriptor_limit = resource.prlimit(page.pid, resource.RLIMIT_NOFILE)[0]
         return trainer
-
-
-class _Waits:
-    """Measures how often a rank's main thread is found in a futex wait, as it is in a collective on the CPU.
-
-    Each step counts once however long it took, so that one slow checkpoint weighs no more than any other step.
-    """
-
-    def __init__(self) -> None:
-        self._steps = 0
-        self._seen = self._waiting = 0
-        self._shares: deque[float] = deque(maxlen=STEPS_KEPT)
-
-    def add(self, page: Page) -> None:
-        if page.counters[wire.STEPS] != self._steps:
-            if self._seen and self._steps:
-                self._shares.append(self._waiting / self._seen)
-            self._steps, self._seen, self._waiting = page.counters[wire.STEPS], 0, 0
-        self._seen += 1
-        if "futex" in (procfs.read(f"/proc/{page.pid}/wchan") or ""):
-            self._waiting += 1
-
-    @property
-    def share(self) -> float | None:
-        return statistics.fmean(self._shares) if len(self._shares) >= LEAST_STEPS else None
 
 
 def _loader_state(page: Page) -> object:

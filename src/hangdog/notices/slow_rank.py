@@ -1,52 +1,161 @@
-"""Tells of one rank that makes the others wait at every step."""
+"""Tells of ranks that keep the others waiting at step after step, and whether their host or their GPU is slow."""
 
-from collections.abc import Iterator
-from statistics import mean
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median_high, median_low
 
-from ..model.health import Health, Trainer
+from ..collect.source.reader import SourceReader
+from ..model.nodes import name_nodes
 from ..model.notices import Notice
-from .words import name, ranks_of
+from ..model.pace import DeviceUse, Pace, Spot, Window, dominant_spot, sampling_error, seconds_under
+from ..model.ranks import name_ranks
+from ..model.samples import RankSample
+from . import pace_words
+from .words import locate
 
-OTHERS_WAIT = 0.5
-CULPRIT_WAITS = 0.15
-GPU_SAMPLES = 24
-OTHERS_BUSY_PERCENT = 90
-CULPRIT_BUSY_PERCENT = 60
-_FIX = "Look for what differs there: its data, its storage, its cores, or work that only it does."
+LEAST_STEPS, LEAST_WINDOWS, WINDOWS_JUDGED = 40, 6, (8, 20)
+LEAST_SHARE = 0.2  # of a step that the others lose
+STEADY = 0.8  # the share of windows that must show it
+LEAST_READINGS, SATURATED, STARVED = 12, 90, 60  # of a GPU; the last two are percentages of utilisation
+LOW_CLOCK, LOW_THROTTLED_CLOCK, MORE_TRAFFIC = 0.7, 0.9, 1.5  # as factors of the other GPUs'
+
+Ranks = list[tuple[RankSample, Pace]]
 
 
-def find(health: Health) -> Iterator[Notice]:
-    ranks = [trainer for trainer in health.trainers if trainer.rank is not None]
-    steps = [trainer.steps for trainer in ranks]
-    if len(ranks) < 2 or max(steps) - min(steps) > 1 + max(steps) // 50:  # not in step, so not waiting for each other
+@dataclass(frozen=True)
+class _Step:
+    """One rank's mean step over some windows."""
+
+    own_s: float
+    unloaded_s: float
+    held_s: float
+    steady_s: float  # of unloaded work, which most windows reach
+    draws: int  # samples that are independent, as those of one step are not
+    first: int
+
+
+def find(samples: Sequence[RankSample], reader: SourceReader) -> Iterator[Notice]:
+    ranks = [(each, each.pace) for each in samples if each.rank is not None and each.pace and each.pace.windows]
+    if len(ranks) < 2:
         return
-    on_gpus = any(trainer.gpus for trainer in ranks)
-    shares = [(_gpu_percent(health, trainer) if on_gpus else trainer.waiting, trainer) for trainer in ranks]
-    known = sorted(((share, trainer) for share, trainer in shares if share is not None), key=lambda pair: pair[0])
-    if len(known) < len(ranks):
-        return
-    (least, culprit), (next_least, _) = known[:2]
-    if on_gpus and least <= CULPRIT_BUSY_PERCENT and next_least >= OTHERS_BUSY_PERCENT:
-        sign = f"its GPU is busy {least:.0f}% of the time, and theirs, which spin as they wait, {next_least:.0f}%"
-    elif not on_gpus and least <= CULPRIT_WAITS and next_least >= OTHERS_WAIT:
-        sign = f"they wait for at least {next_least:.0%} of each step, and it for {least:.0%}"
-    else:
-        return
-    yield Notice(
-        "slow-rank", f"{name([culprit])} keeps the other ranks waiting: {sign}.", _FIX, ranks=ranks_of([culprit])
+    has_stages = any(pace.is_stage for _, pace in ranks)  # Stages do unlike work, and wait for each other by design.
+    hosts = (_slow_host(ranks, windows) for windows in WINDOWS_JUDGED if not has_stages)
+    if notice := next(filter(None, hosts), None) or _slow_device(ranks, has_stages):
+        yield notice
+
+
+def _mean_step(windows: Sequence[Window]) -> _Step | None:
+    steps = sum(each.steps for each in windows)
+    if len(windows) < LEAST_WINDOWS or steps < LEAST_STEPS:
+        return None
+    unloaded = sorted(each.unloaded_s / each.steps for each in windows)
+    return _Step(
+        own_s=sum(each.own_s for each in windows) / steps,
+        unloaded_s=sum(each.unloaded_s for each in windows) / steps,
+        held_s=sum(each.held_s for each in windows) / steps,
+        steady_s=unloaded[int(len(unloaded) * (1 - STEADY))],
+        draws=min(steps, sum(each.samples for each in windows)),
+        first=windows[0].step - windows[0].steps,
     )
 
 
-def _gpu_percent(health: Health, trainer: Trainer) -> float | None:
-    """Return a rank's recent mean GPU utilisation, from the busier half of the samples, to ignore one checkpoint."""
-    for series in health.history:
-        if series.metric == "gpu-utilisation" and series.gpu in trainer.gpus:
-            values = [value for time, value in series.points[-GPU_SAMPLES:] if time >= health.since]
-            if len(values) == GPU_SAMPLES and _kept_moving(health, trainer):
-                return max(mean(values[: GPU_SAMPLES // 2]), mean(values[GPU_SAMPLES // 2 :]))
+def _slow_host(ranks: Ranks, windows: int) -> Notice | None:
+    """Return a notice if some ranks' own work takes longer than the usual rank's, which waits for as much longer."""
+    # The nodes report at different times, so only the steps that most have reported are compared.
+    last = median_low(pace.windows[-1].step for _, pace in ranks)
+    found = ((rank, pace, _mean_step(_up_to(pace.windows, last)[-windows:])) for rank, pace in ranks)
+    steps = [(rank, pace, step) for rank, pace, step in found if step]
+    if len(steps) < 2:
+        return None
+    _, usual_pace, usual = sorted(steps, key=lambda each: each[2].own_s)[(len(steps) - 1) // 2]
+    held_s = median_high(step.held_s for _, _, step in steps)
+    slow = [
+        (rank, pace, step, extra)
+        for rank, pace, step in steps
+        if _is_slower(step, usual, held_s) and (extra := _extra_time(rank, pace, usual_pace))
+    ]
+    if not slow:
+        return None
+    _, pace, step, extra = max(slow, key=lambda each: each[2].own_s)
+    spot, lost_s = dominant_spot(extra), step.own_s - usual.own_s
+    where = pace_words.where(spot, seconds_under(spot, extra) / lost_s)
+    host = " The host is slow, and the GPU waits for it." if pace.device else ""
+    sign = f"they lose {pace_words.seconds(lost_s)} of each {pace_words.seconds(step.own_s + step.held_s)} step"
+    notice = _notice([each[0] for each in slow], f"{sign}. {where}{host}", _FIXES[spot.part])
+    notice.step, notice.locations = slow[0][0].resumed_at + step.first, locate(spot.frames)
+    return notice
+
+
+def _up_to(windows: Sequence[Window], step: int) -> list[Window]:
+    """Return the windows that lie mostly before a step, or none if they end well before it."""
+    is_stale = windows[-1].step + 2 * windows[-1].steps < step
+    return [] if is_stale else [each for each in windows if each.step - each.steps // 2 <= step]
+
+
+def _is_slower(step: _Step, usual: _Step, usual_held_s: float) -> bool:
+    whole_s, lost_s = step.own_s + step.held_s, step.unloaded_s - usual.own_s
+    if lost_s <= 0:
+        return False
+    shares = [each.own_s / (each.own_s + each.held_s) for each in (step, usual) if each.own_s]
+    is_clear = lost_s / whole_s >= max(LEAST_SHARE, sampling_error(shares, min(step.draws, usual.draws)))
+    return is_clear and step.steady_s - usual.own_s >= lost_s / 3 and usual_held_s - step.held_s >= lost_s / 2
+
+
+def _extra_time(rank: RankSample, pace: Pace, usual: Pace) -> dict[Spot, float]:
+    """Return a slow rank's extra seconds in a step at each spot. Return none if that is no fault, or may be a wait."""
+    usual_spots = dict(usual.spots)
+    extra = {spot: max(seconds - usual_spots.get(spot, 0.0), 0.0) for spot, seconds in pace.spots}
+    if not any(extra.values()):
+        return {}
+    top = dominant_spot(extra)
+    does_chores = rank.rank == 0 and top.part == "other" and not seconds_under(top, usual_spots)
+    # A host spins at any launch once its GPU's queue is full, and that looks like work.
+    may_wait = pace.device and pace.device.utilisation >= SATURATED and top.state == "running" and top.part != "data"
+    return {} if does_chores or may_wait else extra
+
+
+def _slow_device(ranks: Ranks, has_stages: bool) -> Notice | None:
+    """Return a notice if some GPUs differ from the others, which spin as they wait and so always seem busy."""
+    gpus = [(rank, pace.device) for rank, pace in ranks if pace.device and pace.device.readings >= LEAST_READINGS]
+    if len(gpus) < 2 or len({gpu.name for _, gpu in gpus}) > 1:
+        return None
+    usual = DeviceUse(
+        utilisation=median_high(gpu.utilisation for _, gpu in gpus),
+        memory_traffic=median_low(gpu.memory_traffic for _, gpu in gpus),
+        clock_mhz=median_high(gpu.clock_mhz for _, gpu in gpus),
+    )
+    # Stages do unlike work, and so does a rank 0 that logs or averages weights.
+    odd = [(rank, _odd_gpu(gpu, usual, not has_stages and rank.rank != 0)) for rank, gpu in gpus]
+    signs = [(rank, sign) for rank, sign in odd if sign]
+    return _notice([rank for rank, _ in signs], *signs[0][1]) if signs and usual.utilisation >= SATURATED else None
+
+
+def _odd_gpu(gpu: DeviceUse, usual: DeviceUse, does_the_same: bool) -> tuple[str, str] | None:
+    """Return what shows that a GPU holds the others up, and the fix."""
+    if gpu.utilisation >= SATURATED and 0 < gpu.clock_mhz <= usual.clock_mhz * (
+        LOW_THROTTLED_CLOCK if gpu.throttled else LOW_CLOCK
+    ):
+        return f"{pace_words.clock(gpu)}, and theirs at {usual.clock_mhz:.0f} MHz.", pace_words.CLOCK_FIX
+    if not does_the_same:
+        return None
+    if gpu.utilisation <= STARVED:
+        sign = f"GPU {gpu.index} is busy {gpu.utilisation:.0f}% of the time, and theirs {usual.utilisation:.0f}%."
+        return f"{sign} The host is slow, and the GPU waits for it.", _FIXES["other"]
+    if gpu.utilisation >= SATURATED and gpu.memory_traffic >= MORE_TRAFFIC * max(usual.memory_traffic, 10):
+        sign = f"the memory of GPU {gpu.index} is busy {gpu.memory_traffic:.0f}% of the time, and that of theirs"
+        return f"{sign} {usual.memory_traffic:.0f}%. The GPU is slow, and not its host.", _FIXES["compute"]
     return None
 
 
-def _kept_moving(health: Health, trainer: Trainer) -> bool:
-    steps = next((each.points for each in health.history if each.metric == "steps" and each.pid == trainer.pid), ())
-    return len({value for _, value in steps[-GPU_SAMPLES:]}) >= GPU_SAMPLES * 3 // 4
+def _notice(slow: Sequence[RankSample], sign: str, fix: str) -> Notice:
+    numbers = sorted(each.rank or 0 for each in slow)
+    who = f"{name_ranks(numbers)} on {name_nodes({each.node for each in slow})}"
+    summary = f"{who} {'keeps' if len(slow) == 1 else 'keep'} the other ranks waiting: {sign}"
+    return Notice("slow-rank", summary, fix, ranks=numbers, key=min(each.node for each in slow))
+
+
+_FIXES = {
+    "data": "Look for what makes the data slower there: its shard, its storage or its number of workers.",
+    "compute": "Give the ranks equal work, as by balancing the sizes of their batches, or else check that node.",
+    "other": "Look for what differs there: its data, its storage, its cores, or work that only it does.",
+}

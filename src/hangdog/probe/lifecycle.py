@@ -43,7 +43,7 @@ def start(folder: str, has_remedies: bool) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(server.start, _file(wire.SOCKET))
-    for module in (dumps, errors, family, progress, distributed, timers, plugins, taps):
+    for module in (server, dumps, errors, family, progress, distributed, timers, plugins, taps):
         hooks.quietly(module.install)
     return True
 

@@ -40,13 +40,14 @@ class _OfThread(_thread._local):
 
 
 step_times: Any = deque(maxlen=MOST_STEPS_AHEAD)  # by the Flight Recorder's clock
+trainer = (0, 0)  # the ident and tid of the thread that began to take optimizer steps last
 _this_thread = _OfThread()
 _tracked: list[_Tracked] = []
 _seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # id of each living loader: a weak reference, and what we know
 
 
 def install() -> None:
-    hooks.after_import("torch.optim.optimizer", lambda module: module.register_optimizer_step_post_hook(_count_step))
+    hooks.after_import("torch.optim.optimizer", _watch_optimizers)
     hooks.after_import("torch.utils.data.dataloader", _watch_loaders)
     hooks.after_import(STATEFUL, lambda m: hooks.observe(m.StatefulDataLoader, "__iter__", _pass_begins, _pass_begun))
     hooks.after_import("torch.serialization", lambda module: hooks.observe(module, "_save", after=_count_save))
@@ -60,7 +61,19 @@ def never_compile(code: CodeType) -> None:
     hooks.after_import("torch._dynamo.eval_frame", lambda module: module.skip_code(code))
 
 
+def _watch_optimizers(module: Any) -> None:
+    module.register_optimizer_step_post_hook(_count_step)
+    hooks.observe(module.Optimizer, "add_param_group", _count_group)
+    page.note(has_torch=True)
+
+
+def _count_group(*_: object) -> None:
+    page.counters[wire.PARAMETER_GROUPS] += 1
+
+
 def forget() -> None:
+    global trainer
+    trainer = (0, 0)
     _tracked.clear()
     _this_thread.has_stepped = False
 
@@ -87,7 +100,8 @@ def _count_step(optimizer: object, args: object, kwargs: object) -> None:
 
 
 def _note_trainer() -> None:
-    _this_thread.has_stepped = True
+    global trainer
+    _this_thread.has_stepped, trainer = True, (_thread.get_ident(), _thread.get_native_id())
     known = page.notes.get("trainers", ())
     if len(known) < MOST_TRAINERS:
         page.note(trainers=[*known, _thread.get_native_id()])

@@ -24,9 +24,10 @@ import mmap
 import os
 import resource
 import sys
+from gc import get_threshold, set_threshold
 from time import sleep
 
-from . import cuda, descriptors, dumps, hooks, look, page, taps, wire
+from . import cuda, descriptors, dumps, hooks, look, page, sampling, taps, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ handlers: dict[wire.RequestName, Callable[[wire.Request], dict[str, Any]]] = {
     "inspect": look.inspect,
     "syscalls": look.syscalls,
     "socket_timeouts": look.socket_timeouts,
+    "sample": sampling.answer,
     "listen": taps.listen,
     "gpus": cuda.gpus,
     "native_call": cuda.native_call,
@@ -269,15 +271,25 @@ def _send(reply: bytes, asker: str) -> None:
     _with_socket(send)
 
 
+def install() -> None:
+    """Hide from the job that the collector is paused during a request, and keep what the job sets meanwhile."""
+    hooks.replace(gc, "get_threshold", lambda: _job_thresholds or get_threshold())
+    hooks.observe(gc, "set_threshold", after=_forget_thresholds)
+
+
 def _pause_collection() -> None:
     """Put off garbage collection: one that our allocations set off would run the job's finalizers on this thread."""
     global _job_thresholds
-    _job_thresholds = gc.get_threshold()
-    gc.set_threshold(0)
+    _job_thresholds = get_threshold()
+    set_threshold(0)
 
 
 def _resume_collection() -> None:
+    if _job_thresholds and get_threshold()[0] == 0:
+        set_threshold(*_job_thresholds)
+    _forget_thresholds()
+
+
+def _forget_thresholds(*_: object) -> None:
     global _job_thresholds
-    if _job_thresholds and gc.get_threshold()[0] == 0:
-        gc.set_threshold(*_job_thresholds)
     _job_thresholds = None

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from typing_extensions import Required
 
     _OfTheProbe = Literal["mend", "survey", "inspect", "syscalls", "socket_timeouts", "listen", "gpus", "native_call"]
+    _OfSampling = Literal["sample"]
     _OfPlugins = Literal["cell", "end_test", "ray_store"]
     _OfRemedies = Literal["heal", "hold", "release", "save", "save_frozen", "export"]
-    RequestName = Literal[_OfTheProbe, _OfPlugins, _OfRemedies]
+    RequestName = Literal[_OfTheProbe, _OfSampling, _OfPlugins, _OfRemedies]
 
     class Request(TypedDict, total=False):
         """A request from the supervisor to a process of the job. Each comment names the requests that take the key."""
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
         code: int
         runs: dict[str, dict[int, int]]  # how often each line had run at the end
         # Training
+        has_torch: bool
         rank: int
         world_size: int
         join: bool  # it has entered torch's Join
@@ -127,7 +129,7 @@ LAUNCH_VARIABLES = [name for pair in (*RANK_VARIABLES, RESTART_VARIABLES) for na
 CHUNK = 60_000  # an answer comes in datagrams of this size, and a shorter one ends it
 
 # The page starts with 64-bit counters.
-STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES, DUMP_FD = range(7)
+STEPS, BATCHES, MARKS, HELPER_TID, NOTES_REVISION, SAVES, DUMP_FD, PARAMETER_GROUPS = range(8)
 LOST = -1  # as DUMP_FD: the job has closed it, and any request makes the probe open another. 0: there is none
 FIRST_LOADER = 8
 LOADERS = 16

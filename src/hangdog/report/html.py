@@ -34,7 +34,8 @@ def _listing(evidence: Evidence, at: Location | Divergence) -> list[tuple[int, s
     return list(zip(numbers, textwrap.dedent("\n".join(texts)).split("\n"), strict=True))
 
 
-def render(report: Report, evidence: Evidence) -> str:
+def template(name: str, **names: object) -> jinja2.Template:
+    """Return a page's template, which escapes and shortens all text. Its macros can use `names`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(f"{__package__}.page", ""),
         autoescape=True,
@@ -43,15 +44,17 @@ def render(report: Report, evidence: Evidence) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        words=words, name_ranks=name_ranks, catalogue=CATALOGUE, listing=partial(_listing, evidence)
-    )
+    environment.globals.update(names, words=words, name_ranks=name_ranks)
+    return environment.get_template(name)
+
+
+def render(report: Report, evidence: Evidence) -> str:
     finding = report.findings[0] if report.findings else None
     whole = replace(evidence, snapshots=evidence.snapshots[:1]) if evidence.timed_out else evidence
     tables, other_groups = collectives.compare(whole, set(finding.ranks if finding else ()))
     # A log's times only keep the order of its lines.
     dated = evidence.has_clock and evidence.snapshots and evidence.snapshots[-1].time
-    return environment.get_template("report.html").render(
+    return template("report.html", catalogue=CATALOGUE, listing=partial(_listing, evidence)).render(
         report=report,
         finding=finding,
         taken=f"{datetime.fromtimestamp(dated, timezone.utc):%Y-%m-%d %H:%M:%S} UTC" if dated else "",

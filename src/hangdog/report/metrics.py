@@ -38,4 +38,12 @@ def render(status: Status, job: str) -> str:
     steps = gauge("steps", "Optimizer steps finished since the start of training.", "rank")
     for rank in sorted(status.ranks, key=lambda rank: rank.steps):  # of processes without a rank, the furthest stays
         steps.labels(**labels, rank="" if rank.rank is None else str(rank.rank)).set(rank.steps)
+    spent = gauge("time_seconds", "Time of the node's mean rank in each part of the run.", "part")
+    for part, seconds in status.spent.items():
+        spent.labels(**labels, part=part).set(seconds)
+    lines = gauge(
+        "costliest_line_seconds", "Time of the node's mean rank at each part's costliest line.", "part", "line"
+    )
+    for part, at in status.costliest.items():
+        lines.labels(**labels, part=part, line=printable(f"{at.file}:{at.line}")).set(at.seconds)
     return generate_latest(registry).decode()

@@ -14,13 +14,14 @@ from ..model.nodes import name_nodes
 from ..model.notices import merge_notices
 from ..model.ranks import name_ranks
 from ..model.report import Report
-from ..model.status import RankStatus, Resume, Status
+from ..model.status import RankStatus, Resume, Status, time_spent
 from ..model.units import duration
 from . import words
 from .console import STYLES, styled
 
 MOST_ROWS = 8
 MOST_NOTES = 3
+LEAST_SHARE = 0.005  # of the time, for a part to be listed
 SILENT, LIKELY_HUNG, WAY_OUT = "not reporting", "likely hung", "stalled with a way out"  # also in JSON
 _QUIET = ("hung", LIKELY_HUNG, "stalled", WAY_OUT)
 _WORST_FIRST = (
@@ -65,6 +66,7 @@ def render(
     parts: list[RenderableType] = [_headline(statuses, states)]
     if any(status.ranks for status in statuses):
         parts += ["", *_ranks(statuses, states)]
+    parts += _time(statuses)
     drills = {status.drill.partition(":")[0]: status.drill for status in statuses if status.drill}
     if notes := [
         *_notices(statuses, silent),
@@ -159,6 +161,18 @@ def _row(kind: _Kind, members: Sequence[tuple[str, RankStatus]], mixed: bool) ->
         "phase": kind.phase or "",
         "waiting on": kind.waiting or "",
     }
+
+
+def _time(statuses: Sequence[Status]) -> Iterator[RenderableType]:
+    split, costliest = time_spent(statuses)
+    if total := sum(split.values()):
+        table = Table("time", "share", "", "costliest line", box=None, pad_edge=False, header_style="dim")
+        for part, seconds in sorted(split.items(), key=lambda pair: -pair[1]):
+            at = costliest.get(part)
+            line = f"{words.place(at.location, short=True)} ({duration(at.seconds)})" if at else ""
+            if seconds / total >= LEAST_SHARE:
+                table.add_row(part, f"{seconds / total:.0%}", duration(seconds), styled(line, most=100))
+        yield from ("", table)
 
 
 def _span(numbers: Sequence[int]) -> str:

@@ -124,7 +124,7 @@ class Attempt:
             self._next_sample = now + min(SAMPLE_S, tracker.own_limit_s / 3)
         pulse, result = life.ask(self._node.tick, sample)
         tracker.note(pulse)
-        self._publisher.ranks = result.ranks
+        self._publisher.ranks, self._publisher.status.costliest = result.ranks, result.costliest
         if self._job.interactive and tracker.own_quiet_s > TICK_S and life.ask(self._node.is_between_cells):
             tracker.quiet.excuse(now)
             tracker.moved(now, "the interpreter is back at its prompt")
@@ -199,7 +199,7 @@ class Attempt:
     def _publish_last_counts(self) -> None:
         """Put in the status the steps that the ranks took between the last tick and their exit, and judge those too."""
         _, result = self._life.ask(self._node.tick, False)
-        self._publisher.status.ranks = result.ranks or self._publisher.status.ranks
+        self._publisher.note_ranks(result.ranks)
         self._notices.post(result.notices, NodeSamples(self._life.attempt, tuple(result.samples), is_last=True))
 
     def end(self, end: End | None) -> bool:

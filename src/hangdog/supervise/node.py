@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from ..collect.activity.progress import Activity
+from ..collect.activity.sampler import Sampler
 from ..collect.activity.work import WorkMeter
 from ..collect.collectives.groups import RecorderCheck
 from ..collect.gpu.nvml import GpuWatcher
@@ -28,6 +29,7 @@ from ..model.events import AnyEvent, OomKill
 from ..model.evidence import Evidence
 from ..model.gpus import load_of
 from ..model.notices import Notice
+from ..model.pace import CostlyLine, Part
 from ..model.report import Action
 from ..model.samples import RankSample
 from ..model.status import RankStatus
@@ -66,6 +68,7 @@ class TickResult:
     ranks: list[RankStatus] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)  # that are new
     samples: list[RankSample] = field(default_factory=list)  # only when a sample is due, or the job has ended
+    costliest: dict[Part, CostlyLine] = field(default_factory=dict)  # only until there is a rank to hold it
     works_unseen: bool = False
     healed_itself: bool = False
 
@@ -84,6 +87,8 @@ class LocalNode:
         self._gpu_use, self._history = self._observer.gpu_use, self._observer.history
         self._activity = Activity(probes, self._gpu_use)
         self._work = WorkMeter(probes)
+        self._sampler = Sampler(probes)
+        self._cleanup.callback(self._sampler.close)
         self._ray = RayClient(probes)
         self._recorder_check = RecorderCheck(probes)
         self._health = HealthMonitor(probes, self._history)
@@ -124,6 +129,7 @@ class LocalNode:
             return self._pulse(), TickResult(self._ranks())
         pulse, result, activity = self.poll(), TickResult(), self._activity
         try:
+            self._sampler.follow(activity.trainers)
             if sample:
                 self._sample()
                 result.works_unseen = not pulse.life and activity.works_unseen(self._watched())
@@ -131,6 +137,7 @@ class LocalNode:
             result.notices = self._health.notices(activity.trainers) if activity.life else []
             result.notices += self._new_blind_spots() if sample else []
             result.ranks += self._ray.ranks
+            result.costliest = {} if result.ranks else self._sampler.startup_line()
             result.notices += self._ray.notices()
             if sample or self._job.ended:
                 result.samples = [*map(self._sample_of, self._trainers()), *self._ray.samples]
@@ -167,6 +174,7 @@ class LocalNode:
         gpus = self._observer.read_gpus(insist=moved and not before).gpus
         if moved or not self._activity.life:
             self._history.note_healthy(gpu for gpu in gpus if moved or load_of(gpu) == "working")
+        self._sampler.note_gpus(gpus if moved else (), self._gpu_use.in_use())
         self._health.sample(trainers, gpus, self._gpu_use.in_use(), moved)
 
     def _ranks(self) -> list[RankStatus]:
@@ -191,10 +199,12 @@ class LocalNode:
             world_size=page.notes.get("world_size"),
             steps=resumed_at + page.counters[wire.STEPS],
             resumed_at=resumed_at,
+            pace=self._sampler.pace_of(page.pid),
         )
 
     def _rank_status(self, page: Page) -> RankStatus:
         progress = read_progress(page.notes, page.counters)
+        split, costliest = self._sampler.time_of(page.pid)
         return RankStatus(
             rank=page.notes.get("rank"),
             pid=page.pid,
@@ -202,6 +212,8 @@ class LocalNode:
             batches=progress.batches,
             rate=None if page.gone_at else self._history.rate(page.pid),
             phase="exited" if page.gone_at else progress.current_phase,
+            time=split,
+            costliest=costliest,
         )
 
     def _has_healed_itself(self) -> bool:

@@ -24,6 +24,7 @@ RECOVERY_ADVICE = {
     6: ("fault", "GPU requires a bus reset"),
     7: ("fault", "system requires a reboot"),
 }
+THROTTLE_REASONS = {0x60: "its temperature", 0x80: "the power brake", 0x08: "a hardware slowdown"}  # by NVML's bits
 
 
 def send(kind: str, **fields: object) -> None:
@@ -119,6 +120,9 @@ class NvmlDevice:
             found["power_w"] = milliwatts / 1000
         if milliwatts := self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle):
             found["power_limit_w"] = milliwatts / 1000
+        found["clock_mhz"] = self._ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM)
+        reasons = self._ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+        found["throttled"] = next((reason for bits, reason in THROTTLE_REASONS.items() if reasons & bits), None)
         uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         found["uncorrected_ecc"] = self._ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected)
         found["pids"] = [each.pid for each in self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()]

@@ -213,7 +213,7 @@ class Probes:
         The answer is None for one that died or was too slow. One without a probe that listens has no entry.
         """
         answers: dict[int, Message | None] = {}
-        with self._reply_socket() as channel:
+        with self.reply_socket() as channel:
             channel.setblocking(False)
             for pid, request in requests.items():
                 if pid in self.pages and self.pages[pid].must_not_be_asked:
@@ -242,7 +242,7 @@ class Probes:
         return answers
 
     @contextlib.contextmanager
-    def _reply_socket(self) -> Iterator[socket.socket]:
+    def reply_socket(self) -> Iterator[socket.socket]:
         """Bind a socket at a new address, so that a late answer is never taken for a fresh one."""
         address = self.folder / f"reply-{os.urandom(6).hex()}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:

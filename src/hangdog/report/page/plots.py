@@ -63,7 +63,7 @@ def draw(evidence: Evidence, finding: Finding | None) -> list[Plot]:
     return [painter.plot(by_metric[metric], *_METRICS[metric]) for metric in _METRICS if metric in by_metric]
 
 
-def _round_step(span: float) -> float:
+def round_step(span: float) -> float:
     """Return the smallest axis step of 1, 2, 5, 10 and so on that covers `span` in four steps."""
     power = 10.0 ** math.floor(math.log10(span / 4))
     return next(power * factor for factor in (1, 2, 5, 10) if 4 * power * factor >= span)
@@ -91,7 +91,7 @@ class _Painter:
 
     def x_ticks(self) -> list[Tick]:
         unit, seconds = ("h", 3600) if self.span >= 10800 else ("min", 60) if self.span >= 180 else ("s", 1)
-        step = _round_step(0.7 * self.span / seconds)
+        step = round_step(0.7 * self.span / seconds)
         ago = (index * step for index in range(int(self.span / seconds / step) + 1))
         return [(self.x(self.end - value * seconds), f"-{value:g} {unit}" if value else "report") for value in ago]
 
@@ -109,7 +109,7 @@ class _Painter:
 
     def plot(self, group: Sequence[Series], title: str, unit: int) -> Plot:
         highest = max(value for series in group for _, value in series.points) / unit
-        step = _round_step(highest if highest > 0 else 1)
+        step = round_step(highest if highest > 0 else 1)
         step = max(step, 1) if unit == 1 else step
         steps = max(1, math.ceil(highest / step))
         y_ticks = [(HEIGHT * (1 - index / steps), _number(index * step)) for index in range(steps + 1)]

@@ -14,16 +14,18 @@ from ...fs import write_atomically
 from ...model.base import UsageError
 from ...model.grades import Grade
 from ...model.notices import Notice
+from ...model.pace import thin
 from ...model.report import SCHEMA
 from ...model.status import RankStatus, Resume, State, Status, merge_resumes
 from ...runfolder.folder import RunFolder
 from ...runfolder.runs import load
 from ..detect.tracker import StallTracker
+from .time_ledger import TimeLedger
 
 INTERVAL_S = 30.0
 LAST_WRITE_S = 2.0
 MOST_NOTICES = 20
-MOST_OUTAGES = MOST_RESUMES = 100
+MOST_OUTAGES = MOST_RESUMES = MOST_RESTARTS = 100
 
 
 class Publisher:
@@ -37,6 +39,8 @@ class Publisher:
         self._job_name = folder.path.resolve().name
         self._metrics = metrics
         self._resumes: list[Resume] = []
+        self._ledger, self._ledger_lock = TimeLedger(time.time()), threading.Lock()
+        self._restarts: list[float] = []
         self._changed = threading.Event()
         self._closing = False
         self._progressed = time.time()
@@ -59,10 +63,21 @@ class Publisher:
         self.status.has_way_out = grade is Grade.WAY_OUT
         self._note_outage(state, quiet_s)
         self.status.state, self.status.quiet_s = state, quiet_s
-        if ranks:
-            self.status.ranks = ranks
+        self.note_ranks(ranks or [])
+        if state == "restarting":
+            self._restarts = [*self._restarts, round(time.time(), 1)][-MOST_RESTARTS:]
+            self._end_attempt()
         if (state, grade) != before:
             self._changed.set()
+
+    def note_ranks(self, ranks: list[RankStatus]) -> None:
+        with self._ledger_lock:
+            self._ledger.add(ranks, time.time())
+            self.status.ranks = ranks or self.status.ranks
+
+    def _end_attempt(self) -> None:
+        with self._ledger_lock:
+            self._ledger.end_attempt(time.time())
 
     def _note_outage(self, state: State, quiet_s: float) -> None:
         """Add to the status's list of downtimes when the job stalls or restarts, and close the entry when it runs."""
@@ -94,26 +109,32 @@ class Publisher:
         self._changed.set()
 
     def close(self, state: State, exit_status: int | None) -> None:
+        self._end_attempt()
         self.status.state, self.status.exit_status, self._closing = state, exit_status, True
         self.status.likely_hung = self.status.has_way_out = False
         self._changed.set()
         self._thread.join(LAST_WRITE_S)
 
     def _keep_writing(self) -> None:
-        earlier: list[Resume] = []
+        earlier = msgspec.structs.replace(self.status)
         with contextlib.suppress(OSError, UsageError):
-            earlier = load(str(self._file), Status)[1].resumes
+            earlier = load(str(self._file), Status)[1]
         while True:
             self._changed.clear()
             last, self.status.time = self._closing, time.time()
-            self.status.resumes = [*earlier, *self._resumes][-MOST_RESUMES:]
+            self.status.resumes = [*earlier.resumes, *self._resumes][-MOST_RESUMES:]
+            with self._ledger_lock:
+                status = self._ledger.added_to(self.status, time.time())
+            if min((each.rank for each in status.ranks if each.rank is not None), default=0) == 0:
+                status.history = thin([*earlier.history, *self._ledger.history])
+                status.restarts = [*earlier.restarts, *self._restarts][-MOST_RESTARTS:]
             with contextlib.suppress(OSError):
-                write_atomically(self._file, msgspec.json.encode(self.status))
+                write_atomically(self._file, msgspec.json.encode(status))
             if self._metrics:
                 from ...report import metrics
 
                 with contextlib.suppress(OSError):  # readable by the exporter, which is another user
-                    write_atomically(self._metrics, metrics.render(self.status, self._job_name).encode(), 0o644)
+                    write_atomically(self._metrics, metrics.render(status, self._job_name).encode(), 0o644)
             if last:
                 return
             self._changed.wait(INTERVAL_S)

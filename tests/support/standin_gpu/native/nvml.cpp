@@ -175,6 +175,12 @@ int nvmlDeviceGetEnforcedPowerLimit(Device device, unsigned* out) {
     return give_numbers(device, "power_limit_mw", {700'000}, out);
 }
 
+int nvmlDeviceGetClockInfo(Device device, int, unsigned* out) { return give_numbers(device, "clock_mhz", {1980}, out); }
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device device, u64* out) {
+    return give_numbers(device, "throttle_reasons", {0}, out);
+}
+
 int nvmlDeviceGetTotalEccErrors(Device device, int, int, u64* out) { return give_numbers(device, "ecc", {0}, out); }
 
 int nvmlDeviceGetMemoryInfo(Device device, u64* out) {
