@@ -1,5 +1,3 @@
-import shutil
-
 import msgspec
 import pytest
 
@@ -11,39 +9,12 @@ from hangdog.report import html
 from hangdog.report.page import collectives, graph, plots
 from tests.support.reports import HOSTILE, filled, uneven, uneven_evidence
 
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 NO_EVIDENCE = Evidence(1, "logs", has_clock=False)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright  # Here, so that `make quick` runs the tests that need no browser.
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
 @pytest.fixture
-def opened(browser, tmp_path):
-    """Opens a report from disk, and checks that it asked for nothing else and fits its window."""
-
-    def open_report(report, evidence, width=1100, **options):
-        path = tmp_path / "report.html"
-        path.write_text(html.render(report, evidence), encoding="utf-8")
-        page = browser.new_page(viewport={"width": width, "height": 700}, offline=True, **options)
-        requests, complaints = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto(path.as_uri())
-        assert (requests, complaints) == ([path.as_uri()], [])
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        return page
-
-    yield open_report
-    for context in browser.contexts:
-        context.close()
+def opened(open_page):
+    return lambda report, evidence, *args, **options: open_page(html.render(report, evidence), *args, **options)
 
 
 @pytest.mark.parametrize(("world", "others"), [(2, "rank 1"), (16384, "ranks 1-16383")])

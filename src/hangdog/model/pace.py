@@ -105,10 +105,10 @@ class Span(msgspec.Struct, array_like=True, gc=False):
         return Span(self.start, later.end, later.step, self.steps + later.steps, seconds)
 
 
-def thin(spans: Sequence[Span]) -> list[Span]:
-    """Return at most MOST_SPANS spans, by joining those neighbours that are shortest together."""
+def thin(spans: Sequence[Span], most: int = MOST_SPANS) -> list[Span]:
+    """Return at most so many spans, by joining those neighbours that are shortest together."""
     kept = list(spans)
-    while len(kept) > MOST_SPANS:
+    while len(kept) > most:
         at = min(range(len(kept) - 1), key=lambda index: kept[index + 1].end - kept[index].start)
         kept[at : at + 2] = [kept[at].join(kept[at + 1])]
     return kept

@@ -16,6 +16,7 @@ from .page import timeline
 from .status import label
 
 MOST_ROWS, MOST_COLUMNS, MOST_EVENTS = 16, 1024, 300
+LEAST_BARS, STEPS_PER_BAR = 24, 5  # With fewer steps in each, the bars would show only when a step ended.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def render(
     """Render a run from its nodes' statuses. Those of `earlier` launches add only to its history."""
     every = [*earlier, *statuses]
     spans = thin(sorted((span for status in every for span in status.history), key=lambda span: span.start))
+    spans = thin(spans, max(LEAST_BARS, sum(span.steps for span in spans) // STEPS_PER_BAR))
     events = _events(every, incidents)
     times = [*(each.start for each in spans), *(each.end for each in spans), *(each.time for each in events)]
     axis = timeline.TimeAxis(min(times, default=0), max(times, default=0))
@@ -74,14 +76,17 @@ def render(
 
 
 def _events(statuses: Sequence[Status], incidents: Sequence[tuple[Path, Report]]) -> list[_Event]:
+    last = max((status.time for status in statuses), default=0.0)  # for what an earlier release has not dated
     notices = merge_notices(notice for status in statuses for notice in status.all_notices)
-    events = [_Event(each.time, "notice", each.kind, each.summary, each.fix, each.locations[:1]) for each in notices]
+    events = [
+        _Event(each.time or last, "notice", each.kind, each.summary, each.fix, each.locations[:1]) for each in notices
+    ]
     events += [_Event(time, "restart", "restart") for status in statuses for time in status.restarts]
     for folder, report in incidents:
         locations = report.findings[0].locations[:1] if report.findings else []
         title, text = words.title(report), words.summary(report)
-        events.append(_Event(report.time or 0, "incident", title, text, "", locations, str(folder / "report.html")))
-    return sorted((each for each in events if each.time), key=lambda each: each.time)
+        events.append(_Event(report.time or last, "incident", title, text, "", locations, str(folder / "report.html")))
+    return sorted(events, key=lambda each: each.time)
 
 
 def _shares(split: Split) -> list[float]:

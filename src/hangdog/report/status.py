@@ -189,7 +189,7 @@ def _notices(statuses: Sequence[Status], silent: Collection[str]) -> Iterator[Te
     for notice in rarest:
         title, _, text = words.notice(notice).partition(": ")
         nodes = notice.node if seen[notice.identity] == 1 else words.count(seen[notice.identity], "node")
-        yield styled(f"{title}: ", "bold yellow") + styled(f"{nodes}: {text}", most=600)
+        yield styled(f"{title}: ", "bold yellow") + styled(text if notice.ranks else f"{nodes}: {text}", most=600)
     if rest:
         yield styled(f"and {words.count(rest, 'more notice')}", "dim")
 

@@ -13,7 +13,7 @@ MOST_LINES, MOST_ENDED = 2048, 1024
 
 
 class TimeLedger:
-    """Shares out the clock's time as the samples of each rank's processes did, so that its parts add up to the run."""
+    """Sums the samples of each rank's processes, and books the time that they miss, so that the parts add up."""
 
     def __init__(self, now: float) -> None:
         self._began = now
@@ -45,13 +45,14 @@ class TimeLedger:
             del self._before[key]
         if len(self._lines) > MOST_LINES:
             self._lines = dict(sorted(self._lines.items(), key=lambda pair: -pair[1].seconds)[: MOST_LINES // 2])
-        if now - self._span.start >= SHORTEST_SPAN_S:
+        # Samples can be rarer than spans, and a span waits for its own.
+        if sum(self._split(now).values()) - sum(self._split_at_span.values()) >= SHORTEST_SPAN_S:
             self._end_span(now)
 
     def end_attempt(self, now: float) -> None:
         """Book the time since each rank's last sample, which is that of its exit, or of a call that kept the GIL."""
         for rank in self._booked:
-            self._book(rank, {"other": 1.0}, now)
+            self._book(rank, {"other": self._unbooked_s(rank, now)}, now)
         self._end_span(now)
 
     def added_to(self, status: Status, now: float) -> Status:
@@ -69,11 +70,13 @@ class TimeLedger:
     def _unbooked_s(self, rank: int | None, now: float) -> float:
         return max(now - self._booked.get(rank, self._began), 0.0)
 
-    def _book(self, rank: int | None, shares: Split, now: float) -> None:
-        if total := sum(shares.values()):
-            for part, share in shares.items():
-                self._splits[rank][part] += self._unbooked_s(rank, now) * share / total
-            self._booked[rank] = now
+    def _book(self, rank: int | None, seconds: Split, now: float) -> None:
+        """Add seconds to a rank's parts, but no more than have passed: several processes may have no rank."""
+        if total := sum(seconds.values()):
+            booked_s = min(total, self._unbooked_s(rank, now))
+            for part, each in seconds.items():
+                self._splits[rank][part] += each * booked_s / total
+            self._booked[rank] = self._booked.get(rank, self._began) + booked_s
 
     def _trainers(self) -> list[int | None]:
         """Return the ranks. A process without one counts only if there are none, since it may only be their driver."""
