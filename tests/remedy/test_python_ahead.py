@@ -201,7 +201,7 @@ def test_following_a_step_adds_no_wait_and_few_calls(lab, bare, options):
     added = added_calls(lab, bare, **options)
     assert not [name for step in added for name in step if any(wait in name for wait in (*WAITS, "context"))]
     assert added[11]["cudaEventRecordWithFlags"] + added[11]["cudaEventRecord"] in (2, 3, 4)
-    assert added[11]["memcpy D2H"] <= 4
+    assert added[11]["memcpy D2H"] <= 5  # One of them may be the sample of the weights that every watched job takes.
 
 
 def test_nothing_is_added_while_a_graph_is_captured(lab, bare):

@@ -1,7 +1,10 @@
 """Defines what each rank reports while the job moves, for the notices that compare the ranks of all nodes."""
 
+from msgspec import field
+
 from .base import Record
 from .pace import Pace
+from .training import Training
 
 
 class RankSample(Record):
@@ -14,6 +17,7 @@ class RankSample(Record):
     steps: int = 0  # from the start of training, where that is known
     resumed_at: int = 0
     pace: Pace | None = None
+    training: Training = field(default_factory=Training)
 
 
 class NodeSamples(Record):

@@ -6,7 +6,17 @@ from ..collect.source.reader import SourceReader
 from ..model.health import Health
 from ..model.notices import Notice
 from ..model.samples import RankSample
-from . import running_out, slow_rank, slowdown, too_many_workers, uneven_loaders, worker_restarts
+from . import (
+    latent_hang,
+    non_finite,
+    ranks_diverged,
+    running_out,
+    slow_rank,
+    slowdown,
+    too_many_workers,
+    uneven_loaders,
+    worker_restarts,
+)
 
 # These judge one node by itself.
 NODE_RULES: tuple[Callable[[Health], Iterator[Notice]], ...] = (
@@ -17,6 +27,9 @@ NODE_RULES: tuple[Callable[[Health], Iterator[Notice]], ...] = (
 )
 # These take the latest sample of each rank of all nodes, in the order of the ranks.
 JOB_RULES: tuple[Callable[[Sequence[RankSample], SourceReader], Iterator[Notice]], ...] = (
+    ranks_diverged.find,
+    non_finite.find,
+    latent_hang.find,
     slow_rank.find,
     slowdown.find,
 )

@@ -25,6 +25,12 @@ def locate(stack: Stack) -> list[Location]:
     return [Location(frame.file, frame.line, frame.function) for frame in users(stack)[:MOST_LOCATIONS]]
 
 
+def quoted(names: Sequence[str]) -> str:
+    """Return the first few names of weights, for a sentence."""
+    shown = ", ".join(f"`{each}`" for each in names[:MOST_LOCATIONS])
+    return f"{shown} and others" if len(names) > MOST_LOCATIONS else shown
+
+
 def at(stack: Stack) -> str:
     """Return ` at train.py:12` for the stack's innermost frame of user code, or an empty string."""
     return next((f" at {frame.file.rpartition('/')[2]}:{frame.line}" for frame in users(stack)), "")

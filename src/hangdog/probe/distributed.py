@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import descriptors, hooks, line_counts, page, progress, recorders, stacks, wire
+from . import descriptors, hooks, line_counts, page, progress, rank_calls, recorders, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ def _joined(_: None, group: Any) -> None:
     if group is not None:
         page.note(rank=int(group.rank()), world_size=int(group.size()))
         line_counts.keep_running_code()
+        if group.size() > 1:
+            rank_calls.install()
         if recorders.version() > NEWEST_KNOWN:
             page.note(newer_torch=".".join(map(str, recorders.version())))
 

@@ -24,6 +24,7 @@ from . import (
     stacks,
     taps,
     timers,
+    weights,
     wire,
 )
 
@@ -43,7 +44,7 @@ def start(folder: str, has_remedies: bool) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(server.start, _file(wire.SOCKET))
-    for module in (server, dumps, errors, family, progress, distributed, timers, plugins, taps):
+    for module in (server, dumps, errors, family, progress, weights, distributed, timers, plugins, taps):
         hooks.quietly(module.install)
     return True
 
@@ -69,6 +70,7 @@ def _note_launch_variables() -> None:
 def _in_child() -> None:
     for forget in (page.detach, lambda: dumps.point_at(None), server.detach, family.forget, progress.forget):
         hooks.quietly(forget)
+    hooks.quietly(weights.forget)
     record = forks.take_record()
     if forks.runs_a_command() or not server.supervisor_lives(os.path.join(_folder, wire.SUPERVISOR)):
         return
@@ -82,5 +84,6 @@ def _at_exit() -> None:
     server.stop()
     errors.record_uncaught()
     page.note(ended=time.time())
+    hooks.quietly(weights.note_at_exit)
     hooks.quietly(line_counts.note_at_exit)
     hooks.quietly(distributed.write_at_exit, _file(wire.RECORDER))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Required
 
     _OfTheProbe = Literal["mend", "survey", "inspect", "syscalls", "socket_timeouts", "listen", "gpus", "native_call"]
-    _OfSampling = Literal["sample"]
+    _OfSampling = Literal["sample", "runs"]
     _OfPlugins = Literal["cell", "end_test", "ray_store"]
     _OfRemedies = Literal["heal", "hold", "release", "save", "save_frozen", "export"]
     RequestName = Literal[_OfTheProbe, _OfSampling, _OfPlugins, _OfRemedies]
@@ -74,6 +74,7 @@ if TYPE_CHECKING:
         rank: int
         world_size: int
         join: bool  # it has entered torch's Join
+        trained: dict[str, Any]  # the fields of the model's `Training`
         newer_torch: str
         trainers: list[int]  # the threads that take optimizer steps
         loaders: list[dict[str, Any]]

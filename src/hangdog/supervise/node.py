@@ -23,6 +23,7 @@ from ..collect.probe_client import answers, unprobed
 from ..collect.probe_client.injection import probe_folder
 from ..collect.probe_client.notes import read_progress
 from ..collect.probe_client.probes import Page
+from ..collect.probe_client.training import TrainingReader
 from ..libraries import is_daemon
 from ..libraries.cpython import is_between_cells
 from ..model.events import AnyEvent, OomKill
@@ -91,6 +92,7 @@ class LocalNode:
         self._cleanup.callback(self._sampler.close)
         self._ray = RayClient(probes)
         self._recorder_check = RecorderCheck(probes)
+        self._training = TrainingReader(probes)
         self._health = HealthMonitor(probes, self._history)
         self.texts = self._reader.texts
         self._progress_sampled = self._heals_asked = 0
@@ -200,6 +202,7 @@ class LocalNode:
             steps=resumed_at + page.counters[wire.STEPS],
             resumed_at=resumed_at,
             pace=self._sampler.pace_of(page.pid),
+            training=self._training.read(page),
         )
 
     def _rank_status(self, page: Page) -> RankStatus:
