@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +14,8 @@ from hangdog.collect.attach.relatives import Machine
 from hangdog.collect.kernel import procfs
 from tests.support.cases import UNPRIVILEGED
 from tests.support.jobs import HANGDOG, Job, hangdog, torchrun, wait_for, watched, write_script
+from tests.support.probed import may_trace
+from tests.support.terminal import TerminalJob
 
 INVERSION = """
 import threading
@@ -30,10 +33,6 @@ with first:
     with second:
         pass
 """
-may_trace = pytest.mark.skipif(
-    os.getuid() and (procfs.read("/proc/sys/kernel/yama/ptrace_scope") or "0").strip() != "0",
-    reason="Yama lets only root read another process",
-)
 
 
 def bare(folder, source):
@@ -216,3 +215,24 @@ def test_the_drivers_errors_are_in_the_evidence(tmp_path, nvml):
                 time.sleep(0.3)
     events = json.loads((tmp_path / "saved.json").read_text())["events"]
     assert {(event["code"], event["gpu"]) for event in events} == {(79, nvml.uuid(0))}
+
+
+@may_trace
+def test_variables_go_to_the_terminal_and_nowhere_else(tmp_path):
+    source = "import time\ndef fetch(shard):\n    print('ready', flush=True)\n    time.sleep(1e6)\nfetch(40_000 + 711)"
+    with bare(tmp_path, source) as job:
+        job.wait_for_output("ready")
+        command = ["attach", "--locals", "--watch", "1s", str(job.process.pid)]
+        piped = hangdog(*command)
+        assert (piped.returncode, piped.stdout) == (2, "") and "terminal only" in piped.stderr
+        (folder := tmp_path / "attach").mkdir()
+        script = 'rm -f evidence.json; "$@" --json --save evidence.json > report.json'
+
+        def shows_them():
+            with TerminalJob(folder, ["sh", "-c", script, "sh", HANGDOG, *command]) as terminal:
+                terminal.wait()
+                return "shard = 40711" in terminal.stdout
+
+        wait_for(shows_them)
+    for name in ("report.json", "evidence.json"):
+        assert "fetch" in (text := (folder / name).read_text()) and not re.search(r"shard\W+40711", text)

@@ -13,8 +13,8 @@ from hangdog.diagnose import diagnose
 from hangdog.model.base import Frame, Source
 from hangdog.model.events import KernelStall, OomKill, TaskExit, Xid
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence
-from hangdog.model.processes import Error, Exit, Process, Progress
-from hangdog.model.threads import Syscall, Thread
+from hangdog.model.processes import Descriptor, Error, Exit, Process, Progress
+from hangdog.model.threads import LockFile, Syscall, Thread
 from tests.support.cases import recorded
 from tests.support.logs import LOGS, read, read_text
 
@@ -91,7 +91,14 @@ SENTENCES = {
     r"raised (\w+(?:Error|Exception))": lambda facts, name: name in [each.type for each in facts.errors],
     r"other ranks (?:still|went)": Facts.has_peers,
     r"when memory ran out|kill for lack of memory": lambda facts: facts.of(OomKill),
-    r"holds the GIL": lambda facts: any(each.probe == "silent" for each in facts.processes),
+    r"holds the GIL": lambda facts: (
+        any(each.probe == "silent" for each in facts.processes) or any(each.holds_gil for each in facts.threads)
+    ),
+    r"is fetching sample (\d+)": lambda facts, index: int(index) in [each.sample for each in facts.threads],
+    r"running a finalizer": lambda facts: re.search(
+        "__del__|weakref|dealloc|gc_collect", str([(each.stack, each.native_stack) for each in facts.threads])
+    ),
+    r"has run out of file descriptors": lambda facts: any(each.descriptor_limit for each in facts.processes),
     r"is using the CPU": lambda facts: any(each.state == "R" for each in facts.threads),
     r"Every rank is waiting|All ranks are in": lambda facts: any(each.world_size for each in facts.processes),
 }
@@ -108,6 +115,14 @@ PREMISES = {
     r"check the server": lambda facts: (
         any("socket" in str(each.stack) or "ssl" in str(each.stack) for each in facts.threads)
         or any(each.kind == "tcp" for process in facts.processes for each in (process.descriptors or {}).values())
+    ),
+    r"input is finite": lambda facts: "blas" in str([each.native_stack for each in facts.threads]),
+    r"TOKENIZERS_PARALLELISM": lambda facts: any("tokenizers" in each.versions for each in facts.processes),
+    r"gives nothing": lambda facts: any(
+        x.repeats and x.repeats.kind == "restarts" for x in facts.evidence.sources.values()
+    ),
+    r"delete the lock file": lambda facts: (
+        not any(each.opened_by for thread in facts.threads for each in thread.subjects if isinstance(each, LockFile))
     ),
     r"/dev/shm more room": lambda facts: (
         -signal.SIGBUS in facts.codes
@@ -211,3 +226,15 @@ def test_a_helper_or_a_task_that_failed_as_the_job_went_quiet_leads_where_nothin
     helper = Process(2, parent=1, exit=Exit(-signal.SIGSEGV, when))
     unread = Error("future", "KeyError", stack=(HERE,), time=when, steps=3)
     assert [first_finding(main, helper).cause, first_finding(replace(main, errors=(unread,))).cause] == causes
+
+
+@pytest.mark.parametrize(("remote", "advice"), [("10.0.0.9:443", "check the server"), ("10.0.0.1:80", "`ss -p`")])
+def test_a_server_is_blamed_only_where_a_socket_leads_out_of_the_job(remote, advice):
+    reading = (Frame("/usr/lib/python3.11/socket.py", 1, "readinto"), HERE)
+    client = Descriptor("tcp", "socket:[1]", local="10.0.0.1:5000", remote=remote, state="established")
+    server = Descriptor("tcp", "socket:[2]", local="10.0.0.1:80", state="listen")
+    waiting = Thread(1, state="S", stack=reading, syscall=Syscall("poll", True))
+    assert (
+        advice
+        in first_finding(Process(1, probe="answered", threads=(waiting,), descriptors={3: client, 4: server})).fix
+    )

@@ -64,7 +64,7 @@ UNCHANGED = {
 
 
 def output_after_a_look(folder, version, source):
-    with examined(folder, python(version), source, prelude=PAUSE) as examine:
+    with examined(folder, python(version), source, prelude=PAUSE, describe_calls=True) as examine:
         report = examine()
         assert not [line for line in report.unseen if "probe failed" in line]
         (folder / "go").touch()

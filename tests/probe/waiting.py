@@ -29,7 +29,7 @@ def ready():
 
 
 @contextlib.contextmanager
-def examined(folder, interpreter, source, prelude="start(heartbeat)\n"):
+def examined(folder, interpreter, source, prelude="start(heartbeat)\n", describe_calls=False):
     """Yields a function that takes two looks at the program and diagnoses them."""
     script = write_script(folder, PRELUDE + prelude + textwrap.dedent(source))
     with probe_folder() as probes, Job(folder, [interpreter, script], injecting(probes, {})) as job:
@@ -39,6 +39,8 @@ def examined(folder, interpreter, source, prelude="start(heartbeat)\n"):
             assert job.process.poll() is None, job.stderr
             pids = [job.process.pid, *procfs.descendants(job.process.pid)]
             looks = (reader.look(pids), reader.look(pids, thorough=True))
+            for look in looks if describe_calls else ():
+                reader.describe_calls(look, thorough=look is looks[-1])
             return diagnose(Evidence(FORMAT, "run", looks, sources=reader.sources(looks), quiet_s=5, overdue=True))
 
         job.wait_for_output("ready")

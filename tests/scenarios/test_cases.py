@@ -28,4 +28,5 @@ def test_without_ptrace_or_root(case, tmp_path):
     if case.launcher is cases.deepspeed and not find_spec("deepspeed"):
         pytest.skip("needs the dependency group `stacks`")
     stacks.require(*case.truth.get("needs", ()), offline=case.truth.get("offline", False))
-    assert cases.run(case, tmp_path, prefix=cases.UNPRIVILEGED).faults == []
+    prefix = () if case.truth.get("needs_ptrace") else cases.UNPRIVILEGED
+    assert cases.run(case, tmp_path, prefix=prefix).faults == []

@@ -68,7 +68,10 @@ class Case:
         ranks, guilty = set(first["ranks"]), set(self.truth.get("blame_ranks", ()))
         lines = {place["line"] for place in first["locations"][:3] if place["file"].endswith("train.py")}
         split = (first["diverged_at"] or {}).get("line")
+        said = " ".join([first["summary"], *first["evidence"], first["fix"]])
         checks = {
+            **{f"does not say {each}": re.search(each, said, re.I) for each in self.truth.get("must_say", ())},
+            **{f"says {each}": not re.search(each, said, re.I) for each in self.truth.get("must_not_say", ())},
             f"diverged at {split}": not self.split_lines or split in self.split_lines,
             f"the fix: {first['fix']}": not any(words in first["fix"] for words in self.truth.get("wrong_fix", ())),
             f"another fix: {first['fix']}": self.truth.get("fix_says", "") in first["fix"],

@@ -7,12 +7,17 @@ import time
 
 import pytest
 
+from hangdog.collect.kernel import procfs
 from hangdog.collect.look import JobReader
 from hangdog.collect.probe_client.injection import injecting
 from tests.support.jobs import PATIENCE_S, write_script
 from tests.support.pythons import SUPPORTED, python
 
 every_python = pytest.mark.parametrize("version", SUPPORTED)
+may_trace = pytest.mark.skipif(
+    os.getuid() and (procfs.read("/proc/sys/kernel/yama/ptrace_scope") or "0").strip() != "0",
+    reason="Yama lets only root read another process",
+)
 
 
 def run(probes, command, variables=None, **options):

@@ -10,8 +10,9 @@ from tests.support import network
 # Ray asks cloud metadata addresses even with its usage statistics off, so it gets no network but loopback.
 OFFLINE = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "offline")
 
-_MODULES = {"ray[train]": "ray", "hydra-submitit-launcher": "submitit"}
+_MODULES = {"ray[train]": "ray", "hydra-submitit-launcher": "submitit", "wandb==0.27.0": "wandb"}
 _OPTIONAL = {"ray", "jax", "optax", "mpi4py", "uv", "submitit", "datasets", "decord", "loguru"}
+_OPTIONAL |= {"h5py", "polars", "wandb"}
 
 
 def require(*needs, offline=False):

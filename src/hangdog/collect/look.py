@@ -20,6 +20,7 @@ from ..model.evidence import Snapshot
 from ..model.processes import Exit, Process
 from ..model.threads import NativeCall, Thread
 from ..probe import wire
+from . import calls
 from .collectives.groups import apply_groups, unseen_backends
 from .collectives.ranks import assign_ranks
 from .kernel import procfs, sockets
@@ -45,6 +46,7 @@ class JobReader:
         self._source = SourceReader(started, lambda file: self.texts.get(file) or cells.text_of(probes, file))
         self._branches = BranchReader(self._source)
         self._explains = False  # whether the last look could end up in a report
+        self._before: dict[int, Thread] = {}  # the threads of the last look that `describe_calls` was given
 
     def look(self, pids: Collection[int], *, thorough: bool = False, spinning: Collection[int] = ()) -> Snapshot:
         """Return a snapshot of these processes' threads, stacks, locks and collectives.
@@ -79,6 +81,12 @@ class JobReader:
         self._add_ways(processes, inspections, thorough)
         gaps = (*self._gaps(unread, views.values()), *no_stacks, *unseen_backends(processes.values(), groups))
         return Snapshot(time.time(), tuple(processes.values()), groups, gaps=gaps)
+
+    def describe_calls(self, snapshot: Snapshot, thorough: bool) -> None:
+        """Add to a thorough snapshot what is inside its threads' calls. Any other is only kept to compare with."""
+        if thorough:
+            snapshot.gaps += tuple(calls.add_to(snapshot.processes, self._before, self.probes, self._source))
+        self._before = {thread.tid: thread for process in snapshot.processes for thread in process.threads}
 
     def _read_proc(self, mains: dict[int, Thread]) -> tuple[dict[int, KernelView], set[int]]:
         """Read each pid in `mains` from /proc. Return the results by pid, and the pids whose read timed out."""
@@ -249,7 +257,7 @@ def _may_have_an_unseen_alarm(process: Process, parent_survey: Message | None) -
 def _stacks(process: Process) -> Iterator[tuple[Frame, ...]]:
     yield process.origin
     for thread in process.threads:
-        yield from (thread.stack, thread.origin, *thread.tasks)
+        yield from (thread.stack, thread.origin, *thread.tasks, *thread.visited)
     for past in process.ended_threads + (process.fork.threads if process.fork else ()):
         yield from (past.stack, past.origin)
     yield from (error.stack for error in process.errors)

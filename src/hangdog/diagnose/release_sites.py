@@ -6,9 +6,10 @@ from ..model.release_sites import Release
 from ..model.report import Location
 from .job import Actor, JobIndex
 from .proof.graph import Wait
+from .proof.waits.children import busy_pool_workers, polled_threads
 from .wording.names import location, short
 
-_KINDS = ("signal", "lock", "semaphore", "native", "pipe")
+_KINDS = ("signal", "lock", "semaphore", "native", "pipe", "sleep")
 
 
 def releases(job: JobIndex, actor: Actor, wait: Wait) -> tuple[Release, ...] | None:
@@ -19,7 +20,12 @@ def releases(job: JobIndex, actor: Actor, wait: Wait) -> tuple[Release, ...] | N
 
 
 def providers(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
-    """Return the other threads that are in a function which leads to the `put`, `set` or `release` that is awaited."""
+    """Return the threads that are on their way to the awaited `put`, `set` or `release`, or run a pool's task."""
+    if wait.kind == "sleep":
+        return polled_threads(job, actor)
+    is_a_result = wait.resource in ("pool result", "future") and not wait.owners
+    if is_a_result and (workers := busy_pool_workers(job, actor.process)):
+        return workers
     leading = {name for each in releases(job, actor, wait) or () for name in each.run_by}
     here = users(actor.thread.stack)[:1]
     others = (each for each in wait.possible_releasers if leading and isinstance(each, Actor))

@@ -105,15 +105,6 @@ def users(stack: Stack) -> Stack:
     return tuple(frame for frame in installed if package_of(module_path(frame.file)) == package)
 
 
-def called_by_user(stack: Stack) -> str:
-    """Return the library function that the job's innermost line is in, such as "numpy's `svd`", or ""."""
-    depth = stack.index(own[0]) if (own := users(stack)) else 0
-    if not depth:
-        return ""
-    package, function = package_of(module_path(stack[depth - 1].file)), stack[depth - 1].function
-    return f"{package}'s `{function}`" if package and function[:1].isalpha() else package
-
-
 def _is_third_party(file: str) -> bool:
     path = installed_path(file)
     return path is not None and not is_standard(path) and package_of(path) not in _PLUMBING

@@ -78,6 +78,11 @@ def is_only_standard(stack: Stack) -> bool:
     return all(is_standard(module_path(frame.file)) for frame in stack)
 
 
+def waits_for_a_thread(stack: Stack) -> bool:
+    """Return whether a stack ends in the standard library's own code for threads, queues and pools."""
+    return any(code.on(stack[:1]) for code in (THREADING, QUEUE, THREAD_POOL, LOGGING, _MULTIPROCESSING))
+
+
 def is_in_fork_hook(stack: Stack) -> bool:
     """Return whether a fork that multiprocessing has begun is running a function of `os.register_at_fork`."""
     return any(outer in FORK and inner not in _MULTIPROCESSING for inner, outer in pairwise(since_its_start(stack)))

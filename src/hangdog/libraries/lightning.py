@@ -67,6 +67,12 @@ LIBRARY = Library(
             fix="call the metric's `compute()` on every rank, or create it with `sync_on_compute=False`.",
         ),
         CollectiveWrapper(
+            "_sync_dist",
+            "a metric's gather in TorchMetrics",
+            fix="call the metric on every rank: `compute()` gathers its state, and so does each update with "
+            "`dist_sync_on_step=True`. For one rank alone, create it with `sync_on_compute=False`.",
+        ),
+        CollectiveWrapper(
             "all_gather", "self.all_gather()", fix="call `self.all_gather()` on every rank, then use the result on one."
         ),
         CollectiveWrapper(

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from ..model.base import Stack
+from . import cpython
 from .base import Code, Library, Meaning, Message
 
 _POLLING = (
@@ -23,6 +24,14 @@ def polls_workers(inside: Stack) -> bool:
 def is_idle_worker(stack: Stack) -> bool:
     """Return whether this is the main thread of an executor's worker that waits for a task."""
     return any(inner.function == "get" and outer in loop for inner, outer in pairwise(stack) for loop in _WORKER_LOOPS)
+
+
+def runs_a_task(stack: Stack) -> bool:
+    """Return whether this is the main thread of a worker of a pool or an executor, inside the function it was sent."""
+    for depth, frame in enumerate(stack):
+        if any(frame in loop for loop in (cpython.POOL_WORKER, *_WORKER_LOOPS)):
+            return not cpython.is_only_standard(stack[:depth]) and not is_idle_worker(stack)
+    return False
 
 
 LIBRARY = Library(

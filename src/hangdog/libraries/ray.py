@@ -16,7 +16,11 @@ _NATIVE = re.compile(
     r"|lifeguard|timer_manager|nexting_thread|global\.accessor|worker\.(io|user_obj)|task_event_buff|jemalloc_bg"
 )
 
-TRAIN_BARRIER = Code("ray/train/v2/_internal/execution/context.py", "report")
+_TRAIN_BARRIERS = {
+    Code("ray/train/v2/_internal/execution/context.py", "report"): "ray.train.report()",
+    Code("ray/train/collective/collectives.py", "barrier"): "ray.train.collective.barrier()",
+    Code("ray/train/collective/collectives.py", "broadcast_from_rank_zero"): "broadcast_from_rank_zero()",
+}
 
 CYCLE_FIX = (
     "an actor runs one call at a time, so it must not wait in `ray.get` for a call that needs it. Return the reference "
@@ -30,7 +34,7 @@ UNFETCHED_FIX = (
     "meanwhile, with `ray.wait([result], timeout=0)`."
 )
 REPORT_FIX = (
-    "call `ray.train.report()` on every rank at the same step: outside any test on the rank, and after the same number "
+    "call `{}` on every rank at the same step: outside any test on the rank, and after the same number "
     "of batches, as `streaming_split(equal=True)` gives."
 )
 BUSY_FIX = "ask for less (`num_cpus=0` suits an actor that mostly waits), end actors that are done, or add a node."
@@ -39,6 +43,11 @@ TOO_SMALL_FIX = "ask for less, or add a node that has it; `ray status` shows wha
 
 def awaits_a_task(stack: Stack) -> bool:
     return bool(stack) and stack[0] in _MAIN_LOOP
+
+
+def train_barrier(stack: Stack) -> str | None:
+    """Return the call of Ray Train's on this stack that waits for every rank, though no process group sees it."""
+    return next((name for code, name in _TRAIN_BARRIERS.items() if code.on(stack)), None)
 
 
 def ended_a_task(error: Error) -> bool:

@@ -9,6 +9,7 @@ DATALOADER = Code("torch/utils/data/dataloader.py", copy="torchdata/stateful_dat
 LOADING = Code("torch/utils/data/")
 AWAITS_BATCH = Code(DATALOADER.path, "_get_data", "_try_get_data", "_get_batch", copy=DATALOADER.copy)
 NEXT_BATCH = Code(DATALOADER.path, "__next__")
+FETCHER = Code("torch/utils/data/_utils/fetch.py")
 PIN_MEMORY = Code("torch/utils/data/_utils/pin_memory.py")
 PIN_MEMORY_GONE = "Pin memory thread exited"  # all that a loader says of that thread's exception
 WORKER_NAME = "pt_data_worker"

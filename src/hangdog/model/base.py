@@ -1,5 +1,7 @@
 """Defines the small pieces that every other record is made of."""
 
+from typing import Literal
+
 import msgspec
 
 from .branches import Branch
@@ -32,6 +34,13 @@ class Quote(msgspec.Struct, frozen=True, gc=False):
     text: str
 
 
+class Repetition(Record):
+    """Says what a `while` loop does in each turn: it begins an iterable anew, or polls something."""
+
+    kind: Literal["restarts", "lock file", "file", "worker", "collective"]
+    subject: str = ""  # the iterable or the test, as the source spells it
+
+
 class Source(Record):
     """Holds the text of one line of the job's source, and the loops, `if`s and `with` blocks around it."""
 
@@ -39,6 +48,7 @@ class Source(Record):
     rank_condition: int | None = None  # line of the test on the rank that this line runs under
     loops: tuple[tuple[int, int], ...] = ()  # first and last line of each loop around it, innermost first
     while_line: int | None = None  # of the innermost of those that is a `while`
+    repeats: Repetition | None = None  # what that loop does
     within: tuple[str, ...] = ()  # the expressions of the `with` blocks around it
     target: str | None = None  # what the line enters or calls a blocking method on, such as `self.lock`
     branch: Branch | None = None  # that begins on this line

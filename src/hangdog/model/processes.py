@@ -163,6 +163,8 @@ class Process(Record):
     memberships: tuple[Membership, ...] = ()
     gpus: tuple[str, ...] = ()  # UUIDs
     frameworks: tuple[str, ...] = ()
+    versions: dict[str, str] = {}  # of the packages that its threads are in, such as `numpy 2.4.6`
+    descriptor_limit: int | None = None  # set only where it has used up nearly all of them
     rss: int | None = None
     origin: Stack = ()  # where it was started
     multiprocessing: bool = False  # started by that module

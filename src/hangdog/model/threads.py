@@ -90,11 +90,18 @@ class Results(Subject, tag="results"):
     complete: bool = False  # those are all
 
 
+class LockFile(Subject, tag="lock file"):
+    """A file that a thread keeps trying to lock."""
+
+    soft: bool  # the lock is the file's existence, so it outlives its holder
+    opened_by: tuple[int, ...] = ()  # the job's processes that have it open, as its holder does
+
+
 class Idle(Subject, tag="idle"):
     """Marks a library's background thread as having no queued work, according to that library's own variables."""
 
 
-AnySubject = Idle | Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle
+AnySubject = Idle | Results | Lock | Signal | Joined | Child | Polled | Fetch | Call | Handle | LockFile
 S = TypeVar("S", bound=Subject)
 
 
@@ -165,6 +172,17 @@ class Thread(Record):
     in_handler: bool = False  # a signal handler is on its stack
     has_children: bool = False  # it started a process that lives, which may have asked to die with it
     work: tuple[Work, ...] = ()
+    callee: Frame | None = None  # the native function that its innermost line calls, in its module's file
+    native_stack: Stack = ()  # inside its innermost line; each frame's file is a shared object
+    operands: dict[str, str] = {}  # the type and shape of the tensors and arrays on the user's line, by expression
+    sample: int | None = None  # the index that a DataLoader has asked its dataset for
+    in_one_call: bool = False  # it ran no Python while it was sampled; known only of a main thread
+    holds_gil: bool = False  # known only where its stack was read from outside
+
+    @property
+    def inside(self) -> Stack:
+        """Return the frames that are known to lie inside its innermost line of Python, innermost first."""
+        return (*self.native_stack, *filter(None, [self.callee]))
 
     def subject(self, kind: type[S]) -> S | None:
         """Return the innermost object of this kind that the thread waits on, or None."""

@@ -48,10 +48,11 @@ def _with_a_context() -> list[bytes]:
 def native_call(request: wire.Request) -> dict[str, Any]:
     frame = look.frames()[look.main_ident]
     # The stack first: if the flag is still up afterwards, it is the stack of that same call.
-    return {"at": stacks.place(frame), "name": hooks.quietly(callee, frame) or "", "seconds": _away_s()}
+    return {"at": stacks.place(frame), "name": hooks.quietly(callee, frame) or "", "seconds": away_s()}
 
 
-def _away_s() -> float:
+def away_s() -> float:
+    """Return for how long the main thread is known to have run no Python. That is 0 at the first call."""
     global _flag, _raised_at
     ctypes = sys.modules["ctypes"]
     if _flag is None:

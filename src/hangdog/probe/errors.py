@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 KEPT = 8
+_TOO_MANY_OPEN_FILES = 24
 LONGEST_CHAIN = 16
 LONGEST_MESSAGE = 4000  # a loader's message holds its worker's whole traceback
 
@@ -27,6 +28,7 @@ def install() -> None:
     hooks.after_import("traceback", lambda module: hooks.observe(module.TracebackException, "__init__", _formatted))
     hooks.after_import("logging", lambda module: hooks.observe(module.Logger, "makeRecord", _logged))
     hooks.after_import("threading", _watch_threads)
+    hooks.after_import("multiprocessing.util", lambda module: hooks.observe(module, "is_exiting", _sending_failed))
     hooks.after_import(
         "concurrent.futures._base",
         lambda module: hooks.observe(module.Future, "set_exception", lambda _, error=None: record("future", error)),
@@ -130,6 +132,12 @@ def _formatted(_: object, _type: object = None, error: object = None, *_rest: ob
 def _logged(_logger: object, _name: object = None, level: int = 0, *_rest: object) -> None:
     if level >= 30:  # a warning written from inside an exception handler
         record("logged", sys.exc_info()[1])
+
+
+def _sending_failed() -> None:
+    """Record that a process had no descriptor left to send a tensor with. `multiprocessing` only prints that."""
+    if isinstance(error := sys.exc_info()[1], OSError) and error.errno == _TOO_MANY_OPEN_FILES:
+        record("feeder", error)
 
 
 def _watch_threads(threading: Any) -> None:

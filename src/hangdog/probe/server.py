@@ -27,7 +27,7 @@ import sys
 from gc import get_threshold, set_threshold
 from time import sleep
 
-from . import cuda, descriptors, dumps, hooks, look, page, sampling, taps, wire
+from . import calls, cuda, descriptors, dumps, hooks, look, page, sampling, taps, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ handlers: dict[wire.RequestName, Callable[[wire.Request], dict[str, Any]]] = {
     "mend": lambda _: {},  # every request mends what the job has closed
     "survey": look.survey,
     "inspect": look.inspect,
+    "calls": calls.describe,
     "syscalls": look.syscalls,
     "socket_timeouts": look.socket_timeouts,
     "sample": sampling.answer,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Required
 
     _OfTheProbe = Literal["mend", "survey", "inspect", "syscalls", "socket_timeouts", "listen", "gpus", "native_call"]
-    _OfSampling = Literal["sample", "runs"]
+    _OfSampling = Literal["calls", "sample", "runs"]
     _OfPlugins = Literal["cell", "end_test", "ray_store"]
     _OfRemedies = Literal["heal", "hold", "release", "save", "save_frozen", "export"]
     RequestName = Literal[_OfTheProbe, _OfSampling, _OfPlugins, _OfRemedies]
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         search_s: float  # inspect
         callbacks: bool  # inspect
         runs: bool  # inspect: add how often each line has run
+        threads: dict[int, dict[str, Any]]  # calls: by ident, where each thread is and what its line reads
         fds: list[int]  # socket_timeouts
         name: str  # cell
         put: dict[bytes, bytes]  # ray_store

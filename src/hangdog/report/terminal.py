@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from ..model.base import Quote
@@ -60,6 +60,18 @@ def print_stacks(report: Report, stream: TextIO) -> None:
         for stack in report.stacks
     ]
     show(_spaced(blocks) or [styled("hangdog: no stack could be read")], stream)
+
+
+def print_variables(frames: Sequence[tuple[str, Location | None, Mapping[str, str]]], stream: TextIO) -> None:
+    """Print each frame's variables below its thread and line. An entry without a line is only a message."""
+    blocks = [
+        [
+            styled(who, "bold") + styled(f"  {words.place(at, short=True)}" if at else "", "cyan"),
+            *(styled(f"  {name} = {value}", most=200) for name, value in variables.items()),
+        ]
+        for who, at, variables in frames
+    ]
+    show([styled(""), *(_spaced(blocks) or [styled("hangdog: no stuck frame has variables")])], stream)
 
 
 def _spaced(blocks: Sequence[Sequence[Text]]) -> list[Text]:

@@ -254,6 +254,7 @@ class LocalNode:
         self._reader.exits = dict(self._job.reaped)
         snapshot = self._observer.look(self._watched(), thorough=thorough)
         self._work.add_to(snapshot, self._activity.life)
+        self._reader.describe_calls(snapshot, thorough)
         if self._job.command:
             unprobed.add_to(snapshot, self.probes)
         for thread in (thread for process in snapshot.processes for thread in process.threads):

@@ -7,8 +7,9 @@
 # causes = ["busy-loop"]
 # blame_ranks = [1]
 # provable = false
-# wrong_fix = ["look for a loop"]
-# fix_says = "check its input"
+# fix_says = "finite"
+# must_say = ["lapack|openblas|gesdd"]
+# needs_ptrace = true
 # ///
 import time
 

@@ -101,12 +101,14 @@ class _Observer:
     def evidence(self, watch_s: int) -> Evidence:
         asleep = {pid: procfs.asleep_s(pid) for pid in self._pids}  # before a probe's answer can wake it
         first = self._look()
+        self._reader.describe_calls(first, thorough=False)
         trainers = _trainers(first)
         samples = _watch(trainers[:MOST_SAMPLED], watch_s)
         last = self._look()
         for process in last.processes:
             if process.main:
                 process.main.visited = samples.get(process.pid, ())
+        self._reader.describe_calls(last, thorough=True)
         with contextlib.suppress(TimeoutError):
             within(OUTPUT_S, output.add_errors, last.processes)
         last.gaps += self._gaps(last)

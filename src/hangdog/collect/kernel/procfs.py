@@ -19,6 +19,7 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 _USUALLY_CAUGHT = {signal.SIGINT, signal.SIGTERM, signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
 _USUALLY_CAUGHT |= {signal.SIGABRT}
 _RESERVED = (32, 33)
+FEW_DESCRIPTORS = 4  # a call that failed for want of them gives back those that it had taken
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -112,7 +113,7 @@ class KernelView:
         for thread in self.process.threads:
             if text := texts[thread.tid]:
                 is_timer = thread.syscall is not None and thread.syscall.kind == "sleep"
-                call = thread.syscall = syscalls.decode(text, self.memory)
+                call = thread.syscall = syscalls.decode(text, self.memory, thread.syscall)
                 if call and is_timer:  # The number in the call may stand for another file by now.
                     call.timed = True
                 if call and call.kind == "futex" and call.timed:
@@ -142,6 +143,9 @@ def read_process(pid: int, node: str) -> KernelView | None:
     in_use = {fd for thread in threads if thread.syscall for fd in thread.syscall.fds}
     if os.access(f"{folder}/fd", os.R_OK):
         process.descriptors = dict(_descriptors(folder, in_use | {0}))
+        limit = re.search(r"^Max open files\s+(\d+)", read(f"{folder}/limits") or "", re.M)
+        if limit and sum(int(fd) < int(limit[1]) for fd in _listing(f"{folder}/fd")) >= int(limit[1]) - FEW_DESCRIPTORS:
+            process.descriptor_limit = int(limit[1])
     return view
 
 

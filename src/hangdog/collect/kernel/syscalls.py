@@ -39,6 +39,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "fcntl": (72, 25),
     "flock": (73, 32),
     "futex": (202, 98),
+    "restart_syscall": (219, 128),
 }
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
 _NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
@@ -50,6 +51,8 @@ _ON_A_DESCRIPTOR: dict[str, SyscallKind] = {
     **dict.fromkeys(("flock", "fcntl"), "lock"),
     "connect": "connect",
 }
+# A timed call that a debugger or SIGSTOP interrupted goes on under another number, with the same arguments.
+_RESTARTED = {"futex": "futex", "sleep": "nanosleep", "poll": "poll"}
 _MILLISECONDS_AT = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
 _TIME_POINTER_AT = {"ppoll": 2, "select": 4, "pselect": 4}
 
@@ -111,12 +114,14 @@ def _mapping(line: str) -> Mapping:
     return Mapping(start, end, permissions.endswith("s"), f"{device}:{inode}", "".join(path))
 
 
-def decode(text: str, memory: MemoryMap) -> Syscall | None:
+def decode(text: str, memory: MemoryMap, by_wchan: Syscall | None = None) -> Syscall | None:
     """Parse the text of /proc/PID/task/TID/syscall into the thread's current system call, or None if it is in none."""
     fields = text.split()
     if len(fields) != 9:  # running, or blocked outside a system call
         return None
     name = _NAMES.get(int(fields[0]), "")
+    if name == "restart_syscall" and by_wchan:
+        name = _RESTARTED.get(by_wchan.kind, "")
     *args, _, pc = (int(field, 16) for field in fields[1:])
     if name == "futex":
         target, code = memory.at(args[0]), memory.at(pc)

@@ -44,7 +44,7 @@ def _dump(pid: int) -> list[pyspy.SpiedThread] | str:
     try:
         return pyspy.dump(pid)
     except pyspy.Unreadable as error:
-        return "permission was denied (ptrace)" if error.denied else str(error)
+        return error.brief
 
 
 def merge_stacks(process: Process, spied: Sequence[pyspy.SpiedThread]) -> None:
@@ -52,7 +52,7 @@ def merge_stacks(process: Process, spied: Sequence[pyspy.SpiedThread]) -> None:
     by_tid = {thread.tid: thread for thread in process.threads}
     for told, tid in zip(spied, _tids(process, spied), strict=True):
         thread = by_tid.setdefault(tid, Thread(tid))
-        thread.ident, thread.stack = told.thread_id, told.stack
+        thread.ident, thread.stack, thread.holds_gil = told.thread_id, told.stack, told.owns_gil
         if tid != process.pid:  # the kernel's name for a main thread tells what the process is for
             thread.name = told.name or thread.name
     for thread in by_tid.values():

@@ -13,6 +13,7 @@ from typing import Any
 from ..secrets import scrub_source
 from .syntax import Function, dotted, own_nodes
 
+_MOST_OPERANDS = 16
 _BLOCKING = {"acquire", "__enter__", "get", "wait"}
 _CONSTRUCTORS = {"__init__", "__post_init__", "__setstate__", "_at_fork_reinit", "_after_fork", "_reset"}
 _REARRANGES = {
@@ -72,6 +73,13 @@ class LockSite:
             if entering.body[0].lineno == self._number:
                 site["body"] = (self._number, entering.body[0].col_offset)
         return {key: value for key, value in site.items() if value}
+
+    def operands(self, also: list[ast.expr]) -> list[tuple[str, list[Any]]]:
+        """Return the text and the path of each variable or attribute that the line, or one of `also`, reads."""
+        nodes = [*own_nodes(self._around[-1]), *(node for each in also for node in ast.walk(each))]
+        read = (each for each in nodes if isinstance(each, ast.Name | ast.Attribute) and isinstance(each.ctx, ast.Load))
+        paths = ((each, _path(each, self._class)) for each in read)
+        return list({scrub_source(ast.unparse(each)): path for each, path in paths if path}.items())[:_MOST_OPERANDS]
 
     def _acquired(self) -> list[ast.expr]:
         """Return the locks on which the function called `acquire()` before this line, and not yet `release()`."""

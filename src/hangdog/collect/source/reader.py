@@ -15,6 +15,7 @@ from ...libraries import is_known_by_stacks, is_users
 from ...model.base import Frame, Source
 from .excerpts import Excerpt
 from .lock_sites import LockSite
+from .loops import repetition, restarted
 from .syntax import Function
 
 LARGEST_FILE = 2_000_000
@@ -28,6 +29,7 @@ class SourceLine:
 
     source: Source
     site: dict[str, Any] = field(default_factory=dict)  # the same expressions as paths, for the probe to look up
+    operands: list[tuple[str, list[Any]]] = field(default_factory=list)  # the text and path of what the line reads
 
 
 class SourceReader:
@@ -90,17 +92,20 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Sou
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
     in_function, locks = statements[scope:], LockSite(tree, statements, number)
     loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
+    endless = next((loop for loop in loops if isinstance(loop, ast.While)), None)
     excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
     source = Source(
         text=excerpt.line,
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
-        while_line=next((loop.lineno for loop in loops if isinstance(loop, ast.While)), None),
+        while_line=endless.lineno if endless else None,
+        repeats=repetition(endless) if endless else None,
         within=locks.within,
         target=locks.target,
         statement=excerpt.whole_statement(),
         around=excerpt.lines_around() if is_users(file) else (),
     )
-    return SourceLine(source, locks.for_probe())
+    iterable = restarted(endless) if endless else None
+    return SourceLine(source, locks.for_probe(), locks.operands([iterable] if iterable else []))
 
 
 def _statements_around(node: ast.AST, number: int) -> Iterator[ast.AST]:

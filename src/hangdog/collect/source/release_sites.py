@@ -15,7 +15,7 @@ from ...model.branches import Branch
 from ...model.processes import Process
 from ...model.release_sites import Line, Release
 from .outline import Outline
-from .syntax import Function, calls_in, last_line, last_name, own_nodes, statements_in
+from .syntax import Function, calls_in, dotted, last_line, last_name, own_nodes, statements_in
 
 MOST_RELEASES = 6
 MOST_BRANCHES = 3
@@ -30,6 +30,7 @@ _RELEASED_BY = {
     "acquire": ("release",),
     "result": ("set_result", "set_exception"),
 }
+_CHANGES = ("set", "put", "put_nowait", "append", "add", "extend", "update", "set_result")
 _MADE_BY = ("Queue", "Event", "Condition", "Lock", "Semaphore", "Future")  # the ends of their classes' names
 
 
@@ -66,6 +67,8 @@ class ReleaseIndex:
         self._waits: dict[Line, list[tuple[str, str]]] = defaultdict(list)  # objects and methods
         self._calls: dict[str, list[tuple[str, _Site]]] = defaultdict(list)  # by callee, with the object if any
         self._mentions: dict[str, list[tuple[str, _Site]]] = defaultdict(list)  # the same, where it is not called
+        self._stores: dict[str, list[_Site]] = defaultdict(list)  # of attributes, items and globals, by name
+        self._polls: dict[Line, set[str]] = {}  # the names that the loop around each `sleep` tests
         self._made: set[str] = set()
         for file, outline in outlines.items():
             self._index(file, outline.tree.body, "<module>")
@@ -76,6 +79,7 @@ class ReleaseIndex:
                 self._index(file, statement.body, statement.name)
             else:
                 self._note_uses(file, statement, function)
+                self._note_polling(file, statement, function)
                 self._made.update(_made_in(statement))
 
     def _note_uses(self, file: str, statement: ast.stmt, function: str) -> None:
@@ -94,6 +98,20 @@ class ReleaseIndex:
             elif node not in receivers and isinstance(node.ctx, ast.Load):
                 self._mentions[name].append((owner, site))
 
+    def _note_polling(self, file: str, statement: ast.stmt, function: str) -> None:
+        """Record the names that a statement changes for other threads or, for a loop that sleeps, that it tests."""
+        stored = [each for each in own_nodes(statement) if isinstance(getattr(each, "ctx", None), ast.Store)]
+        names = [last_name(each) for each in stored if isinstance(each, ast.Attribute | ast.Subscript)]
+        names += [dotted(each).split(".")[-2] for each in calls_in([statement]) if _changes_its_owner(each)]
+        names += statement.names if isinstance(statement, ast.Global | ast.Nonlocal) else []
+        for name in names if function not in ("__init__", "<module>") else ():
+            self._stores[name].append(_Site(file, statement.lineno, function))
+        if isinstance(statement, ast.While):
+            inner = list(statements_in([statement]))
+            tests = (node for each in inner if isinstance(each, ast.While | ast.If) for node in ast.walk(each.test))
+            tested = {last_name(each) for each in tests if isinstance(each, ast.Name | ast.Attribute)} - {"self"}
+            self._polls |= {(file, each.lineno): tested for each in calls_in(inner) if last_name(each) == "sleep"}
+
     def releases(self, file: str, line: int) -> tuple[Release, ...] | None:
         """Return the calls, such as `put` or `set`, that would end the wait at this line, or None if not known."""
         for name, method in self._waits.get((file, line), ())[:1]:
@@ -102,7 +120,10 @@ class ReleaseIndex:
             sites = self._matching(self._calls, name, method)
             if sites or (name in self._made and name not in self._mentions):
                 return tuple(self._release(each, (file, line)) for each in sites[:MOST_RELEASES])
-        return None
+        sites = [each for name in sorted(self._polls.get((file, line), ())) for each in self._stores.get(name, ())]
+        here = {each.function for _, each in self._calls["sleep"] if (each.file, each.line) == (file, line)}
+        sites = [each for each in sites if each.function not in here]
+        return tuple(self._release(each, (file, line)) for each in sites[:MOST_RELEASES]) or None
 
     def _matching(self, uses: Mapping[str, list[tuple[str, _Site]]], name: str, method: str) -> list[_Site]:
         """Return the uses of a waiting method's counterpart, such as `put` for `get`, on that object or an alias."""
@@ -144,6 +165,10 @@ class ReleaseIndex:
             with_the_wait = side == "inside" and site.file == waiting[0] and point.branch.side(waiting[1]) == side
             if not with_the_wait and (doubt := _doubt(outline.describe(point)[0])) is not None:
                 yield doubt, (site.file, point.line)
+
+
+def _changes_its_owner(call: ast.Call) -> bool:
+    return last_name(call) in _CHANGES and "." in dotted(call)
 
 
 def _doubt(branch: Branch) -> int | None:

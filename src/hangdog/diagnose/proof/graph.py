@@ -26,6 +26,7 @@ Kind = Literal[
     "signal",
     "join",
     "native",
+    "gil",
     "child",
     "pipe",
     "socket",

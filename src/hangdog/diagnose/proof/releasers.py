@@ -144,11 +144,12 @@ class Releasers:
         seen = (each for each in actors if each.thread.reach and need.shows_in(each.thread.reach))
         wait.possible_releasers = [*wait.possible_releasers, *(each for each in seen if each not in known)]
 
-    def trackers_called(self, waiter: Actor) -> list[Actor]:
+    def trackers_called(self, waiter: Actor, wait: Wait) -> list[Actor]:
         """Return the threads of experiment trackers, if the waiter has called into a tracker, say to flush it."""
         if not is_in_tracker(waiter.thread.stack):
             return []
-        threads = (each for process in self._job.neighbours(waiter.process) for each in self._job.actors(process))
+        processes = [waiter.process] if wait.kind in ("signal", "join") else self._job.neighbours(waiter.process)
+        threads = (each for process in processes for each in self._job.actors(process))
         return [each for each in threads if each is not waiter and is_in_tracker(each.thread.stack)]
 
     def _any_thread_of(self, process: Process) -> Wait:

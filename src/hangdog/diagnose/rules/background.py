@@ -20,7 +20,8 @@ def lone_collective(path: WaitPath) -> PathEnd | None:
     job, graph, actor = path.job, path.context.graph, path.actor
     if not _is_in_the_background(path) or not (absent := _absent(path)):
         return None
-    in_a_call = {root.process.rank: root for root in path.context.waiting}
+    behind = (each for paths in path.context.paths.values() for each in reversed(paths) if _is_in_the_background(each))
+    in_a_call = {each.process.rank: each for each in (*(each.actor for each in behind), *path.context.waiting)}
     if not absent <= in_a_call.keys():
         return None  # whatever holds up those ranks is the cause
     other = in_a_call[min(absent)]
@@ -38,6 +39,7 @@ def lone_collective(path: WaitPath) -> PathEnd | None:
         "the work is started under a condition on the rank" if guarded else None,
     ]
     locations = place(job, path.stack) + place(job, actor.thread.origin, "started here")
+    locations += place(job, other.thread.stack, f"rank {other.process.rank} is here") if not other.is_main else []
     culprits = [job.ranks[rank] for rank in sorted(absent)] if skipped else [actor.process]
     found = blame(job, "collective-mismatch", summary, culprits, locations, evidence, lone_call_fix(path.stack) or _FIX)
     return PathEnd(Tier.DEAD_END, found, cycle=(other, path.actors[0]) if path.stuck else ())
@@ -47,7 +49,8 @@ def _is_in_the_background(path: WaitPath) -> bool:
     """Return whether a rank's main thread waits for a background thread of its own that is in a collective."""
     *waiters, last = path.actors
     awaits_result = all(
-        each.process is last.process and path.context.graph.waits[each].kind in ("signal", "join") for each in waiters
+        each.process is last.process and path.context.graph.waits[each].kind in ("signal", "join", "sleep")
+        for each in waiters
     )
     return bool(waiters) and awaits_result and last.role is None and path.wait.kind in ("collective", "p2p")
 

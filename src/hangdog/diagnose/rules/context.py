@@ -254,6 +254,7 @@ class RuleContext:
     def _paths_from(self, root: Actor) -> Iterator[WaitPath]:
         queue: deque[tuple[Node, tuple[Actor, ...], int]] = deque([(root, (), 0)])
         seen: set[Node] = set()
+        waits = self.graph.waits
         while queue and len(seen) < MOST_PLACES:
             node, path, guesses = queue.popleft()
             if node in seen or (root in self.graph.stuck and node not in self.graph.stuck):
@@ -262,11 +263,11 @@ class RuleContext:
             if isinstance(node, Actor):
                 path = (*path, node)
                 yield WaitPath(self, path, guesses)
-            wait = self.graph.waits[node]
+            wait = waits[node]
             queue.extendleft((owner, path, guesses) for owner in reversed(wait.owners[:MOST_PLACES]))
             only = not wait.owners and len(wait.possible_releasers) == 1
             expected = providers(self.job, node, wait) if isinstance(node, Actor) else []
-            queue.extendleft((other, path, guesses) for other in expected if not wait.owners)
+            queue.extendleft((other, path, guesses) for other in expected if not wait.owners and other in waits)
             queue.extend((other, path, guesses if only else guesses + 1) for other in wait.possible_releasers)
 
     @cached_property

@@ -64,7 +64,13 @@ def first_failure(context: RuleContext) -> Iterator[Candidate]:
         return
     job, process = context.job, failed[0]
     error, ending, explains = uncaught(process), process.exit, accounts_for(job, process)
-    if error and (worker := _dead_worker(job, process, error)):
+    if error and (starved := _starved_worker(job, process, error)):
+        who, then = process_name(job, starved[0]), " while it sent a batch"
+        evidence = [f"{process_name(job, process)} then raised {error.text}"]
+        found = exception_finding(job, [starved[0]], starved[1], then, evidence, who=who)
+        found.locations = place(job, error.stack)
+        explains += (kind_of(starved[1]),)
+    elif error and (worker := _dead_worker(job, process, error)):
         evidence = [f"{process_name(job, process)} then raised {error.text}"]
         message = message_of(error, Meaning.WORKER_GONE)
         fix = (message and message.fix) or (_WORKER_FIX if torch_data.is_loader_worker(worker) else _HELPER_FIX)
@@ -79,6 +85,13 @@ def first_failure(context: RuleContext) -> Iterator[Candidate]:
         found = with_complaints(context, _ended(context, process, context.exited))
     found.locations = found.locations or _noticed_at(context)
     yield Candidate(Tier.FAILURE, found, kind_of(process), explains)
+
+
+def _starved_worker(job: JobIndex, process: Process, error: Error) -> tuple[Process, Error] | None:
+    """Return the worker, with its exception, that broke off sending a batch for lack of a resource."""
+    errors = ((each, own) for each in job.children(process) for own in each.errors if own.kind == "feeder")
+    starved = (pair for pair in errors if message_of(pair[1], Meaning.EXHAUSTED))
+    return next(starved, None) if torch_data.lost_its_worker(error) or cpython.RESOURCE_SHARER.on(error.stack) else None
 
 
 def _raised_alike(failed: list[Process], error: Error) -> list[Process]:

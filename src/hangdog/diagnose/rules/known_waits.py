@@ -107,6 +107,14 @@ _ROWS = (
         cpython.PROMPT_FIX,
     ),
     _Row(
+        lambda path: path.actor.process.descriptor_limit and not path.guesses,
+        "resource-exhausted",
+        "{who} has run out of file descriptors{at}",
+        "it has nearly all of its {limit} open, so it cannot open a file, nor send or receive a tensor",
+        "see in `ls -l /proc/{pid}/fd` what it keeps open, and close that or raise `ulimit -n`. If those are tensors "
+        "in /dev/shm, send fewer and larger ones, or call `torch.multiprocessing.set_sharing_strategy('file_system')`.",
+    ),
+    _Row(
         _is_pool_starved,
         "lock-cycle",
         "the tasks of a thread pool wait for other tasks{at}, and no thread is free to run those",
@@ -169,7 +177,8 @@ def known_wait(path: WaitPath) -> PathEnd | None:
         return None
     process = path.actor.process
     words = {"who": path.who, "what": path.wait.what, "at": at(path.stack), "pid": process.pid}
-    summary, fix = (text.format(**words, noticing_fix=noticing_fix(path)) for text in (row.summary, row.fix))
+    words |= {"limit": process.descriptor_limit, "noticing_fix": noticing_fix(path)}
+    summary, why, fix = (text.format(**words) for text in (row.summary, row.evidence, row.fix))
     culprits = [] if row.missing else [process]
-    found = blame(path.job, row.cause, summary, culprits, path.here(depth=2), [row.evidence], fix)
+    found = blame(path.job, row.cause, summary, culprits, path.here(depth=2), [why], fix)
     return PathEnd(row.tier, found, row.missing)

@@ -7,6 +7,7 @@ from ...model.report import Link, Location
 from ...model.threads import Lock
 from ..job import Actor, JobIndex
 from ..proof.graph import Graph, Kind, Node, Wait
+from ..wording import inside
 from ..wording.names import at, location, place, thread_name
 from .base import Tier, blame
 from .context import WaitPath
@@ -25,6 +26,14 @@ _FORK_HOOK_FIX = (
 _OUTLIVED_FIX = (
     "let TERM end the pool's workers, which inherit the parent's handler for it: pass an `initializer` that calls "
     "`signal.signal(signal.SIGTERM, signal.SIG_DFL)`."
+)
+_FINALIZER_FIX = (
+    "take no lock and wait for nothing in a finalizer, since it can run while that lock is held: close the object "
+    "yourself, or have the finalizer only put the work on a `queue.SimpleQueue`."
+)
+_HANDLER_FIX = (
+    "take no lock in a signal handler, since it can run while that lock is held: only set a flag there, and do the "
+    "work in the loop."
 )
 _SEMAPHORE_FIX = "release the semaphore on every path, also where an item is skipped or raises: use a `finally`."
 _IMPORT_FIX = (
@@ -70,14 +79,14 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
         summary = f"{names[0]} waits for a call to itself, which cannot begin before the present one ends"
         return "lock-cycle", summary, ray.CYCLE_FIX
     if len(names) == 1:
-        summary = f"{names[0]} waits for {next(iter(waits.values())).what}, which it holds itself"
-        is_plain = [wait.kind for wait in waits.values()] == ["lock"]
-        return (
-            "lock-cycle",
-            summary,
-            f"release it before the inner call{', or make it an `RLock`' if is_plain else ''}.",
-        )
+        ((member, wait),) = waits.items()
+        summary = f"{names[0]} waits for {wait.what}, which it holds itself"
+        is_own_lock = wait.kind == "lock" and not inside.packages(member) and not library_top(member.thread.stack)
+        fix = f"release it before the inner call{', or make it an `RLock`' if is_own_lock else ''}."
+        return "lock-cycle", summary, _for_an_interruption(waits) or fix
     summary = f"{', '.join(names[:-1])} and {names[-1]} wait for each other"
+    if has_lock and (interrupted := _for_an_interruption(waits)):
+        return "lock-cycle", summary, interrupted
     if forking := next((each for each in waits if cpython.is_in_fork_hook(each.thread.stack)), None):
         return "lock-cycle", f"{summary}, while a fork hook takes locks{at(forking.thread.stack)}", _FORK_HOOK_FIX
     if any(wait.resource == "import" for wait in waits.values()):
@@ -87,6 +96,13 @@ def _shape(job: JobIndex, waits: dict[Actor, Wait], has_lock: bool) -> tuple[Cau
     if any(cpython.POOL_TERMINATE.on(each.thread.stack) and wait.kind == "child" for each, wait in waits.items()):
         return "lock-cycle", f"{summary}: a worker has outlived its pool's `terminate()`", _OUTLIVED_FIX
     return "lock-cycle", summary, _joined_too_soon(job, waits) or _fix({wait.kind for wait in waits.values()})
+
+
+def _for_an_interruption(waits: dict[Actor, Wait]) -> str | None:
+    """Return advice for a deadlock in which a finalizer or a signal handler waits, or None for any other."""
+    if any(map(inside.finalizer, waits)):
+        return _FINALIZER_FIX
+    return _HANDLER_FIX if any(each.thread.in_handler for each in waits) else None
 
 
 def _joined_too_soon(job: JobIndex, waits: dict[Actor, Wait]) -> str | None:

@@ -13,11 +13,13 @@ from ...libraries import cpython, is_users
 from ...model.report import Finding, Link
 from ..job import Actor
 from ..release_sites import skipping_branches
-from ..wording.names import distinct, location, place, sentence, thread_name
+from ..wording import inside
+from ..wording.names import at, distinct, doing, location, place, sentence, thread_name
 from .base import Candidate, Tier
 from .context import RuleContext, WaitPath
 
 MOST_SKIPPING_BRANCHES = 2
+MOST_DESCRIBED = 2  # threads of a cycle
 _FOR_WANT_OF_A_CALL = ("exit-blocked", "producer-gone")
 
 
@@ -73,9 +75,29 @@ def candidate_at(path: WaitPath, end: PathEnd) -> Candidate:
     skips = distinct(line for each in stranded for line in skipping_branches(job, each, path.context.graph.waits[each]))
     finding.locations[1:1] = skips[:MOST_SKIPPING_BRANCHES]
     finding.locations = distinct([*finding.locations, *on_the_way]) or [location(job, f) for f in path.stack[:1]]
+    _add_inside(path, end)
     if root not in path.context.graph.stuck and job.evidence.has_kernel_state:  # A log can prove nothing anyway.
         finding.evidence += _what_could_wake(path, end.cycle)
     return Candidate(end.tier, finding, root, end.explains, path.guesses)
+
+
+def _add_inside(path: WaitPath, end: PathEnd) -> None:
+    """Add to a finding what is inside the calls at the end of its chain, and where a library's thread there began."""
+    job, finding, told = path.job, end.finding, []
+    for actor in dict.fromkeys((path.actor, *end.cycle[:MOST_DESCRIBED])):
+        name, wait = thread_name(job, actor), path.context.graph.waits[actor]
+        if wait.kind in ("collective", "p2p", "rendezvous", "loader", "task", "stopped"):
+            continue
+        call = inside.call(actor)
+        told += [
+            each for each in inside.facts(job, actor, name) if not (call and call in each and call in finding.summary)
+        ]
+        origin = actor.process.origin if actor.is_main else actor.thread.origin
+        if actor is not path.actors[0] and at(origin):
+            finding.locations = distinct([*finding.locations, *place(job, origin, f"{name} was started here")])
+            if not any(is_users(frame.file) for frame in cpython.since_its_start(actor.thread.stack)):
+                told.append(f"{name}, which was started{at(origin)}, {doing(wait)}")
+    finding.evidence += [line for line in map(sentence, told) if line not in finding.evidence]
 
 
 def _links(path: WaitPath, end: PathEnd) -> list[Link]:

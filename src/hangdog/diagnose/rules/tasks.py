@@ -103,24 +103,28 @@ def _holders(job: JobIndex, resource: str) -> str | None:
 
 def held_by_runtime(context: RuleContext) -> Iterator[Candidate]:
     """Find ranks that Ray keeps out of a collective: at Ray Train's barrier, or idle while the driver waits."""
-    if not context.calls:
-        return
-    job, waits, call = context.job, context.graph.waits, context.calls[0]
+    job, waits, call = context.job, context.graph.waits, next(iter(context.calls), None)
+    held = [root for root in context.not_in_collective if ray.train_barrier(root.thread.stack)]
+    finished = list(filter(_has_no_task, context.not_in_collective))
     drivers = (main for main in map(job.main, job.drivers) if main in waits)
     driver = next((each for each in drivers if set(waits[each].owners) & set(context.waiting)), None)
-    if held := [root for root in context.not_in_collective if ray.TRAIN_BARRIER.on(root.thread.stack)]:
-        stack, culprits, fix = held[0].thread.stack, [root.process for root in held], ray.REPORT_FIX
-        summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, "
-        summary += f"and {call.who} cannot get past {call.what}{at(call.stack)}"
-        evidence = ["`ray.train.report()` is a barrier, though no process group sees it"]
-    elif driver and (held := list(filter(_has_no_task, context.not_in_collective))):
+    if held and (call or finished):
+        stack, culprits = held[0].thread.stack, [root.process for root in held]
+        summary = f"Ray Train keeps {ranks_name(culprits)}{at(stack)} until all ranks have come there, and "
+        if call:
+            summary += f"{call.who} cannot get past {call.what}{at(call.stack)}"
+        else:
+            summary += f"the training function has returned on {ranks_name(root.process for root in finished)}"
+        evidence = [f"`{ray.train_barrier(stack)}` is a barrier, though no process group sees it"]
+        fix = ray.REPORT_FIX.format(ray.train_barrier(stack))
+    elif call and driver and (held := finished):
         stack, culprits, fix = driver.thread.stack, call.processes, ray.UNCALLED_FIX
         who = ranks_name(root.process for root in held)
         summary = f"the driver waits for {call.who} alone{at(stack)}, and {call.what} also needs {who}"
         evidence = [f"no call is running on {who}", f"the driver waits for {waits[driver].what}"]
     else:
         return
-    lines = [*place(job, stack), *place(job, call.stack)]
+    lines = [*place(job, stack), *place(job, call.stack if call else ())]
     found = blame(job, "collective-mismatch", summary, culprits, lines, evidence, fix)
     yield Candidate(Tier.FAULT, found, held[0], tuple(held))
 

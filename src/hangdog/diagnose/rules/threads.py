@@ -12,6 +12,7 @@ from ...model.threads import PastThread
 from .. import release_sites
 from ..job import Actor, JobIndex
 from ..proof.waits.loaders import is_fetching
+from ..wording import inside
 from ..wording.names import at, doing, location, past_name, place, thread_name
 from .base import Tier, blame
 from .context import WaitPath
@@ -48,9 +49,11 @@ def releaser_gone(path: WaitPath) -> PathEnd | None:
     releases = release_sites.releases(job, path.actor, wait)
     by_the_graph = _lacks_a_thread(path) and (path.stuck or _is_left_alone(path)) and not only_serves(path, path.actor)
     by_the_source = releases is not None and not (path.guesses or wait.owners) and _seems_for_good(path)
-    if not (by_the_graph or by_the_source) or release_sites.providers(job, path.actor, wait):
+    polls = bool(releases) and not (path.guesses or wait.owners) and _keeps_trying(path)
+    ended = [each for each in path.actor.process.ended_threads if _could_have_released(path, each)]
+    ended = ended if by_the_graph or polls else []
+    if not (by_the_graph or by_the_source or ended) or release_sites.providers(job, path.actor, wait):
         return None
-    ended = [each for each in path.actor.process.ended_threads if by_the_graph and _could_have_released(path, each)]
     if ended:
         last, name = ended[-1], past_name(ended[-1])
         lines = path.here() + place(job, last.stack, "this thread ended") + place(job, last.origin, "started here")
@@ -72,6 +75,12 @@ def _seems_for_good(path: WaitPath) -> bool:
         return path.stuck
     others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
     return not any(path.context.graph.waits[each].may_move_because and _may_call_anything(each) for each in others)
+
+
+def _keeps_trying(path: WaitPath) -> bool:
+    """Return whether a thread sleeps, or waits with a time-out, in a `while` loop of the job's."""
+    call = path.actor.thread.syscall
+    return bool(call and call.timed) and any(path.job.source(frame).while_line for frame in users(path.stack)[:1])
 
 
 def _may_call_anything(actor: Actor) -> bool:
@@ -131,9 +140,12 @@ def _has_started(path: WaitPath, error: Error) -> bool:
 def _after_an_exception(path: WaitPath, error: Error, tier: Tier) -> PathEnd:
     job, process = path.job, path.actor.process
     name = raiser(job, process, error) if error.kind == "future" else past_name(error.thread)
-    locations = place(job, error.stack, "raised here") + path.here() + place(job, error.stack, depth=3)
+    # The exception of a task that another process ran comes without its stack.
+    alike = (each.stack for child in job.children(process) for each in child.errors if each.text == error.text)
+    stack = error.stack or next(alike, ())
+    locations = place(job, stack, "raised here") + path.here() + place(job, stack, depth=3)
     fate, fix = (
-        f"{name} raised {error.text}{at(error.stack)}",
+        f"{name} raised {error.text}{at(stack)}",
         _PASS_IT_ON.format("task" if error.kind == "future" else "thread"),
     )
     why = _NOBODY if path.stuck else "an exception ends only its own thread, and tells nobody"
@@ -166,6 +178,8 @@ def _dead_end(
     if path.wait.kind == "lock":
         cause, summary = "orphaned-lock", f"{path.who} waits for {path.wait.what}, which was never released: {fate}"
         fix = "take the lock in a `with` block, so that it is released on every path."
+        for package in inside.packages(path.actor)[-1:]:
+            fix = f"the lock is inside {package}: find the earlier call into it that raised or was interrupted."
     found = blame(path.job, cause, summary, [path.actor.process], locations, [why], fix)
     return PathEnd(tier, found, missing, explains=explains, fate="has ended")
 

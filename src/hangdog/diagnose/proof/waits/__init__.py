@@ -9,7 +9,7 @@ from ..assumptions import Gap
 from ..graph import Graph, Wait
 from ..releasers import Releasers
 from ..unchanged import why_it_may_wake
-from . import channels, children, collectives, exchanges, gpu, loaders, locks, rendezvous, tasks
+from . import channels, children, collectives, exchanges, gil, gpu, loaders, locks, rendezvous, tasks
 from .members import Members
 
 
@@ -25,6 +25,7 @@ def build_graph(
     gpus = gpu.GpuWaits(members)
     readers: tuple[Callable[[Actor], Wait | None], ...] = (
         _stopped,
+        partial(gil.read, job),
         tasks.TaskWaits(job, releasers).read,
         exchanges.ExchangeWaits(job, releasers).read,
         partial(loaders.read, job, releasers),
@@ -41,7 +42,7 @@ def build_graph(
         if not wait.may_move_because and actor.role is not Role.LAUNCHER:  # which wakes all the time, to no effect
             wait.may_move_because = why_it_may_wake(job, actor, wait, two_looks)
             _add_signals(job, actor, wait)
-            if trackers := releasers.trackers_called(actor):
+            if trackers := releasers.trackers_called(actor, wait):
                 wait.possible_releasers = [*wait.possible_releasers, *trackers]
         if wait.may_move_because and (watched := children.polled(job, actor, wait)):
             wait.possible_releasers = [*wait.possible_releasers, *watched]

@@ -4,7 +4,7 @@ import re
 
 from ....libraries import cpython, library_top, storage, torch_core, trackers
 from ....model.processes import Descriptor, Process
-from ....model.threads import Polled, Syscall
+from ....model.threads import LockFile, Polled, Syscall
 from ...job import Actor, JobIndex
 from ..assumptions import Guess
 from ..graph import Blocked, Node, Wait
@@ -124,8 +124,11 @@ class ChannelWaits:
         wait.possible_releasers = [each for each in dict.fromkeys([*able, *own_side]) if each not in elsewhere]
 
     def _with_holders(self, actor: Actor, wait: Wait, channel: str | None) -> Wait:
-        mains = []
+        mains, told = [], actor.thread.subject(LockFile)
         for process in self._job.neighbours(actor.process):
+            if told and process.pid not in told.opened_by:
+                continue
+            mains += [self._job.main(process)] if told and told.soft else []
             for number, found in (process.descriptors or {}).items():
                 if found.locked and channel in (None, found.channel):
                     mains.append(self._job.main(process))

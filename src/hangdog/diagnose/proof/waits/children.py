@@ -72,6 +72,8 @@ def _trains(process: Process) -> bool:
 def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
     """Return the threads that a sleeping main thread is probably polling, such as its busy children's main threads."""
     process, thread = actor.process, actor.thread
+    if wait.kind == "sleep" and (awaited := polled_threads(job, actor)):
+        return awaited
     if not actor.is_first or thread.state != "S":
         return []
     if not actor.is_main:
@@ -87,6 +89,23 @@ def polled(job: JobIndex, actor: Actor, wait: Wait) -> list[Actor]:
     return stopped or _at_work(job, process)
 
 
+def polled_threads(job: JobIndex, actor: Actor) -> list[Actor]:
+    """Return the threads that a sleeping loop awaits: those that set what it tests, or that its function began."""
+    own = users(actor.thread.stack)
+    if not own or library_top(actor.thread.stack):
+        return []
+    source, side = job.source(own[0]), [each for each in job.active(actor.process) if each is not actor]
+    if leading := {name for each in source.released_at or () for name in each.run_by}:
+        stacks = ((each, users(each.thread.stack)) for each in side if not each.is_main)
+        return [each for each, stack in stacks if stack[:1] != own[:1] and any(f.function in leading for f in stack)]
+    if not source.repeats or source.repeats.kind != "worker":
+        return []
+    started = [(each, each.thread.origin) for each in side]
+    started += [(job.main(each), each.origin) for each in job.children(actor.process) if not each.exit]
+    here = (own[0].file, own[0].function)
+    return [each for each, origin in started if any((frame.file, frame.function) == here for frame in origin)]
+
+
 def _at_work(job: JobIndex, parent: Process) -> list[Actor]:
     """Return the main threads of the children that run the job's code, or that have a descendant which does."""
 
@@ -95,6 +114,12 @@ def _at_work(job: JobIndex, parent: Process) -> list[Actor]:
         return not (process.exit or main.is_inert) and bool(users(main.thread.stack)) and not _awaits_a_task(main)
 
     return _mains(job, [child for child in job.children(parent) if any(map(works, (child, *job.descendants(child))))])
+
+
+def busy_pool_workers(job: JobIndex, parent: Process) -> list[Actor]:
+    """Return the main threads of the children that are workers of a pool or an executor, and are running a task."""
+    mains = _mains(job, job.children(parent))
+    return [each for each in mains if pools.runs_a_task(cpython.since_its_start(each.thread.stack))]
 
 
 def _awaits_a_task(main: Actor) -> bool:

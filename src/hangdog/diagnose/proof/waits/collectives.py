@@ -39,6 +39,10 @@ class CollectiveWaits:
         pending = [(each.group, operation) for each in process.memberships for operation in each.pending]
         if timed_out := [pair for pair in pending if pair[1].timed_out and actor.is_main]:
             return self._collective(actor, timed_out[:1])
+        if (own := [pair for pair in pending if pair[1].thread == thread.ident]) and self._polls_its_work(actor):
+            wait = self._collective(actor, own)
+            wait.may_move_because = "its loop polls the collective, and may give up"
+            return wait
         call = thread.syscall
         if thread.state == "R" or (call and (call.kind != "futex" or is_openmp(call))):
             return None  # computing, perhaps with a collective in flight
@@ -47,6 +51,11 @@ class CollectiveWaits:
         if actor.role is Role.COMMUNICATION and pending:  # its callbacks run when one of them finishes
             return self._collective(actor, pending)
         return self._by_call(actor, pending)
+
+    def _polls_its_work(self, actor: Actor) -> bool:
+        """Return whether a thread is in a loop that asks a collective's handle whether it is complete."""
+        repeats = (self._job.source(frame).repeats for frame in actor.thread.stack[:1])
+        return any(each and each.kind == "collective" for each in repeats)
 
     def _by_call(self, actor: Actor, pending: list[Pending]) -> Wait | None:
         thread = actor.thread
