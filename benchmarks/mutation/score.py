@@ -62,7 +62,8 @@ class Score:
         said = f"{self.verdict:8} {self.finding.get('cause', ''):21} said {self.lines}, planted {mutant.planted}"
         if self.counts or self.false_alarm:
             return f"{start} {said} in {mutant.file}, {setting(mutant)}"
-        return start + {True: " replicas differ", False: " replicas agree", None: ""}[self.trial.replicas_differ]
+        replicas = {True: " replicas differ", False: " replicas agree", None: ""}[self.trial.replicas_differ]
+        return " ".join([start + replicas, *self.trial.notices])
 
 
 def setting(mutant):
@@ -106,6 +107,10 @@ def summary(scores):
         table("setting", lambda each: setting(each.trial.mutant), scores),
         table("outcome", lambda each: each.trial.outcome, scores),
     ]
+    for differ, word in ((True, "differ"), (False, "agree")):
+        if finished := [each for each in scores if each.trial.replicas_differ is differ and not each.trial.attached]:
+            told = share(finished, lambda each: "ranks-diverged" in each.trial.notices)
+            parts.append(f"`ranks-diverged` where the replicas {word}: {told}")
     if times := [each.trial.seconds for each in scores if each.trial.seconds]:
         parts.append(f"attach took {statistics.median(times):.1f} s at the median, and {max(times):.1f} s at most")
     return "\n\n".join(parts)

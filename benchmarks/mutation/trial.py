@@ -27,6 +27,7 @@ class Trial(msgspec.Struct):
     looks: list[str]  # the folders that hold evidence.json and report.json, in order
     seconds: float | None = None  # that the last `attach` took
     replicas_differ: bool | None = None  # known if it finished, under DDP on CPUs
+    notices: list[str] = []  # their kinds
 
 
 class Cancelled(Exception):
@@ -118,6 +119,8 @@ def run(mutant, folder, turn, attached=False):
         (root / mutant.file).write_text(mutant.source)
         command, environment = [*program.launcher(), *arguments], program.environment(folder, mutant.gpu)
         trial = (run_bare if attached else run_watched)(mutant, folder, turn, command, environment)
+    statuses = (json.loads(each.read_text()) for each in folder.glob("watch/status/*.json"))
+    trial.notices = [notice["kind"] for status in statuses for notice in status["notices"]]
     digests = [each.read_text() for each in folder.glob("replica-*.txt")]
     if trial.outcome == "finished" and len(digests) == program.ranks > 1:
         trial.replicas_differ = len(set(digests)) > 1
