@@ -1,12 +1,13 @@
 """What watching costs, paired against the bare job in one run.
 
-python -m benchmarks.cost [instructions] [pauses] [startup] [supervisor] [looks]
+python -m benchmarks.cost [instructions] [pauses] [startup] [supervisor] [looks] [traceml]
 
-Counting instructions needs valgrind and a C compiler.
+Counting instructions needs valgrind and a C compiler. `traceml` runs only if it is named, and needs traceml-ai.
 """
 
 import os
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from hangdog.collect.kernel import procfs
 from hangdog.collect.look import JobReader
 from hangdog.collect.probe_client.injection import injecting, probe_folder
 from tests.support.jobs import HANGDOG, free_port
+from tests.support.stacks import OFFLINE
 
 JOBS = Path(__file__).with_name("jobs")
 TRAIN = [sys.executable, str(JOBS / "train.py")]
@@ -40,16 +42,31 @@ def watched(command, folder):
 
 
 def count_instructions(folder, arguments, ranks=1, wrap=lambda command, folder: command, variables=None):
-    """Of all the job's processes, between the end of its warm-up and its last step."""
+    """Return those of all the job's threads, and of its main threads, from the end of its warm-up to its last step."""
     library = folder / "counter.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=COUNTER, text=True, check=True)
     counts = Path(tempfile.mkdtemp(dir=folder))
     command = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={counts}/%p"]
-    command += TRAIN + arguments
+    command += ["--separate-threads=yes", *TRAIN, *arguments]
     environment = os.environ | {"START_COUNTING": str(library), "PYTHONHASHSEED": "0"} | (variables or {})
     command = wrap(two_ranks(command) if ranks > 1 else command, folder)
     subprocess.run(command, env=environment, check=True, capture_output=True)
-    return sum(int(total) for file in counts.iterdir() for total in re.findall(r"(?m)^totals: (\d+)", file.read_text()))
+    totals = {file: sum(map(int, re.findall(r"(?m)^totals: (\d+)", file.read_text()))) for file in counts.iterdir()}
+    return sum(totals.values()), sum(total for file, total in totals.items() if file.name.endswith("-01"))
+
+
+def under_traceml(command, folder):
+    """Return the command under TraceML's launcher, whose torchrun is given valgrind's Python as its own."""
+    script = command.index(TRAIN[1])
+    (python := folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(command[:script])} "$@"\n')
+    python.chmod(0o700)
+    launcher = ["traceml", "run", f"--logs-dir={folder}/logs", command[script], "--args", *command[script + 1 :]]
+    return [*OFFLINE, "env", f"PYTHON_EXEC={python}", *launcher, "--traceml"]
+
+
+def added(bare, probed):
+    every, main = (f"{its / own - 1:+.2%}" for its, own in zip(probed, bare, strict=True))
+    return f"{every} instructions, {main} on main threads ({bare[0] / 300 / 1e6:.1f} million a step bare)"
 
 
 LOOPS = {"1 ms steps": (["300"], 1), "2-rank DDP with loader workers": (["300", "--workers", "1"], 2)}
@@ -58,7 +75,13 @@ LOOPS = {"1 ms steps": (["300"], 1), "2-rank DDP with loader workers": (["300", 
 def instructions(folder):
     for name, (arguments, ranks) in LOOPS.items():
         bare, probed = (count_instructions(folder, arguments, ranks, *wrap) for wrap in ([], [watched]))
-        print(f"{name}: {probed / bare - 1:+.2%} instructions ({bare / 300 / ranks / 1e6:.1f} million a step bare)")
+        print(f"{name}: {added(bare, probed)}", flush=True)
+
+
+def traceml(folder):
+    bare = count_instructions(folder, ["300"])
+    for name, wrap in (("hangdog", watched), ("TraceML", under_traceml)):
+        print(f"1 ms steps under {name}: {added(bare, count_instructions(folder, ['300'], 1, wrap))}", flush=True)
 
 
 def pauses(folder):
@@ -79,8 +102,8 @@ def startup(folder):
         return usage.ru_utime + usage.ru_stime
 
     with probe_folder() as probes:
-        added = [cpu_s(injecting(probes, os.environ)) - cpu_s(os.environ) for _ in range(100)]
-    print(f"start-up: {statistics.median(added) * 1000:+.1f} ms of CPU per Python process (median of 100 pairs)")
+        extra = [cpu_s(injecting(probes, os.environ)) - cpu_s(os.environ) for _ in range(100)]
+    print(f"start-up: {statistics.median(extra) * 1000:+.1f} ms of CPU per Python process (median of 100 pairs)")
 
 
 def supervisor(folder):
@@ -119,4 +142,4 @@ if __name__ == "__main__":
     measures = {each.__name__: each for each in (instructions, pauses, startup, supervisor, looks)}
     for chosen in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
-            measures[chosen](Path(scratch))
+            (measures | {"traceml": traceml})[chosen](Path(scratch))

@@ -1,9 +1,10 @@
 """A small training loop for the cost benchmarks. Prints the seconds that its measured steps took.
 
-train.py STEPS [--workers N] [--step-s SECONDS] [--pause-s SECONDS]; DDP where RANK is set.
+train.py STEPS [--workers N] [--step-s SECONDS] [--pause-s SECONDS] [--traceml]; DDP where there are several ranks.
 """
 
 import argparse
+import contextlib
 import ctypes
 import os
 import time
@@ -16,23 +17,31 @@ parser.add_argument("steps", type=int)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--step-s", type=float, default=0)
 parser.add_argument("--pause-s", type=float, default=0)
+parser.add_argument("--traceml", action="store_true", help="mark the steps as TraceML needs")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.ReLU(), torch.nn.Linear(256, 128))
-if "RANK" in os.environ:
+if os.environ.get("WORLD_SIZE", "1") != "1":
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.Adam(model.parameters())
 leads = os.environ.get("RANK", "0") == "0"
+marking = contextlib.nullcontext
+if args.traceml:
+    import traceml_ai
+
+    traceml_ai.init(mode="auto")
+    marking = traceml_ai.trace_step
 
 
 def train(steps):
     for batch in torch.utils.data.DataLoader(torch.randn(steps * 32, 128), batch_size=32, num_workers=args.workers):
-        optimizer.zero_grad()
-        model(batch).pow(2).mean().backward()
-        optimizer.step()
+        with marking(model):
+            optimizer.zero_grad()
+            model(batch).pow(2).mean().backward()
+            optimizer.step()
         if args.step_s and leads:
             time.sleep(args.step_s)
 

@@ -95,6 +95,11 @@ def on_gpus(work, readings=lambda rank, step: {}, **options):
     return Job(lambda rank, step: ON_GPU | work(rank, step), gpu=readings, **options)
 
 
+def part_of_a_step(rank, step):
+    chance = random.Random(rank * 10**6 + step)
+    return {"utilisation": chance.choice((0, 100, 100)), "memory_traffic": chance.choice((5, 60))}
+
+
 SLOW_RANKS = {
     "a worker": (Job(on({1}, {READ: 0.2}), ranks=2), [1], 20, "loading data at train.py:20, in a loader's worker"),
     "a hook": (Job(on({2}, {HOOK: 0.15})), [2], 12, "at train.py:12, in the backward pass"),
@@ -103,7 +108,14 @@ SLOW_RANKS = {
     "workers in bursts": (Job(on({3}, {READ: 1.6}, every=8)), [3], 20, "loading data"),
     "half as long again": (Job(on({3}, {READ: 0.05}), steps=6000), [3], 20, "rank 3 on node1"),
     "a host": (on_gpus(on({1}, {READ: 0.2})), [1], 20, "The host is slow"),
-    "a host by its GPU": (on_gpus(on((), {}), on({1}, {"utilisation": 40})), [1], None, "GPU 1 is busy 40%"),
+    "a host, while the others spin at their launches": (
+        on_gpus(
+            lambda rank, _: {SYNC: 0} | ({READ: 0.1} if rank == 1 else {FORWARD: 0.1}), on({1}, {"utilisation": 40})
+        ),
+        [1],
+        20,
+        "GPU 1 is busy 40%",
+    ),
     "a hot GPU": (on_gpus(on((), {}), on({0}, THROTTLED)), [0], None, "throttled by its temperature: it runs at 1100"),
     "a low clock": (on_gpus(on((), {}), on({3}, {"clock_mhz": 900})), [3], None, "GPU 3 is slow"),
     "a busy GPU": (on_gpus(on((), {}), on({2}, {"memory_traffic": 80})), [2], None, "The GPU is slow, and not its"),
@@ -153,7 +165,10 @@ HEALTHY = {
     ),
     "a host that waits at a launch": on_gpus(on({1}, {FORWARD: 0.095, SYNC: 0}), ranks=2),
     "GPUs that are all hot": on_gpus(on((), {}), on(None, THROTTLED)),
-    "an idle GPU's low clock on rank 0": on_gpus(on((), {}), on({0}, {"utilisation": 30, "clock_mhz": 600})),
+    "a rank 0 that logs while its GPU idles": on_gpus(
+        on({0}, {LOG: 0.2}), on({0}, {"utilisation": 30, "clock_mhz": 600})
+    ),
+    "readings that each catch a part of a long step": on_gpus(on((), {}), part_of_a_step, steps=400),
 }
 
 

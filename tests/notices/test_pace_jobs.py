@@ -59,6 +59,7 @@ def test_on_two_nodes(tmp_path, name):
 def test_on_gpus(tmp_path, name):
     case = porting.ported(CASES[name])
     source = case.source.replace("optimizer, clips, labels)\n", "optimizer, clips.cuda(), labels.cuda())\n")
+    source = source.replace("manual_seed(index)).cuda()", "manual_seed(index))")  # That is in a loader's worker.
     environment = standin_gpu.environment(tmp_path, gpus=case.ranks)
     with watched(tmp_path, source, ranks=case.ranks, env=environment) as job:
         assert job.process.wait(LONGEST_S) == 0

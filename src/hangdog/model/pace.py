@@ -18,6 +18,7 @@ Inside = Literal["", "worker", "backward"]
 Split = dict[Part, float]  # seconds
 
 MOST_SPANS = 160
+SATURATED = 90  # percent of the time that a GPU is busy
 SIGMAS = 5  # A thousand ranks that are judged all day meet any smaller error.
 
 
@@ -28,6 +29,10 @@ class Spot(msgspec.Struct, frozen=True, array_like=True, gc=False):
     state: ThreadState
     frames: Stack = ()  # the job's own; those of a loader's worker come before those that wait for it
     inside: Inside = ""
+
+    @property
+    def may_launch(self) -> bool:
+        return self.state == "running" and self.part != "data"
 
 
 class CostlyLine(Record):
@@ -54,16 +59,21 @@ class Window(msgspec.Struct, array_like=True, gc=False):
 
 
 class DeviceUse(Record):
-    """The medians of the recent readings of a rank's GPU."""
+    """Sums up the recent readings of a rank's GPU."""
 
-    utilisation: float
-    memory_traffic: float
-    clock_mhz: float  # 0 where the driver does not say
+    utilisation: tuple[float, float]  # the lower and upper quartiles, since a reading may catch one part of a step
+    memory_traffic: tuple[float, float]
+    clock_mhz: float  # the median; 0 where the driver does not say
     best_clock_mhz: float = 0.0  # the highest that `clock_mhz` has been
     name: str = ""
     index: int | None = None
     readings: int = 0
     throttled: str = ""  # the driver's reason, if most readings have one
+
+    @property
+    def may_hold_its_host(self) -> bool:
+        """Whether the GPU's queue may be full. A host then spins at any launch, and that looks like work."""
+        return self.utilisation[1] >= SATURATED
 
 
 class Slowdown(Record):

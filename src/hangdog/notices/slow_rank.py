@@ -7,7 +7,7 @@ from statistics import median_high, median_low
 from ..collect.source.reader import SourceReader
 from ..model.nodes import name_nodes
 from ..model.notices import Notice
-from ..model.pace import DeviceUse, Pace, Spot, Window, dominant_spot, sampling_error, seconds_under
+from ..model.pace import SATURATED, DeviceUse, Pace, Spot, Window, dominant_spot, sampling_error, seconds_under
 from ..model.ranks import name_ranks
 from ..model.samples import RankSample
 from . import pace_words
@@ -16,8 +16,9 @@ from .words import locate
 LEAST_STEPS, LEAST_WINDOWS, WINDOWS_JUDGED = 40, 6, (8, 20)
 LEAST_SHARE = 0.2  # of a step that the others lose
 STEADY = 0.8  # the share of windows that must show it
-LEAST_READINGS, SATURATED, STARVED = 12, 90, 60  # of a GPU; the last two are percentages of utilisation
+LEAST_READINGS, STARVED = 12, 60  # of a GPU; the second is a percentage of utilisation
 LOW_CLOCK, LOW_THROTTLED_CLOCK, MORE_TRAFFIC = 0.7, 0.9, 1.5  # as factors of the other GPUs'
+LEAST_TRAFFIC = 10
 
 Ranks = list[tuple[RankSample, Pace]]
 
@@ -79,7 +80,7 @@ def _slow_host(ranks: Ranks, windows: int) -> Notice | None:
     _, pace, step, extra = max(slow, key=lambda each: each[2].own_s)
     spot, lost_s = dominant_spot(extra), step.own_s - usual.own_s
     where = pace_words.where(spot, seconds_under(spot, extra) / lost_s)
-    host = " The host is slow, and the GPU waits for it." if pace.device else ""
+    host = _SLOW_HOST if pace.device else ""
     sign = f"they lose {pace_words.seconds(lost_s)} of each {pace_words.seconds(step.own_s + step.held_s)} step"
     notice = _notice([each[0] for each in slow], f"{sign}. {where}{host}", _FIXES[spot.part])
     notice.step, notice.locations = slow[0][0].resumed_at + step.first, locate(spot.frames)
@@ -109,42 +110,50 @@ def _extra_time(rank: RankSample, pace: Pace, usual: Pace) -> dict[Spot, float]:
         return {}
     top = dominant_spot(extra)
     does_chores = rank.rank == 0 and top.part == "other" and not seconds_under(top, usual_spots)
-    # A host spins at any launch once its GPU's queue is full, and that looks like work.
-    may_wait = pace.device and pace.device.utilisation >= SATURATED and top.state == "running" and top.part != "data"
+    may_wait = pace.device and pace.device.may_hold_its_host and top.may_launch
     return {} if does_chores or may_wait else extra
 
 
 def _slow_device(ranks: Ranks, has_stages: bool) -> Notice | None:
     """Return a notice if some GPUs differ from the others, which spin as they wait and so always seem busy."""
-    gpus = [(rank, pace.device) for rank, pace in ranks if pace.device and pace.device.readings >= LEAST_READINGS]
-    if len(gpus) < 2 or len({gpu.name for _, gpu in gpus}) > 1:
+    gpus = [(rank, pace, gpu) for rank, pace in ranks if (gpu := pace.device) and gpu.readings >= LEAST_READINGS]
+    if len(gpus) < 2 or len({gpu.name for _, _, gpu in gpus}) > 1:
         return None
     usual = DeviceUse(
-        utilisation=median_high(gpu.utilisation for _, gpu in gpus),
-        memory_traffic=median_low(gpu.memory_traffic for _, gpu in gpus),
-        clock_mhz=median_high(gpu.clock_mhz for _, gpu in gpus),
+        utilisation=median_high(gpu.utilisation for _, _, gpu in gpus),
+        memory_traffic=median_low(gpu.memory_traffic for _, _, gpu in gpus),
+        clock_mhz=median_high(gpu.clock_mhz for _, _, gpu in gpus),
     )
-    # Stages do unlike work, and so does a rank 0 that logs or averages weights.
-    odd = [(rank, _odd_gpu(gpu, usual, not has_stages and rank.rank != 0)) for rank, gpu in gpus]
-    signs = [(rank, sign) for rank, sign in odd if sign]
-    return _notice([rank for rank, _ in signs], *signs[0][1]) if signs and usual.utilisation >= SATURATED else None
-
-
-def _odd_gpu(gpu: DeviceUse, usual: DeviceUse, does_the_same: bool) -> tuple[str, str] | None:
-    """Return what shows that a GPU holds the others up, and the fix."""
-    if gpu.utilisation >= SATURATED and 0 < gpu.clock_mhz <= usual.clock_mhz * (
-        LOW_THROTTLED_CLOCK if gpu.throttled else LOW_CLOCK
-    ):
-        return f"{pace_words.clock(gpu)}, and theirs at {usual.clock_mhz:.0f} MHz.", pace_words.CLOCK_FIX
-    if not does_the_same:
+    if usual.utilisation[0] < SATURATED:
         return None
-    if gpu.utilisation <= STARVED:
-        sign = f"GPU {gpu.index} is busy {gpu.utilisation:.0f}% of the time, and theirs {usual.utilisation:.0f}%."
-        return f"{sign} The host is slow, and the GPU waits for it.", _FIXES["other"]
-    if gpu.utilisation >= SATURATED and gpu.memory_traffic >= MORE_TRAFFIC * max(usual.memory_traffic, 10):
-        sign = f"the memory of GPU {gpu.index} is busy {gpu.memory_traffic:.0f}% of the time, and that of theirs"
-        return f"{sign} {usual.memory_traffic:.0f}%. The GPU is slow, and not its host.", _FIXES["compute"]
-    return None
+    busy = [(rank, gpu) for rank, _, gpu in gpus if gpu.utilisation[0] >= SATURATED]
+    if slow := [(rank, gpu) for rank, gpu in busy if _has_low_clock(gpu, usual)]:
+        sign = f"{pace_words.clock(slow[0][1])}, and theirs at {usual.clock_mhz:.0f} MHz."
+        return _notice([rank for rank, _ in slow], sign, pace_words.CLOCK_FIX)
+    if has_stages:
+        return None
+    least = MORE_TRAFFIC * max(usual.memory_traffic[1], LEAST_TRAFFIC)
+    # Rank 0 may have chores on its GPU, such as an average of the weights.
+    if slow := [(rank, gpu) for rank, gpu in busy if gpu.memory_traffic[0] >= least and rank.rank != 0]:
+        sign = f"the memory of GPU {slow[0][1].index} is busy {slow[0][1].memory_traffic[0]:.0f}% of the time, and "
+        sign += f"that of theirs {usual.memory_traffic[1]:.0f}%. The GPU is slow, and not its host."
+        return _notice([rank for rank, _ in slow], sign, _FIXES["compute"])
+    usual_pace = next(pace for _, pace, gpu in gpus if gpu.utilisation == usual.utilisation)
+    starved = [
+        (rank, gpu, _extra_time(rank, pace, usual_pace)) for rank, pace, gpu in gpus if gpu.utilisation[1] <= STARVED
+    ]
+    if not (starved := [each for each in starved if each[2]]):
+        return None
+    (_, gpu, extra), spot = starved[0], dominant_spot(starved[0][2])
+    sign = f"GPU {gpu.index} is busy {gpu.utilisation[1]:.0f}% of the time, and theirs {usual.utilisation[0]:.0f}%. "
+    sign += pace_words.where(spot, seconds_under(spot, extra) / sum(extra.values())) + _SLOW_HOST
+    notice = _notice([each[0] for each in starved], sign, _FIXES[spot.part])
+    notice.locations = locate(spot.frames)
+    return notice
+
+
+def _has_low_clock(gpu: DeviceUse, usual: DeviceUse) -> bool:
+    return 0 < gpu.clock_mhz <= usual.clock_mhz * (LOW_THROTTLED_CLOCK if gpu.throttled else LOW_CLOCK)
 
 
 def _notice(slow: Sequence[RankSample], sign: str, fix: str) -> Notice:
@@ -154,6 +163,7 @@ def _notice(slow: Sequence[RankSample], sign: str, fix: str) -> Notice:
     return Notice("slow-rank", summary, fix, ranks=numbers, key=min(each.node for each in slow))
 
 
+_SLOW_HOST = " The host is slow, and the GPU waits for it."
 _FIXES = {
     "data": "Look for what makes the data slower there: its shard, its storage or its number of workers.",
     "compute": "Give the ranks equal work, as by balancing the sizes of their batches, or else check that node.",

@@ -45,7 +45,8 @@ def find(samples: Sequence[RankSample], reader: SourceReader) -> Iterator[Notice
     if not (slow := _as_slow_as(worst, samples, change.step, gained_s / 2)):
         return
     sign = pace_words.where(spot, gained_s / (change.now_s - change.before_s))
-    if worst.pace and worst.pace.device:
+    device = worst.pace.device if worst.pace else None
+    if device and not (device.may_hold_its_host and spot.may_launch):
         sign += " The host waits there for the GPU." if spot.state == "held" else " The host is slow, not the GPU."
     notice = _notice(slow, change, sign, _FIXES.get(spot.part, _USUAL_FIX))
     notice.locations = locate(spot.frames)

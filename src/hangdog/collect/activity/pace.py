@@ -114,7 +114,7 @@ class PaceMeter:
         if latest and not latest.is_in_pause and gpu.utilisation is not None:
             self._readings.append(gpu)
             if len(self._readings) >= EARLIER_WINDOWS:
-                self._best_clock_mhz = max(self._best_clock_mhz, self._median(lambda each: each.clock_mhz))
+                self._best_clock_mhz = max(self._best_clock_mhz, self._clock_mhz())
 
     def summary(self) -> Pace:
         recent = list(self._closed)[-RECENT_WINDOWS:]
@@ -127,8 +127,8 @@ class PaceMeter:
             is_stage=self._is_stage,
         )
 
-    def _median(self, value: Callable[[Gpu], float | None]) -> float:
-        return median(value(each) or 0 for each in self._readings)
+    def _clock_mhz(self) -> float:
+        return median(each.clock_mhz or 0 for each in self._readings)
 
     def _device(self) -> DeviceUse | None:
         if not self._readings:
@@ -137,9 +137,9 @@ class PaceMeter:
             name=self._readings[-1].name,
             index=self._readings[-1].index,
             readings=len(self._readings),
-            utilisation=self._median(lambda each: each.utilisation),
-            memory_traffic=self._median(lambda each: each.memory_traffic),
-            clock_mhz=self._median(lambda each: each.clock_mhz),
+            utilisation=_quartiles([each.utilisation or 0 for each in self._readings]),
+            memory_traffic=_quartiles([each.memory_traffic or 0 for each in self._readings]),
+            clock_mhz=self._clock_mhz(),
             best_clock_mhz=self._best_clock_mhz,
             throttled=mode(each.throttled or "" for each in self._readings),
         )
@@ -166,6 +166,10 @@ class PaceMeter:
 
 def _step_s(windows: Sequence[_Steps]) -> float:
     return median(each.step_s for each in windows)
+
+
+def _quartiles(values: list[int]) -> tuple[float, float]:
+    return sorted(values)[len(values) // 4], sorted(values)[len(values) * 3 // 4]
 
 
 def _own(seconds: Seconds) -> Seconds:
