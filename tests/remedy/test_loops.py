@@ -144,6 +144,14 @@ TOLD = {
         {"tail": "print(f'{step} by {os.getpid()}', file=open('log', 'a'))", "place": "after1"},
         "log has lines of work that was done again",
     ),
+    "a library's value that is changed in place": (
+        {"before": "import array; out = array.array('i')", "body": "out.append(step)", "out": "len(out)"},
+        "`out` could not be saved",
+    ),
+    "a library's value that is replaced": (
+        {"before": "import fractions; out = fractions.Fraction()", "body": "out += 1", "out": "int(out)"},
+        "`out` could not be saved",
+    ),
     "gradients from before the batch": (
         {"tail": "optimizer.zero_grad(); loss_of(model, batch).backward()"},
         "gradients that were computed between the last update and the next batch",
@@ -194,6 +202,23 @@ def test_work_that_is_done_again_leaves_the_jobs_files_as_they_were(lab):
     )
     assert outcome["out"] == [None, list(range(1, 25)), (lab.folder / "digests").read_text()[10:20]]
     assert differences == []
+
+
+def test_a_table_is_told_only_if_it_has_changed(lab):
+    pytest.importorskip("pandas")
+    before = "import pandas; labels, history = (pandas.DataFrame({'loss': [0.0] * 30}) for _ in 'ab')"
+    _, differences = resumed(lab, before=before, body="history.loc[step, 'loss'] = 1.0 + labels.loss[0]")
+    assert differences == ["`history` could not be saved, and is as this attempt has made it"]
+
+
+def test_tensorboard_gets_no_line_twice(lab):
+    before = """
+from torch.utils.tensorboard import SummaryWriter
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+board = SummaryWriter('board', filename_suffix=str(is_second))"""
+    out = "[board.close(), sorted(each.step for each in EventAccumulator('board').Reload().Scalars('step'))]"
+    outcome, differences = resumed(lab, "after1", before=before, tail="board.add_scalar('step', step, step)", out=out)
+    assert (outcome["out"][1], differences) == (list(range(1, 25)), [])
 
 
 def test_a_collection_of_metrics_comes_back(lab):

@@ -9,7 +9,7 @@ from ...probe import hooks, server
 from . import frameworks, tracked
 from .components import by_type, data_position, found
 from .frameworks import base
-from .hand_written import job_logs
+from .hand_written import job_logs, tensorboard
 from .hand_written.training import HandWrittenLoop
 from .load import first_step, rescued_file
 from .save import discovered, drill, export, writer
@@ -30,7 +30,7 @@ def install_saving() -> None:
 
 def install_resuming() -> None:
     """Add the hooks with which `--resume` tracks a training exactly, in a hand-written loop or under a framework."""
-    for module in (replicas, data_position, tracked, job_logs):
+    for module in (replicas, data_position, tracked, job_logs, tensorboard):
         hooks.quietly(module.install)
     for framework in frameworks.FRAMEWORKS:
         hooks.quietly(framework.install)

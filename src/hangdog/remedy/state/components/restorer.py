@@ -20,7 +20,7 @@ import torch
 
 from ....probe.objects import is_a
 from ..tensors import packing
-from . import generators, iterators, large_values, values
+from . import generators, iterators, large_values, sealed, values
 from .data_position import TrackedIterator
 from .values import MISSING, SCALARS
 
@@ -101,6 +101,11 @@ class Restorer:
         return iter(self.loaders[loader])
 
     def _other(self, _kind: object, _content: object, current: Any) -> Any:
+        return current
+
+    def _sealed(self, _kind: object, stamp: Any, current: Any) -> Any:
+        if not sealed.is_sealed(type(current)) or sealed.stamp_of(current) != stamp:
+            raise Lost
         return current
 
     def _path(self, _: object, text: str, current: Any) -> Any:

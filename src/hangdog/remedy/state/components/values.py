@@ -21,7 +21,7 @@ import torch
 from ....probe import hooks
 from ..tensors import packing
 from ..tracking import frames
-from . import generators, iterators, large_values
+from . import generators, iterators, large_values, sealed
 from .kinds import LARGEST_CAPTURED, GradScaler
 from .large_values import is_container
 
@@ -172,6 +172,9 @@ class Reader:
     def _random(self, value: Any) -> Any:
         return OTHER if id(value) in self.claimed else ("random", "", generators.state_of(value))
 
+    def _sealed(self, value: Any) -> Any:
+        return OTHER if id(value) in self.claimed else ("sealed", name_of(type(value)), sealed.stamp_of(value))
+
     def _class(self, value: Any) -> Any:
         is_read = frames.is_jobs_class(value) and not issubclass(value, enum.Enum)
         held = self._items(parts_of(value)) if is_read else {}
@@ -238,6 +241,8 @@ def _reader_of(kind: type) -> Callable[[Reader, Any], Any] | None:
         return Reader._array
     if generators.is_generator(kind):
         return Reader._random
+    if sealed.is_sealed(kind):
+        return Reader._sealed
     if iterators.is_iterator(kind):
         return lambda reader, value: iterators.tree_of(value, reader) or OTHER
     readers: dict[Any, Any] = {

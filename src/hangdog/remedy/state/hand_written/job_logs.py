@@ -4,7 +4,7 @@ The job's files are never cut. Each capture has how much the job had written to 
 holds beyond that is not written a second time. While the job is on its way back to the saved point, with weights that
 it did not have there before, it overwrites no file. A log that it has emptied by opening it gets its lines back.
 
-Holes: files that a library or native code writes, such as TensorBoard's.
+Holes: files that a library or native code writes, bar TensorBoard's (see `tensorboard`).
 """
 
 from __future__ import annotations
@@ -162,9 +162,9 @@ def sizes() -> dict[str, int]:
     return {path: log.size - len(log.repeated) for path, log in _logs.items() if log.appends or log.is_open()}
 
 
-def flush() -> None:
-    """Write out what the job's logs still buffer, since it may be killed next. One that is stuck is left behind."""
-    files = [log.file() for log in list(_logs.values()) if log.is_open()]
+def flush(writers: list[Any]) -> None:
+    """Write out what the job's logs and these writers buffer, as it may be killed next. A stuck one is left behind."""
+    files = [log.file() for log in list(_logs.values()) if log.is_open()] + writers
     done = _thread.allocate_lock()
 
     def flush_all() -> None:

@@ -19,7 +19,7 @@ from ..save import captures
 from ..store.journal import BEGIN, key_of
 from ..tracking import frames, resumes, steps, training_end
 from ..tracking.identity import TrainingIdentity
-from . import job_logs, loop_heads
+from . import job_logs, loop_heads, tensorboard
 from .marks import FETCH, Marks
 from .variables import JobVariables, Stack, ids_of, objects_within
 from .way_back import AT_SAVE, LOOP, WayBack, batches_served
@@ -195,12 +195,15 @@ class HandWrittenLoop(tracked.TrackedTraining):
             "served": batches_served(self._loaders),
             "variables": variables.capture(stack),
             "logs": job_logs.sizes(),
+            tensorboard.KEY: tensorboard.written,
         }
         return {**captures.contents(components, with_generators=kind == BEGIN or marks.kind != FETCH), LOOP: own}
 
     def entries_at_save(self) -> list[StateEntry]:
-        hooks.quietly(job_logs.flush)
+        hooks.quietly(job_logs.flush, list(tensorboard.writers))
         held = self._variables.at_save()
+        if tensorboard.reached():
+            held[tensorboard.KEY] = tensorboard.reached()
         return [StateEntry(AT_SAVE, held, is_extra=True)] if held else []
 
 

@@ -12,7 +12,7 @@ from ..components.data_position import DataPosition
 from ..components.restorer import Restorer
 from ..load.resumption import Resumption
 from ..tracking import frames, resumes
-from . import job_logs, loop_heads
+from . import job_logs, loop_heads, tensorboard
 from .marks import ANY_FETCH, FETCH, HEAD, Marks
 from .variables import JobVariables, Key, LoopUnderWay, Stack
 
@@ -219,3 +219,6 @@ class WayBack:
     def _finish(self) -> None:
         self.is_over = True
         hooks.quietly(job_logs.arrive)
+        count = (self._end or self._start or {}).get(tensorboard.KEY, 0)
+        is_last = self._saved.has_lived and not self._saved.is_snapshot
+        tensorboard.go_on_from(count, self._at_save.get(tensorboard.KEY, 0) if is_last else None)

@@ -78,6 +78,16 @@ class SavedState:
         return CannotResume(f"the state in {self.folder} does not fit: {why}. To start afresh, use another --dir")
 
     @property
+    def is_snapshot(self) -> bool:
+        """Whether the last attempt went on after this state was taken."""
+        return states.is_snapshot(self.folder)
+
+    @property
+    def has_lived(self) -> bool:
+        """Whether this rank wrote its own part, and no replica had to stand in for it."""
+        return bool(self.own["marks"] == self.own["replica"])
+
+    @property
     def signature(self) -> dict[str, str]:
         return dict(json.loads(bytes(self._captures[0][journal.key_of(journal.SIGNATURE)])))
 

@@ -110,6 +110,10 @@ def folders(root: Path) -> list[Path]:
     return [root / name for name in names(root) if _OUR_FOLDER.fullmatch(name) and not (root / name).is_symlink()]
 
 
+def is_snapshot(folder: Path) -> bool:
+    return "-" in folder.name
+
+
 def manifest_in(folder: Path) -> Document | None:
     """Return the manifest of the state in this folder, or None if it holds no complete state."""
     manifest = read_json(folder / MANIFEST)
