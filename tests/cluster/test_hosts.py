@@ -94,13 +94,13 @@ def test_a_cut_link_is_named_and_is_no_proof(hosts):
 
 @pytest.mark.slow
 def test_a_frozen_node_is_named_and_obeys_the_kill_when_it_wakes(hosts):
-    first, second = hosts.training("--on-hang restart --give-up-after 30s --grace 2s")
+    first, second = hosts.training("--on-hang restart --give-up-after 30s --grace 2s --replace-within 1s")
     signal_all(second, signal.SIGSTOP)
     assert first.wait() == 124
     report = first.reports()[-1]
     assert blamed(report) == ("stalled", "unknown", [1], ["node1"])
     assert report["faulty_nodes"] == ["node1"]
-    assert actions(report) == [("restart", False), ("kill", True)]
+    assert "no node is restarted: no node has taken the place of node1#1" in first.stderr
     signal_all(second, signal.SIGCONT)
     assert second.wait() == 124
     assert second.reports()[-1] == report
@@ -109,7 +109,7 @@ def test_a_frozen_node_is_named_and_obeys_the_kill_when_it_wakes(hosts):
 
 @pytest.mark.slow
 def test_when_the_first_supervisor_is_killed_another_writes_the_verdict_and_nobody_restarts(hosts):
-    first, second, third = hosts.counting("--on-hang restart --grace 2s", size=3)
+    first, second, third = hosts.counting("--on-hang restart --grace 2s --replace-within 1s", size=3)
     wait_for(lambda: len(list(hosts.folder.glob("watch/cluster/*/members/*"))) == 3)
     first.process.kill()
     first.wait()
@@ -119,7 +119,7 @@ def test_when_the_first_supervisor_is_killed_another_writes_the_verdict_and_nobo
     (report,) = second.reports()
     assert blamed(report) == ("hung", "lock-cycle", [1], ["node1"])
     assert "No answer from node0#0" in report["unseen"][0]
-    assert actions(report) == [("restart", False), ("kill", True)]
+    assert "no node has taken the place of node0#0" in second.stderr + third.stderr
     assert "attempt 1" not in second.stdout + third.stdout
 
 

@@ -24,7 +24,7 @@ def identity(environment, command="python train.py", nodes=None):
     [
         ({}, "torchrun --nproc-per-node 8 train.py", "host", 1),
         ({}, "torchrun --nnodes=1 train.py", "host", 1),
-        ({}, "torchrun --nnodes 2:4 train.py", "host", 1),
+        ({}, "torchrun --nnodes 2:4 --node-rank 1 train.py", "host#1", 4),
         ({"WORLD_SIZE": "8"}, "python spawns_its_ranks.py", "host", 1),
         ({"SLURM_JOB_ID": "41", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, "srun python train.py", "host", 1),
         (STEP | {"SLURM_PTY_PORT": "5"}, "python train.py", "gpu7", 1),

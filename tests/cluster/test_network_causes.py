@@ -7,7 +7,7 @@ from hangdog.model.base import Frame
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
 from hangdog.model.nodes import Launch
-from hangdog.model.processes import Descriptor, Process
+from hangdog.model.processes import Descriptor, Error, Exit, Process
 from tests.support.large_job import C10D, TORCH, thread
 
 USER = Frame("/src/train.py", 9, "main")
@@ -30,10 +30,10 @@ def rank(number, *sockets, name="all_reduce", seq=5):
     return Process(7, f"n{number}", rank=number, joined=True, probe="answered", **facts)
 
 
-def stalled(*processes, size=3, **more):
+def stalled(*processes, size=3, verdict="stalled", **more):
     look = Snapshot(processes=processes, groups={"world": Group(tuple(range(size)))}, **more)
     report = diagnose(Evidence(FORMAT, "run", (look, look), quiet_s=200.0, overdue=True))
-    assert report.verdict == "stalled"
+    assert report.verdict == verdict
     return report, report.findings[0]
 
 
@@ -48,8 +48,32 @@ def test_ranks_that_a_dead_link_left_in_different_calls_are_no_mismatch():
 
 
 def test_a_node_that_is_off_the_network_and_silent_is_named():
-    report, finding = stalled(rank(0, dead(0, 2)), rank(1), silent_nodes=("n2#2",))
+    report, finding = stalled(rank(0, dead(0, 2)), rank(1), silent_nodes=("n2#2",), verdict="crashed")
     assert (finding.cause, finding.ranks, report.faulty_nodes) == ("network-unreachable", [2], ["n2"])
+    assert "the machine is down" in " ".join(finding.evidence)
+
+
+def test_a_silent_node_whose_kernel_answers_may_still_move():
+    report, _ = stalled(rank(0), rank(1), silent_nodes=("n2#2",))
+    assert not report.likely_hung
+
+
+def crashed(text, **more):
+    error = Error("uncaught", "RuntimeError", text, stack=(USER,))
+    survivor = Process(7, "n0", rank=0, world_size=3, joined=True, errors=(error,), exit=Exit(1))
+    return diagnose(Evidence(FORMAT, "run", (Snapshot(processes=(survivor,), **more),), exit_status=1))
+
+
+def test_a_silent_node_that_has_closed_its_connections_is_lost():
+    report = crashed("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.1]:5", silent_nodes=("n1#1",))
+    finding = report.findings[0]
+    assert (finding.cause, finding.summary) == ("rank-exited", "The job has lost n1, with ranks 1-2.")
+    assert "A dead link would not do that" in " ".join(finding.evidence)
+
+
+def test_the_jobs_own_exception_comes_before_a_silent_node():
+    assert crashed("bad batch", silent_nodes=("n1#1",)).findings[0].cause == "rank-exception"
+    assert crashed("bad batch").faulty_nodes == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.jobs import BIN, HANGDOG, free_port, hangdog, wait_for
 from tests.support.nodes import TRAIN, actions, blamed, line_of
-from tests.support.slurm import two_node_slurm
+from tests.support.slurm import real_slurm
 
 WATCH = (HANGDOG, "run", "--dir", "watch")
 DEADLOCK = "import threading\nlock = threading.Lock()\nwith lock:\n    lock.acquire()\n"
@@ -17,7 +17,7 @@ WAITS = (
 
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
-    with two_node_slurm(tmp_path_factory.mktemp("slurm")) as cluster:
+    with real_slurm(tmp_path_factory.mktemp("slurm")) as cluster:
         yield cluster
 
 

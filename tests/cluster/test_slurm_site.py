@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import BIN, HANGDOG, hangdog
-from tests.support.slurm import two_node_slurm
+from tests.support.slurm import real_slurm
 
 MANUAL = Path(__file__).parents[2] / "docs/cluster.md"
 SCRIPT = """#!/bin/bash
@@ -37,7 +37,7 @@ def test_a_batch_script_that_never_names_hangdog_is_watched(tmp_path):
     (tmp_path / "job.sh").write_text(SCRIPT.format(bin=BIN, python=sys.executable))
     (cluster := tmp_path / "slurm").mkdir()
     submit = ("env", f"HOME={tmp_path}", "sbatch", "--wait", "-N2", "-o", "job.out", "job.sh")
-    with two_node_slurm(cluster, setting) as slurm, slurm.job(tmp_path, *submit) as job:
+    with real_slurm(cluster, setting) as slurm, slurm.job(tmp_path, *submit) as job:
         assert job.wait() == 0
     output = (tmp_path / "job.out").read_text()
     assert {"sum 2", "srun 124", "python 124", "watched False"} <= set(output.splitlines()), output

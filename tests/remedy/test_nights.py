@@ -10,7 +10,7 @@ from tests.remedy import nights
 from tests.remedy.lab import PROGRAMS
 from tests.support import stacks, standin_gpu
 from tests.support.jobs import BIN, HANGDOG, free_port, wait_for
-from tests.support.slurm import two_node_slurm
+from tests.support.slurm import real_slurm
 
 
 def assert_nothing_lost(night, strikes, stack):
@@ -70,7 +70,7 @@ def test_the_night_under_slurm(tmp_path):
     variables = f"EPOCHS=2 STRIKES='{json.dumps(strikes)}'"
     script = f"{variables} srun {HANGDOG} run {' '.join(nights.NIGHT)} 20s -- sh node.sh && touch done"
     (folder := tmp_path / "slurm").mkdir()
-    with two_node_slurm(folder) as slurm, slurm.job(tmp_path, "sbatch", "-N2", "--requeue", "--wrap", script):
+    with real_slurm(folder) as slurm, slurm.job(tmp_path, "sbatch", "-N2", "--requeue", "--wrap", script):
         for name in ("struck-0", "struck-1", "struck-2", "done"):
             wait_for((tmp_path / name).exists, name)
     night = nights.read(tmp_path, ranks=2)

@@ -169,6 +169,11 @@ def test_a_snapshot_outlives_a_killed_rank(lab, bare, options, first):
     assert "last snapshot" in assert_exact(lab, bare, 7, "forward", first, "kill", snapshot_every=2, **options)
 
 
+@pytest.mark.parametrize("options", [{"world": 2, "wrap": "fsdp"}, {}], ids=str)
+def test_a_short_job_that_asked_for_no_interval_loses_at_most_half_of_its_steps(lab, bare, options):
+    assert_exact(lab, bare, 7, "forward", 4, "kill", snapshot_every="", **options)
+
+
 def test_snapshots_that_have_no_room_are_not_taken(lab):
     (pid,) = start(lab, snapshot_every=1, free_memory=1000)
     lab.result(pid)
@@ -262,7 +267,9 @@ def test_a_stream_that_cannot_be_read_again_is_said(lab):
     ("options", "line"),
     [
         ({"world": 2, "wrap": "ddp"}, "--resume saves model, optimizer, loader, scheduler, scaler and the random gen"),
-        ({"world": 2, "wrap": "fsdp"}, "cannot save a killed rank's state, which has no replica: --snapshot-every"),
+        ({"world": 2, "wrap": "fsdp"}, "cannot save a killed rank's state, which has no replica. There are no"),
+        ({"world": 2, "wrap": "fsdp", "snapshot_every": ""}, "limit the work that a lost node costs to about 60 s"),
+        ({"snapshot_every": "", "free_memory": 1000}, "There are no snapshots, as they need 0 MB on this node"),
     ],
 )
 def test_without_a_fault_nothing_changes_and_one_line_says_what_is_saved(lab, bare, options, line):

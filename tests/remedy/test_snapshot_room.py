@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hangdog.remedy.state.save import snapshots
+from hangdog.remedy.state.save import snapshot_room
 
 MB = 1 << 20
 
@@ -22,18 +22,18 @@ MB = 1 << 20
 )
 def test_a_launchers_ranks_are_counted(tmp_path, monkeypatch, variables, ranks):
     monkeypatch.setattr(os, "environ", variables)
-    assert snapshots._ranks_on_node(tmp_path) == ranks
+    assert snapshot_room.ranks_on_node(tmp_path) == ranks
 
 
 def test_spawned_ranks_are_counted_by_their_journals(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(snapshots, "_free_memory", lambda: 3 * MB)
+    monkeypatch.setattr(snapshot_room, "_free_memory", lambda: 3 * MB)
     for pid in (os.getpid(), 1 << 30):  # The second is of an earlier attempt.
         (tmp_path / f"{pid}.journal").touch()
-    snapshots.check_room(tmp_path, 2 * MB)
+    snapshot_room.check_room(tmp_path, 2 * MB)
     (tmp_path / f"{os.getppid()}.journal").touch()
     with pytest.raises(OSError, match="they need 4 MB on this node"):
-        snapshots.check_room(tmp_path, 2 * MB)
+        snapshot_room.check_room(tmp_path, 2 * MB)
 
 
 @pytest.mark.parametrize(
@@ -50,4 +50,4 @@ def test_a_limit_on_any_cgroup_above_counts(tmp_path, line, limit, used):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert snapshots._free_memory(tmp_path) == 60 * MB
+    assert snapshot_room._free_memory(tmp_path) == 60 * MB

@@ -61,16 +61,21 @@ class Network:
     def address(host):
         return f"192.0.2.{host + 1}"
 
-    def on(self, host, *command):
+    def on(self, host, *command, own_shm=False):
         """The command, run on that host. Names resolve from a file alone, so no look-up leaves it."""
         hosts = "127.0.0.1 localhost\\n" + "".join(f"{self.address(n)} node{n}\\n" for n in range(self._hosts))
         setup = (
-            f"hostname node{host}; files=$(mktemp -d); printf '{hosts}' > $files/hosts; "
+            f"hostname node{host}; {'mount -t tmpfs none /dev/shm; ' if own_shm else ''}"
+            f"files=$(mktemp -d); printf '{hosts}' > $files/hosts; "
             "printf 'hosts: files\\npasswd: files\\ngroup: files\\n' > $files/nsswitch.conf; "
             'for name in hosts nsswitch.conf; do mount --bind $files/$name /etc/$name; done; rm -r $files; exec "$@"'
         )
         inside = ["nsenter", f"--net=/run/netns/{self._namespace(host)}", "unshare", "--uts", "--mount"]
         return [*inside, "sh", "-ec", setup, "sh", *map(str, command)]
+
+    def unplug(self, host):
+        """Nothing reaches that host from now on, and nothing leaves it."""
+        ip("-n", self._switch, "link", "set", f"port{host}", "down")
 
     def cut(self, host):
         """Every packet to that host is lost from now on, and nobody is told."""

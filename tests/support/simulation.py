@@ -118,7 +118,7 @@ class FakeTrainers:
     def checkpoint_since_save(self):
         return 0
 
-    def save(self, root, export_file, is_moving, wake_suspended):
+    def save(self, root, export_file, is_moving, wake_suspended, lost):
         self._take("rescue")
         shutil.copy(Path(__file__).parents[1] / "formats" / "1" / "rescued.pt", export_file)
         return SaveOutcome(Action("rescue", True, "saved"), is_ours=True)

@@ -1,4 +1,4 @@
-"""A real Slurm with two nodes, alpha and beta, that share one host in a network namespace of its own."""
+"""A real Slurm whose nodes, such as alpha and beta, share one host in a network namespace of its own."""
 
 import contextlib
 import os
@@ -27,9 +27,8 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MessageTimeout=60
 ReturnToService=2
-NodeName=alpha NodeHostname=node0 Port=7001 CPUs=4
-NodeName=beta NodeHostname=node0 Port=7002 CPUs=4
-PartitionName=main Nodes=alpha,beta Default=YES State=UP
+{nodes}
+PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
 
@@ -55,9 +54,10 @@ class Slurm:
 
 
 @contextlib.contextmanager
-def two_node_slurm(folder, more_configuration=""):
+def real_slurm(folder, more_configuration="", nodes=("alpha", "beta")):
     require("munged", "slurmctld", "slurmd", "srun")
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder) + more_configuration)
+    lines = (f"NodeName={name} NodeHostname=node0 Port={7001 + n} CPUs=4" for n, name in enumerate(nodes))
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, nodes="\n".join(lines)) + more_configuration)
     (key := folder / "munge.key").write_bytes(os.urandom(128))
     key.chmod(0o600)
     with Network(1) as network, contextlib.ExitStack() as daemons:
@@ -71,7 +71,7 @@ def two_node_slurm(folder, more_configuration=""):
         start("munged", "munged", "--foreground", "--force", *(f"--{k}={folder}/munge.{v}" for k, v in files.items()))
         wait_for(Path(folder / "munge.socket").exists, "munge")
         start("controller", "slurmctld", "-D")
-        for node in ("alpha", "beta"):
+        for node in nodes:
             start(node, "slurmd", "-D", "-N", node)
-        wait_for(lambda: slurm.ask("sinfo", "--noheader", "--format=%D %t") == "2 idle", "two idle nodes")
+        wait_for(lambda: slurm.ask("sinfo", "--noheader", "--format=%D %t") == f"{len(nodes)} idle", "idle nodes")
         yield slurm

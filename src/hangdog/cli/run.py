@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -12,6 +13,8 @@ from ..model.units import parse_duration
 from ..supervise.options import GRACE_S, MAX_RESTARTS, OnHang, Options
 from ..supervise.process.job import ChildJob, end_like
 from ..supervise.supervisor import Supervisor
+
+QUICK_CHECKS_S = 15.0
 
 
 def _on_hang(text: str) -> str:
@@ -62,7 +65,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         "snapshot_every",
         _count,
         "STEPS",
-        "copy the state to memory this often, in case of a kill",
+        "copy the state this often, in case of a kill; 0 for never (default: as its cost allows)",
     ),
     "allow-inexact": ("allow_inexact", _switch, None, "go on from a state although the result will differ"),
     "time-to-save": (
@@ -81,6 +84,12 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str | None, str]] = {
         f"time between TERM and KILL (default: {GRACE_S:g}s)",
     ),
     "nodes": ("nodes", _count, "N", "how many `hangdog run` commands make up the job (default: as its launcher says)"),
+    "replace-within": (
+        "replace_within_s",
+        parse_duration,
+        "TIME",
+        "wait this long for a node to take a lost one's place (default: 10m, or only for spares under Slurm and MPI)",
+    ),
     "requeue": ("requeue", _switch, None, "under Slurm, requeue a job that is ended and not restarted in place"),
 }
 
@@ -108,9 +117,8 @@ def read_options(given: dict[str, Any]) -> Options:
     options = Options(**values, dir_is_shared=given.get("dir") is None)
     if options.nodes == 0:
         raise UsageError("--nodes: a job has at least 1")
-    for option, steps in (("--snapshot-every", options.snapshot_every), ("--drill", options.drill)):
-        if steps == 0:
-            raise UsageError(f"{option}: the least is 1")
+    if options.drill == 0:
+        raise UsageError("--drill: the least is 1")
     if options.requeue and options.on_hang == "report":
         raise UsageError("--requeue needs --on-hang kill or restart")
     if options.requeue and not (os.environ.get("SLURM_JOB_ID") and shutil.which("scontrol")):
@@ -129,4 +137,14 @@ def execute(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("name the job after --, as in: hangdog run -- torchrun train.py")
-    return end_like(Supervisor(options, ChildJob(command)).run())
+    return end_like(Supervisor(options, ChildJob(command), check_node=_what_ails_this_node).run())
+
+
+def _what_ails_this_node() -> str | None:
+    """Return the first failure among those of `doctor`'s checks that need no Python of the job's."""
+    from .. import doctor
+
+    checks = doctor.examine(None, time.monotonic() + QUICK_CHECKS_S).checks
+    # The rendezvous may be on the node that is lost, and the run folder is known to work.
+    failed = (each for each in checks if each.status == "fail" and each.name not in ("address", "hard-links"))
+    return next((each.summary for each in failed), None)

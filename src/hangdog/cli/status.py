@@ -153,7 +153,7 @@ def _read(folder: Path) -> _Run:
 
 
 def _screen(run: _Run) -> RenderableType:
-    launches = run.launches or [LaunchStatus([], set())]
+    launches = run.launches or [LaunchStatus([], set(), [])]
     parts: list[RenderableType] = []
     for launch in launches:
         if len(launches) > 1:
@@ -161,12 +161,15 @@ def _screen(run: _Run) -> RenderableType:
         parts.append(view.render(launch.statuses, launch.silent, run.incidents if launch is launches[-1] else ()))
         if absent := _absent(launch):
             parts.append(styled(f"{absent:,} of {launch.statuses[0].nodes:,} nodes have not reported", "bold yellow"))
+        if launch.spares:
+            parts.append(styled(f"standing by: {name_nodes(launch.spares)}", "dim"))
     parts += view.resumes(run.resumes)
     return Group(*parts, *(styled("skipped: ", "bold yellow") + styled(each.reason) for each in run.damaged))
 
 
 def _absent(launch: LaunchStatus) -> int:
-    return launch.statuses[0].nodes - len(launch.statuses) if launch.statuses else 0
+    needed = (each.least_nodes or each.nodes for each in launch.statuses)
+    return max(0, next(needed, 0) - len(launch.statuses))
 
 
 def _document(run: _Run) -> dict[str, object]:
@@ -190,6 +193,7 @@ def _document(run: _Run) -> dict[str, object]:
     split, costliest = time_spent(run.statuses)
     return head | {
         "nodes": nodes,
+        "spares": [node for launch in run.launches for node in launch.spares],
         "incidents": incidents,
         "notices": notices,
         "time": split,

@@ -1,4 +1,4 @@
-"""Coordinates one supervisor with the others: who leads, how the whole job is examined, and when it restarts.
+"""Coordinates one supervisor with the others during an attempt: who leads, and how the whole job is examined.
 
 A turn runs from `take_turn` to `end_turn`. A node that has nobody to ask, because it is the whole job or because the
 run folder has failed, takes the same steps without a log, and its own look is then the evidence.
@@ -8,27 +8,23 @@ import contextlib
 import random
 from collections.abc import Callable, Collection, Iterator
 from math import inf
-from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ..deadline import CallAbandoned
 from ..model.evidence import Evidence
 from ..model.nodes import name_nodes
 from ..model.packing import EvidenceUnpacker
 from ..model.report import Action
 from .identity import NodeIdentity
-from .messages import Answer, AnyEntry, End, KeepLead, Rest, Start, Suspend
+from .messages import Absent, Answer, AnyEntry, End, KeepLead, Rest, Suspend
+from .muster import Waiting
 from .pooling import Pool
-from .shared_log import IDLE_POLL_S, LostLead, ReceivedEntry, SharedLog
+from .shared_log import ANSWER_S, IDLE_POLL_S, NODES_PER_S, LostLead, ReceivedEntry, SharedLog
 
-T = TypeVar("T")
-
-ANSWER_S = IDLE_POLL_S + 10
-NODES_PER_S = 100  # a larger job is given longer to answer, and left alone through longer pauses
 LEAST_PAUSE_S = 2.0
 BETWEEN_TURNS_S = 1.0
 WAIT_S = 0.05
+REPLACED = "the job has gone on without this node"
 CROWDED = "another job uses the same run folder"
 
 
@@ -43,23 +39,17 @@ class Moving(Abandoned):
         self.answer = answer
 
 
-class Waiting(Protocol):
-    def now(self) -> float: ...
-    def sleep(self, seconds: float) -> None: ...
-    def finish(self, function: Callable[..., T], *args: Any) -> T: ...
-
-
 class Coordinator:
     def __init__(self, identity: NodeIdentity, log: SharedLog | None, waiting: Waiting) -> None:
         self.identity = identity
         self.end: End | None = None  # the decision to end this attempt, whoever took it
         self.rested_at = -inf  # when the last turn of any node ended
         self.crash_told = self.crowded = False
+        self.has_newcomer = False  # a node has come for the place of one that no longer answers
         self.answer_s = ANSWER_S + identity.size / NODES_PER_S
         self.answers: dict[str, Answer] = {}  # to the last look of this turn, without their evidence
         self._log, self._waiting = log, waiting
         self._led: SharedLog | None = None  # the log, while this node leads
-        self._end_heard: ReceivedEntry | None = None
         # Node 0 goes first, so that the verdict is in the output that people read, and the rest do not all try at once.
         self._courtesy_s = 0.0 if identity.index == 0 else 1 + random.uniform(0, 1 + identity.size / NODES_PER_S)
         self._wanted_at = inf
@@ -69,7 +59,7 @@ class Coordinator:
         self._unpacker, self.answers = EvidenceUnpacker(), {}
         self._pool: Pool | None = None  # of the last pass
         self._silent: set[str] = set()
-        self._left: set[str] = set()
+        self._left: dict[str, Answer] = {}  # with their last words
         self._alone = alone  # why a node that is one of several must go by its own view
 
     # While another node leads.
@@ -84,6 +74,10 @@ class Coordinator:
     def news(self) -> Iterator[ReceivedEntry]:
         """Yield the outcomes of diagnoses that other nodes led, and then the leading node's request if one is open."""
         heard = None
+        if self._log and self._log.stands_by:
+            self.end = self.end or End("crashed", REPLACED, restart=True, halted=True)
+            yield ReceivedEntry(0, self.end, 0.0)
+            return
         for heard in self._log.news() if self._log else ():
             self._wanted_at = inf
             if isinstance(entry := heard.entry, Rest):
@@ -92,11 +86,27 @@ class Coordinator:
                     self.crash_told |= entry.crashed
                     yield heard
             elif isinstance(entry, End) and not self.crowded:
-                self.end, self._end_heard = replace(entry, requeue=False), heard
+                self.end = entry
                 yield heard
                 return
+            elif isinstance(entry, Absent) and entry.nodes and self._log:
+                self.has_newcomer = True
+                self._log.note_silent(entry.nodes)
         if heard and not isinstance(heard.entry, Rest | End):
             yield heard
+
+    def is_barred(self) -> bool:
+        """Return whether the others have given this node up, by the latest entries. It may have been frozen."""
+        if self._log:
+            with contextlib.suppress(OSError, ValueError):
+                self._waiting.finish(self._log.catch_up)
+        return bool(self._log and self._log.is_barred)
+
+    def expect_only(self, nodes: Collection[str]) -> None:
+        """Wait only briefly for the answers of other nodes than these, which have just missed a save."""
+        if self._log and nodes:
+            with contextlib.suppress(OSError):
+                self._log.note_silent(self._waiting.finish(self._log.others).difference(nodes))
 
     def answer(self, asked: ReceivedEntry, answer: Answer) -> None:
         assert self._log
@@ -174,10 +184,11 @@ class Coordinator:
             with self._leading():
                 self._gather(self._waiting.finish(log.others) - self._silent, self.answer_s, take, meanwhile)
                 self.answers = {node: answers[node] for node in pool.nodes}
-                if self._led and len(pool.nodes) < size:
+                is_whole = len(pool.nodes) >= size or (self.identity.is_elastic and pool.has_every_rank(own_look))
+                if self._led and not is_whole:
                     self._waiting.finish(self._account_for_the_rest, log, pool)
                 else:
-                    self._silent, self._left = set(), set()
+                    self._silent, self._left = set(), {}
         if not self._led:
             self.answers = {me: own}
             gaps = (*self._partial_view(), *own_look.snapshots[-1].gaps)
@@ -185,9 +196,9 @@ class Coordinator:
         if len(self.answers) > size:
             self.crowded = True
             raise Abandoned
-        absent = size - len(pool.nodes) - len(self._silent)
+        absent = max(0, self.identity.fewest - len(pool.nodes) - len(self._silent))
         unmet = "no other has reported in the run folder, so they have not started or do not share it"
-        self._alone = unmet if absent == size - 1 else ""
+        self._alone = unmet if absent and len(pool.nodes) == 1 and not self._silent else ""
         return pool.evidence(self._silent, absent, self._partial_view())
 
     def _partial_view(self) -> list[str]:
@@ -196,11 +207,11 @@ class Coordinator:
     def _account_for_the_rest(self, log: SharedLog, pool: Pool) -> None:
         """Sort the nodes that did not answer into unresponsive and exited, leaving out pods that were replaced."""
         size, members = self.identity.size, log.others()
-        self._silent, self._left = set(sorted(members - pool.nodes)[: size - len(pool.nodes)]), set()
+        self._silent, self._left = set(sorted(members - pool.nodes)[: size - len(pool.nodes)]), {}
         for node, farewell in log.farewells().items():
             if node not in members | pool.nodes and len(pool.nodes) + len(self._silent) < size:
                 pool.add(node, farewell.evidence, log.ahead_s[node])
-                self._left.add(node)
+                self._left[node] = farewell
 
     @property
     def others(self) -> set[str]:
@@ -224,13 +235,25 @@ class Coordinator:
     def why_not_end(self) -> str | None:
         return f"the other nodes cannot be told, as {self._alone}" if self._alone else None
 
+    @property
+    def silent(self) -> set[str]:
+        return self._silent
+
+    @property
+    def lost(self) -> set[str]:
+        """The nodes that did not answer the last request for evidence, or that have been told to leave."""
+        return self._silent | {node for node, farewell in self._left.items() if farewell.was_stopped}
+
     def why_not_restart(self) -> str | None:
-        if self._silent:
+        gone = self._left.keys() - self.lost if self.identity.may_change else self._left.keys()
+        if self._silent and not self.identity.may_change:
             return f"no answer from {name_nodes(self._silent)}"
-        if self._left:
-            return f"{name_nodes(self._left)} has left"
-        absent = self.identity.size - 1 - len(self.others)
-        return self.why_not_end() or (f"{absent} of {self.identity.size} nodes have not reported" if absent else None)
+        if gone:
+            return f"{name_nodes(gone)} has left"
+        absent = self.identity.fewest - 1 - len(self.others | self.lost)
+        return self.why_not_end() or (
+            f"{absent} of {self.identity.size} nodes have not reported" if absent > 0 else None
+        )
 
     def end_turn(self, outcome: End | Rest) -> None:
         """Stop leading the diagnosis, and tell all nodes to end the job or go on. Only a leader's end takes effect."""
@@ -240,43 +263,3 @@ class Coordinator:
             self.end = outcome if isinstance(outcome, End) else None
         if not (self.end and self.end.restart):
             self._led = None
-
-    # Between attempts.
-
-    def agree_to_restart(self, ready: bool, seconds: float, on_refusal: Callable[[str], None]) -> bool:
-        """Return whether all nodes agree to restart the job. `ready`: this node's processes ended within `seconds`.
-
-        The leader calls `on_refusal` before the others hear of it, since a scheduler may end all when one exits.
-        """
-        seconds += self.answer_s
-        if self._end_heard:
-            self.answer(self._end_heard, Answer(ready=ready))
-            return self._hear_start(2 * seconds, on_refusal) and ready
-        answers: dict[str, Answer] = {}
-        unready = self.others
-        try:
-            with contextlib.suppress(CallAbandoned):
-                self._gather(unready if ready else (), seconds, answers.__setitem__)
-            unready -= {node for node, answer in answers.items() if answer.ready}
-            refusal = self.why_not_end() or (f"the job was not seen to end on {name_nodes(unready)}" if unready else "")
-            if refusal or not ready:
-                on_refusal(refusal if ready else "")
-            self.post(Start(ready and not refusal))
-        except Abandoned:
-            return self._hear_start(2 * seconds, on_refusal) and ready
-        return ready and not refusal and not self._alone
-
-    def _hear_start(self, seconds: float, on_refusal: Callable[[str], None]) -> bool:
-        assert self._log
-        deadline = self._waiting.now() + seconds
-        with contextlib.suppress(CallAbandoned):
-            while self._waiting.now() < deadline:
-                for heard in self._log.news():
-                    return isinstance(heard.entry, Start) and heard.entry.go
-                with contextlib.suppress(LostLead, OSError):
-                    if self._waiting.finish(self._log.lead_is_free):
-                        self._waiting.finish(self._log.post, Start(False))
-                        on_refusal("the node that led the restart no longer answers")
-                        break
-                self._waiting.sleep(WAIT_S)
-        return False

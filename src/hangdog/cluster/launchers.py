@@ -33,14 +33,24 @@ class LauncherOptions:
 
     @property
     def nodes(self) -> int | None:
-        """Return the launcher's fixed number of nodes; None if unknown, elastic, or one command starts all nodes."""
+        """Return the launcher's number of nodes, or the most; None if unknown, or if one command starts all nodes."""
         way = self._flag("deepspeed_multinode_launcher") or self._setting("deepspeed_multinode_launcher")
         if way not in (None, "standard", "nossh"):
             return None
         if re.search(r" --no_ssh(?:\s|$)", self._text):  # DeepSpeed
             return number(self._flag("num_nodes"))
-        least, _, most = (self.get("nnodes") or "").partition(":")
-        return number(least) if most in ("", least) else None  # an elastic job has no fixed members
+        return number((self.get("nnodes") or "").rpartition(":")[2])
+
+    @property
+    def least_nodes(self) -> int | None:
+        """Return the fewest nodes with which an elastic job runs, or None for any other job."""
+        least = number((self.get("nnodes") or "").partition(":")[0])
+        return least if least and least < (self.nodes or 0) else None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether each node is told its index, and the first one hosts the rendezvous."""
+        return self.get("rdzv_backend") in (None, "static")
 
     @property
     def index(self) -> int | None:
@@ -55,8 +65,7 @@ class LauncherOptions:
     @property
     def ranks(self) -> tuple[int, ...]:
         each, index = number(self.get("nproc_per_node")), self.index
-        fixed = self.get("rdzv_backend") in (None, "static")
-        return tuple(range(index * each, (index + 1) * each)) if fixed and each and index is not None else ()
+        return tuple(range(index * each, (index + 1) * each)) if self.is_static and each and index is not None else ()
 
     def _flag(self, *names: str, value: str = _VALUE) -> str | None:
         spellings = "|".join(re.sub(r"(?<!-)_", "[-_]", name) for name in names)

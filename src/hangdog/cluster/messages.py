@@ -23,6 +23,7 @@ class Told(msgspec.Struct, frozen=True):
 
 class LeaderEntry(msgspec.Struct, tag=True, kw_only=True):
     by: str = ""
+    starts: int = 0  # of attempts, in the log before it: a node that has missed one has lost its place
 
 
 class Look(LeaderEntry):
@@ -70,17 +71,39 @@ class End(LeaderEntry):
     in_a_row: int = 0  # restarts since an attempt last got further
     furthest: int = 0  # the step that an attempt must pass for that
     halted: bool = False  # the job must not go on: it is killed at once, and nothing is saved
+    lost: list[str] = []  # nodes that are not waited for, and that must save nothing
+    faulty: list[str] = []  # hosts that are to be left out this time
+    faults: dict[str, int] = {}  # by host, how often it was lost or faulty in this launch
+    waits_for: str = ""  # a line for the user, while a place is empty
 
 
 class Start(LeaderEntry):
+    """A message that says whether the job starts again, and on which nodes."""
+
     go: bool
+    places: dict[str, int | None] = {}
+    head: str = ""  # the address of the rendezvous, unless it is the one in the command
 
 
-AnyEntry = Look | Heal | Suspend | KeepLead | Rest | End | Start
+class RollCall(LeaderEntry):
+    """A request, from a node that stands by, that each other node show that it is there."""
+
+
+class Absent(LeaderEntry):
+    """The end of a roll call, with the nodes that have missed it and whose place its author has come for."""
+
+    nodes: list[str]
+
+
+AnyEntry = Look | Heal | Suspend | KeepLead | Rest | End | Start | RollCall | Absent
 
 
 def frees_lead(entry: AnyEntry) -> bool:
-    return isinstance(entry, Rest | Start) or (isinstance(entry, End) and not entry.restart)
+    return isinstance(entry, Rest | Start | Absent) or (isinstance(entry, End) and not entry.restart)
+
+
+def starts_after(entry: AnyEntry) -> int:
+    return entry.starts + 1 if isinstance(entry, Start) and entry.go else entry.starts
 
 
 class Answer(msgspec.Struct, omit_defaults=True):
@@ -92,6 +115,13 @@ class Answer(msgspec.Struct, omit_defaults=True):
     saved: bool = False
     timed_out: bool = False  # the time-out of one of its collectives has just passed
     actions: list[Action] = []
+    was_stopped: bool = False  # of a node that leaves: it was told to, as when it is pre-empted
+    is_busy: bool = False  # it cannot say yet whether it is ready
     ready: bool = False  # to start again
+    stands_by: bool = False
+    place: int | None = None  # that it has had
+    index: int | None = None  # that it was started with
+    is_head: bool = False  # the rendezvous address in the command leads to it
+    address: str = ""
     asked_at: float = 0.0  # these two by its own clock
     sent_at: float = 0.0

@@ -163,6 +163,13 @@ class Pool:
                 self._groups[key] = replace(group, ranks=tuple(rank for rank in group.ranks if rank not in folded))
             self._gaps[""] = f"{len(folded):,} ranks wait just as others do, so their threads and GPUs are not listed."
 
+    def has_every_rank(self, own: Evidence) -> bool:
+        """Return whether all ranks of this node's process group live on the nodes that have been added."""
+        sizes = [process.world_size or 0 for process in own.snapshots[-1].processes if not process.exit]
+        living = {process.rank for process in self._processes if not process.exit}
+        living |= {each.rank for digest in self._digests.values() for each in digest.ranks}
+        return any(sizes) and living >= set(range(max(sizes)))
+
     def _has_moved(self, node: str) -> bool:
         before = self._earlier._digests.get(node) if self._earlier else self._digests[node]
         return before is None or before.trace != self._digests[node].trace

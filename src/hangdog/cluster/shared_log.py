@@ -13,16 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ..deadline import Guard
 from ..fs import DEADLINE_S, listing, why_no_hard_links, write_atomically
-from . import entries
+from . import entries, places
 from .identity import NodeIdentity
-from .messages import Answer, AnyEntry, frees_lead
+from .messages import Answer, AnyEntry, End, RollCall, Start, frees_lead, starts_after
 
 IDLE_POLL_S, QUICK_POLL_S = 10.0, 0.2
 POLLS_PER_S = 2000  # of the whole job, at most
 BEAT_S, LEASE_S = 2.0, 10.0
+ANSWER_S = IDLE_POLL_S + 10
+NODES_PER_S = 100  # a larger job is given longer to answer, and left alone through longer pauses
 GATHER_POLL_S = 0.05
 SILENT_AGAIN_S = 2.0  # for a node that has not been heard of since it missed a whole deadline
 FILES_PER_CALL = 64
@@ -51,6 +54,12 @@ class SharedLog:
         self._log, self._members, self._answers, self._left = (
             self._folder / name for name in ("log", "members", "answers", "left")
         )
+        self.answer_s = ANSWER_S + identity.size / NODES_PER_S
+        self.stands_by = identity.stands_by
+        self.is_barred = False  # The others have given this node up, so its attempt must leave no state.
+        self._place = identity.index if identity.place is None and not identity.stands_by else identity.place
+        self._claims = places.folder_of(run_folder, identity) if identity.places else None
+        self._offered, self.starts = Answer(is_busy=True), 0
         self._guard = Guard(DEADLINE_S)
         self._lock = threading.RLock()
         self._joined = self._closed = self._leading = False
@@ -90,6 +99,29 @@ class SharedLog:
         self._wake.set()
 
     @property
+    def standing(self) -> Answer:
+        """What this node says to each `End` and `RollCall`, whatever its supervisor is doing."""
+        return replace(self._offered, stands_by=self.stands_by, place=self._place)
+
+    def offer(self, answer: Answer) -> None:
+        """Say from now on whether this node is ready, until the next attempt starts."""
+        self._offered = answer
+        self._answer_by_itself()
+        self.listen(0)
+
+    def _answer_by_itself(self) -> None:
+        if (last := self._last) and isinstance(last.entry, End | RollCall) and self.in_session and not self._leading:
+            self.answer(last, self.standing)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._join()
+            self._catch_up()
+
+    def may_lead(self) -> bool:
+        return (self._leading and not self._unread) or self.lead_is_free()
+
+    @property
     def in_session(self) -> bool:
         return self._last is not None and not frees_lead(self._last.entry)
 
@@ -109,17 +141,44 @@ class SharedLog:
 
     def post(self, entry: AnyEntry) -> None:
         """Append a message to the nodes' shared log, as their leader. Raise LostLead if another node wrote first."""
-        entry.by = self.identity.node
         with self._lock:
             self._leading = False
             self._join()
-            began = time.time()
+            began, entry.by, entry.starts = time.time(), self.identity.node, self.starts
             if self._unread or not self._guard(entries.append, self._log, self._number + 1, entry):
                 self._catch_up()
                 raise LostLead
             self._number += 1
             self._last, self._leading = ReceivedEntry(self._number, entry, began), not frees_lead(entry)
+            self._take_in(entry)
+            if isinstance(entry, Start | End) and frees_lead(entry):
+                with contextlib.suppress(OSError):
+                    self._guard(self._clear_away, entry)
         self._wake.set()
+
+    def _clear_away(self, entry: Start | End) -> None:
+        """Remove the traces of the nodes that have no place any more, since a lost one cannot."""
+        roster = entry.places if isinstance(entry, Start) else {}
+        gone = [self._members / node for node in listing(self._members) if node not in roster]
+        gone += [self._left / name for name in (listing(self._left) if roster else ())]
+        if self._claims:
+            gone += [self._claims / each for each in listing(self._claims) if int(each) not in roster.values()]
+        for path in gone:
+            path.unlink(missing_ok=True)
+
+    def _take_in(self, entry: AnyEntry) -> None:
+        """Follow what an entry means for this node's place."""
+        node, has_missed, self.starts = self.identity.node, entry.starts > self.starts, starts_after(entry)
+        if isinstance(entry, Start) and entry.go:
+            self.stands_by = self.is_barred = node not in entry.places
+            self._place, self._offered = entry.places.get(node), Answer(is_busy=True)
+            if not self.stands_by:
+                with contextlib.suppress(OSError):
+                    self._guard(self._take_place)
+        elif has_missed:
+            self.stands_by, self.is_barred, self._place = True, True, None
+        elif isinstance(entry, End) and node in entry.lost:
+            self.is_barred = True
 
     def others(self) -> set[str]:
         """Return the other nodes that have joined and not left. One that was killed is still among them."""
@@ -151,6 +210,21 @@ class SharedLog:
             if waiting:
                 yield max(GATHER_POLL_S, len(files) / 10_000)
 
+    def answers(self, but: Collection[str]) -> dict[str, Answer]:
+        """Return what any nodes but these have answered to this node's last message so far."""
+        if not (self._leading and self._last):
+            raise LostLead
+        files = (name.rpartition("~") for name in self._guard(listing, self._answers))
+        new = [node for node, _, number in files if int(number) == self._last.number and node not in but]
+        return dict(self._read({node: self._answers / f"{node}~{self._last.number}" for node in new}))
+
+    def note_silent(self, nodes: Collection[str]) -> None:
+        """Wait only briefly for these nodes, until they are heard of again."""
+        self._missed |= dict.fromkeys(nodes, self._number + 1)
+
+    def has_farewells(self) -> bool:
+        return bool(set(self._guard(listing, self._left)) - self._left_before)
+
     def farewells(self) -> dict[str, Answer]:
         """Return the final message, with its evidence, of each node whose supervisor has exited, keyed by node."""
         names = set(self._guard(listing, self._left)) - self._left_before
@@ -167,9 +241,12 @@ class SharedLog:
         self._wake.set()
         with self._lock, contextlib.suppress(OSError):
             self._join()
-            path = self._left / f"{self.identity.node}~{os.urandom(4).hex()}"
-            self._guard(write_atomically, path, msgspec.json.encode(farewell))
-            for each in filter(None, (self._members / self.identity.node, self._answered)):
+            own = [self._answered]
+            if not self.stands_by:
+                path = self._left / f"{self.identity.node}~{os.urandom(4).hex()}"
+                self._guard(write_atomically, path, msgspec.json.encode(farewell))
+                own += [self._members / self.identity.node, self._claims and self._claims / str(self._place)]
+            for each in filter(None, own):
                 self._guard(each.unlink, True)
 
     def _read(self, paths: dict[str, Path]) -> Iterator[tuple[str, Answer]]:
@@ -177,15 +254,19 @@ class SharedLog:
         for first in range(0, len(nodes), FILES_PER_CALL):
             yield from self._guard(_read_answers, {node: paths[node] for node in nodes[first : first + FILES_PER_CALL]})
 
+    def poll(self) -> None:
+        """Read new entries, and send what is due. The log's own thread calls this."""
+        with contextlib.suppress(OSError, ValueError), self._lock:
+            if not self._closed:
+                self._join()
+                self._send()
+                self._catch_up()
+                self._show_life()
+
     def _follow(self) -> None:
         while not self._closed:
             self._wake.clear()
-            with contextlib.suppress(OSError, ValueError), self._lock:
-                if not self._closed:
-                    self._join()
-                    self._send()
-                    self._catch_up()
-                    self._show_life()
+            self.poll()
             # A leader that has died leaves its session open, and must not keep everyone polling.
             busy = self.in_session and self._last is not None and time.time() - self._last.at < 6 * LEASE_S
             self._wake.wait(BEAT_S if self._leading else self._quick_s if busy else self._poll_s)
@@ -200,16 +281,27 @@ class SharedLog:
             folder.mkdir(0o700, exist_ok=True)
         if not self.identity.launch_is_new:  # whatever is here already may be an earlier launch's
             self._number, self._left_before = entries.last_number(self._log), set(listing(self._left))
+            for number, entry in entries.read_after(self._log, self._number - 1)[:1]:  # or that of one under way
+                self._last, self.starts = ReceivedEntry(number, entry, time.time()), starts_after(entry)
+                self._leader_lived = time.monotonic()
             for name in self._left_before:
                 if name.rpartition("~")[0] == self.identity.node:
                     (self._left / name).unlink(missing_ok=True)
+        if not self.stands_by:
+            self._take_place()
+
+    def _take_place(self) -> None:
         (self._members / self.identity.node).touch(0o600)
+        if self._claims and self._place is not None:
+            (self._claims / str(self._place)).touch(0o600)
 
     def _catch_up(self) -> None:
         for number, entry in self._guard(entries.read_after, self._log, self._number):
             self._number, self._last, self._leading = number, ReceivedEntry(number, entry, time.time()), False
             self._leader_lived = time.monotonic()
+            self._take_in(entry)
             self._unread.append(self._last)
+            self._answer_by_itself()
 
     def _send(self) -> None:
         if self._outbox:
@@ -217,7 +309,7 @@ class SharedLog:
             before, self._answered = self._answered, self._answers / f"{self.identity.node}~{number}"
             answer.sent_at = time.time()
             self._guard(write_atomically, self._answered, msgspec.json.encode(answer))
-            if before:
+            if before and before != self._answered:
                 self._guard(before.unlink, True)
 
     def _show_life(self) -> None:

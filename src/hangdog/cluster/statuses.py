@@ -22,6 +22,7 @@ class LaunchStatus:
 
     statuses: list[Status]
     silent: set[str]
+    spares: list[str]  # that stand by now
 
     @property
     def alive(self) -> list[str]:
@@ -49,9 +50,12 @@ def group_by_launch(statuses: Iterable[tuple[float, Status]]) -> list[LaunchStat
     launches = []
     for aged in sorted(by_launch.values(), key=lambda aged: min(age_s for age_s, _ in aged)):
         aged.sort(key=lambda pair: pair[0])
-        aged = aged[: aged[0][1].nodes]  # any more are of pods that have been replaced
         silent = {status.node for age_s, status in aged if _is_silent(status, age_s, machine)}
-        launches.append(LaunchStatus(sorted((status for _, status in aged), key=lambda status: status.node), silent))
+        spares = sorted(each.node for _, each in aged if each.is_spare and not (each.is_final or each.node in silent))
+        # Any more are of nodes that have been replaced.
+        placed = ([each for _, each in aged if not each.is_spare] or [aged[0][1]])[: aged[0][1].nodes]
+        placed.sort(key=lambda status: status.node)
+        launches.append(LaunchStatus(placed, silent & {each.node for each in placed}, spares))
     return [launch for launch in launches if launch.alive] or launches[:1]
 
 

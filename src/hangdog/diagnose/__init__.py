@@ -36,7 +36,7 @@ def diagnose(evidence: Evidence, two_looks: bool = True) -> Report:
         _judge_the_past(context, report)
     elif job.roots:
         _judge_a_look(context, report, two_looks)
-    report.faulty_nodes = _faulty_nodes(job, report)
+    _blame_nodes(job, report)
     extent.describe(job, report)
     return report
 
@@ -100,6 +100,11 @@ def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None
     if proof.grade or proof.watchdog_is_known or evidence.overdue or seems_stopped:
         report.verdict, report.findings = "stalled", _findings(context)
     wording.state(job, proof, report)
+    # Either sign alone could pass: a file server may stall, and a link come back.
+    if job.now.silent_nodes and not proof.grade and (findings := report.findings or _findings(context)):
+        blamed = {each.host for each in findings[0].processes}
+        if findings[0].rule == "dead-link" and blamed <= set(map(host_of, job.now.silent_nodes)):
+            report.verdict, report.findings = "crashed", findings
     report.worked_s = min((each.age_s for each in context.working.values()), default=None)
     if seems_stopped and not context.proved and motion.is_brief(job):
         report.verdict = "inconclusive" if report.findings[0].cause == "unknown" else report.verdict
@@ -149,9 +154,9 @@ def every_stack(evidence: Evidence) -> list[MergedStack]:
     return overview.merged_stacks(job, build_graph(job), most=None)
 
 
-def _faulty_nodes(job: JobIndex, report: Report) -> list[str]:
-    if not report.findings:
-        return []
-    first = report.findings[0]
-    blamed = [each.host for each in first.processes] if first.cause in ("network-unreachable", "gpu-fault") else []
-    return sorted({*blamed, *map(host_of, job.now.silent_nodes)} - {""})
+def _blame_nodes(job: JobIndex, report: Report) -> None:
+    for first in report.findings[:1]:
+        hosts = {each.host for each in first.processes} - {""}
+        is_faulty = first.cause in ("network-unreachable", "gpu-fault") and not first.is_nodes_fault
+        report.faulty_nodes = sorted({*(hosts if is_faulty else ()), *map(host_of, job.now.silent_nodes)})
+        report.suspect_nodes = sorted(hosts) if first.is_nodes_fault == "if-it-recurs" else []

@@ -29,7 +29,7 @@ KERNEL_FIX = (
 )
 DRIVER_FILES = ("libcuda.", "libcudart")
 _RESTART = "Restart the job."
-_DEBUG = "Restart the job. A bug in a kernel is the usual cause: find it with `compute-sanitizer`."
+DEBUG = "Restart the job. A bug in a kernel is the usual cause: find it with `compute-sanitizer`."
 _SERVICE = f"{RESET} Then report the GPU to its vendor."
 _LINKS = f"{RESET} Then check its links with `nvidia-smi nvlink --errorcounters`."
 _IF_FATAL = "If the log calls it fatal: "
@@ -37,8 +37,8 @@ _FOLLOW = "Look for another Xid just before it."
 
 _XIDS = {
     8: XidMeaning("the GPU stopped processing", "job", _RESTART),
-    13: XidMeaning("an exception in a kernel", "job", _DEBUG),
-    31: XidMeaning("a page fault on the GPU", "job", _DEBUG),
+    13: XidMeaning("an exception in a kernel", "job", DEBUG),
+    31: XidMeaning("a page fault on the GPU", "job", DEBUG),
     32: XidMeaning("a corrupt command stream", "job", _RESTART),
     43: XidMeaning("a channel was stopped after a fault in its program", "harmless", _FOLLOW),
     45: XidMeaning("clean-up after a process was ended or another error", "harmless", _FOLLOW),

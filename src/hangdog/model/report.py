@@ -74,6 +74,7 @@ class Finding(msgspec.Struct):
     quotes: list[Quote] = []
     rule: str = ""  # the id of the rule that found it
     diverged_at: Divergence | None = None
+    is_nodes_fault: Literal["no", "if-it-recurs"] | None = None  # where its cause alone would suggest otherwise
 
 
 class Position(msgspec.Struct):
@@ -121,6 +122,7 @@ class Report(msgspec.Struct):
     unseen: list[str] = []  # what could not be looked at
     actions: list[Action] = []
     faulty_nodes: list[str] = []  # hosts to leave out of the next run
+    suspect_nodes: list[str] = []  # hosts that count as faulty if the same happens there again
     likely_hung: bool = False  # of a stall: it would be `hung` but for a search or a measurement that can err
     way_out: str = ""  # of a stall: a part is stuck, and this says how the job may end or replace it by itself
     assumed: list[Assumed] = []  # those that can err first

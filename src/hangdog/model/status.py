@@ -60,11 +60,13 @@ class Status(msgspec.Struct):
     warnings: list[str] = []  # the text of each notice
     launch: str = ""  # the same on all nodes of one srun step, or the like
     nodes: Annotated[int, msgspec.Meta(ge=1)] = 1  # in that launch
+    least_nodes: int | None = None  # with which it runs, if it is elastic
     machine: str = ""  # where `pid` means something: a boot and a pid namespace
     likely_hung: bool = False  # of the state `stalled`, as in a report
     has_way_out: bool = False  # likewise
     outages: list[tuple[float, float | None]] = []  # from the last progress before an incident to the first after
     resumes: list[Resume] = []  # also those of earlier runs whose status this one has replaced
+    is_spare: bool = False  # it runs no part of the job, and stands by
     drill: str = ""  # the outcome of `--drill`, once it is known
     notices: list[Notice] = []  # that this node has found, whichever told them
     spent: Split = {}  # by its mean rank

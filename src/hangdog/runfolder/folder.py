@@ -88,6 +88,18 @@ class RunFolder:
         known = path.read_text().replace(",", " ").split() if path.exists() else []
         write_atomically(path, ",".join(sorted({*known, *hosts})).encode() + b"\n")
 
+    def note_suspects(self, hosts: list[str], attempt: str) -> list[str]:
+        """Put on record that these hosts are suspected in this attempt, and return those that were in another too."""
+
+        def note() -> list[str]:
+            path = self.path / "suspects"
+            known = [line.partition(" ") for line in (path.read_text().splitlines() if path.exists() else ())]
+            lines = {*map("".join, known), *(f"{host} {attempt}" for host in hosts)}
+            write_atomically(path, "".join(f"{line}\n" for line in sorted(lines)).encode())
+            return sorted({host for host, _, then in known if host in hosts and then != attempt})
+
+        return within(WRITE_S, note)
+
     def open_incident(self, evidence: Evidence) -> Path:
         evidence.job = self._job
         large = any(len(snapshot.processes) > MOST_UNPACKED for snapshot in evidence.snapshots)

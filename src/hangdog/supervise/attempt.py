@@ -23,7 +23,6 @@ from .output.messenger import Messenger
 from .output.notice_board import NoticeBoard
 from .output.publisher import Publisher
 from .process import pytest_shutdown
-from .process.ending import KILL_WAIT_S
 from .process.job import Job
 from .recover.drill import Drill
 from .recover.endings import TrainingEndings
@@ -80,7 +79,7 @@ class Attempt:
         """Watch the job until it has ended or is to be ended. Return the decision to end it, if one was taken."""
         life, job, cluster, pause_s = self._life, self._job, self._cluster, TICK_S
         with contextlib.suppress(CallAbandoned):
-            while not cluster.end:
+            while not (cluster.end or cluster.has_newcomer):
                 life.enter(Phase.WATCHING)
                 life.sleep(pause_s)
                 steps = (self._take_stock, self._recover, self._examine_if_due, self._publish)
@@ -96,7 +95,7 @@ class Attempt:
             life.wait(lambda: job.terminated, SAME_SIGNAL_S)
         if job.status == 0 and not (cluster.end or job.stop_signal):
             self._try(self._saves.judge_clean_exit)
-        status = 1 if self.endings.has_crashed else job.status
+        status = 1 if self.endings.has_crashed or (cluster.has_newcomer and not job.ended) else job.status
         self._follow_drill(has_finished=status == 0)
         self._try(lambda: self._saves.save_at_end(bool(cluster.end or job.terminated or status)))
         with contextlib.suppress(CallAbandoned):
@@ -203,14 +202,14 @@ class Attempt:
         self._notices.post(result.notices, NodeSamples(self._life.attempt, tuple(result.samples), is_last=True))
 
     def end(self, end: End | None) -> bool:
-        """End the job's processes if that has been decided or asked for. Return whether the job is to start again."""
+        """End the job's processes if that has been decided or asked for. Return whether all are seen to be gone."""
         life, job, node, grace_s = self._life, self._job, self._node, self._options.grace_s
         life.enter(Phase.ENDING)
-        if end and end.halted:
-            job.end(node.pids, 0.0, gently=False)
+        if end and (end.halted or self._cluster.is_barred()):
+            survivors = job.end(node.pids, 0.0, gently=False)
             with contextlib.suppress(OSError):
                 life.ask(node.clear_leaks, set())
-            return False
+            return not survivors
         self._saves.release(until_term=bool(end or job.terminated))
         if job.ended:
             self._try(self._publish_last_counts)
@@ -235,22 +234,12 @@ class Attempt:
             with contextlib.suppress(OSError):
                 life.ask(node.clear_leaks, used)
         self._saves.withdraw_stale_export()  # Every node must see the result when the next attempt starts.
-        # A process that is not gone still holds its GPU or its port.
-        return bool(end and end.restart and self._agree(end, ready=not (survivors or job.stop_signal)))
-
-    def _agree(self, end: End, ready: bool) -> bool:
-        def refuse(reason: str) -> None:
-            if reason:
-                log.info("no node is restarted: %s", reason)
-                self._messenger.say(f"no node is restarted: {reason}")
-            self._responder.requeue(end)
-
-        self._life.enter(Phase.AGREEING)
-        return self._cluster.agree_to_restart(ready, self._options.grace_s + KILL_WAIT_S, refuse)
+        return not survivors
 
     def farewell(self) -> Answer:
         """Return a last snapshot of this node's processes for the other nodes; empty if hangdog ended the job."""
+        answer = Answer()
         if not self._cluster.end:
             with contextlib.suppress(Exception):  # the job's status must still get through
-                return self._member.answer(Look(), self._member.look(Look()))
-        return Answer()
+                answer = self._member.answer(Look(), self._member.look(Look()))
+        return replace(answer, was_stopped=bool(self._job.stop_signal))

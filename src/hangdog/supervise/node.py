@@ -82,7 +82,7 @@ class LocalNode:
         started = time.time()
         self._cleanup = contextlib.ExitStack()
         self.probes = probes = self._cleanup.enter_context(probe_folder(options.remedies))
-        self.paused_trainers = PausedTrainers(probes)
+        self.paused_trainers = PausedTrainers(probes, name)
         self._reader = JobReader(name, probes, started, procfs.channels(os.getpid()).union(job.shared_channels))
         self._observer = NodeObserver(self._reader, gpus, self.pids, started)
         self._gpu_use, self._history = self._observer.gpu_use, self._observer.history

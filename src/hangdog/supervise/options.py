@@ -6,6 +6,7 @@ OnHang = Literal["report", "kill", "restart"]
 
 GRACE_S = 35.0  # torchrun gives its workers 30 s
 MAX_RESTARTS = 3
+REPLACE_WITHIN_S = 600.0  # as long as torchrun waits at its rendezvous
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Options:
     metrics: Path | None = None
     grace_s: float = GRACE_S
     nodes: int | None = None
+    replace_within_s: float | None = None
     requeue: bool = False
     resume: bool = False
     snapshot_every: int | None = None

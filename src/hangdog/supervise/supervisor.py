@@ -1,19 +1,22 @@
 """Attempts of the job, one after another, until one ends for good. `run` and `watch()` differ only in their `Job`."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import shutil
 import socket
 from collections.abc import Callable, Iterator
 
+from ..cluster import places
 from ..cluster.coordinator import Coordinator
-from ..cluster.identity import identify
+from ..cluster.identity import NodeIdentity, identify
 from ..cluster.messages import Answer, End
 from ..cluster.shared_log import SharedLog
 from ..cluster.stacks import StackRequests
 from ..collect.gpu.nvml import GpuWatcher
-from ..deadline import CallAbandoned
+from ..deadline import CallAbandoned, within
+from ..fs import DEADLINE_S
 from ..model import status
 from ..model.base import UsageError
 from ..model.notices import Notice
@@ -30,6 +33,7 @@ from .output.own_log import OwnLog
 from .output.publisher import Publisher
 from .process import scheduler
 from .process.job import CannotStart, Job
+from .recover.crew import Crew, NodeCheck
 from .recover.drill import Drill
 from .recover.responder import Responder
 from .recover.restarts import Restarts
@@ -52,14 +56,19 @@ class Supervisor:
         job: Job,
         clock: Clock | None = None,
         open_node: Callable[[str, Job, GpuWatcher, Options], LocalNode] = LocalNode,
+        check_node: NodeCheck = lambda: None,
     ) -> None:
         self._options, self._job, self._open_node = options, job, open_node
         self._life = Lifecycle(job, clock or Clock(job))
-        self._identity = identity = identify(os.environ, job.command, socket.gethostname(), options.nodes)
+        identity = identify(os.environ, job.command, socket.gethostname(), options.nodes, options.on_hang == "restart")
         self._folder, elsewhere = open_run_folder(
             options.dir, identity.job, job.command, is_shared=options.dir_is_shared, saves_state=options.rescue
         )
         path = self._folder.path
+        try:
+            identity = within(DEADLINE_S, places.take_place, path, identity) if identity.places else identity
+        except OSError:  # Without the folder no node restarts, and a spare has nothing to wait for.
+            identity = dataclasses.replace(identity, places="")
         self._messenger = Messenger(options.notify, path.resolve().name)
         self._own_log = OwnLog(path, identity.node, options.notify, self._messenger.say_once)
         self._publisher = Publisher(self._folder, identity, options.metrics)
@@ -70,11 +79,25 @@ class Supervisor:
         self._drill = Drill(options.drill, self._life.now, self._tell_of_drill)
         self._states = StateFolder(options, path, identity)
         self._requeues = scheduler.Requeues(path, options.requeue, lambda: job.stop_signal)
+        self._crew = Crew(
+            options,
+            job,
+            identity,
+            self._shared_log,
+            life=self._life,
+            messenger=self._messenger,
+            requeues=self._requeues,
+            check_node=check_node,
+        )
         self._gpus = GpuWatcher(identity.node)
         # A thousand healthy nodes have nothing to add to what the first one says.
         self._routine = logging.INFO if identity.size == 1 or identity.index == 0 else logging.DEBUG
         if elsewhere:
             self._messenger.say(elsewhere)
+
+    @property
+    def _identity(self) -> NodeIdentity:
+        return self._crew.identity
 
     def run(self) -> int:
         """Watch the job to its end, and return its exit status (negative for a signal) or one of our own."""
@@ -135,14 +158,18 @@ class Supervisor:
     def _attempts(self) -> Outcome:
         life, job = self._life, self._job
         while True:
+            if self._crew.stands_by and (outcome := self._stand_by()):
+                return outcome
             began = life.now()
             with self._attempt() as attempt:
                 end, running = attempt.watch(), not job.ended
-                if not attempt.end(end):
+                # A process that is not gone still holds its GPU or its port.
+                is_ready = attempt.end(end) and not job.stop_signal
+                if not (end and end.restart and self._crew.agree(end, is_ready=is_ready)):
                     if self._shared_log:
                         life.enter(Phase.ENDING)
                         life.finish(self._shared_log.leave, attempt.farewell())
-                    if not self._identity.index:
+                    if not (self._identity.index or self._crew.stands_by):
                         for line in life.finish(self._states.remove_finished, attempt.endings):
                             self._messenger.say(line)
                     outcome = self._outcome(end, running)
@@ -155,6 +182,23 @@ class Supervisor:
                 return "stopped", -job.stop_signal
             self._publisher.status.attempt = self._restarts.attempt
 
+    def _stand_by(self) -> Outcome | None:
+        """Wait until this node gets a place in the job. Return how the job ended, if it does so first."""
+        self._publisher.stand_by(True)
+        try:
+            end = self._crew.stand_by()
+        except CallAbandoned:
+            return "stopped", -(self._job.stop_signal or 0)
+        if not (end and end.restart):
+            return ("killed", WE_ENDED_IT) if end else ("finished", 0)
+        self._restarts.adopt_counts(end)
+        self._restarts.next_delay(0.0)
+        if self._identity.index == 0:
+            self._life.finish(self._states.become_first_node)
+        self._publisher.status.attempt = self._restarts.attempt
+        self._publisher.stand_by(False)
+        return None
+
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[Attempt]:
         life, options, messenger = self._life, self._options, self._messenger
@@ -165,7 +209,7 @@ class Supervisor:
         except OSError as error:
             raise UsageError(f"could not set up the probe: {error}") from error
         variables = {"HANGDOG_ATTEMPT": str(self._restarts.attempt), **life.finish(self._states.variables)}
-        variables |= self._drill.variables()
+        variables |= self._drill.variables() | self._crew.variables
         if self._gpus.pid:  # unnamed, NCCL's threads could be anyone's, and would stand in the way of proofs
             variables["NCCL_SET_THREAD_NAME"] = os.environ.get("NCCL_SET_THREAD_NAME", "1")
         try:
@@ -173,7 +217,7 @@ class Supervisor:
             tracker = StallTracker(options, life.now, messenger.say_recovered)
             cluster = Coordinator(self._identity, self._shared_log, life)
             member = Member(life, node, tracker, cluster, self._restarts, messenger)
-            saves = SavePolicy(options, life, node, tracker, self._identity, messenger, self._states)
+            saves = SavePolicy(options, life, node, tracker, cluster, messenger, self._states)
             responder = Responder(
                 options,
                 self._folder,

@@ -13,6 +13,7 @@ from stacks import (
     EPOCHS,
     PER_EPOCH,
     RANK,
+    SHARES,
     WORLD,
     Samples,
     finish,
@@ -84,7 +85,7 @@ def small():
         def forward(self, x, return_loss=True):
             return {"loss": loss_of(self.net, {"x": x})}
 
-    return Model(), Samples(PER_EPOCH * ACCUMULATED * BATCH * WORLD), Samples(8)
+    return Model(), Samples(PER_EPOCH * ACCUMULATED * BATCH * (SHARES or WORLD)), Samples(8)
 
 
 def sharded(model):

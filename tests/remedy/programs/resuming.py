@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from training import hang
 
 import hangdog
@@ -33,6 +33,11 @@ class Noisy(Dataset):
 class Plain(Noisy):
     def __getitem__(self, index):
         return torch.arange(6.0).sin() * index / 10
+
+
+class Twice(Noisy):
+    def __len__(self):
+        return 8 * PER_EPOCH
 
 
 class Stream(IterableDataset):
@@ -58,6 +63,7 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(), 2),
     "unseeded": lambda: DataLoader(Stream(random.Random), 2),
     "stateful": stateful,
+    "distributed": lambda: DataLoader(data := Twice(), 2, sampler=DistributedSampler(data)),
     "longer": lambda: DataLoader(Noisy(), 1),
     "none": lambda: None,
 }
@@ -96,7 +102,7 @@ def build(rank, world, wrap, width):
     if wrap in ("ddp", "zero", "head"):
         model = nn.parallel.DistributedDataParallel(model)
     for seed in (torch.manual_seed, random.seed, np.random.seed):
-        seed(rank)
+        seed(0 if "ONE_SEED" in os.environ else rank)
     return nn.Sequential(model, nn.Linear(6, 6)) if wrap == "head" else model
 
 
@@ -112,13 +118,16 @@ def optimizers_of(model, wrap, kind):
 
 def enter(attempt, rank, world, options):
     os.environ.update(HANGDOG_STATE_DIR=os.path.abspath("state"), TORCHELASTIC_RESTART_COUNT=attempt)
-    os.environ["HANGDOG_SNAPSHOT_EVERY"] = str(options.get("snapshot_every", ""))
+    os.environ["HANGDOG_SNAPSHOT_EVERY"] = str(options.get("snapshot_every", 0))
+    os.environ.update(options.get("variables", {}))
     if world > 1:
         torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/{attempt}", rank=rank, world_size=world)
+    if "copies" in options:  # as often as the steps allow
+        sys.modules["_hangdog.remedy.state.save.snapshot_plan"].LEAST_COPY_S = 0
     if "replay_s" in options:
         sys.modules["_hangdog.remedy.state.components.data_position"].REPLAY_S = options["replay_s"]
     if "free_memory" in options:
-        sys.modules["_hangdog.remedy.state.save.snapshots"]._free_memory = lambda: options["free_memory"]
+        sys.modules["_hangdog.remedy.state.save.snapshot_room"]._free_memory = lambda: options["free_memory"]
 
 
 def fail(fault, rank, model):
@@ -131,6 +140,13 @@ def fail(fault, rank, model):
         Path(f"stuck-{rank}").touch()
         os.kill(os.getpid(), signal.SIGKILL)
     hang(rank)
+
+
+def pause(rank, seconds, waits):
+    time.sleep(seconds)
+    while waits and not Path("go").exists():
+        Path(f"waits-{rank}").touch()
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager
@@ -159,7 +175,7 @@ def train(attempt, stuck=None, rank=0, world=1, wrap=None, loader="shuffled", fa
     def reach(place):
         if stuck == [step, place]:
             fail(fault, rank, model)
-        time.sleep(options.get("pause_s", 0))
+        pause(rank, options.get("pause_s", 0), waits=(step, place) == (options.get("wait_at"), "forward"))
 
     with waiting_for_a_killed_peer(rank):
         while step < STEPS:

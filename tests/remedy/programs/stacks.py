@@ -17,6 +17,7 @@ import hangdog
 PER_EPOCH, ACCUMULATED, BATCH, WIDTH = 4, 2, 4, 8
 EPOCHS = int(os.environ.get("EPOCHS", 4))
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SHARES = int(os.environ.get("SHARES", 0))  # of the data, if that is not to follow the number of ranks
 DEVICE, BACKEND = ("cuda", "nccl") if ON_GPU else ("cpu", "gloo")
 
 
@@ -42,11 +43,11 @@ def network():
 
 def seed(number):
     for seeder in (torch.manual_seed, random.seed, np.random.seed):
-        seeder(number)
+        seeder(0 if "ONE_SEED" in os.environ else number)
 
 
 def loaders(replicas):
-    data = Samples(PER_EPOCH * ACCUMULATED * BATCH * replicas)
+    data = Samples(PER_EPOCH * ACCUMULATED * BATCH * (SHARES or replicas))
     sampler = DistributedSampler(data, replicas, RANK) if replicas > 1 else None
     return DataLoader(data, BATCH, sampler=sampler, shuffle=not sampler), DataLoader(Samples(8), BATCH)
 

@@ -16,6 +16,7 @@ import torch
 PLAN = json.loads(os.environ.get("STRIKES", "[]"))  # each is an ending, a rank, a step and a place
 ATTEMPT = len(list(Path().glob("struck-*")))  # Each strike ends one.
 ON_GPU = "ON_GPU" in os.environ
+STEP_S = float(os.environ.get("STEP_S", 0))  # until the first strike, for a fault that comes from outside
 SLOW_STEPS, SLOW_STEP_CYCLES = 3, 14 * 10**8  # Steps of 0.7 s let Python get ahead of the GPU before each strike.
 
 
@@ -34,6 +35,8 @@ def device_step(rank):
 
 
 def reach(rank, step, place):
+    if place == "forward" and not ATTEMPT:
+        time.sleep(STEP_S)
     if ON_GPU and place == "updated":
         device_step(rank).copy_(torch.full((1,), step + 1, device="cuda"), non_blocking=True)
     ending, culprit, due, where = PLAN[ATTEMPT] if len(PLAN) > ATTEMPT else [None] * 4

@@ -48,7 +48,9 @@ def left_behind(context: RuleContext) -> Iterator[Candidate]:
         evidence = [f"{waits[first].what} is the oldest unfinished operation of {process_name(job, first.process)}"]
         locations = place(job, call_site(first, waits[first]), "issued here")
         fix = "look for an Xid in `dmesg -T` on that node, and for a CUDA error in that rank's log. " + KERNEL_FIX
-        yield Candidate(Tier.LIKELY, blame(job, "gpu-stuck", summary, culprits, locations, evidence, fix))
+        found = blame(job, "gpu-stuck", summary, culprits, locations, evidence, fix)
+        found.is_nodes_fault = "if-it-recurs"
+        yield Candidate(Tier.LIKELY, found)
 
 
 def pattern(context: RuleContext) -> Iterator[Candidate]:

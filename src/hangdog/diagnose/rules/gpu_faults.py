@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...libraries.nvidia import NO_IOMMU, REBOOT, RESET, bad_driver, meaning_of, no_acs, remedy_for
+from ...libraries.nvidia import DEBUG, NO_IOMMU, REBOOT, RESET, bad_driver, meaning_of, no_acs, remedy_for
 from ...model.base import Quote
 from ...model.events import GpuSetup, IommuFault, Xid
 from ...model.gpus import Gpu, pci_slot
@@ -40,6 +40,8 @@ def gpu_fault(context: RuleContext) -> Iterator[Candidate]:
             job, device, f"reports {told[0]}", list(dict.fromkeys(told)), meaning_of(xid).action, xid.switch
         )
         found.quotes = list(dict.fromkeys((*xid.quotes, *found.quotes)))[:MOST_QUOTES]
+        if meaning_of(xid).harm == "job":
+            found.is_nodes_fault = "no" if meaning_of(xid).action == DEBUG else "if-it-recurs"
         yield Candidate(Tier.HARDWARE, found)
     elif failed := next((device for device in devices if device.gpu.fault), None):
         evidence, fix = [f"the driver says of it: {failed.gpu.fault}"], remedy_for(failed.gpu.fault or "")

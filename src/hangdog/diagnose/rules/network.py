@@ -14,6 +14,7 @@ from ...model.ranks import name_ranks
 from ...model.report import Link, ProcessRef
 from ..job import JobIndex
 from ..wording.names import at, place
+from . import lost_node
 from .base import Candidate, Tier, blame
 from .context import RuleContext
 
@@ -56,7 +57,11 @@ def dead_link(context: RuleContext) -> Iterator[Candidate]:
     if len(dead) > MOST_SOCKETS_SHOWN:
         evidence.append(f"so it is with {len(dead) - MOST_SOCKETS_SHOWN:,} more connections")
     culprits = [process for process in job.ranks.values() if host_of(process.node) in hosts]
-    fix = INTERFACE_FIX if all(each.socket.state == "syn-sent" for each in dead) else _FIX
+    if silent:
+        evidence.append("no answer comes from hangdog there either, so the machine is down or has lost all its links")
+    elif any(far in seen for _, far in ends):
+        evidence.append("both machines are up, since hangdog answers on each")
+    fix = lost_node.FIX if silent else INTERFACE_FIX if all(each.socket.state == "syn-sent" for each in dead) else _FIX
     found = blame(job, "network-unreachable", what, culprits, place(job, call.stack, depth=2), evidence, fix)
     found.summary = f"{call.what}{at(call.stack)} cannot finish: {what}."  # the name of a call keeps its case
     if silent:

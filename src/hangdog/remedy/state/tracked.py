@@ -84,11 +84,12 @@ class TrackedTraining:
         self._obstacle = ""  # why nothing can be saved
         self.resumption: Resumption | None = None  # until the job is past the step that was saved
         self._holders: dict[int, str] = {}
+        self._everyone = replicas.name_of(list(range(identity.world)))
         # What the supervisor needs to report for this rank if it dies. The keys are those of `RankState.report`.
         self._facts: dict[str, Any] = {"rank": identity.rank, "training": identity.number, "has_loader": has_loader}
-        self._facts.update(parts=[], compared={})
+        self._facts.update(parts=[], compared={}, draws={})
         self._queued_digests: dict[int, dict[str, QueuedDigest]] = {}  # for `compared`, by update and group
-        self._snapshots, self._frozen = Snapshots(), FrozenWeights(self.weights)
+        self._snapshots, self._frozen = Snapshots(identity), FrozenWeights(self.weights)
         self._early: Doubling | None = None
         self._rate_check: RateCheck | None = None  # until the first update of a resumed job
         self._pid = os.getpid()
@@ -231,7 +232,7 @@ class TrackedTraining:
             self._take_snapshot_if_due()
 
     def _take_snapshot_if_due(self) -> None:
-        if self._snapshots.is_due(self.step):
+        if self._snapshots.is_due(self.step, self._steps_taken()):
             for gpu in generators.devices:  # This may be stuck for good, so it comes before we take any lock.
                 torch.cuda.current_stream(gpu).synchronize()
             state = self._rank_state(self.update, ahead=0, is_saving=True)
@@ -311,8 +312,10 @@ class TrackedTraining:
             self._check_optimizers()
             self._holders = self._holders or replicas.holders(self.weights)
             is_first = not self._facts["parts"]
-            self._note_groups()
+            size = self._note_groups()
             if is_first:
+                is_replicated = self._facts["parts"] == [self._everyone]
+                self._snapshots.prepare(size, is_replicated=is_replicated, is_on_gpu=bool(generators.devices))
                 say(self._coverage(), is_routine=True)
         self._captures.journal.put_json(journal.FACTS, self._facts)
 
@@ -321,8 +324,8 @@ class TrackedTraining:
             if not each.is_as_given():
                 raise CannotSave(f"`{each.name}` trains other weights than it did when `resume` was called")
 
-    def _note_groups(self) -> None:
-        """Record which checkpoint files this rank would write, with checksums that show if a replica could stand in."""
+    def _note_groups(self) -> int:
+        """Record which files this rank would write, with checksums that show if a replica could. Return their size."""
         state = self._rank_state(self.update, ahead=0)
         self._facts["parts"] = list(state.values)
         self._facts["dispensable"] = state.dispensable_groups([w for o in self.optimizers.values() for w in o.trained])
@@ -333,6 +336,8 @@ class TrackedTraining:
         if self.identity.world > 1:
             shared = (group for group in state.values if not group.startswith("rank-"))
             self._queued_digests[self.update] = {group: QueuedDigest(state.compared_tensors(group)) for group in shared}
+            self._facts["draws"] = {**self._facts["draws"], str(self.update): generators.digests()}
+        return state.size
 
     def _note_digests(self) -> None:
         """Put into the journal the oldest checksums that were queued, if the GPU has come to them."""
@@ -348,12 +353,17 @@ class TrackedTraining:
         names = ", ".join(each.name.removeprefix(FOUND) for each in self.components if not each.name.startswith("_"))
         text, groups = f"--resume saves {names} and the random generators", self._facts["parts"]
         lacks = [] if self.has_loader else ["the position in the data, as it cannot follow the job's loop"]
-        if self._snapshots.every:
-            text += f"; a killed rank costs at most {self._snapshots.every} steps"
+        why = f" There are no snapshots, as {self._snapshots.obstacle}"
+        if cost := self._snapshots.describe():
+            text += f"; {cost}"
         elif self.identity.world == 1 or any(group.startswith("rank-") for group in groups):
-            lacks.append("a killed rank's state, which has no replica: --snapshot-every keeps a copy")
+            lacks.append(f"a killed rank's state, which has no replica.{why}")
         elif own := [f"`{group.removeprefix(OWN)}`" for group in groups if group.startswith(OWN)]:
-            lacks.append(f"a killed rank's {', '.join(own)}, unless other ranks have the same")
+            lacks.append(f"a killed rank's {', '.join(own)}, unless other ranks have the same.{why}")
+        elif self._snapshots.spans_nodes:
+            text += "; a lost node costs at most one step, since other nodes have replicas"
+        else:
+            lacks.append(f"anything if the node is lost.{why}")
         inexact = [f"Inexact: {caveat}" for caveat in self.caveats()]
         return ". ".join([text, *(f"It cannot save {each}" for each in lacks), *inexact])
 
@@ -367,11 +377,10 @@ class TrackedTraining:
     def _rank_state(
         self, update: int, ahead: int, is_saving: bool = False, gpu_at: captures.Capture | None = None
     ) -> RankState:
-        everyone = replicas.name_of(list(range(self.identity.world)))
         groups: dict[str, list[StateEntry]] = {}
         for each in self.components:
             for entry in each.entries(ahead):
-                known = everyone if each.is_alike_everywhere else self._holders.get(id(entry.like))
+                known = self._everyone if each.is_alike_everywhere else self._holders.get(id(entry.like))
                 groups.setdefault(known or OWN + each.name, []).append(gpu_at.as_it_was(entry) if gpu_at else entry)
         for entry in self.entries_at_save() if is_saving else ():
             groups[OWN + entry.key] = [entry]

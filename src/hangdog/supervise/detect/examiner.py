@@ -90,10 +90,16 @@ class Examiner:
         return report.worked_s is not None and not (self._tracker.due().near_abort or self._tracker.has_timed_out)
 
     def _grade(self, report: Report, due: Due) -> Grade:
-        return grade_of(report, due.overdue and self._options.acts)
+        return Grade.STALLED if self._shows_loss(report) else grade_of(report, due.overdue and self._options.acts)
+
+    def _shows_loss(self, report: Report) -> bool:
+        """Return whether the report says that a node has died, although the ranks on the others still wait."""
+        return report.verdict == "crashed" and bool(self._cluster.silent)
 
     def _is_worth_a_second_look(self, forecast: Report) -> bool:
         grade, told = self._grade(forecast, self._tracker.due()), self._tracker.told
+        if self._shows_loss(forecast):
+            return self._is_new(forecast, grade)
         if grade > Grade.STALLED:
             return grade > told.grade
         return (

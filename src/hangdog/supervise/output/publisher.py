@@ -34,6 +34,7 @@ class Publisher:
     def __init__(self, folder: RunFolder, identity: NodeIdentity, metrics: Path | None) -> None:
         self.status = Status(SCHEMA, identity.node, os.getpid(), time.time(), INTERVAL_S, "starting")
         self.status.launch, self.status.nodes, self.status.machine = identity.launch, identity.size, this_machine()
+        self.status.least_nodes = identity.least
         self.ranks: list[RankStatus] = []  # as the last tick found them
         self._file = status_file(folder.path, identity)
         self._job_name = folder.path.resolve().name
@@ -98,6 +99,10 @@ class Publisher:
             self._resumes = resumes
             self._changed.set()
         return [(each, text) for each in resumes for text in each.differences if (each.id, text) not in known]
+
+    def stand_by(self, is_spare: bool) -> None:
+        self.status.is_spare, self.status.ranks, self.ranks = is_spare, [], []
+        self._changed.set()
 
     def note_drill(self, outcome: str) -> None:
         self.status.drill = outcome

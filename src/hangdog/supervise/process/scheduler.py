@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from ...deadline import within
@@ -48,18 +50,34 @@ class Requeues:
             for each in range(self._number):
                 within(MARK_S, self._mark.with_suffix(f".{each}").touch, 0o600)
 
-    def request(self) -> str | None:
-        """Ask Slurm to requeue the job, and return any error. Only the main thread may, or it would reap scontrol."""
-        if self._asked_to_stop():
-            return "it has been asked to stop"
-        with contextlib.suppress(OSError):
-            within(MARK_S, self._mark.unlink)
-        command = ["scontrol", "requeue", self._job]
+    def request(self, excluded: Collection[str] = ()) -> str | None:
+        """Ask Slurm to requeue the job, without these hosts, and return a line for the user if that fails.
+
+        Only the main thread may, or it would reap scontrol. Slurm changes the nodes only of a job that is pending.
+        """
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=REQUEUE_S)
+            if self._asked_to_stop():
+                raise OSError("it has been asked to stop")
+            with contextlib.suppress(OSError):
+                within(MARK_S, self._mark.unlink)
+            _scontrol("requeue", self._job)
         except (OSError, subprocess.TimeoutExpired) as error:
-            return str(error)
-        return (done.stderr.decode(errors="replace").strip() or "scontrol failed") if done.returncode else None
+            return f"could not requeue the job: {error}"
+        try:
+            if excluded:
+                before = re.findall(r"\bExcNodeList=([^\s(]+)", _scontrol("show", "job", self._job))[-1:]
+                _scontrol("update", f"JobId={self._job}", f"ExcNodeList={','.join([*before, *sorted(excluded)])}")
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"the job is requeued, but may get {','.join(sorted(excluded))} again: {error}"
+        return None
+
+
+def _scontrol(*words: str) -> str:
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": REQUEUE_S}
+    done = subprocess.run(["scontrol", *words], errors="replace", **options)
+    if done.returncode:
+        raise OSError(done.stderr.strip() or "scontrol failed")
+    return str(done.stdout)
 
 
 def leave_termination_message(text: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+from collections.abc import Collection
 from enum import Enum, auto
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from ...collect.probe_client.probes import Page, Probes
 from ...model.report import Action
 from ...probe import wire
 from ...remedy.state.store import SIGNALS, states
+from .backups import Backups, LocalRanks
 from .endings import TrainingEndings, judge
 from .forecast import StateSize
-from .save_round import ANSWER_S, LocalRanks, SaveOutcome, SaveRound, next_folder
+from .save_round import ANSWER_S, SaveOutcome, SaveRound, next_folder
 from .stragglers import Stragglers
 
 SIGNALS_KEPT = 1 << 12
@@ -31,8 +33,8 @@ class SaveTrigger(Enum):
 class PausedTrainers:
     """Pauses this node's training processes, has them save, and releases them. Any of its methods can block."""
 
-    def __init__(self, probes: Probes) -> None:
-        self._probes = probes
+    def __init__(self, probes: Probes, node: str = "") -> None:
+        self._probes, self._node, self._backups = probes, node, Backups(probes)
         self._noticed_dead: set[int] = set()
         self._saved_at: dict[int, int] = {}  # each trainer's steps when saving was last tried
         self._checkpoint_at_save = 0
@@ -73,7 +75,8 @@ class PausedTrainers:
     def notices(self) -> list[tuple[str, bool]]:
         """Return the messages that the job's processes have left for the user, each with whether all nodes have it."""
         pages = (*self._probes.departed, *self._probes.pages.values())
-        return [notice for page in pages for notice in page.notes.get("said", ())]
+        said = [notice for page in pages for notice in page.notes.get("said", ())]
+        return [*said, *((text, False) for text in self._backups.failures)]
 
     def state_size(self) -> StateSize | None:
         """Return how much a save would write, once every rank on this node has taken a step and has said."""
@@ -93,15 +96,23 @@ class PausedTrainers:
         return 0 if (step := self._own_checkpoint()) == self._checkpoint_at_save else step
 
     def trigger(self, root: Path, is_quiet: bool) -> SaveTrigger:
-        """Return why to save now, if at all: a trainer here is ending, or the job is stalled and another node saves."""
+        """Return why to save now, if at all: a trainer here is ending, or the job is stalled and another node saves.
+
+        Otherwise the ranks' snapshots and journals are copied to `root`, as that falls due.
+        """
         living, trainers = self._living(), self._trainers()
-        dead = {
-            page.pid for page in trainers if page.pid not in living and "ended" not in page.notes
-        } - self._noticed_dead
+        gone = [page for page in trainers if page.pid not in living and page.pid not in self._noticed_dead]
+        for page in gone:  # It may have ended well since it was last read.
+            page.refresh(alive=False)
+        dead = {page.pid for page in gone if "ended" not in page.notes}
         self._noticed_dead |= dead
         if dead or any(page.notes.get("held") or self._has_term(page.pid) for page in trainers if page.pid in living):
             return SaveTrigger.ENDING
-        return SaveTrigger.ELSEWHERE if is_quiet and self._is_awaited(root) else SaveTrigger.NONE
+        if is_quiet and self._is_awaited(root):
+            return SaveTrigger.ELSEWHERE
+        if (ranks := self.ranks()) and set(ranks.pids.values()) <= set(living) and self.state_size():
+            self._backups.tick(ranks, root)
+        return SaveTrigger.NONE
 
     def has_failure(self) -> bool:
         """Return whether a trainer on this node has raised or died, unlike one that has only been asked to stop."""
@@ -118,7 +129,7 @@ class PausedTrainers:
 
     def _is_awaited(self, root: Path) -> bool:
         ranks = self.ranks()
-        return bool(ranks and len(ranks.pids) < ranks.world and states.names(next_folder(root, ranks.token)))
+        return bool(ranks and ranks.has_others and states.names(next_folder(root, ranks.token)))
 
     def _steps(self) -> dict[int, int]:
         self._probes.refresh()
@@ -128,7 +139,7 @@ class PausedTrainers:
         """Return whether to save again: a rank has stepped since the last save or can be woken, or a node waits."""
         steps, ranks = self._steps(), self.ranks()
         # Discovered objects are in no journal and no snapshot, so only a living rank can save them.
-        is_lost = not ranks or (ranks.is_discovered and len(ranks.pids) == ranks.world and not self._living())
+        is_lost = not ranks or (ranks.is_discovered and not ranks.has_others and not self._living())
         if is_lost or not any(steps.values()):
             return self._is_awaited(root)
         return (
@@ -137,7 +148,9 @@ class PausedTrainers:
             or self._is_awaited(root)
         )
 
-    def save(self, root: Path, export_file: Path, *, is_moving: bool, wake_suspended: bool) -> SaveOutcome:
+    def save(
+        self, root: Path, export_file: Path, *, is_moving: bool, wake_suspended: bool, lost: Collection[int] = ()
+    ) -> SaveOutcome:
         """Save the training state into a new folder in `root`, together with the other nodes, and return the outcome.
 
         With `wake_suspended`, the job is about to be ended, so a rank that is suspended is continued to save first.
@@ -153,7 +166,7 @@ class PausedTrainers:
             for pid in suspended:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
-        outcome = SaveRound(self._probes, ranks, root, export_file).run(is_moving)
+        outcome = SaveRound(self._node, self._probes, self._backups, ranks, root, export_file).run(is_moving, lost)
         self._saved_at, self._one_was_silent = self._steps(), outcome.lacks_silent_rank
         if outcome.action.done:
             self._checkpoint_at_save = self._own_checkpoint()
@@ -164,6 +177,8 @@ class PausedTrainers:
     def release(self, *, is_final: bool, until_term: bool = False) -> None:
         """Let the training processes that paused for a save go on, or exit. After `is_final`, they pause no more."""
         request: wire.Request = {"ask": "release", "final": is_final, "parked": until_term}
+        if is_final:
+            self._backups.stop()
         (self._probes.folder / wire.WRITERS).unlink(missing_ok=True)
         asleep = list(filter(_is_suspended, self._living()))
         self._probes.ask(dict.fromkeys(asleep, request), 0)  # they read it when they are continued

@@ -1,5 +1,6 @@
 """Responds to a verdict: it stores the evidence, tells the user, tries the remedies, and may end the job."""
 
+import contextlib
 import logging
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ...cluster.messages import End, Heal
 from ...deadline import CallAbandoned
 from ...model.evidence import Evidence
 from ...model.grades import Grade, grade_of
+from ...model.nodes import name_nodes
 from ...model.ranks import name_ranks
 from ...model.report import Action, Report
 from ...model.units import duration
@@ -52,11 +54,15 @@ class Responder:
     def respond(self, report: Report, evidence: Evidence, due: Due) -> End | None:
         """Report a diagnosis and try the remedies. Return the decision to end or restart the job, or None to go on."""
         incident, grade = self._store(report, evidence), grade_of(report, due.overdue)
+        self._note_suspects(report)
         stuck, crashed = grade >= Grade.LIKELY_OVERDUE, report.verdict == "crashed"
         ends = (stuck or crashed or due.given_up) and self._options.on_hang != "report"
         # Nodes that cannot agree still give up together, each by its own clock.
         obstacle = self._cluster.why_not_end() if ends and not (crashed or due.given_up) else None
-        goes_on = not crashed and self._try_remedies(report, incident, due)
+        is_running = not crashed or (
+            self._life.is_watching and bool(self._cluster.silent)
+        )  # on the nodes that are left
+        goes_on = is_running and self._try_remedies(report, incident, due, _lost_ranks(evidence))
         if (earlier := self._tracker.told.rescue or (crashed and self._saves.last)) and earlier not in report.actions:
             report.actions.append(earlier)
         if obstacle and not goes_on:
@@ -80,7 +86,7 @@ class Responder:
 
     def respond_to_drill(self) -> End | None:
         """Decide to restart a job that has been saved for `--drill`, unless some node cannot be told."""
-        if self._cluster.why_not_restart():
+        if self._cluster.why_not_restart() or self._cluster.lost:
             return None
         self._messenger.headline = "starting the job again for the drill"
         self._messenger.say(self._messenger.headline)
@@ -90,11 +96,19 @@ class Responder:
         """Store a report and its evidence in the run folder and tell the user, without acting on the job."""
         self._announce(report, evidence, self._store(report, evidence))
 
-    def _try_remedies(self, report: Report, incident: Path | None, due: Due) -> bool:
+    def _note_suspects(self, report: Report) -> None:
+        """Count as faulty each node that was suspected in an earlier attempt too."""
+        if report.suspect_nodes:
+            attempt = f"{self._cluster.identity.launch}/{self._restarts.attempt}"
+            with contextlib.suppress(OSError):
+                again = self._life.finish(self._folder.note_suspects, report.suspect_nodes, attempt)
+                report.faulty_nodes = sorted({*report.faulty_nodes, *again})
+
+    def _try_remedies(self, report: Report, incident: Path | None, due: Due, lost: set[int]) -> bool:
         """Replace stuck DataLoader workers or save the state, as the options ask. Return whether the job can go on."""
         tracker, progress, kind = self._tracker, self._tracker.pulse.progress, "heal"
         grade = grade_of(report, due.overdue)
-        all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort
+        all_are_due = grade >= Grade.LIKELY_OVERDUE or due.given_up or due.near_abort or report.verdict == "crashed"
         heals = grade is Grade.STALLED or (due.given_up if grade is Grade.WAY_OUT else all_are_due)
         tracker.told = replace(tracker.told, remedied=tracker.told.remedied or all_are_due)
         try:
@@ -106,7 +120,7 @@ class Responder:
             if self._options.rescue and all_are_due and not tracker.told.rescue:
                 self._messenger.show(report, incident)  # a large state takes a while to write
                 self._shown, kind = True, "rescue"
-                report.actions.append(action := self._saves.save_hung())
+                report.actions.append(action := self._saves.save_hung(lost))
                 tracker.told = replace(tracker.told, rescue=action if action.done else None)
                 return self._member.poll() != progress
         except CallAbandoned:
@@ -123,11 +137,15 @@ class Responder:
             self._requeues.note_progress()
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
-        obstacle = self._cluster.why_not_restart() or (may_requeue and report.faulty_nodes and "a node is faulty")
+        end.lost, end.faulty = sorted(self._cluster.lost), report.faulty_nodes
+        is_stuck_with_it = may_requeue and end.faulty and not self._cluster.identity.may_change
+        obstacle = self._cluster.why_not_restart() or (is_stuck_with_it and "a node is faulty")
         if options.on_hang == "restart" and not obstacle:
             actions.append(restarts.plan(report, saved=saved, is_kept=is_kept))
             end.restart = actions[-1].kind == "restart" and actions[-1].done
             end.requeue &= end.restart
+            if end.restart and end.lost:
+                actions[-1].text += f", if there are enough nodes without {name_nodes(end.lost)}"
         else:
             if options.on_hang == "restart":
                 actions.append(Action("restart", False, f"no node is restarted: {obstacle}"))
@@ -141,13 +159,10 @@ class Responder:
     def _carry_out(self, end: End | None) -> End | None:
         if end:
             log.info("decided to %s the job", "restart" if end.restart else "end")
-        if end and not end.restart:
-            self.requeue(end)  # before the others hear: with --kill-on-bad-exit, the first that exits ends us all
+        # This comes before the others hear: with --kill-on-bad-exit, the first that exits ends us all.
+        if end and end.requeue and not end.restart and (failure := self._requeues.request(end.faults)):
+            self._messenger.say(failure)
         return end
-
-    def requeue(self, end: End) -> None:
-        if end.requeue and (failure := self._requeues.request()):
-            self._messenger.say(f"could not requeue the job: {failure}")
 
     def _store(self, report: Report, evidence: Evidence) -> Path | None:
         self._shown = False
@@ -177,3 +192,12 @@ class Responder:
     def _complain(self, text: str, error: Exception) -> None:
         log.warning(text, exc_info=error)
         self._messenger.say(f"{text}: {getattr(error, 'strerror', None) or repr(error)}")
+
+
+def _lost_ranks(evidence: Evidence) -> set[int]:
+    """Return the ranks that no node has shown, if some node is silent."""
+    if not any(look.silent_nodes for look in evidence.snapshots[-1:]):
+        return set()
+    processes = evidence.snapshots[-1].processes
+    world = max((process.world_size or 0 for process in processes), default=0)
+    return set(range(world)).difference(*(process.ranks for process in processes))

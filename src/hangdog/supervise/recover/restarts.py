@@ -1,10 +1,12 @@
 """Decides whether another attempt is worth making, and how long to wait before it."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from ...cluster.messages import End, Failure
+from ...model.nodes import host_of
 from ...model.report import Action, Report
 
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60.0
@@ -20,6 +22,7 @@ class Restarts:
         self._last: Failure | None = None
         self._in_a_row = 0  # restarts since an attempt last got further
         self._furthest = 0  # of the steps at which attempts have failed
+        self._faults: dict[str, int] = {}  # by host
 
     def plan(self, report: Report, *, saved: bool, is_kept: bool = False) -> Action:
         """Return the decision to restart or give up.
@@ -43,10 +46,13 @@ class Restarts:
 
     def with_counts(self, end: End) -> End:
         """Return the decision to end an attempt with our counts in it, since any node may take the next one."""
-        return replace(end, attempt=self.attempt, failure=self._last, in_a_row=self._in_a_row, furthest=self._furthest)
+        self._faults = dict(Counter(self._faults) + Counter({*end.faulty, *map(host_of, end.lost)}))
+        counts = {"in_a_row": self._in_a_row, "furthest": self._furthest, "faults": self._faults}
+        return replace(end, attempt=self.attempt, failure=self._last, **counts)
 
     def adopt_counts(self, end: End) -> None:
         self.attempt, self._last, self._in_a_row, self._furthest = end.attempt, end.failure, end.in_a_row, end.furthest
+        self._faults = end.faults
 
     def next_delay(self, ran_s: float) -> float:
         """Count a restart, and return the seconds to wait before it, which grow while short runs get no further."""
@@ -57,6 +63,9 @@ class Restarts:
 
 
 def _failure(report: Report) -> Failure:
-    """Return ("cause file:line", step) for a report, to spot a repeated failure. The text is empty without a line."""
+    """Return ("cause file:line", step) for a report, to spot a repeated failure. The text is empty without a line.
+
+    A node's fault is no bug of the job's, wherever that was waiting.
+    """
     lines = (f"{first.cause} {at.file}:{at.line}" for first in report.findings[:1] for at in first.locations)
-    return next(lines, ""), report.step or 0
+    return "" if report.faulty_nodes else next(lines, ""), report.step or 0

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from ...cluster.identity import NodeIdentity
+from ...cluster.coordinator import Coordinator
 from ...deadline import CallAbandoned, within
 from ...model.report import Action
 from ..detect.tracker import StallTracker
@@ -19,6 +19,7 @@ from .paused_trainers import SaveTrigger
 from .save_round import SaveOutcome
 from .state_folder import StateFolder
 
+PAUSE_S = 5.0  # well within the roll call of a save
 TRIAL_S = 15.0  # for the trial write by which the time to save is estimated
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class SavePolicy:
         life: Lifecycle,
         node: LocalNode,
         tracker: StallTracker,
-        identity: NodeIdentity,
+        cluster: Coordinator,
         messenger: Messenger,
         folder: StateFolder,
     ) -> None:
@@ -41,7 +42,8 @@ class SavePolicy:
         self.failure_saved_at = -math.inf  # when a save last ended for which a trainer had raised or died
         self.endings = TrainingEndings()  # known once the job has exited by itself with status 0
         self._is_wanted, self._life, self._node, self._tracker = options.rescue, life, node, tracker
-        self._identity, self._messenger = identity, messenger
+        self._cluster, self._messenger, identity = cluster, messenger, cluster.identity
+        self._next_listing = 0.0
         self._trainers, self._folder = node.paused_trainers, folder
         self._time_to_save_s, self._may_forecast = options.time_to_save_s, not (life.attempt or identity.index)
 
@@ -50,7 +52,7 @@ class SavePolicy:
         if not self._is_wanted:
             return
         self._print_notices()
-        trigger = self._life.ask(self._trainers.trigger, self._folder.root, not self._tracker.is_moving)
+        trigger = self._life.ask(self._trainers.trigger, self._folder.root, self._may_be_awaited())
         if trigger is SaveTrigger.NONE:
             self._print_forecast()
         else:
@@ -62,13 +64,20 @@ class SavePolicy:
                 finally:
                     self._life.ask(lambda: self._trainers.release(is_final=trigger is SaveTrigger.ENDING))
 
-    def save_hung(self) -> Action:
+    def _may_be_awaited(self) -> bool:
+        """Return whether to look for a save that another node has begun. A long pause may be usual in this job."""
+        now = self._life.now()
+        if is_due := self._tracker.quiet.since_progress(now) > PAUSE_S and now >= self._next_listing:
+            self._next_listing = now + PAUSE_S
+        return is_due or not self._tracker.is_moving
+
+    def save_hung(self, lost: Collection[int]) -> Action:
         """Save the state of a job that has hung or stalled, unless it is saved already, and return the result."""
         with self._saving():
             try:
                 if self.last and not self._has_unsaved_work(wake_suspended=False):
                     return self.last
-                outcome = self._save(is_moving=False, wake_suspended=False)
+                outcome = self._save(is_moving=False, wake_suspended=False, lost=lost)
                 self._finish(outcome)
                 return outcome.action
             finally:
@@ -115,7 +124,7 @@ class SavePolicy:
             self._life.enter(before)
 
     def _print_notices(self) -> None:
-        identity = self._identity
+        identity = self._cluster.identity
         for text, is_routine in self._life.ask(self._trainers.notices):
             if not (is_routine and identity.shares_log and identity.index):
                 self._messenger.say_once(text)
@@ -134,16 +143,17 @@ class SavePolicy:
     def _has_unsaved_work(self, *, wake_suspended: bool) -> bool:
         return self._life.ask(self._trainers.has_unsaved_work, self._folder.root, wake_suspended)
 
-    def _save(self, *, is_moving: bool, wake_suspended: bool) -> SaveOutcome:
+    def _save(self, *, is_moving: bool, wake_suspended: bool, lost: Collection[int] = ()) -> SaveOutcome:
         root, export = self._folder.root, self._folder.export_file
         outcome = self._life.ask(
-            lambda: self._trainers.save(root, export, is_moving=is_moving, wake_suspended=wake_suspended)
+            lambda: self._trainers.save(root, export, is_moving=is_moving, wake_suspended=wake_suspended, lost=lost)
         )
+        self._cluster.expect_only(outcome.nodes_left)
         self.last = outcome.action
         return outcome
 
     def _save_if_due(self, *, wake_suspended: bool) -> None:
-        if self._has_unsaved_work(wake_suspended=wake_suspended):
+        if self._has_unsaved_work(wake_suspended=wake_suspended) and not self._cluster.is_barred():
             outcome = self._save(is_moving=True, wake_suspended=wake_suspended)
             if outcome.is_ours:
                 log.info("%s", outcome.action.text)

@@ -4,15 +4,17 @@ Each stops its ranks before their next update and says how far they are. All ran
 updates, and write. For one that cannot, its supervisor reports from the journal. The first node to see every report
 writes the manifest, and exports the state if its objects were discovered. If the reports make no state, the same is
 done with the ranks' snapshots.
+
+A rank is *lost* if its node misses the roll call. The node that writes the manifest then reports for it, from the last
+copy of its journal.
 """
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,22 +25,16 @@ from ...deadline import stop_if_cancelled
 from ...fs import write_atomically
 from ...model.report import Action
 from ...probe import wire
-from ...remedy.state.store import agreement, exports, files, journal, shards, sharing, states
+from ...remedy.state.store import agreement, exports, files, journal, shards, states
+from . import backups
+from .backups import Backups, LocalRanks
 
 ANSWER_S = 5.0
 PATIENCE_S = 25.0  # with no new file and no heartbeat in the folder
-ROLL_CALL_S = 8.0  # for the other nodes, where any one replica is enough
+ROLL_CALL_S = 15.0  # for the other nodes to join in
+ANY_REPLICA_S = 8.0  # the same, where any one replica is enough
 POLL_S, LOOK_S = 0.02, 1.0
 MOST_NAMED = 4
-
-
-class LocalRanks(NamedTuple):
-    """The ranks and pids, living or not, that one training loop has on this node."""
-
-    token: str
-    world: int
-    pids: dict[int, int]  # by rank
-    is_discovered: bool  # the job has handed over no objects
 
 
 class SaveOutcome(NamedTuple):
@@ -48,6 +44,7 @@ class SaveOutcome(NamedTuple):
     is_ours: bool  # this node wrote the manifest, or found that there could be none
     lacks_silent_rank: bool = False  # it failed, and a living rank did not answer, which may yet be woken
     finish: Callable[[], str | None] = lambda: None  # adds the frozen weights, and returns a warning if that fails
+    nodes_left: frozenset[str] = frozenset()  # those that took part, if any other is lost
 
 
 def next_folder(root: Path, token: str) -> Path:
@@ -59,7 +56,10 @@ def next_folder(root: Path, token: str) -> Path:
 class SaveRound:
     """Does this node's part in saving one checkpoint of all ranks, from pausing its ranks to writing the manifest."""
 
-    def __init__(self, probes: Probes, ranks: LocalRanks, root: Path, export_file: Path) -> None:
+    def __init__(
+        self, node: str, probes: Probes, copies: Backups, ranks: LocalRanks, root: Path, export_file: Path
+    ) -> None:
+        self._node, self._copies = node, copies
         self._probes, self._ranks, self._root, self._export_file = probes, ranks, root, export_file
         self._folder = next_folder(root, ranks.token)
         self._writers_file = probes.folder / wire.WRITERS
@@ -69,16 +69,20 @@ class SaveRound:
         sizes = {pid: page.notes.get("state_bytes", (0, 0)) for pid, page in probes.pages.items()}
         self._with_frozen = {rank for rank, pid in ranks.pids.items() if pid in sizes and sizes[pid][1]}
         self._is_ours = self._lacks_silent_rank = False
-        self._has_all = False  # every rank's node takes part
+        self._lost: set[int] = set()
+        self._nodes = {node}  # that take part
 
-    def run(self, is_moving: bool) -> SaveOutcome:
-        """Save a checkpoint and return the outcome. If the job `is_moving`, slower ranks get time to catch up."""
+    def run(self, is_moving: bool, lost: Collection[int] = ()) -> SaveOutcome:
+        """Save a checkpoint and return the outcome. If the job `is_moving`, slower ranks get time to catch up.
+
+        No node waits for the ranks that are known to be `lost`.
+        """
         try:
             with contextlib.suppress(OSError):  # A launcher that is not held can only cut a long save short.
                 write_atomically(self._writers_file, " ".join(map(str, self._ranks.pids.values())).encode())
-            _make(self._root)
-            _make(self._folder)
-            done, text = self._save(is_moving)
+            backups.make_folder(self._root)
+            backups.make_folder(self._folder)
+            done, text = self._save(is_moving, set(lost))
         except (OSError, shards.DamagedState) as error:
             self._is_ours = True
             done, text = False, f"{self._root}: {getattr(error, 'strerror', None) or error}"
@@ -86,9 +90,10 @@ class SaveRound:
                 if states.MANIFEST not in states.names(self._folder):
                     states.remove_tensors(self._folder)
         action = Action("rescue", done, text if done else f"Nothing was saved: {text}.")
+        left = frozenset(self._nodes if self._lost and not self._ranks.is_discovered else ())
         if done:
-            return SaveOutcome(action, self._is_ours, finish=self._save_frozen)
-        return SaveOutcome(action, self._is_ours, self._lacks_silent_rank)
+            return SaveOutcome(action, self._is_ours, finish=self._save_frozen, nodes_left=left)
+        return SaveOutcome(action, self._is_ours, self._lacks_silent_rank, nodes_left=left)
 
     def _save_frozen(self) -> str | None:
         """Have the ranks add the frozen weights, of which the state has only checksums so far."""
@@ -99,9 +104,11 @@ class SaveRound:
         needs = "the next attempt must start with the same ones"
         return next((f"some frozen weights may not be saved ({reason}), so {needs}" for reason in reasons), None)
 
-    def _save(self, is_moving: bool) -> tuple[bool, str]:
+    def _save(self, is_moving: bool, lost: set[int]) -> tuple[bool, str]:
         answers = self._ask({"ask": "save"}, self._ranks.pids)
-        reached = self._gather("reached", {rank: answers.get(rank, {}).get("update", 0) for rank in self._ranks.pids})
+        own = {rank: answers.get(rank, {}).get("update", 0) for rank in self._ranks.pids}
+        reached = self._gather("reached", own, lost, ANY_REPLICA_S if self._ranks.is_discovered else ROLL_CALL_S)
+        self._lost = set(range(self._ranks.world)) - reached.keys()
         request: wire.Request = {
             "ask": "save",
             "folder": str(self._folder),
@@ -115,17 +122,25 @@ class SaveRound:
             else:
                 self._report_for(rank)
         done, text = self._settle(self._folder)
-        if done or not self._has_all or self._ranks.is_discovered:
+        if done or self._ranks.is_discovered:
             return done, text
+        then = self._last_snapshot()
+        return (True, f"{then} That is the last snapshot, as {text}.") if then else (False, text)
+
+    def _last_snapshot(self) -> str | None:
+        """Make a state of the newest snapshot that all ranks have, or find its copy. Return the line for the user."""
+        if self._lost:
+            self._copies.await_copy(PATIENCE_S)
         snapshots = {rank: self._snapshots(rank) for rank in self._ranks.pids}
-        update = agreement.common_snapshot(self._gather("snapshots", {r: list(each) for r, each in snapshots.items()}))
-        if update is None or not self._has_all:
-            return done, text
-        _make(folder := self._folder.with_name(f"{self._folder.name}-snapshot"))
-        for rank, each in snapshots.items():
-            _copy_snapshot(each[update], folder, rank)
-        done, then = self._settle(folder)
-        return done, f"{then} That is the last snapshot, as {text}." if done else text
+        held = self._gather("snapshots", {rank: list(each) for rank, each in snapshots.items()}, self._lost, PATIENCE_S)
+        if len(held) == self._ranks.world and (update := agreement.common_snapshot(held)) is not None:
+            backups.make_folder(folder := self._folder.with_name(f"{self._folder.name}-snapshot"))
+            for rank, each in snapshots.items():
+                backups.copy_snapshot(each[update], folder, rank)
+            if (settled := self._settle(folder))[0]:
+                return settled[1]
+        copy = backups.last_copy(self._root, self._ranks.token)
+        return copy and f"Saved step {copy[1]['step']} to {copy[0]}."
 
     def _await_answers(self, request: wire.Request, ranks: dict[int, int]) -> None:
         """Repeat a request until these ranks have done the work, and note a refusal for any that takes too long."""
@@ -173,43 +188,53 @@ class SaveRound:
                 if (names := states.names(folder)) != seen:
                     seen, changed_at = names, looked_at
 
-    def _gather(self, topic: str, own: dict[int, Any]) -> dict[int, Any]:
+    def _gather(self, topic: str, own: dict[int, Any], lost: set[int], patience_s: float) -> dict[int, Any]:
         """Publish a value for each of this node's ranks, and return those of all nodes that answer, by rank."""
-        gathered, read = dict(own), set[str]()
+        gathered, read, lost = dict(own), set[str](), set(lost)
 
         def is_whole() -> bool:
             for name in {name for name in states.names(self._folder) if name.startswith(topic)} - read:
-                gathered.update({int(rank): value for rank, value in states.read_json(self._folder / name).items()})
+                heard = states.read_json(self._folder / name)
+                gathered.update({int(rank): value for rank, value in heard["ranks"].items()})
+                lost.update(heard["lost"])
+                self._nodes.add(heard["node"])
                 read.add(name)
-            return len(gathered) >= self._ranks.world
+            return len(lost.union(gathered)) >= self._ranks.world
 
-        if len(own) < self._ranks.world:
-            states.write_json(self._folder / f"{topic}-{min(own)}.json", own)
-            self._await(self._folder, is_whole, ROLL_CALL_S if self._ranks.is_discovered else None)
-        self._has_all = len(gathered) >= self._ranks.world
+        if self._ranks.has_others:
+            said = {"node": self._node, "ranks": own, "lost": sorted(lost)}
+            states.write_json(self._folder / f"{topic}-{min(own)}.json", said)
+            self._await(self._folder, is_whole, patience_s)
         return gathered
 
     def _report_for(self, rank: int) -> None:
         """Write the checkpoint entry of a rank that could not save, from the small state that it logs at each step."""
         path = self._probes.file(self._ranks.pids[rank], journal.SUFFIX)
         entries = {} if self._ranks.is_discovered else journal.read(path)
-        facts = entries.pop(journal.key_of(journal.FACTS), None)
-        report = {"rank": rank, "parts": [], **json.loads(facts.data if facts else "{}")}
+        report = {"rank": rank, **backups.facts_in(entries), "has_snapshot": bool(self._snapshots(rank))}
         report.update(refused=self._refusals.get(rank, "it wrote nothing"), is_silent=rank in self._silent)
-        report.update(has_snapshot=bool(self._snapshots(rank)))
         states.publish(self._folder, report, entries.values())
+
+    def _report_for_lost(self, folder: Path) -> None:
+        present = set(states.names(folder))
+        if not (unreported := {rank for rank in range(self._ranks.world) if states.report_name(rank) not in present}):
+            return
+        has_copy = bool(backups.last_copy(self._root, self._ranks.token))
+        for rank, entries in backups.journals_of(self._root, self._ranks.token, unreported).items():
+            report = {**backups.facts_in(entries), "rank": rank, "has_snapshot": has_copy}
+            states.publish(folder, {**report, "refused": "its node is lost", "is_lost": True}, entries.values())
 
     def _settle(self, folder: Path) -> tuple[bool, str]:
         """Wait for all ranks' files, have one node write the checkpoint's manifest, and return (success, message)."""
-        wanted = {states.report_name(rank) for rank in range(self._ranks.world)}
-        if self._has_all:
-            self._await(folder, lambda: wanted.issubset(states.names(folder)))
+        wanted = {states.report_name(rank) for rank in range(self._ranks.world) if rank not in self._lost}
+        self._await(folder, lambda: wanted.issubset(states.names(folder)))
         if self._ranks.is_discovered and not self._writers and any(".shard" in name for name in states.names(folder)):
             self._await(folder, lambda: states.OUTCOME in states.names(folder))  # Only a living rank can export.
-        self._is_ours = len(self._ranks.pids) == self._ranks.world or files.claim(folder / "settler")
+        self._is_ours = not self._ranks.has_others or files.claim(folder / states.SETTLER)
         if self._is_ours:
-            found = (states.read_json(folder / states.report_name(rank)) for rank in range(self._ranks.world))
-            reports = {each["rank"]: each for each in found if each}
+            if self._ranks.has_others and folder == self._folder:
+                self._report_for_lost(folder)
+            reports = backups.reports_in(folder, self._ranks.world)
             has_silent = any(each.get("is_silent") for each in reports.values())
             states.write_json(folder / states.OUTCOME, [*self._commit(folder, reports), has_silent])
         self._await(folder, lambda: states.OUTCOME in states.names(folder))
@@ -220,11 +245,9 @@ class SaveRound:
 
     def _commit(self, folder: Path, reports: dict[int, states.Document]) -> tuple[bool, str]:
         try:
-            manifest = agreement.manifest_of(reports, self._ranks.world)
+            manifest = backups.commit(folder, reports, self._ranks)
         except agreement.NoAgreement as reason:
-            states.remove_tensors(folder)
             return False, str(reason)
-        states.commit(folder, manifest)
         where = f"to {folder}"
         if manifest["training"] == states.DISCOVERED:
             if failure := self._export(folder):
@@ -264,18 +287,6 @@ class SaveRound:
         kept = Path(self._probes.file(self._ranks.pids[rank], states.SNAPSHOTS))
         reports = {kept / name: states.read_json(kept / name / states.report_name(rank)) for name in states.names(kept)}
         return {report["update"]: folder for folder, report in reports.items() if report}
-
-
-def _copy_snapshot(source: Path, folder: Path, rank: int) -> None:
-    report = states.read_json(source / states.report_name(rank))
-    names = [*itertools.chain(*report["files"].values()), report["marks_file"]]
-    sharing.write_each_once(folder, {name: shards.Shard(source / name).items for name in names})
-    states.write_json(folder / states.report_name(rank), report)
-
-
-def _make(folder: Path) -> None:
-    with contextlib.suppress(FileExistsError):  # `exist_ok` would look it up, and NFS may say that it is absent.
-        folder.mkdir(0o700)
 
 
 def _some(names: list[str]) -> str:

@@ -27,7 +27,8 @@ class StateFolder:
         own = os.urandom(6).hex()
         name = f"{identity.job}-{identity.launch}" if identity.size > 1 else own
         job = identity.job if identity.is_scheduled else own
-        self._run = records.RunIdentity(str(self.root), name, job, bool(options.dir and options.dir_is_shared))
+        is_shared = bool(options.dir and options.dir_is_shared)
+        self._run = records.RunIdentity(str(self.root), name, job, is_shared, identity.is_elastic)
         self._lock: int | None = None
         self._foreign_export: int | None = None  # when an exported file that is not this run's was written
 
@@ -50,8 +51,15 @@ class StateFolder:
             for newest in exports.find(self.export_file)[:1]:
                 newest.rename(self.export_file)
         ended = {states.MANIFEST, states.OUTCOME}
-        unfinished = [folder for folder in states.folders(self.root) if ended.isdisjoint(states.names(folder))]
+        saves = (folder for folder in states.folders(self.root) if not folder.name.endswith(("-copy", "-journals")))
+        unfinished = [folder for folder in saves if ended.isdisjoint(states.names(folder))]
         return [f"{folder} is passed over: the run that was saving it did not finish" for folder in unfinished]
+
+    def become_first_node(self) -> None:
+        """Show that the run is alive, and tidy up at its end, in the place of a first node that was lost."""
+        with contextlib.suppress(OSError):
+            if self._options.rescue and self._lock is None:
+                self._lock = within(WRITE_S, records.lock, self._run)
 
     def _exported_step(self) -> int | None:
         """Return the step of the single-file checkpoint from which this run may resume, or None if there is none."""
@@ -69,8 +77,8 @@ class StateFolder:
         if self._options.rescue:
             found[records.VARIABLE] = json.dumps(self._run)
         if self._options.resume:
-            found[states.VARIABLE] = str(self.root)
-            found[states.EVERY_VARIABLE] = str(self._options.snapshot_every or "")
+            found[states.VARIABLE], every = str(self.root), self._options.snapshot_every
+            found[states.EVERY_VARIABLE] = "" if every is None else str(every)
         return found
 
     def withdraw_export(self, checkpoint_step: int) -> bool:
@@ -93,12 +101,13 @@ class StateFolder:
         last = {each.number: each for each in known}.values()  # An earlier attempt may have finished some trials.
         earlier = {each.number for each in last if each.has_finished and each.job == self._run.job}
         finished = (earlier | endings.finished) - endings.unfinished
+        tokens = [each.token for each in known if each.number in finished]
         if not (endings.unfinished or self._is_export_anothers(known)):
             for path in exports.find(self.export_file):
                 path.unlink(missing_ok=True)
-            states.remove_trainings(self.root, {*finished, states.DISCOVERED})
+            states.remove_trainings(self.root, {*finished, states.DISCOVERED}, tokens)
         elif finished:
-            states.remove_trainings(self.root, finished - {states.DISCOVERED})
+            states.remove_trainings(self.root, finished - {states.DISCOVERED}, tokens)
         unfinished = endings.unfinished - {states.DISCOVERED}
         kept = [folder for folder, manifest in states.complete(self.root) if manifest["training"] in unfinished]
         why = "nothing shows that its training has run to its end. The next run with this --dir goes on from it"

@@ -24,7 +24,7 @@ from ....probe import hooks, progress
 from ..errors import CannotResume
 from ..tensors import packing
 from ..tracking import frames, resumes, starting_step
-from . import generators
+from . import epoch_order, generators
 from .kinds import Component
 
 REPLAY_S = 20.0
@@ -33,7 +33,7 @@ CHECKED_BYTES, FETCHES_WATCHED = 1024, 8
 _WRAPPED = ("base_dataloader", "_dataloader")
 _LINKS = (*_WRAPPED, "batch_sampler", "sampler", "dataset")
 _MORE_LINKS = ("loader", "dataloader", "iterable", "collate_fn")  # Their owners come last, as format 2 has none.
-_COUNTS = ("epoch", "_epoch", "iteration", "_num_iter_calls")
+EPOCH_COUNTS = ("epoch", "_epoch", "iteration", "_num_iter_calls")
 
 _tracked: dict[int, DataPosition] = {}  # by the id of the loader, which its DataPosition keeps alive
 _patched: set[type] = set()
@@ -90,13 +90,13 @@ def _linked(owner: Any, links: tuple[str, ...], depth: int = 5) -> list[Any]:
     return [owner, *(inner for each in held if hasattr(each, "__dict__") for inner in _linked(each, links, depth - 1))]
 
 
-def _base(loader: Any) -> Any:
+def base_of(loader: Any) -> Any:
     held = getattr(loader, "__dict__", {})
-    return next((_base(held[link]) for link in _WRAPPED if held.get(link) is not None), loader)
+    return next((base_of(held[link]) for link in _WRAPPED if held.get(link) is not None), loader)
 
 
 def is_indexed(loader: Any) -> bool:
-    return bool(getattr(_base(loader), "_dataset_kind", None) == torch.utils.data.dataloader._DatasetKind.Map)
+    return bool(getattr(base_of(loader), "_dataset_kind", None) == torch.utils.data.dataloader._DatasetKind.Map)
 
 
 def signature_of(loader: Any) -> str:
@@ -115,7 +115,7 @@ def _counts_of(owner: Any) -> dict[str, Any]:
     """Return an owner's epoch count. Of a sampler or a stream that the job has defined, return all its numbers."""
     held = getattr(owner, "__dict__", {})
     is_jobs = hasattr(type(owner), "__iter__") and frames.is_jobs_class(type(owner))
-    return {key: held[key] for key in (held if is_jobs else _COUNTS) if type(held.get(key)) in (int, float)}
+    return {key: held[key] for key in (held if is_jobs else EPOCH_COUNTS) if type(held.get(key)) in (int, float)}
 
 
 def order_of(loaders: list[Any], owners: list[Any] | None = None, with_shared: bool = True) -> bytes:
@@ -124,14 +124,14 @@ def order_of(loaders: list[Any], owners: list[Any] | None = None, with_shared: b
     for owner in owners or [owner for loader in loaders for owner in owners_of(loader)]:
         generator = getattr(owner, "__dict__", {}).get("generator")
         own.append((generator.get_state() if isinstance(generator, torch.Generator) else None, _counts_of(owner)))
-    have_workers = [getattr(_base(loader), "_iterator", None) is not None for loader in loaders]
+    have_workers = [getattr(base_of(loader), "_iterator", None) is not None for loader in loaders]
     return packing.pack((generators.capture() if with_shared else None, own, have_workers))[0]
 
 
 def restore_order(loaders: list[Any], order: bytes) -> None:
     """Restore saved random generator states and epoch counts, so that the loaders' next epoch has the saved order."""
     shared, own, have_workers = packing.unpack(order)
-    for base, has_workers in zip(map(_base, loaders), have_workers):
+    for base, has_workers in zip(map(base_of, loaders), have_workers):
         if has_workers and getattr(base, "persistent_workers", False) and base._iterator is None:
             base._iterator = base._get_iterator()  # their start draws a seed, which a later pass does not
     for owner, (generator, counts) in zip((owner for loader in loaders for owner in owners_of(loader)), own):
@@ -244,7 +244,7 @@ class DataPosition(Component):
         self.resumed: dict[str, Any] | None = None
         self.current: Callable[[], TrackedIterator | None] = lambda: None
         self._is_indexed = is_indexed(loader)
-        self._keeps_own_place = hasattr(type(_base(loader)), "state_dict")
+        self._keeps_own_place = hasattr(type(base_of(loader)), "state_dict")
         self._length: int | None = None
         self._began_at = -1  # the update at which the current pass began
         self._beginning: bytes | None = None  # the order of a pass that is about to begin
@@ -311,7 +311,10 @@ class DataPosition(Component):
         is_secondary = bool(earlier and not (resumed or earlier.is_over) and earlier.position["served"] != self._length)
         if not (resumed or is_secondary):
             hooks.quietly(self._begin_with_pass, order)
+        if resumed and "shift" in resumed:
+            epoch_order.rearrange(base_of(self.loader), *resumed["shift"])
         opened = TrackedIterator(self, stock(self.loader), order, resumed)
+        opened.position["stride"] = hooks.attempt(epoch_order.stride_of, base_of(self.loader))
         if resumed:
             generators.restore(outside)
         opened.is_secondary = is_secondary  # Its fetches will tell a look at the data from a pass that takes over.
@@ -406,7 +409,7 @@ class DataPosition(Component):
         if is_other or (saved.get("is_cycled") and saved.get("recent")):
             resumes.tell(f"`{self.name}` gave other data when it was read again, so samples may repeat or be left out")
         elif not saved["served"] and packing.unpack(saved["order"])[2] == [True]:
-            resumes.tell(*caveats_of(_base(self.loader)))  # No batch is there to show whether they draw any.
+            resumes.tell(*caveats_of(base_of(self.loader)))  # No batch is there to show whether they draw any.
         opened.position.update({key: value for key, value in saved.items() if key not in ("own", "leads")})
         if saved.get("is_cycled"):
             self.note_cycle(opened)
@@ -427,7 +430,7 @@ class DataPosition(Component):
             begun = begun()
         self._fetches += 1
         is_watched = self._fetches <= FETCHES_WATCHED or not self._fetches & (self._fetches - 1)
-        if position["served"] and (getattr(_base(self.loader), "num_workers", 0) or not (self._draws or is_watched)):
+        if position["served"] and (getattr(base_of(self.loader), "num_workers", 0) or not (self._draws or is_watched)):
             return begun or None
         return self._note_draws(position, begun or None)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
+import zlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -41,6 +43,41 @@ def restore(states: dict[str, Any]) -> None:
         set_state(own[name], states["own"][name])
 
 
+def _by_name(states: dict[str, Any]) -> dict[str, Any]:
+    return {**{name: state for name, state in states.items() if name != "own"}, **states.get("own", {})}
+
+
+def _digest_of(state: Any) -> int:
+    return zlib.crc32(repr(state).encode())
+
+
+def digests() -> dict[str, int]:
+    """Return a checksum of each generator's state, which shows whether the ranks draw the same numbers."""
+    return {name: _digest_of(state) for name, state in _by_name(capture()).items()}
+
+
+def reseeded(states: dict[str, Any], rank: int, alike: Collection[str]) -> dict[str, Any]:
+    """Return another rank's states for this one: those that were `alike` as they are, and the rest with new seeds."""
+    seeds = {name: _digest_of((rank, state)) for name, state in _by_name(states).items() if name not in alike}
+    found = dict(states)
+    if "python" in seeds:
+        found["python"] = random.Random(seeds["python"]).getstate()
+    if "torch" in seeds:
+        found["torch"] = _seeded(("cpu", None), seeds["torch"])[1]
+    if "numpy" in seeds:
+        found["numpy"] = __import__("numpy.random").random.RandomState(seeds["numpy"]).get_state(legacy=False)
+    if "cuda" in seeds:
+        found["cuda"] = [_seeded(("cuda", None), seeds["cuda"] + n)[1] for n in range(len(states["cuda"]))]
+    if "own" in states:
+        found["own"] = {n: _seeded(each, seeds[n]) if n in seeds else each for n, each in states["own"].items()}
+    return found
+
+
+def _seeded(like: tuple[str, Any], seed: int) -> tuple[str, Any]:
+    """Return the state that a generator of this kind has with this seed."""
+    return like[0], state_of(made_for(like, seed))[1]
+
+
 def is_generator(kind: type) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
@@ -74,11 +111,11 @@ def set_state(generator: Any, saved: tuple[str, Any]) -> None:
         generator.set_state(state if kind == "RandomState" else tensor_of(state))
 
 
-def made_for(saved: tuple[str, Any]) -> Any:
+def made_for(saved: tuple[str, Any], seed: int = 0) -> Any:
     """Return a new generator that can take this state."""
     kind, state = saved
     if kind not in ("Generator", "RandomState"):
-        return random.Random() if kind == "Random" else torch.Generator(kind)
+        return random.Random(seed) if kind == "Random" else torch.Generator(kind).manual_seed(seed)
     numpy = __import__("numpy.random").random
     sources = {each.__name__: each for each in numpy.BitGenerator.__subclasses__()}
-    return getattr(numpy, kind)(sources[state["bit_generator"]]())
+    return getattr(numpy, kind)(sources[state["bit_generator"]](seed))

@@ -13,7 +13,7 @@ from ...notices import say
 from .. import tracked
 from ..components import by_type
 from ..components.kinds import Component
-from ..load import recognition, saved_state
+from ..load import recognition, resized_state, saved_state
 from ..store import states
 from ..tracking import exit_hold, identity, training_end
 
@@ -72,7 +72,11 @@ def prepare(
         say(f"--resume cannot follow this training: {error}")
         return None
     training = recognition.of_handed_over(components, ordinal)
-    return training, components, saved_state.newest(training)
+    if not (newest := saved_state.newest(training)):
+        return training, components, None
+    if len(newest[1]["ranks"]) == training.world:
+        return training, components, saved_state.SavedState(*newest, training.rank)
+    return training, components, resized_state.ResizedState(*newest, training, components)
 
 
 def require_release(package: str, oldest: tuple[int, int]) -> None:

@@ -124,6 +124,8 @@ class _TrainCall:
         self._hook_skipping()
         if resumption := self.tracking.resumption:
             frames.assign(self._loop, dict(zip(_LOOP_VARIABLES, (*self._progress.place, "hangdog"))))
+            if self._progress.is_resized:
+                self._progress.fit_length(self._loop, self._loader)
             self._override(vars(self.trainer), "_load_rng_state", lambda _: None)
             self._override(vars(self.trainer.args), "ignore_data_skip", False)
             if resumption.awaits_update and self.trainer.is_deepspeed_enabled:

@@ -37,6 +37,7 @@ class TrainerProgress(Component):
         self._history: list[Any] | None = None
         self.place = (0, 0)  # the epochs and batches that were done in the state that was restored
         self.skipped = 0  # batches that the Trainer's own resuming has taken out of this epoch's loader
+        self.is_resized = False  # Some of its steps were taken by another number of ranks.
         exporting = sys.modules["transformers.trainer_callback"].ExportableState
         callbacks = trainer.callback_handler.callbacks
         self._callbacks = {type(each).__name__: each for each in callbacks if isinstance(each, exporting)}
@@ -44,6 +45,18 @@ class TrainerProgress(Component):
     def enter(self, epoch: int, batches_done: int) -> None:
         steps_done = batches_done // self._trainer.args.gradient_accumulation_steps
         self._epoch, self._step_at_start, self.skipped = epoch, self._trainer.state.global_step - steps_done, 0
+
+    def fit_length(self, loop: FrameType, loader: Any) -> None:
+        """Keep the length that the job has asked for, in epochs or in steps, although an epoch has other steps now."""
+        trainer, (epochs, batches) = self._trainer, self.place
+        state, together = trainer.state, trainer.args.gradient_accumulation_steps
+        if trainer.args.max_steps > 0:
+            frames.assign(loop, {"num_train_epochs": sys.maxsize})
+            return
+        state.max_steps += state.global_step - epochs * -(-len(loader) // together) - batches // together
+        for schedule in getattr(getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler), "lr_lambdas", ()):
+            if "num_training_steps" in getattr(schedule, "keywords", ()):
+                schedule.keywords["num_training_steps"] = state.max_steps
 
     def signature(self) -> dict[str, str]:
         return {"gradient_accumulation_steps": str(self._trainer.args.gradient_accumulation_steps)}
@@ -54,6 +67,7 @@ class TrainerProgress(Component):
         return {
             "place": (self._epoch, batches),
             "skipped": self.skipped,
+            "is_resized": self.is_resized,
             "state": {key: getattr(state, key) for key in (*_STATE, *_BEST)},
             "totals": {key: getattr(trainer, key) for key in _TOTALS if hasattr(trainer, key)},
             "logged": len(state.log_history),
@@ -62,6 +76,7 @@ class TrainerProgress(Component):
 
     def restore(self, captured: Any) -> None:
         self.place, self.skipped = captured["place"], captured.get("skipped", 0)
+        self.is_resized = captured.get("is_resized", False)
         vars(self._trainer.state).update(captured["state"])
         if self._history is not None:
             self._trainer.state.log_history = self._history[: captured["logged"]]

@@ -38,6 +38,8 @@ class RateCheck:
             self._expected = {
                 name: each for name, each in self._expected.items() if each != then.get(name) and not may_skip
             }
+        if saved.is_resized:  # A schedule may count in batches of an epoch, or scale with the number of ranks.
+            self._expected = {}
 
     def note(self) -> None:
         """Count the present rates as reached, since a job may set new ones for each batch that it accumulates."""

@@ -187,6 +187,9 @@ def _decide(token: str, facts: Facts, *, ordinal: int | None, only: int | None =
     own = [each for each in trainings.records if each.number == new.number]
     new.checkpoint = max((each.checkpoint for each in own if each.job == new.job), default=0)
     new.weights = next((each.weights for each in own if each.weights), [])
+    replaced = {token for each in own for token in each.replaces}
+    before_now = (each for each in own if each.run == new.run and each.attempt != new.attempt)
+    new.replaces = [each.token for each in before_now if each.token not in replaced and not new.is_discovered]
     before = earlier.facts if earlier and match.grave else {}
     return {
         "edited": {name: before[name] for name in matching.differences(facts, before) if name in before},

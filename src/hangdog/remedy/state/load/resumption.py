@@ -11,6 +11,7 @@ from ...notices import say
 from ..components import generators
 from ..components.kinds import FOUND, Component
 from ..errors import reason_of
+from ..store.journal import update_of
 from ..tracking import resumes
 from .doubling import Doubling
 from .saved_state import SavedState
@@ -30,15 +31,16 @@ class Resumption:
         given = [each for each in components if not each.name.startswith(FOUND)]
         saved.check({key: text for each in given for key, text in each.signature().items()}, but=FOUND)
         resumes.begin(saved.step)
-        resumes.tell(*saved.manifest["approximate"])
+        saved.prepare_for(components)
+        resumes.tell(*saved.differences())
         resumes.stop(*(f"{each} was lost with that rank" for each in saved.manifest.get("missing", ())))
-        unsaved = [each for each in components if not each.signature().items() <= saved.signature.items()]
+        unsaved = [each for each in components if not saved.fits(each.signature())]
         resumes.tell(*(f"the state has nothing that fits `{each.name.removeprefix(FOUND)}`" for each in unsaved))
         self.saved, self._components = saved, [each for each in components if each not in unsaved]
         self.awaits_update: bool = saved.manifest["again"]
         self.is_loading = False
         self._start, self._end = saved.own["start"], saved.manifest["end"]
-        self._updates_left = _update_of(self._end) - _update_of(self._start)
+        self._updates_left = update_of(self._end) - update_of(self._start)
         self._doubling: Doubling | None = None  # after the repeated update
         self.early: Doubling | None = None  # within the first step
         self._load(self._components)
@@ -122,10 +124,6 @@ class Resumption:
         with _or_halt():
             if self._doubling:
                 self._doubling.finish()
-
-
-def _update_of(key: str) -> int:
-    return int(key.rpartition("-")[2])
 
 
 @contextlib.contextmanager

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 
 from ...notices import say
+from ..components.kinds import Component
 from ..errors import CannotResume
 from ..store import journal, states
 from ..store.shards import DamagedState, Shard
 from ..tensors import packing, replicas, samples, shard_items, wrappers
 from ..tracking.identity import TrainingIdentity, agreed, states_folder
-from . import edits
+from . import edits, stand_in
 
 
-def newest(training: TrainingIdentity) -> SavedState | None:
-    """Return this rank's part of the training's newest usable checkpoint, the same on all ranks, or None."""
+def newest(training: TrainingIdentity) -> tuple[Path, states.Document] | None:
+    """Return the folder and manifest of the training's newest usable state, the same on all ranks, or None."""
     root = states_folder()
     try:
         found = states.complete(root, training.number)
@@ -37,7 +38,7 @@ def newest(training: TrainingIdentity) -> SavedState | None:
         raise CannotResume(f"{refusals[found[0][0]]}. To start afresh, use another --dir")
     if chosen and chosen != found[0]:
         say(f"step {found[0][1]['step']} is passed over: {refusals[found[0][0]]}")
-    return chosen and SavedState(*chosen, training)
+    return chosen
 
 
 def _unreadable(error: OSError, folder: Path) -> CannotResume:
@@ -49,29 +50,39 @@ class SavedState:
     """Reads one rank's part of a checkpoint. Creating one verifies the checksums of all that rank's files."""
 
     has_tensors = True
+    is_resized = False  # It was saved by another number of ranks.
 
-    def __init__(self, folder: Path, manifest: states.Document, training: TrainingIdentity) -> None:
-        self.folder, self.manifest = folder, manifest
+    def __init__(self, folder: Path, manifest: states.Document, rank: int) -> None:
+        self.folder, self.manifest, self._rank = folder, manifest, rank
         self.step: int = manifest["step"]
         self.first_step: int = manifest["first_step"]
-        if len(manifest["ranks"]) != training.world:
-            raise self.mismatch(f"it is for {len(manifest['ranks'])} ranks, and the job has {training.world}")
-        self.own = own = manifest["ranks"][training.rank]
-        try:
-            self._captures = [Shard(folder / own[each], manifest["files"][own[each]]) for each in ("marks", "replica")]
-            shards = [Shard(folder / name, manifest["files"][name]) for name in own["shards"]]
-        except (DamagedState, FileNotFoundError) as error:
-            reason = f"{error.filename} cannot be read: it is missing" if isinstance(error, OSError) else str(error)
-            with contextlib.suppress(OSError):
-                states.write_json(folder / states.REFUSED, reason)
-            raise CannotResume(f"{reason}. The next start takes the state before it, if there is one") from None
-        except OSError as error:
-            raise _unreadable(error, folder) from None
+        self.own = own = manifest["ranks"][rank % len(manifest["ranks"])]
+        self._captures = [self._verified(own[each]) for each in ("marks", "replica")]
+        shards = list(map(self._verified, own["shards"]))
         self._proved: set[str] = set()  # the keys of frozen weights that the job has already
         self._shards = {key: shard for shard in shards for key in shard.index}
         self._fields: dict[str, list[str]] = {}
         for prefix, _, field in (key.rpartition(".") for key in self._shards if "#" not in key):
             self._fields.setdefault(prefix, []).append(field)
+
+    def _verified(self, name: str) -> Shard:
+        try:
+            return Shard(self.folder / name, self.manifest["files"][name])
+        except (DamagedState, FileNotFoundError) as error:
+            reason = f"{error.filename} cannot be read: it is missing" if isinstance(error, OSError) else str(error)
+            with contextlib.suppress(OSError):
+                states.write_json(self.folder / states.REFUSED, reason)
+            raise CannotResume(f"{reason}. The next start takes the state before it, if there is one") from None
+        except OSError as error:
+            raise _unreadable(error, self.folder) from None
+
+    def prepare_for(self, components: list[Component]) -> None:
+        """Learn into which objects the state is to be loaded."""
+
+    def differences(self) -> list[str]:
+        """Return for the user how a run that goes on from this state differs from one that was never stopped."""
+        lost = [rank for rank, each in enumerate(self.manifest.get("ranks", ())) if each.get("is_lost")]
+        return [*self.manifest["approximate"], *stand_in.differences(lost, self.manifest.get("alike_draws", []))]
 
     def mismatch(self, why: str) -> CannotResume:
         """Return the error that tells the user why this checkpoint does not fit the job."""
@@ -92,12 +103,20 @@ class SavedState:
         return dict(json.loads(bytes(self._captures[0][journal.key_of(journal.SIGNATURE)])))
 
     def has_own(self, key: str) -> bool:
-        """Return whether this rank took the capture with this key itself, and does not depend on a replica's."""
-        return key in self._captures[0].index
+        """Return whether the capture with this key is this rank's own, or has been made to stand in for that."""
+        return key in self._captures[0].index or bool(self.own.get("is_lost"))
+
+    def fits(self, signature: dict[str, str]) -> bool:
+        """Return whether the state has an object with these shapes and settings."""
+        return self._comparable(signature).items() <= self._comparable(self.signature).items()
+
+    def _comparable(self, signature: dict[str, str]) -> dict[str, str]:
+        return signature
 
     def check(self, signature: dict[str, str], but: str) -> None:
         """Raise CannotResume unless the job's objects have the shapes and settings that they were saved with."""
-        saved = {key: text for key, text in self.signature.items() if not key.startswith(but)}
+        saved = {key: text for key, text in self._comparable(self.signature).items() if not key.startswith(but)}
+        signature = self._comparable(signature)
         if odd := [key for key in {**saved, **signature} if saved.get(key) != signature.get(key)]:
             more = f", and {len(odd) - 1} more differ" if len(odd) > 1 else ""
             then, now = saved.get(odd[0], "absent"), signature.get(odd[0], "absent")
@@ -105,7 +124,15 @@ class SavedState:
 
     def captured(self, key: str) -> dict[str, Any]:
         """Return the small state, such as schedulers and generators, saved under a key like `begin-7`, by name."""
+        values = self._read_capture(key)
+        if self.own.get("is_lost") and key not in self._captures[0].index:
+            alike_keys = [each for each in self._captures[0].index if each[:3] == key[:3] and "#" not in each]
+            last = max(alike_keys, key=journal.update_of, default=None)
+            own = self._read_capture(last) if last else {}
+            values = stand_in.adapted(values, own, self._rank, self.manifest["alike_draws"])
+        return edits.applied(values)
 
+    def _read_capture(self, key: str) -> dict[str, Any]:
         def holder(name: str) -> Shard:
             found = next((shard for shard in self._captures if name in shard.index), None)
             if not found:
@@ -115,7 +142,7 @@ class SavedState:
         values: dict[str, Any] = packing.unpack(
             holder(key)[key], lambda index: _placed(holder(f"{key}#{index}"), f"{key}#{index}", [])
         )
-        return edits.applied(values)
+        return values
 
     def has(self, key: str) -> bool:
         return key in self._shards
@@ -164,8 +191,11 @@ class SavedState:
         """Return the saved value, with its tensors on the device of these weights and sharded like one of them."""
         shard, key = self._find(key)
         if "shape" in shard.index[key]:
-            return _placed(shard, key, weights)
-        return packing.unpack(shard[key], lambda index: _placed(*self._find(f"{key}#{index}"), weights))
+            return self._tensor(key, weights)
+        return packing.unpack(shard[key], lambda index: self._tensor(f"{key}#{index}", weights))
+
+    def _tensor(self, key: str, weights: list[Any]) -> Any:
+        return _placed(*self._find(key), weights)
 
 
 def _placed(shard: Shard, key: str, weights: list[Any]) -> Any:

@@ -28,7 +28,7 @@ def manifest_of(reports: Mapping[int, Document], world: int) -> Document:
     if not any("files" in each for each in reports.values()) and reports:
         raise NoAgreement(_refusals(reports))
     if absent := [rank for rank in range(world) if rank not in reports]:
-        raise NoAgreement(f"nothing was heard of {_ranks(absent)}")
+        raise NoAgreement(f"nothing was heard of {name_ranks(absent)}")
     updates = sorted({each["update"] for each in reports.values() if "files" in each})
     found, reasons = [], []
     for update in updates:
@@ -69,27 +69,28 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
     writers = [each for each in reports if "files" in each and each["update"] == update]
     step, base = writers[0]["marks"][key_of(END, update)]
     if odd := [each["rank"] for each in writers if each["marks"][key_of(END, update)] != [step, base]]:
-        raise NoAgreement(f"{_ranks(odd)} and rank {writers[0]['rank']} count their steps differently")
+        raise NoAgreement(f"{name_ranks(odd)} and rank {writers[0]['rank']} count their steps differently")
     ranks = [_files_of(report, update, writers) for report in reports]
     caveats = [caveat for each in writers for caveat in each["doubts"]]
-    again = not all(key_of(BEGIN, update) in each["marks"] for each in reports)
+    heard = [(report, files) for report, files in zip(reports, ranks) if not report.get("is_lost")]
+    again = not all(key_of(BEGIN, update) in each["marks"] for each, _ in heard)
     start = key_of(BEGIN, base if again else update)
     if again and not writers[0]["has_loader"]:
-        for report, files in zip(reports, ranks):
-            if key_of(END, update) not in report["marks"]:
-                raise NoAgreement(f"rank {report['rank']} did not finish step {step}, and no loader marks its start")
-            files["start"] = key_of(END, update)
-    else:
-        for report, files in zip(reports, ranks):
-            if start not in report["marks"]:
-                raise NoAgreement(f"rank {report['rank']} was not seen to take a batch for step {step}")
-            files["start"] = start
-            if again and report.get("has_buffers") and key_of(END, update) not in report["marks"]:
-                caveats.append(f"rank {report['rank']} did not finish step {step}, so its buffers are a replica's")
+        start = key_of(END, update)
+        if short := [report["rank"] for report, _ in heard if start not in report["marks"]]:
+            raise NoAgreement(f"rank {short[0]} did not finish step {step}, and no loader marks its start")
+    for report, _ in heard:
+        if start not in report["marks"]:
+            raise NoAgreement(f"rank {report['rank']} was not seen to take a batch for step {step}")
+        if again and report.get("has_buffers") and key_of(END, update) not in report["marks"]:
+            caveats.append(f"rank {report['rank']} did not finish step {step}, so its buffers are a replica's")
+    for report, files in zip(reports, ranks):
+        files.update(start=start, is_lost=start not in report["marks"])
+    began = heard[0][0]["marks"][start][0] if start != key_of(END, update) else step
     return {
         "training": writers[0]["training"],
         "step": step,
-        "first_step": min(step - 1, reports[0]["marks"].get(start, [step])[0]) if again else step,
+        "first_step": min(step - 1, began) if again else step,
         "again": again,
         "end": key_of(END, update),
         "approximate": list(dict.fromkeys(caveats)),
@@ -99,6 +100,7 @@ def _manifest_at(update: int, reports: list[Document]) -> Document:
             for name in dict.fromkeys(each.get("missing", ()))
         ],
         "nan": _with_nan(writers),
+        "alike_draws": _alike_draws(reports),
         "ranks": ranks,
     }
 
@@ -146,6 +148,14 @@ def _are_alike(group: str, one: Document, other: Document) -> bool:
     return were_equal and (len(both) > 1 or not group.startswith(OWN))
 
 
+def _alike_draws(reports: list[Document]) -> list[str]:
+    """Return the names of the random generators that had the same state on all ranks, whenever they were compared."""
+    draws = [each.get("draws", {}) for each in reports]
+    pairs = [(draws[0][at], other[at]) for other in draws[1:] for at in draws[0].keys() & other.keys()]
+    names = pairs[0][0] if pairs else ()
+    return [name for name in names if all(one.get(name) == other.get(name) for one, other in pairs)]
+
+
 def common_snapshot(snapshots: Mapping[int, list[int]]) -> int | None:
     """Return the highest optimizer update count that is in every rank's list of periodic checkpoints, or None."""
     return max(set.intersection(*map(set, snapshots.values())), default=None)
@@ -155,9 +165,9 @@ def _refusals(reports: Mapping[int, Document]) -> str:
     by_reason: dict[str, list[int]] = {}
     for rank in sorted(reports):
         by_reason.setdefault(reports[rank]["refused"], []).append(rank)
-    return "; ".join(f"{_ranks(ranks)} could not save ({reason})" for reason, ranks in by_reason.items())
+    return "; ".join(f"{name_ranks(ranks)} could not save ({reason})" for reason, ranks in by_reason.items())
 
 
-def _ranks(ranks: list[int]) -> str:
+def name_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:8]))}{more}"

@@ -63,6 +63,10 @@ def key_of(kind: int, update: int = 0) -> str:
     return f"{_NAMES[kind]}-{update}"
 
 
+def update_of(key: str) -> int:
+    return int(key.rpartition("-")[2])
+
+
 def as_json(value: Any) -> bytes:
     return json.dumps(value).encode()
 

@@ -32,6 +32,7 @@ class RunIdentity(NamedTuple):
     name: str = ""  # the same on all nodes
     job: str = ""  # the scheduler's, which outlasts a requeue, or else one of this run's own
     is_shared: bool = False  # the folder came from HANGDOG_DIR, which other jobs may have too
+    is_elastic: bool = False  # its number of ranks may change
 
 
 def this_run() -> RunIdentity | None:
@@ -57,6 +58,7 @@ class TrainingRecord:
     has_finished: bool = False  # it ran to its end, and its process began another
     checkpoint: int = 0  # the step at which this job first saved its weights itself
     weights: list[int] = dataclasses.field(default_factory=list)  # digests of a few at step 0, once it has done so
+    replaces: list[str] = dataclasses.field(default_factory=list)  # the token of its last attempt in this run
 
     def write(self, root: Path) -> None:
         root.mkdir(0o700, exist_ok=True)
@@ -78,6 +80,11 @@ def read_all(root: Path) -> list[TrainingRecord]:
 
 def token_of(state: Path) -> str:
     return state.name.partition(".")[0]
+
+
+def is_replaced(root: Path, token: str) -> bool:
+    """Return whether a later attempt of a training has begun, so that a node which was lost must add no state."""
+    return any(token in each.replaces for each in read_all(root))
 
 
 def lock(run: RunIdentity) -> int:

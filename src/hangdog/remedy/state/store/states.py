@@ -21,6 +21,9 @@ MANIFEST = "manifest.json"
 OUTCOME = "outcome.json"  # the saving is over, well or not
 REFUSED = "refused.json"  # a rank has found the state damaged
 SNAPSHOTS = ".snapshots"  # after a pid, in the probe's folder: it holds a folder for each generation
+OUTBOX = ".outbox"  # likewise: it holds a snapshot that the supervisor is to copy to the run's folder
+COPY_TIME = "copy-time.json"  # in the probe's folder: the seconds that the last such copy took
+SETTLER = "settler"  # is created by the one node that completes a state, or removes an incomplete one
 CROWDED = "hangdog-crowded"  # several trainings run side by side, and their states could not be told apart
 EXPORT_DRAFT = "export.draft"
 KEPT = 2
@@ -28,7 +31,7 @@ DISCOVERED = -1  # the number of a training whose objects hangdog found by itsel
 ABANDONED_AFTER_S = 3600.0
 
 # A state's folder is named with a random token, which is how we know that we made it.
-_OUR_FOLDER = re.compile(r"[0-9a-f]{12}\.\d+(-snapshot)?")
+_OUR_FOLDER = re.compile(r"[0-9a-f]{12}\.\d+(-snapshot|-copy|-journals)?")
 _OUR_TENSORS = re.compile(
     r"(export\.draft|ranks?-.+\.(shard|marks))(\.(draft\d*|[0-9a-f]+|check))?(\.beat-[0-9a-f]+-\d+)?"
 )
@@ -156,7 +159,7 @@ def remove_tensors(folder: Path, spare: Iterable[str] = ()) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _remove(folder: Path, keep_records: bool = False) -> None:
+def remove(folder: Path, keep_records: bool = False) -> None:
     (folder / MANIFEST).unlink(missing_ok=True)  # This goes first, so that a kill leaves no state with holes.
     remove_tensors(folder)
     if not keep_records:
@@ -180,15 +183,19 @@ def prune(latest: Path, training: int) -> None:
     for folder in set(folders(root)).difference(kept):
         if found[folder]["training"] == training if folder in found else _is_over(folder):
             # This attempt's own folders stay, empty, since their numbers tell the nodes which save is the next.
-            _remove(folder, keep_records=folder.name.startswith(token))
+            remove(folder, keep_records=folder.name.startswith(token) and not is_snapshot(folder))
 
 
-def remove_trainings(root: Path, trainings: set[int]) -> None:
-    """Delete hangdog's checkpoints of the training loops with these numbers, and `root` too if it is then empty."""
-    found = dict(complete(root))
+def remove_trainings(root: Path, trainings: set[int], tokens: Iterable[str] = ()) -> None:
+    """Delete the states of the trainings with these numbers or tokens, and `root` too if it is then empty."""
+    found, own = dict(complete(root)), tuple(tokens)
     for folder in folders(root):
-        if found[folder]["training"] in trainings if folder in found else _is_over(folder):
-            _remove(folder)
+        if (
+            found[folder]["training"] in trainings
+            if folder in found
+            else folder.name.startswith(own) or _is_over(folder)
+        ):
+            remove(folder)
     (root / CROWDED).unlink(missing_ok=True)
     for training in trainings:
         for path in (*checkpoint_notes(root, training), *root.glob(framework_file(root, training, "*").name)):

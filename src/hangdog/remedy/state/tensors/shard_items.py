@@ -30,7 +30,7 @@ def item_of(key: str, tensor: Any, check: Check | None = None) -> ShardItem:
         raise CannotSave(f"`{key}` is a {type(piece).__name__} with layout {piece.layout}, whose bytes cannot be read")
     facts: dict[str, Any] = {"on_host": piece.is_cpu, "shape": list(piece.shape), "stride": list(piece.stride())}
     if is_sharded(tensor):
-        facts.update(whole=list(tensor.shape), layout=layout_of(tensor), offsets=_offsets(tensor))
+        facts.update(whole=list(tensor.shape), layout=layout_of(tensor), offsets=offsets_of(tensor))
     if inner := list(wrappers.inner_tensors(piece)):
         facts.update(inner=inner)
     if wrappers.is_wrapper(piece):  # A weight is loaded in place, so it need not be built again.
@@ -52,7 +52,7 @@ def layout_of(tensor: Any) -> str:
     return f"{list(tensor.shape)} as {list(tensor.placements)} over {list(tensor.device_mesh.shape)}"
 
 
-def _offsets(tensor: Any) -> list[int] | None:
+def offsets_of(tensor: Any) -> list[int] | None:
     """Return where this rank's piece of a DTensor begins, or None if it is not one block or is a partial sum."""
     offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
     for placement, coordinate, count in zip(

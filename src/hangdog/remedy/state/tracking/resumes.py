@@ -38,6 +38,14 @@ def expect(grave: list[str], told: list[str]) -> None:
     _expected = grave, told
 
 
+def excuse(beginnings: tuple[str, ...]) -> None:
+    """Only tell those of the expected differences that begin with one of these texts, and do not end the job."""
+    if _expected:
+        grave, told = _expected
+        excused = [each for each in grave if each.startswith(beginnings)]
+        expect([each for each in grave if each not in excused], [*told, *excused])
+
+
 def is_expected() -> bool:
     """Return whether a training has begun, and no resume of it has been reported."""
     return _expected is not None

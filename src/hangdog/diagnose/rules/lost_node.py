@@ -1,0 +1,44 @@
+"""Finds a node that is lost: hangdog no longer answers there, and the job's own connections to it have ended."""
+
+import signal
+from collections.abc import Iterator
+
+from ...model.nodes import host_of, name_nodes
+from ...model.processes import Process
+from ...model.ranks import name_ranks
+from ...model.report import ProcessRef
+from ..wording.names import place, ranks_name
+from .base import MOST_PROCESSES, Candidate, Tier, blame
+from .context import RuleContext
+
+FIX = "look for a reboot, an eviction or a hardware fault in the scheduler's events and that node's `dmesg -T`."
+
+
+def lost_node(context: RuleContext) -> Iterator[Candidate]:
+    """Report silent nodes as the cause of a crash, unless a rank that is seen has failed by itself."""
+    job, victims = context.job, context.ending.victims
+    if not job.now.silent_nodes or job.evidence.exit_status is None or context.ending.timed_out:
+        return
+    world = max((each.world_size or 0 for each in job.ranks.values()), default=0)
+    missing = sorted(set(range(world)).difference(*(each.ranks for each in job.ranks.values())))
+    spared = {id(process) for process, _ in victims}
+    if (world and not missing) or any(_has_failed(each) for each in job.ranks.values() if id(each) not in spared):
+        return
+    hosts = sorted(set(map(host_of, job.now.silent_nodes)))
+    summary = f"the job has lost {name_nodes(hosts)}" + (f", with {name_ranks(missing)}" if missing else "")
+    evidence = ["no answer comes from hangdog there"]
+    if closed := [process for process, _ in context.lost_a_peer]:
+        evidence.append(
+            f"connections of {ranks_name(closed)} were closed from the far side. A dead link would not do that, "
+            "so the processes there were killed, or the machine was shut down"
+        )
+    stacks = (error.stack for _, error in victims[:1])
+    found = blame(job, "rank-exited", summary, [], [at for each in stacks for at in place(job, each)], evidence, FIX)
+    found.ranks, found.processes = missing, [ProcessRef(host, None, None) for host in hosts[:MOST_PROCESSES]]
+    yield Candidate(Tier.FAILURE, found)
+
+
+def _has_failed(process: Process) -> bool:
+    """Return whether a rank has raised or died. Its launcher sends TERM when it loses the rendezvous."""
+    code = process.exit.code if process.exit else None
+    return any(error.kind == "uncaught" for error in process.errors) or (code or 0) not in (0, -signal.SIGTERM)
