@@ -3,7 +3,6 @@
 import array
 import contextlib
 import os
-import signal
 import socket
 
 import pytest
@@ -20,6 +19,12 @@ MODULE = "torch/nn/modules/module.py:_call_impl"
 ENGINE = "torch/autograd/graph.py:_engine_run_backward torch/_tensor.py:backward"
 BARRIER = "torch/distributed/distributed_c10d.py:barrier"
 LOADER = "torch/utils/data/dataloader.py:_try_get_data torch/utils/data/dataloader.py:__next__"
+BLOCKED = """
+    import os, sys
+    sys.modules["_hangdog.probe.progress"].mark()
+    print()
+    os.read(0, 1)
+"""
 
 
 def answer(stack, steps=9, **fields):
@@ -121,13 +126,7 @@ def wait_for_samples(sampler, pid, count):
 
 @every_python
 def test_a_blocked_thread_is_not_woken_and_its_process_shows_no_progress(probes, tmp_path, version):
-    source = """
-        import os, sys
-        sys.modules["_hangdog.probe.progress"].mark()
-        print()
-        os.read(0, 1)
-    """
-    with started(probes, tmp_path, source, version) as job:
+    with started(probes, tmp_path, BLOCKED, version) as job:
         wait_for(lambda: "pipe_read" in procfs.read(f"/proc/{job.pid}/wchan"))
         before, moved = procfs.read_thread(job.pid, job.pid), procfs.read(f"/proc/{job.pid}/io")
         with sampled(probes, job.pid) as sampler:
@@ -160,11 +159,7 @@ def test_the_job_never_sees_that_a_request_pauses_the_collector(probes, tmp_path
 
 def test_a_process_that_does_not_answer_is_asked_once(probes, tmp_path, monkeypatch):
     monkeypatch.setattr("hangdog.collect.activity.sampler.LOST_S", 0.001)
-    with (
-        started(probes, tmp_path, "print(); input()") as silent,
-        started(probes, tmp_path, "print(); input()") as other,
-    ):
-        os.kill(silent.pid, signal.SIGSTOP)
+    with started(probes, tmp_path, BLOCKED) as silent, started(probes, tmp_path, BLOCKED) as other:
         os.unlink(address := probes.file(silent.pid, wire.SOCKET))
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as unread, sampled(probes, other.pid) as sampler:
             unread.bind(address)

@@ -203,3 +203,11 @@ def test_a_pause_of_any_length_takes_little_room():
     for _ in range(10_000):
         meter.add(StackSample(VALIDATE, 10, steps=5, is_in_pause=True))
     assert len(meter._step) == 1
+
+
+def test_samples_are_frequent_only_while_steps_have_just_become_much_slower():
+    meter, slowing = PaceMeter(), []
+    for step in range(1, 900):
+        meter.add(StackSample(FORWARD, 0.1 if step < 300 else 0.13 if step < 600 else 0.4, step))
+        slowing += [step] if meter.is_slowing else []
+    assert 600 < min(slowing) < max(slowing) < 750

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from ..model.notices import merge_notices
-from ..model.pace import PARTS, Split, thin
+from ..model.pace import PARTS, Span, Split, thin
 from ..model.report import Location, Report
 from ..model.status import Status, time_spent
 from ..model.units import duration
@@ -46,8 +46,7 @@ def render(
 ) -> str:
     """Render a run from its nodes' statuses. Those of `earlier` launches add only to its history."""
     every = [*earlier, *statuses]
-    spans = thin(sorted((span for status in every for span in status.history), key=lambda span: span.start))
-    spans = thin(spans, max(LEAST_BARS, sum(span.steps for span in spans) // STEPS_PER_BAR))
+    spans = _history(every)
     events = _events(every, incidents)
     times = [*(each.start for each in spans), *(each.end for each in spans), *(each.time for each in events)]
     axis = timeline.TimeAxis(min(times, default=0), max(times, default=0))
@@ -73,6 +72,14 @@ def render(
         duration=duration,
         utc=timeline.utc,
     )
+
+
+def _history(statuses: Sequence[Status]) -> list[Span]:
+    """Return the spans of all launches in order. Of nodes or launches that ran side by side, only one counts."""
+    spans: list[Span] = []
+    for history in sorted((status.history for status in statuses if status.history), key=lambda each: each[0].start):
+        spans += [span for span in history if not spans or span.start >= spans[-1].end]
+    return thin(thin(spans), max(LEAST_BARS, sum(span.steps for span in spans) // STEPS_PER_BAR))
 
 
 def _events(statuses: Sequence[Status], incidents: Sequence[tuple[Path, Report]]) -> list[_Event]:

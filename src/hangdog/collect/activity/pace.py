@@ -13,7 +13,7 @@ from .spots import StackSample
 
 LEAST_STEPS, SHORTEST_S, LONGEST_S, AGE_PER_WINDOW = 8, 2.0, 60.0, 20
 WINDOWS_KEPT, EARLIER_WINDOWS, RECENT_WINDOWS = 20, 4, 6
-SLOWER = 1.2
+SLOWER, MUCH_SLOWER = 1.2, 1.5
 SPOTS_TOLD, FRAMES_TOLD, READINGS_KEPT, INPUTS_KEPT = 4, 3, 24, 64
 
 Seconds = dict[Spot, float]
@@ -38,6 +38,10 @@ class _Steps:
     def step_s(self) -> float:
         return self.total_s / self.steps
 
+    @property
+    def regular_s(self) -> float:
+        return sum(self.regular.values()) / self.steps
+
     def window(self) -> Window:
         seconds = (sum(_own(self.regular).values()), sum(_own(self.unloaded).values()), self.held_s, self.total_s)
         return Window(self.first.steps + self.steps, self.steps, self.samples, *(round(each, 3) for each in seconds))
@@ -60,8 +64,9 @@ class PaceMeter:
     @property
     def is_slowing(self) -> bool:
         """Whether the steps have just become slower, so that more samples would help to find the line."""
-        since = self._slower_from
-        return since is not None and list(self._closed)[-RECENT_WINDOWS:][0].first.steps <= since
+        recent = list(self._closed)[-RECENT_WINDOWS:] if self._slower_from else []
+        are_slow = [each.regular_s >= MUCH_SLOWER * _step_s(self._quickest) for each in recent]
+        return bool(recent) and are_slow[-1] and not all(are_slow)
 
     def add(self, sample: StackSample) -> None:
         self._is_stage |= sample.is_stage
@@ -105,7 +110,7 @@ class PaceMeter:
         latest = list(self._closed)[-EARLIER_WINDOWS:]
         if len(latest) == EARLIER_WINDOWS:
             self._quickest = min(self._quickest or latest, latest, key=_step_s)
-            is_slower = sum(steps.regular.values()) / steps.steps >= SLOWER * _step_s(self._quickest)
+            is_slower = steps.regular_s >= SLOWER * _step_s(self._quickest)
             self._slower_from = (self._slower_from or steps.first.steps) if is_slower else None
 
     def add_gpu(self, gpu: Gpu) -> None:

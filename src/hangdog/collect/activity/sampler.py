@@ -50,7 +50,7 @@ class _Sampled:
     answered: float = field(default_factory=time.monotonic)
     moved: float = field(default_factory=time.monotonic)
     due: float = 0.0
-    is_asked: bool = False
+    asked_at: int | None = None  # its progress when it was sent the request that it has yet to answer
 
     def interval_s(self) -> float:
         """Return the mean time to the next sample, which is short only while the training is young or has slowed."""
@@ -135,11 +135,11 @@ class Sampler:
         if now >= sampled.due:
             sampled.due = now + LOST_S
             # A process that has moved since it was asked could have answered, so that request was lost.
-            if not sampled.is_asked or sampled.page.progress != sampled.progress:
-                sampled.is_asked = self._ask(channel, sampled.page, sampled.load)
+            if sampled.asked_at != sampled.page.progress and self._ask(channel, sampled.page, sampled.load):
+                sampled.asked_at = sampled.page.progress
 
     def _ask(self, channel: socket.socket, page: Page, load: ThreadLoad) -> bool:
-        if page.gone_at or page.must_not_be_asked:
+        if page.gone_at or "ended" in page.notes or page.must_not_be_asked:
             return False
         load.read()  # This comes first, since a thread that finds the GIL taken goes to sleep.
         try:
@@ -180,7 +180,7 @@ class Sampler:
                 sampled.lines[part, at.file, at.line] = line
                 sampled.costliest[part] = max(line, sampled.costliest.get(part, line), key=lambda each: each.seconds)
         # At a fixed interval, the samples could all fall on the same line of a regular step.
-        sampled.due, sampled.is_asked = now + sampled.interval_s() * random.uniform(0.25, 1.75), False
+        sampled.due, sampled.asked_at = now + sampled.interval_s() * random.uniform(0.25, 1.75), None
         return sample.awaits_workers
 
     def _ask_workers(self, channel: socket.socket, trainer: _Sampled) -> None:
