@@ -1,6 +1,6 @@
 """What watching costs, paired against the bare job in one run.
 
-python -m benchmarks.cost [instructions] [pauses] [startup] [supervisor] [looks] [traceml]
+python -m benchmarks.cost [instructions] [sampling] [pauses] [startup] [supervisor] [looks] [traceml]
 
 Counting instructions needs valgrind and a C compiler. `traceml` runs only if it is named, and needs traceml-ai.
 """
@@ -20,7 +20,7 @@ import psutil
 from hangdog.collect.kernel import procfs
 from hangdog.collect.look import JobReader
 from hangdog.collect.probe_client.injection import injecting, probe_folder
-from tests.support.jobs import HANGDOG, free_port
+from tests.support.jobs import HANGDOG, Job, free_port, wait_for
 from tests.support.stacks import OFFLINE
 
 JOBS = Path(__file__).with_name("jobs")
@@ -42,7 +42,7 @@ def watched(command, folder):
 
 
 def count_instructions(folder, arguments, ranks=1, wrap=lambda command, folder: command, variables=None):
-    """Return those of all the job's threads, and of its main threads, from the end of its warm-up to its last step."""
+    """Of the job's main threads, between the end of its warm-up and its last step. Other threads go by the clock."""
     library = folder / "counter.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=COUNTER, text=True, check=True)
     counts = Path(tempfile.mkdtemp(dir=folder))
@@ -51,8 +51,8 @@ def count_instructions(folder, arguments, ranks=1, wrap=lambda command, folder: 
     environment = os.environ | {"START_COUNTING": str(library), "PYTHONHASHSEED": "0"} | (variables or {})
     command = wrap(two_ranks(command) if ranks > 1 else command, folder)
     subprocess.run(command, env=environment, check=True, capture_output=True)
-    totals = {file: sum(map(int, re.findall(r"(?m)^totals: (\d+)", file.read_text()))) for file in counts.iterdir()}
-    return sum(totals.values()), sum(total for file, total in totals.items() if file.name.endswith("-01"))
+    texts = (file.read_text() for file in counts.glob("*-01"))
+    return sum(int(total) for text in texts for total in re.findall(r"(?m)^totals: (\d+)", text))
 
 
 def under_traceml(command, folder):
@@ -65,8 +65,7 @@ def under_traceml(command, folder):
 
 
 def added(bare, probed):
-    every, main = (f"{its / own - 1:+.2%}" for its, own in zip(probed, bare, strict=True))
-    return f"{every} instructions, {main} on main threads ({bare[0] / 300 / 1e6:.1f} million a step bare)"
+    return f"{probed / bare - 1:+.2%} instructions ({bare / 300 / 1e6:.1f} million a step bare)"
 
 
 LOOPS = {"1 ms steps": (["300"], 1), "2-rank DDP with loader workers": (["300", "--workers", "1"], 2)}
@@ -76,6 +75,18 @@ def instructions(folder):
     for name, (arguments, ranks) in LOOPS.items():
         bare, probed = (count_instructions(folder, arguments, ranks, *wrap) for wrap in ([], [watched]))
         print(f"{name}: {added(bare, probed)}", flush=True)
+
+
+def sampling(folder, seconds=20):
+    """The CPU time of the probe's thread in the first minute of training, when stacks are sampled most often."""
+    with Job(folder, watched([*TRAIN, "30000"], folder)) as job:
+        wait_for(lambda: any(b'"running"' in file.read_bytes() for file in folder.glob("watch/status/*.json")))
+        trainer = max(job.survivors(), key=lambda process: process.memory_info().rss)
+        tid = procfs.thread_ids(trainer.pid)[1]  # The probe starts its thread before the job can start any.
+        before = int(procfs.read(f"/proc/{trainer.pid}/task/{tid}/schedstat").split()[0])
+        time.sleep(seconds)
+        used_s = (int(procfs.read(f"/proc/{trainer.pid}/task/{tid}/schedstat").split()[0]) - before) / 1e9
+    print(f"sampling stacks: {used_s / seconds:.2%} of a core")
 
 
 def traceml(folder):
@@ -139,7 +150,7 @@ def looks(folder, count=5000):
 
 
 if __name__ == "__main__":
-    measures = {each.__name__: each for each in (instructions, pauses, startup, supervisor, looks)}
+    measures = {each.__name__: each for each in (instructions, sampling, pauses, startup, supervisor, looks)}
     for chosen in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             (measures | {"traceml": traceml})[chosen](Path(scratch))

@@ -111,7 +111,7 @@ def main():
     ddp = cost.LOOPS["2-rank DDP with loader workers"]
     ways = ({}, {"wrap": cost.watched}, {"variables": DETAIL})
     # One at a time: ranks poll while they wait, so load adds instructions.
-    bare, watched, detailed = (cost.count_instructions(folder, *ddp, **way)[0] for way in ways)
+    bare, watched, detailed = (cost.count_instructions(folder, *ddp, **way) for way in ways)
     shutil.rmtree(folder)
 
     ours = list(zip(work, pool.map(scorer.score, work), strict=True))

@@ -28,6 +28,7 @@ if os.environ.get("WORLD_SIZE", "1") != "1":
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.Adam(model.parameters())
 leads = os.environ.get("RANK", "0") == "0"
+clock = 0.0
 marking = contextlib.nullcontext
 if args.traceml:
     import traceml_ai
@@ -37,17 +38,21 @@ if args.traceml:
 
 
 def train(steps):
+    global clock
     for batch in torch.utils.data.DataLoader(torch.randn(steps * 32, 128), batch_size=32, num_workers=args.workers):
         with marking(model):
             optimizer.zero_grad()
             model(batch).pow(2).mean().backward()
             optimizer.step()
+        clock += 0.001
         if args.step_s and leads:
             time.sleep(args.step_s)
 
 
 train(2)
 if counter := os.environ.get("START_COUNTING"):
+    # Under valgrind a step takes a second, and what is done once a second would be counted at every step.
+    clock, time.monotonic = time.monotonic(), lambda: clock
     ctypes.CDLL(counter).start()
 began = time.perf_counter()
 train(args.steps)
