@@ -18,6 +18,8 @@ OPENBLAS = "/venv/site-packages/numpy.libs/libscipy_openblas64_.so"
         ("while True:\n for x in self.data:\n  if x: yield x", Repetition("restarts", "self.data")),
         ("while True:\n yield from shuffled(files)", Repetition("restarts", "shuffled(files)")),
         ("while 1:\n try: yield next(it)\n except StopIteration: it = iter(loader)", Repetition("restarts", "loader")),
+        ("for x in itertools.cycle(rows):\n if x: yield x", Repetition("restarts", "rows")),
+        ("for x in itertools.count(5):\n yield x", None),
         ("while os.path.exists(lock_path): time.sleep(1)", Repetition("lock file", "os.path.exists(lock_path)")),
         ("while not os.path.exists(lock_path): time.sleep(1)", Repetition("file", "os.path.exists(lock_path)")),
         ("while block.exists(): time.sleep(1)", Repetition("file", "block.exists()")),

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from hangdog.diagnose import diagnose
-from hangdog.model.base import Frame, Source
+from hangdog.model.base import Frame, Repetition, Source
 from hangdog.model.events import KernelStall, OomKill, TaskExit, Xid
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot, decode_evidence
 from hangdog.model.processes import Descriptor, Error, Exit, Process, Progress
@@ -238,3 +238,19 @@ def test_a_server_is_blamed_only_where_a_socket_leads_out_of_the_job(remote, adv
         advice
         in first_finding(Process(1, probe="answered", threads=(waiting,), descriptors={3: client, 4: server})).fix
     )
+
+
+@pytest.mark.parametrize(
+    ("lines", "repeats", "advice"),
+    [
+        ((1, 1), None, "either `simplify` does not return"),
+        ((1, None), None, "see why the `while` on line 6"),
+        ((1, 1), Repetition("restarts", "loader"), "py-spy top"),
+        ((1, None), Repetition("restarts", "loader"), "`loader` gives nothing"),
+    ],
+)
+def test_a_loop_is_not_blamed_for_one_call_that_holds_every_sample(lines, repeats, advice):
+    stacks = [(Frame(HERE.file, line, "simplify"), HERE) if line else (HERE,) for line in lines]
+    main = Process(1, probe="answered", threads=(Thread(1, state="R", stack=stacks[0], visited=tuple(stacks)),))
+    source = Source("", loops=((6, 9),), while_line=6, repeats=repeats)
+    assert advice in first_finding(main, sources={HERE.key: source}).fix

@@ -14,7 +14,7 @@ from ..deadline import each_within
 from ..libraries import c10d, cpython, role_on, users
 from ..model.base import Frame, Stack
 from ..model.processes import Process
-from ..model.threads import LockFile, Thread
+from ..model.threads import LockFile, Polled, Thread
 from ..probe import wire
 from . import pyspy, versions
 from .kernel import procfs
@@ -79,6 +79,10 @@ def _apply(thread: Thread, told: Message, processes: Collection[Process]) -> Non
     thread.in_one_call = told.get("in_one_call", False)
     visited = Counter(msgspec.convert(told["visited"], list[Stack]))
     thread.visited += tuple(stack for stack, _ in visited.most_common() if stack)
+    # With a time-out, Python polls a socket before it reads, and /proc does not say which.
+    if told["socket"] and thread.syscall and thread.syscall.kind == "poll" and thread.syscall.timed:
+        fd, receives = told["socket"]
+        thread.subjects += (Polled(reads=(fd,)) if receives else Polled(writes=(fd,)),)
     if told["lock_file"]:
         path, is_soft = told["lock_file"]
         thread.subjects += (LockFile(is_soft, tuple(_having_open(path, processes))),)

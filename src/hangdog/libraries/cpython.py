@@ -59,6 +59,7 @@ PROMPT_FIX = "give the answer ahead, by a flag or a variable, or run with `< /de
 POOL_FIX = "`multiprocessing.Pool` loses the task of a dead worker; `ProcessPoolExecutor` raises instead."
 
 _MULTIPROCESSING = Code("multiprocessing/")
+_RUNS_A_CALLBACK = Code("asyncio/events.py", "_run")
 _SHELLS = (Code("ipykernel/"), Code("IPython/"), Code("_pyrepl/"), Code("code.py"))
 
 
@@ -107,6 +108,11 @@ def omits_its_class(message: str) -> bool:
 def is_idle_pool_worker(stack: Stack) -> bool:
     """Return whether this is the main thread of a `Pool`'s worker that waits for a task."""
     return any(inner in PROCESS_QUEUE_GET and outer in POOL_WORKER for inner, outer in pairwise(stack))
+
+
+def runs_in_an_event_loop(stack: Stack) -> bool:
+    """Return whether a stack is a coroutine's or a callback's, bar a notebook's cell, which its kernel runs as one."""
+    return bool(_RUNS_A_CALLBACK.on(stack)) and not any(shell.on(stack) for shell in _SHELLS)
 
 
 def is_between_cells(stack: Stack) -> bool:

@@ -24,6 +24,22 @@ AFTER_A_FORK = {
     "jaxlib": "use no JAX in the child",
     "tensorflow": "use no TensorFlow before the fork",
 }
+# What these native calls wait for, which the kernel does not show, and what to do about it.
+BLOCKING_CALLS = {
+    Code("zmq/", "term", "destroy"): (
+        "its ZeroMQ sockets to be closed and their messages sent",
+        "close every socket first, with `linger=0` if its peer may be gone.",
+    ),
+    Code("zmq/"): (
+        "a ZeroMQ peer",
+        "see whether that peer has started, has the same address and still lives: ZeroMQ tells of none of these. Set "
+        "`RCVTIMEO` and `SNDTIMEO`.",
+    ),
+    Code("sqlite3/"): (
+        "a lock on an SQLite database",
+        "find the connection that has written and not committed, in this job or with `lslocks`, and commit it first.",
+    ),
+}
 
 _SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|ffi)[.-]|(lib)?python\d|ld-|\[|$")
 _RUST_CRATE, _RUST_NAME = re.compile(r"Cs[^\W_]+_|[Bs][^\W_]{0,2}_(?=[\dA-Z])"), re.compile(r"([1-9]\d?)([A-Za-z_]\w*)")

@@ -35,7 +35,7 @@ class Quote(msgspec.Struct, frozen=True, gc=False):
 
 
 class Repetition(Record):
-    """Says what a `while` loop does in each turn: it begins an iterable anew, or polls something."""
+    """Says what a loop with no fixed end does in each turn: it begins an iterable anew, or polls something."""
 
     kind: Literal["restarts", "lock file", "file", "worker", "collective"]
     subject: str = ""  # the iterable or the test, as the source spells it
@@ -48,7 +48,7 @@ class Source(Record):
     rank_condition: int | None = None  # line of the test on the rank that this line runs under
     loops: tuple[tuple[int, int], ...] = ()  # first and last line of each loop around it, innermost first
     while_line: int | None = None  # of the innermost of those that is a `while`
-    repeats: Repetition | None = None  # what that loop does
+    repeats: Repetition | None = None  # what the innermost loop with no fixed end does
     within: tuple[str, ...] = ()  # the expressions of the `with` blocks around it
     target: str | None = None  # what the line enters or calls a blocking method on, such as `self.lock`
     branch: Branch | None = None  # that begins on this line

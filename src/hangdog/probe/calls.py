@@ -9,7 +9,7 @@ import sys
 from time import sleep
 
 from . import cuda, hooks, look, stacks, subjects, wire
-from .objects import BuiltinFunction, attribute, is_a, resolve
+from .objects import BuiltinFunction, attribute, descriptor, is_a, resolve
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SAMPLES, BETWEEN_SAMPLES_S = 16, 0.01
 MOST_OPERANDS = 4
+_RECEIVES, _SENDS = ("recv", "recv_into", "read"), ("send", "sendall", "write")
 _FETCHER = "torch.utils.data._utils.fetch"
 
 
@@ -48,14 +49,16 @@ def _call(frame: FrameType, site: dict[str, Any]) -> dict[str, Any]:
         "operands": hooks.quietly(_operands, frames, site) or [],
         "sample": hooks.quietly(_sample_index, frames),
         "lock_file": hooks.quietly(_lock_file, frames),
+        "socket": hooks.quietly(_socket_in_use, *frames[0], site["calls"]) if has_stayed else None,
         "visited": [],
     }
 
 
 def _callee(frame: FrameType, variables: dict[str, Any], calls: list[Any]) -> tuple[str, int, str] | None:
     """Return the native function that a frame is calling, as a frame in the file of the module that defines it."""
-    name = cuda.callee(frame)
-    for path in (each for each in calls if name == (each[-1][1] if len(each) > 1 else each[0])):
+    names = [each[-1][1] if len(each) > 1 else each[0] for each in calls]
+    name = cuda.callee(frame) if "dis" in sys.modules or len(names) != 1 else names[0]
+    for path in (each for each, own in zip(calls, names) if own == name):
         function = resolve(path, frame, variables)
         owner = resolve(path[:-1], frame, variables) if len(path) > 1 else None
         if type(function) is BuiltinFunction and function.__module__:
@@ -67,6 +70,15 @@ def _callee(frame: FrameType, variables: dict[str, Any], calls: list[Any]) -> tu
         file = attribute(owner, "__file__")
         if type(file) is str and type(function) is not type(_callee):
             return stacks.text(file), 0, name
+    return None
+
+
+def _socket_in_use(frame: FrameType, variables: dict[str, Any], calls: list[Any]) -> tuple[int, bool] | None:
+    """Return the descriptor of the socket that a line receives from or sends to, and whether it receives."""
+    for path in (each for each in calls if len(each) > 1 and each[-1][1] in (*_RECEIVES, *_SENDS)):
+        for owner in (resolve(path[:-1], frame, variables), variables.get("self")):  # the second for an SSLSocket
+            if is_a(owner, "_socket", "socket") and (fd := descriptor(owner)) is not None:
+                return fd, path[-1][1] in _RECEIVES
     return None
 
 

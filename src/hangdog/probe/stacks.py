@@ -60,7 +60,13 @@ def place(frame: FrameType, line: int | None = None) -> tuple[str, int, str]:
     file = code.co_filename
     if file == _PICKLED:
         file = frame.f_globals.get("__file__") or file
-    return names.get(file) or text(file), line or frame.f_lineno or 0, text(code.co_name)
+    return names.get(file) or text(file), line or frame.f_lineno or _line_before(frame), text(code.co_name)
+
+
+def _line_before(frame: FrameType) -> int:
+    """Return the line of the last instruction that has one, for a frame at one that has none, as a loop's jump may."""
+    spans = frame.f_code.co_lines() if hasattr(frame.f_code, "co_lines") else ()
+    return [0, *(line for start, _, line in spans if line and start <= frame.f_lasti)][-1]
 
 
 def capture(frame: FrameType | None) -> Stack:

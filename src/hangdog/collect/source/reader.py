@@ -15,7 +15,7 @@ from ...libraries import is_known_by_stacks, is_users
 from ...model.base import Frame, Source
 from .excerpts import Excerpt
 from .lock_sites import LockSite
-from .loops import repetition, restarted
+from .loops import is_open_ended, repetition, restarted
 from .syntax import Function
 
 LARGEST_FILE = 2_000_000
@@ -92,12 +92,12 @@ def _describe(tree: ast.Module, lines: list[str], number: int, file: str) -> Sou
     scope = max((index for index, node in enumerate(statements) if isinstance(node, Function)), default=0)
     in_function, locks = statements[scope:], LockSite(tree, statements, number)
     loops = [node for node in reversed(in_function) if isinstance(node, ast.For | ast.While)]
-    endless = next((loop for loop in loops if isinstance(loop, ast.While)), None)
+    endless = next(filter(is_open_ended, loops), None)
     excerpt = Excerpt(tree if is_users(file) else statements[-1], lines, statements[-1], number)
     source = Source(
         text=excerpt.line,
         loops=tuple((loop.lineno, loop.end_lineno or loop.lineno) for loop in loops),
-        while_line=endless.lineno if endless else None,
+        while_line=next((loop.lineno for loop in loops if isinstance(loop, ast.While)), None),
         repeats=repetition(endless) if endless else None,
         within=locks.within,
         target=locks.target,

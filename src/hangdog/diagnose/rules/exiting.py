@@ -6,6 +6,7 @@ from ...libraries import c10d, cpython, is_users, users
 from ...model.processes import Error
 from ...model.report import Finding
 from ..job import Actor
+from ..wording import inside
 from ..wording.names import distinct, doing, place, process_name, short, thread_name
 from .base import Candidate, Tier, blame
 from .context import RuleContext, WaitPath
@@ -64,6 +65,10 @@ def exit_finding(path: WaitPath, error: Error | None) -> Finding:
         fix = "stop the job's threads and pools in a `finally`, or start them with `daemon=True`."
     elif users(blocker.thread.stack) and not blocker.is_main:
         fix = "stop that thread in a `finally`, or start it with `daemon=True`."
+    elif entered := [each for each in inside.packages(blocker) if each != "torch"]:
+        fix = f"close what the job has opened with {entered[0]} before the script ends, in a `finally`."
+    elif blocker is path.actors[0] and not (path.wait.owners or path.wait.possible_releasers):
+        fix = path.context.next_step(f"nothing shows what holds it: see `py-spy dump --native --pid {process.pid}`.")
     else:
         fix = "stop and join the job's threads, pools and child processes in a `finally` before it ends."
     if error is None:

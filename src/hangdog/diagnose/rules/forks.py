@@ -99,7 +99,8 @@ def lost_in_fork(path: WaitPath) -> PathEnd | None:
         fix = f"{_SPAWN}, or keep other threads out of {library} while the job forks." if entered else fix
     else:
         summary = f"{path.who} waits for {wait.what}, but the threads that would provide it did not survive the fork"
-        fix = f"create the thread or pool in the child on first use, or {_SPAWN}."
+        what = f"that object of {entered[0]}" if entered else "the thread or pool"
+        fix = f"create {what} in the child on first use, or {_SPAWN}."
     if inside.finalizer(path.actor):
         what = f"an object of {entered[-1]}" if entered else "an object"
         fix = f"the child finalizes {what} that it inherited: drop it and call `gc.collect()` before the fork, "

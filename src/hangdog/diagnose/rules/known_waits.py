@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ...libraries import cpython, library_top, torch_core, users
 from ...model.causes import Cause
+from ..job import Actor
 from ..wording.names import at
 from .base import Tier, blame
 from .context import WaitPath
@@ -57,6 +58,15 @@ def _is_pool_starved(path: WaitPath) -> bool:
     return all(
         wait and wait.resource == "future" and not wait.owners for wait in map(path.context.graph.waits.get, pool)
     )
+
+
+def _blocks_its_event_loop(path: WaitPath) -> bool:
+    """Return whether a coroutine or a callback blocks on a future that no other thread is on its way to settle."""
+    is_unattended = path.wait.resource == "future" and not path.wait.owners and not path.actor.process.errors
+    if not (is_unattended and cpython.runs_in_an_event_loop(path.stack)):
+        return False
+    others = (each for each in path.wait.possible_releasers if isinstance(each, Actor))
+    return all(path.context.graph.waits[each].kind in ("signal", "join") for each in others)
 
 
 def _is_pool_task_lost(path: WaitPath) -> bool:
@@ -120,6 +130,13 @@ _ROWS = (
         "the tasks of a thread pool wait for other tasks{at}, and no thread is free to run those",
         "each of the pool's threads waits for a future that has not started",
         "do not wait in a task for another task of the same pool: give the inner ones a pool of their own.",
+    ),
+    _Row(
+        _blocks_its_event_loop,
+        "lock-cycle",
+        "{who} blocks its own event loop while it waits for {what}{at}",
+        "no task of that loop can run until the wait ends, and every other thread that could end it waits too",
+        "`await` it there (`asyncio.wrap_future`, `asyncio.to_thread`): call no blocking wrapper on the loop.",
     ),
     _Row(
         _is_pool_task_lost,

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ...libraries import cpython, is_users, native, users
-from ...model.base import Frame, Repetition
-from ...model.processes import Loader
+from ...libraries import cpython, is_users, library_top, native, users
+from ...model.base import Frame, Repetition, Stack
+from ...model.processes import Error, Loader
 from ...model.report import Location
 from ...model.threads import LockFile
 from .. import release_sites, work
@@ -22,9 +22,15 @@ from .waiting import LONG_WORK_FIX
 _ONE_DUMP_FIX = "one dump cannot tell work from a loop, and two can. Or, {}"
 _POLLING_FIX = "if the loop waits or retries for something, check that it can still happen, and give the loop a limit."
 _FILE_FIX = "find what should write or remove that file, and whether it uses the same path; give the loop a limit."
+_LIBRARY_SLEEP_FIX = f"the sleep is a library's: see in the report's stacks what it waits or retries for. {IF_SLOW}"
+_RETRY_FIX = "if it retries after that {}, mend what raises it, and give the retries a limit."
 _EMPTY_FIX = (
     "find why `{}` gives nothing: a wrong path, a filter, fewer shards than ranks and workers, or `drop_last` with "
     "less than one batch. Raise an error after a pass that gave no item."
+)
+_FILTERED_FIX = (
+    "see whether its source is empty, or whether a filter or an error handler drops every item: a stream that repeats "
+    f"then never ends. {IF_SLOW}"
 )
 _STALE_FIX = (
     "if no other job holds it, delete the lock file. A lock that the kernel keeps (`fcntl.flock`, `filelock.FileLock`) "
@@ -35,7 +41,7 @@ _STALE_FIX = (
 class _Loop(NamedTuple):
     frame: Frame  # a line inside it
     line: int  # of its head
-    is_while: bool
+    is_endless: bool  # it is a `while`, or goes over a `cycle`
 
 
 @PathRule
@@ -48,21 +54,39 @@ def no_progress(path: WaitPath) -> PathEnd | None:
         return PathEnd(Tier.LIKELY, path.blame("unknown", summary, [work.SIGNS[working.sign]], fix))
     if path.wait.kind not in ("running", "sleep") or path.context.may_await_gpu(actor):
         return None
-    loops = [loop for frame in users(path.stack)[:1] for loop in job.source(frame).loops]
+    polling, error = _polling_frame(path), _retried(path)
     if path.wait.kind == "running" and not _was_just_woken(path):
         tier = Tier.LIKELY if users(path.stack) or actor.is_main else Tier.POSSIBLE
         does, (evidence, fix, lines) = f"keeps running{where}{inside.within(actor)}", _for_running(path)
-    elif path.wait.kind == "sleep" and loops and (actor.is_main or not path.guesses):
-        tier, does, (evidence, fix, lines) = Tier.POSSIBLE, f"is asleep in a loop{where}", _for_polling(path)
-        evidence.insert(0, f"the loop starts on line {loops[0][0]}")
+    elif path.wait.kind == "sleep" and polling and (actor.is_main or not path.guesses):
+        tier, does, (evidence, fix, lines) = Tier.POSSIBLE, f"is asleep in a loop{where}", _for_polling(path, polling)
     else:
         return None
+    if error:
+        evidence.append(f"it has caught {error.text}{at(error.stack)}, and goes on")
+        fix, lines = _RETRY_FIX.format(error.type), place(job, error.stack, "raised here") + lines
     cause = unless_slow(path, "busy-loop")
     if not (job.evidence.has_clock or job.evidence.overdue) and len(job.evidence.snapshots) < 2:
         tier, cause, fix = Tier.POSITION, "unknown", _ONE_DUMP_FIX.format(path.context.next_step())
     found = path.blame(cause, f"{path.who} {does}, and the job makes no progress", evidence, fix)
     found.locations = distinct([*found.locations[:1], *lines, *found.locations[1:]])
     return PathEnd(tier, found)
+
+
+def _polling_frame(path: WaitPath) -> Frame | None:
+    """Return the line in the loop that a thread sleeps in: a library's `while`, or else the user's innermost line."""
+    job, own = path.job, users(path.stack)[:1]
+    theirs = [frame for frame in library_top(path.stack) if job.source(frame).while_line] if own else []
+    return next((frame for frame in (*theirs, *own) if job.source(frame).loops), None)
+
+
+def _retried(path: WaitPath) -> Error | None:
+    """Return the exception that a thread has caught since the job went quiet, in a function that it is still in."""
+    job, functions = path.job, {(frame.file, frame.function) for frame in cpython.since_its_start(path.stack)}
+    since = job.now.time - (job.evidence.quiet_s or 0)
+    caught = (each for each in reversed(path.actor.process.errors) if each.kind in ("handling", "logged"))
+    recent = (each for each in caught if job.evidence.has_clock and each.time > since)
+    return next((each for each in recent if any((f.file, f.function) in functions for f in each.stack[-1:])), None)
 
 
 def _was_just_woken(path: WaitPath) -> bool:
@@ -86,26 +110,51 @@ def _for_running(path: WaitPath) -> tuple[list[str], str, list[Location]]:
         fix = f"if this should be quick, see why `{own[1].function}` keeps calling itself, and bound that. {IF_SLOW}"
         return evidence, fix, lines
     fix = path.context.next_step(f"`py-spy top --pid {actor.process.pid}` shows where its time goes. {IF_SLOW}")
-    if loop := _never_left(path):
-        head, source = Frame(loop.frame.file, loop.line, loop.frame.function), job.source(loop.frame)
-        if actor.thread.visited:
-            evidence.append(f"every sample found it in the loop at {short(head)}, in `{head.function}`")
-            lines = [_head(path, loop), *lines]
-        if loop.is_while and source.repeats and source.repeats.kind == "restarts":
-            evidence.append(f"that loop begins `{source.repeats.subject}` anew each time, and has handed on no item")
-            fix = _EMPTY_FIX.format(source.repeats.subject)
-        elif loop.is_while:
-            where = f"on line {loop.line}" + (
-                "" if own and own[0].file == head.file else f" of {short(head).partition(':')[0]}"
-            )
-            fix = f"if this should be quick, see why the `while` {where} does not end, and bound it. {IF_SLOW}"
-    return evidence, fix, lines
+    seen_at = {users(each)[:1] for each in (*actor.thread.visited, earlier.thread.stack if earlier else ())}
+    if actor.thread.visited and seen_at == {own[:1]} and (entered := set(inside.packages(actor)[:1]) - {"torch"}):
+        fix = f"it has stayed in {entered.pop()}: check that call's input, or run it where it can be killed. {IF_SLOW}"
+    if _awaits_an_item(path):
+        evidence.append("every sample found it inside one iterator")
+        fix = _FILTERED_FIX
+    loop = _never_left(path)
+    if loop is None or not (loop.is_endless or is_users(loop.frame.file)):
+        return evidence, fix, lines
+    head = Frame(loop.frame.file, loop.line, loop.frame.function)
+    if actor.thread.visited:
+        evidence.append(f"every sample found it in the loop at {short(head)}, in `{head.function}`")
+        code = dict(job.source(loop.frame).around).get(loop.line, "").strip()
+        lines = [Location(head.file, head.line, head.function, code, "it never leaves this loop"), *lines]
+    return evidence, _for_a_loop(path, loop) or fix, lines
 
 
-def _head(path: WaitPath, loop: _Loop) -> Location:
-    around = dict(path.job.source(loop.frame).around)
-    found = location(path.job, Frame(loop.frame.file, loop.line, loop.frame.function), "it never leaves this loop")
-    return Location(found.file, found.line, found.function, found.code or around.get(loop.line, "").strip(), found.note)
+def _for_a_loop(path: WaitPath, loop: _Loop) -> str | None:
+    """Return advice for a loop with no fixed end. A call that holds all the samples may be what does not end."""
+    thread, source, own = path.actor.thread, path.job.source(loop.frame), users(path.stack)
+    called = thread.stack[: thread.stack.index(loop.frame)] if thread.visited else ()
+    stayed = [frame for frame in called if all(frame in each for each in thread.visited)]
+    if source.repeats and source.repeats.kind == "restarts":
+        is_in_one_item = stayed and (thread.sample is not None or any(is_users(each.file) for each in stayed))
+        return None if is_in_one_item else _EMPTY_FIX.format(source.repeats.subject)
+    if loop.line != source.while_line:
+        return None
+    where = f"line {loop.line}" + (
+        "" if own and own[0].file == loop.frame.file else f" of {loop.frame.file.rpartition('/')[2]}"
+    )
+    if stayed:
+        either = f"either `{stayed[-1].function}` does not return, or the `while` on {where} keeps calling it"
+        return f"{either}: check that call's input first. {IF_SLOW}"
+    return f"if this should be quick, see why the `while` on {where} does not end, and bound it. {IF_SLOW}"
+
+
+def _awaits_an_item(path: WaitPath) -> bool:
+    """Return whether a thread's samples differ, yet all lie inside the iterator of a library's data pipeline."""
+    thread = path.actor.thread
+    shared = set(thread.stack).intersection(*thread.visited)
+    is_taking = any(
+        path.job.source(frame).text.startswith("for ") for frame in users(thread.stack)[:1] if frame in shared
+    )
+    is_taking = is_taking or any(frame.function == "__iter__" for frame in library_top(thread.stack) if frame in shared)
+    return is_taking and len(thread.visited) > 1 and bool(set(inside.packages(path.actor)) - {"torch"})
 
 
 def _for_one_call(path: WaitPath) -> str:
@@ -126,44 +175,49 @@ def _never_left(path: WaitPath) -> _Loop | None:
     """Return the innermost loop that holds all the lines at which a thread was seen, or a `while` around that loop."""
     job, thread, earlier = path.job, path.actor.thread, path.job.earlier(path.actor)
     seen = (thread.stack, earlier.thread.stack if earlier else (), *thread.visited)
-    inward = [each[::-1] for each in seen if each and each[-1].function == thread.stack[-1].function]
+    stacks = [cpython.since_its_start(each) for each in seen]
     found: list[_Loop] = []
-    for frames in zip(*inward, strict=False) if thread.stack else ():
+    # A sample from outside can be torn, and then it does not lead back to the thread's start.
+    for frames in zip(*(each[::-1] for each in stacks if _outermost(each) == _outermost(stacks[0])), strict=False):
         if len({(each.file, each.function) for each in frames}) > 1:
             break
         source = job.source(frames[0])
         around = [first for first, last in source.loops if all(first <= each.line <= last for each in frames)]
-        if source.while_line in around or (source.while_line and not source.loops):
-            found.append(_Loop(frames[0], source.while_line or 0, True))
-        elif around and frames[0] in cpython.since_its_start(thread.stack):
-            found.append(_Loop(frames[0], around[0], False))
+        if source.while_line and (source.while_line in around or len(set(frames)) == 1):
+            found.append(_Loop(frames[0], source.while_line, True))
+        elif around:
+            found.append(_Loop(frames[0], around[-1 if source.repeats else 0], bool(source.repeats)))
         if len(set(frames)) > 1:
             break
     # A `while` further out may be the training loop, unless it only feeds another.
-    feeding = (each for each in reversed(found) if each.is_while and job.source(each.frame).repeats)
-    own = [each for each in found if each.frame in cpython.since_its_start(thread.stack)]
-    return (own[-1] if own[-1].is_while else next(feeding, own[-1])) if own else None
+    feeding = (each for each in reversed(found) if each.is_endless and job.source(each.frame).repeats)
+    return (found[-1] if found[-1].is_endless else next(feeding, found[-1])) if found else None
 
 
-def _for_polling(path: WaitPath) -> tuple[list[str], str, list[Location]]:
-    """Return the evidence, the advice and further lines for a thread that sleeps in a loop."""
-    job, graph, source = path.job, path.context.graph, path.job.source(users(path.stack)[0])
+def _outermost(stack: Stack) -> list[str]:
+    return [frame.function for frame in stack[-1:]]
+
+
+def _for_polling(path: WaitPath, frame: Frame) -> tuple[list[str], str, list[Location]]:
+    """Return the evidence, the advice and further lines for a thread that sleeps in the loop around this line."""
+    job, source, is_own = path.job, path.job.source(frame), frame in users(path.stack)
+    head = source.while_line or source.loops[0][0]
+    evidence = [f"the loop starts on line {head}" + ("" if is_own else f" of {frame.file.rpartition('/')[2]}")]
     if not source.while_line:
-        return [], SLEEP_FIX, []
+        return evidence, _LIBRARY_SLEEP_FIX if library_top(path.stack) else SLEEP_FIX, []
     if source.repeats and source.repeats.kind == "file":
-        return [f"it polls `{source.repeats.subject}`"], _FILE_FIX, []
+        return [*evidence, f"it polls `{source.repeats.subject}`"], _FILE_FIX, []
+    if not is_own:
+        return evidence, _LIBRARY_SLEEP_FIX, []
     for other in release_sites.providers(job, path.actor, path.wait)[:1]:
-        name, stack = thread_name(job, other), other.thread.stack
+        name, stack, wait = thread_name(job, other), other.thread.stack, path.context.graph.wait_of(other)
         lines = place(job, stack, "the thread that it polls is here") + place(job, other.thread.origin, "started here")
-        told = f"it polls for {name}, which {doing(graph.wait_of(other))}{at(stack)}{inside.within(other)}"
-        return [told], f"see what keeps {name}, and give this loop a limit.", lines
-    releases = (source.released_at or ())[:1]
-    lines = [location(job, Frame(each.file, each.line, each.function), "this would end the loop") for each in releases]
-    return (
-        [f"no other thread is in `{each.function}`, which sets what it tests" for each in releases],
-        _POLLING_FIX,
-        lines,
-    )
+        evidence.append(f"it polls for {name}, which {doing(wait)}{at(stack)}{inside.within(other)}")
+        return evidence, f"see what keeps {name}, and give this loop a limit.", lines
+    for each in (source.released_at or ())[:1]:
+        evidence.append(f"no other thread is in `{each.function}`, which sets what it tests")
+        return evidence, _POLLING_FIX, [location(job, Frame(each.file, each.line, each.function), "this would end it")]
+    return evidence, _POLLING_FIX, []
 
 
 @PathRule

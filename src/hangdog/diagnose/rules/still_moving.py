@@ -1,13 +1,13 @@
 """Finds chains of waits that end at something which could still move: a slow peer, or a wait that is not known."""
 
-from ...libraries import cpython, torch_core, users
+from ...libraries import cpython, native, torch_core, users
 from ...libraries.torch_data import awaits_work
 from ...model.causes import Cause
 from .. import motion
 from ..job import Actor
 from ..proof.waits.channels import UNKNOWN_DESCRIPTOR
 from ..wording import inside
-from ..wording.names import at, doing, thread_name
+from ..wording.names import at, doing, place, thread_name
 from .base import Tier
 from .context import WaitPath
 from .paths import PathEnd, PathRule, only_serves
@@ -45,7 +45,16 @@ def blocked_call(path: WaitPath) -> PathEnd | None:
     why, fix = _far_side(path, peers)
     summary = f"{path.who} waits for {wait.what}{at(path.stack)}"
     tier = Tier.POSSIBLE if peers or listens else Tier.LIKELY
-    return PathEnd(tier, path.blame(unless_slow(path, "blocked-io"), summary, [why], fix))
+    found = path.blame(unless_slow(path, "blocked-io"), summary, [why], fix)
+    if peers:
+        far_end = cpython.since_its_start(_nearest(path, peers).thread.stack)
+        found.locations[1:1] = place(path.job, far_end, "the other end is here")
+    return PathEnd(tier, found)
+
+
+def _nearest(path: WaitPath, peers: list[Actor]) -> Actor:
+    """Return the thread that is likeliest to be the one at the other end: one in the job's code, and not idle."""
+    return min(peers, key=lambda each: (each in path.actors or not users(each.thread.stack), only_serves(path, each)))
 
 
 def _for_the_outside(path: WaitPath) -> str:
@@ -76,7 +85,7 @@ def _far_side(path: WaitPath, peers: list[Actor]) -> tuple[str, str]:
     job, wait, process = path.job, path.wait, path.actor.process
     if not peers:
         return wait.may_move_because or "nobody is left at the other end", _for_the_outside(path)
-    peer = min(peers, key=lambda each: (each in path.actors or not users(each.thread.stack), only_serves(path, each)))
+    peer = _nearest(path, peers)
     name = thread_name(job, peer)
     if wait.kind == "file-lock" and job.parent(peer.process) is process and awaits_work(peer.thread.stack):
         return f"{name} is idle, and has had the lock since it was forked", _INHERITED_LOCK_FIX
@@ -91,6 +100,18 @@ def _far_side(path: WaitPath, peers: list[Actor]) -> tuple[str, str]:
     return f"at the other end is {name}, which {doing(state)}{at(peer.thread.stack)}", fix
 
 
+def _sleeps_inside_a_call(path: WaitPath) -> bool:
+    """Return whether a sleep is a library's own, as between two tries, and not one that the user's line asks for."""
+    return bool(path.actor.thread.callee or inside.packages(path.actor))
+
+
+def _known_channel(path: WaitPath) -> tuple[str, str] | None:
+    """Return what a library's native call waits for, with the advice, if the call is known to block on that alone."""
+    callee = path.actor.thread.callee
+    frames = (*filter(None, [callee]), *path.stack[:1]) if path.wait.kind in ("unknown", "sleep") else ()
+    return next((known for code, known in native.BLOCKING_CALLS.items() if code.on(frames)), None)
+
+
 @PathRule
 def not_understood(path: WaitPath) -> PathEnd | None:
     wait, pid = path.wait, path.actor.process.pid
@@ -102,10 +123,13 @@ def not_understood(path: WaitPath) -> PathEnd | None:
     if path.actor.thread.native_stack and (entered := inside.packages(path.actor)):
         library = inside.release(path.actor, entered[-1])
         fix = f"look for these native frames in the issues of {library}, and try the call alone with the same input."
-    if wait.kind == "sleep" and users(path.stack):
+    if wait.kind == "sleep" and users(path.stack) and not _sleeps_inside_a_call(path):
         fix = SLEEP_FIX
     if wait.kind in ("lock", "signal", "semaphore"):
         summary = f"{path.who} {doing(wait)}{at(path.stack)}, and nothing shows who should release it"
         fix = "find the thread or process that should release it among the report's stacks, and see what keeps that."
     evidence = ["nothing in the job can wake it" if path.stuck else "no fault was seen that would explain it"]
+    if (known := _known_channel(path)) and not motion.is_brief(path.job):
+        summary = f"{path.who} waits for {known[0]}{at(path.stack)}{inside.within(path.actor)}"
+        return PathEnd(Tier.POSITION, path.blame("blocked-io", summary, ["that call has not returned"], known[1]))
     return PathEnd(Tier.POSITION, path.blame("unknown", summary, evidence, path.context.next_step(fix)))

@@ -23,6 +23,8 @@ def _entries(actor: Actor) -> list[tuple[str, Frame]]:
     thread = actor.thread
     frames = (*thread.inside, *library_top(cpython.since_its_start(thread.stack)))
     owned = [(package, each) for each in reversed(frames) if (package := package_at(each))]
+    if len({thread.stack, *thread.visited}) > 1:  # a running thread only passes through the others
+        owned = [pair for pair in owned if all(pair[0] in map(package_at, stack) for stack in thread.visited)]
     # A private package, such as `_polars_runtime`, is a part of the one that has called it.
     owned = [pair for pair in owned if not pair[0].startswith("_")] or owned
     found = [next(group) for _, group in groupby(owned, key=lambda pair: pair[0])]
