@@ -125,7 +125,7 @@ def enter(attempt, rank, world, options):
     if "copies" in options:  # as often as the steps allow
         sys.modules["_hangdog.remedy.state.save.snapshot_plan"].LEAST_COPY_S = 0
     if "replay_s" in options:
-        sys.modules["_hangdog.remedy.state.components.data_position"].REPLAY_S = options["replay_s"]
+        sys.modules["_hangdog.remedy.state.components.passes"].REPLAY_S = options["replay_s"]
     if "free_memory" in options:
         sys.modules["_hangdog.remedy.state.save.snapshot_room"]._free_memory = lambda: options["free_memory"]
 

@@ -16,7 +16,7 @@ from typing import Any, Callable
 import torch
 
 from ...probe import hooks, page, wire
-from ..state.components import data_position, generators
+from ..state.components import generators, passes
 from . import obstacles, pool, worker, worker_status
 from .faults import Fault, record
 from .healer import Healer
@@ -45,7 +45,7 @@ class Replayer(Healer):
 
     def note_order(self, is_later_pass: bool = False) -> None:
         """Save the random generator states that decide the DataLoader's shuffle. Call it just before an epoch."""
-        self._order = data_position.order_of([self._plan])
+        self._order = passes.order_of([self._plan])
         self._first_state = None if is_later_pass else self._first_state
         self._start_record(0)
 
@@ -119,7 +119,7 @@ class Replayer(Healer):
         """Read a new iterator up to `iterator`'s position, give `iterator` its workers, and return the batches read."""
         plan = copy.copy(self._plan)
         plan.next_iter_state = copy.deepcopy(state)
-        data_position.restore_order([plan], self._order)
+        passes.restore_order([plan], self._order)
         donor = plan._get_iterator()
         vars(donor).pop(ATTRIBUTE, None)  # a failure while it reads is not healed in turn
         try:

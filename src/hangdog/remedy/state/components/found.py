@@ -16,7 +16,7 @@ from ....probe import hooks, variables
 from ....probe.objects import is_a
 from ..tensors import packing, samples
 from ..tracking import frames
-from . import by_type, data_position, generators, kinds, large_values, values
+from . import by_type, generators, kinds, large_values, passes, values
 
 MOST_VALUES, MOST_ITEMS, DEEPEST = 20_000, 64, 6
 # Other objects' `state_dict` may gather a model from all ranks. Their plain attributes are saved as variables.
@@ -143,7 +143,7 @@ def _saved_with(thing: Any) -> set[int]:
     """Return the ids of an object and of those that its component saves too."""
     held = getattr(thing, "__dict__", {})
     inner = [*held.values(), *held.get("_schedulers", ())] if is_a(thing, *_ENGINE) or "_schedulers" in held else ()
-    return set(map(id, (*data_position.owners_of(thing), *inner)))
+    return set(map(id, (*passes.owners_of(thing), *inner)))
 
 
 def _has_state(thing: Any, trained: set[int]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..components import data_position, generators
+from ..components import generators, passes
 from ..components.kinds import Component
 from ..errors import CannotResume
 from ..tensors import packing
@@ -47,15 +47,15 @@ class FitData(Component):
         return [] if combined is None else list(combined.flattened)
 
     def caveats(self) -> list[str]:
-        return [caveat for loader in self.loaders for caveat in data_position.caveats_of(loader)]
+        return [caveat for loader in self.loaders for caveat in passes.caveats_of(loader)]
 
     def begin_pass(self) -> None:
-        self.position = {"order": data_position.order_of(self.loaders), "first": None, "served": 0}
+        self.position = {"order": passes.order_of(self.loaders), "first": None, "served": 0}
 
     def before_fetch(self, counted: int) -> None:
         if not self.position["first"]:
             self.position["first"], self._skipped = packing.pack(generators.capture())[0], counted
-            self.position["outline"] = [data_position.signature_of(loader) for loader in self.loaders]
+            self.position["outline"] = [passes.signature_of(loader) for loader in self.loaders]
         self.position.update(served=counted - self._skipped, counted=counted)
 
     def capture(self) -> Any:
@@ -68,7 +68,7 @@ class FitData(Component):
         """Note a batch that has been fetched, and tell if the last attempt had another in its place."""
         if "counted" in self.position:
             place = (self._trainer.current_epoch, self.position["counted"])
-            self.checksums[place] = checksum = data_position.checksum_of(batch)
+            self.checksums[place] = checksum = passes.checksum_of(batch)
             if self._expected.pop(place, checksum) != checksum:
                 resumes.tell("the loader gives other data than it did, so samples may repeat or be left out")
             if len(self.checksums) > self._trainer.accumulate_grad_batches:
@@ -78,17 +78,17 @@ class FitData(Component):
         """Read the saved epoch again up to the saved batch. `checksums` are of the last attempt's last batches."""
         assert self.resumed
         position, self.resumed, loaders, fetcher = self.resumed, None, self.loaders, self.fetcher
-        if (signature := [data_position.signature_of(loader) for loader in loaders]) != position["outline"]:
+        if (signature := [passes.signature_of(loader) for loader in loaders]) != position["outline"]:
             raise CannotResume(f"the data was {position['outline']} and is now {signature}")
-        data_position.restore_order(loaders, position["order"])
+        passes.restore_order(loaders, position["order"])
         iter(fetcher)
         generators.restore(packing.unpack(position["first"]))
-        may_skip = len(loaders) == 1 and data_position.is_indexed(loaders[0]) and not hasattr(loaders[0], "state_dict")
+        may_skip = len(loaders) == 1 and passes.is_indexed(loaders[0]) and not hasattr(loaders[0], "state_dict")
 
         def count(batches: int) -> None:
             fetcher.fetched += batches
 
-        data_position.replay(fetcher, position["served"], may_skip, count)
+        passes.replay(fetcher, position["served"], may_skip, count)
         self.position, self._skipped = position, position["counted"] - position["served"]
         self._expected = checksums
         count(self._skipped)

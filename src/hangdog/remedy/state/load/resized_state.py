@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ..components import epoch_order
-from ..components.data_position import DataPosition, base_of
+from ..components.data_position import DataPosition
 from ..components.kinds import Component
+from ..components.passes import base_of
 from ..store import records, states
 from ..store.shards import Shard
 from ..tensors import replicas, samples, shard_items

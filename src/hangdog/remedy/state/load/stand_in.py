@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..components import generators
-from ..components.data_position import EPOCH_COUNTS
+from ..components.passes import EPOCH_COUNTS
 from ..store.agreement import name_ranks
 from ..tensors import packing
 
