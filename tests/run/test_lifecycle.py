@@ -34,7 +34,8 @@ def test_a_look_that_outlives_its_attempt_says_nothing_of_the_next(world):
     assert world.run(on_hang="restart") == 0
     assert [each["HANGDOG_ATTEMPT"] for each in world.job.attempts] == ["0", "1"]
     assert [(call.attempt, call.cancelled) for call in world.called("look")] == [(0, True)]
-    assert (world.story(), len(world.job.ends)) == ([], 1)
+    assert (world.story(), len(world.job.ends)) == ([("crashed", "restart")], 1)
+    assert "could not be read in time" in str(world.stored("evidence.json"))
 
 
 @pytest.mark.parametrize("stuck", ["poll", "look", "close"])

@@ -11,7 +11,7 @@ from ...cluster.pooling import FULL_DETAIL_NODES, pack_for_leader
 from ...deadline import CallAbandoned
 from ...diagnose import diagnose
 from ...diagnose.trim_evidence import trim_evidence
-from ...model.evidence import Evidence, joined
+from ...model.evidence import FORMAT, Evidence, Snapshot, joined
 from ...model.report import Action
 from ..lifecycle import Lifecycle, Phase
 from ..node import LocalNode
@@ -19,6 +19,8 @@ from ..output.messenger import Messenger
 from ..process.ending import suspend_ranks
 from ..recover.restarts import Restarts
 from .tracker import TICK_S, StallTracker
+
+TOO_SLOW = "Its processes could not be read in time."
 
 
 def living(evidence: Evidence) -> int:
@@ -52,7 +54,12 @@ class Member:
         if request.recall and last:
             return last
         began = self._life.now()
-        own, collective_s = self._life.ask(self._node.look, request.thorough, request.stalled)
+        try:
+            own, collective_s = self._life.ask(self._node.look, request.thorough, request.stalled)
+        except TimeoutError:
+            if not request.crashed:
+                raise
+            return Evidence(FORMAT, "run", (Snapshot(gaps=(TOO_SLOW,)),))  # The job must still be restarted.
         if collective_s is not None and collective_s < tracker.own_quiet_s - TICK_S and not tracker.has_timed_out:
             tracker.moved(self._life.now() - collective_s, "a collective finished")
         own.snapshots[-1].launches = {identity.node: identity.plan} if identity.size > 1 else {}
@@ -72,7 +79,9 @@ class Member:
             answer.evidence = self._life.compute(
                 pack_for_leader, own, size, request.thorough or request.crashed, digest
             )
-        answer.progress = self.poll()
+        with contextlib.suppress(TimeoutError) if request.crashed else contextlib.nullcontext():
+            self.poll()
+        answer.progress = tracker.pulse.progress
         answer.quiet_s, answer.limit_s, answer.saved = tracker.own_quiet_s, tracker.own_limit_s, tracker.pulse.saved
         return answer
 
