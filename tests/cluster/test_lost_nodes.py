@@ -132,3 +132,24 @@ def test_an_elastic_job_goes_on_without_its_first_node(tmp_path, stack):
     assert not list(tmp_path.glob("work/watch/state/*/manifest.json")), "the training has not run to its end"
     (resume,) = json.loads(hangdog("status", "--json", tmp_path / "work/watch").stdout)["resumes"]
     assert resume["step"] > 0 and "the job has 2 ranks and had 3" in " ".join(resume["differences"])
+
+
+@pytest.mark.slow
+def test_an_elastic_job_that_torchrun_grows_goes_on_from_its_state(tmp_path):
+    variables = {
+        **losses.variables_of(tmp_path),
+        "SHARES": "3",
+        "STEP_S": "3",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    command = losses.elastic("ddp", "2:3", "--rdzv-conf=last_call_timeout=1")
+    with cluster_of(tmp_path, 3) as cluster:
+        for host in range(3):
+            if host == 2:
+                wait_for(lambda: nights.values(cluster.log(0), "step"), "the first step", losses.PATIENCE_S)
+                (tmp_path / "work/struck-0").touch()  # Ranks that start from now on take their steps at once.
+            cluster.start(host, f"{RESTART} --resume", command, **variables)
+        assert [cluster.jobs[host].process.wait(losses.PATIENCE_S) for host in range(3)] == [0, 0, 0]
+    (resume,) = json.loads(hangdog("status", "--json", tmp_path / "work/watch").stdout)["resumes"]
+    assert resume["step"] > 0 and "the job has 3 ranks and had 2" in " ".join(resume["differences"])
+    assert not list(tmp_path.glob("work/watch/state/*/manifest.json"))

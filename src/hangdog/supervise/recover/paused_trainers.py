@@ -54,8 +54,12 @@ class PausedTrainers:
         """Return which training loops on this node finished, and if one crashed. Call it after the job's exit."""
         self._probes.refresh()
         self._trainers()
-        found = judge(self._seen.values(), self._probes)
-        return TrainingEndings(unfinished=found.finished | found.unfinished) if self._sent_term else found
+        pages = list(self._seen.values())
+        # An elastic launcher ends its ranks when a node joins, and the ranks of the new size go on for them.
+        if pages and (size := pages[-1].notes.get("world_size")):
+            pages = [page for page in pages if page.notes.get("world_size", size) == size]
+        found, was_stopped = judge(pages, self._probes), any(page.pid in self._sent_term for page in pages)
+        return TrainingEndings(unfinished=found.finished | found.unfinished) if was_stopped else found
 
     def _living(self) -> list[int]:
         return [page.pid for page in self._trainers() if not page.gone_at and page.is_attended]

@@ -129,14 +129,14 @@ def _facts_of_components(components: list[Component]) -> Facts:
 
 
 def _new_record(run: records.RunIdentity, token: str, facts: Facts, is_discovered: bool = False) -> TrainingRecord:
-    attempt = identity.store_key(os.path.basename(lifecycle._folder))
+    attempt = f"{identity.launchers_round()}/{os.path.basename(lifecycle._folder)}"
     number = FIRST_NUMBER + int.from_bytes(os.urandom(5), "little")
     return TrainingRecord(token, number, facts, is_discovered, run.name, run.job, attempt, time.time())
 
 
 def _begun_mark(number: int) -> Path:
     """Return the file which shows that this rank has begun a training in this attempt, in whichever process."""
-    place = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "LOCAL_RANK"))
+    place = identity.launchers_round(), os.environ.get("LOCAL_RANK", "0")
     return Path(lifecycle._folder, "-".join(["begun", *place, str(number)]))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....probe import lifecycle, page
-from ..store import states
+from ..store import records, states
 from ..tensors import replicas
 
 _discovered: list[str] = []  # the tokens of such trainings in this process
@@ -67,7 +67,12 @@ def trainings_begun() -> int:
 
 
 def _claim(rank: object, number: int) -> Path:
-    return Path(lifecycle._folder, f"training-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}-{rank}-{number}")
+    return Path(lifecycle._folder, f"training-{launchers_round()}-{rank}-{number}")
+
+
+def launchers_round() -> str:
+    """Return a name that changes when torchrun restarts this node's ranks. It counts no restart for a new node."""
+    return "-".join(os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "GROUP_WORLD_SIZE"))
 
 
 def _count_training(rank: int, root: Path) -> int:
@@ -96,4 +101,5 @@ def world_store() -> Any:
 
 def store_key(topic: str) -> str:
     """Return our key for a topic in this attempt, since torchrun's store outlives its restarts."""
-    return f"hangdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{topic}"
+    is_elastic = (run := records.this_run()) and run.is_elastic  # Its nodes may each have counted other restarts.
+    return f"hangdog/{os.environ.get('GROUP_WORLD_SIZE') if is_elastic else launchers_round()}/{topic}"
