@@ -157,6 +157,9 @@ HEALTHY = {
     "a loaded machine": Job(
         on(None, {DECODE: 0.1, WAIT: 0.3}, 300), facts=lambda _, step: {"starved": 0.8 if step >= 300 else 0}
     ),
+    "a loaded machine that slows the backend's threads most": Job(
+        on(None, {WAIT: 0.9}, 300), facts=lambda _, step: {"starved": 0.3 if step >= 300 else 0}
+    ),
     "one rank on a shared core": Job(on({1}, scaled(3)), facts=lambda rank, _: {"starved": 0.67 if rank == 1 else 0}),
     "a hiccup": Job(lambda rank, step: {READ: 0.5} if rank == 1 and 400 < step < 425 else {}),
     "a slow start": Job(lambda _, step: {READ: 0.3} if step < 200 else {}),

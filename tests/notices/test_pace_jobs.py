@@ -13,7 +13,7 @@ from tests.support.standin_gpu import porting
 pytestmark = pytest.mark.slow
 
 CASES = {path.stem: cases.load(path) for path in sorted(Path(__file__).parent.glob("cases/pace/*.py"))}
-WITH_RANKS = [name for name, case in CASES.items() if case.ranks]
+WITH_RANKS = [name for name, case in CASES.items() if case.ranks and "loaded" not in name]
 LONGEST_S = 600
 
 

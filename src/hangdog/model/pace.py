@@ -86,6 +86,7 @@ class Slowdown(Record):
     spot: Spot  # where most of the extra time goes
     spot_before_s: float
     spot_now_s: float
+    starved: float  # the share of its recent time on the run queue in which the thread had no core
     samples: int  # of the earlier or the recent steps, whichever has fewer
     input_growth: float = 1.0  # the factor by which the model's inputs have grown
     batch_growth: float = 1.0  # and the batches of a step

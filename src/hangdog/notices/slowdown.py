@@ -16,11 +16,12 @@ LEAST_FACTORS = {"data": 1.5, "compute": 3.0}
 USUAL_FACTOR = 2.0
 LEAST_SHARE_GAINED = 0.2
 RECENT_WINDOWS = 4
+MOST_STARVED = 0.15
 LOW_CLOCK = 0.85  # of the GPU's own earlier one
 
 _FIXES = {
     "data": "Check the storage, and whether the samples have become costlier to read.",
-    "waiting": "No rank's own work has grown, so check the network.",
+    "waiting": "All ranks wait longer, so check the network, and whether they take turns at being slow.",
     "saving": "Save less often, or in the background.",
     "validation": "Validate less often.",
 }
@@ -81,6 +82,9 @@ def _is_a_fault(change: Slowdown) -> bool:
     spot = change.spot
     growth = change.batch_growth * change.input_growth ** {"compute": 2, "waiting": 2, "data": 1}.get(spot.part, 0)
     if change.least_s < change.before_s * growth * LEAST_FACTORS.get(spot.part, USUAL_FACTOR):
+        return False
+    # A wait for other threads suffers from load at each of them, and so by more than could be measured here.
+    if change.starved > MOST_STARVED and (spot.state == "held" or spot.part == "data"):
         return False
     # A slower processor, or more work of the same kind, leaves each line its share of the step.
     now, before = change.spot_now_s / change.now_s, change.spot_before_s / change.before_s

@@ -155,6 +155,8 @@ class PaceMeter:
         before, now = _per_step(self._quickest), _per_step(recent)
         extra = {spot: seconds - before.get(spot, 0.0) for spot, seconds in now.items()}
         spot = dominant_spot({spot: max(seconds, 0.0) for spot, seconds in extra.items()})
+        top = max(extra, key=extra.__getitem__)
+        at_top = [each for each in recent if top in each.regular]
         return Slowdown(
             step=self._slower_from,
             before_s=_step_s(self._quickest),
@@ -163,6 +165,7 @@ class PaceMeter:
             spot=_brief(spot),
             spot_before_s=seconds_under(spot, before),
             spot_now_s=seconds_under(spot, now),
+            starved=1 - sum(each.unloaded[top] for each in at_top) / sum(each.regular[top] for each in at_top),
             samples=min(sum(each.samples for each in windows) for windows in (self._quickest, recent)),
             input_growth=_growth(self._quickest, recent, lambda each: each.inputs),
             batch_growth=_growth(self._quickest, recent, lambda each: [each.batches / each.steps]),
