@@ -17,6 +17,7 @@ LONGEST_S = 900
 # What `porting` leaves on the CPU, or moves from it.
 ON_GPUS = {
     "enumerate(loader, 1)": "enumerate(([each.cuda() for each in batch] for batch in loader), 1)",
+    ".argsort()": ".cpu().argsort().cuda()",  # The stand-in cannot sort.
     'autocast("cpu"': 'autocast("cuda"',
     'GradScaler("cpu"': 'GradScaler("cuda"',
 }
