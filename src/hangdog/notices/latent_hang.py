@@ -31,8 +31,12 @@ _COLLECTIVE = re.compile(
 )
 _IS_DISTRIBUTED = re.compile(r"world_size|is_initialized|is_available|is_dist|args\.distributed")
 _CALLED_AT_EACH_STEP = re.compile(r"training_step|compute_loss|on_\w*(batch|step)_(start|begin|end)")
-_ENDS_THE_JOB = re.compile(r"(?i)exit|quit|kill|abort|destroy|terminate")
-_NOT_A_FAULT = re.compile(r"KeyboardInterrupt|SystemExit|StopIteration|GeneratorExit|ImportError|ModuleNotFound")
+_FAULT = re.compile(r"\b((Base)?Exception|(?!Import|ModuleNotFound)\w+Error)\b")
+# Any other call in a handler may raise again, or end the process.
+_CARRIES_ON = re.compile(
+    r"print\w*|debug|info|warn(ing)?|error|exception|write|str|repr|format\w*|lower|append|sleep|get_rank"
+    r"|empty_cache|collect|zero_grad|getLogger"
+)
 _AGREE = "All_reduce the result of the test with MAX, so that all ranks go the same way."
 _TRIGGER_AND_FIX = {
     "data": ("tests `{}`, which is each rank's own. The first time that it comes out differently on one rank", _AGREE),
@@ -200,14 +204,18 @@ def _of_test(file: SourceFile, point: BranchNode, test: ast.expr) -> Input | Non
 
 
 def _of_handler(file: SourceFile, point: BranchNode, handler: ast.ExceptHandler) -> Input | None:
+    """Return the cause for a handler that is sure to swallow a fault, and None for any other."""
     inside, body = list(statements_in(handler.body)), statements_in(file.dependence.body_of(point.scope))
-    ends = any(_ENDS_THE_JOB.search(last_name(call)) for call in calls_in(inside))
-    # A flag that it sets may be agreed on later.
-    is_flagged = any(isinstance(each, ast.Assign | ast.AugAssign) for each in inside) and any(
-        call.lineno > handler.lineno and MAY_COMMUNICATE.search(dotted(call)) for call in calls_in(body)
+    if handler.type and not _FAULT.search(ast.unparse(handler.type)):
+        return None
+    # What it stores may be raised, or agreed on, later.
+    is_deferred = any(isinstance(each, ast.Assign | ast.AugAssign) for each in inside) and any(
+        isinstance(each, ast.Raise) or any(MAY_COMMUNICATE.search(dotted(call)) for call in calls_in([each]))
+        for each in body
+        if each.lineno > last_line(handler)
     )
-    is_fault = not (handler.type and _NOT_A_FAULT.search(ast.unparse(handler.type)))
-    return Input("unknown") if is_fault and not (ends or is_flagged) else None
+    carries_on = all(_CARRIES_ON.fullmatch(last_name(call)) for call in calls_in(inside))
+    return Input("unknown") if carries_on and not is_deferred else None
 
 
 def _paths(file: SourceFile, point: BranchNode, node: _Node) -> tuple[list[ast.stmt], list[ast.stmt]]:
