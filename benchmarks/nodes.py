@@ -26,8 +26,9 @@ def table(folder, args):
                 continue
             host = (row + column) % 2
             found = losses.lose_a_node(folder / f"{stack}-{column}", stack, how, host, args.gpu)
-            report = found.reports[-1]
+            report = next(each for each in found.reports if each["faulty_nodes"])
             said = f"{report['verdict']} [{report['findings'][0]['cause']}] {report['faulty_nodes']}"
+            said += f", {len(found.reports)} incidents"
             cost = f"{found.again} steps again, launch after {found.launch_s:.0f} s, training {found.training_s:.0f} s"
             print(f"{stack}, node {host} {how}: {cost}; same weights: {found.weights == clean}; {said}", flush=True)
 

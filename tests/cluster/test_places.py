@@ -5,7 +5,9 @@ import pytest
 from hangdog.cluster import places, relaunch
 from hangdog.cluster.identity import identify
 from hangdog.cluster.messages import Answer, End
+from hangdog.model.report import Finding, Report
 from hangdog.runfolder.folder import RunFolder
+from hangdog.supervise.recover.restarts import Restarts
 from tests.cluster.test_identity import STEP
 
 
@@ -109,3 +111,12 @@ def test_a_suspect_is_faulty_only_in_a_second_attempt(tmp_path):
     folder = RunFolder(tmp_path)
     noted = [(["a"], "0"), (["a"], "0"), (["b"], "1"), (["a", "c"], "2")]
     assert [folder.note_suspects(*each) for each in noted] == [[], [], [], ["a"]]
+
+
+def test_the_other_end_of_a_dead_link_goes_if_the_nodes_then_cannot_meet():
+    def faulty_after(cause):
+        restarts = Restarts(3)
+        restarts.with_counts(end("a", "b"))
+        return restarts.faulty_of(Report(1, "stalled", [Finding(cause, "")]), ["s#2", "b#1"])
+
+    assert (faulty_after("rendezvous-incomplete"), faulty_after("lock-cycle")) == (["b"], [])

@@ -137,7 +137,7 @@ class Responder:
             self._requeues.note_progress()
         may_requeue = requeues and self._requeues.used < options.max_restarts
         end = End("hung" if stuck else report.verdict, self._messenger.headline, restart=False, requeue=may_requeue)
-        end.lost, end.faulty = sorted(self._cluster.lost), report.faulty_nodes
+        end.lost, end.faulty = sorted(self._cluster.lost), restarts.faulty_of(report, self._cluster.answers)
         is_stuck_with_it = may_requeue and end.faulty and not self._cluster.identity.may_change
         obstacle = self._cluster.why_not_restart() or (is_stuck_with_it and "a node is faulty")
         if options.on_hang == "restart" and not obstacle:

@@ -1,7 +1,7 @@
 """Decides whether another attempt is worth making, and how long to wait before it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ class Restarts:
         self._in_a_row = 0  # restarts since an attempt last got further
         self._furthest = 0  # of the steps at which attempts have failed
         self._faults: dict[str, int] = {}  # by host
+        self._last_faulty: list[str] = []
 
     def plan(self, report: Report, *, saved: bool, is_kept: bool = False) -> Action:
         """Return the decision to restart or give up.
@@ -44,15 +45,22 @@ class Restarts:
         self._in_a_row += 1
         return Action("restart", True, f"starting the job again ({self._in_a_row} of {self._most})")
 
+    def faulty_of(self, report: Report, nodes: Collection[str]) -> list[str]:
+        """Return the hosts to leave out. If these nodes cannot meet, the wrong end of a dead link was replaced."""
+        cannot_meet = any(first.cause == "rendezvous-incomplete" for first in report.findings[:1])
+        still_here = set(map(host_of, nodes)).intersection(self._last_faulty if cannot_meet else ())
+        return report.faulty_nodes or sorted(still_here)
+
     def with_counts(self, end: End) -> End:
         """Return the decision to end an attempt with our counts in it, since any node may take the next one."""
         self._faults = dict(Counter(self._faults) + Counter({*end.faulty, *map(host_of, end.lost)}))
+        self._last_faulty = end.faulty
         counts = {"in_a_row": self._in_a_row, "furthest": self._furthest, "faults": self._faults}
         return replace(end, attempt=self.attempt, failure=self._last, **counts)
 
     def adopt_counts(self, end: End) -> None:
         self.attempt, self._last, self._in_a_row, self._furthest = end.attempt, end.failure, end.in_a_row, end.furthest
-        self._faults = end.faults
+        self._faults, self._last_faulty = end.faults, end.faulty
 
     def next_delay(self, ran_s: float) -> float:
         """Count a restart, and return the seconds to wait before it, which grow while short runs get no further."""
