@@ -107,6 +107,16 @@ def test_non_finite_weights_are_told_once_they_last(samples, has_exited, is_told
     assert [each.summary for each in notices] == [told] * is_told
 
 
+def test_no_rank_is_blamed_for_its_loss_before_all_nodes_have_reported_that_step():
+    def rank(number, steps, first=None):
+        record = first and NonFinite(first, 128, ("a",), 5, (first, ()))
+        return RankSample("node", 1, number, 2, steps, training=Training((Weights(("a",), steps, non_finite=record),)))
+
+    assert found([rank(0, 150, 138), rank(1, 100)]) == []
+    assert found([rank(0, 150, 138)])[0].ranks == []
+    assert [(each.step, each.ranks) for each in found([rank(0, 150, 138), rank(1, 150, 137)])] == [(137, [1])]
+
+
 ON_A_GPU = """
     import collections, ctypes, json, sys, time, torch
     counts = ctypes.CDLL("libcuda.so.1").standin_counts

@@ -28,6 +28,13 @@ def find(ranks: Sequence[RankSample], _: SourceReader) -> Iterator[Notice]:
     else:
         summary += f"; they were finite after step {rank.resumed_at + first.last_finite}."
     losses = [(record.loss, each) for each, record in found if record.loss]
+    # Another node's samples may be older, and one of its ranks may have been first.
+    trainers = [each for each in ranks if each.training.weights]
+    lags = any(each.steps <= step and not each.training.has_exited for each in trainers)
+    if losses and lags and not rank.training.has_exited:
+        return
+    if lags or len(trainers) < (rank.world_size or 1):
+        losses = []
     loss = min((loss for loss, _ in losses), key=lambda loss: loss[0], default=None)
     blamed = [each.rank for own, each in losses if loss and own[0] == loss[0] and each.rank is not None]
     if loss and blamed:
