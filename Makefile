@@ -65,7 +65,7 @@ $(NEWEST)/uv:
 	$(PYTHON) -m venv .venv-newest
 	$(NEWEST)/pip install --quiet uv
 
-.PHONY: test-oldest bench-trainers
+.PHONY: test-oldest test-pythons bench-trainers
 
 # The newer huggingface_hub has a pytest plugin, which the older one lacks.
 test-oldest: .venv-oldest/installed
@@ -75,6 +75,17 @@ test-oldest: .venv-oldest/installed
 .venv-oldest/installed: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest --group oldest
 	touch $@
+
+# Python's counters differ from release to release. conda-forge has small builds of torch, though none for 3.15.
+MAMBA ?= micromamba
+PYTHONS := $(addprefix .venv-py,3.12 3.13 3.14 3.15)
+test-pythons: .venv/installed $(PYTHONS)
+	PATH="$$PATH$$(printf ':$(CURDIR)/%s/bin' $(PYTHONS))" $(PYTEST) tests/divergence
+
+.venv-py3.15: TORCH =
+.venv-py%: TORCH ?= "pytorch=*=cpu_generic*" numpy
+.venv-py%:
+	$(MAMBA) create --quiet --yes --no-pyc --prefix $(CURDIR)/$@ --channel conda-forge "python=$*" $(TORCH)
 
 bench-trainers: newest
 	$(NEWEST)/python -m benchmarks.trainers $(FLAGS)

@@ -74,7 +74,7 @@ class Trainer(Program):
         environment["PYTHONPATH"] += f"{os.pathsep}{folder / INSTALLED}"
         # The Trainer's import starts CUDA, which does not survive a fork.
         imports = " ".join(each for each in self.imports.split() if not (gpu and each.startswith("transformers")))
-        startup = {"IMPORTS": f"torch._dynamo {imports}", "UNUSED": f"triton {self.unused}"}
+        startup = {"IMPORTS": f"torch._dynamo {imports}", "UNUSED": self.unused}
         return (
             environment | {"TORCH_COMPILE_DISABLE": "1"} | {f"MUTATION_{key}": value for key, value in startup.items()}
         )

@@ -1,11 +1,11 @@
 """Starts the ranks of a script as torchrun does, without the cost of importing torch: launch.py RANKS SCRIPT..."""
 
 import os
+import subprocess
 import sys
+import time
 
-import psutil
-
-GRACE_S = 30  # torchrun's
+POLL_S, GRACE_S = 0.1, 30  # torchrun's
 
 
 def variables(rank, count):
@@ -14,25 +14,27 @@ def variables(rank, count):
 
 
 def stop(ranks):
+    deadline = time.monotonic() + GRACE_S
     for rank in ranks:
         rank.terminate()
-    for rank in psutil.wait_procs(ranks, GRACE_S)[1]:
-        rank.kill()
-        rank.wait()
+    for rank in ranks:
+        while rank.poll() is None:
+            if time.monotonic() > deadline:
+                rank.kill()
+            time.sleep(POLL_S)
 
 
 def wait_for(ranks):
     """Return the job's exit status. When one rank fails, the others are ended."""
-    running = {rank.pid: rank for rank in ranks}
-    while running:
-        pid, status = os.wait()
-        del running[pid]
-        if status:
-            stop(running.values())
-            return 1
-    return 0
+    while running := [rank for rank in ranks if rank.poll() is None]:
+        if any(rank.returncode for rank in ranks):
+            stop(running)
+        else:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            time.sleep(POLL_S)
+    return int(any(rank.returncode for rank in ranks))
 
 
 if __name__ == "__main__":
     count, command = int(sys.argv[1]), [sys.executable, *sys.argv[2:]]
-    sys.exit(wait_for([psutil.Popen(command, env=os.environ | variables(rank, count)) for rank in range(count)]))
+    sys.exit(wait_for([subprocess.Popen(command, env=os.environ | variables(rank, count)) for rank in range(count)]))

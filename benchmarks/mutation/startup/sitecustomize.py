@@ -13,6 +13,10 @@ import sys
 replicated = []
 
 
+class InRank(Exception):
+    """Takes a forked rank out of `multiprocessing`."""
+
+
 def import_cheaply(names):
     gc.disable()
     for name in names:
@@ -23,17 +27,29 @@ def import_cheaply(names):
 
 
 def fork_ranks(count):
-    """Return in each rank, and never in the launcher."""
-    import launch
-    import psutil
+    """Return in each rank, and never in the launcher. hangdog learns of exits from `multiprocessing`, as is usual."""
+    import multiprocessing.popen_fork
 
-    ranks = []
-    for rank in range(count):
-        os.environ.update(launch.variables(rank, count))
-        if not (pid := os.fork()):
-            return
-        ranks.append(psutil.Process(pid))
-    os._exit(launch.wait_for(ranks))
+    import launch
+
+    class Forked(multiprocessing.popen_fork.Popen):
+        def _launch(self, _process):
+            self.pid, self.sentinel = os.fork(), None
+            if not self.pid:
+                raise InRank
+
+    class Rank(multiprocessing.Process):
+        _Popen = Forked
+
+    ranks = [Rank() for _ in range(count)]
+    try:
+        for number, rank in enumerate(ranks):
+            os.environ.update(launch.variables(number, count))
+            rank.start()
+    except InRank:
+        multiprocessing.process._children.clear()
+    else:
+        os._exit(launch.wait_for([rank._popen for rank in ranks]))
 
 
 def keep_replica(parent, name, module):

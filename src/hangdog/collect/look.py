@@ -21,7 +21,7 @@ from ..model.processes import Exit, Process
 from ..model.threads import NativeCall, Thread
 from ..probe import wire
 from . import calls
-from .collectives.groups import apply_groups, unseen_backends
+from .collectives.groups import apply_groups, histories_in, unseen_backends
 from .collectives.ranks import assign_ranks
 from .kernel import procfs, sockets
 from .kernel.procfs import KernelView
@@ -105,7 +105,8 @@ class JobReader:
         page = self.probes.pages.get(process.pid)
         if page and process.main and (ended := page.notes.get("ended")):
             process.exiting, process.main.native_call = True, NativeCall("exit", time.time() - ended)
-            apply_groups(process, self.probes.groups_at_exit(process.pid), groups)
+            if not (told := self.probes.groups_at_exit(process.pid)).get("past"):
+                apply_groups(process, told, groups)
             for thread in process.threads:
                 thread.native = thread is not process.main
 
@@ -215,6 +216,7 @@ class JobReader:
                 process.exit.code = self.exits.get(pid, process.exit.code)
                 if pid in pages:
                     notes.add_last_words(process.exit, pages[pid].read_dump())
+                    process.memberships = histories_in(pages[pid].last_answer or self.probes.groups_at_exit(pid))
         unprobed = [pid for pid, process in processes.items() if pid not in pages and not process.exit]
         variables = each_within(PROC_S, procfs.launch_variables, unprobed)
         variables |= {pid: pages[pid].notes.get("environment", {}) for pid in processes if pid in pages}

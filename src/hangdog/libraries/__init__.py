@@ -102,7 +102,10 @@ def users(stack: Stack) -> Stack:
     if not installed or library_of(installed[-1].file):
         return tuple(installed[:2])
     package = package_of(module_path(installed[-1].file))
-    return tuple(frame for frame in installed if package_of(module_path(frame.file)) == package)
+    names = (package, package.rpartition("_")[0])  # as `fairseq_cli` and `fairseq`
+    return tuple(
+        each for each in installed if package_of(module_path(each.file)) in names and not library_of(each.file)
+    )
 
 
 def _is_third_party(file: str) -> bool:

@@ -36,14 +36,17 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
     # What it decides: only output, some state, or a call that is known to need other ranks.
     effect: Literal["output", "state", "collective"] = "state"
     balanced: bool = False  # both its arms make such a call
+    gives_none: bool = False  # on one way its function returns None, and on others a value
     handlers: tuple[Span, ...] = ()  # the functions that only its body hands to other code, which calls them later
 
     def side(self, line: int) -> Side | None:
         """Return whether a line is in this statement's body, its `else`, what its early exit skips, or (None) none."""
-        if any(first <= line <= last for first, last in self.handlers):
-            return "inside"
-        spans: dict[Side, Span | None] = {"inside": self.inside, "otherwise": self.otherwise, "beyond": self.beyond}
-        return next((side for side, span in spans.items() if span and span[0] <= line <= span[1]), None)
+        for first, last in (self.inside, *self.handlers):
+            if first <= line <= last:
+                return "inside"
+        if self.otherwise and self.otherwise[0] <= line <= self.otherwise[1]:
+            return "otherwise"
+        return "beyond" if self.beyond and self.beyond[0] <= line <= self.beyond[1] else None
 
     @property
     def is_loop(self) -> bool:

@@ -28,6 +28,7 @@ def install() -> None:
 def _watch_groups(module: Any) -> None:
     _joined(None, module._world.default_pg)  # before hangdog.watch()
     hooks.observe(module, "_update_default_pg", after=_joined)
+    hooks.observe(module, "destroy_process_group", _before_leaving)
     hooks.observe(module, "_process_group_name", _start_recorder)
     if hasattr(module, "_register_process_group"):  # from 2.3
         hooks.observe(module, "_check_valid_timeout", _before_backends)
@@ -102,15 +103,23 @@ def answer(request: wire.Request) -> dict[str, Any]:
     return {**described, "step_times": step_times, "threads": hooks.quietly(_still_unnamed) or []}
 
 
-def write_at_exit(path: str) -> None:
-    """Write a last answer to a file, if this rank still has a process group on GPUs.
+def _before_leaving(group: object = None) -> None:
+    if group is None:
+        write_last_answer(at_exit=False)
 
-    Its Python may have run far ahead of its GPU. The process then waits in torch's native exit handlers, where no
-    probe can answer.
+
+def write_last_answer(at_exit: bool = True) -> None:
+    """Write a last answer to a file, as this rank ends its process groups or its Python. Others may still await it.
+
+    With GPUs, its Python may also have run far ahead of them. The process then waits in torch's native exit handlers,
+    where no probe can answer.
     """
     groups = answer({"ask": "survey"}).get("groups", ())
-    if any("ccl" in backend["name"] for group in groups for backend in group["backends"]):
+    may_wait = at_exit and any("ccl" in backend["name"] for group in groups for backend in group["backends"])
+    if may_wait or any(len(group["ranks"]) > 1 for group in groups):
+        path = page.beside(wire.RECORDER)
         descriptors.check_owner(path)
         frames = not os.environ.keys() & NATIVE_STACK_VARIABLES  # To name native frames can take minutes.
+        told = answer({"ask": "survey", "recorder": True, "frames": frames})
         with open(path, "wb") as file:
-            file.write(wire.encode(answer({"ask": "survey", "recorder": True, "frames": frames})))
+            file.write(wire.encode({**told, "past": not may_wait}))

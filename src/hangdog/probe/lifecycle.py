@@ -86,4 +86,4 @@ def _at_exit() -> None:
     page.note(ended=time.time())
     hooks.quietly(weights.note_at_exit)
     hooks.quietly(line_counts.note_at_exit)
-    hooks.quietly(distributed.write_at_exit, _file(wire.RECORDER))
+    hooks.quietly(distributed.write_last_answer)

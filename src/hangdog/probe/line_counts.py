@@ -36,8 +36,7 @@ _packages: set[str] = set()  # the folders of installed packages that are the jo
 def keep_running_code() -> None:
     """Keep the running code objects alive: Python frees a script's at its end, with their counts of lines run."""
     running = [frame.f_code for frame in stacks.walk(sys._getframe())]
-    if package := stacks.own_package([code.co_filename for code in running]):
-        _packages.add(package)
+    _packages.update(stacks.own_packages([code.co_filename for code in running]))
     _kept[:] = [code for code in running if is_the_jobs(code.co_filename)]
 
 
@@ -47,6 +46,7 @@ def note_at_exit() -> None:
     while entry:
         failed.append(entry.tb_frame.f_code)
         entry = entry.tb_next
+    _packages.update(stacks.own_packages([code.co_filename for code in reversed(failed)]))
     if (failed or "rank" in page.notes) and (found := by_line(failed)):
         page.note(runs=found)
 
@@ -59,7 +59,7 @@ def is_the_jobs(file: object) -> bool:
     if type(file) is not str or not file.endswith(".py"):
         return False
     if stacks.is_installed(file):
-        return any(f"{file}/".startswith(f"{package}/") for package in _packages)
+        return f"{file}/".startswith(tuple(_packages))
     return not stacks.is_standard(file)
 
 

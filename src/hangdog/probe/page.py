@@ -75,6 +75,11 @@ def append(topic: Literal["exits", "remedies", "said"], item: Any, keep: int) ->
     note()
 
 
+def beside(suffix: str) -> str:
+    """Return the path of another of this process's files, or "" if it has none."""
+    return _path and _path[: -len(wire.PAGE)] + suffix
+
+
 def usable_file() -> descriptors.Owned | None:
     """Return the descriptor of this process's status file, reopened if the job has closed it; None if that fails."""
     global _file

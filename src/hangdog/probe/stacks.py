@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     Stack = list[tuple[str, int, str]]
 
 DEEPEST = 120
+MOST_OWN = 24  # frames in a brief stack. Two ranks are compared by their outer frames too.
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _PICKLED = "<dynamic-code>"  # cloudpickle's name for a function's file; the function's globals keep the real one
@@ -32,15 +33,17 @@ def is_standard(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen ", _OURS)) and not is_installed(file)
 
 
-def own_package(files: list[str]) -> str | None:
-    """Return the folder of the outermost installed package among a stack's files, if none of them is a script."""
-    files = [
-        file for file in files if file.endswith(".py") and not is_standard(file) and "-packages/torch/" not in file
-    ]
+def own_packages(files: list[str]) -> tuple[str, ...]:
+    """Return the folders of the job's own installed packages, if none of a stack's files is a script.
+
+    Those are the outermost, and one after which it is named, as `fairseq_cli` is after `fairseq`.
+    """
+    files = [each for each in files if each.endswith(".py") and not (is_standard(each) or "-packages/torch/" in each)]
     if not (files and all(map(is_installed, files))):
-        return None
+        return ()
     root, _, inside = files[-1].rpartition("-packages/")
-    return f"{root}-packages/{inside.partition('/')[0]}"
+    name = inside.partition("/")[0]
+    return tuple(f"{root}-packages/{each}/" for each in (name, name.rpartition("_")[0]) if each not in ("", "torch"))
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
@@ -74,11 +77,11 @@ def capture(frame: FrameType | None) -> Stack:
 
 
 def brief(stack: Stack) -> Stack:
-    """Return a stack cut to its three innermost frames and up to six in the user's code, so that it stays small."""
-    package = own_package([entry[0] for entry in stack])
+    """Return a stack cut to its three innermost frames and those in the user's code, so that it stays small."""
+    packages = own_packages([entry[0] for entry in stack])
     own = [entry for entry in stack[3:] if not is_installed(entry[0]) and not is_standard(entry[0])]
-    own = [entry for entry in stack[3:] if entry[0].startswith(package)] if package else own
-    return stack[:3] + own[:6]
+    own = [entry for entry in stack[3:] if f"{entry[0]}/".startswith(packages)] if packages else own
+    return stack[:3] + own[:MOST_OWN]
 
 
 def here() -> Stack:

@@ -129,6 +129,13 @@ def apply_groups(process: Process, told: Message, groups: dict[str, Group]) -> d
     return keys
 
 
+def histories_in(told: Message) -> tuple[Membership, ...]:
+    """Return a rank's memberships from its last reply, with only their histories: all else is out of date."""
+    apply_groups(process := Process(0), told, {})
+    known = (each for each in process.memberships if each.history)
+    return tuple(Membership(each.group, recorded=False, history=each.history) for each in known)
+
+
 def unseen_backends(processes: Iterable[Process], groups: Mapping[str, Group]) -> list[str]:
     """Return a warning for each torch.distributed backend whose operations the Flight Recorder does not show."""
     lacking = {

@@ -33,6 +33,7 @@ class Page:
         self.counters: Sequence[int] = _NO_COUNTS
         self.notes: wire.Notes = {}
         self.gone_at: float | None = None
+        self.last_answer: Message = {}  # of a rank that has gone
         self._path = path
         self._fd: int | None = os.open(path, os.O_RDONLY)
         self.inode = inode
@@ -178,6 +179,7 @@ class Probes:
         self.past_progress += page.progress
         if "rank" in page.notes:
             self._ranks[page.notes["rank"]] = page
+            page.last_answer = self.groups_at_exit(page.pid)
         elif page.notes.get("errors") or page.notes.get("code") or "ended" not in page.notes:
             self._failed.append(page)
         else:
@@ -188,7 +190,7 @@ class Probes:
                     os.unlink(self.file(page.pid, suffix))
 
     def groups_at_exit(self, pid: int) -> Message:
-        """Return what a rank wrote of its process groups as its Python ended, or nothing."""
+        """Return what a rank wrote of its process groups as it ended them or its Python, or nothing."""
         try:
             told: Message = marshal.loads(Path(self.file(pid, wire.RECORDER)).read_bytes())
         except (OSError, ValueError, EOFError):

@@ -143,6 +143,11 @@ class _Search:
             return self._of_name(dotted(node), scope, depth, node.lineno)
         if isinstance(node, ast.Compare) and _is_environment(node.comparators[0]):
             return [Input("fixed")]  # `"RANK" in os.environ` is true on every rank, or on none.
+        if (tested := _tested_for_none(node)) and RANK.search(last_name(tested)):
+            return [Input("fixed")]  # So is whether it has a rank.
+        if isinstance(tested, ast.Attribute):  # That an object has a loader or a metric says nothing of their values.
+            found = self.inputs(tested, scope, min(depth, 1))
+            return [Input("unknown", each.name) if each.basis in _BY_NAME else each for each in found]
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and RANK.fullmatch(node.value):
             return [Input("rank", node.value)]
         return [each for child in ast.iter_child_nodes(node) for each in self.inputs(child, scope, depth)]
@@ -216,6 +221,12 @@ def _is_environment(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Attribute) and last_name(node) == "environ"
 
 
+def _tested_for_none(node: ast.AST) -> ast.expr | None:
+    if isinstance(node, ast.Compare) and isinstance(other := node.comparators[0], ast.Constant) and other.value is None:
+        return node.left
+    return None
+
+
 def _is_agreed(value: ast.expr | Input | None) -> bool:
     return isinstance(value, Input) and value.basis == "agreed"
 
@@ -242,6 +253,8 @@ def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | Inp
             yield from _unpacked(target, statement.value)
     elif isinstance(statement, ast.AugAssign | ast.AnnAssign):
         yield statement.target, statement.value
+    elif isinstance(statement, Function):
+        yield ast.Name(statement.name), None
     elif isinstance(statement, ast.Delete):
         yield from ((target, None) for target in statement.targets)
     elif isinstance(statement, ast.For | ast.AsyncFor):
@@ -255,6 +268,8 @@ def _changed_by(call: ast.Call) -> Iterator[tuple[ast.expr, ast.expr | Input | N
     name = last_name(call)
     if _BY_CALL["agreed"].search(dotted(call)) and call.args:
         yield call.args[0], Input("agreed")
+    elif dotted(call).partition(".")[0] in _MODULES:
+        yield from ((each, None) for each in call.args[:1] if dotted(each) and name.endswith("_"))
     elif isinstance(call.func, ast.Attribute) and name not in _ONLY_READING and dotted(call.func.value) != "self":
         yield call.func.value, call.args[0] if call.args and name in _FILLING else None
     elif name not in _ONLY_READING:

@@ -155,6 +155,7 @@ class Outline:
         body, orelse = statement.body, statement.orelse
         branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
         _add_exit(branch, statement, [*body, *orelse], place)
+        branch.gives_none = place.scope is not None and _gives_none(statement, place.scope)
         handlers = self._handed_over(body)
         branch.handlers = tuple(_span(each.body) for each in handlers)
         run = [*body, *(line for each in handlers for line in each.body)]
@@ -304,6 +305,16 @@ def _exits(block: list[ast.stmt], in_own_loop: bool = False) -> Iterator[ast.stm
         elif not isinstance(statement, Function | ast.ClassDef):
             for inner in blocks_of(statement):
                 yield from _exits(inner, in_own_loop or isinstance(statement, Loop))
+
+
+def _gives_none(statement: ast.If, function: Function) -> bool:
+    """Return whether an `if` makes a function that has a result return without one."""
+    last = statement.body[-1]
+    if not isinstance(last, ast.Return):
+        return False
+    if last.value:
+        return statement is function.body[-1] and not statement.orelse
+    return any(isinstance(each, ast.Return) and each.value for each in statements_in(function.body))
 
 
 def _may_leave(statement: ast.stmt) -> bool:

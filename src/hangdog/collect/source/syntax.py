@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
+_WITH_BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
 RANK = re.compile(
     r"(?i)(?:^|_)(?:(?:local|global|node|world)?rank(?:_?(?:0|zero))?|master|chief|leader|primary|process_index"
@@ -17,11 +18,13 @@ def last_line(node: ast.stmt | ast.expr | ast.ExceptHandler) -> int:
     return node.end_lineno or node.lineno
 
 
-def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """Yield the nodes of a statement's expressions, without those of the statements inside it."""
-    for child in ast.iter_child_nodes(statement):
-        if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
-            yield from ast.walk(child)
+def own_nodes(statement: ast.AST) -> list[ast.AST]:
+    """Return the nodes of a statement's expressions, without those of the statements inside it."""
+    kept: dict[str, list[ast.AST]] = vars(statement)  # Each statement is asked for them dozens of times.
+    if "own_nodes" not in kept:
+        parts = (each for each in ast.iter_child_nodes(statement) if not isinstance(each, _WITH_BLOCKS))
+        kept["own_nodes"] = [node for part in parts for node in ast.walk(part)]
+    return kept["own_nodes"]
 
 
 def blocks_of(statement: ast.AST) -> list[list[ast.stmt]]:

@@ -3,10 +3,11 @@
 An early exit, a skipped statement or a silent handler often does its harm somewhere else, and later.
 """
 
+import re
 from collections.abc import Sequence
 
-from ...libraries import users
-from ...model.base import Frame
+from ...libraries import c10d, users
+from ...model.base import Frame, Stack
 from ...model.processes import Process
 from ...model.report import Finding
 from ..job import JobIndex
@@ -14,62 +15,104 @@ from ..wording.names import distinct, location
 from .describe import seen_way
 from .suspects import Suspect, all_branches
 
+_LACKS_A_VALUE = re.compile(r"^(UnboundLocal|Name|Attribute|Key|Index|ZeroDivision)Error|\bNone(Type)?\b")
+
 
 def add_skipped_code(job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
     """Add to a finding's locations the `if` or `except` that most likely skipped code and so led to the failure.
 
-    It comes second if a blamed process was seen to take it, and otherwise last.
+    It comes first if it can explain an exception that tells of something left undone. Otherwise it comes second if a
+    blamed process was seen to take it, and else last.
     """
-    culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
-    lines = [Frame(each.file, each.line) for each in finding.locations]
-    lines += [frame for process in culprits[:1] for frame in users(process.last_stack)]
-    readers = {(each.file, line): each for each in reversed(lines) for line in job.source(each).fed_by}
+    failure, known = _Failure(job, finding, processes), finding.locations
     branches = [each for each in all_branches(job, processes, []) if not each.branch.is_loop]
     for each in branches:
-        each.feeds = (each.frame.file, each.frame.line) in readers
-    known = finding.locations
-    if seen := [each for each in branches if _was_taken_once(each, culprits)]:
-        best = min(seen, key=lambda each: _order(each, lines))
-        finding.locations = distinct([*known[:1], location(job, best.frame, seen_way(best)), *known])
-    elif guesses := [each for each in branches if _could_have_skipped(each, culprits)]:
-        best = min(guesses, key=lambda each: _order(each, lines))
-        reader = readers.get((best.frame.file, best.frame.line))
-        note = f"this decides what line {reader.line} reads" if reader else "this can skip the code after it"
-        finding.locations = distinct([*known, location(job, best.frame, note)])
+        reader = failure.reader_of(each)
+        each.feeds = bool(reader and each.branch.side(reader.line) in (None, "beyond"))
+    notes = {each: seen_way(each) for each in branches if failure.was_taken_once(each)}
+    before = 1 if notes else len(known)
+    notes = notes or {each: note for each in branches if each.is_open and (note := failure.could_skip(each))}
+    if best := min(notes, key=failure.order, default=None):
+        before = 0 if failure.is_explained_by(best) else before
+        finding.locations = distinct([*known[:before], location(job, best.frame, notes[best]), *known])
 
 
-def _was_taken_once(each: Suspect, culprits: list[Process]) -> bool:
-    by_a_culprit = not culprits or not set(map(id, culprits)).isdisjoint(map(id, each.trace.takers))
-    matters = each.branch.effect != "output" and (each.feeds or each.branch.exit or _can_differ(each))
-    return bool(each.took_rare_path and each.trace.times < 2 and by_a_culprit and matters)
+class _Failure:
+    """Weighs branches against a finding's lines, and against the exception of the first process that it blames."""
 
+    def __init__(self, job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
+        self._job = job
+        self._culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
+        first = self._culprits[:1]
+        error = next((each for process in first for each in process.errors if each.kind == "uncaught"), None)
+        self._text, self._stack = (error.text, error.stack) if error else ("", ())
+        self._among_ranks = any(code.on(self._stack[:1]) for code in (c10d.DISTRIBUTED, c10d.DDP))
+        self._lines = [Frame(each.file, each.line, each.function) for each in finding.locations]
+        self._lines += [frame for process in first for frame in users(process.last_stack)]
+        self._readers = {(each.file, line): each for each in self._lines[::-1] for line in job.source(each).fed_by}
+        self._unfinished = [frame for each in processes for frame in _left_behind(each.last_stack, self._stack)]
 
-def _could_have_skipped(each: Suspect, culprits: list[Process]) -> bool:
-    """Return whether the `if` or `except` `each` can skip setting a value that the failing line reads.
+    def reader_of(self, each: Suspect) -> Frame | None:
+        return self._readers.get((each.frame.file, each.frame.line))
 
-    One that can cut short a function which a blamed process ran counts too.
-    """
-    frame, errors = each.frame, (error for process in culprits for error in process.errors)
-    # A framework's exception names the hook that returned None.
-    is_read = each.feeds or any(f"`{frame.function}`" in error.message for error in errors)
-    stacks = [thread.stack for first in culprits[:1] for thread in first.threads]
-    stacks += [past.stack for first in culprits[:1] for past in first.ended_threads]
-    was_run = any((own.file, own.function) == (frame.file, frame.function) for stack in stacks for own in stack)
-    exits_early = was_run and (each.branch.exit or each.branch.kind == "except")
-    return each.is_open and bool(
-        (is_read or exits_early) if _can_differ(each) else is_read and each.branch.exit == "return"
-    )
+    def was_taken_once(self, each: Suspect) -> bool:
+        by_a_culprit = not self._culprits or not set(map(id, self._culprits)).isdisjoint(map(id, each.trace.takers))
+        matters = each.branch.effect != "output" and (each.feeds or each.branch.exit or _can_differ(each))
+        return bool(each.took_rare_path and each.trace.times < 2 and by_a_culprit and matters)
+
+    def could_skip(self, each: Suspect) -> str | None:
+        """Return a note on how an `if` or `except` can have led to the failure, or None if it cannot."""
+        branch, frame, reader = each.branch, each.frame, self.reader_of(each)
+        if reader and each.feeds and (_can_differ(each) or branch.exit == "return"):
+            return f"this decides what line {reader.line} reads"
+        # A framework's exception names the hook that returned None.
+        is_named = any(f"`{frame.function}`" in error.message for one in self._culprits for error in one.errors)
+        if not (_can_differ(each) or (is_named and branch.exit == "return")):
+            return None
+        if branch.gives_none and "None" in self._text:
+            return f"this can make `{frame.function}` return None"
+        stacks = [one.stack for first in self._culprits[:1] for one in (*first.threads, *first.ended_threads)]
+        was_run = any((own.file, own.function) == (frame.file, frame.function) for stack in stacks for own in stack)
+        if is_named or self._returned_early(each) or (was_run and (branch.exit or branch.kind == "except")):
+            return "this can skip the code after it"
+        return "this can skip a call that all ranks must make" if self._among_ranks and each.steers else None
+
+    def _returned_early(self, each: Suspect) -> bool:
+        """Return whether a branch can skip the line at which another rank is, in a call that the culprit has left."""
+        lines = (frame.line for frame in self._unfinished if frame.file == each.frame.file)
+        return ("otherwise" if each.branch.kind == "except" else "beyond") in map(each.branch.side, lines)
+
+    def is_explained_by(self, each: Suspect) -> bool:
+        """Return whether a branch can have skipped what the exception misses: a value, or a call to the other ranks."""
+        if not (self._among_ranks or _LACKS_A_VALUE.search(self._text)):
+            return False
+        feeds_it = each.feeds and self.reader_of(each) == next(iter(users(self._stack)), None)
+        skips_it = (each.branch.gives_none and "None" in self._text) or (self._among_ranks and each.bears_on_a_call)
+        return each.took_rare_path or (_can_differ(each) and (feeds_it or skips_it or self._returned_early(each)))
+
+    def order(self, each: Suspect) -> tuple[object, ...]:
+        """Return a key that sorts branches by how likely each is to have caused the failure.
+
+        A test of the rank alone sorts late, since it is mostly there by design.
+        """
+        here, reader, lines = each.frame, self.reader_of(each) if each.feeds else None, self._lines
+        is_close = (line == reader or (line.file, line.function) == (here.file, here.function) for line in lines)
+        depth = next((index for index, close in enumerate(is_close) if close), len(lines))
+        distance = min((abs(line.line - here.line) for line in lines if line.file == here.file), default=float("inf"))
+        by_evidence = not each.is_seen, not self.is_explained_by(each), each.trace.alike, not _can_differ(each)
+        by_place = not self._returned_early(each), depth, not each.feeds
+        return *by_evidence, *by_place, each.bases == ["rank"], distance, here.key
 
 
 def _can_differ(each: Suspect) -> bool:
     return each.is_local or each.branch.kind == "except"
 
 
-def _order(each: Suspect, lines: list[Frame]) -> tuple[object, ...]:
-    """Return a key that sorts `if`s by how likely each is to have caused the failure at `lines`.
-
-    A test of the rank alone sorts late, since it is mostly there by design.
-    """
-    distance = min((abs(line.line - each.frame.line) for line in lines if line.file == each.frame.file), default=0)
-    by_evidence = not each.is_seen, each.trace.alike, not each.feeds, not _can_differ(each)
-    return *by_evidence, each.bases == ["rank"], distance, each.frame.key
+def _left_behind(stack: Stack, ahead: Stack) -> Stack:
+    """Return the frames of `stack` inside a call that the stack `ahead` has got past."""
+    own = users(stack)
+    for depth, (mine, theirs) in enumerate(zip(own[::-1], users(ahead)[::-1], strict=False)):
+        if mine != theirs:
+            is_behind = (mine.file, mine.function) == (theirs.file, theirs.function) and mine.line < theirs.line
+            return own[: len(own) - depth - 1] if is_behind else ()
+    return ()

@@ -1,9 +1,11 @@
 """Ranks the branches at which the ranks could have diverged. As with findings, a grade is never outweighed."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
+from itertools import chain
 
 from ...libraries import call_on, library_of, users
 from ...libraries.paths import installed_path
@@ -47,6 +49,7 @@ class Suspect:
     trace: BranchTrace
     sides: list[tuple[CollectiveSite, Side | None]]
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
+    hosts: bool = False  # some rank is known to have issued a collective from a line that it can skip
 
     @cached_property
     def bases(self) -> list[Basis]:
@@ -107,7 +110,12 @@ class Suspect:
 
     @property
     def bears_on_a_call(self) -> bool:
-        return self.feeds or (self.branch.effect == "collective" and not self.branch.balanced)
+        return self.feeds or self.steers
+
+    @property
+    def steers(self) -> bool:
+        """Return whether one way through this branch makes a collective call, by the source or by the histories."""
+        return (self.hosts or self.branch.effect == "collective") and not self.branch.balanced
 
     @property
     def governs_a_call(self) -> bool:
@@ -183,9 +191,7 @@ def _may_skip_a_call(each: Suspect) -> bool:
     # A call that all ranks are seen in can fail by its arguments alone.
     places = {(users(call.stack), call_on(call.stack)) for call, _ in each.sides}
     in_one_call = len(places) == 1 < sum(len(call.processes) for call, _ in each.sides)
-    steers = (
-        branch.effect == "collective" and not (branch.balanced or in_one_call) and (over_keys or not branch.is_loop)
-    )
+    steers = each.steers and not in_one_call and (over_keys or not branch.is_loop)
     return each.is_open and each.is_local and bool(skips_both or ended_one or steers)
 
 
@@ -196,7 +202,7 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
     """
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
-    found = []
+    found, issued = [], _lines_by_file(stack for each in processes for stack in _call_sites(each))
     for key, branch in branches.items():
         file, _, line = key.rpartition(":")
         if installed_path(file) and library_of(file):
@@ -204,8 +210,42 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
         frame = Frame(file, int(line), branch.function)
         seen = ways.get((file, frame.line), [])
         trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
-        found.append(Suspect(frame, branch, trace, [(call, _side(file, branch, call.stack)) for call in calls]))
+        sides = [(call, _side(file, branch, call.stack)) for call in calls]
+        is_past = (side or _got_past(job, frame, branch, call.processes[0]) for call, side in sides)
+        if {side for _, side in sides} == {"beyond", None} and all(is_past):
+            continue
+        found.append(Suspect(frame, branch, trace, sides, hosts=any(map(branch.side, issued[file]))))
     return found
+
+
+def _call_sites(process: Process) -> list[Stack]:
+    return [site.stack for each in process.memberships if each.history for site in each.history.sites]
+
+
+def _lines_by_file(stacks: Iterable[Stack]) -> dict[str, set[int]]:
+    lines = defaultdict(set)
+    for frame in (frame for stack in set(stacks) for frame in stack):
+        lines[frame.file].add(frame.line)
+    return lines
+
+
+def _got_past(job: JobIndex, frame: Frame, branch: Branch, process: Process) -> bool:
+    """Return whether a rank is known to have got past an early exit, and cannot have left by it at another time.
+
+    That holds if it tests only the rank, or if its function runs once and holds the training loop.
+    """
+
+    def is_beyond(each: Frame) -> bool:
+        return each.file == frame.file and branch.side(each.line) == "beyond"
+
+    if job.source(frame).loops:
+        return False
+    iterated = [each.iterated for each in (process.progress.loaders if process.progress else ())]
+    if [each.basis for each in branch.inputs] == ["rank"]:
+        reached = (Frame(frame.file, each.line) for each in process.ways.get(frame.file, ()))
+        return any(map(is_beyond, chain(reached, *iterated, *_call_sites(process))))
+    callers = (stack[depth + 1 :] for stack in iterated for depth, each in enumerate(stack) if is_beyond(each))
+    return any(not any(job.source(each).loops for each in outer) for outer in callers)
 
 
 def compared(groups: Sequence[RankGroup]) -> list[Process]:

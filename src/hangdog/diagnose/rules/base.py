@@ -82,8 +82,9 @@ def blame(
 
 
 def _is_own(file: str, process: Process) -> bool:
-    """Return whether a location is in the job's code. In a rank, that may be an installed package."""
-    return is_users(file) or (process.rank is not None and not library_of(file))
+    """Return whether a location is in the job's code. In all but a helper, that may be an installed package."""
+    is_main = process.rank is not None or (bool(process.errors) and not process.multiprocessing)
+    return is_users(file) or (is_main and not library_of(file))
 
 
 def from_events(

@@ -161,21 +161,21 @@ def _noticed_at(context: RuleContext) -> list[Location]:
 def _failed(context: RuleContext) -> list[Process]:
     """Return the processes whose own exception or signal brought the job down, with the one to blame first."""
     job = context.job
-    any_raised = any(uncaught(process) for process in context.essential)
-    failures = [(key, p) for p in context.essential if (key := _failed_at(job, p, any_raised)) is not None]
+    any_known = any(uncaught(p) or (p.exit and (p.exit.code or 0) < 0 and has_died(p.exit)) for p in context.essential)
+    failures = [(key, p) for p in context.essential if (key := _failed_at(job, p, any_known)) is not None]
     # A side process that failed long ago was survived; the one that the job ended with was not.
     last_counts = not job.ranks and job.evidence.lists_processes
     return [process for _, process in sorted(failures, key=lambda pair: pair[0], reverse=last_counts)]
 
 
-def _failed_at(job: JobIndex, process: Process, any_raised: bool) -> tuple[float, int] | None:
+def _failed_at(job: JobIndex, process: Process, any_known: bool) -> tuple[float, int] | None:
     if error := uncaught(process):
         return None if is_secondary(error) and not _dead_sender(job, process, error) else when(error)
     ending = process.exit
     if not ending or not has_died(ending):
         return None
     if process.rank is not None:
-        return when(ending) if ending.code is not None or not any_raised else None
+        return when(ending) if ending.code is not None or not any_known else None
     top = not any(each.probe != "absent" or each.progress for each in job.ancestors(process))
     return when(ending) if top and ending.code is not None and ending.code < 0 else None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ...libraries import c10d
 from ...libraries.launchers import AWAITS_NODES
 from ...libraries.nccl import INTERFACE_FIX
+from ...model.base import Stack
 from ...model.events import NcclInit, NcclInterface, NcclTrouble, ProcessEvent, StoreTimeout
 from ...model.nodes import host_of, name_nodes
 from ...model.processes import Process
@@ -45,7 +46,7 @@ def group_incomplete(context: RuleContext) -> Iterator[Candidate]:
     summary = f"{who} {'waits' if len(waiting) == 1 else 'wait'} {'in' if call else 'for'} {what}"
     summary += f" for {name_ranks(missing)}, which never joined" if missing and call else ""
     found = _finding(job, first, summary, missing, len(expected))
-    if call == "new_group" and missing and (condition := rank_condition(job, first.thread.stack)):
+    if call == "new_group" and missing and (condition := rank_condition(job, _apart(job, first, missing))):
         found.evidence.insert(0, f"The call on {who} is under a condition on the rank, at {short(condition)}.")
         found.ranks, found.processes = sorted(present), [reference(job, each) for each in processes[:MOST_PROCESSES]]
     elif not missing and job.evidence.lists_processes:  # all are seen and nothing separates them, so all are named
@@ -53,6 +54,12 @@ def group_incomplete(context: RuleContext) -> Iterator[Candidate]:
     if missing:
         found.chain = [Link(who, name_ranks(missing), what, "dead-end" if first in context.graph.stuck else "may-move")]
     yield Candidate(Tier.CIRCUMSTANCE, found)
+
+
+def _apart(job: JobIndex, waiter: Actor, missing: list[int]) -> Stack:
+    """Return the frames of a rank's stack that the missing ranks are not in too."""
+    theirs = {frame for rank in missing if rank in job.ranks for frame in job.ranks[rank].last_stack}
+    return tuple(frame for frame in waiter.thread.stack if frame not in theirs)
 
 
 def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size: int) -> Finding:

@@ -63,7 +63,7 @@ def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
         comparison = context.comparison
         add_divergence(job, comparison, finding)
         by_the_data = finding.cause == "uneven-data" and comparison.at and comparison.at.branch.is_loop
-        if comparison.at and finding.cause != "rank-exception" and not by_the_data:
+        if comparison.at and finding.cause not in ("rank-exception", "rendezvous-incomplete") and not by_the_data:
             finding.fix = fix_at(comparison.at, [group.representative for group in comparison.groups]) or finding.fix
     elif has_branches:
         add_skipped_code(
@@ -73,6 +73,8 @@ def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
 
 def _have_diverged(context: RuleContext, finding: Finding) -> bool:
     """Return whether a finding's cause is that ranks took different paths in the code, and not that one failed."""
+    if finding.cause == "rendezvous-incomplete":  # The missing ranks may wait in a collective instead.
+        return bool(context.comparison.at) and len(context.waiting) == len(context.job.ranks) > len(context.joining)
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
     if context.job.now.silent_nodes and context.job.ranks.keys().isdisjoint(
