@@ -21,7 +21,7 @@ from hangdog.collect.source.reader import SourceReader
 from hangdog.model.base import Stack
 from hangdog.model.collectives import Group, Membership, Operation
 from hangdog.model.evidence import FORMAT, Evidence, Snapshot
-from hangdog.model.processes import Exit, Process
+from hangdog.model.processes import Error, Exit, Process
 from hangdog.model.threads import Syscall, Thread
 from tests.support.evidence import SEEN_IN_FULL
 
@@ -36,8 +36,8 @@ package.__path__ = [{str(Path(hangdog.__file__).parent)!r}]
 from _hangdog.probe import line_counts, stacks
 script, rank, stop = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 calls = []
-def end(running):
-    os.write(1, marshal.dumps((calls, line_counts.of_threads(running)), 4))
+def end(running, error=None):
+    os.write(1, marshal.dumps((calls, line_counts.of_threads(running), error), 4))
     os._exit(0)
 def called(name):
     calls.append((name, [each for each in stacks.capture(sys._getframe()) if each[0] != "<string>"]))
@@ -57,6 +57,9 @@ try:
     exec(code, {{"dist": dist, "Tensor": Tensor, "__name__": "__main__"}})
 except SystemExit:
     pass
+except Exception as error:
+    stack = [each for each in stacks.of_traceback(error.__traceback__) if each[0] != "<string>"]
+    end([], dict(kind="uncaught", type=type(error).__name__, message=str(error), stack=stack))
 end([])
 """
 
@@ -64,13 +67,16 @@ end([])
 def _run(python, script, rank, stop):
     done = subprocess.run([python, "-SB", "-c", DRIVER, script, str(rank), str(stop)], capture_output=True, timeout=60)
     assert done.returncode == 0, done.stderr.decode()
-    calls, runs = marshal.loads(done.stdout)
-    return [(number, name, msgspec.convert(stack, Stack)) for number, (name, stack) in enumerate(calls, 1)], runs
+    calls, runs, error = marshal.loads(done.stdout)
+    calls = [(number, name, msgspec.convert(stack, Stack)) for number, (name, stack) in enumerate(calls, 1)]
+    return calls, runs, msgspec.convert(error, Error | None)
 
 
-def _process(rank, calls, stop):
+def _process(rank, calls, stop, error):
     if len(calls) < stop:
-        return Process(100 + rank, "node", rank=rank, joined=True, exit=Exit(0))
+        past = (Membership("0", recorded=False, history=history_of(calls)),) if calls else ()
+        ending = {"exit": Exit(1), "errors": (error,)} if error else {"exit": Exit(0)}
+        return Process(100 + rank, "node", rank=rank, joined=True, memberships=past, **ending)
     _, name, stack = calls[-1]
     pending = Operation(stop, name, thread=1, age_s=5, timeout_s=1800, stack=stack)
     return Process(
@@ -94,8 +100,8 @@ def hang_of(folder, source, python=sys.executable, ranks=2):
     lines = SourceReader(time.time())
     branches, processes = BranchReader(lines), []
     for rank in range(ranks):
-        calls, runs = _run(python, script, rank, stop)
-        processes.append(_process(rank, calls, stop))
+        calls, runs, error = _run(python, script, rank, stop)
+        processes.append(_process(rank, calls, stop, error))
         branches.add_ways(processes[-1], runs)
     look = Snapshot(0, tuple(processes), {"0": Group(tuple(range(ranks)), "0", "gloo", 1800)})
     sources = {frame.key: line.source for frame, line in lines.read(f for p in processes for f in p.last_stack).items()}

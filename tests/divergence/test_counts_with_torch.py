@@ -20,18 +20,21 @@ import torch.distributed as dist
 
 
 def train(model, optimizer, inputs, kind, totals):
-    loss = model(inputs).square().mean()
     if kind.item() == 100:  # never
+        optimizer.zero_grad()
         return
+    loss = model(inputs).square().mean() / 2
     if kind.item() != 20:  # skipped once
-        totals.add_(loss.detach() * 2)
+        totals += loss.detach()
     try:
         torch.ones(1 + (kind.item() == 22)).item()
-    except RuntimeError:  # entered once
+    except RuntimeError:  # entered
         pass
     if kind.item() == 25:  # split
+        optimizer.zero_grad()
         return
     if kind.item() == 101:  # never
+        optimizer.zero_grad()
         return
     loss.backward()
     optimizer.step()
@@ -59,6 +62,7 @@ def test_each_ranks_way_at_each_branch_is_counted(python, tmp_path):
     assert (finding["diverged_at"]["certain"], finding["ranks"]) == (True, [1])
     processes = decode_evidence((incident / "evidence.json").read_bytes(), "evidence").snapshots[-1].processes
     ways = {(each.rank, at.line): at for each in processes for own in each.ways.values() for at in own}
-    for mark, way in (("skipped once", "passed"), ("entered once", "entered"), ("split", "entered")):
+    assert [bool(ways[rank, marked(JOB, "entered")[0]].entered) for rank in (0, 1)] == [False, True]
+    for mark, way in (("skipped once", "passed"), ("split", "entered")):
         assert [getattr(ways[rank, marked(JOB, mark)[0]], way) for rank in (0, 1)] == [0, 1], mark
     assert {ways[rank, line].entered for rank in (0, 1) for line in marked(JOB, "never")} == {0}

@@ -273,6 +273,57 @@ def test_the_jobs_own_code_may_be_an_installed_package(version, tmp_path):
     assert ([at.line], at.certain) == (marked(source, "split"), True)
 
 
+@pytest.mark.parametrize("version", COUNTING[2:])
+@pytest.mark.parametrize("leave", ["return", "continue"])
+def test_a_bare_exit_that_no_counter_shows_is_seen_for_a_while(leave, version, tmp_path):
+    source = f"""
+        def train(rank):
+            for step in range(40):
+                loss = step * rank
+                if loss == 98:
+                    {leave}
+                if loss == 30:  # split
+                    {leave}
+                if loss == 99:
+                    {leave}
+                dist.all_reduce()
+        train(dist.get_rank())
+        dist.barrier()
+        """
+    at = first_finding(tmp_path, source, version).diverged_at
+    assert ([at.line], at.routes[0].ranks) == (marked(source, "split"), (1,))
+
+
+def test_a_rank_that_has_finished_is_compared_by_its_history(tmp_path):
+    source = """
+        import os
+        def save(rank):
+            if not os.path.exists(["/", "/missing"][rank]):  # split
+                return
+            dist.barrier()
+        def main(rank):
+            if rank == 1 and os.environ.get("DRY_RUN"):
+                return
+            for epoch in range(2):
+                dist.all_reduce()
+            save(rank)
+            dist.barrier()
+        main(dist.get_rank())
+        """
+    finding = first_finding(tmp_path, source, "3.10")
+    assert (finding.cause, [finding.diverged_at.line]) == ("rank-exited", marked(source, "split"))
+    assert all(each.line != 8 for each in finding.locations), "rank 1 has issued collectives after that exit"
+
+
+@pytest.mark.parametrize(
+    ("test", "basis"),
+    [("self.local_rank is None", "fixed"), ("self.loader is None", "unknown"), ("self.writer is None", "rank")],
+)
+def test_a_test_for_none_reads_no_rank_or_data_by_its_name_alone(test, basis):
+    outline = Outline(ast.parse(f"self.writer = Writer() if rank == 0 else None\nif {test}:\n    dist.barrier()"))
+    assert [each.basis for each in outline.describe(outline.points[2])[0].inputs] == [basis]
+
+
 def test_a_branch_that_governs_no_collective_is_not_where_the_ranks_diverged(tmp_path):
     source = """
         def note(batch):

@@ -4,9 +4,10 @@ From 3.11, Python keeps a counter behind most instructions, to decide when to sp
 first value shows that the line ran. An instruction that cannot be specialised, like most that touch a tensor or a
 module, is tried again at growing intervals, so its counter also tells how often it ran.
 
-The holes: a bare `return`, `continue` or `pass` has no counter, and 3.11 starts to count in a function only at its
-eighth call or turn of a loop. Tracing would close them, for 29% of a short step. The layout is private and changes,
-so it is learnt from one sample and tried on another, and a Python that fails that test gives nothing.
+The holes: a bare `return`, `continue` or `pass` has no counter; 3.13 specialises most calls, which then count no more;
+and 3.11 starts to count in a function only at its eighth call or turn of a loop. Tracing would close them, for 29% of a
+short step. The layout is private and changes, so it is learnt from one sample and tried on another, and a Python that
+fails that test gives nothing.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ BUDGET_S = 0.1
 MOST_LINES = 6000
 DEEPEST_WRAPPER = 4
 LONGEST_CYCLE = 20_000  # of a counter's values
+
+_NO_HISTORY = b"UU"  # the first bits of a jump's cache, which alternate
 
 _counts: dict[bytes, int] = {}  # how often an instruction that cannot be specialised has run, by its counter
 _kept: list[CodeType] = []
@@ -181,7 +184,23 @@ def _read(code: Any, tables: dict[str, Any]) -> dict[int, int]:
                 times = _times_run(live[at : at + 4], fresh[at : at + 4], tables["_all_opname"])
                 times = wire.UNCOUNTED if times and line in forked else times
                 lines[line] = times if times > 0 else min(times, lines.get(line, 0))
-    return lines
+    return {**dict(_entered_lately(code, live, fresh, tables)), **lines} if _NO_HISTORY in fresh else lines
+
+
+def _entered_lately(code: Any, live: bytes, fresh: bytes, tables: dict[str, Any]) -> Iterator[tuple[int, int]]:
+    """Yield each line that a test has led into in its last 16 runs, with 1 or "at least once" for how often.
+
+    From 3.13, a conditional jump shifts a bit into its cache at each run: 0 if it went on to the next instruction.
+    """
+    plain, names = code.co_code, tables["opname"]
+    line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    for at in range(0, len(plain), 2):
+        if names[plain[at]].startswith("POP_JUMP_IF") and fresh[at + 2 : at + 4] == _NO_HISTORY:
+            bits = f"{int.from_bytes(live[at + 2 : at + 4], sys.byteorder):016b}"
+            shifted = next(count for count in range(17) if bits.startswith(("01" * 8)[count:]))
+            line = line_at[at + (6 if names[plain[at + 4]] == "NOT_TAKEN" else 4)]
+            if (times := bits[16 - shifted :].count("0")) and line and line != line_at[at]:
+                yield line, 1 if times == 1 else wire.UNCOUNTED
 
 
 def _times_run(live: bytes, fresh: bytes, names: list[str]) -> int:

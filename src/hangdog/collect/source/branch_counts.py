@@ -26,10 +26,9 @@ def ways_at(point: BranchNode, runs: Mapping[int, int], at: int = 0) -> Ways | N
     tested = _count(counted.tested, runs, lambda _: 0)
     if not (reached or entered or passed or tested):
         return None
+    ways = _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered))
     if branch.kind == "except":
         ways = tested if entered is None else entered, reached or SOME
-    else:
-        ways = _best(entered, _rest(reached, passed)), _best(passed, _rest(reached, entered))
     return Ways(point.line, *(times and max(times, SOME) for times in ways))
 
 

@@ -128,7 +128,7 @@ def _seen_routes(suspect: Suspect) -> list[Route]:
     if branch.is_loop:
         did = ("ran out of batches first", "had more") if trace.ran_out else ("left the loop first", "went on")
         return [_route(trace.takers, did[0]), _route(trace.others, did[1])]
-    often = {1: " once", 2: " twice"}.get(trace.times, "") if not trace.steady else ""
+    often = {1: " once", 2: " twice"}.get(trace.times, "") if trace.others and not trace.steady else ""
     rest = _did(branch, not trace.entered) if trace.steady else "never did"
     routes = [(trace.takers, _did(branch, trace.entered) + often), (trace.others, rest)]
     return [_route(processes, did) for processes, did in routes if processes]

@@ -71,7 +71,8 @@ class _Failure:
             return None
         if branch.gives_none and "None" in self._text:
             return f"this can make `{frame.function}` return None"
-        stacks = [one.stack for first in self._culprits[:1] for one in (*first.threads, *first.ended_threads)]
+        stacks = [thread.stack for first in self._culprits[:1] for thread in first.threads]
+        stacks += [past.stack for first in self._culprits[:1] for past in first.ended_threads]
         was_run = any((own.file, own.function) == (frame.file, frame.function) for stack in stacks for own in stack)
         if is_named or self._returned_early(each) or (was_run and (branch.exit or branch.kind == "except")):
             return "this can skip the code after it"

@@ -1,0 +1,57 @@
+"""Scripts in which one rank raises. The line marked `# first` must lead the locations, also without counters."""
+
+import pytest
+
+from hangdog.diagnose import diagnose
+from tests.divergence.ranks import hang_of, marked
+from tests.support.pythons import python
+
+RAISING = {
+    "a name that is bound on one rank": """
+        def build(rank):
+            if rank == 0:  # first
+                def update():
+                    dist.all_reduce()
+            return update
+        build(dist.get_rank())()
+        """,
+    "a method that returns nothing for some batches": """
+        class Task:
+            def __call__(self, batch):
+                if batch.size():  # first
+                    return batch, batch
+        loss, report = Task()(Tensor(1 - dist.get_rank()))
+        dist.all_reduce()
+        """,
+    "an early return from a call that the other rank is still in": """
+        import os
+        def prepare(state, path):
+            if not os.path.exists(path):  # first
+                return
+            dist.barrier()
+            vars(state).update(ready=True)
+        class State: pass
+        state = State()
+        prepare(state, ["/", "/missing"][dist.get_rank()])
+        State.__getattribute__(state, "ready")
+        """,
+    "an exception that tells of nothing left undone": """
+        def parse(batch):
+            text = "7"
+            if batch.size():
+                text = "seven"
+            return int(text)  # first
+        parse(Tensor(dist.get_rank()))
+        dist.all_reduce()
+        """,
+}
+
+
+@pytest.mark.parametrize("folder", ["checkout", "site-packages/app"])
+@pytest.mark.parametrize("name", RAISING)
+def test_the_line_to_change_comes_first(name, folder, tmp_path):
+    (tmp_path / folder).mkdir(parents=True)
+    finding = diagnose(hang_of(tmp_path / folder, RAISING[name], python("3.10"))).findings[0]
+    assert (finding.cause, finding.ranks) == ("rank-exception", [1])
+    assert [finding.locations[0].line] == marked(RAISING[name], "first")
+    assert "raised here" in [each.note for each in finding.locations[:2]]
