@@ -315,6 +315,19 @@ def test_a_rank_that_has_finished_is_compared_by_its_history(tmp_path):
     assert all(each.line != 8 for each in finding.locations), "rank 1 has issued collectives after that exit"
 
 
+def test_an_exit_that_tests_the_rank_may_be_taken_late_in_a_loop(tmp_path):
+    source = """
+        def train(step, rank):
+            if rank == 1 and step == 3:  # split
+                return
+            dist.all_reduce()
+        for step in range(5):
+            train(step, dist.get_rank())
+        dist.barrier()
+        """
+    assert [first_finding(tmp_path, source, "3.10").diverged_at.line] == marked(source, "split")
+
+
 @pytest.mark.parametrize(
     ("test", "basis"),
     [("self.local_rank is None", "fixed"), ("self.loader is None", "unknown"), ("self.writer is None", "rank")],

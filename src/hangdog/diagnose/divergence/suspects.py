@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
-from itertools import chain
 
 from ...libraries import call_on, library_of, users
 from ...libraries.paths import installed_path
@@ -211,11 +210,8 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
         seen = ways.get((file, frame.line), [])
         trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
         sides = [(call, _side(file, branch, call.stack)) for call in calls]
-        is_past = (side or _got_past(job, frame, branch, call.processes[0]) for call, side in sides)
-        if {side for _, side in sides} == {"beyond", None} and all(is_past):
-            continue
         found.append(Suspect(frame, branch, trace, sides, hosts=any(map(branch.side, issued[file]))))
-    return found
+    return [each for each in found if not _all_got_past(job, each)]
 
 
 def _call_sites(process: Process) -> list[Stack]:
@@ -229,23 +225,26 @@ def _lines_by_file(stacks: Iterable[Stack]) -> dict[str, set[int]]:
     return lines
 
 
-def _got_past(job: JobIndex, frame: Frame, branch: Branch, process: Process) -> bool:
-    """Return whether a rank is known to have got past an early exit, and cannot have left by it at another time.
+def _all_got_past(job: JobIndex, each: Suspect) -> bool:
+    """Return whether the ranks that stand outside what an early exit skips were there before, so did not leave by it.
 
-    That holds if it tests only the rank, or if its function runs once and holds the training loop.
+    The exit must be one that runs once: no loop leads to it, and it tests only the rank or stands before the training.
     """
 
-    def is_beyond(each: Frame) -> bool:
-        return each.file == frame.file and branch.side(each.line) == "beyond"
+    def is_beyond(frame: Frame) -> bool:
+        return frame.file == each.frame.file and each.branch.side(frame.line) == "beyond"
 
-    if job.source(frame).loops:
+    def once_beyond(stack: Stack) -> bool:
+        callers = (stack[depth + 1 :] for depth, frame in enumerate(stack) if is_beyond(frame))
+        return any(not any(job.source(frame).loops for frame in outer) for outer in callers)
+
+    def got_past(process: Process) -> bool:
+        stacks = [loader.iterated for loader in (process.progress.loaders if process.progress else ())]
+        return any(map(once_beyond, [*stacks, *(_call_sites(process) if each.bases == ["rank"] else ())]))
+
+    if {side for _, side in each.sides} != {"beyond", None} or each.took_rare_path or job.source(each.frame).loops:
         return False
-    iterated = [each.iterated for each in (process.progress.loaders if process.progress else ())]
-    if [each.basis for each in branch.inputs] == ["rank"]:
-        reached = (Frame(frame.file, each.line) for each in process.ways.get(frame.file, ()))
-        return any(map(is_beyond, chain(reached, *iterated, *_call_sites(process))))
-    callers = (stack[depth + 1 :] for stack in iterated for depth, each in enumerate(stack) if is_beyond(each))
-    return any(not any(job.source(each).loops for each in outer) for outer in callers)
+    return all(side or got_past(call.processes[0]) for call, side in each.sides)
 
 
 def compared(groups: Sequence[RankGroup]) -> list[Process]:
