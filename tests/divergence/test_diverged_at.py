@@ -9,6 +9,7 @@ from hangdog.collect.source.outline import Outline
 from hangdog.diagnose import diagnose
 from hangdog.diagnose.divergence.describe import NOT_FOUND
 from hangdog.diagnose.trim_evidence import trim_evidence
+from hangdog.model.base import Frame
 from tests.divergence.ranks import hang_of, marked
 from tests.support.cases import recorded
 from tests.support.pythons import python
@@ -313,6 +314,15 @@ def test_a_rank_that_has_finished_is_compared_by_its_history(tmp_path):
     finding = first_finding(tmp_path, source, "3.10")
     assert (finding.cause, [finding.diverged_at.line]) == ("rank-exited", marked(source, "split"))
     assert all(each.line != 8 for each in finding.locations), "rank 1 has issued collectives after that exit"
+
+
+def test_an_installed_job_keeps_its_lines_under_a_launcher_of_the_users(tmp_path):
+    source, package = BY_THE_COUNTERS["a rank that exits with success"], tmp_path / "site-packages/app"
+    package.mkdir(parents=True)
+    evidence = hang_of(package, source, python("3.11"))
+    for process in evidence.snapshots[-1].processes:
+        process.origin = (Frame("/job/launch.py", 3, "<module>"),)
+    assert [diagnose(evidence).findings[0].locations[0].line] == marked(source, "split")
 
 
 def test_an_exit_that_tests_the_rank_may_be_taken_late_in_a_loop(tmp_path):

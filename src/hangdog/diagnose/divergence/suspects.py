@@ -272,6 +272,8 @@ def _side(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:
 
 def _order(each: Suspect) -> tuple[object, ...]:
     """Return a key that sorts `if`s and loops by how likely each is to be where the ranks took different paths."""
+    # Of a rank that has finished, any early exit is between it and the others.
+    is_placed = not each.branch.exit or each.separates(first=True) or all(call.stack for call, _ in each.sides)
     return (
         each.grade,
         not each.is_open,
@@ -281,7 +283,7 @@ def _order(each: Suspect) -> tuple[object, ...]:
         each.took_rare_path and each.trace.times > 1,
         not each.separates(first=True),
         not each.is_between,
-        not (each.is_between and each.bases == ["rank"]),  # The other ranks never came to a test inside this one.
+        not (each.is_between and each.bases == ["rank"] and is_placed),  # Others never came to a test inside it.
         not (each.is_local or each.branch.kind == "except"),
         not (each.is_between and each.is_shared),
         not each.feeds,

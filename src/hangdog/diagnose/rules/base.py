@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from ...libraries import is_users, library_of
+from ...libraries import is_users
 from ...model.causes import Cause
 from ...model.events import Event
 from ...model.processes import Process
@@ -67,7 +67,7 @@ def blame(
         for quote in part.quotes
     )
     locations = distinct(locations)
-    if culprits and not any(_is_own(each.file, culprits[0]) for each in locations):  # as in a framework's own rank
+    if culprits and not any(is_users(each.file) for each in locations):  # as in a rank that a framework spawned
         locations = distinct(locations + place(job, culprits[0].origin, "started here"))
     return Finding(
         cause=cause,
@@ -79,12 +79,6 @@ def blame(
         fix=fix,
         quotes=list(dict.fromkeys(quotes))[:MOST_QUOTES],
     )
-
-
-def _is_own(file: str, process: Process) -> bool:
-    """Return whether a location is in the job's code. In all but a helper, that may be an installed package."""
-    is_main = process.rank is not None or (bool(process.errors) and not process.multiprocessing)
-    return is_users(file) or (is_main and not library_of(file))
 
 
 def from_events(

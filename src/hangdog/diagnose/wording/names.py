@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable
 from itertools import accumulate
 
-from ...libraries import is_users, users
+from ...libraries import is_users, library_of, users
 from ...libraries.torch_data import is_loader_worker
 from ...model.base import Frame, Stack
 from ...model.nodes import host_of
@@ -122,7 +122,9 @@ def distinct(locations: Iterable[Location]) -> list[Location]:
     for each in locations:
         kept.setdefault((each.file, each.line), each)
     own = [each for each in kept.values() if is_users(each.file)]
-    return (own or list(kept.values()))[:MOST_LOCATIONS]
+    if all(each.note == "started here" for each in own):  # The job's own code may then be an installed package.
+        own = [each for each in kept.values() if not (own and library_of(each.file))]
+    return own[:MOST_LOCATIONS]
 
 
 def reference(job: JobIndex, process: Process) -> ProcessRef:
