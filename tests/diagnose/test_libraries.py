@@ -31,6 +31,12 @@ def test_megatron_is_known_wherever_it_lies(root):
     assert "each has its own shard" in report.findings[0].fix
 
 
+def test_an_installed_job_owns_the_package_that_it_is_named_after():
+    names = ("tqdm", "fairseq", "fairseq_cli")
+    stack = tuple(Frame(f"/venv/site-packages/{name}/main.py", 1, "main") for name in names)
+    assert libraries.users(stack) == stack[1:]
+
+
 def test_a_folder_that_is_only_named_after_a_library_is_the_users():
     assert libraries.is_users("/home/megatron/train.py") and libraries.is_users("/work/deepspeed/train.py")
 

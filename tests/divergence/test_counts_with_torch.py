@@ -66,3 +66,24 @@ def test_each_ranks_way_at_each_branch_is_counted(python, tmp_path):
     for mark, way in (("skipped once", "passed"), ("split", "entered")):
         assert [getattr(ways[rank, marked(JOB, mark)[0]], way) for rank in (0, 1)] == [0, 1], mark
     assert {ways[rank, line].entered for rank in (0, 1) for line in marked(JOB, "never")} == {0}
+
+
+FINISHING = """import os
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+if os.path.exists(["/", "/missing"][dist.get_rank()]):  # split
+    dist.barrier()
+dist.barrier()
+{}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group()"])
+def test_a_rank_leaves_its_history_when_it_ends(ending, tmp_path):
+    with watched(tmp_path, FINISHING.format(ending), ranks=2) as job:
+        finding = job.wait_for_report("crashed")["findings"][0]
+    assert [finding["diverged_at"]["line"]] == marked(FINISHING, "split")
+    assert any("Their collectives" in line for line in finding["evidence"])

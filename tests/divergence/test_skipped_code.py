@@ -3,6 +3,7 @@
 import pytest
 
 from hangdog.diagnose import diagnose
+from hangdog.model.processes import Exit
 from tests.divergence.ranks import hang_of, marked
 from tests.support.pythons import python
 
@@ -55,3 +56,27 @@ def test_the_line_to_change_comes_first(name, folder, tmp_path):
     assert (finding.cause, finding.ranks) == ("rank-exception", [1])
     assert [finding.locations[0].line] == marked(RAISING[name], "first")
     assert "raised here" in [each.note for each in finding.locations[:2]]
+
+
+def test_a_rank_that_is_known_to_have_crashed_comes_before_one_that_only_disappeared(tmp_path):
+    evidence = hang_of(tmp_path, "dist.barrier()\nif dist.get_rank():\n    dist.barrier()")
+    evidence.exit_status = 1
+    for process, ending in zip(evidence.snapshots[-1].processes, (Exit(None, 1), Exit(-11, 2)), strict=True):
+        process.exit, process.threads = ending, ()
+    assert diagnose(evidence).findings[0].ranks == [1]
+
+
+def test_no_branch_is_offered_for_a_fault_that_is_not_in_the_code(tmp_path):
+    source = """
+        def train(batch):
+            if batch.size():
+                batch = Tensor(0)
+            (dist.all_reduce, dist.barrier)[dist.get_rank()](batch)
+        train(Tensor(1))
+        """
+    evidence = hang_of(tmp_path, source)
+    stopped = evidence.snapshots[-1].processes[1]
+    stopped.main.state, stopped.memberships = "T", ()
+    finding = diagnose(evidence).findings[0]
+    assert finding.cause == "process-stopped"
+    assert 3 not in [each.line for each in finding.locations]

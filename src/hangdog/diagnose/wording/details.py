@@ -17,6 +17,7 @@ from ..rules.context import RuleContext
 from .names import distinct, place, ranks_name, sentence, thread_name
 
 MOST_VICTIMS_SHOWN = 3
+_NOT_OF_THE_CODE = ("network-unreachable", "gpu-fault", "process-stopped")
 TIMED_OUT = "The job stayed like this until the time-out of a process group aborted it."
 
 
@@ -56,6 +57,8 @@ def _add_victims(context: RuleContext, finding: Finding) -> None:
 def _add_divergence(context: RuleContext, candidate: Candidate) -> None:
     """Add to a finding the `if` or loop where the ranks diverged, with its fix, or else one that skipped code."""
     job, finding = context.job, candidate.finding
+    if finding.cause in _NOT_OF_THE_CODE or (finding.cause == "rank-exited" and job.now.silent_nodes):
+        return
     has_branches = any(source.branch for source in job.evidence.sources.values())
     if len(job.ranks) > 1 and (
         candidate.tier is Tier.DISAGREEMENT or (has_branches and _have_diverged(context, finding))
