@@ -79,6 +79,12 @@ def test_ranks_are_compared_at_the_steps_that_all_have_sampled_and_the_minority_
     assert (notice.step, notice.ranks) == (32, [1])
 
 
+def test_the_ranks_of_a_restarted_job_are_not_compared_with_the_old_ones():
+    old, new = ranks(USUAL, ODD)
+    old.training.weights[0].sampled, new.training.weights[0].sampled = (100, 200), (210, 220)
+    assert found([old, new]) == []
+
+
 def test_on_gpus_the_weights_take_turns():
     turns = {32: (3.0, None), 64: (None, 5.0)}
     assert "`a`, `b`" in found(ranks(turns, {32: (3.1, None), 64: (None, 5.1)}))[0].summary

@@ -45,6 +45,7 @@ class Weights(Record):
     shards: tuple[int, ...] = ()  # the ranks over which FSDP2 has spread them
     is_local: bool = False  # the job keeps some steps' gradients local by design
     is_bypassed: bool = False  # no forward pass had gone through the wrapper by the first step
+    sampled: tuple[float, float] = (0.0, 0.0)  # first and last, by its own node's clock
     non_finite: NonFinite | None = None
 
 

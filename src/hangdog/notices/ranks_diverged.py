@@ -18,6 +18,7 @@ from .words import at, locate, quoted
 KIND = "ranks-diverged"
 TOLERANCE = 1e-5  # Unlike hardware may round the same update differently.
 LEAST_STEPS = 16  # for which a difference must last in a job that still runs
+SAME_TIME_S = 2.0
 MOST_COMPARED = 64  # ranks whose collectives are compared with the first one's
 
 _FIX_START = "Set the weights before the model is wrapped in DDP, or set them alike on every rank."
@@ -58,7 +59,9 @@ def find(ranks: Sequence[RankSample], reader: SourceReader) -> Iterator[Notice]:
                 groups[weights.names, weights.serial, weights.replicas, weights.shards][each.rank] = weights
     by_rank = {each.rank: each for each in ranks if each.rank is not None}
     for group in groups.values():
-        if not any(each.is_local for each in group.values()):
+        # After torchrun has restarted the ranks, another node's samples may still be those of the old ones.
+        began, last = zip(*(each.sampled for each in group.values()), strict=True)
+        if max(began) <= min(last) + SAME_TIME_S and not any(each.is_local for each in group.values()):
             comparison = _Comparison(group, by_rank, reader)
             yield from comparison.of_samples() if len(group) > 1 else ()
             yield from comparison.of_last_steps()

@@ -119,6 +119,7 @@ def _describe(watched: _Watched, optimizer: Any) -> None:
     named = [names.get(id(weights[place]), 'param_groups[{}]["params"][{}]'.format(*place)) for place in watched.places]
     facts = watched.facts
     facts.update(names=named, serial=len([each for each in _met if each.facts.get("names") == named]), samples=[])
+    facts["sampled"] = time.time(), time.time()
     if wrappers:
         hooked = (str(getattr(hook, "__module__", "")) for each in wrappers for hook, _ in each._comm_hooks)
         facts["is_local"] = not all(module.endswith(AVERAGING_HOOKS) for module in hooked)
@@ -166,7 +167,8 @@ def _sample(watched: _Watched, optimizer: Any) -> None:
     }
     may_read = not uncompiled.is_tracing()
     if may_read and on_gpu:
-        turn = on_gpu[watched.steps * 0x9E3779B1 // 2**16 % 2**16 * len(on_gpu) // 2**16]  # the same on every rank
+        # A hash, since the steps are all multiples of one number. Every rank comes to the same weight.
+        turn = on_gpu[watched.steps * 0x9E3779B1 // 2**16 % 2**16 * len(on_gpu) // 2**16]
         if _gpu.begin(tensors[turn]):
             _copying.append((watched, sample, turn))
     elif may_read:
@@ -219,6 +221,7 @@ def _record(watched: _Watched, sample: dict[str, Any], read: dict[int, float]) -
         turn for turn, value in read.items() if turn not in finite and (value != value or turn in watched.seen_finite)
     ]
     watched.seen_finite.update(finite)
+    facts["sampled"] = facts["sampled"][0], time.time()
     if facts.get("is_bypassed") and rank_calls.largest_reduce >= watched.largest:
         facts["is_local"] = True  # The job averages its weights or gradients by itself.
     loss, rank_calls.bad_loss = rank_calls.bad_loss, None
