@@ -25,6 +25,7 @@ from tests.support.stacks import OFFLINE
 
 JOBS = Path(__file__).with_name("jobs")
 TRAIN = [sys.executable, str(JOBS / "train.py")]
+STEPS = 100
 COUNTER = """
 #include <valgrind/callgrind.h>
 void start(void) { CALLGRIND_START_INSTRUMENTATION; }
@@ -65,10 +66,10 @@ def under_traceml(command, folder):
 
 
 def added(bare, probed):
-    return f"{probed / bare - 1:+.2%} instructions ({bare / 300 / 1e6:.1f} million a step bare)"
+    return f"{probed / bare - 1:+.2%} instructions ({bare / STEPS / 1e6:.1f} million a step bare)"
 
 
-LOOPS = {"1 ms steps": (["300"], 1), "2-rank DDP with loader workers": (["300", "--workers", "1"], 2)}
+LOOPS = {"1 ms steps": ([str(STEPS)], 1), "2-rank DDP with loader workers": ([str(STEPS), "--workers", "1"], 2)}
 
 
 def instructions(folder):
@@ -90,9 +91,9 @@ def sampling(folder, seconds=20):
 
 
 def traceml(folder):
-    bare = count_instructions(folder, ["300"])
+    bare = count_instructions(folder, [str(STEPS)])
     for name, wrap in (("hangdog", watched), ("TraceML", under_traceml)):
-        print(f"1 ms steps under {name}: {added(bare, count_instructions(folder, ['300'], 1, wrap))}", flush=True)
+        print(f"1 ms steps under {name}: {added(bare, count_instructions(folder, [str(STEPS)], 1, wrap))}", flush=True)
 
 
 def pauses(folder):

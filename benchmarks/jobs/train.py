@@ -12,6 +12,8 @@ import time
 import torch
 import torch.distributed as dist
 
+WARM_STEPS = 950  # These are empty. Weights are sampled at each power of two until then, and at 1,024 in the count.
+
 parser = argparse.ArgumentParser()
 parser.add_argument("steps", type=int)
 parser.add_argument("--workers", type=int, default=0)
@@ -53,6 +55,10 @@ train(2)
 if counter := os.environ.get("START_COUNTING"):
     # Under valgrind a step takes a second, and what is done once a second would be counted at every step.
     clock, time.monotonic = time.monotonic(), lambda: clock
+    optimizer.zero_grad()
+    for _ in range(WARM_STEPS):
+        optimizer.step()
+        clock += 0.001
     ctypes.CDLL(counter).start()
 began = time.perf_counter()
 train(args.steps)

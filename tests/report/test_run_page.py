@@ -80,3 +80,12 @@ def test_a_status_of_an_earlier_release_gives_a_page():
     status = Status(1, "node", 1, BEGAN, 30, "finished", ranks=[RankStatus(0, 1, 45)], warnings=["/dev/shm is full"])
     text = run_page.render("run", "finished", [status], [], [])
     assert "No time was recorded" in text and "/dev/shm is full" in text
+
+
+def test_the_history_is_that_of_the_nodes_that_trained_and_not_of_a_spare_beside_them():
+    def status(node, start, end, steps):
+        return Status(1, node, 1, BEGAN, 30, "finished", history=[Span(start, end, end, steps, (1,) * len(PARTS))])
+
+    earlier = [status("spare", 0, 200, 0), status("lost", 1, 100, 99)]
+    text = run_page.render("run", "finished", [status("new", 100, 200, 100)], earlier, [])
+    assert text.count("1 steps per second") == 2

@@ -77,8 +77,10 @@ def render(
 def _history(statuses: Sequence[Status]) -> list[Span]:
     """Return the spans of all launches in order. Of nodes or launches that ran side by side, only one counts."""
     spans: list[Span] = []
-    for history in sorted((status.history for status in statuses if status.history), key=lambda each: each[0].start):
-        spans += [span for span in history if not spans or span.start >= spans[-1].end]
+    # A spare, or a node whose ranks never began, has a history too, so those with more steps come first.
+    for status in sorted(statuses, key=lambda status: -sum(span.steps for span in status.history)):
+        spans += [new for new in status.history if all(new.end <= old.start or old.end <= new.start for old in spans)]
+    spans.sort(key=lambda span: span.start)
     return thin(thin(spans), max(LEAST_BARS, sum(span.steps for span in spans) // STEPS_PER_BAR))
 
 
