@@ -254,3 +254,10 @@ def test_a_loop_is_not_blamed_for_one_call_that_holds_every_sample(lines, repeat
     main = Process(1, probe="answered", threads=(Thread(1, state="R", stack=stacks[0], visited=tuple(stacks)),))
     source = Source("", loops=((6, 9),), while_line=6, repeats=repeats)
     assert advice in first_finding(main, sources={HERE.key: source}).fix
+
+
+def test_a_lock_file_is_not_called_stale_where_another_node_could_hold_it():
+    evidence = recorded("soft-lock-left-by-killed-downloader")
+    for snapshot in evidence.snapshots:
+        snapshot.processes += (Process(1, "node2"),)
+    assert not any("delete" in each.fix for each in diagnose(evidence).findings)

@@ -105,7 +105,7 @@ def _stays_in_native_code(thread: Thread, before: Mapping[int, Thread]) -> bool:
 
 
 def _seems_to_wait_in_python(process: Process, threads: list[Thread], source: SourceReader) -> bool:
-    """Return whether each thread of a process without a probe is at a lock's `with`, or in torch's wait for a peer."""
+    """Return whether each thread of a process without a probe is at a lock's `with`, or the process is a rank."""
     if process.probe != "absent" or any(each.holds_gil or each.state == "R" for each in threads):
         return False
     lines = source.read(each.stack[0] for each in threads)
@@ -115,7 +115,7 @@ def _seems_to_wait_in_python(process: Process, threads: list[Thread], source: So
 
 def _add_native_stacks(processes: list[Process]) -> list[str]:
     # py-spy would keep the other threads paused while it waits for one that the kernel does not let go.
-    stoppable = (each for each in processes if not any(thread.state in "DT" for thread in each.threads))
+    stoppable = (each for each in processes if not any(thread.state in ("D", "T") for thread in each.threads))
     chosen = [each for each in stoppable if not any(group.pending for group in each.memberships)][:MOST_PAUSED]
     dumps = each_within(pyspy.NATIVE_S + 1, _native_dump, [each.pid for each in chosen])
     for process in chosen:

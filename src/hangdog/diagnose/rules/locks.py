@@ -7,6 +7,7 @@ from ...model.report import Link, Location
 from ...model.threads import Lock
 from ..job import Actor, JobIndex
 from ..proof.graph import Graph, Kind, Node, Wait
+from ..proof.waits.children import awaits_a_task
 from ..wording import inside
 from ..wording.names import at, location, place, thread_name
 from .base import Tier, blame
@@ -52,6 +53,8 @@ def cycle(path: WaitPath) -> PathEnd | None:
     if not (onward := firm or (_way_back(graph, path.actor, guessing=True) if path.stuck else ())):
         return None
     waits = {member: graph.waits[member] for member in (path.actor, *onward)}
+    if all(map(awaits_a_task, waits)):
+        return None  # Idle workers share their queue's pipe and lock, so they seem to wait for each other.
     has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
     is_exclusive = has_lock or (bool(firm) and all(wait.kind == "task" for wait in waits.values()))
     if not is_exclusive and (not path.stuck or (not firm and any(only_serves(path, each) for each in waits))):

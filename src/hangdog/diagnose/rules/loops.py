@@ -14,7 +14,7 @@ from ..wording import inside
 from ..wording.names import at, distinct, doing, location, place, process_name, short, thread_name
 from .base import Tier, blame
 from .context import WaitPath
-from .faults import accounts_for, death_of, has_died
+from .faults import accounts_for, death_of
 from .paths import PathEnd, PathRule
 from .still_moving import IF_SLOW, SLEEP_FIX, unless_slow
 from .waiting import LONG_WORK_FIX
@@ -129,7 +129,7 @@ def _for_running(path: WaitPath) -> tuple[list[str], str, list[Location]]:
 
 def _for_a_loop(path: WaitPath, loop: _Loop) -> str | None:
     """Return advice for a loop with no fixed end. A call that holds all the samples may be what does not end."""
-    thread, source, own = path.actor.thread, path.job.source(loop.frame), users(path.stack)
+    thread, source = path.actor.thread, path.job.source(loop.frame)
     called = thread.stack[: thread.stack.index(loop.frame)] if thread.visited else ()
     stayed = [frame for frame in called if all(frame in each for each in thread.visited)]
     if source.repeats and source.repeats.kind == "restarts":
@@ -137,22 +137,25 @@ def _for_a_loop(path: WaitPath, loop: _Loop) -> str | None:
         return None if is_in_one_item else _EMPTY_FIX.format(source.repeats.subject)
     if loop.line != source.while_line:
         return None
-    where = f"line {loop.line}" + (
-        "" if own and own[0].file == loop.frame.file else f" of {loop.frame.file.rpartition('/')[2]}"
-    )
+    where = _line_name(path, loop.frame, loop.line)
     if stayed:
         either = f"either `{stayed[-1].function}` does not return, or the `while` on {where} keeps calling it"
         return f"{either}: check that call's input first. {IF_SLOW}"
     return f"if this should be quick, see why the `while` on {where} does not end, and bound it. {IF_SLOW}"
 
 
+def _line_name(path: WaitPath, frame: Frame, line: int) -> str:
+    """Return `line 6` for a line in a frame's file, with the file's name unless the report's own line is in it too."""
+    is_near = any(own.file == frame.file for own in users(path.stack)[:1])
+    return f"line {line}" if is_near else f"line {line} of {frame.file.rpartition('/')[2]}"
+
+
 def _awaits_an_item(path: WaitPath) -> bool:
     """Return whether a thread's samples differ, yet all lie inside the iterator of a library's data pipeline."""
     thread = path.actor.thread
     shared = set(thread.stack).intersection(*thread.visited)
-    is_taking = any(
-        path.job.source(frame).text.startswith("for ") for frame in users(thread.stack)[:1] if frame in shared
-    )
+    own = shared.intersection(users(thread.stack)[:1])
+    is_taking = any(path.job.source(frame).text.startswith("for ") for frame in own)
     is_taking = is_taking or any(frame.function == "__iter__" for frame in library_top(thread.stack) if frame in shared)
     return is_taking and len(thread.visited) > 1 and bool(set(inside.packages(path.actor)) - {"torch"})
 
@@ -202,7 +205,7 @@ def _for_polling(path: WaitPath, frame: Frame) -> tuple[list[str], str, list[Loc
     """Return the evidence, the advice and further lines for a thread that sleeps in the loop around this line."""
     job, source, is_own = path.job, path.job.source(frame), frame in users(path.stack)
     head = source.while_line or source.loops[0][0]
-    evidence = [f"the loop starts on line {head}" + ("" if is_own else f" of {frame.file.rpartition('/')[2]}")]
+    evidence = [f"the loop starts on {_line_name(path, frame, head)}"]
     if not source.while_line:
         return evidence, _LIBRARY_SLEEP_FIX if library_top(path.stack) else SLEEP_FIX, []
     if source.repeats and source.repeats.kind == "file":
@@ -232,11 +235,7 @@ def empty_source(path: WaitPath) -> PathEnd | None:
         if loader or shape.startswith("empty"):
             why = "that DataLoader gives no batch" if loader else f"it is an {shape}"
             summary = f"{path.who} goes over `{repeats.subject}` again and again at {short(frame)}, but {why}"
-            evidence = [
-                "its length is 0"
-                if loader and loader.length == 0
-                else "the loop gives control back only when it has an item"
-            ]
+            evidence = ["its length is 0" if loader and loader.length == 0 else "the loop goes on until it has an item"]
             lines = [location(job, frame), *(place(job, loader.created, "made here") if loader else ())]
             fix = _EMPTY_FIX.format(repeats.subject)
             return PathEnd(Tier.FAULT, blame(job, "busy-loop", summary, [process], lines + path.here(2), evidence, fix))
@@ -269,20 +268,16 @@ def stale_lock_file(path: WaitPath) -> PathEnd | None:
         repeats = next((job.source(frame).repeats for frame in users(path.stack)[:1]), None) or Repetition("file")
         is_stale = path.wait.kind == "sleep" and repeats.kind == "lock file" and not any(_may_hold_it(path))
         why = "no other thread of the job is at work, or in a `with` block"
-    if not is_stale or path.guesses:
+    # Only this node's processes were asked, and the file may be on a shared file system.
+    if not is_stale or path.guesses or any(each.node != path.actor.process.node for each in job.now.processes):
         return None
-    dead = [
-        each for each in job.now.processes if each.exit and each.exit.code and (has_died(each.exit) or each.exit.asked)
-    ]
+    dead = [each for each in job.now.processes if each.exit and each.exit.code]
     summary = f"{path.who} polls for a lock file{at(path.stack)} that nobody in the job seems to hold"
     evidence = [why, "such a file stays when its holder is killed"]
     evidence += [f"{process_name(job, each)} {death_of(job, each).what}" for each in dead[-1:]]
+    found = path.blame("orphaned-lock", summary, evidence, _STALE_FIX)
     explains = accounts_for(job, dead[-1]) if dead else ()
-    return PathEnd(
-        Tier.FAULT if told else Tier.LIKELY,
-        path.blame("orphaned-lock", summary, evidence, _STALE_FIX),
-        explains=explains,
-    )
+    return PathEnd(Tier.FAULT if told else Tier.LIKELY, found, explains=explains)
 
 
 def _may_hold_it(path: WaitPath) -> list[Actor]:
@@ -290,10 +285,5 @@ def _may_hold_it(path: WaitPath) -> list[Actor]:
     job, here = path.job, users(path.stack)[:1]
     others = (each for process in job.neighbours(path.actor.process) for each in job.active(process))
     stacks = ((each, users(cpython.since_its_start(each.thread.stack))) for each in others)
-    return [
-        each
-        for each, own in stacks
-        if own
-        and own[:1] != here
-        and (each.thread.state != "S" or "lock" in str([job.source(f).within for f in own]).lower())
-    ]
+    elsewhere = ((each, str([job.source(f).within for f in own])) for each, own in stacks if own and own[:1] != here)
+    return [each for each, blocks in elsewhere if each.thread.state != "S" or "lock" in blocks.lower()]

@@ -111,7 +111,7 @@ def _at_work(job: JobIndex, parent: Process) -> list[Actor]:
 
     def works(process: Process) -> bool:
         main = job.main(process)
-        return not (process.exit or main.is_inert) and bool(users(main.thread.stack)) and not _awaits_a_task(main)
+        return not (process.exit or main.is_inert) and bool(users(main.thread.stack)) and not awaits_a_task(main)
 
     return _mains(job, [child for child in job.children(parent) if any(map(works, (child, *job.descendants(child))))])
 
@@ -122,7 +122,7 @@ def busy_pool_workers(job: JobIndex, parent: Process) -> list[Actor]:
     return [each for each in mains if pools.runs_a_task(cpython.since_its_start(each.thread.stack))]
 
 
-def _awaits_a_task(main: Actor) -> bool:
+def awaits_a_task(main: Actor) -> bool:
     return cpython.is_idle_pool_worker(main.thread.stack) or pools.is_idle_worker(main.thread.stack)
 
 
