@@ -7,7 +7,10 @@ import pytest
 
 from hangdog.collect.source.outline import Outline
 from hangdog.diagnose import diagnose
+from hangdog.diagnose.divergence import compare_ranks
 from hangdog.diagnose.divergence.describe import NOT_FOUND
+from hangdog.diagnose.divergence.rank_groups import group_by_position
+from hangdog.diagnose.job import JobIndex
 from hangdog.diagnose.trim_evidence import trim_evidence
 from hangdog.model.base import Frame
 from tests.divergence.ranks import hang_of, marked
@@ -323,6 +326,29 @@ def test_an_installed_job_keeps_its_lines_under_a_launcher_of_the_users(tmp_path
     for process in evidence.snapshots[-1].processes:
         process.origin = (Frame("/job/launch.py", 3, "<module>"),)
     assert [diagnose(evidence).findings[0].locations[0].line] == marked(source, "split")
+
+
+def test_a_rank_that_waits_for_its_gpu_while_it_logs_did_not_diverge_there(tmp_path):
+    source = """
+        for step in range(40):
+            loss = Tensor(step * dist.get_rank())
+            if loss.item() != 30:  # split
+                dist.all_reduce()
+            if dist.get_rank() == 0:
+                shown = loss.item()
+        dist.barrier()
+        """
+    evidence = hang_of(tmp_path, source, python("3.11"))
+    first = evidence.snapshots[-1].processes[0]
+    first.main.stack = (Frame(str(tmp_path / "train.py"), 7, "<module>"),)
+    job = JobIndex(evidence)
+    found = compare_ranks(job, group_by_position(job, {}))
+    assert [found.at.frame.line] == marked(source, "split")
+
+
+def test_a_loop_over_one_of_a_dictionarys_values_is_none_over_its_keys():
+    outline = Outline(ast.parse("handlers = {}\nfor handler in handlers[event]:\n    dist.barrier()"))
+    assert "keys" not in [each.basis for each in outline.describe(outline.points[2])[0].inputs]
 
 
 def test_an_exit_that_tests_the_rank_may_be_taken_late_in_a_loop(tmp_path):

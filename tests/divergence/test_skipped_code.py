@@ -58,6 +58,13 @@ def test_the_line_to_change_comes_first(name, folder, tmp_path):
     assert "raised here" in [each.note for each in finding.locations[:2]]
 
 
+def test_the_branch_that_feeds_the_failing_line_is_read_in_a_file_with_hundreds(tmp_path):
+    others = "".join(f"if dist.get_rank() == {number}:\n    dist.barrier()\n" for number in range(2, 250))
+    source = others + "if dist.get_rank() == 0:  # first\n    scale = 1\ndist.all_reduce(scale)"
+    finding = diagnose(hang_of(tmp_path, source, python("3.10"))).findings[0]
+    assert [finding.locations[0].line] == marked(source, "first")
+
+
 def test_a_rank_that_is_known_to_have_crashed_comes_before_one_that_only_disappeared(tmp_path):
     evidence = hang_of(tmp_path, "dist.barrier()\nif dist.get_rank():\n    dist.barrier()")
     evidence.exit_status = 1

@@ -26,10 +26,10 @@ class _Wanted:
 
     lines: set[int]
     reached: set[int]
-    unusual: set[int]  # of those at which a way was taken once, or not by all processes
+    telling: set[int]  # of those that feed one of `lines`, or where a way was taken once, or not by all processes
 
     def priority(self, point: BranchNode) -> tuple[bool, ...] | None:
-        if any(point.branch.side(line) for line in self.lines) or point.line in self.unusual:
+        if any(point.branch.side(line) for line in self.lines) or point.line in self.telling:
             return ()
         if point.branch.effect == "output" or (point.branch.is_loop and point.branch.effect != "collective"):
             return None
@@ -58,6 +58,8 @@ class BranchReader:
         """Return source text and analysis, by location, for the `if`s, loops and calls that these processes reached."""
         wanted = _wanted([each for each in processes if each.rank is not None or each.ways or each.errors])
         outlines = self._read(wanted)
+        for file, outline in outlines.items():
+            wanted[file].telling.update(each for line in wanted[file].lines for each in outline.feeders(line)[:3])
         ranked = [
             (priority, file, point.line)
             for file, outline in outlines.items()
@@ -110,7 +112,7 @@ def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
         wanted[file].reached.add(ways.line)
         both = bool(ways.entered), bool(ways.passed)
         if taken.setdefault((file, ways.line), both) != both or (all(both) and 1 in (ways.entered, ways.passed)):
-            wanted[file].unusual.add(ways.line)
+            wanted[file].telling.add(ways.line)
     return wanted
 
 

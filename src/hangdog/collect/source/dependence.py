@@ -101,6 +101,8 @@ class Dependence:
             over = over.args[0]
         if isinstance(over, ast.Call):
             return Input("keys", f"{dotted(over)}()") if last_name(over) in _VIEWS else None
+        if isinstance(over, ast.Subscript):  # one of a dictionary's values
+            return None
         is_filled = any(_is_empty_mapping(each.value) for each in self.definitions(dotted(over), scope))
         return Input("keys", dotted(over)) if is_filled else None
 

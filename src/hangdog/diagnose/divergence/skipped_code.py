@@ -29,11 +29,11 @@ def add_skipped_code(job: JobIndex, finding: Finding, processes: Sequence[Proces
     for each in branches:
         reader = failure.reader_of(each)
         each.feeds = bool(reader and each.branch.side(reader.line) in (None, "beyond"))
-    notes = {each: seen_way(each) for each in branches if failure.was_taken_once(each)}
-    before = 1 if notes else len(known)
-    notes = notes or {each: note for each in branches if each.is_open and (note := failure.could_skip(each))}
+    seen = {each: seen_way(each) for each in branches if failure.was_taken_once(each)}
+    guesses = (each for each in branches if each.is_open and (not seen or failure.withholds_its_value(each)))
+    notes = {each: note for each in guesses if (note := failure.could_skip(each))} | seen
     if best := min(notes, key=failure.order, default=None):
-        before = 0 if failure.is_explained_by(best) else before
+        before = 0 if failure.is_explained_by(best) else 1 if best in seen else len(known)
         finding.locations = distinct([*known[:before], location(job, best.frame, notes[best]), *known])
 
 
@@ -87,9 +87,14 @@ class _Failure:
         """Return whether a branch can have skipped what the exception misses: a value, or a call to the other ranks."""
         if not (self._among_ranks or _LACKS_A_VALUE.search(self._text)):
             return False
+        skips_it = (self._among_ranks and each.bears_on_a_call) or self._returned_early(each)
+        return each.took_rare_path or self.withholds_its_value(each) or (_can_differ(each) and skips_it)
+
+    def withholds_its_value(self, each: Suspect) -> bool:
+        """Return whether the exception misses a value that this branch can keep from the line that raised it."""
         feeds_it = each.feeds and self.reader_of(each) == next(iter(users(self._stack)), None)
-        skips_it = (each.branch.gives_none and "None" in self._text) or (self._among_ranks and each.bears_on_a_call)
-        return each.took_rare_path or (_can_differ(each) and (feeds_it or skips_it or self._returned_early(each)))
+        gives_none = each.branch.gives_none and "None" in self._text
+        return bool(_LACKS_A_VALUE.search(self._text)) and _can_differ(each) and (feeds_it or gives_none)
 
     def order(self, each: Suspect) -> tuple[object, ...]:
         """Return a key that sorts branches by how likely each is to have caused the failure.
@@ -100,9 +105,17 @@ class _Failure:
         is_close = (line == reader or (line.file, line.function) == (here.file, here.function) for line in lines)
         depth = next((index for index, close in enumerate(is_close) if close), len(lines))
         distance = min((abs(line.line - here.line) for line in lines if line.file == here.file), default=float("inf"))
-        by_evidence = not each.is_seen, not self.is_explained_by(each), each.trace.alike, not _can_differ(each)
-        by_place = not self._returned_early(each), depth, not each.feeds
-        return *by_evidence, *by_place, each.bases == ["rank"], distance, here.key
+        by_evidence = not each.is_seen, not self.is_explained_by(each), each.trace.alike, not self._returned_early(each)
+        by_place = not self.withholds_its_value(each), not each.took_rare_path, not _can_differ(each), depth
+        return (
+            *by_evidence,
+            *by_place,
+            not each.branch.gives_none,
+            not each.feeds,
+            each.bases == ["rank"],
+            distance,
+            here.key,
+        )
 
 
 def _can_differ(each: Suspect) -> bool:

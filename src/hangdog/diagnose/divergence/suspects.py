@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
-from ...libraries import call_on, library_of, users
+from ...libraries import call_on, library_of, torch_core, users
 from ...libraries.paths import installed_path
 from ...model.base import Frame, Stack
 from ...model.branches import Basis, Branch, Side
@@ -49,6 +49,7 @@ class Suspect:
     sides: list[tuple[CollectiveSite, Side | None]]
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
     hosts: bool = False  # some rank is known to have issued a collective from a line that it can skip
+    trains: bool = False  # and one of those was in a backward pass
 
     @cached_property
     def bases(self) -> list[Basis]:
@@ -100,7 +101,9 @@ class Suspect:
     @property
     def took_rare_path(self) -> bool:
         """Return whether a rank that usually takes one arm of this `if` was seen to take the other."""
-        return bool(self.trace.takers) and not self.trace.steady and not self.is_uniform
+        trace = self.trace
+        is_role = self.bases == ["rank"] and not trace.mixed and trace.times != 1
+        return bool(trace.takers) and not (trace.steady or self.is_uniform or is_role)
 
     @property
     def is_open(self) -> bool:
@@ -156,12 +159,17 @@ class Suspect:
 
 
 def _walks_data(each: Suspect) -> bool:
-    """Return whether a statement is a `for` over the data. Nearly every hang is inside one, so that says little."""
-    return each.branch.kind == "for" and not {"keys", "files", "rank"} & set(each.bases)
+    """Return whether a statement is a loop over the data. Nearly every hang is inside one, so that says little."""
+    is_over_data = each.branch.kind == "for" or (each.branch.kind == "while" and each.trains)
+    return is_over_data and not {"keys", "files", "rank"} & set(each.bases)
 
 
 def _suspicion(each: Suspect) -> Suspicion:
     trace, is_rare, changes_state = each.trace, each.took_rare_path, each.branch.effect != "output"
+    # A rank may wait for its GPU under `if rank == 0`, though the histories show that no call is made there.
+    has_histories = any(call.is_first_difference for call, _ in each.sides)
+    if has_histories and each.bases == ["rank"] and each.decided and not (is_rare or each.hosts or each.branch.exit):
+        return Suspicion.POSSIBLE
     # A helper in which ranks have gone their own ways many times may well be meant so.
     is_habit = trace.steady and trace.times not in range(USUAL_TIMES) and not each.is_shared
     if each.is_seen and not is_habit and (each.is_between or (each.decided and is_rare)):
@@ -201,7 +209,9 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
     """
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
-    found, issued = [], _lines_by_file(stack for each in processes for stack in _call_sites(each))
+    found, sites = [], {stack for each in processes for stack in _call_sites(each)}
+    issued = _lines_by_file(sites)
+    trained = _lines_by_file(stack for stack in sites if torch_core.BACKWARD.on(stack))
     for key, branch in branches.items():
         file, _, line = key.rpartition(":")
         if installed_path(file) and library_of(file):
@@ -210,7 +220,8 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
         seen = ways.get((file, frame.line), [])
         trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
         sides = [(call, _side(file, branch, call.stack)) for call in calls]
-        found.append(Suspect(frame, branch, trace, sides, hosts=any(map(branch.side, issued[file]))))
+        hosts, trains = (any(map(branch.side, lines[file])) for lines in (issued, trained))
+        found.append(Suspect(frame, branch, trace, sides, hosts=hosts, trains=trains))
     return [each for each in found if not _all_got_past(job, each)]
 
 
@@ -220,7 +231,7 @@ def _call_sites(process: Process) -> list[Stack]:
 
 def _lines_by_file(stacks: Iterable[Stack]) -> dict[str, set[int]]:
     lines = defaultdict(set)
-    for frame in (frame for stack in set(stacks) for frame in stack):
+    for frame in (frame for stack in stacks for frame in stack):
         lines[frame.file].add(frame.line)
     return lines
 

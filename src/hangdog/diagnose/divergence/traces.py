@@ -22,6 +22,7 @@ class BranchTrace:
     times: int = SOME  # at most
     others: tuple[Process, ...] = ()  # those that came there and never went that way
     steady: bool = False  # the takers never went the other way
+    mixed: bool = False  # they are seen to have gone the other way too
     by_all: bool = False  # several ranks were asked, and all are takers
     alike: bool = False  # every rank is seen to have gone only one way, and the same
     ran_out: bool = False  # at a loop: the takers' loaders are seen to have had no more batches
@@ -61,9 +62,8 @@ def _of_way(seen: Sequence[tuple[Process, Ways]], entered: bool) -> BranchTrace:
         took = [each for each in took if _is_rare(each[1], each[2])]
     times = [each[1] for each in took]
     steady = all(rest == 0 for _, _, rest in took)
-    return BranchTrace(
-        tuple(each[0] for each in took), entered, SOME if SOME in times else max(times, default=0), others, steady
-    )
+    most, mixed = SOME if SOME in times else max(times, default=0), all(rest for _, _, rest in took)
+    return BranchTrace(tuple(each[0] for each in took), entered, most, others, steady=steady, mixed=mixed)
 
 
 def _is_rare(times: int, rest: int | None) -> bool:
