@@ -61,7 +61,12 @@ class Cluster:
 
     def strike_after(self, step, host, how):
         """Lose a host once rank 0 has finished this step, and return the time of that."""
-        wait_for(lambda: max(nights.values(self.log(0), "step"), default=0) >= step, f"step {step}", PATIENCE_S)
+
+        def has_come():
+            assert self.jobs[host].process.poll() is None, "the job has ended too early"
+            return max(nights.values(self.log(0), "step"), default=0) >= step
+
+        wait_for(has_come, f"step {step}", PATIENCE_S)
         self.lose(host, how)
         (self.folder / "work" / "struck-0").write_text(str(struck := time.time()))
         return struck
@@ -101,7 +106,7 @@ def ranks_running(cluster, attempt):
 
 def variables_of(folder, gpu=False):
     variables = {**nights.QUIET, "EPOCHS": str(EPOCHS), "STEP_S": str(STEP_S), "ONE_SEED": "1"}
-    return variables | ({**standin_gpu.environment(folder, gpus=2), "ON_GPU": "1"} if gpu else {})
+    return variables | ({**standin_gpu.environment(folder, gpus=3, network=True), "ON_GPU": "1"} if gpu else {})
 
 
 def outcome(cluster, struck):
@@ -124,8 +129,9 @@ def lose_a_node(folder, stack, how, host, gpu=False):
     snapshots = "" if stack in nights.REPLICATED else "--snapshot-every 2"
     flags = f"--resume --on-hang restart --give-up-after {GIVE_UP_S}s --grace 5s {snapshots}"
     with cluster_of(folder, 3) as cluster:
+        variables = variables_of(folder, gpu)
         for each in range(3):
-            cluster.start(each, flags, static(stack, each), **variables_of(folder, gpu))
+            cluster.start(each, flags, static(stack, each), CUDA_VISIBLE_DEVICES=str(each), **variables)
         struck = cluster.strike_after(LOST_AT, host, how)
         assert [cluster.jobs[each].process.wait(PATIENCE_S) for each in range(3) if each != host] == [0, 0]
         return outcome(cluster, struck)

@@ -36,7 +36,7 @@ def network():
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(WIDTH, 16), nn.Tanh(), nn.Dropout(0.3), nn.Linear(16, WIDTH))
     if ON_GPU:
-        torch.cuda.set_device(RANK)
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", RANK)))
         layers.append(nn.BatchNorm1d(WIDTH, affine=False)).cuda()
     return layers
 
