@@ -9,7 +9,7 @@ import pytest
 from hangdog.collect.source.reader import SourceReader
 from hangdog.model.base import Frame
 from hangdog.model.samples import RankSample
-from hangdog.model.training import Code, Training, Weights
+from hangdog.model.training import Training, TrainingCode, Weights
 from hangdog.notices import latent_hang
 
 SCRIPT = """\
@@ -58,7 +58,7 @@ def notices(folder, source, entered=(), steps=100, weights=None, joins=False):
         if re.match(r" *(if|loss =|for) ", text) or text.strip() in entered
     )
     weights = weights or Weights(("weight",), steps, replicas=(0, 1))
-    training = Training((weights,), Code(stacks, (), ((str(path), runs),)), joins=joins)
+    training = Training((weights,), TrainingCode(stacks, (), ((str(path), runs),)), joins=joins)
     rank = RankSample("node", 1, 0, 2, steps, training=training)
     return list(latent_hang.find([rank], SourceReader(time.time())))
 

@@ -7,7 +7,7 @@ from .base import Record, Stack
 Runs = tuple[tuple[str, tuple[tuple[int, int], ...]], ...]  # for each file, its lines and how often they have run
 
 
-class Code(msgspec.Struct, frozen=True, omit_defaults=True):
+class TrainingCode(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a rank trains. Its stacks have only the job's own frames."""
 
     backward: tuple[Stack, ...] = ()
@@ -51,7 +51,7 @@ class Weights(Record):
 
 class Training(Record):
     weights: tuple[Weights, ...] = ()
-    code: Code = Code()
+    code: TrainingCode = TrainingCode()
     sites: tuple[Stack, ...] = ()  # of all_reduce on the default group
     reduces: tuple[tuple[int, int], ...] = ()  # for some of those calls: its number, and the index of its site
     joins: bool = False  # it has entered a `Join` block

@@ -8,7 +8,7 @@ from ..collect.source.reader import SourceReader
 from ..collect.source.syntax import last_line, own_nodes
 from ..model.base import Stack
 from ..model.report import Location
-from ..model.training import Code
+from ..model.training import TrainingCode
 from .job_source import read_files
 from .words import MOST_LOCATIONS
 
@@ -16,16 +16,16 @@ _SETS_WEIGHTS = re.compile(r"load_state_dict|init\.|reset_param|\.(copy|fill|zer
 _UPDATES = re.compile(r"\.step\(|backward|clip_|\blr\b|learning_rate|\.grad\b")
 
 
-def of_first_weights(reader: SourceReader, code: Code) -> tuple[Location, ...]:
+def of_first_weights(reader: SourceReader, code: TrainingCode) -> tuple[Location, ...]:
     return _branches(reader, code, _SETS_WEIGHTS)
 
 
-def of_updates(reader: SourceReader, code: Code) -> tuple[Location, ...]:
+def of_updates(reader: SourceReader, code: TrainingCode) -> tuple[Location, ...]:
     return _branches(reader, code, _UPDATES)
 
 
 @functools.lru_cache(maxsize=2)
-def _branches(reader: SourceReader, code: Code, calls: re.Pattern[str]) -> tuple[Location, ...]:
+def _branches(reader: SourceReader, code: TrainingCode, calls: re.Pattern[str]) -> tuple[Location, ...]:
     """Return the branches that ranks can take differently, and that decide on one of these calls."""
     found = []
     for file in read_files(reader, code):
@@ -43,7 +43,7 @@ def _branches(reader: SourceReader, code: Code, calls: re.Pattern[str]) -> tuple
 
 
 @functools.lru_cache(maxsize=1)
-def forward_calls(reader: SourceReader, code: Code) -> tuple[Location, ...]:
+def forward_calls(reader: SourceReader, code: TrainingCode) -> tuple[Location, ...]:
     """Return the lines that compute the loss, first those that reach into a wrapper."""
     found = []
     for file in read_files(reader, code):
@@ -62,7 +62,11 @@ def forward_calls(reader: SourceReader, code: Code) -> tuple[Location, ...]:
 def are_alternatives(reader: SourceReader, one: Stack, other: Stack) -> bool:
     """Return whether two calls may be meant to meet: they are on different sides of a branch, or cannot be compared."""
     for ours, theirs in zip(one[::-1], other[::-1], strict=False):
-        if ours != theirs and ours.file == theirs.file and (files := read_files(reader, Code(steps=((ours,),)))):
+        if (
+            ours != theirs
+            and ours.file == theirs.file
+            and (files := read_files(reader, TrainingCode(steps=((ours,),))))
+        ):
             branches = (each.branch for each in files[0].outline.points.values())
             return any(len({each.side(ours.line), each.side(theirs.line)} - {None}) == 2 for each in branches)
     return True

@@ -9,14 +9,14 @@ from ..collect.source.outline import BranchNode, Outline
 from ..collect.source.reader import SourceReader
 from ..collect.source.syntax import blocks_of, last_line, own_nodes
 from ..model.base import Stack
-from ..model.training import Code
+from ..model.training import TrainingCode
 
 MOST_LINES = 8000  # which take a few seconds to analyse
 _OF_INTEREST = re.compile(r"dist(ributed)?\.|barrier|accelerator\.|training_step|\.step\(|load_state_dict")
 
 
 class SourceFile:
-    def __init__(self, path: str, tree: ast.Module, code: Code) -> None:
+    def __init__(self, path: str, tree: ast.Module, code: TrainingCode) -> None:
         self.path, self.outline, self.dependence = path, Outline(tree), Dependence(tree)
         nodes = [each for each in ast.walk(tree) if isinstance(each, ast.stmt | ast.ExceptHandler)]
         self.statements = dict(sorted({each.lineno: each for each in reversed(nodes)}.items()))  # by their first line
@@ -55,7 +55,7 @@ class SourceFile:
         return [ast.unparse(each) for each in nodes if isinstance(each, ast.Call | ast.Subscript)]
 
 
-def read_files(reader: SourceReader, code: Code) -> list[SourceFile]:
+def read_files(reader: SourceReader, code: TrainingCode) -> list[SourceFile]:
     """Return the files on the training's stacks, innermost first, and then the others of which lines have run."""
     on_stacks = [frame.file for stack in (*code.backward, *code.steps) for frame in stack]
     files, room = [], MOST_LINES

@@ -17,7 +17,7 @@ from ..model.branches import Input, Side
 from ..model.notices import Notice
 from ..model.report import Location
 from ..model.samples import RankSample
-from ..model.training import Code
+from ..model.training import TrainingCode
 from .job_source import SourceFile, read_files
 from .local_tests import MAY_COMMUNICATE, is_scheduled, local_input
 
@@ -61,7 +61,7 @@ _TRIGGER_AND_FIX = {
 _Node = ast.If | ast.While | ast.ExceptHandler
 
 
-class Hazard(NamedTuple):
+class LatentHang(NamedTuple):
     cause: Input  # its basis is `unknown` for an exception
     collective: str
     locations: tuple[Location, ...]  # the branch, and then the collective
@@ -86,18 +86,18 @@ def find(ranks: Sequence[RankSample], reader: SourceReader) -> Iterator[Notice]:
         yield Notice("latent-hang", summary, fix, first.steps, locations=list(hazard.locations), key=branch)
 
 
-def guards_on_the_loss(reader: SourceReader, code: Code) -> tuple[Location, ...]:
+def guards_on_the_loss(reader: SourceReader, code: TrainingCode) -> tuple[Location, ...]:
     """Return the branches and handlers by which one rank can skip the backward pass of a batch."""
     hazards = _hazards(reader, code, True)
     return tuple(each.locations[0] for each in hazards if each.collective == BACKWARD)
 
 
 @functools.lru_cache(maxsize=2)
-def _hazards(reader: SourceReader, code: Code, backward_waits: bool) -> list[Hazard]:
+def _hazards(reader: SourceReader, code: TrainingCode, backward_waits: bool) -> list[LatentHang]:
     return hazards_in(read_files(reader, code), backward_waits)
 
 
-def hazards_in(files: list[SourceFile], backward_waits: bool) -> list[Hazard]:
+def hazards_in(files: list[SourceFile], backward_waits: bool) -> list[LatentHang]:
     """Return the hazards in the job's files. `backward_waits`: the backward pass is known to need all ranks."""
     search = _Search(files, backward_waits)
     return [found for file in files for point in file.outline.points.values() if (found := search.at(file, point))]
@@ -119,7 +119,7 @@ class _Search:
             bodies = (statements_in(each.body) for name in names for _, each in self._functions.get(name, ()))
             names = {last_name(call) for body in bodies for call in calls_in(body)} - self._repeated
 
-    def at(self, file: SourceFile, point: BranchNode) -> Hazard | None:
+    def at(self, file: SourceFile, point: BranchNode) -> LatentHang | None:
         node, function, ways = file.statements.get(point.line), point.branch.function, ways_at(point, file.runs)
         if not isinstance(node, _Node):
             return None
@@ -136,7 +136,7 @@ class _Search:
         if not (cause and found) or (cause.basis == "rank" and not self._is_unpaired(file, point, *found)):
             return None
         places = Location(file.path, point.line, function), Location(file.path, found[0], function, note=found[1])
-        return Hazard(cause, found[1], places, bool(ways and ways.entered and ways.passed))
+        return LatentHang(cause, found[1], places, bool(ways and ways.entered and ways.passed))
 
     def _decided(self, file: SourceFile, point: BranchNode, node: _Node) -> tuple[int, str] | None:
         """Return the line and the name of a collective on one path from a branch, if the other has nothing like it."""

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ...model.training import Code, Runs, Training
+from ...model.training import Runs, Training, TrainingCode
 from ...probe import wire
 from .notes import departed_process
 from .probes import Page, Probes
@@ -22,7 +22,7 @@ class TrainingReader:
         training.joins = "join" in page.notes
         if page.gone_at and (ending := departed_process(page, "").exit):
             training.has_exited, training.has_finished = True, ending.code == 0
-        if page.notes.get("rank") == 0 and training.code != Code():
+        if page.notes.get("rank") == 0 and training.code != TrainingCode():
             training.code = msgspec.structs.replace(training.code, runs=self._lines_run(page))
         return training
 
