@@ -16,7 +16,7 @@ from ..model.nodes import name_nodes
 from ..model.packing import EvidenceUnpacker
 from ..model.report import Action
 from .identity import NodeIdentity
-from .messages import Absent, Answer, AnyEntry, End, KeepLead, Rest, Suspend
+from .messages import Answer, AnyEntry, End, KeepLead, Rest, RollTaken, Suspend
 from .muster import Waiting
 from .pooling import Pool
 from .shared_log import ANSWER_S, IDLE_POLL_S, NODES_PER_S, LostLead, ReceivedEntry, SharedLog
@@ -89,7 +89,7 @@ class Coordinator:
                 self.end = entry
                 yield heard
                 return
-            elif isinstance(entry, Absent) and entry.nodes and self._log:
+            elif isinstance(entry, RollTaken) and entry.nodes and self._log:
                 self.has_newcomer = True
                 self._log.note_silent(entry.nodes)
         if heard and not isinstance(heard.entry, Rest | End):

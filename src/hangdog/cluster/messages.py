@@ -89,17 +89,17 @@ class RollCall(LeaderEntry):
     """A request, from a node that stands by, that each other node show that it is there."""
 
 
-class Absent(LeaderEntry):
+class RollTaken(LeaderEntry):
     """The end of a roll call, with the nodes that have missed it and whose place its author has come for."""
 
     nodes: list[str]
 
 
-AnyEntry = Look | Heal | Suspend | KeepLead | Rest | End | Start | RollCall | Absent
+AnyEntry = Look | Heal | Suspend | KeepLead | Rest | End | Start | RollCall | RollTaken
 
 
 def frees_lead(entry: AnyEntry) -> bool:
-    return isinstance(entry, Rest | Start | Absent) or (isinstance(entry, End) and not entry.restart)
+    return isinstance(entry, Rest | Start | RollTaken) or (isinstance(entry, End) and not entry.restart)
 
 
 def starts_after(entry: AnyEntry) -> int:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ..model.nodes import host_of, name_nodes
 from ..model.units import duration
 from . import places
-from .messages import Absent, Answer, End, KeepLead, RollCall, Start
+from .messages import Answer, End, KeepLead, RollCall, RollTaken, Start
 from .shared_log import LostLead, SharedLog
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ def stand_by(log: SharedLog, waiting: Waiting, may_replace: bool) -> End | None:
                 if silent == members and not has_ended:  # What is in the folder is all that is left of a launch.
                     return End("crashed", "", restart=True, attempt=-1, lost=sorted(silent), starts=log.starts)
                 # Where only a supervisor has died, the job may be well.
-                waiting.finish(log.post, Absent(sorted(silent) if may_replace else []))
+                waiting.finish(log.post, RollTaken(sorted(silent) if may_replace else []))
                 if silent == members:
                     return None
                 due, may_replace = waiting.now() + ROLL_CALL_S, False
