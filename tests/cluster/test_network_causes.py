@@ -1,5 +1,7 @@
 """Generated sockets, for the shapes that two real hosts cannot show."""
 
+import signal
+
 import pytest
 
 from hangdog.diagnose import diagnose
@@ -108,3 +110,10 @@ def test_a_node_that_has_not_reported_is_late(here, late):
     _, finding = stalled(here, launches=launches(int(here.node[1])), absent_nodes=1)
     assert (finding.cause, finding.ranks) == ("rendezvous-incomplete", late)
     assert "late" in finding.summary
+
+
+def test_a_rank_that_nccl_aborts_is_a_victim_of_the_lost_node():
+    survivor = Process(7, "n0", rank=0, world_size=2, joined=True, exit=Exit(-signal.SIGABRT))
+    look = Snapshot(processes=(survivor,), silent_nodes=("n1#1",))
+    finding = diagnose(Evidence(FORMAT, "run", (look,), exit_status=1)).findings[0]
+    assert (finding.rule, finding.ranks) == ("lost-node", [1])

@@ -103,7 +103,7 @@ def _judge_a_look(context: RuleContext, report: Report, two_looks: bool) -> None
     # Either sign alone could pass: a file server may stall, and a link come back.
     if job.now.silent_nodes and not proof.grade and (findings := report.findings or _findings(context)):
         blamed = {each.host for each in findings[0].processes}
-        if findings[0].rule == "dead-link" and blamed <= set(map(host_of, job.now.silent_nodes)):
+        if findings[0].rule in ("dead-link", "lost-node") and blamed <= set(map(host_of, job.now.silent_nodes)):
             report.verdict, report.findings = "crashed", findings
     report.worked_s = min((each.age_s for each in context.working.values()), default=None)
     if seems_stopped and not context.proved and motion.is_brief(job):

@@ -10,6 +10,7 @@ from ...model.report import ProcessRef
 from ..wording.names import place, ranks_name
 from .base import MOST_PROCESSES, Candidate, Tier, blame
 from .context import RuleContext
+from .faults import kind_of
 
 FIX = "look for a reboot, an eviction or a hardware fault in the scheduler's events and that node's `dmesg -T`."
 
@@ -17,7 +18,10 @@ FIX = "look for a reboot, an eviction or a hardware fault in the scheduler's eve
 def lost_node(context: RuleContext) -> Iterator[Candidate]:
     """Report silent nodes as the cause of a crash, unless a rank that is seen has failed by itself."""
     job, victims = context.job, context.ending.victims
-    if not job.now.silent_nodes or job.evidence.exit_status is None or context.ending.timed_out:
+    has_crashed = job.evidence.exit_status is not None or any(
+        each.exit and each.exit.code for each in job.ranks.values()
+    )
+    if not (job.now.silent_nodes and has_crashed) or context.ending.timed_out:
         return
     world = max((each.world_size or 0 for each in job.ranks.values()), default=0)
     missing = sorted(set(range(world)).difference(*(each.ranks for each in job.ranks.values())))
@@ -35,10 +39,14 @@ def lost_node(context: RuleContext) -> Iterator[Candidate]:
     stacks = (error.stack for _, error in victims[:1])
     found = blame(job, "rank-exited", summary, [], [at for each in stacks for at in place(job, each)], evidence, FIX)
     found.ranks, found.processes = missing, [ProcessRef(host, None, None) for host in hosts[:MOST_PROCESSES]]
-    yield Candidate(Tier.FAILURE, found)
+    yield Candidate(Tier.FAILURE, found, explains=tuple(kind_of(each) for each in job.ranks.values() if each.exit))
 
 
 def _has_failed(process: Process) -> bool:
-    """Return whether a rank has raised or died. Its launcher sends TERM when it loses the rendezvous."""
+    """Return whether a rank has raised or died. NCCL aborts one that loses a peer, and its launcher may send TERM."""
     code = process.exit.code if process.exit else None
-    return any(error.kind == "uncaught" for error in process.errors) or (code or 0) not in (0, -signal.SIGTERM)
+    return any(error.kind == "uncaught" for error in process.errors) or (code or 0) not in (
+        0,
+        -signal.SIGTERM,
+        -signal.SIGABRT,
+    )

@@ -80,10 +80,6 @@ def _have_diverged(context: RuleContext, finding: Finding) -> bool:
         return bool(context.comparison.at) and len(context.waiting) == len(context.job.ranks) > len(context.joining)
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
-    if context.job.now.silent_nodes and context.job.ranks.keys().isdisjoint(
-        finding.ranks
-    ):  # It was lost with its node.
-        return False
     gone = (context.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in context.job.ranks)
     by_exit = context.comparison.at is not None and context.comparison.at.branch.exit == "exit"
     return by_exit or not any(ending and ending.code != 0 for ending in gone)
