@@ -172,3 +172,12 @@ def test_a_crash_is_put_down_to_the_fault_behind_it():
     crash = {"exit_status": 1, "quiet_s": None, "looks": 1}
     assert first(evidence([dead], [IDLE], events=(Xid(79, "GPU-0", time=NOW - 5),), **crash)).cause == "gpu-fault"
     assert first(evidence([dead], [IDLE], **crash)).cause == "rank-exception"
+
+
+@pytest.mark.parametrize("pending", [(), (entry("all_reduce", 7),)], ids=["unrecorded", "recorded"])
+def test_a_gpu_that_spins_beside_a_silent_node_is_not_called_stuck(pending):
+    seen = evidence([rank(0, *pending, world_size=2)], groups={"0": range(2)})
+    for snapshot in seen.snapshots:
+        snapshot.silent_nodes = ("node1#1",)
+    found = first(seen)
+    assert (found.cause, found.ranks, found.processes[0].host) == ("unknown", [1], "node1")

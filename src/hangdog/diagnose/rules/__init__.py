@@ -87,6 +87,7 @@ RULES: dict[str, Rule] = {
     "only-victims": waiting.only_victims,
     "wait-not-understood": still_moving.not_understood,
     "gpu-fault": gpu_faults.gpu_fault,
+    "silent-peer": lost_node.silent_peer,
     "gpu-pattern": gpu.pattern,
     "first-collective": nccl.first_collective,
     # Only where the job waits
