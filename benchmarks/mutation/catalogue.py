@@ -62,6 +62,10 @@ class Trainer(Program):
     imports: str = ""  # the costly modules that it needs
     unused: str = ""  # optional packages that it would spend seconds importing
 
+    @property
+    def runs_on_standin(self):
+        return self.name != "trl"  # On a GPU, its loss is a Triton kernel.
+
     def source(self, file=SCRIPT):
         package, _, inside = file.partition("/")
         return (_folder_of(package) / inside if inside else JOB).read_text()

@@ -49,7 +49,7 @@ def draw(seed, number, programs):
     (program,) = chance.choices(list(programs.values()), [each.weight for each in programs.values()])
     if not isinstance(program, Trainer):
         return chance, program, False, False
-    return chance, program, chance.random() < INSTALLED, chance.random() < ON_GPUS
+    return chance, program, chance.random() < INSTALLED, chance.random() < ON_GPUS and program.runs_on_standin
 
 
 def mutant(seed, number, programs=PROGRAMS):

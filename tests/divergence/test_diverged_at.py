@@ -56,6 +56,55 @@ BY_THE_SOURCE = {
         """,
         "make the call on every rank",
     ),
+    "an early exit, and then a flag that is only named like a loss": (
+        """
+        import random
+        draws = random.Random(dist.get_rank())
+        def train(world_size):
+            reduce_loss = world_size > 1
+            for step in range(3):
+                if draws.random() < 0.2:  # split
+                    break
+                if reduce_loss:
+                    dist.all_reduce()
+        train(2)
+        dist.barrier()
+        """,
+        "draw on one rank",
+    ),
+    "a setting that is changed by rank only after it was tested": (
+        """
+        import random, types
+        args = types.SimpleNamespace(resume="latest", rank=dist.get_rank())
+        def share():
+            if random.Random(args.rank).random() < 0.5:  # split
+                return
+            dist.broadcast()
+        def main():
+            is_latest = args.resume == "latest"
+            if is_latest:
+                share()
+                args.resume = "path" if args.rank == 0 else None
+            dist.barrier()
+        main()
+        """,
+        "draw on one rank",
+    ),
+    "a draw inside a test on the rank": (
+        """
+        import random
+        def check(rank):
+            if rank == 0:
+                stop = False
+            else:
+                if random.Random(rank).random() < 0.5:  # split
+                    return
+            dist.broadcast()
+        check(dist.get_rank())
+        dist.barrier()
+        """,
+        "draw on one rank",
+    ),
     "a decorator": (
         """
         def rank_zero_only(function):

@@ -36,6 +36,29 @@ RAISING = {
         prepare(state, ["/", "/missing"][dist.get_rank()])
         State.__getattribute__(state, "ready")
         """,
+    "an attribute that is set on one rank, and read in a test of several lines": """
+        class Trainer:
+            def __init__(self, rank, dataset):
+                if rank == 0:  # first
+                    self.is_ready = True
+                if dataset.size():
+                    dataset = Tensor(0)
+                if (
+                    dataset
+                    and self.is_ready
+                ):
+                    dist.all_reduce()
+        Trainer(dist.get_rank(), Tensor(1))
+        """,
+    "a handler that makes its function return nothing": """
+        def gather(batch):
+            try:
+                return [1 / batch.size()]
+            except ZeroDivisionError:  # first
+                pass
+        for each in gather(Tensor(1 - dist.get_rank())):
+            dist.all_reduce()
+        """,
     "an exception that tells of nothing left undone": """
         def parse(batch):
             text = "7"

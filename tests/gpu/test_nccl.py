@@ -188,6 +188,12 @@ def test_unequal_sizes():
     assert outcome(evidence(ranks)) == ("likely", "collective-mismatch", [2])
 
 
+def test_as_many_elements_of_another_type_are_a_mismatch_and_no_fault_of_the_gpus():
+    ranks = [rank(n, entry("all_reduce", 7) | {"input_dtypes": ["Long" if n == 2 else "Float"]}) for n in range(3)]
+    assert outcome(evidence(ranks)) == ("likely", "collective-mismatch", [2])
+    assert "same shape and type" in diagnose(evidence(ranks)).findings[0].fix
+
+
 def test_two_groups_in_swapped_order_though_every_rank_has_queued_both():
     def both(first, second):
         return entry("all_reduce", 1, 30 + int(first), group=first), entry("all_reduce", 1, 33, group=second, age_s=19)

@@ -273,5 +273,5 @@ def test_a_stream_that_cannot_be_read_again_is_said(lab):
     ],
 )
 def test_without_a_fault_nothing_changes_and_one_line_says_what_is_saved(lab, bare, options, line):
-    assert finish(lab, **options) == finish(bare, **options)
+    assert finish(lab, **options) == finish(bare, **{key: options[key] for key in options.keys() - {"free_memory"}})
     assert line in lab.said(lab.pids[0])

@@ -32,6 +32,13 @@ LIBRARY = Library(
             "trainer.save_model()",
             fix="call `trainer.save_model()` on every rank; the Trainer itself writes only on the main process.",
         ),
+        CollectiveWrapper(
+            "store_flos",
+            "the end of the Trainer's loop",
+            fix="make all ranks stop at the same step: a callback or `compute_metrics` must decide from values that "
+            "are the same on every rank, such as the gathered predictions.",
+            set_up_by=("EarlyStoppingCallback",),
+        ),
         CollectiveWrapper("training_step", "Trainer.training_step()"),
     ),
     collective_names=r"should_(log|evaluate|save|training_stop|epoch_stop)|trainer\.(train|evaluate|predict|save_model)",

@@ -37,6 +37,8 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
     effect: Literal["output", "state", "collective"] = "state"
     balanced: bool = False  # both its arms make such a call
     gives_none: bool = False  # on one way its function returns None, and on others a value
+    over_data: bool = False  # it is a `while` that draws from an iterator, or the handler of that iterator's end
+    binds: tuple[str, ...] = ()  # some names and attributes that its arms assign, where it is no loop
     handlers: tuple[Span, ...] = ()  # the functions that only its body hands to other code, which calls them later
 
     def side(self, line: int) -> Side | None:

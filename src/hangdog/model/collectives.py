@@ -37,6 +37,11 @@ class Operation(Record):
     quotes: tuple[Quote, ...] = ()
 
     @property
+    def payload(self) -> tuple[int, str] | None:
+        """The count and type of its input's elements, where every member must give the same."""
+        return None if self.elements is None else (self.elements, self.sizes.partition("[")[0])
+
+    @property
     def is_transfer(self) -> bool:
         """Whether this is a point-to-point send or receive, judged by its name where the `p2p` flag is not set."""
         return self.p2p or self.name.startswith(("send", "recv"))

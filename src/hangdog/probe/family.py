@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import time
 
-from . import hooks, page, stacks
+from . import hooks, page, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,11 +103,18 @@ def _watch_popen(module: Any) -> None:
         hooks.observe(module.Popen, "_send_signal", _child_signalled)
 
 
+def _begins(process: Any, *_rest: object) -> None:
+    page.note(parent=process._parent_pid, multiprocessing=True)
+    spawn = sys.modules.get("torch.multiprocessing.spawn")
+    if spawn and vars(process).get("_target") is spawn._wrap:
+        page.note(environment={**page.notes.get("environment", {}), wire.SPAWN_INDEX: int(process._args[1])})
+
+
 def _watch_multiprocessing(module: Any) -> None:
     hooks.observe(module.BaseProcess, "start", after=_child_started)
     hooks.observe(
         module.BaseProcess,
         "_bootstrap",
-        lambda process, *_: page.note(parent=process._parent_pid, multiprocessing=True),
+        _begins,
         lambda code, *_: page.note(ended=time.time(), code=int(code)),  # it leaves by os._exit, without atexit
     )

@@ -21,6 +21,7 @@ FETCH = "torch.utils.data._utils.fetch"
 MOST_TRAINERS = 8
 MOST_STEPS_AHEAD = 1024  # of a GPU, whose queue holds about so many kernels
 STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"  # its `__iter__` does not call DataLoader's
+_COPY_A_LOADER = ("_reinstantiate_wrapped_cls", "prepare_data_loader")  # of Lightning and of Accelerate
 
 
 class _Tracked:
@@ -152,9 +153,16 @@ def _facts(loader: Any) -> dict[str, Any]:
     return _seen[key][1]
 
 
-def _attribute_set(loader: Any, name: str, _value: object) -> None:
-    if name == "dataset":
-        _facts(loader).setdefault("created", stacks.here())
+def _attribute_set(loader: Any, name: str, value: object) -> None:
+    """Note where a loader is made. A framework's copy of the job's loader counts as made where that was."""
+    if name != "dataset":
+        return
+    created = stacks.here()
+    if any(frame[2] in _COPY_A_LOADER for frame in created):
+        alive = ((reference(), facts) for reference, facts in list(_seen.values()))
+        alike = [facts for other, facts in alive if other is not None and vars(other).get("dataset") is value]
+        created = alike[-1].get("created", created) if alike else created
+    _facts(loader).setdefault("created", created)
 
 
 def _length_asked(length: int, loader: Any) -> None:

@@ -126,6 +126,7 @@ RECORDER = ".recorder"  # a rank's groups and Flight Recorder, as they were when
 # The only variables that the probe notes: each launcher's rank and world size, the most telling first.
 RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 RESTART_VARIABLES = ("TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_RESTART_COUNT")
+SPAWN_INDEX = "spawn index"  # is noted beside them, for a process that `mp.spawn` has started
 LAUNCH_VARIABLES = [name for pair in (*RANK_VARIABLES, RESTART_VARIABLES) for name in pair]
 
 CHUNK = 60_000  # an answer comes in datagrams of this size, and a shorter one ends it

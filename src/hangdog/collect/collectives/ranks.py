@@ -1,5 +1,6 @@
 """Gives a rank to processes that have not joined a group, from their launcher's variables."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from ...libraries.launchers import only_passes_rank_on
@@ -19,12 +20,38 @@ def assign_ranks(processes: Mapping[int, Process], variables: Mapping[int, Mappi
         processes[pid].restarts_left = allowed - used
     claims = {pid: claim for pid, process in processes.items() if (claim := _claim(process, variables.get(pid, {})))}
     launchers = _launchers(processes, claims)
+    among = _ranks_by_parent(processes, claims)
     for pid, claim in claims.items():
         process = processes[pid]
         above = _ancestors(process, processes)
         inherited = any(processes[each].joined or (each in claims and each not in launchers) for each in above)
-        if process.joined or not (pid in launchers or inherited or process.fork or process.multiprocessing):
+        may_be_a_worker = (process.fork or process.multiprocessing) and len(among[process.parent]) < 2
+        if process.joined or not (pid in launchers or inherited or may_be_a_worker):
             process.rank, process.world_size = claim
+    _number_spawned(processes, variables)
+
+
+def _ranks_by_parent(processes: Mapping[int, Process], claims: Mapping[int, Claim]) -> dict[int | None, set[int]]:
+    """Return the ranks that each process's children have or claim. Workers all inherit the same one."""
+    found = defaultdict(set)
+    for pid, process in processes.items():
+        if (rank := claims[pid][0] if pid in claims else process.rank) is not None:
+            found[process.parent].add(rank)
+    return found
+
+
+def _number_spawned(processes: Mapping[int, Process], variables: Mapping[int, Mapping[str, int]]) -> None:
+    """Give a rank to each process of an `mp.spawn` that has not joined, counting from a sibling that has."""
+    indices = {pid: told[wire.SPAWN_INDEX] for pid, told in variables.items() if wire.SPAWN_INDEX in told}
+    spawned = [(process, indices[pid]) for pid, process in processes.items() if pid in indices]
+    firsts = {(each.parent, each.origin): (each, index) for each, index in spawned if each.joined and not each.exit}
+    taken = {each.rank for each in processes.values()}
+    for process, index in spawned:
+        sibling, its_index = firsts.get((process.parent, process.origin), (None, 0))
+        if process.rank is None and sibling and sibling.rank is not None:
+            rank = sibling.rank - its_index + index
+            if rank not in taken and 0 <= rank < (sibling.world_size or 0):
+                process.rank, process.world_size = rank, sibling.world_size
 
 
 def _claim(process: Process, variables: Mapping[str, int]) -> Claim | None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...model.branches import Basis, Input
-from .syntax import RANK, Function, calls_in, dotted, last_name, own_nodes, statements_in
+from .syntax import RANK, Function, Loop, calls_in, dotted, last_line, last_name, own_nodes, statements_in
 
 DEEPEST = 4
 MOST_VISITED = 200
@@ -52,12 +52,14 @@ class _Definition:
     line: int
     scope: Scope
     value: ast.expr | Input | None  # None: it changes the object, in a way that says nothing of its value
+    seen_from: int = 0  # the first line of its function that can run after it, as one earlier in a loop can
 
 
 @dataclass
 class Reading:
     inputs: tuple[Input, ...]
     lines: set[int]  # of the statements that set what it reads
+    direct: set[int]  # of those, the ones that set a variable which it names itself
 
 
 class Dependence:
@@ -70,7 +72,11 @@ class Dependence:
         self._index(tree.body, None)
 
     def _index(self, block: list[ast.stmt], scope: Scope) -> None:
+        loop = range(0)  # the lines of the outermost one
         for statement in statements_in(block):
+            if isinstance(statement, Loop) and statement.lineno not in loop:
+                loop = range(statement.lineno, last_line(statement) + 1)
+            seen_from = loop.start if statement.lineno in loop else statement.lineno
             if isinstance(statement, Function):
                 self.functions[statement.name].append(statement)
                 self._outer[statement] = scope
@@ -81,7 +87,7 @@ class Dependence:
             for target, value in _assignments(statement):
                 # An attribute is known by its last name alone, whichever object it is reached through.
                 key = (None, f".{last_name(target)}") if "." in dotted(target) else (scope, dotted(target))
-                self._definitions[key].append(_Definition(statement.lineno, scope, value))
+                self._definitions[key].append(_Definition(statement.lineno, scope, value, seen_from))
 
     def read(self, expressions: list[ast.expr], scope: Scope) -> Reading:
         """Trace these expressions to the inputs that they depend on, such as the rank, the data or the clock.
@@ -93,7 +99,7 @@ class Dependence:
         first = {each.basis: each for each in reversed(found)}
         local = [each for each in dict.fromkeys(found) if each is first[each.basis] and each.basis not in _NO_CAUSE]
         rest = [first[basis] for basis in _NO_CAUSE if basis in first][:1]
-        return Reading(tuple(local[:MOST_INPUTS] or rest or [Input("fixed")]), search.lines)
+        return Reading(tuple(local[:MOST_INPUTS] or rest or [Input("fixed")]), search.lines, search.direct)
 
     def keys_in(self, over: ast.expr, scope: Scope) -> Input | None:
         """Return the set or the dictionary that a loop goes over, or None if it goes over something else."""
@@ -137,6 +143,7 @@ class _Search:
         self._file = file
         self._visited: set[int] = set()
         self.lines: set[int] = set()
+        self.direct: set[int] = set()
 
     def inputs(self, node: ast.AST, scope: Scope, depth: int) -> list[Input]:
         if isinstance(node, ast.Call):
@@ -172,8 +179,11 @@ class _Search:
 
     def _of_name(self, name: str, scope: Scope, depth: int, line: int) -> list[Input]:
         last, definitions = name.rpartition(".")[2], _in_force(self._file.definitions(name, scope), scope, line)
+        if "." not in name or _SETTINGS.search(name):  # An object's attribute may be read by the function's next call.
+            definitions = [each for each in definitions if each.scope is not scope or each.seen_from <= line]
         if RANK.search(last):
             return [Input("rank", name)]
+        self.direct.update(each.line for each in definitions if depth == DEEPEST and each.value)
         if any(_is_agreed(each.value) for each in definitions):
             self.lines.update(each.line for each in definitions)
             return [Input("agreed", name)]
@@ -184,7 +194,7 @@ class _Search:
         if _reads_as_fixed(name, bool(definitions)):
             return [Input("fixed", name)]
         named = next((basis for basis, pattern in _BY_NAME.items() if pattern.search(last)), None)
-        if named and not any(each.basis == "agreed" for each in found):
+        if named and not is_flag and not any(each.basis == "agreed" for each in found):
             return [Input(named, name)]
         if not any(each.value for each in definitions) and "." in name and not name.startswith("self."):
             return self._of_name(name.rpartition(".")[0], scope, depth, line)

@@ -9,10 +9,11 @@ from functools import cached_property
 
 from ...libraries import needs_all_ranks
 from ...model.branches import Branch, Input, Span
-from .dependence import Dependence, Scope
+from .dependence import Dependence, Reading, Scope
 from .syntax import RANK, Function, Loop, blocks_of, calls_in, dotted, last_line, last_name, own_nodes, statements_in
 
 MOST_FEEDERS = 12
+MOST_BOUND = 8
 
 _ENDS_THE_PROCESS = ("sys.exit", "exit", "quit", "os._exit")
 _ONLY_OUTPUT = re.compile(
@@ -69,7 +70,7 @@ class Outline:
     def describe(self, point: BranchNode) -> tuple[Branch, tuple[int, ...]]:
         """Return an `if` or loop with its condition's inputs filled in, and the lines of the `if`s that set those."""
         reading = self._dependence.read(point.tests, point.scope)
-        feeders = self._deciding(reading.lines, point.line)
+        feeders = self._deciding(reading, point.line)
         keys = self._dependence.keys_in(point.tests[0], point.scope) if point.branch.kind == "for" else None
         if point.branch.kind == "except":
             point.branch.inputs = ()
@@ -77,7 +78,8 @@ class Outline:
             point.branch.inputs = (keys,)
         else:
             is_fixed = reading.inputs[0].basis == "fixed"
-            point.branch.inputs = (is_fixed and self._inputs_of_setters(feeders, reading.lines)) or reading.inputs
+            apart = tuple(each for each in feeders if self.points[each].branch.side(point.line) != "inside")
+            point.branch.inputs = (is_fixed and self._inputs_of_setters(apart, reading.lines)) or reading.inputs
         return point.branch, feeders
 
     def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:
@@ -95,7 +97,7 @@ class Outline:
             return ()
         statement, scope = self._statements[line]
         names: list[ast.expr] = [each for each in own_nodes(statement) if isinstance(each, ast.Name | ast.Attribute)]
-        return self._deciding(self._dependence.read(names, scope).lines, line)
+        return self._deciding(self._dependence.read(names, scope), line)
 
     def rank_condition(self, line: int) -> int | None:
         """Return the line number of the innermost `if` on the rank that decides whether `line` runs, or None."""
@@ -113,19 +115,26 @@ class Outline:
                 found = [(call.lineno, last_name(call)), *((each.lineno, each.arg or "") for each in call.keywords)]
                 yield from (pair for pair in found if pair[1] in names)
 
-    def _deciding(self, lines: set[int], reader: int) -> tuple[int, ...]:
+    def _deciding(self, reading: Reading, reader: int) -> tuple[int, ...]:
+        """Return the branches that decide whether what a line reads is set, those over its own variables first."""
         points = (each for each in self.points.values() if not each.branch.is_loop and each.line != reader)
-        found = [each.line for each in points if any(each.branch.side(line) for line in lines)]
-        return tuple(sorted(found, key=lambda line: abs(line - reader))[:MOST_FEEDERS])
+        found = [each for each in points if any(map(each.branch.side, reading.lines))]
+
+        def remoteness(point: BranchNode) -> tuple[bool, int]:
+            sides = set(map(point.branch.side, reading.direct))
+            return not sides & {"inside", "otherwise"} or bool(point.branch.side(reader)), abs(point.line - reader)
+
+        return tuple(each.line for each in sorted(found, key=remoteness)[:MOST_FEEDERS])
 
     def _walk(self, block: list[ast.stmt], place: _Place) -> None:
         for index, statement in enumerate(block):
-            lines = range(statement.lineno, last_line(statement) + 1) if not blocks_of(statement) else ()
+            inner = blocks_of(statement)
+            lines = range(statement.lineno, inner[0][0].lineno if inner else last_line(statement) + 1)
             self._statements |= dict.fromkeys([statement.lineno, *lines], (statement, place.scope))
             for point in self._points_at(statement, place, block[:index], block[index + 1 :]):
                 self.points.setdefault(point.line, point)
-            for inner in blocks_of(statement):
-                self._walk(inner, _place_of(inner, statement, place))
+            for each in inner:
+                self._walk(each, _place_of(each, statement, place))
 
     def _points_at(
         self, statement: ast.stmt, place: _Place, before: list[ast.stmt], after: list[ast.stmt]
@@ -136,6 +145,7 @@ class Outline:
         elif isinstance(statement, Loop):
             test = statement.test if isinstance(statement, ast.While) else statement.iter
             branch = Branch("while" if isinstance(statement, ast.While) else "for", place.function, whole)
+            branch.over_data = branch.kind == "while" and any(map(_draws_an_item, statements_in(statement.body)))
             yield self._point(statement.lineno, branch, place, [test], [statement.body])
         elif isinstance(statement, Function):
             for each in statement.decorator_list:
@@ -188,6 +198,8 @@ class Outline:
             cut_short = (statement.lineno, last_line((getattr(statement, "orelse", None) or tried)[-1]))
             branch = Branch("except", place.function, (handler.lineno, last_line(handler)), cut_short)
             _add_exit(branch, statement, handler.body, place)
+            branch.over_data = _ends_an_iterator(handler)
+            branch.gives_none = place.scope is not None and _falls_off(statement, handler, place.scope)
             point = self._point(handler.lineno, branch, place, [], [handler.body, tried])
             own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
             point.counted = CountedLines(
@@ -203,6 +215,7 @@ class Outline:
         skipped = branch.beyond and any(
             branch.side(each) == "beyond" for each in self._communicating_lines(place.scope)
         )
+        branch.binds = () if branch.is_loop else tuple(dict.fromkeys(_bound_in(statements)))[:MOST_BOUND]
         branch.balanced = branch.kind == "if" and communicating == [True, True]
         if place.function == "forward" and branch.exit:
             body = self._dependence.body_of(place.scope)
@@ -253,6 +266,12 @@ def _communicates(statement: ast.stmt, functions: set[str]) -> bool:
 def _runs_a_module(place: _Place, statements: list[ast.stmt]) -> bool:
     """Return whether statements in `forward` call a submodule, which decides what gradients ranks exchange."""
     return place.function == "forward" and any(dotted(call).startswith("self.") for call in calls_in(statements))
+
+
+def _bound_in(statements: list[ast.stmt]) -> Iterator[str]:
+    for statement in statements:
+        nodes = (each for each in own_nodes(statement) if isinstance(each, ast.Name | ast.Attribute))
+        yield from (last_name(each) for each in nodes if isinstance(each.ctx, ast.Store))
 
 
 def _is_output(statement: ast.stmt) -> bool:
@@ -314,7 +333,27 @@ def _gives_none(statement: ast.If, function: Function) -> bool:
         return False
     if last.value:
         return statement is function.body[-1] and not statement.orelse
+    return _has_a_result(function)
+
+
+def _falls_off(statement: ast.stmt, handler: ast.ExceptHandler, function: Function) -> bool:
+    """Return whether a handler makes a function that has a result return without one."""
+    last = handler.body[-1]
+    returns_nothing = last.value is None if isinstance(last, ast.Return) else statement is function.body[-1]
+    return returns_nothing and _has_a_result(function)
+
+
+def _has_a_result(function: Function) -> bool:
     return any(isinstance(each, ast.Return) and each.value for each in statements_in(function.body))
+
+
+def _ends_an_iterator(handler: ast.ExceptHandler) -> bool:
+    return handler.type is not None and dotted(handler.type) == "StopIteration"
+
+
+def _draws_an_item(statement: ast.stmt) -> bool:
+    handlers = getattr(statement, "handlers", ())
+    return any(map(_ends_an_iterator, handlers)) or any(dotted(call) == "next" for call in calls_in([statement]))
 
 
 def _may_leave(statement: ast.stmt) -> bool:

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from ... import libraries
 from ...model.base import Frame
-from ...model.branches import Basis, Branch
+from ...model.branches import Basis
 from ...model.collectives import Site
 from ...model.processes import Process
 from ...model.report import Divergence, Finding, Location, Route
@@ -107,12 +107,14 @@ def _set_up(job: JobIndex, comparison: Comparison) -> list[Location]:
     return [*found][:1]
 
 
-def _did(branch: Branch, entered: bool) -> str:
+def _did(suspect: Suspect, entered: bool) -> str:
+    branch = suspect.branch
     if branch.is_loop:
         return "went on in the loop" if entered else "left the loop"
     if branch.kind == "except":
         return "caught an exception here" if entered else "caught none"
-    if branch.exit and branch.side(branch.exit_line) == ("inside" if entered else "otherwise"):
+    leaves = branch.exit and not suspect.last_test
+    if leaves and branch.side(branch.exit_line) == ("inside" if entered else "otherwise"):
         return f"reached the `{branch.exit}` on line {branch.exit_line}"
     return "took this branch" if entered else "took the `else`" if branch.otherwise else "skipped this branch"
 
@@ -129,13 +131,13 @@ def _seen_routes(suspect: Suspect) -> list[Route]:
         did = ("ran out of batches first", "had more") if trace.ran_out else ("left the loop first", "went on")
         return [_route(trace.takers, did[0]), _route(trace.others, did[1])]
     often = {1: " once", 2: " twice"}.get(trace.times, "") if trace.others and not trace.steady else ""
-    rest = _did(branch, not trace.entered) if trace.steady else "never did"
-    routes = [(trace.takers, _did(branch, trace.entered) + often), (trace.others, rest)]
+    rest = _did(suspect, not trace.entered) if trace.steady else "never did"
+    routes = [(trace.takers, _did(suspect, trace.entered) + often), (trace.others, rest)]
     return [_route(processes, did) for processes, did in routes if processes]
 
 
 def _inferred_routes(suspect: Suspect) -> list[Route]:
-    return [_route(processes, _did(suspect.branch, entered)) for entered, processes in suspect.inferred_ways.items()]
+    return [_route(processes, _did(suspect, entered)) for entered, processes in suspect.inferred_ways.items()]
 
 
 def _first_difference(difference: Difference | None) -> list[str]:

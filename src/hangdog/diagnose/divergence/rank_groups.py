@@ -16,6 +16,7 @@ class RankGroup:
     processes: list[Process]
     stack: Stack  # empty for those that have finished, and for those that are not `placed`
     placed: bool = True
+    lead: int = 0  # as in `RanksAtCall`
 
     @property
     def representative(self) -> Process:
@@ -36,7 +37,7 @@ def group_by_position(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]
         placed = bool(stack or (process.exit.code == 0 if process.exit else process.probe == "answered"))
         key = (users(stack), stack[:1], placed, lead)
         if key not in found:
-            found[key] = RankGroup([], stack, placed)
+            found[key] = RankGroup([], stack, placed, lead)
         found[key].processes.append(process)
     ordered = sorted(found.values(), key=lambda each: sum(len(process.ranks) for process in each.processes))
     return ordered[:-1][: MOST_GROUPS - 1] + ordered[-1:]

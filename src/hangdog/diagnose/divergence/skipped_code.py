@@ -107,9 +107,12 @@ class _Failure:
         distance = min((abs(line.line - here.line) for line in lines if line.file == here.file), default=float("inf"))
         by_evidence = not each.is_seen, not self.is_explained_by(each), each.trace.alike, not self._returned_early(each)
         by_place = not self.withholds_its_value(each), not each.took_rare_path, not _can_differ(each), depth
+        feeders = self._job.source(reader).fed_by if reader and self.withholds_its_value(each) else ()
         return (
             *by_evidence,
             *by_place,
+            not any(f"'{name}'" in self._text for name in each.branch.binds if feeders),
+            feeders.index(here.line) if feeders else 0,
             not each.branch.gives_none,
             not each.feeds,
             each.bases == ["rank"],
@@ -119,7 +122,7 @@ class _Failure:
 
 
 def _can_differ(each: Suspect) -> bool:
-    return each.is_local or each.branch.kind == "except"
+    return each.is_local or (each.branch.kind == "except" and not each.branch.over_data)
 
 
 def _left_behind(stack: Stack, ahead: Stack) -> Stack:

@@ -12,6 +12,7 @@ from ...model.base import Frame, Stack
 from ...model.branches import Basis, Branch, Side
 from ...model.processes import Process
 from ..job import JobIndex
+from ..proof.waits.members import called
 from . import traces
 from .histories import Difference
 from .rank_groups import RankGroup
@@ -39,6 +40,7 @@ class CollectiveSite:
     processes: Sequence[Process]
     stack: Stack
     is_first_difference: bool = False
+    lead: int = 0  # in collectives, over other ranks that wait on the same line
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class Suspect:
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
     hosts: bool = False  # some rank is known to have issued a collective from a line that it can skip
     trains: bool = False  # and one of those was in a backward pass
+    last_test: "Suspect | None" = None  # a branch inside it that its early exit is under too
 
     @cached_property
     def bases(self) -> list[Basis]:
@@ -86,7 +89,13 @@ class Suspect:
     @cached_property
     def is_between(self) -> bool:
         """Return whether the ranks' stacks lie on different sides of this `if` or loop, so it may have split them."""
-        return self.in_both_arms or (not self.branch.balanced and (self.separates(True) or self.separates(False)))
+        apart = self.separates(True) or self.separates(False) or self.holds_uneven_calls
+        return self.in_both_arms or (not self.branch.balanced and apart)
+
+    @property
+    def holds_uneven_calls(self) -> bool:
+        """Return whether this is an `if` around a line on which some ranks have made more collectives than others."""
+        return self.branch.kind == "if" and len({call.lead for call, side in self.sides if side == "inside"}) > 1
 
     @cached_property
     def in_both_arms(self) -> bool:
@@ -103,7 +112,8 @@ class Suspect:
         """Return whether a rank that usually takes one arm of this `if` was seen to take the other."""
         trace = self.trace
         is_role = self.bases == ["rank"] and not trace.mixed and trace.times != 1
-        return bool(trace.takers) and not (trace.steady or self.is_uniform or is_role)
+        ends_a_pass = self.branch.over_data and not trace.others
+        return bool(trace.takers) and not (trace.steady or self.is_uniform or is_role or ends_a_pass)
 
     @property
     def is_open(self) -> bool:
@@ -160,7 +170,7 @@ class Suspect:
 
 def _walks_data(each: Suspect) -> bool:
     """Return whether a statement is a loop over the data. Nearly every hang is inside one, so that says little."""
-    is_over_data = each.branch.kind == "for" or (each.branch.kind == "while" and each.trains)
+    is_over_data = each.branch.kind == "for" or each.branch.over_data or (each.branch.kind == "while" and each.trains)
     return is_over_data and not {"keys", "files", "rank"} & set(each.bases)
 
 
@@ -172,7 +182,11 @@ def _suspicion(each: Suspect) -> Suspicion:
         return Suspicion.POSSIBLE
     # A helper in which ranks have gone their own ways many times may well be meant so.
     is_habit = trace.steady and trace.times not in range(USUAL_TIMES) and not each.is_shared
-    if each.is_seen and not is_habit and (each.is_between or (each.decided and is_rare)):
+    if (
+        each.is_seen
+        and not (is_habit or _is_decided_further_in(each))
+        and (each.is_between or (each.decided and is_rare))
+    ):
         return Suspicion.SEEN_AT_THE_CALL
     if is_rare and (each.bears_on_a_call or each.decided) and (each.is_seen or not (trace.others or trace.by_all)):
         return Suspicion.SEEN_UPSTREAM
@@ -210,6 +224,7 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
     branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
     ways = traces.ways_by_branch(processes if branches else ())
     found, sites = [], {stack for each in processes for stack in _call_sites(each)}
+    sites |= {call.stack for call in calls if called(call.stack) is not None}
     issued = _lines_by_file(sites)
     trained = _lines_by_file(stack for stack in sites if torch_core.BACKWARD.on(stack))
     for key, branch in branches.items():
@@ -222,7 +237,11 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
         sides = [(call, _side(file, branch, call.stack)) for call in calls]
         hosts, trains = (any(map(branch.side, lines[file])) for lines in (issued, trained))
         found.append(Suspect(frame, branch, trace, sides, hosts=hosts, trains=trains))
-    return [each for each in found if not _all_got_past(job, each)]
+    innermost = {(each.frame.file, each.branch.exit_line): each for each in sorted(found, key=lambda e: e.frame.line)}
+    for each in found:
+        if each.branch.exit and (inner := innermost[each.frame.file, each.branch.exit_line]) is not each:
+            each.last_test = inner
+    return [each for each in found if not _all_got_past(job, each, processes)]
 
 
 def _call_sites(process: Process) -> list[Stack]:
@@ -236,7 +255,7 @@ def _lines_by_file(stacks: Iterable[Stack]) -> dict[str, set[int]]:
     return lines
 
 
-def _all_got_past(job: JobIndex, each: Suspect) -> bool:
+def _all_got_past(job: JobIndex, each: Suspect, processes: Sequence[Process]) -> bool:
     """Return whether the ranks that stand outside what an early exit skips were there before, so did not leave by it.
 
     The exit must be one that runs once: no loop leads to it, and it tests only the rank or stands before the training.
@@ -253,9 +272,11 @@ def _all_got_past(job: JobIndex, each: Suspect) -> bool:
         stacks = [loader.iterated for loader in (process.progress.loaders if process.progress else ())]
         return any(map(once_beyond, [*stacks, *(_call_sites(process) if each.bases == ["rank"] else ())]))
 
-    if {side for _, side in each.sides} != {"beyond", None} or each.took_rare_path or job.source(each.frame).loops:
+    if {side for _, side in each.sides} - {None} != {"beyond"} or each.took_rare_path or job.source(each.frame).loops:
         return False
-    return all(side or got_past(call.processes[0]) for call, side in each.sides)
+    beyond = {id(process) for call, side in each.sides if side for process in call.processes}
+    rest = [call.processes[0] for call, side in each.sides if not side] or [p for p in processes if id(p) not in beyond]
+    return bool(rest) and all(map(got_past, rest))
 
 
 def compared(groups: Sequence[RankGroup]) -> list[Process]:
@@ -266,7 +287,7 @@ def suspects(job: JobIndex, groups: Sequence[RankGroup], difference: Difference 
     calls = [
         CollectiveSite(group.processes, site.stack, True) for group, site in (difference.calls if difference else ())
     ]
-    calls += [CollectiveSite(group.processes, group.stack) for group in groups if group.placed]
+    calls += [CollectiveSite(group.processes, group.stack, lead=group.lead) for group in groups if group.placed]
     found = all_branches(job, compared(groups), calls)
     readers = [frame for call in calls for frame in users(call.stack)[:1]]
     deciding = (each for each in found if each.decided and (each.branch.is_loop or each.trace.differs))
@@ -294,14 +315,30 @@ def _order(each: Suspect) -> tuple[object, ...]:
         each.took_rare_path and each.trace.times > 1,
         not each.separates(first=True),
         not each.is_between,
+        _is_decided_further_in(each),
         not (each.is_between and each.bases == ["rank"] and is_placed),  # Others never came to a test inside it.
         not (each.is_local or each.branch.kind == "except"),
         not (each.is_between and each.is_shared),
         not each.feeds,
+        _unlikelihood(each),
         not each.is_near,
         min((_distance(each, call.stack) for call in each.decided), default=(0, 0)),
         each.frame.key,
     )
+
+
+def _is_decided_further_in(each: Suspect) -> bool:
+    """Return whether a branch matters only by an early exit that a likelier branch inside it decides."""
+    only_exits = {side for _, side in each.sides} <= {"beyond", None}
+    return only_exits and each.last_test is not None and _unlikelihood(each.last_test) <= _unlikelihood(each)
+
+
+def _unlikelihood(each: Suspect) -> int:
+    """Return 0 if what a branch tests must differ by rank, 1 if it may, and 2 if that is likely to be by design."""
+    is_around_a_call = any(side in ("inside", "otherwise") for _, side in each.sides)
+    if each.bases == ["rank"]:
+        return 0 if is_around_a_call or each.is_between else 2
+    return 0 if {"random", "clock"} & set(each.bases) else 1
 
 
 def _distance(each: Suspect, stack: Stack) -> tuple[int, int]:

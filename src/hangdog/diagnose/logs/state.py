@@ -80,6 +80,9 @@ def rewind(evidence: Evidence) -> tuple[Evidence, Ending]:
         ending = Ending([], failed=evidence.exit_status is not None, timed_out=True, remains=now.processes)
         return _before_the_abort(evidence, now), ending
     if evidence.has_clock:
+        if evidence.exit_status:
+            now = replace(now, processes=tuple(map(_with_its_last_error_fatal, now.processes)))
+            evidence = replace(evidence, snapshots=(*evidence.snapshots[:-1], now))
         return evidence, _ending_seen(evidence, now)
     return _rewind_log(evidence, now)
 
@@ -119,6 +122,14 @@ def _before_the_abort(evidence: Evidence, after: Snapshot) -> Evidence:
     before, failed = evidence.snapshots[0], {gpu.uuid: gpu for gpu in after.gpus if gpu.fault}
     before = replace(before, gpus=tuple(failed.get(gpu.uuid, gpu) for gpu in before.gpus))
     return replace(evidence, snapshots=(before,), exit_status=None, overdue=True)
+
+
+def _with_its_last_error_fatal(process: Process) -> Process:
+    """Return a rank as having raised the lost connection that it had only logged when its launcher ended it."""
+    for last in process.errors[-1:]:
+        if last.kind == "logged" and process.exit and process.exit.asked and message_of(last, Meaning.PEER_GONE):
+            return replace(process, errors=(*process.errors[:-1], replace(last, kind="uncaught")))
+    return process
 
 
 def _ending_seen(evidence: Evidence, now: Snapshot) -> Ending:

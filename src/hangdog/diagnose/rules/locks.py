@@ -55,11 +55,16 @@ def cycle(path: WaitPath) -> PathEnd | None:
     waits = {member: graph.waits[member] for member in (path.actor, *onward)}
     if all(map(awaits_a_task, waits)):
         return None  # Idle workers share their queue's pipe and lock, so they seem to wait for each other.
+    if not firm and any(wait.kind == "lock" and not wait.owners for wait in waits.values()):
+        return None  # Nothing shows that a thread in the cycle has that lock. It may never have been released.
     has_lock = any(wait.kind in ("lock", "file-lock") for wait in waits.values())
     is_exclusive = has_lock or (bool(firm) and all(wait.kind == "task" for wait in waits.values()))
     if not is_exclusive and (not path.stuck or (not firm and any(only_serves(path, each) for each in waits))):
         return None
     cause, summary, fix = _shape(job, waits, has_lock)
+    if not firm and all(wait.kind == "native" for wait in waits.values()):
+        summary = f"{path.who} waits{at(path.stack)}{inside.within(path.actor)}, and so do all that could wake it"
+        fix = inside.next_step(path.actor)
     if cause == "blocked-io":
         tier = Tier.FAULT if firm else Tier.LIKELY
     else:

@@ -128,6 +128,8 @@ def _fix(culprits: list[RanksAtCall], rest: list[RanksAtCall], guarded: bool) ->
         return libraries.lone_call_fix(first.stack) or UNDER_A_RANK_TEST
     if all(each.wait.kind == "p2p" for each in (first, *rest)):
         return c10d.P2P_FIX
+    if _sizes(first, rest) and first.stack == rest[-1].stack:
+        return f"if the ranks are in step, {c10d.SAME_SIZES_FIX} If not, find which skipped a call."
     if any(_stepped_without(first, each) for each in rest):
         return f"{first.who} took a step without the gradients' all_reduce. If it ran backward, {c10d.UNUSED_FIX}"
     return next(filter(None, (libraries.fix_if_alone(each.stack) for each in culprits)), _WHY_IS_UNKNOWN)

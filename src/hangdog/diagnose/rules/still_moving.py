@@ -114,15 +114,12 @@ def _known_channel(path: WaitPath) -> tuple[str, str] | None:
 
 @PathRule
 def not_understood(path: WaitPath) -> PathEnd | None:
-    wait, pid = path.wait, path.actor.process.pid
+    wait = path.wait
     if path.context.may_await_gpu(path.actor) or only_serves(path, path.actor):
         return None
     does = doing(wait) if path.actor.thread.state or wait.kind != "unknown" else "was last seen"
     summary = f"{path.who} {does}{at(path.stack)}{inside.within(path.actor)}, and nothing shows what keeps it there"
-    fix = f"collect its native stack with `py-spy dump --native --pid {pid}`, and those of its children."
-    if path.actor.thread.native_stack and (entered := inside.packages(path.actor)):
-        library = inside.release(path.actor, entered[-1])
-        fix = f"look for these native frames in the issues of {library}, and try the call alone with the same input."
+    fix = inside.next_step(path.actor)
     if wait.kind == "sleep" and users(path.stack) and not _sleeps_inside_a_call(path):
         fix = SLEEP_FIX
     if wait.kind in ("lock", "signal", "semaphore"):

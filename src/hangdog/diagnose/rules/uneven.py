@@ -13,7 +13,7 @@ from ...model.ranks import name_ranks
 from ...model.report import Finding
 from ..divergence.fixes import SAME_BATCHES, for_uneven_data
 from ..job import JobIndex
-from ..wording.names import at, place, ranks_name
+from ..wording.names import at, distinct, place, ranks_name
 from .base import Candidate, Tier, blame, from_events
 from .calls import under_rank_conditions
 from .context import RuleContext
@@ -101,7 +101,10 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
         f"rank {process.rank} {how}",
     ]
     locations = place(job, process.last_stack) + place(job, other.last_stack)
-    locations += place(job, loader.iterated, "the loop") + place(job, loader.created, "the loader")
+    made = place(job, loader.created, "the loader")
+    if ran_out and len(distinct(locations)) == 1:  # The loop is a framework's, so its caller says little.
+        locations = made + locations
+    locations += place(job, loader.iterated, "the loop") + made
     fix = _STOP_FIX if broke else for_uneven_data([other, process]) if training else _EVALUATION_FIX
     return blame(job, "uneven-data", summary, culprits, locations, evidence, fix)
 

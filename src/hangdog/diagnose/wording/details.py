@@ -8,7 +8,7 @@ from ...model.report import Finding, Link, ProcessRef
 from ..divergence.describe import add_divergence
 from ..divergence.fixes import fix_at
 from ..divergence.skipped_code import add_skipped_code
-from ..divergence.suspects import compared
+from ..divergence.suspects import Suspicion, compared
 from ..job import Actor
 from ..proof.graph import Wait
 from ..rules.base import MOST_QUOTES, Candidate, Tier
@@ -78,6 +78,11 @@ def _have_diverged(context: RuleContext, finding: Finding) -> bool:
     """Return whether a finding's cause is that ranks took different paths in the code, and not that one failed."""
     if finding.cause == "rendezvous-incomplete":  # The missing ranks may wait in a collective instead.
         return bool(context.comparison.at) and len(context.waiting) == len(context.job.ranks) > len(context.joining)
+    if finding.cause == "busy-loop":  # One rank may go round for ever as it is kept out of the others' work.
+        at = context.comparison.at
+        inside = [call for call, side in at.sides if side == "inside"] if at and at.bases == ["rank"] else []
+        is_open = bool(at and at.is_between and at.is_shared and at.grade <= Suspicion.BY_THE_SOURCE)
+        return is_open and bool(inside) and all(each.processes[0].rank not in finding.ranks for each in inside)
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
     gone = (context.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in context.job.ranks)

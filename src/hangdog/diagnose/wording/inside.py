@@ -88,3 +88,11 @@ def facts(job: JobIndex, actor: Actor, who: str) -> list[str]:
         frames = ", ".join(f"`{native.readable(name)}`" for name in list(dict.fromkeys(named))[:MOST_NATIVE_FRAMES])
         told += [f"its native frames, innermost first: {frames}"] if len(named) > 1 or not text else []
     return told
+
+
+def next_step(actor: Actor) -> str:
+    """Return advice on how to learn what keeps a thread in native code."""
+    if actor.thread.native_stack and (entered := packages(actor)):
+        library = release(actor, entered[-1])
+        return f"look for these native frames in the issues of {library}, and try the call alone with the same input."
+    return f"collect its native stack with `py-spy dump --native --pid {actor.process.pid}`, and those of its children."

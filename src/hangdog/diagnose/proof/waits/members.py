@@ -34,7 +34,7 @@ class Standing(Enum):
     ABSENT = auto()
     UNSEEN = auto()
     ELSEWHERE = auto()  # it has issued another kind of operation in its place
-    UNEQUAL = auto()  # it has issued one of another size, or has finished another kind
+    UNEQUAL = auto()  # it has issued one of another size or type, or has finished another kind
     ISSUED = auto()
     PAST = auto()
 
@@ -135,7 +135,7 @@ class Members:
         `delay` returns what holds back a rank that has queued it. The node's kind is `gpu` where one rank has finished
         the collective, so that all have done their part.
         """
-        identity = (key, operation.seq, operation.name, operation.on_gpu and operation.elements, bool(delay))
+        identity = (key, operation.seq, operation.name, operation.on_gpu and operation.payload, bool(delay))
         if identity in self._gates:
             return self._gates[identity]
         self._compared[key] += len(self.group(key).ranks)
@@ -222,7 +222,7 @@ class Members:
             return Standing.ISSUED
         if ours.name != theirs.name:
             return Standing.ELSEWHERE
-        differ = ours.on_gpu and None not in (ours.elements, theirs.elements) and ours.elements != theirs.elements
+        differ = ours.on_gpu and None not in (ours.payload, theirs.payload) and ours.payload != theirs.payload
         return Standing.UNEQUAL if differ else Standing.ISSUED
 
 

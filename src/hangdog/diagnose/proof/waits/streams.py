@@ -51,7 +51,7 @@ class Streams:
         """Return whether an operation that was unfinished when its rank's Python ended could have finished since."""
         if operation.is_transfer:
             return True
-        identity = (key, operation.seq, operation.name, operation.elements)
+        identity = (key, operation.seq, operation.name, operation.payload)
         if identity not in self._ended:
             self._ended[identity] = all(
                 self._has_joined(rank, key, operation) for rank in self._members.group(key).ranks

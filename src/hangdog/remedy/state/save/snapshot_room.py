@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -30,7 +31,8 @@ def check_room(folder: Path, size: int) -> None:
     disk = shutil.disk_usage(folder)
     for what, free in {f"free in {folder.parent}": disk.free, "of memory to spare": _free_memory()}.items():
         if needed > free * (1 - SPARE):
-            raise OSError(f"they need {needed >> 20} MB on this node, and there are {free >> 20} MB {what}")
+            why = f"they need {needed >> 20} MB on this node, and there are {free >> 20} MB {what}"
+            raise OSError(errno.ENOSPC, why)
 
 
 def ranks_on_node(folder: Path) -> int:
