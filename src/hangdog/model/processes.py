@@ -11,6 +11,8 @@ from .threads import PastThread, Reach, Thread
 
 ErrorKind = Literal["uncaught", "handling", "thread", "future", "feeder", "loader", "logged"]
 
+IO_URING = "anon_inode:[io_uring]"
+
 _EVALUATES = re.compile(r"(?i)(?:^|_)(?:eval|val(?:id|$|_))")  # in the name of a function
 
 
@@ -118,7 +120,7 @@ class Descriptor(Record):
 
     @property
     def is_timer(self) -> bool:
-        return self.channel == "anon_inode:[timerfd]"
+        return self.channel in ("anon_inode:[timerfd]", IO_URING)
 
 
 class Fork(Record):
@@ -154,7 +156,7 @@ class Process(Record):
     # Each of the next six is None where it was not seen.
     semaphores: frozenset[str] | None = None  # shared between processes, by device and inode
     alarm: bool | None = None  # an alarm or a timer may go off
-    handlers: Reach | None = None  # what its signal handlers could do; `guessed` if it has any of its own
+    handlers: Reach | None = None  # what its signal handlers could do; `guessed` if it has any, or hooks in a poll
     handles_children: bool | None = None  # it has a handler of its own for SIGCHLD
     callbacks: Reach | None = None  # the `calls` of the job's functions that it has handed to other code
     restarts_left: int | None = None  # how many more times its launcher would replace it

@@ -19,6 +19,7 @@ from . import (
     look,
     page,
     plugins,
+    polling,
     progress,
     server,
     stacks,
@@ -44,7 +45,7 @@ def start(folder: str, has_remedies: bool) -> bool:
     atexit.register(hooks.quietly, _at_exit)
     _open_files()
     hooks.quietly(server.start, _file(wire.SOCKET))
-    for module in (server, dumps, errors, family, progress, weights, distributed, timers, plugins, taps):
+    for module in (server, dumps, errors, family, progress, weights, distributed, timers, polling, plugins, taps):
         hooks.quietly(module.install)
     return True
 

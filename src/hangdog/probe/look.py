@@ -20,6 +20,7 @@ from . import (
     line_counts,
     page,
     plugins,
+    polling,
     stacks,
     subjects,
     timers,
@@ -161,7 +162,8 @@ def _reach_of_handlers(handlers: dict[int, Any]) -> dict[str, Any]:
     own = {number: handler for number, handler in handlers.items() if _is_the_jobs(handler)}
     ending = reach.of_callables([own.pop(number, None) for number in (_signal.SIGTERM, _signal.SIGINT)])
     found = reach.of_callables(list(own.values()))
-    return {**found, "objects": found["objects"] + ending["objects"], "guessed": bool(own)}
+    is_hooked = bool(own) or polling.may_run_the_jobs_code()
+    return {**found, "objects": found["objects"] + ending["objects"], "guessed": is_hooked}
 
 
 def _is_the_jobs(handler: Any) -> bool:

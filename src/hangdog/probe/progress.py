@@ -9,7 +9,7 @@ import time
 from _collections import deque  # type: ignore[import-not-found]
 from time import time_ns
 
-from . import errors, hooks, page, stacks, wire
+from . import errors, hooks, page, polling, stacks, wire
 from .wire import BATCHES, LAST_STEP, SERVED, STEPS
 
 TYPE_CHECKING = False
@@ -123,6 +123,8 @@ def _watch_loaders(module: Any) -> None:
     fetch = base.__next__
 
     def counted(self: Any) -> Any:
+        if sys.getprofile() is not None or sys.gettrace() is not None:
+            polling.arm()
         try:
             batch = fetch(self)
         except BaseException as error:

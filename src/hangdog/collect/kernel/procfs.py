@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from ...model.processes import Descriptor, Exit, Process
+from ...model.processes import IO_URING, Descriptor, Exit, Process
 from ...model.threads import Reach, Thread
 from ...probe import futex, wire
 from . import syscalls
@@ -229,6 +229,14 @@ def links(folder: str) -> Iterator[tuple[int, str]]:
             continue
 
 
+def _may_fire(descriptor: Descriptor, folder: str, fd: int) -> bool:
+    """Return whether a descriptor is a timerfd, or an io_uring with unfinished requests. libuv keeps an idle one."""
+    if descriptor.channel != IO_URING:
+        return descriptor.is_timer
+    counts = re.findall(r"^(?:SqHead|CqTail):\s*(\d+)", read(f"{folder}/fdinfo/{fd}") or "", re.MULTILINE)
+    return len(set(counts)) > 1
+
+
 def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descriptor]]:
     """Yield (fd, details) for each pipe, socket, terminal, timer, locked file or fd `in_use` in /proc/PID."""
     for fd, target in links(folder):
@@ -245,7 +253,7 @@ def _descriptors(folder: str, in_use: set[int]) -> Iterator[tuple[int, Descripto
                 found.locked, found.record_lock = "\nlock:" in locks, " POSIX " in locks
                 if fd not in in_use and not found.locked:
                     continue
-            elif not target.startswith("socket:") and fd not in in_use and not found.is_timer:
+            elif not target.startswith("socket:") and fd not in in_use and not _may_fire(found, folder, fd):
                 continue
             access = os.lstat(link).st_mode
         except OSError:

@@ -14,7 +14,7 @@ class Guess(Enum):
 
     ACTIVE_THREAD = "The threads that are still active neither end the wait nor end the job."
     UNSEEN_PROCESS = "The processes that could not be looked into have no timer set, and end neither wait nor job."
-    HANDLERS = "The job's signal handlers do not end the wait."
+    HANDLERS = "The job's signal handlers, and its hooks in libraries' polling loops, do not end the wait."
     BUSY_GPU = "The work that a GPU is still doing does not end the wait."
     KERNEL_TIMERS = "No timer that the kernel keeps for a socket or a descriptor ends the wait."
     STORE_TIMEOUT = "The store's own time-out, which cannot be read, is no shorter than the new group's."

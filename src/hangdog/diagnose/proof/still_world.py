@@ -8,7 +8,7 @@ The alternative is to rule out each active thread by what its code can reach. Py
 so that is only ever a guess, and `releasers` makes it for the lesser verdict of likely hung.
 
 The holes: a process outside the job that signals it or opens one of its semaphores, and a library's polling loop that
-does more than `libraries` says, as when the job has patched what it calls.
+does more than `libraries` says, by a patch that `probe.polling` does not see.
 """
 
 from collections.abc import Iterator
@@ -94,7 +94,7 @@ def _may_notice_a_lost_parent(job: JobIndex, actor: Actor) -> bool:
 
 
 def _may_run_a_handler(job: JobIndex, graph: Graph, process: Process) -> bool:
-    """Return whether a signal handler of the job's is running, or would run as soon as its signal came."""
+    """Return whether a signal handler of the job's is running, or it or a hook could run at any moment."""
     first = next(actor for actor in job.actors(process) if actor.is_first)
     if process.handlers is None or first.thread.in_handler:
         return True

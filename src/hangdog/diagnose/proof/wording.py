@@ -49,7 +49,9 @@ def _obstacle(job: JobIndex, obstacle: Obstacle) -> str | None:
     if guess is Guess.ACTIVE_THREAD:
         return f"{_name(job, actor)}{at(actor.thread.stack)} is still active"
     if guess is Guess.HANDLERS:
-        return f"{_name(job, actor)} has signal handlers of its own"
+        return f"{_name(job, actor)} has signal handlers or hooks of its own"
+    if guess is Guess.KERNEL_TIMERS:
+        return f"{_name(job, actor)} has a descriptor for which the kernel may keep a timer"
     return f"{_name(job, actor)} could be seen only from outside"
 
 
