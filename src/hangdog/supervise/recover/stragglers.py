@@ -2,7 +2,8 @@
 
 A rank that has raised waits for its threads before it exits. One whose handler only takes note of TERM stays in its
 collective until the launcher kills it, which torchrun does after 30 s. A process that still computes or writes, as for
-a checkpoint of its own, is left alone. The launcher is not touched, and reacts as it would have.
+a checkpoint of its own, is left alone, and one that may await a tracker's server gets longer. The launcher is not
+touched, and reacts as it would have.
 """
 
 import contextlib
@@ -11,11 +12,15 @@ import signal
 import time
 from collections.abc import Callable
 
+import psutil
+
 from ...collect.kernel import procfs
 from ...collect.probe_client.probes import Probes
 from ...probe import wire
 
 IDLE_S = 0.7
+UPLOAD_IDLE_S = 15
+WEB_PORTS = (80, 443)
 IDLE_CPU_S = 0.05  # Threads that poll use this much.
 
 
@@ -36,6 +41,8 @@ class Stragglers:
             if (has_term := self._was_sent_term(page.pid)) and page.notes.get("handles_term") and not ending:
                 idle_since = self._deaf_since.setdefault(page.pid, now)  # A wait for a GPU spins, and runs no handler.
             if (has_term or ending == "failed") and now - idle_since >= IDLE_S:
+                if ending and now - idle_since < UPLOAD_IDLE_S and _talks_to_a_server(page.pid):
+                    continue
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(page.pid, signal.SIGKILL)
 
@@ -49,3 +56,13 @@ class Stragglers:
             self._last_work[pid] = now, cpu_s, io_bytes
             return now
         return since
+
+
+def _talks_to_a_server(pid: int) -> bool:
+    """Return whether a process or its helper has a connection to a web server, as a tracker has for its last upload."""
+    for each in (pid, *procfs.descendants(pid)):
+        with contextlib.suppress(psutil.Error):
+            connections = psutil.Process(each).net_connections("tcp")
+            if any(one.status == psutil.CONN_ESTABLISHED and one.raddr[1] in WEB_PORTS for one in connections):
+                return True
+    return False
