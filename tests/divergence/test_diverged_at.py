@@ -105,6 +105,22 @@ BY_THE_SOURCE = {
         """,
         "draw on one rank",
     ),
+    "a skipped call, and a test on the rank that the other has yet to come to": (
+        """
+        import random
+        def share(rank):
+            if random.Random(rank).random() < 0.5:  # split
+                return
+            dist.broadcast()
+        def main(rank, remote):
+            share(rank)
+            if rank == 0 and remote:
+                return
+            dist.barrier()
+        main(dist.get_rank(), None)
+        """,
+        "draw on one rank",
+    ),
     "a decorator": (
         """
         def rank_zero_only(function):
@@ -232,6 +248,15 @@ BY_THE_SOURCE = {
 
 # In these, several branches could have done it, and only the ways that the ranks went tell which did.
 BY_THE_COUNTERS = {
+    "a skip that makes its rank miss the one validation": """
+        for step in range(40):
+            loss = Tensor(int((step, dist.get_rank()) == (30, 1)))
+            dist.all_reduce(loss.item())
+            if loss.item():  # split
+                continue
+            if loss.item() + step == 30:
+                dist.barrier(loss.item())
+        """,
     "one of three ways to skip a batch": """
         for step in range(40):
             loss = Tensor(3 if (step, dist.get_rank()) == (20, 1) else 0)

@@ -59,6 +59,22 @@ RAISING = {
         for each in gather(Tensor(1 - dist.get_rank())):
             dist.all_reduce()
         """,
+    "a test around the call that the other rank is still in": """
+        class Engine:
+            output = None
+        def step():
+            dist.all_reduce()
+            return 1
+        def report(engine):
+            return vars(engine).get("output") + 1
+        def run(engine):
+            if dist.get_rank() == 0:  # first
+                engine.__dict__.update(output=step())
+            return engine
+        engine = Engine()
+        for handler in (run, report):
+            handler(engine)
+        """,
     "an exception that tells of nothing left undone": """
         def parse(batch):
             text = "7"

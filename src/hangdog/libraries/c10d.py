@@ -115,7 +115,7 @@ LIBRARY = Library(
     collective_names=r"all_reduce|all_gather\w*|all_to_all\w*|reduce_scatter\w*|\w*barrier|broadcast(_object_list)?"
     r"|(dist|distributed)\.(gather|reduce|scatter|i?send|i?recv)\w*|batch_isend_irecv|new_group|backward|full_tensor"
     r"|DistributedDataParallel|DDP|FSDP|fully_shard|no_sync|set_requires_gradient_sync|get_(model_)?state_dict"
-    r"|dcp\.(save|load)|schedule\.step",
+    r"|dcp\.(save|load)|schedule\.step|init_process_group",
     messages=(
         Message(r"Connection (closed|reset) by peer|Broken pipe|Failed to recv|was likely closed", Meaning.PEER_GONE),
         Message(r"[Ww]ait timeout after|Socket Timeout|failed to pass monitoredBarrier", Meaning.TIMED_OUT),
@@ -146,6 +146,11 @@ def is_direct_call(stack: Stack) -> bool:
 def caller_of(stack: Stack) -> Frame | None:
     """Return the frame that called a function of torch.distributed, or None."""
     return next((frame for frame in stack if frame not in C10D and frame not in LOGGER), None)
+
+
+def makes_a_collective(frame: Frame) -> bool:
+    """Return whether a frame is of one of torch's functions that make a collective in native code."""
+    return frame in _TORCH and frame.function in _HIDDEN
 
 
 def collective_on(inside: Stack) -> str | None:

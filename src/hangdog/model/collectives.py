@@ -37,9 +37,10 @@ class Operation(Record):
     quotes: tuple[Quote, ...] = ()
 
     @property
-    def payload(self) -> tuple[int, str] | None:
-        """The count and type of its input's elements, where every member must give the same."""
-        return None if self.elements is None else (self.elements, self.sizes.partition("[")[0])
+    def payload(self) -> tuple[int | None, str | None]:
+        """The count and the type of its input's elements. Every member must give the same, where they are not None."""
+        dtype, shape, _ = self.sizes.partition("[")
+        return self.elements, dtype if dtype and shape else None
 
     @property
     def is_transfer(self) -> bool:

@@ -9,18 +9,27 @@ from functools import cached_property
 
 from ...libraries import needs_all_ranks
 from ...model.branches import Branch, Input, Span
+from .control_flow import (
+    draws_an_item,
+    ends_an_iterator,
+    exit_word,
+    exits_in,
+    falls_off,
+    gives_none,
+    may_leave,
+    run_together,
+    tests_within,
+)
 from .dependence import Dependence, Reading, Scope
 from .syntax import RANK, Function, Loop, blocks_of, calls_in, dotted, last_line, last_name, own_nodes, statements_in
 
 MOST_FEEDERS = 12
 MOST_BOUND = 8
 
-_ENDS_THE_PROCESS = ("sys.exit", "exit", "quit", "os._exit")
 _ONLY_OUTPUT = re.compile(
     r"print|debug|info|warn(ing)?|error|exception|log|write\w*|flush|close|open|dumps?|save\w*|makedirs|mkdir|add_\w+|set_"
     r"(postfix|description)\w*|state_dict|item|tolist|format|join|len|str|float|int|round|time|perf_counter|get_last_lr"
 )
-_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 @dataclass
@@ -145,7 +154,7 @@ class Outline:
         elif isinstance(statement, Loop):
             test = statement.test if isinstance(statement, ast.While) else statement.iter
             branch = Branch("while" if isinstance(statement, ast.While) else "for", place.function, whole)
-            branch.over_data = branch.kind == "while" and any(map(_draws_an_item, statements_in(statement.body)))
+            branch.over_data = branch.kind == "while" and any(map(draws_an_item, statements_in(statement.body)))
             yield self._point(statement.lineno, branch, place, [test], [statement.body])
         elif isinstance(statement, Function):
             for each in statement.decorator_list:
@@ -158,24 +167,24 @@ class Outline:
                 yield self._point(statement.lineno, branch, place, [], [[], statement.body])
         elif hasattr(statement, "handlers"):
             yield from self._handlers(statement, place)
-        elif tests := _tests_within(statement):
+        elif tests := tests_within(statement):
             yield self._point(statement.lineno, Branch("if", place.function, whole), place, tests, [[statement]])
 
     def _if(self, statement: ast.If, place: _Place, before: list[ast.stmt], after: list[ast.stmt]) -> BranchNode:
         body, orelse = statement.body, statement.orelse
         branch = Branch("if", place.function, _span(body), _span(orelse) if orelse else None)
         _add_exit(branch, statement, [*body, *orelse], place)
-        branch.gives_none = place.scope is not None and _gives_none(statement, place.scope)
+        branch.gives_none = place.scope is not None and gives_none(statement, place.scope)
         handlers = self._handed_over(body)
         branch.handlers = tuple(_span(each.body) for each in handlers)
         run = [*body, *(line for each in handlers for line in each.body)]
         point = self._point(statement.lineno, branch, place, [statement.test], [run, orelse])
-        always_leaves = bool(_exit_word(body[-1]))
+        always_leaves = bool(exit_word(body[-1]))
         point.counted = CountedLines(
-            before=[statement.lineno, *_run_together(before[::-1], backwards=True)],
-            after=[] if _may_leave(statement) else _run_together(after),
-            entered=_run_together(body) if body[0].lineno > statement.lineno else [],
-            passed=_run_together(orelse or (after if always_leaves else [])),
+            before=[statement.lineno, *run_together(before[::-1], backwards=True)],
+            after=[] if may_leave(statement) else run_together(after),
+            entered=run_together(body) if body[0].lineno > statement.lineno else [],
+            passed=run_together(orelse or (after if always_leaves else [])),
         )
         return point
 
@@ -198,12 +207,12 @@ class Outline:
             cut_short = (statement.lineno, last_line((getattr(statement, "orelse", None) or tried)[-1]))
             branch = Branch("except", place.function, (handler.lineno, last_line(handler)), cut_short)
             _add_exit(branch, statement, handler.body, place)
-            branch.over_data = _ends_an_iterator(handler)
-            branch.gives_none = place.scope is not None and _falls_off(statement, handler, place.scope)
+            branch.over_data = ends_an_iterator(handler)
+            branch.gives_none = place.scope is not None and falls_off(statement, handler, place.scope)
             point = self._point(handler.lineno, branch, place, [], [handler.body, tried])
             own_line = [handler.lineno] if len(getattr(statement, "handlers", ())) == 1 else []
             point.counted = CountedLines(
-                before=_run_together(tried), entered=_run_together(handler.body), tested=own_line
+                before=run_together(tried), entered=run_together(handler.body), tested=own_line
             )
             yield point
 
@@ -295,96 +304,14 @@ def _place_of(block: list[ast.stmt], statement: ast.stmt, outer: _Place) -> _Pla
     return outer
 
 
-def _tests_within(statement: ast.stmt) -> list[ast.expr]:
-    """Return the conditions inside one statement, such as in `a() if b else c`, that decide whether a call is made."""
-    tests: list[ast.expr] = []
-    for node in own_nodes(statement):
-        if isinstance(node, ast.IfExp) and any(map(_has_call, (node.body, node.orelse))):
-            tests.append(node.test)
-        elif isinstance(node, ast.BoolOp) and isinstance(statement, ast.Expr) and node is statement.value:
-            tests += node.values[:-1]
-    return tests
-
-
-def _has_call(node: ast.expr) -> bool:
-    return any(isinstance(each, ast.Call) for each in ast.walk(node))
-
-
-def _exit_word(statement: ast.stmt) -> str:
-    if isinstance(statement, ast.Return | ast.Continue | ast.Break | ast.Raise):
-        return type(statement).__name__.lower()
-    return "exit" if isinstance(statement, ast.Expr) and dotted(statement.value) in _ENDS_THE_PROCESS else ""
-
-
-def _exits(block: list[ast.stmt], in_own_loop: bool = False) -> Iterator[ast.stmt]:
-    """Yield the statements, such as `return`, `raise` or `break`, that can leave a block early."""
-    for statement in block:
-        if _exit_word(statement) and not (in_own_loop and isinstance(statement, ast.Continue | ast.Break)):
-            yield statement
-        elif not isinstance(statement, Function | ast.ClassDef):
-            for inner in blocks_of(statement):
-                yield from _exits(inner, in_own_loop or isinstance(statement, Loop))
-
-
-def _gives_none(statement: ast.If, function: Function) -> bool:
-    """Return whether an `if` makes a function that has a result return without one."""
-    last = statement.body[-1]
-    if not isinstance(last, ast.Return):
-        return False
-    if last.value:
-        return statement is function.body[-1] and not statement.orelse
-    return _has_a_result(function)
-
-
-def _falls_off(statement: ast.stmt, handler: ast.ExceptHandler, function: Function) -> bool:
-    """Return whether a handler makes a function that has a result return without one."""
-    last = handler.body[-1]
-    returns_nothing = last.value is None if isinstance(last, ast.Return) else statement is function.body[-1]
-    return returns_nothing and _has_a_result(function)
-
-
-def _has_a_result(function: Function) -> bool:
-    return any(isinstance(each, ast.Return) and each.value for each in statements_in(function.body))
-
-
-def _ends_an_iterator(handler: ast.ExceptHandler) -> bool:
-    return handler.type is not None and dotted(handler.type) == "StopIteration"
-
-
-def _draws_an_item(statement: ast.stmt) -> bool:
-    handlers = getattr(statement, "handlers", ())
-    return any(map(_ends_an_iterator, handlers)) or any(dotted(call) == "next" for call in calls_in([statement]))
-
-
-def _may_leave(statement: ast.stmt) -> bool:
-    return any(_exits([statement]))
-
-
 def _add_exit(branch: Branch, statement: ast.stmt, arms: list[ast.stmt], place: _Place) -> None:
     """Record in `branch` the `return`, `break` or other early exit within `arms` that skips the most lines."""
     following, loop = last_line(statement) + 1, place.loops[-1] if place.loops else (0, 0)
     to_the_end = (place.loops[0][0] if place.loops else following, place.span[1])
     skips = {"return": to_the_end, "exit": to_the_end, "break": loop, "continue": (following, loop[1])}
     skips |= {"raise": (following, place.guarded_to)} if place.guarded_to else {}
-    exits = [(skips[word], word, each.lineno) for each in _exits(arms) if (word := _exit_word(each)) in skips]
+    exits = [(skips[word], word, each.lineno) for each in exits_in(arms) if (word := exit_word(each)) in skips]
     if exits:
         branch.beyond, branch.exit, branch.exit_line = max(exits, key=lambda each: each[0][1] - each[0][0])
-    elif raised := next((each for each in _exits(arms) if isinstance(each, ast.Raise)), None):
+    elif raised := next((each for each in exits_in(arms) if isinstance(each, ast.Raise)), None):
         branch.exit, branch.exit_line = "raise", raised.lineno  # What it skips depends on who catches it.
-
-
-def _run_together(block: list[ast.stmt], backwards: bool = False) -> list[int]:
-    """Return the line numbers at the start of a block that run exactly as often as its first statement."""
-    lines: list[int] = []
-    for statement in block:
-        if backwards and (_may_leave(statement) or isinstance(statement, Loop)):
-            break
-        if isinstance(statement, ast.With | ast.Try):
-            lines += _run_together(statement.body)[: 1 if isinstance(statement, ast.Try) else None]
-        elif isinstance(statement, ast.If | ast.For) or any(isinstance(n, _CONDITIONAL) for n in own_nodes(statement)):
-            lines += [] if isinstance(statement, ast.While) else [statement.lineno]
-        elif not blocks_of(statement):
-            lines += range(statement.lineno, last_line(statement) + 1)
-        if _may_leave(statement) or isinstance(statement, Loop):  # 3.11 may begin to count in the middle of a loop
-            break
-    return lines

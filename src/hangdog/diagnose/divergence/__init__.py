@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..job import JobIndex
+from .branches import find_suspects
 from .histories import Difference, first_difference
 from .rank_groups import RankGroup
-from .suspects import Suspect, Suspicion, suspects
+from .suspects import Suspect, Suspicion
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,4 @@ class Comparison:
 
 def compare_ranks(job: JobIndex, groups: Sequence[RankGroup]) -> Comparison:
     difference = first_difference(groups)
-    return Comparison(groups, difference, suspects(job, groups, difference))
+    return Comparison(groups, difference, find_suspects(job, groups, difference))

@@ -4,16 +4,19 @@ An early exit, a skipped statement or a silent handler often does its harm somew
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...libraries import c10d, users
 from ...model.base import Frame, Stack
+from ...model.branches import Side
 from ...model.processes import Process
 from ...model.report import Finding
 from ..job import JobIndex
+from ..proof.waits.members import called
 from ..wording.names import distinct, location
+from .branches import all_branches
 from .describe import seen_way
-from .suspects import Suspect, all_branches
+from .suspects import Suspect
 
 _LACKS_A_VALUE = re.compile(r"^(UnboundLocal|Name|Attribute|Key|Index|ZeroDivision)Error|\bNone(Type)?\b")
 
@@ -43,7 +46,8 @@ class _Failure:
     def __init__(self, job: JobIndex, finding: Finding, processes: Sequence[Process]) -> None:
         self._job = job
         self._culprits = [process for each in finding.processes if (process := job.processes.get(each.key))]
-        first = self._culprits[:1]
+        raisers = processes if finding.cause == "rank-exception" else []  # None is blamed if all raised the same.
+        first = self._culprits[:1] or raisers[:1]
         error = next((each for process in first for each in process.errors if each.kind == "uncaught"), None)
         self._text, self._stack = (error.text, error.stack) if error else ("", ())
         self._among_ranks = any(code.on(self._stack[:1]) for code in (c10d.DISTRIBUTED, c10d.DDP))
@@ -51,6 +55,9 @@ class _Failure:
         self._lines += [frame for process in first for frame in users(process.last_stack)]
         self._readers = {(each.file, line): each for each in self._lines[::-1] for line in job.source(each).fed_by}
         self._unfinished = [frame for each in processes for frame in _left_behind(each.last_stack, self._stack)]
+        # A barrier under a test on the rank is mostly there to let one rank go first.
+        waiting = (each.last_stack for each in processes if called(each.last_stack) not in (None, "barrier"))
+        self._in_a_collective = [frame for stack in waiting if stack != self._stack for frame in users(stack)]
 
     def reader_of(self, each: Suspect) -> Frame | None:
         return self._readers.get((each.frame.file, each.frame.line))
@@ -74,20 +81,27 @@ class _Failure:
         stacks = [thread.stack for first in self._culprits[:1] for thread in first.threads]
         stacks += [past.stack for first in self._culprits[:1] for past in first.ended_threads]
         was_run = any((own.file, own.function) == (frame.file, frame.function) for stack in stacks for own in stack)
-        if is_named or self._returned_early(each) or (was_run and (branch.exit or branch.kind == "except")):
+        if is_named or self._skips_a_peers_line(each) or (was_run and (branch.exit or branch.kind == "except")):
             return "this can skip the code after it"
         return "this can skip a call that all ranks must make" if self._among_ranks and each.steers else None
 
-    def _returned_early(self, each: Suspect) -> bool:
-        """Return whether a branch can skip the line at which another rank is, in a call that the culprit has left."""
-        lines = (frame.line for frame in self._unfinished if frame.file == each.frame.file)
-        return ("otherwise" if each.branch.kind == "except" else "beyond") in map(each.branch.side, lines)
+    def _skips_a_peers_line(self, each: Suspect) -> bool:
+        """Return whether a branch can skip the line at which another rank is, and which the culprit is past."""
+        branch, own = each.branch, self._stack
+
+        def sides(frames: Iterable[Frame]) -> set[Side | None]:
+            return {branch.side(frame.line) for frame in frames if frame.file == each.frame.file} - {None}
+
+        raised_in_test = any(f.file == each.frame.file and each.frame.line <= f.line < branch.inside[0] for f in own)
+        is_passed_by = branch.kind == "if" and not (branch.balanced or sides(own) or raised_in_test)
+        holds_a_peer = is_passed_by and "inside" in sides(self._in_a_collective)
+        return holds_a_peer or ("otherwise" if branch.kind == "except" else "beyond") in sides(self._unfinished)
 
     def is_explained_by(self, each: Suspect) -> bool:
         """Return whether a branch can have skipped what the exception misses: a value, or a call to the other ranks."""
         if not (self._among_ranks or _LACKS_A_VALUE.search(self._text)):
             return False
-        skips_it = (self._among_ranks and each.bears_on_a_call) or self._returned_early(each)
+        skips_it = (self._among_ranks and each.bears_on_a_call) or self._skips_a_peers_line(each)
         return each.took_rare_path or self.withholds_its_value(each) or (_can_differ(each) and skips_it)
 
     def withholds_its_value(self, each: Suspect) -> bool:
@@ -105,15 +119,20 @@ class _Failure:
         is_close = (line == reader or (line.file, line.function) == (here.file, here.function) for line in lines)
         depth = next((index for index, close in enumerate(is_close) if close), len(lines))
         distance = min((abs(line.line - here.line) for line in lines if line.file == here.file), default=float("inf"))
-        by_evidence = not each.is_seen, not self.is_explained_by(each), each.trace.alike, not self._returned_early(each)
+        by_evidence = (
+            not each.is_seen,
+            not self.is_explained_by(each),
+            each.trace.alike,
+            not self._skips_a_peers_line(each),
+        )
         by_place = not self.withholds_its_value(each), not each.took_rare_path, not _can_differ(each), depth
         feeders = self._job.source(reader).fed_by if reader and self.withholds_its_value(each) else ()
         return (
             *by_evidence,
             *by_place,
             not any(f"'{name}'" in self._text for name in each.branch.binds if feeders),
-            feeders.index(here.line) if feeders else 0,
             not each.branch.gives_none,
+            feeders.index(here.line) if feeders else 0,
             not each.feeds,
             each.bases == ["rank"],
             distance,

@@ -1,24 +1,15 @@
 """Ranks the branches at which the ranks could have diverged. As with findings, a grade is never outweighed."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
-from ...libraries import call_on, library_of, torch_core, users
-from ...libraries.paths import installed_path
+from ...libraries import call_on, users
 from ...model.base import Frame, Stack
 from ...model.branches import Basis, Branch, Side
 from ...model.processes import Process
-from ..job import JobIndex
-from ..proof.waits.members import called
-from . import traces
-from .histories import Difference
-from .rank_groups import RankGroup
 from .traces import USUAL_TIMES, BranchTrace
-
-MOST_COMPARED = 128  # processes of one group of ranks
 
 
 class Suspicion(IntEnum):
@@ -52,6 +43,7 @@ class Suspect:
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
     hosts: bool = False  # some rank is known to have issued a collective from a line that it can skip
     trains: bool = False  # and one of those was in a backward pass
+    is_overtaken: bool = False  # the ranks that did not go its rare way were seen to skip it, by an early exit
     last_test: "Suspect | None" = None  # a branch inside it that its early exit is under too
 
     @cached_property
@@ -70,6 +62,11 @@ class Suspect:
     @cached_property
     def decided(self) -> list[CollectiveSite]:
         return [call for call, side in self.sides if side]
+
+    @property
+    def only_exits(self) -> bool:
+        """Return whether no rank's call is in an arm of this branch, so that only its early exit can matter."""
+        return {side for _, side in self.sides} <= {"beyond", None}
 
     @property
     def is_near(self) -> bool:
@@ -216,98 +213,17 @@ def _may_skip_a_call(each: Suspect) -> bool:
     return each.is_open and each.is_local and bool(skips_both or ended_one or steers)
 
 
-def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[CollectiveSite]) -> list[Suspect]:
-    """Return each `if`, loop and `except` read from the job's source, with the arms that `processes` took there.
-
-    Each also records in which of its arms each of `calls` lies.
-    """
-    branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
-    ways = traces.ways_by_branch(processes if branches else ())
-    found, sites = [], {stack for each in processes for stack in _call_sites(each)}
-    sites |= {call.stack for call in calls if called(call.stack) is not None}
-    issued = _lines_by_file(sites)
-    trained = _lines_by_file(stack for stack in sites if torch_core.BACKWARD.on(stack))
-    for key, branch in branches.items():
-        file, _, line = key.rpartition(":")
-        if installed_path(file) and library_of(file):
-            continue  # The user cannot mend a framework's own branch, which only follows what they gave it.
-        frame = Frame(file, int(line), branch.function)
-        seen = ways.get((file, frame.line), [])
-        trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
-        sides = [(call, _side(file, branch, call.stack)) for call in calls]
-        hosts, trains = (any(map(branch.side, lines[file])) for lines in (issued, trained))
-        found.append(Suspect(frame, branch, trace, sides, hosts=hosts, trains=trains))
-    innermost = {(each.frame.file, each.branch.exit_line): each for each in sorted(found, key=lambda e: e.frame.line)}
-    for each in found:
-        if each.branch.exit and (inner := innermost[each.frame.file, each.branch.exit_line]) is not each:
-            each.last_test = inner
-    return [each for each in found if not _all_got_past(job, each, processes)]
-
-
-def _call_sites(process: Process) -> list[Stack]:
-    return [site.stack for each in process.memberships if each.history for site in each.history.sites]
-
-
-def _lines_by_file(stacks: Iterable[Stack]) -> dict[str, set[int]]:
-    lines = defaultdict(set)
-    for frame in (frame for stack in stacks for frame in stack):
-        lines[frame.file].add(frame.line)
-    return lines
-
-
-def _all_got_past(job: JobIndex, each: Suspect, processes: Sequence[Process]) -> bool:
-    """Return whether the ranks that stand outside what an early exit skips were there before, so did not leave by it.
-
-    The exit must be one that runs once: no loop leads to it, and it tests only the rank or stands before the training.
-    """
-
-    def is_beyond(frame: Frame) -> bool:
-        return frame.file == each.frame.file and each.branch.side(frame.line) == "beyond"
-
-    def once_beyond(stack: Stack) -> bool:
-        callers = (stack[depth + 1 :] for depth, frame in enumerate(stack) if is_beyond(frame))
-        return any(not any(job.source(frame).loops for frame in outer) for outer in callers)
-
-    def got_past(process: Process) -> bool:
-        stacks = [loader.iterated for loader in (process.progress.loaders if process.progress else ())]
-        return any(map(once_beyond, [*stacks, *(_call_sites(process) if each.bases == ["rank"] else ())]))
-
-    if {side for _, side in each.sides} - {None} != {"beyond"} or each.took_rare_path or job.source(each.frame).loops:
-        return False
-    beyond = {id(process) for call, side in each.sides if side for process in call.processes}
-    rest = [call.processes[0] for call, side in each.sides if not side] or [p for p in processes if id(p) not in beyond]
-    return bool(rest) and all(map(got_past, rest))
-
-
-def compared(groups: Sequence[RankGroup]) -> list[Process]:
-    return [process for group in groups for process in group.processes[:MOST_COMPARED]]
-
-
-def suspects(job: JobIndex, groups: Sequence[RankGroup], difference: Difference | None) -> list[Suspect]:
-    calls = [
-        CollectiveSite(group.processes, site.stack, True) for group, site in (difference.calls if difference else ())
-    ]
-    calls += [CollectiveSite(group.processes, group.stack, lead=group.lead) for group in groups if group.placed]
-    found = all_branches(job, compared(groups), calls)
-    readers = [frame for call in calls for frame in users(call.stack)[:1]]
-    deciding = (each for each in found if each.decided and (each.branch.is_loop or each.trace.differs))
-    readers += [each.frame for each in (*deciding, *(each for each in found if each.is_between))]
-    feeders = {(frame.file, line) for frame in readers for line in job.source(frame).fed_by}
-    for each in found:
-        each.feeds = (each.frame.file, each.frame.line) in feeders
-    return sorted((each for each in found if each.grade < Suspicion.CLEARED), key=_order)
-
-
-def _side(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:
+def side_of(file: str, branch: Branch, stack: Iterable[Frame]) -> Side | None:
     return next((side for frame in stack if frame.file == file and (side := branch.side(frame.line))), None)
 
 
-def _order(each: Suspect) -> tuple[object, ...]:
+def likeliest_first(each: Suspect) -> tuple[object, ...]:
     """Return a key that sorts `if`s and loops by how likely each is to be where the ranks took different paths."""
     # Of a rank that has finished, any early exit is between it and the others.
     is_placed = not each.branch.exit or each.separates(first=True) or all(call.stack for call, _ in each.sides)
     return (
         each.grade,
+        each.is_overtaken,
         not each.is_open,
         _walks_data(each),
         each.trace.alike,
@@ -329,8 +245,7 @@ def _order(each: Suspect) -> tuple[object, ...]:
 
 def _is_decided_further_in(each: Suspect) -> bool:
     """Return whether a branch matters only by an early exit that a likelier branch inside it decides."""
-    only_exits = {side for _, side in each.sides} <= {"beyond", None}
-    return only_exits and each.last_test is not None and _unlikelihood(each.last_test) <= _unlikelihood(each)
+    return each.only_exits and each.last_test is not None and _unlikelihood(each.last_test) <= _unlikelihood(each)
 
 
 def _unlikelihood(each: Suspect) -> int:
@@ -343,5 +258,5 @@ def _unlikelihood(each: Suspect) -> int:
 
 def _distance(each: Suspect, stack: Stack) -> tuple[int, int]:
     frames = enumerate(users(stack))
-    near = ((depth, abs(f.line - each.frame.line)) for depth, f in frames if _side(each.frame.file, each.branch, [f]))
+    near = ((depth, abs(f.line - each.frame.line)) for depth, f in frames if side_of(each.frame.file, each.branch, [f]))
     return next(near, (len(stack), 0))

@@ -100,4 +100,5 @@ def _may_run_a_handler(job: JobIndex, graph: Graph, process: Process) -> bool:
         return True
     # Python runs a handler only between calls, so never while the thread is in a collective.
     in_collective = graph.waits[first].kind in ("collective", "p2p")
-    return process.handlers.guessed and not in_collective and first.role is not Role.LAUNCHER
+    may_have_any = process.handlers.guessed or not process.handlers.complete
+    return may_have_any and not in_collective and first.role is not Role.LAUNCHER

@@ -66,7 +66,9 @@ def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size
     """Return the finding that blames the ranks which are missing from a rendezvous."""
     elsewhere = [job.ranks[rank] for rank in missing if rank in job.ranks]
     unseen = [rank for rank in missing if rank not in job.ranks]
-    locations = place(job, first.thread.stack, depth=2)
+    caught = [error for each in elsewhere[:1] if each.exit for error in each.errors[-1:]]
+    locations = [line for error in caught for line in place(job, error.stack, "raised here")]
+    locations += place(job, first.thread.stack, depth=2)
     locations += [each for process in elsewhere[:2] for each in place(job, job.main(process).thread.stack)]
     evidence = [f"rank {p.rank} {_whereabouts(job, p)}" for p in elsewhere[:3]]
     if unseen:
@@ -105,7 +107,7 @@ def _in_agreement(waiting: list[Actor]) -> list[Actor]:
 def _whereabouts(job: JobIndex, process: Process) -> str:
     main = job.main(process)
     if process.exit:
-        return "has ended"
+        return "has ended" + "".join(f", after it raised {error.text}" for error in process.errors[-1:])
     if joining(main) == "new_group":
         return "is making another group: it skipped an earlier `new_group`, or passes other ranks"
     return f"is elsewhere{at(main.thread.stack)}"

@@ -5,10 +5,11 @@ from collections import defaultdict
 from ...model.base import Quote
 from ...model.ranks import name_ranks
 from ...model.report import Finding, Link, ProcessRef
+from ..divergence.branches import compared
 from ..divergence.describe import add_divergence
 from ..divergence.fixes import fix_at
 from ..divergence.skipped_code import add_skipped_code
-from ..divergence.suspects import Suspicion, compared
+from ..divergence.suspects import Suspicion
 from ..job import Actor
 from ..proof.graph import Wait
 from ..rules.base import MOST_QUOTES, Candidate, Tier
@@ -78,6 +79,9 @@ def _have_diverged(context: RuleContext, finding: Finding) -> bool:
     """Return whether a finding's cause is that ranks took different paths in the code, and not that one failed."""
     if finding.cause == "rendezvous-incomplete":  # The missing ranks may wait in a collective instead.
         return bool(context.comparison.at) and len(context.waiting) == len(context.job.ranks) > len(context.joining)
+    if finding.cause == "rank-exception":  # Collectives that paired up wrongly give one rank another's data.
+        at = context.comparison.at
+        return bool(at and at.separates(first=True) and at.grade <= Suspicion.BY_THE_SOURCE)
     if finding.cause == "busy-loop":  # One rank may go round for ever as it is kept out of the others' work.
         at = context.comparison.at
         inside = [call for call, side in at.sides if side == "inside"] if at and at.bases == ["rank"] else []

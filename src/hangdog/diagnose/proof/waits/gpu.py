@@ -82,6 +82,8 @@ class GpuWaits:
             return (has_pending and not _waits_on_cpu(process)) or ("spinning" in loads and bool(thread.stack))
         if not thread.stack or (thread.native_call and not thread.native_call.seconds):
             return False
+        if has_pending and c10d.makes_a_collective(thread.stack[0]):  # As in DDP's constructor, which polls for it.
+            return not _waits_on_cpu(process)
         if _in_c10d(thread):
             group = _call_of(thread).group
             blocks = group and thread.state != "R" and not self._members.is_on_stream(group)

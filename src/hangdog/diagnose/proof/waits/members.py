@@ -222,7 +222,8 @@ class Members:
             return Standing.ISSUED
         if ours.name != theirs.name:
             return Standing.ELSEWHERE
-        differ = ours.on_gpu and None not in (ours.payload, theirs.payload) and ours.payload != theirs.payload
+        known = (pair for pair in zip(ours.payload, theirs.payload, strict=True) if None not in pair)
+        differ = ours.on_gpu and any(mine != yours for mine, yours in known)
         return Standing.UNEQUAL if differ else Standing.ISSUED
 
 
