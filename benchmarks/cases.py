@@ -1,9 +1,10 @@
-"""Runs the jobs in tests/cases under hangdog and scores the reports.
+"""Runs the jobs in tests/cases under hangdog and scores the reports. It lists their notices too.
 
 python -m benchmarks.cases [--record] [--attach | --unprivileged] [--gpu] [--jobs N] [--python PYTHON] [PATH...]
 """
 
 import argparse
+import json
 import shutil
 import statistics
 import sys
@@ -36,6 +37,9 @@ def score(case, record=False, run=cases.run, gpu=False, **options):
     took = "" if outcome.seconds is None else f"{outcome.seconds:.1f} s"
     detail = f"{'; '.join(outcome.faults)} (kept in {folder})" if outcome.faults else ""
     print(f"{'FAIL' if outcome.faults else 'ok':4} {case.name:52} {verdict:8} {took:>7}  {detail}", flush=True)
+    for status in folder.glob("*/status/*.json"):
+        for notice in json.loads(status.read_text())["notices"]:
+            print(f"     {case.name} got the notice {notice['kind']}: {notice['summary']}", flush=True)
     if not outcome.faults:
         shutil.rmtree(folder)
     return outcome
