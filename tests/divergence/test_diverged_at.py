@@ -121,6 +121,22 @@ BY_THE_SOURCE = {
         """,
         "draw on one rank",
     ),
+    "an attribute that stays None where a file is missing": (
+        """
+        import os
+        class Best:
+            def __init__(self, output):
+                self.folder, folder = None, os.path.abspath(output)
+                if os.path.exists(folder):
+                    self.folder = folder
+            def reload(self):
+                if self.folder is not None:  # split
+                    dist.barrier()
+        Best(["/", "/missing"][len(str(9 + dist.get_rank())) - 1]).reload()
+        dist.all_reduce()
+        """,
+        "ranks can see different files",
+    ),
     "a decorator": (
         """
         def rank_zero_only(function):

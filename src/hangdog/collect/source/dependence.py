@@ -152,7 +152,7 @@ class _Search:
             return self._of_name(dotted(node), scope, depth, node.lineno)
         if isinstance(node, ast.Compare) and _is_environment(node.comparators[0]):
             return [Input("fixed")]  # `"RANK" in os.environ` is true on every rank, or on none.
-        if (tested := _tested_for_none(node)) and RANK.search(last_name(tested)):
+        if (tested := tested_for_none(node)) and RANK.search(last_name(tested)):
             return [Input("fixed")]  # So is whether it has a rank.
         if isinstance(tested, ast.Attribute):  # That an object has a loader or a metric says nothing of their values.
             found = self.inputs(tested, scope, min(depth, 1))
@@ -233,7 +233,7 @@ def _is_environment(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Attribute) and last_name(node) == "environ"
 
 
-def _tested_for_none(node: ast.AST) -> ast.expr | None:
+def tested_for_none(node: ast.AST) -> ast.expr | None:
     if isinstance(node, ast.Compare) and isinstance(other := node.comparators[0], ast.Constant) and other.value is None:
         return node.left
     return None

@@ -20,7 +20,7 @@ from .control_flow import (
     run_together,
     tests_within,
 )
-from .dependence import Dependence, Reading, Scope
+from .dependence import Dependence, Reading, Scope, tested_for_none
 from .syntax import RANK, Function, Loop, blocks_of, calls_in, dotted, last_line, last_name, own_nodes, statements_in
 
 MOST_FEEDERS = 12
@@ -86,9 +86,11 @@ class Outline:
         elif keys:
             point.branch.inputs = (keys,)
         else:
-            is_fixed = reading.inputs[0].basis == "fixed"
+            # Whether a variable is None, or which constant it has, depends on which assignments ran.
+            basis = reading.inputs[0].basis
+            by_setters = basis == "fixed" or (basis == "unknown" and all(map(tested_for_none, point.tests)))
             apart = tuple(each for each in feeders if self.points[each].branch.side(point.line) != "inside")
-            point.branch.inputs = (is_fixed and self._inputs_of_setters(apart, reading.lines)) or reading.inputs
+            point.branch.inputs = (by_setters and self._inputs_of_setters(apart, reading.lines)) or reading.inputs
         return point.branch, feeders
 
     def _inputs_of_setters(self, feeders: tuple[int, ...], lines: set[int]) -> tuple[Input, ...]:

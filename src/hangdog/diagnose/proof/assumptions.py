@@ -24,7 +24,7 @@ class Guess(Enum):
     IN_LAUNCH = "A thread that has stayed in one native call while its GPU spins is waiting for that GPU."
     IN_MPI = "A collective in MPI does not end while a member has not begun it, or has begun another."
     TASKS = "A task's result comes only when it ends, and nobody outside the job cancels it or its actor."
-    UNEQUAL = "An operation never ends once a peer has answered it with one of another size."
+    UNEQUAL = "An operation never ends once a peer has answered it with one of another size or type."
 
     def for_report(self) -> Assumed:
         return Assumed(self.name.lower().replace("_", "-"), True, self.value)
