@@ -55,3 +55,11 @@ def test_an_exception_that_cannot_be_unpickled_is_found_when_python_does_not_nam
     for error in naming:
         error.message = error.message.removeprefix("BadMolecule.")  # as Python 3.9 words it
     assert diagnose(evidence).findings[0].locations == before
+
+
+def test_a_loop_that_is_caught_waiting_for_the_gil_is_still_running():
+    evidence = recorded("rank-spins-outside-the-epoch")
+    spinning = next(each.main for each in evidence.snapshots[-1].processes if each.rank == 1)
+    spinning.state, spinning.syscall = "S", None
+    finding = diagnose(evidence).findings[0]
+    assert (finding.cause, finding.diverged_at.code) == ("busy-loop", "if dist.get_rank() == 0:")

@@ -38,7 +38,7 @@ def build_graph(
     )
 
     def wait_of(actor: Actor) -> Wait:
-        wait = next(filter(None, (read(actor) for read in readers)), None) or _not_waiting(actor)
+        wait = next(filter(None, (read(actor) for read in readers)), None) or _not_waiting(job, actor)
         if not wait.may_move_because and actor.role is not Role.LAUNCHER:  # which wakes all the time, to no effect
             wait.may_move_because = why_it_may_wake(job, actor, wait, two_looks)
             _add_signals(job, actor, wait)
@@ -57,9 +57,11 @@ def _stopped(actor: Actor) -> Wait | None:
     return Wait("stopped", "suspended", may_move_because="SIGCONT would resume it")
 
 
-def _not_waiting(actor: Actor) -> Wait:
-    thread = actor.thread
-    if thread.state == "R":
+def _not_waiting(job: JobIndex, actor: Actor) -> Wait:
+    thread, earlier = actor.thread, job.earlier(actor)
+    # A thread that computes sleeps for a moment whenever another takes the GIL, as our own does to answer.
+    only_paused = thread.state == "S" and not thread.syscall and earlier and earlier.thread.state == "R"
+    if thread.state == "R" or (only_paused and earlier and thread.cpu_s > earlier.thread.cpu_s):
         return Wait("running", "running", may_move_because="it is running")
     if thread.syscall and thread.syscall.kind == "sleep":
         return Wait("sleep", "sleeping", may_move_because="it is only sleeping")
