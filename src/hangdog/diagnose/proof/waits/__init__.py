@@ -60,8 +60,8 @@ def _stopped(actor: Actor) -> Wait | None:
 def _not_waiting(job: JobIndex, actor: Actor) -> Wait:
     thread, earlier = actor.thread, job.earlier(actor)
     # A thread that computes sleeps for a moment whenever another takes the GIL, as our own does to answer.
-    only_paused = thread.state == "S" and not thread.syscall and earlier and earlier.thread.state == "R"
-    if thread.state == "R" or (only_paused and earlier and thread.cpu_s > earlier.thread.cpu_s):
+    has_computed = earlier is not None and earlier.thread.state == "R" and thread.cpu_s > earlier.thread.cpu_s
+    if thread.state == "R" or (thread.state == "S" and not thread.syscall and has_computed):
         return Wait("running", "running", may_move_because="it is running")
     if thread.syscall and thread.syscall.kind == "sleep":
         return Wait("sleep", "sleeping", may_move_because="it is only sleeping")
