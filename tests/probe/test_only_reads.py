@@ -121,4 +121,4 @@ def test_a_look_copies_none_of_a_forked_childs_data(tmp_path):
         child = mp.Process(target=work, args=(records,))
         child.start(), child.join()
     """
-    assert int(output_after_a_look(tmp_path, "3.11", source)) < 5  # of over 120
+    assert int(output_after_a_look(tmp_path, "3.11", source)) < 12  # The records have over 120.

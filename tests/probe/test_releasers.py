@@ -3,12 +3,7 @@
 import pytest
 
 from tests.probe.waiting import examined, settled
-from tests.support.pythons import SUPPORTED, python
-
-# Frames changed most in 3.11, and their variables in 3.13.
-VERSIONS = [
-    pytest.param(each, marks=[] if each in ("3.10", "3.11", "3.13") else pytest.mark.slow) for each in SUPPORTED
-]
+from tests.support.pythons import python, under_each_python
 
 # The wait at the end of each would be released in ten minutes, by a way that is easy to miss.
 RELEASED = {
@@ -320,8 +315,7 @@ BESIDE = {
 }
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", RELEASED)
+@under_each_python(RELEASED)
 def test_a_wait_that_could_be_released_is_not_even_likely_hung(tmp_path, name, version):
     with examined(tmp_path, python(version), RELEASED[name]) as examine:
         report = settled(examine)
@@ -337,8 +331,7 @@ def test_a_job_with_a_way_out_is_told_so(tmp_path, name):
     assert report.way_out
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", LIKELY)
+@under_each_python(LIKELY)
 def test_a_hang_beside_a_heartbeat_is_only_likely(tmp_path, name, version):
     with examined(tmp_path, python(version), LIKELY[name]) as examine:
         report = settled(examine)

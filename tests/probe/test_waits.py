@@ -1,13 +1,12 @@
 """Each kind of wait, in a real process without torch, under each Python: what is proved, and what must not be."""
 
-import sys
 import time
 
 import pytest
 
 from tests.probe.waiting import examined
 from tests.support.jobs import wait_for
-from tests.support.pythons import SUPPORTED, python
+from tests.support.pythons import SUPPORTED, python, under_each_python
 
 # name: the cause, and a program whose guilty line is marked
 HUNG = {
@@ -263,8 +262,7 @@ def blamed_line(folder):
     return next(number for number, line in enumerate(lines, 1) if line.endswith("# blame"))
 
 
-@pytest.mark.parametrize("version", SUPPORTED)
-@pytest.mark.parametrize("name", HUNG)
+@under_each_python(HUNG)
 def test_proved(tmp_path, name, version):
     cause, source = HUNG[name]
     if version == "3.9" and name == "two locks in one with":
@@ -275,8 +273,7 @@ def test_proved(tmp_path, name, version):
     assert blamed_line(tmp_path) in [place.line for place in report.findings[0].locations[:3]]
 
 
-@pytest.mark.parametrize("version", sorted({"3.9", "{}.{}".format(*sys.version_info), "3.13"}))
-@pytest.mark.parametrize("name", STALLED)
+@under_each_python(STALLED)
 def test_never_called_hung(tmp_path, name, version):
     with examined(tmp_path, python(version), STALLED[name]) as examine:
         time.sleep(0.2)

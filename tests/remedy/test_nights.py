@@ -47,7 +47,8 @@ def test_every_ending_is_survived_with_python_ahead_of_the_gpu(tmp_path, stack):
         )
 
 
-@pytest.mark.parametrize("stack", [pytest.param("trainer", marks=pytest.mark.slow), "lightning"])
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", ["trainer", "lightning"])
 def test_a_framework_resumes_with_no_edit(tmp_path, stack):
     strikes = [["exception", 0, 6, "accumulation"]]
     night = nights.night(tmp_path, stack, strikes, ranks=1)

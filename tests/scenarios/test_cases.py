@@ -9,10 +9,8 @@ from tests.support import cases, stacks
 IN_EVERY_RUN = {
     "iter-runner-eval-exception",
     "prefetcher-worker-killed-holding-write-lock",
-    "train-vs-eval-iteration-cap",
     "forked-evaluator-torch-openmp",
     "shared-memory-too-small-for-one-batch",
-    "ring-send-before-recv",
     "healthy-thread-joins-collective-late",
 }
 

@@ -8,6 +8,8 @@ import pytest
 from tests.support.jobs import HANGDOG, Job, hangdog, watched, write_script
 from tests.support.nodes import PROMPT_ON_RANK_1
 
+pytestmark = pytest.mark.slow
+
 
 def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp_path):
     with watched(tmp_path, PROMPT_ON_RANK_1, "--rescue", "--on-hang", "kill", "--give-up-after", "30m", ranks=2) as job:
@@ -21,7 +23,6 @@ def test_report_and_rescue_come_first_and_the_abort_is_explained_by_the_hang(tmp
     assert json.loads(hangdog("explain", "--json", job.incidents()[-1]).stdout)["findings"] == crash["findings"]
 
 
-@pytest.mark.slow
 def test_where_no_launcher_ends_the_other_ranks_the_one_that_timed_out_is_still_not_blamed(tmp_path):
     rank = f"{sys.executable} {write_script(tmp_path, PROMPT_ON_RANK_1)}"
     flags = ["--dir", "watch", "--on-hang", "kill", "--give-up-after", "40s"]

@@ -136,7 +136,7 @@ def test_collectives_are_progress_but_a_side_threads_are_not(tmp_path):
     [
         ("uneven-data", "uneven-data"),
         pytest.param("rank-zero-only", "collective-mismatch", marks=pytest.mark.slow),
-        ("forked-lock", "fork-unsafe"),
+        pytest.param("forked-lock", "fork-unsafe", marks=pytest.mark.slow),
     ],
 )
 def test_demo(tmp_path, monkeypatch, name, cause):

@@ -25,3 +25,13 @@ def _find(version):
 
 def python(version):
     return _find(version) or pytest.skip(f"Python {version} is not installed")
+
+
+def under_each_python(names):
+    """Parametrize `name` and `version`. For `make test` the Pythons take turns, and the other pairs are slow."""
+    pairs = [
+        pytest.param(name, version, marks=[] if version == SUPPORTED[turn % len(SUPPORTED)] else pytest.mark.slow)
+        for turn, name in enumerate(names)
+        for version in SUPPORTED
+    ]
+    return pytest.mark.parametrize(("name", "version"), pairs)
