@@ -152,6 +152,8 @@ def false_routes(facts, at):
     branch = facts.evidence.sources[f"{at.file}:{at.line}"].branch
     in_reach = any(frame.file == at.file and branch.side(frame.line) for stack in facts.stacks() for frame in stack)
     is_read = any(at.line in each.fed_by for each in facts.evidence.sources.values())
+    calls = [frame for each in facts.ranks.values() if each.exit for frame in each.exit.called_at]
+    in_reach |= any(frame.file == at.file and branch.side(frame.line) for frame in calls)
     if not (branch.effect == "collective" or branch.exit == "raise" or in_reach or is_read):
         yield f"line {at.line} governs no collective"
     for route, rank in ((each, rank) for each in at.routes for rank in each.ranks):

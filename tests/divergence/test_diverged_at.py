@@ -488,6 +488,22 @@ def test_asking_whether_the_job_has_ranks_is_no_test_on_the_rank(test, line):
     assert Outline(ast.parse(f"flag = {test}\nif flag:\n    dist.barrier()")).rank_condition(3) == line
 
 
+@pytest.mark.parametrize(
+    ("test", "line"),
+    [
+        ('int(os.environ["LOCAL_RANK"]) > 0', 1),
+        ('os.getenv("SLURM_PROCID") == "0"', 1),
+        ('os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") == "0"', 1),
+        ('settings["local_rank"] == 0', 1),
+        ('int(os.environ["LOCAL_WORLD_SIZE"]) > 1', None),
+        ("args.lora_rank > 0", None),
+        ("torch.linalg.matrix_rank(weight) < 8", None),
+    ],
+)
+def test_a_launchers_variable_is_a_rank_and_that_of_a_matrix_is_not(test, line):
+    assert Outline(ast.parse(f"if {test}:\n    dist.barrier()")).rank_condition(2) == line
+
+
 def test_without_counters_a_choice_among_like_branches_is_not_called_certain(tmp_path):
     finding = first_finding(tmp_path, BY_THE_COUNTERS["one of three ways to skip a batch"], "3.10")
     assert not finding.diverged_at.certain

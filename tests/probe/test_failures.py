@@ -138,3 +138,27 @@ def test_an_exception_is_noted_with_the_root_of_its_chain_unless_that_is_suppres
         chained, alone = look(probes, job.pid).processes[0].errors
     assert (chained.type, chained.root.type, alone.root) == ("ValueError", "KeyError", None)
     assert "hunter2" not in chained.root.message
+
+
+@every_python
+def test_an_exception_that_a_handler_raises_again_has_the_stack_of_its_first_raise(probes, tmp_path, version):
+    source = """
+        import threading
+        def again(error):
+            raise error
+        def step():
+            raise ValueError
+        def engine():
+            try:
+                step()
+            except ValueError as error:
+                again(error)
+        thread = threading.Thread(target=engine)
+        thread.start()
+        thread.join()
+        print()
+        input()
+    """
+    with started(probes, tmp_path, source, version) as job:
+        [error] = look(probes, job.pid).processes[0].errors
+    assert [frame.function for frame in error.stack[:3]] == ["step", "engine", "run"]

@@ -215,6 +215,7 @@ class JobReader:
             if process.exit:
                 process.exit.code = self.exits.get(pid, process.exit.code)
                 if pid in pages:
+                    notes.add_last_position(process, pages[pid])
                     notes.add_last_words(process.exit, pages[pid].read_dump())
                     process.memberships = histories_in(pages[pid].last_answer or self.probes.groups_at_exit(pid))
         unprobed = [pid for pid, process in processes.items() if pid not in pages and not process.exit]
@@ -268,7 +269,7 @@ def _stacks(process: Process) -> Iterator[tuple[Frame, ...]]:
         yield from (loader.created, loader.iterated)
     yield from (operation.stack for membership in process.memberships for operation in membership.pending)
     if process.exit:
-        yield process.exit.stack
+        yield from (process.exit.stack, process.exit.called_at)
 
 
 def _add_syscalls(view: KernelView, answer: Message) -> None:

@@ -55,6 +55,7 @@ UNUSED_FIX = (
     "use every parameter in every step, if only times zero, or pass `find_unused_parameters=True` to DDP: it exchanges "
     "gradients only once all parameters have one."
 )
+JOIN_FIX = "find what keeps {} from `init_process_group`, which all ranks must call."
 NEW_GROUP_FIX = (
     "call `new_group` on every rank, in the same order and with the same ranks, also on those not in the group."
 )

@@ -1,6 +1,7 @@
 """Describes one process at one moment, alive or not."""
 
 import re
+import signal
 from typing import Literal
 
 from .base import Quote, Record, Stack
@@ -47,8 +48,14 @@ class Exit(Record):
     asked: bool = False  # its parent or launcher ended it
     stack: Stack = ()  # of its main thread at a fatal signal
     native: bool = False  # that signal came from a thread that runs no Python
+    called_at: Stack = ()  # where a rank called `sys.exit`
     quotes: tuple[Quote, ...] = ()
     order: int = 0  # as in `Event`
+
+    @property
+    def is_termination(self) -> bool:
+        """Return whether another process ended this one, as a launcher ends the ranks that are left."""
+        return self.asked or self.code == -signal.SIGTERM
 
 
 class Loader(Record):
@@ -149,6 +156,7 @@ class Process(Record):
     rank: int | None = None  # set on the rank's own process, not on its workers
     world_size: int | None = None
     joined: bool = False  # it has called init_process_group, so `rank` is not just inherited from the environment
+    left_groups: bool = False  # it has destroyed its process groups, and not over an exception
     probe: Literal["answered", "silent", "absent"] = "absent"
     threads: tuple[Thread, ...] = ()
     ended_threads: tuple[PastThread, ...] = ()
@@ -191,6 +199,17 @@ class Process(Record):
             if thread.tid == self.pid:
                 return thread
         return None
+
+    @property
+    def has_only_left(self) -> bool:
+        """Return whether it has destroyed its process groups, and since then has neither failed nor finished."""
+        has_failed = any(error.kind == "uncaught" for error in self.errors)
+        return self.left_groups and not has_failed and (self.exit is None or self.exit.is_termination)
+
+    @property
+    def is_done(self) -> bool:
+        """Return whether it has left the other ranks of its own accord, and with no failure."""
+        return self.has_only_left or (self.exit is not None and self.exit.code == 0)
 
     @property
     def last_stack(self) -> Stack:

@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import descriptors, hooks, line_counts, page, progress, rank_calls, recorders, stacks, wire
+from . import descriptors, exit_calls, hooks, line_counts, page, progress, rank_calls, recorders, stacks, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def install() -> None:
 def _watch_groups(module: Any) -> None:
     _joined(None, module._world.default_pg)  # before hangdog.watch()
     hooks.observe(module, "_update_default_pg", after=_joined)
-    hooks.observe(module, "destroy_process_group", _before_leaving)
+    hooks.observe(module, "destroy_process_group", _before_leaving, _after_leaving)
     hooks.observe(module, "_process_group_name", _start_recorder)
     if hasattr(module, "_register_process_group"):  # from 2.3
         hooks.observe(module, "_check_valid_timeout", _before_backends)
@@ -46,6 +46,8 @@ def _start_recorder(*_: object) -> None:
 
 
 def _before_backends(*_: object) -> None:
+    if "rank" not in page.notes:  # The launcher may end it at the rendezvous, before anyone has looked at it.
+        page.note(joining=stacks.here())
     _threads_before[_thread.get_ident()] = set(os.listdir("/proc/self/task"))
 
 
@@ -75,10 +77,11 @@ def _under_join(join: Any) -> None:
 
 def _joined(_: None, group: Any) -> None:
     if group is not None:
-        page.note(rank=int(group.rank()), world_size=int(group.size()))
+        page.note(rank=int(group.rank()), world_size=int(group.size()), joining=None, left_groups=False)
         line_counts.keep_running_code()
         if group.size() > 1:
             rank_calls.install()
+            exit_calls.install()
         if recorders.version() > NEWEST_KNOWN:
             page.note(newer_torch=".".join(map(str, recorders.version())))
 
@@ -106,6 +109,11 @@ def answer(request: wire.Request) -> dict[str, Any]:
 def _before_leaving(group: object = None) -> None:
     if group is None:
         write_last_answer(at_exit=False)
+
+
+def _after_leaving(*_: object) -> None:
+    if sys.modules[C10D]._world.default_pg is None and not isinstance(sys.exc_info()[1], Exception):
+        page.note(left_groups=True)
 
 
 def write_last_answer(at_exit: bool = True) -> None:

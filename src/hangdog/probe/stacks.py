@@ -89,9 +89,13 @@ def here() -> Stack:
 
 
 def of_traceback(traceback: TracebackType | None) -> Stack:
-    stack = []
+    """Return the stack at which an exception was first raised, without the handlers that raised it again."""
+    places: dict[FrameType, tuple[str, int, str]] = {}
     while traceback is not None:
-        if not traceback.tb_frame.f_code.co_filename.startswith(_OURS):
-            stack.append(place(traceback.tb_frame, traceback.tb_lineno))
+        frame = traceback.tb_frame
+        while frame in places:
+            places.popitem()
+        if not frame.f_code.co_filename.startswith(_OURS):
+            places[frame] = place(frame, traceback.tb_lineno)
         traceback = traceback.tb_next
-    return brief(stack[::-1])
+    return brief(list(places.values())[::-1])

@@ -70,10 +70,13 @@ if TYPE_CHECKING:
         ended: float
         code: int
         runs: dict[str, dict[int, int]]  # how often each line had run at the end
+        exit_call: tuple[int, Any]  # a rank's steps and stack at its last call of `sys.exit`
         # Training
         has_torch: bool
         rank: int
         world_size: int
+        joining: Any  # the stack of a call of `init_process_group` that has not returned
+        left_groups: bool  # it has destroyed them, and not over an exception
         join: bool  # it has entered torch's Join
         trained: dict[str, Any]  # the fields of the model's `Training`
         newer_torch: str

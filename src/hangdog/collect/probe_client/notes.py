@@ -32,6 +32,7 @@ def apply_notes(process: Process, notes: wire.Notes, counters: Sequence[int]) ->
     process.multiprocessing = notes.get("multiprocessing", False)
     if "rank" in notes:
         process.rank, process.world_size, process.joined = notes["rank"], notes["world_size"], True
+        process.left_groups = notes.get("left_groups", False)
     if "runner" in notes:
         process.runner = msgspec.convert(notes["runner"], Runner)
         process.runner.name = scrub(process.runner.name)
@@ -77,6 +78,18 @@ def departed_process(page: Page, node: str) -> Process:
     process = Process(page.pid, node, exit=Exit(code=code, time=ended or page.gone_at or 0.0))
     apply_notes(process, page.notes, page.counters)
     return process
+
+
+def add_last_position(process: Process, page: Page) -> None:
+    """Add to a process that has ended where it had noted that it exits, or that it waits to join."""
+    ending, noted = process.exit, page.notes
+    if not ending or any(each.kind == "uncaught" for each in process.errors):
+        return
+    steps, stack = noted.get("exit_call", (None, ()))
+    if "ended" in noted and steps == page.counters[wire.STEPS]:  # Otherwise the job caught it, and went on.
+        ending.called_at = msgspec.convert(stack, Stack)
+    if ending.is_termination:
+        ending.stack = msgspec.convert(noted.get("joining") or (), Stack)
 
 
 def add_last_words(ending: Exit, dump: str) -> None:

@@ -118,6 +118,7 @@ def _wanted(processes: list[Process]) -> dict[str, _Wanted]:
 
 def _stacks(process: Process) -> Iterator[Stack]:
     yield from (process.last_stack, process.origin, *(error.stack for error in process.errors))
+    yield process.exit.called_at if process.exit else ()
     yield from (stack for thread in process.threads for stack in (thread.stack, thread.origin))
     yield from (stack for past in process.ended_threads for stack in (past.stack, past.origin))
     for membership in process.memberships:

@@ -12,7 +12,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...model.branches import Basis, Input
-from .syntax import RANK, Function, Loop, calls_in, dotted, last_line, last_name, own_nodes, statements_in
+from .syntax import (
+    RANK,
+    RANK_VARIABLE,
+    Function,
+    Loop,
+    calls_in,
+    dotted,
+    last_line,
+    last_name,
+    own_nodes,
+    statements_in,
+)
 
 DEEPEST = 4
 MOST_VISITED = 200
@@ -157,8 +168,8 @@ class _Search:
         if isinstance(tested, ast.Attribute):  # That an object has a loader or a metric says nothing of their values.
             found = self.inputs(tested, scope, min(depth, 1))
             return [Input("unknown", each.name) if each.basis in _BY_NAME else each for each in found]
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and RANK.fullmatch(node.value):
-            return [Input("rank", node.value)]
+        if isinstance(node, ast.Constant) and isinstance(key := node.value, str):
+            return [Input("rank", key)] if RANK.fullmatch(key) or RANK_VARIABLE.fullmatch(key) else []
         return [each for child in ast.iter_child_nodes(node) for each in self.inputs(child, scope, depth)]
 
     def _of_call(self, call: ast.Call, scope: Scope, depth: int) -> list[Input]:

@@ -1,15 +1,16 @@
 """Gathers what is known of each branch in the job's source: where the ranks stand to it, and the ways they went."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...libraries import library_of, torch_core, users
 from ...libraries.paths import installed_path
 from ...model.base import Frame, Stack
+from ...model.branches import Branch
 from ...model.processes import Process
 from ..job import JobIndex
 from ..proof.waits.members import called
-from . import traces
+from . import known_ways, traces
 from .histories import Difference
 from .rank_groups import RankGroup
 from .suspects import CollectiveSite, Suspect, Suspicion, likeliest_first, side_of
@@ -22,27 +23,33 @@ def all_branches(job: JobIndex, processes: Sequence[Process], calls: Sequence[Co
 
     Each also records in which of its arms each of `calls` lies.
     """
-    branches = {key: source.branch for key, source in job.evidence.sources.items() if source.branch}
-    ways = traces.ways_by_branch(processes if branches else ())
+    branches = dict(_own_branches(job))
+    ways, exits = traces.ways_by_branch(processes if branches else ()), known_ways.exits_by_branch(branches, processes)
     found, sites = [], {stack for each in processes for stack in _call_sites(each)}
     sites |= {call.stack for call in calls if called(call.stack) is not None}
     issued = _lines_by_file(sites)
     trained = _lines_by_file(stack for stack in sites if torch_core.BACKWARD.on(stack))
-    for key, branch in branches.items():
-        file, _, line = key.rpartition(":")
-        if installed_path(file) and library_of(file):
-            continue  # The user cannot mend a framework's own branch, which only follows what they gave it.
-        frame = Frame(file, int(line), branch.function)
-        seen = ways.get((file, frame.line), [])
+    for frame, branch in branches.items():
+        file, seen = frame.file, ways.get((frame.file, frame.line), [])
+        if branch.kind == "except":
+            seen = known_ways.at_handler(frame, branch, seen, processes)
         trace = traces.of_loop(frame, processes) if branch.is_loop else traces.of_branch(seen, len(processes))
         sides = [(call, side_of(file, branch, call.stack)) for call in calls]
         hosts, trains = (any(map(branch.side, lines[file])) for lines in (issued, trained))
-        found.append(Suspect(frame, branch, trace, sides, hosts=hosts, trains=trains))
+        found.append(Suspect(frame, branch, trace, sides, hosts=hosts, trains=trains, exited=exits.get(frame, ())))
     innermost = {(each.frame.file, each.branch.exit_line): each for each in sorted(found, key=lambda e: e.frame.line)}
     for each in found:
         if each.branch.exit and (inner := innermost[each.frame.file, each.branch.exit_line]) is not each:
             each.last_test = inner
     return [each for each in found if not _none_left_by_it(job, each, processes)]
+
+
+def _own_branches(job: JobIndex) -> Iterator[tuple[Frame, Branch]]:
+    """Yield the branches that were read, bar a framework's own, which only follow what the user gave it."""
+    for key, source in job.evidence.sources.items():
+        file, _, line = key.rpartition(":")
+        if source.branch and not (installed_path(file) and library_of(file)):
+            yield Frame(file, int(line), source.branch.function), source.branch
 
 
 def _call_sites(process: Process) -> list[Stack]:
@@ -79,7 +86,8 @@ def _none_left_by_it(job: JobIndex, each: Suspect, processes: Sequence[Process])
         is_before = depth is not None and stack[depth].line < each.frame.line
         return is_before and not any(job.source(frame).loops for frame in stack[depth:])
 
-    if not (each.decided and each.only_exits) or each.took_rare_path or job.source(each.frame).loops:
+    is_known = each.took_rare_path or each.exited
+    if not (each.decided and each.only_exits) or is_known or job.source(each.frame).loops:
         return False
     if (outside := [call.stack for call, side in each.sides if not side]) and all(map(is_yet_to_come, outside)):
         return True

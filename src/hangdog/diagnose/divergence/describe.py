@@ -74,6 +74,7 @@ def divergence(job: JobIndex, comparison: Comparison, suspect: Suspect) -> Diver
         depends_on=tuple(reads),
         certain=suspect.grade is Suspicion.SEEN_AT_THE_CALL
         or (suspect.is_seen and (alone or suspect.branch.is_loop))
+        or (bool(suspect.exited) and alone)
         or suspect.in_both_arms
         or by_rank,
     )
@@ -113,8 +114,9 @@ def _did(suspect: Suspect, entered: bool) -> str:
         return "went on in the loop" if entered else "left the loop"
     if branch.kind == "except":
         return "caught an exception here" if entered else "caught none"
-    leaves = branch.exit and not suspect.last_test
-    if leaves and branch.side(branch.exit_line) == ("inside" if entered else "otherwise"):
+    arm = "inside" if entered else "otherwise"
+    stays_in_it = not suspect.trace.takers and any(side == arm for _, side in suspect.sides)
+    if branch.exit and not (suspect.last_test or stays_in_it) and branch.side(branch.exit_line) == arm:
         return f"reached the `{branch.exit}` on line {branch.exit_line}"
     return "took this branch" if entered else "took the `else`" if branch.otherwise else "skipped this branch"
 
@@ -137,6 +139,8 @@ def _seen_routes(suspect: Suspect) -> list[Route]:
 
 
 def _inferred_routes(suspect: Suspect) -> list[Route]:
+    if suspect.exited:
+        return [_route(suspect.exited, "exited under this branch")]
     return [_route(processes, _did(suspect, entered)) for entered, processes in suspect.inferred_ways.items()]
 
 

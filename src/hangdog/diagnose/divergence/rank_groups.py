@@ -34,7 +34,7 @@ def group_by_position(job: JobIndex, call_sites: Mapping[int, tuple[Stack, int]]
     for rank, process in sorted(job.ranks.items()):
         site, lead = call_sites.get(rank, ((), 0))
         stack = site or process.last_stack
-        placed = bool(stack or (process.exit.code == 0 if process.exit else process.probe == "answered"))
+        placed = bool(stack or (process.is_done if process.exit else process.probe == "answered"))
         key = (users(stack), stack[:1], placed, lead)
         if key not in found:
             found[key] = RankGroup([], stack, placed, lead)

@@ -56,7 +56,8 @@ class _Failure:
         self._readers = {(each.file, line): each for each in self._lines[::-1] for line in job.source(each).fed_by}
         self._unfinished = [frame for each in processes for frame in _left_behind(each.last_stack, self._stack)]
         # A barrier under a test on the rank is mostly there to let one rank go first.
-        waiting = (each.last_stack for each in processes if called(each.last_stack) not in (None, "barrier"))
+        stacks = (each.last_stack for each in processes)
+        waiting = (each for each in stacks if called(each) not in (None, "barrier") or c10d.JOINING.on(each))
         self._in_a_collective = [frame for stack in waiting if stack != self._stack for frame in users(stack)]
 
     def reader_of(self, each: Suspect) -> Frame | None:
@@ -132,6 +133,7 @@ class _Failure:
             *by_place,
             not any(f"'{name}'" in self._text for name in each.branch.binds if feeders),
             not each.branch.gives_none,
+            not (feeders and each.bases == ["rank"]),  # That withholds the value from some rank for certain.
             feeders.index(here.line) if feeders else 0,
             not each.feeds,
             each.bases == ["rank"],

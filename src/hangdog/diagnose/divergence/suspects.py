@@ -43,6 +43,7 @@ class Suspect:
     feeds: bool = False  # it decides whether something is set that one of the calls, or a branch above one, reads
     hosts: bool = False  # some rank is known to have issued a collective from a line that it can skip
     trains: bool = False  # and one of those was in a backward pass
+    exited: Sequence[Process] = ()  # the ranks that called `sys.exit` under it, where others did not
     is_overtaken: bool = False  # the ranks that did not go its rare way were seen to skip it, by an early exit
     last_test: "Suspect | None" = None  # a branch inside it that its early exit is under too
 
@@ -129,7 +130,7 @@ class Suspect:
     @property
     def governs_a_call(self) -> bool:
         """Return whether this branch can decide if a collective is made, as an exception that is caught later can."""
-        return bool(self.decided) or self.bears_on_a_call or self.branch.exit == "raise"
+        return bool(self.decided or self.exited) or self.bears_on_a_call or self.branch.exit == "raise"
 
     @cached_property
     def inferred_ways(self) -> dict[bool, list[Process]]:
@@ -186,6 +187,8 @@ def _suspicion(each: Suspect) -> Suspicion:
     ):
         return Suspicion.SEEN_AT_THE_CALL
     if is_rare and (each.bears_on_a_call or each.decided) and (each.is_seen or not (trace.others or trace.by_all)):
+        return Suspicion.SEEN_UPSTREAM
+    if each.exited and not each.is_uniform:
         return Suspicion.SEEN_UPSTREAM
     if each.is_open and each.is_between and each.is_local and not _walks_data(each):
         return Suspicion.BY_THE_SOURCE

@@ -108,7 +108,8 @@ def _raised(context: RuleContext, failed: list[Process], error: Error) -> Findin
         found = exception_finding(job, [first], error, evidence=evidence, who=f"all {len(ranks):,} ranks")
         found.ranks, found.processes = [], []
         return found
-    echoed = job.ranks and (context.ending.victims or context.ending.timed_out)
+    victims = [each for each, _ in context.ending.victims if each.rank is not None or not job.evidence.lists_processes]
+    echoed = job.ranks and (victims or context.ending.timed_out)
     culprits = alike if first.rank is not None and not job.evidence.lists_processes else [first]
     same = len(_raised_alike(failed, error))
     why = (
@@ -116,7 +117,15 @@ def _raised(context: RuleContext, failed: list[Process], error: Error) -> Findin
     )
     evidence = [f"{same} processes raised the same" if same > len(culprits) else why]
     evidence += ["what the other ranks report follows from it"] if echoed else []
+    if not first.joined and (waiters := [each for each in job.ranks.values() if _was_joining(each)]):
+        name, where = process_name(job, first), at(waiters[0].last_stack)
+        evidence.append(f"{name} had not joined the process group, for which {ranks_name(waiters)} waited{where}")
+        return exception_finding(job, culprits, error, "", evidence, c10d.JOIN_FIX.format(name))
     return exception_finding(job, culprits, error, "", evidence)
+
+
+def _was_joining(process: Process) -> bool:
+    return bool(process.exit and c10d.JOINING.on(process.exit.stack))
 
 
 def _has_peers(context: RuleContext, gone: list[Process]) -> bool:
@@ -129,15 +138,16 @@ def _has_peers(context: RuleContext, gone: list[Process]) -> bool:
 def rank_gone(context: RuleContext) -> Iterator[Candidate]:
     """Find a rank that has ended without failing, or is trying to, while the others still need it."""
     job = context.job
-    finished = [p for p in context.essential if p.rank is not None and p.exit and p.exit.code == 0]
-    gone = context.exited or (finished if context.lost_a_peer else [])
+    finished = [p for p in context.essential if p.rank is not None and p.is_done]
+    left = [each for rank, each in job.ranks.items() if rank in context.awaited and each.has_only_left]
+    gone = context.exited or (finished if context.lost_a_peer else left)
     others = [root.process for root in context.waiting] or [process for process, _ in context.lost_a_peer]
     exiting = [
         path for path, error in held_back(context) if not error and path.actors[0].process.rank in context.awaited
     ]
     if gone and not _failed(context):
         first = min(gone, key=lambda process: when(process.exit or Exit()))
-        short = uneven.by_loaders(job, [first, *others]) if first.exit and first.exit.code == 0 else None
+        short = uneven.by_loaders(job, [first, *others]) if first.is_done else None
         found = short or _ended(context, first, gone)
         found.locations += [each for each in _noticed_at(context) if each not in found.locations]
         yield Candidate(Tier.FAILURE, found, explains=accounts_for(job, first))
@@ -186,9 +196,9 @@ def _ended(context: RuleContext, first: Process, gone: list[Process]) -> Finding
     then = f" after {first.progress.steps} steps" if first.progress and first.progress.steps else ""
     if first.rank is not None and _has_peers(context, alike):
         then += f", while the other ranks still needed {'it' if len(alike) == 1 else 'them'}"
-    return (
-        death_finding(job, alike, then, fix=uneven.STOP_TOGETHER_FIX) if code == 0 else death_finding(job, alike, then)
-    )
+    if first.is_done:
+        return death_finding(job, alike, then, fix=uneven.STOP_TOGETHER_FIX)
+    return death_finding(job, alike, then)
 
 
 def _dead_worker(job: JobIndex, process: Process, error: Error) -> Process | None:

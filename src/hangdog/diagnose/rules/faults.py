@@ -11,7 +11,7 @@ from ...model.base import Stack
 from ...model.causes import Cause
 from ...model.events import OomKill, TaskExit
 from ...model.processes import Error, Exit, Process
-from ...model.report import Finding
+from ...model.report import Finding, Location
 from ...model.units import duration, size
 from ..job import JobIndex
 from ..logs.state import FROM_OUTSIDE, is_secondary
@@ -104,6 +104,8 @@ def death_of(job: JobIndex, process: Process) -> Death:
     ending = process.exit
     if error := uncaught(process):
         return Death(f"raised {error.text}", error.stack)
+    if process.has_only_left:
+        return Death("destroyed its process group")
     if ending is None and not oom_kill(job, process):
         return Death("died")
     ending = ending or Exit(-signal.SIGKILL)
@@ -165,11 +167,19 @@ def death_finding(
     summary = f"{ranks_name(dead) if len(dead) > 1 else name} {death.what}"
     if resource:  # Only the kernel records a kill for lack of memory. Any other lack is inferred.
         summary += f" when {resource} ran out" if resource == "memory" else f", most likely as {resource} ran out"
-    locations = place(job, death.stack, "failed here") + place(job, waiter) + place(job, first.origin, "started here")
+    locations = place(job, death.stack, "failed here") + _exit_call(job, first)
+    locations += place(job, waiter) + place(job, first.origin, "started here")
     lines = [f"{name} {death.what}", *evidence, *death.evidence]
     found = blame(job, cause, summary + then, dead, locations, lines, fix)
     found.quotes += told.quotes if told else ()
     return found
+
+
+def _exit_call(job: JobIndex, process: Process) -> list[Location]:
+    """Return the line at which a rank called `sys.exit`, unless that is only the end of its script."""
+    stack = users(process.exit.called_at) if process.exit else ()
+    is_early = any(each.function != "<module>" or job.source(each).loops for each in stack[:1])
+    return place(job, stack, "exited here") if is_early else []
 
 
 def _observed(processes: Iterable[Process]) -> Iterator[tuple[Process, Error | None]]:

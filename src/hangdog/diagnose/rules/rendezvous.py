@@ -84,7 +84,7 @@ def _finding(job: JobIndex, first: Actor, summary: str, missing: list[int], size
     elif unseen and _unreported(job):
         fix = _LATE_FIX
     elif missing and not unseen:
-        fix = f"find what keeps {name_ranks(missing)} from `init_process_group`, which all ranks must call."
+        fix = c10d.JOIN_FIX.format(name_ranks(missing))
     elif missing or not size:
         fix = _START_FIX
     else:

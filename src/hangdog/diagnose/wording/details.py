@@ -89,9 +89,10 @@ def _have_diverged(context: RuleContext, finding: Finding) -> bool:
         return is_open and bool(inside) and all(each.processes[0].rank not in finding.ranks for each in inside)
     if finding.cause != "rank-exited":
         return finding.cause in ("collective-mismatch", "uneven-data")
-    gone = (context.job.ranks[rank].exit for rank in finding.ranks[:1] if rank in context.job.ranks)
-    by_exit = context.comparison.at is not None and context.comparison.at.branch.exit == "exit"
-    return by_exit or not any(ending and ending.code != 0 for ending in gone)
+    gone = (context.job.ranks[rank] for rank in finding.ranks[:1] if rank in context.job.ranks)
+    at = context.comparison.at
+    by_exit = at is not None and (at.branch.exit == "exit" or bool(at.exited))
+    return by_exit or all(each.is_done for each in gone if each.exit)
 
 
 def _add_test(context: RuleContext, finding: Finding) -> None:
