@@ -54,7 +54,8 @@ class Edit:
 
 
 def before(statement, text, last=0):
-    return Insertion(statement.lineno, statement.col_offset, text, last)
+    line = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
+    return Insertion(line, statement.col_offset, text, last)
 
 
 def guarded(condition, text):

@@ -81,3 +81,12 @@ def test_the_standin_looks_as_nccl_did_on_an_h100(case):
     if case.name == "nccl-rank-waits-on-dead-thread":  # on the H100, rank 0 had only just begun to wait for its GPU
         concluded = ("stalled", True, *concluded[2:])
     assert (signatures(real), conclusion(real)) == (expected, concluded)
+
+
+def test_a_spin_that_is_caught_napping_still_waits_for_its_gpu():
+    name = porting.PREFIX + "stopped-in-a-launch"
+    evidence = cases.recorded(name)
+    for process in evidence.snapshots[-1].processes:
+        if process.rank is not None:
+            process.main.state = "S"
+    assert faults(name, evidence) == []

@@ -38,7 +38,8 @@ def add_divergence(job: JobIndex, comparison: Comparison, finding: Finding) -> N
         has_source = any(source.branch for source in job.evidence.sources.values())
         is_open = len(comparison.groups) > 1 and finding.cause != "uneven-data"
         finding.evidence += [NOT_FOUND] if has_source and is_open else []
-        rivals = [location(job, each.frame, _RIVAL) for each in comparison.suspects[:2]]
+        governing = sorted(comparison.suspects[:2], key=lambda each: not each.governs_a_call)
+        rivals = [location(job, each.frame, _RIVAL) for each in governing]
         seen = [location(job, each.frame, seen_way(each)) for each in comparison.suspects[:1] if each.is_seen]
         finding.locations = distinct([*known[:1], *seen, *set_up, *rivals[:1], *known[:2], *rivals, *known])
         return
@@ -113,11 +114,13 @@ def _did(suspect: Suspect, entered: bool) -> str:
     if branch.is_loop:
         return "went on in the loop" if entered else "left the loop"
     if branch.kind == "except":
-        return "caught an exception here" if entered else "caught none"
+        caught = "caught" if suspect.trace.takers or suspect.in_both_arms else "may have caught"
+        return f"{caught} an exception here" if entered else "caught none"
     arm = "inside" if entered else "otherwise"
     stays_in_it = not suspect.trace.takers and any(side == arm for _, side in suspect.sides)
     if branch.exit and not (suspect.last_test or stays_in_it) and branch.side(branch.exit_line) == arm:
-        return f"reached the `{branch.exit}` on line {branch.exit_line}"
+        is_sure = suspect.trace.takers or suspect.bases == ["rank"]
+        return f"{'reached' if is_sure else 'may have reached'} the `{branch.exit}` on line {branch.exit_line}"
     return "took this branch" if entered else "took the `else`" if branch.otherwise else "skipped this branch"
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 
 from msgspec.structs import replace
 
@@ -49,9 +50,24 @@ def ended_early(context: RuleContext) -> Iterator[Candidate]:
 def by_loaders(job: JobIndex, processes: Sequence[Process]) -> Finding | None:
     """Return the finding against those of these ranks whose loader ran out before the others', or None."""
     for pairs in _same_loaders(processes):
-        if short := _ran_out(pairs):
+        if (short := _ran_out(pairs)) and not _have_left_together(job, pairs):
             return _describe(job, short, pairs)
     return None
+
+
+def _have_left_together(job: JobIndex, pairs: list[tuple[Process, Loader]]) -> bool:
+    """Return whether all ranks left a loop at the same batch. Its iterator stays active while a variable holds it."""
+    is_level = len({(each.total, each.length) for _, each in pairs}) == 1
+    return is_level and all(is_over(each) or _is_outside(job, process.last_stack, each) for process, each in pairs)
+
+
+def _is_outside(job: JobIndex, stack: Stack, loader: Loader) -> bool:
+    """Return whether a stack is past the loop over a loader, or in the function that began it and in no loop."""
+    began = {(each.file, each.function) for each in loader.iterated[:1]}
+    is_read = any((each.file, each.function) in began and job.source(each).text for each in users(stack))
+    outward = dropwhile(lambda each: each not in users(stack), stack)
+    in_no_loop = is_read and all(each in users(stack) and not job.source(each).loops for each in outward)
+    return in_no_loop or _is_past_a_loop(job, stack, loader.iterated)
 
 
 def _ran_out(pairs: list[tuple[Process, Loader]]) -> list[tuple[Process, Loader]]:
@@ -92,7 +108,9 @@ def _describe(job: JobIndex, short: list[tuple[Process, Loader]], pairs: list[tu
     at_its_end = count == loader.length or (loader.state == "exhausted" and count == loader.served)
     ran_out = at_its_end and any(count < max(x.length or 0, x.served, x.served_before or 0) for _, x in rest)
     broke = not at_its_end and (left or bool(loader.length))
-    how = "came to the end of its data" if ran_out else "broke out of the loop early" if broke else "had a shorter pass"
+    how = (
+        "came to the end of its data" if ran_out else "left the loop before its end" if broke else "had a shorter pass"
+    )
     summary = f"{who} left the {'training' if training else 'validation'} loop after {count} batches; "
     summary += f"{others} {_state(ahead, count, several=len(rest) > 1 or bool(other.twins))}"
     lengths = f"the loader has {loader.length} batches on rank {process.rank} and {ahead.length} on rank {other.rank}"

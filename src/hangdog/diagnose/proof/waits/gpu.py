@@ -96,7 +96,11 @@ class GpuWaits:
         thread, earlier = actor.thread, self._job.earlier(actor)
         if thread.native_call and thread.native_call.name in nccl.SYNCS:
             return True
-        if thread.state not in ("R", "") or (earlier and earlier.thread.stack not in ((), thread.stack)):
+        # A spin may nap between its polls, so one look at the same call is enough.
+        was_running = bool(thread.native_call and earlier and earlier.thread.state == "R")
+        if not (thread.state in ("R", "") or was_running) or (
+            earlier and earlier.thread.stack not in ((), thread.stack)
+        ):
             return False
         top = thread.stack[0]
         return gpu_spins or top.function == "synchronize" or bool(_SYNC_IN_SOURCE.search(self._job.source(top).text))
