@@ -95,7 +95,8 @@ def test_ctrl_c_ends_us_as_it_ends_the_job_and_is_no_incident(tmp_path):
 
 
 def test_closing_the_terminal_hangs_up_on_the_job(tmp_path):
-    with TerminalJob(tmp_path, wrapped(tmp_path, "import time\nprint('ready', flush=True)\ntime.sleep(600)")) as job:
+    # An unbuffered `print` writes twice, and the second write would fail on a closed terminal.
+    with TerminalJob(tmp_path, wrapped(tmp_path, "import os, time\nos.write(1, b'ready')\ntime.sleep(600)")) as job:
         job.wait_for_output("ready")
         job.hang_up()
         assert job.wait() == -signal.SIGHUP

@@ -83,6 +83,8 @@ class LockSite:
 
     def _acquired(self) -> list[ast.expr]:
         """Return the locks on which the function called `acquire()` before this line, and not yet `release()`."""
+        if not _has_lock_calls(self._tree):  # The walk below is repeated for each line that is read.
+            return []
         held: dict[str, ast.expr] = {}
         for statement, loops in _up_to(self._around[0], self._number, {}):
             for method, lock in _lock_calls(statement):
@@ -100,6 +102,11 @@ class LockSite:
         """Return the text of those expressions that are plain names or attributes, or that read like a lock."""
         texts = ((each, scrub_source(ast.unparse(each))) for each in expressions)
         return tuple(text for each, text in texts if _path(each, self._class) or _LIKE_A_LOCK.search(text))
+
+
+@lru_cache(maxsize=64)
+def _has_lock_calls(tree: ast.Module) -> bool:
+    return any(list(_lock_calls(node)) for node in ast.walk(tree) if isinstance(node, ast.stmt))
 
 
 @lru_cache(maxsize=64)
