@@ -63,3 +63,11 @@ def test_a_loop_that_is_caught_waiting_for_the_gil_is_still_running():
     spinning.state, spinning.syscall = "S", None
     finding = diagnose(evidence).findings[0]
     assert (finding.cause, finding.diverged_at.code) == ("busy-loop", "if dist.get_rank() == 0:")
+
+
+def test_a_rank_whose_own_exception_kept_it_from_joining_is_told_to_mend_that():
+    evidence = recorded("rank-fails-while-its-peer-waits-to-join")
+    assert "init_process_group" in diagnose(evidence).findings[0].fix
+    [error] = next(each for each in evidence.snapshots[-1].processes if each.rank == 0).errors
+    error.type, error.message, error.stack = "FileNotFoundError", "config.yaml", error.stack[-1:]
+    assert diagnose(evidence).findings[0].fix == "mend the exception."

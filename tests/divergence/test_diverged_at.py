@@ -496,6 +496,8 @@ def test_asking_whether_the_job_has_ranks_is_no_test_on_the_rank(test, line):
         ('os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") == "0"', 1),
         ('settings["local_rank"] == 0', 1),
         ('int(os.environ["LOCAL_WORLD_SIZE"]) > 1', None),
+        ("mlflow_rank == 0", 1),
+        ("use_low_rank", None),
         ("args.lora_rank > 0", None),
         ("torch.linalg.matrix_rank(weight) < 8", None),
     ],

@@ -9,7 +9,7 @@ Loop = ast.For | ast.AsyncFor | ast.While
 _WITH_BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 
 RANK = re.compile(
-    r"(?i)(?:^|_)(?<!lora_)(?<!low_)(?<!matrix_)(?<!adapter_)"  # Those are ranks of matrices.
+    r"(?i)(?:^|_)(?<!lora_)(?<!(?<![a-z])low_)(?<!matrix_)(?<!adapter_)"  # Those are ranks of matrices.
     r"(?:(?:local|global|node|world)?rank(?:_?(?:0|zero))?|master|chief|leader|primary|process_index"
     r"|main_process|is_main|global_zero|process_zero|proc_?id)(?:$|_only|_process|_node|_rank|_worker)"
 )

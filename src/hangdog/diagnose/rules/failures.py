@@ -120,7 +120,9 @@ def _raised(context: RuleContext, failed: list[Process], error: Error) -> Findin
     if not first.joined and (waiters := [each for each in job.ranks.values() if _was_joining(each)]):
         name, where = process_name(job, first), at(waiters[0].last_stack)
         evidence.append(f"{name} had not joined the process group, for which {ranks_name(waiters)} waited{where}")
-        return exception_finding(job, culprits, error, "", evidence, c10d.JOIN_FIX.format(name))
+        # Any other exception may itself be what kept the rank from joining.
+        if c10d.DISTRIBUTED.on(error.stack[:1]) and not c10d.JOINING.on(error.stack):
+            return exception_finding(job, culprits, error, "", evidence, c10d.JOIN_FIX.format(name))
     return exception_finding(job, culprits, error, "", evidence)
 
 
