@@ -51,6 +51,11 @@ class Branch(msgspec.Struct, omit_defaults=True, gc=False):
         return "beyond" if self.beyond and self.beyond[0] <= line <= self.beyond[1] else None
 
     @property
+    def guards_main(self) -> bool:
+        """Return whether this is `if __name__ == "__main__"`, which every rank enters."""
+        return [each.name for each in self.inputs] == ["__name__"]
+
+    @property
     def is_loop(self) -> bool:
         return self.kind in ("for", "while")
 

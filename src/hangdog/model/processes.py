@@ -201,7 +201,7 @@ class Process(Record):
         return None
 
     @property
-    def has_only_left(self) -> bool:
+    def outlives_its_groups(self) -> bool:
         """Return whether it has destroyed its process groups, and since then has neither failed nor finished."""
         has_failed = any(error.kind == "uncaught" for error in self.errors)
         return self.left_groups and not has_failed and (self.exit is None or self.exit.is_termination)
@@ -209,7 +209,7 @@ class Process(Record):
     @property
     def is_done(self) -> bool:
         """Return whether it has left the other ranks of its own accord, and with no failure."""
-        return self.has_only_left or (self.exit is not None and self.exit.code == 0)
+        return self.outlives_its_groups or (self.exit is not None and self.exit.code == 0)
 
     @property
     def last_stack(self) -> Stack:

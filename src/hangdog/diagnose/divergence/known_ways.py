@@ -37,11 +37,12 @@ def exits_by_branch(branches: Mapping[Frame, Branch], processes: Sequence[Proces
     """Return the ranks that called `sys.exit`, by the innermost `if` or `except` around it, if others are not in it."""
     found: dict[Frame, list[Process]] = {}
     stacks = [(each, (each.exit.called_at if each.exit else ()) or each.last_stack) for each in processes]
+    innermost_first = sorted(branches, key=lambda each: -each.line)
     for called_at in {each.exit.called_at for each in processes if each.exit}:
         around = (
             (at, arm)
             for line in users(called_at)
-            for at in sorted(branches, key=lambda each: -each.line)
+            for at in innermost_first
             if at.function == line.function and (arm := _arm(at, branches[at], line))
         )
         for at, arm in islice(around, 1):
@@ -51,8 +52,8 @@ def exits_by_branch(branches: Mapping[Frame, Branch], processes: Sequence[Proces
 
 
 def _arm(at: Frame, branch: Branch, line: Frame) -> Side | None:
-    """Return the arm of an `if` or `except` in which a line lies. Every rank is inside `if __name__ == "__main__"`."""
-    if line.file != at.file or branch.is_loop or [each.name for each in branch.inputs] == ["__name__"]:
+    """Return the arm of an `if` or `except` in which a line lies."""
+    if line.file != at.file or branch.is_loop or branch.guards_main:
         return None
     side = branch.side(line.line)
     return side if side == "inside" or (side == "otherwise" and branch.kind == "if") else None

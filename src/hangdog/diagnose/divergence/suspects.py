@@ -195,10 +195,8 @@ def _suspicion(each: Suspect) -> Suspicion:
     if each.is_seen and (each.bears_on_a_call or (is_rare and trace.times < 2 and changes_state)):
         return Suspicion.SEEN_ELSEWHERE
     # A rank that has finished is no longer inside `if __name__ == "__main__"`, but it was.
-    guards_main = [read.name for read in each.branch.inputs] == ["__name__"]
-    if (each.is_between and (each.is_open or not (trace.alike or trace.by_all or guards_main))) or _may_skip_a_call(
-        each
-    ):
+    went_one_way = trace.alike or trace.by_all or each.branch.guards_main
+    if (each.is_between and (each.is_open or not went_one_way)) or _may_skip_a_call(each):
         return Suspicion.INFERRED
     unseen = each.is_open and (each.is_local or not each.bases) and each.bears_on_a_call and not each.branch.is_loop
     return Suspicion.POSSIBLE if unseen or ((each.is_seen or is_rare) and changes_state) else Suspicion.CLEARED

@@ -141,7 +141,7 @@ def rank_gone(context: RuleContext) -> Iterator[Candidate]:
     """Find a rank that has ended without failing, or is trying to, while the others still need it."""
     job = context.job
     finished = [p for p in context.essential if p.rank is not None and p.is_done]
-    left = [each for rank, each in job.ranks.items() if rank in context.awaited and each.has_only_left]
+    left = [each for rank, each in job.ranks.items() if rank in context.awaited and each.outlives_its_groups]
     gone = context.exited or (finished if context.lost_a_peer else left)
     others = [root.process for root in context.waiting] or [process for process, _ in context.lost_a_peer]
     exiting = [

@@ -104,7 +104,7 @@ def death_of(job: JobIndex, process: Process) -> Death:
     ending = process.exit
     if error := uncaught(process):
         return Death(f"raised {error.text}", error.stack)
-    if process.has_only_left:
+    if process.outlives_its_groups:
         return Death("destroyed its process group")
     if ending is None and not oom_kill(job, process):
         return Death("died")

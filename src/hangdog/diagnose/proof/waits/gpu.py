@@ -98,9 +98,8 @@ class GpuWaits:
             return True
         # A spin may nap between its polls, so one look at the same call is enough.
         was_running = bool(thread.native_call and earlier and earlier.thread.state == "R")
-        if not (thread.state in ("R", "") or was_running) or (
-            earlier and earlier.thread.stack not in ((), thread.stack)
-        ):
+        has_moved = earlier is not None and earlier.thread.stack not in ((), thread.stack)
+        if has_moved or not (thread.state in ("R", "") or was_running):
             return False
         top = thread.stack[0]
         return gpu_spins or top.function == "synchronize" or bool(_SYNC_IN_SOURCE.search(self._job.source(top).text))
